@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.has-base
+	$(BIN)/fedrun -m algo=fedavg,fedpa 'seed=range(3)' name=demo
+	$(BIN)/fedrun report outputs/demo --last 10 --plot outputs/demo/macro_f1.png
+
+test: $(VENV)/.has-dev
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/bench.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One marker for each set of extras, so that pip runs again only when pyproject.toml changes.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
+	touch $@

@@ -1,0 +1,5 @@
+# @package _global_
+# Ordinary SGD on the pooled data, one epoch per round.
+algo: {name: centralized}
+client: {epochs: 1}
+server: {optimizer: sgd, lr: 1.0, momentum: 0.0}

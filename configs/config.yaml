@@ -1,0 +1,22 @@
+# Later wins: the schema's defaults, the data set's recipe, the model, partition and algorithm,
+# values tuned for that algorithm on that data, the experiment, and then the command line.
+defaults:
+  - schema
+  - _self_
+  - data: digits
+  - model: null
+  - partition: null
+  - algo: fedavg
+  - optional tuned: ${algo}_${data}
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# fedrun names, locks and fills the folders itself, so that Hydra overwrites nothing.
+hydra:
+  output_subdir: null
+  run:
+    dir: ""
+  sweep:
+    dir: ""
+    subdir: ""

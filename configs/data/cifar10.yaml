@@ -1,0 +1,6 @@
+# @package _global_
+data: {name: cifar10}
+model: {name: resnet56}
+cohort: all
+client: {lr: 0.02, momentum: 0.9, weight_decay: 1.0e-4, epochs: 3, batch_size: 64}
+server: {weighting: uniform}

@@ -1,0 +1,8 @@
+# @package _global_
+data: {name: femnist}
+model: {name: cnn}
+rounds: 1500
+cohort: 100
+client: {lr: 0.02, momentum: 0.9}
+server: {lr: 0.5, momentum: 0.9}
+algo: {burn_in_rounds: 400}

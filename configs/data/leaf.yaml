@@ -1,0 +1,3 @@
+# @package _global_
+data: {name: leaf}
+client: {lr: 0.05}

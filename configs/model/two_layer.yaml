@@ -1,0 +1,2 @@
+name: two_layer
+width: 4096

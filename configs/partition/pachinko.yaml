@@ -1,0 +1,2 @@
+name: pachinko
+alpha: 0.1

@@ -1,0 +1,4 @@
+# @package _global_
+# Tuned in google-research/federated, for one epoch of plain client SGD.
+client: {lr: 0.1, momentum: 0.0, epochs: 1}
+server: {lr: 0.1, epsilon: 0.01}

@@ -1,0 +1,2 @@
+defaults:
+  - fedadagrad_stackoverflow

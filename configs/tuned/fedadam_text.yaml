@@ -1,0 +1,2 @@
+defaults:
+  - fedadam_stackoverflow

@@ -1,0 +1,2 @@
+defaults:
+  - fedavgm_cifar100

@@ -1,0 +1,203 @@
+"""Hydra's part: from a command line to checked settings. No other module sees a DictConfig."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.completion_plugin import CompletionPlugin
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from fedrun.config import values
+from fedrun.config.schema import Settings
+from fedrun.errors import UsageError, nearest
+
+# A wheel holds the configs inside the package; a checkout holds them beside it.
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+GROUPS = ("algo", "data", "partition", "model", "experiment")
+
+
+@dataclass(frozen=True)
+class Composed:
+    settings: Settings
+    overrides: list[str]  # as typed, without Hydra's own
+    folder: str | None  # hydra.run.dir, or hydra.sweep.subdir for a job of a sweep
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def as_text(override: str) -> str:
+    """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
+    key, equals, value = override.partition("=")
+    if not equals and not key.startswith("~"):
+        hint = nearest(key, ["inspect", "resume", "report"])
+        raise UsageError(f"'{key}' is neither KEY=VALUE nor a command.{hint}")
+    try:
+        OverridesParser.create().parse_override(override)
+    except HydraException:
+        return "{}='{}'".format(key, value.replace("'", r"\'"))
+    return override
+
+
+def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
+    """Stored settings with some of them overridden. No recipe is applied again."""
+    for line in overrides:
+        override = OverridesParser.create().parse_override(as_text(line))
+        if override.is_sweep_override():
+            raise UsageError(f"{line}: a run that goes on takes one value for a setting.")
+        key = override.key_or_group
+        *groups, leaf = [key, "name"] if key in GROUPS else key.split(".")
+        if groups and not isinstance(plain.get(groups[0]), dict):
+            raise values.unknown_key(key)
+        (plain[groups[0]] if groups else plain)[leaf] = override.value()
+    return values.parse(plain)
+
+
+class Composer:
+    def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
+        version.setbase("1.3")
+        setup_globals()
+        JobRuntime().set("name", "fedrun")
+        ConfigStore.instance().store("schema", values.nested(Settings()))
+        search_path = create_config_search_path(str(CONFIGS))
+        if config_dir is not None:
+            search_path.append("command-line", f"file://{_own_configs(config_dir)}")
+        self.loader = ConfigLoaderImpl(search_path)
+        self.config_name = config_name or "config"
+
+    def options(self, group: str) -> list[str]:
+        return self.loader.get_group_options(group, ObjectType.CONFIG)
+
+    def complete(self, request: str) -> None:
+        """Serve Hydra's shell completion: install=SHELL, uninstall=SHELL or query=SHELL."""
+        action, _, shell = request.partition("=")
+        shells = {kind.provides(): kind for kind in Plugins.instance().discover(CompletionPlugin)}
+        if shell not in shells or action not in ("install", "uninstall", "query"):
+            raise UsageError(f"Give -sc install=SHELL, with SHELL one of: {', '.join(shells)}.")
+        plugin = shells[shell](self.loader)
+        plugin.query(self.config_name) if action == "query" else getattr(plugin, action)()
+
+    def run(self, overrides: Sequence[str]) -> Composed:
+        with self._explained():
+            config = self._load(overrides, RunMode.RUN)
+            return self._composed(config, config.hydra.run.dir)
+
+    def sweep(self, overrides: Sequence[str]) -> "ComposedSweep":
+        """Compose and check every job before the first one starts."""
+        with self._explained():
+            master = self._load(overrides, RunMode.MULTIRUN)
+            if not master.hydra.sweeper._target_.endswith(".BasicSweeper"):
+                raise UsageError("Only Hydra's basic sweeper is supported; drop hydra/sweeper.")
+            preset = [f"{k}={v}" for k, v in (master.hydra.sweeper.params or {}).items()]
+            parser = OverridesParser.create(self.loader)
+            parsed = parser.parse_overrides([*preset, *master.hydra.overrides.task])
+            jobs = []
+            for number, line in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
+                config = self.loader.load_sweep_config(master, list(line))
+                config.hydra.job.num = number
+                jobs.append(self._composed(config, config.hydra.sweep.subdir))
+            varied = [override.key_or_group for override in parsed if override.is_sweep_override()]
+            return ComposedSweep(jobs, varied, master.hydra.sweep.dir, master, self.loader)
+
+    def _load(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
+        config = self.loader.load_configuration(self.config_name, [*map(as_text, overrides)], mode)
+        if config.hydra.callbacks or config.hydra.job.chdir:
+            raise UsageError("hydra.callbacks and hydra.job.chdir are not supported; drop them.")
+        return config
+
+    def _composed(self, config: DictConfig, folder: Any) -> Composed:
+        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        plain = cast(dict, OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
+        typed = list(config.hydra.overrides.task)
+        return Composed(values.parse(plain), typed, str(folder) if folder != "" else None)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException, YAMLError) as error:
+            text = str(error) or str(error.__cause__)
+            if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
+                group, _, option = str(error.missing_cfg_file).rpartition("/")
+                known = self.options(group)
+                hint = nearest(option, known)
+                if option in ("joblib", "submitit_local", "submitit_slurm"):
+                    hint = f" Install hydra-{option.partition('_')[0]}-launcher first."
+                text = f"There is no {group}={option}.{hint} The choices: {', '.join(known)}."
+            elif match := re.match(r"Could not override '(?!hydra)([^']+)'", text):
+                raise values.unknown_key(match[1]) from None
+            elif match := re.match(r"Ambiguous value for argument '(.+)'", text):
+                text = f"{match[1]} has several values. Add -m to sweep, or write a list as [a,b]."
+            raise UsageError(text.split("\n\nConfig search path")[0].strip()) from None
+
+
+@dataclass(frozen=True)
+class ComposedSweep:
+    jobs: list[Composed]
+    varied: list[str]
+    folder: str  # hydra.sweep.dir, or empty
+    _master: DictConfig
+    _loader: ConfigLoaderImpl
+
+    @property
+    def launcher(self) -> str:
+        return str(self._master.hydra.runtime.choices["hydra/launcher"])
+
+    def side_by_side(self, cores: int) -> int:
+        """How many jobs the launcher runs at once on this machine."""
+        if self.launcher == "joblib":
+            asked = self._master.hydra.launcher.n_jobs
+            return min(len(self.jobs), asked if asked > 0 else max(1, cores + 1 + asked))
+        return len(self.jobs) if self.launcher == "submitit_local" else 1
+
+    def launch(self, task: Callable[[int], None], folder: Path) -> None:
+        """Have the launcher call `task` with each job's number."""
+        master = self._master
+        master.hydra.sweep.dir = str(folder).replace("${", r"\${")
+        # Jobs make their own folders, so the launcher must leave no numbered ones.
+        master.hydra.overrides.hydra += [f"hydra.sweep.dir='{folder}'", "hydra.sweep.subdir=."]
+        if self.launcher == "joblib":
+            master.hydra.launcher.batch_size = "1"
+
+        def call(_config: DictConfig) -> None:
+            task(int(HydraConfig.get().job.num))
+
+        context = HydraContext(self._loader, Callbacks(master))
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=context, task_function=call, config=master
+        )
+        for result in launcher.launch([job.overrides for job in self.jobs], initial_job_idx=0):
+            _ = result.return_value  # raises what the task raised
+
+
+def _own_configs(config_dir: str) -> Path:
+    folder = Path(config_dir).expanduser().resolve()
+    if not folder.is_dir():
+        raise UsageError(f"--config-dir {config_dir}: there is no such folder.")
+    for shipped in CONFIGS.rglob("*.yaml"):
+        twin = folder / shipped.relative_to(CONFIGS)
+        if folder != CONFIGS and twin.exists():
+            raise UsageError(
+                f"{twin} has the name of a built-in config, which hides it. Rename it."
+            )
+    return folder

@@ -1,0 +1,58 @@
+"""Signals become exceptions at once, except while a file is being brought up to date."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from fedrun.errors import Interrupted
+
+_depth = 0
+_pending: list[BaseException] = []
+
+
+def throw(error: BaseException) -> None:
+    """Raise now, or at the end of the enclosing `uninterrupted` block."""
+    if not _depth:
+        raise error
+    _pending.append(error)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    global _depth
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+        if not _depth and _pending:
+            error = _pending[0]
+            _pending.clear()
+            raise error
+
+
+@contextmanager
+def handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python delivers signals to the main thread only.
+        return
+    previous = signal.signal(number, lambda received, _frame: handler(received))
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+@contextmanager
+def interruptible(handler: Callable[[int], None] | None = None) -> Iterator[None]:
+    """Raise `Interrupted` on SIGINT and SIGTERM, or call `handler` in its place."""
+    numbers = [signal.SIGINT]
+    # SLURM announces a preemption with SIGTERM, which submitit must survive to requeue the job.
+    if os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
+        numbers.append(signal.SIGTERM)
+    with ExitStack() as stack:
+        for number in numbers:
+            stack.enter_context(handling(number, handler or (lambda n: throw(Interrupted(n)))))
+        yield

@@ -1,0 +1,128 @@
+"""The user's own classes and functions: finding them, calling them and recording their source."""
+
+import ast
+import importlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from fedrun.errors import UsageError, nearest
+
+_imported: dict[str, dict[Path, bytes]] = {}
+
+
+def sources(target: str) -> dict[str, str]:
+    """The text of the target's module and of the user's modules that it imports, by name."""
+    if target.startswith("__main__."):
+        try:
+            return {target: inspect.getsource(load(target, "_target_"))}
+        except (OSError, TypeError):  # typed at a prompt, so there is no source
+            return {}
+    return {name: path.read_text(errors="replace") for name, path in _files(target).items()}
+
+
+def load(target: str, key: str) -> Callable[..., Any]:
+    """Import `module.name`, looking in the current folder first."""
+    _forget_edited(target)
+    if str(Path.cwd()) not in sys.path[:1]:
+        sys.path.insert(0, str(Path.cwd()))
+    importlib.invalidate_caches()
+    module_name, _, attribute = target.rpartition(".")
+    if not all(part.isidentifier() for part in [*module_name.split("."), attribute]):
+        raise UsageError(f"{key}={target} must be module.name, such as mine.Tiny for mine.py.")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # The user's module was found, and one of its own imports failed.
+        raise UsageError(
+            f"{key}={target}: there is no module {module_name} in {Path.cwd()} or among the "
+            "installed packages. Run fedrun from the folder that holds it."
+        ) from None
+    if not callable(getattr(module, attribute, None)):
+        raise UsageError(
+            f"{key}={target}: {module_name} has no class or function {attribute}."
+            + nearest(attribute, dir(module))
+        )
+    return getattr(module, attribute)
+
+
+def call(
+    target: Callable[..., Any], group: str, offered: Mapping[str, Any], options: Mapping[str, Any]
+) -> Any:
+    """Call `target` with all the `options`, and with whichever of `offered` it has a name for."""
+    signature = inspect.signature(target)
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters}
+    arguments.update(options)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"{target.__name__}({', '.join(signature.parameters)}): {error}. "
+            f"Give each argument as +{group}.NAME=VALUE."
+        ) from None
+    return target(**arguments)
+
+
+def _forget_edited(target: str) -> None:
+    """Drop modules that changed since an earlier run in this process, so new code really runs."""
+    files = _files(target)
+    now = {path: path.read_bytes() for path in files.values()}
+    module = target.rpartition(".")[0]
+    if _imported.setdefault(module, now) != now:
+        _imported[module] = now
+        for name, path in files.items():
+            sys.modules.pop(name, None)
+            # Python would trust the compiled file after a same-sized edit within one second.
+            for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+                compiled.unlink(missing_ok=True)
+
+
+def _files(target: str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    waiting, seen = [target], set()
+    while waiting:
+        name = waiting.pop()
+        if name in seen or not name:
+            continue
+        seen.add(name)
+        waiting.append(name.rpartition(".")[0])
+        if path := _own_file(name):
+            found[name] = path
+            waiting += _imports(name, path)
+    return dict(sorted(found.items()))
+
+
+def _own_file(module: str) -> Path | None:
+    """The module's source file, unless it belongs to Python, fedrun or an installed package."""
+    parts = module.split(".")
+    if parts[0] in ("fedrun", "__main__"):
+        return None
+    folders, spec = [str(Path.cwd()), *sys.path], None
+    for part in parts:
+        spec = PathFinder.find_spec(part, folders)
+        if spec is None:
+            return None
+        folders = list(spec.submodule_search_locations or [])
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        return None
+    path = Path(str(spec.origin))
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return None if installed or path.is_relative_to(sysconfig.get_path("stdlib")) else path
+
+
+def _imports(module: str, path: Path) -> list[str]:
+    package = module.split(".") if path.stem == "__init__" else module.split(".")[:-1]
+    names = []
+    for node in ast.walk(ast.parse(path.read_bytes(), str(path))):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            base = [*base, node.module] if node.module else base
+            names += [".".join([*base, alias.name]) for alias in node.names]
+    return names
