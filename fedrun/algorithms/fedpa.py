@@ -1,0 +1,74 @@
+"""FedPA: Al-Shedivat, Gillenwater, Xing and Rostamizadeh, Federated Learning via Posterior
+Averaging, ICLR 2021. Clients sample their local posteriors and send Δᵢ = Σ̂ᵢ⁻¹(θ − μ̂ᵢ).
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedrun.algorithms.base import Algorithm, Clients, Update
+from fedrun.config.schema import Settings
+from fedrun.errors import UsageError
+
+
+@dataclass
+class FedPA(Algorithm):
+    burn_in_rounds: int
+    burn_in_epochs: int
+    shrinkage: float
+
+    subspace = True
+
+    def client_update(self, clients: Clients) -> Update:
+        theta = clients.start
+        if clients.round <= self.burn_in_rounds:
+            return {"delta": theta - clients.train(), "fedpa/sampling": 0, "fedpa/correction": 0}
+
+        w = clients.train(self.burn_in_epochs)
+        samples = w.new_empty(len(w), clients.epochs - self.burn_in_epochs, w.shape[1])
+        for sample in samples.unbind(1):
+            sample.copy_(clients.train(1, average=True))
+        delta = posterior_delta(theta, samples, self.shrinkage)
+        beyond_fedavg = clients.weights.sub_(theta).add_(delta)
+        return {"delta": delta, "fedpa/sampling": 1, "fedpa/correction": beyond_fedavg.norm(dim=1)}
+
+    def check(self, settings: Settings) -> list[str]:
+        samples = settings.client.epochs - self.burn_in_epochs
+        if samples < 1:
+            raise UsageError(
+                f"client.epochs={settings.client.epochs} leaves FedPA no sample after "
+                f"algo.burn_in_epochs={self.burn_in_epochs}. Raise the first or lower the second."
+            )
+        warnings = []
+        if 0 < settings.rounds <= self.burn_in_rounds:
+            warnings.append(
+                f"FedPA never samples: all {settings.rounds} rounds lie within "
+                f"algo.burn_in_rounds={self.burn_in_rounds}, so this run is FedAvg."
+            )
+        gain = 1 + (samples - 1) * self.shrinkage
+        if gain > 2 and gain * settings.server.lr > 2 and settings.server.optimizer == "sgd":
+            warnings.append(
+                f"With {samples} samples and algo.shrinkage={self.shrinkage:g}, a delta can be "
+                f"{gain:.3g} times FedAvg's. If the run is unstable, lower server.lr."
+            )
+        return warnings
+
+
+def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:
+    """Σ̂⁻¹(θ − x̄) for ℓ samples per client, [clients, ℓ, d], which are centred in place.
+
+    Σ̂ = ρ_ℓ I + (1 − ρ_ℓ)S, with ρ_ℓ = 1/(1 + (ℓ−1)ρ). For the centred samples C and r = θ − x̄,
+    Woodbury's identity gives (1 + (ℓ−1)ρ)[r − ρCᵀ(I + ρCCᵀ)⁻¹Cr], in O(ℓ²d) time.
+    """
+    count = samples.shape[1]
+    mean = samples.mean(1, keepdim=True)
+    r = theta - mean
+    if count == 1 or rho == 0:
+        return r.squeeze(1)
+    c = samples.sub_(mean)
+    system = torch.eye(count, device=c.device) + rho * (c @ c.mT).double()
+    # solve_ex does not wait for the device, and lets a diverged client's NaN through.
+    solution = torch.linalg.solve_ex(system, (r @ c.mT).double().mT).result
+    gain = 1 + (count - 1) * rho
+    return r.baddbmm_(solution.mT.to(c.dtype), c, beta=gain, alpha=-gain * rho).squeeze(1)

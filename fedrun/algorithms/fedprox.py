@@ -1,0 +1,18 @@
+"""FedProx: Li et al., Federated Optimization in Heterogeneous Networks, MLSys 2020."""
+
+from dataclasses import dataclass
+
+from fedrun.algorithms.base import Algorithm, Clients, Update
+
+
+@dataclass
+class FedProx(Algorithm):
+    """Clients minimise their loss plus ½μ‖w − θ‖²."""
+
+    mu: float
+
+    subspace = True
+
+    def client_update(self, clients: Clients) -> Update:
+        theta = clients.start
+        return {"delta": theta - clients.train(correction=lambda w: self.mu * (w - theta))}

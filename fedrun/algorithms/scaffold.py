@@ -1,0 +1,34 @@
+"""SCAFFOLD: Karimireddy et al., Stochastic Controlled Averaging for Federated Learning,
+ICML 2020, with its option II for the control variates.
+"""
+
+from torch import Tensor
+
+from fedrun.algorithms.base import Algorithm, Clients, Server, Update
+from fedrun.config.schema import Settings
+from fedrun.errors import UsageError
+
+
+class Scaffold(Algorithm):
+    """Clients add c − cᵢ to the gradient, then set cᵢ ← cᵢ − c + (θ − w)/(Kη)."""
+
+    client_state = ("c",)
+    server_state = ("c",)
+
+    def client_update(self, clients: Clients) -> Update:
+        c, c_i = clients.server_state["c"], clients.state["c"]
+        correction = c - c_i
+        delta = clients.start - clients.train(correction=lambda _w: correction)
+        change = delta / (clients.steps * clients.lr) - c
+        c_i += change
+        return {"delta": delta, "change": change}
+
+    def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
+        # This keeps c the weighted mean of cᵢ over all clients, drawn or not.
+        server.state["c"] += server.share * mean["change"]
+        return mean["delta"]
+
+    def check(self, settings: Settings) -> list[str]:
+        if settings.client.momentum:
+            raise UsageError("SCAFFOLD's variates assume plain SGD. Set client.momentum=0.")
+        return []

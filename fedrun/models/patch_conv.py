@@ -1,0 +1,63 @@
+"""A convolution on a tiny map, as matrix products over the taps that meet real pixels.
+
+On CIFAR, 6.9 of ResNet-18's 11.2 million weights only ever multiply padding. They are not
+stored or trained, and `state_dict` gives them back as zeros.
+"""
+
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def output_size(size: tuple[int, int], stride: int) -> tuple[int, int]:
+    return -(-size[0] // stride), -(-size[1] // stride)
+
+
+class PatchConv(nn.Module):
+    """Equals a bias-free `conv`, padded by half its kernel, on inputs of the given size."""
+
+    def __init__(self, conv: nn.Conv2d, size: tuple[int, int]) -> None:
+        super().__init__()
+        kernel, stride = conv.kernel_size[0], conv.stride[0]
+        self.full_shape = conv.weight.shape
+        self.output_size = output_size(size, stride)
+        positions = list(product(*map(range, self.output_size)))
+
+        def pixel(position: tuple[int, ...], tap: int) -> int:
+            """The input pixel under a tap; padding is one more pixel after the last."""
+            y = position[0] * stride + tap // kernel - kernel // 2
+            x = position[1] * stride + tap % kernel - kernel // 2
+            return y * size[1] + x if 0 <= y < size[0] and 0 <= x < size[1] else padding
+
+        padding = size[0] * size[1]
+        self.taps = [t for t in range(kernel**2) if any(pixel(p, t) < padding for p in positions)]
+        self.pixels = [pixel(p, tap) for p in positions for tap in self.taps]
+        self.is_identity = self.pixels == list(range(padding))
+        self.index: Tensor | None = None
+        self.weight = nn.Parameter(self._live(conv.weight.data))
+
+    def forward(self, x: Tensor) -> Tensor:
+        patches = x.permute(0, 2, 3, 1).flatten(1, 2)
+        if not self.is_identity:
+            if self.index is None or self.index.device != x.device:
+                self.index = torch.tensor(self.pixels, device=x.device)
+            patches = F.pad(patches, (0, 0, 0, 1)).index_select(1, self.index)
+        y = F.linear(patches.reshape(-1, self.weight.shape[1]), self.weight)
+        return y.view(len(x), *self.output_size, -1).permute(0, 3, 1, 2)
+
+    def _live(self, full: Tensor) -> Tensor:
+        """[outputs, inputs, k, k] to [outputs, live taps × inputs]."""
+        return full.flatten(2)[:, :, self.taps].mT.flatten(1).contiguous()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        full = self.weight.new_zeros(self.full_shape)
+        live = self.weight.detach().unflatten(1, (len(self.taps), -1))
+        full.flatten(2)[:, :, self.taps] = live.mT
+        destination[prefix + "weight"] = full
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        key = prefix + "weight"
+        super()._load_from_state_dict({key: self._live(state_dict[key])}, prefix, *args)

@@ -1,0 +1,82 @@
+"""ResNet-18 with torchvision's names, and the CIFAR ResNet-56 (He et al., CVPR 2016)."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedrun.models.patch_conv import PatchConv, output_size
+
+Size = tuple[int, int]
+
+
+def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm | nn.BatchNorm2d:
+    return nn.GroupNorm(2, channels, eps) if kind == "group" else nn.BatchNorm2d(channels, eps)
+
+
+def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return PatchConv(conv, size) if max(output_size(size, stride)) <= 3 else conv
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, size: Size, norm: str) -> None:
+        super().__init__()
+        self.conv1 = convolution(inputs, outputs, 3, stride, size)
+        self.bn1 = normalization(norm, outputs)
+        self.conv2 = convolution(outputs, outputs, 3, 1, output_size(size, stride))
+        self.bn2 = normalization(norm, outputs)
+        self.downsample = nn.Sequential()
+        if inputs != outputs:
+            self.downsample.append(convolution(inputs, outputs, 1, stride, size))
+            self.downsample.append(normalization(norm, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return y.add_(self.downsample(x)).relu_()
+
+
+def _stage(inputs: int, outputs: int, blocks: int, size: Size, norm: str) -> tuple[nn.Module, Size]:
+    """A stage halves the map where it widens the channels. Also gives its output's size."""
+    stride = 1 if inputs == outputs else 2
+    smaller = output_size(size, stride)
+    first = Block(inputs, outputs, stride, size, norm)
+    rest = (Block(outputs, outputs, 1, smaller, norm) for _ in range(blocks - 1))
+    return nn.Sequential(first, *rest), smaller
+
+
+class ResNet18(nn.Module):
+    def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str) -> None:
+        super().__init__()
+        self.shape, size = shape, shape[1:]
+        self.conv1 = convolution(shape[0], 64, 7, 2, size)
+        self.bn1 = normalization(norm, 64)
+        self.layer1, size = _stage(64, 64, 2, output_size(size, 4), norm)
+        self.layer2, size = _stage(64, 128, 2, size, norm)
+        self.layer3, size = _stage(128, 256, 2, size, norm)
+        self.layer4, size = _stage(256, 512, 2, size, norm)
+        self.fc = nn.Linear(512, outputs)
+        nn.init.normal_(self.fc.weight, std=0.01)
+        nn.init.zeros_(self.fc.bias)
+        for block in self.modules():
+            if isinstance(block, Block):
+                nn.init.zeros_(block.bn2.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.max_pool2d(self.bn1(self.conv1(x.view(-1, *self.shape))), 3, 2, 1).relu()
+        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+
+
+class ResNet56(nn.Module):
+    def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str) -> None:
+        super().__init__()
+        self.shape, size = shape, shape[1:]
+        self.conv1 = convolution(shape[0], 16, 3, 1, size)
+        self.bn1 = normalization(norm, 16)
+        self.layer1, size = _stage(16, 16, 9, size, norm)
+        self.layer2, size = _stage(16, 32, 9, size, norm)
+        self.layer3, size = _stage(32, 64, 9, size, norm)
+        self.fc = nn.Linear(64, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.bn1(self.conv1(x.view(-1, *self.shape))).relu_()
+        return self.fc(self.layer3(self.layer2(self.layer1(x))).mean((2, 3)))

@@ -1,0 +1,59 @@
+"""The linear model, the perceptrons and the small convolutional network."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Linear(nn.Module):
+    """Logistic, multi-label or linear regression, starting at zero."""
+
+    def __init__(self, features: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        # Stored feature by feature, so that a sparse input reads whole rows of memory.
+        self.weight = nn.Parameter(torch.zeros(features, outputs).T)
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.flatten(1), self.weight, self.bias)
+
+
+def mlp(features: int, width: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(features, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, outputs),
+    )
+
+
+class TwoLayer(nn.Module):
+    """FL-NTK's network: f(x) = m^(−1/2) Σᵣ aᵣ ReLU(uᵣ·x), with the signs aᵣ fixed."""
+
+    def __init__(self, features: int, width: int, outputs: int, scale: float) -> None:
+        super().__init__()
+        self.u = nn.Parameter(scale * torch.randn(width, features))
+        self.a = nn.Parameter(torch.randint(2, (outputs, width)) * 2.0 - 1, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(F.linear(x.flatten(1), self.u).relu(), self.a) / len(self.u) ** 0.5
+
+
+class CNN(nn.Module):
+    def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
+        super().__init__()
+        channels, height, width = self.shape = shape
+        self.conv1 = nn.Conv2d(channels, 32, 3)
+        self.conv2 = nn.Conv2d(32, 64, 3)
+        self.dropout1 = nn.Dropout(0.25)
+        self.fc1 = nn.Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), 128)
+        self.dropout2 = nn.Dropout(0.5)
+        self.fc2 = nn.Linear(128, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv2(self.conv1(x.view(-1, *self.shape)).relu_())
+        # ReLU commutes with max-pooling, and has a quarter of the work after it.
+        x = self.dropout1(F.max_pool2d(x, 2).flatten(1).relu())
+        return self.fc2(self.dropout2(self.fc1(x).relu()))
