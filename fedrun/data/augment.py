@@ -1,0 +1,56 @@
+"""From stored uint8 images to a model's input, as batched tensor work on any device."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """Scale to [0, 1], crop, flip and standardise."""
+
+    crop: int | None = None  # side of the square that the model sees
+    padding: int = 0  # black border added before cropping
+    augment: bool = False  # a random crop and flip in training, else the centre
+    mean: tuple[float, ...] | None = None  # per channel
+    std: tuple[float, ...] | None = None
+    per_image: bool = False  # standardise each image by its own mean and deviation
+
+    def output_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        height, width, channels = stored
+        return channels, self.crop or height, self.crop or width
+
+    def __call__(self, images: Tensor, dtype: torch.dtype, keys: Tensor | None = None) -> Tensor:
+        """[n, H, W, C] to [n, C, h, w]. `keys`, a random whole number per image, means training."""
+        if self.crop:
+            images = self._cropped(images, self.crop, keys if self.augment else None)
+        x = images.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format).div_(255)
+        if self.per_image:
+            x -= x.mean((1, 2, 3), keepdim=True)
+            # TensorFlow's floor on the deviation, which keeps a flat image finite.
+            floor = 1 / (255 * x[0].numel() ** 0.5)
+            x /= x.square().mean((1, 2, 3), keepdim=True).sqrt_().clamp_(min=floor)
+        elif self.mean and self.std:
+            x.sub_(_constant(self.mean, dtype, x.device)).div_(_constant(self.std, dtype, x.device))
+        return x
+
+    def _cropped(self, images: Tensor, side: int, keys: Tensor | None) -> Tensor:
+        if self.padding:
+            images = F.pad(images, (0, 0, *[self.padding] * 4))
+        slack = images.shape[1] - side
+        if keys is None:
+            return images.narrow(1, slack // 2, side).narrow(2, slack // 2, side)
+        keys = keys.long()[:, None]
+        line = torch.arange(side, device=images.device)
+        ys = keys // 2 % (slack + 1) + line
+        xs = keys // 2 // (slack + 1) % (slack + 1) + torch.where(keys % 2 == 1, line.flip(0), line)
+        each = torch.arange(len(images), device=images.device)
+        return images[each[:, None, None], ys[:, :, None], xs[:, None, :]]
+
+
+@cache
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device).view(-1, 1, 1)

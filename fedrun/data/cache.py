@@ -1,0 +1,121 @@
+"""A slow parse happens once: its result is kept under its input's content and memory-mapped."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from scipy import sparse
+
+from fedrun import console
+
+_VERSION = 1  # Raise it when any parser's result changes.
+_CSR_PARTS = ("data", "indices", "indptr")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FEDRUN_DATA"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedrun"
+
+
+def fingerprint(*parts: Any) -> str:
+    """A digest of arrays and plain values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        arrays = [getattr(part, name) for name in _CSR_PARTS] if sparse.issparse(part) else [part]
+        for array in arrays:
+            if isinstance(array, np.ndarray):
+                digest.update(f"{array.dtype}{array.shape}".encode())
+                digest.update(np.ascontiguousarray(array).data)
+            else:
+                digest.update(json.dumps(array).encode())
+    return digest.hexdigest()[:20]
+
+
+def content(files: Sequence[Path]) -> str:
+    """A digest of the files' bytes. Large inputs are read again only after they change."""
+
+    def read() -> dict[str, Any]:
+        digests = []
+        for path in console.track(files, "checking files", len(files)):
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return {"digest": fingerprint(digests)}
+
+    stats = [path.stat() for path in files]
+    if len(files) < 1000 and sum(stat.st_size for stat in stats) < 1e8:
+        return str(read()["digest"])
+    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+    return str(cached("digest", [[*map(str, files)], stamps], read)["digest"])
+
+
+def cached(kind: str, key: Any, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The result of `build`: arrays, CSR arrays and plain values by name."""
+    folder = entry(kind, key)
+    with suppress(OSError, ValueError, EOFError):  # absent or damaged
+        return _load(folder)
+    values = build()
+    try:
+        with staging(folder) as staged:
+            with suppress(OSError, ValueError, EOFError):  # another process was quicker
+                return _load(folder)
+            _store(values, staged)
+        return _load(folder)
+    except OSError as error:
+        console.warn(f"Cannot cache in {cache_folder()} ({error}). Set FEDRUN_DATA to move it.")
+        return values
+
+
+def entry(kind: str, key: Any) -> Path:
+    return cache_folder() / "prepared" / f"{kind}-{fingerprint(_VERSION, key)}"
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Under a lock, yields an empty folder. If it gets filled, it takes `folder`'s place."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staged = folder.with_suffix(".partial")
+    with FileLock(folder.with_suffix(".lock")):
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir()
+        try:
+            yield staged
+            if any(staged.iterdir()):
+                shutil.rmtree(folder, ignore_errors=True)
+                staged.rename(folder)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+
+def _store(values: dict[str, Any], folder: Path) -> None:
+    index: dict[str, Any] = {"plain": {}, "dense": [], "sparse": {}}
+    for name, value in values.items():
+        if sparse.issparse(value):
+            index["sparse"][name] = value.shape
+            for part in _CSR_PARTS:
+                np.save(folder / f"{name}.{part}.npy", getattr(value, part))
+        elif isinstance(value, np.ndarray):
+            index["dense"].append(name)
+            np.save(folder / f"{name}.npy", value)
+        else:
+            index["plain"][name] = value
+    (folder / "index.json").write_text(json.dumps(index))
+
+
+def _load(folder: Path) -> dict[str, Any]:
+    def array(name: str) -> np.ndarray:
+        return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="c"))
+
+    index = json.loads((folder / "index.json").read_text())
+    values = index["plain"] | {name: array(name) for name in index["dense"]}
+    for name, shape in index["sparse"].items():
+        parts = tuple(array(f"{name}.{part}") for part in _CSR_PARTS)
+        values[name] = sparse.csr_array(parts, shape=tuple(shape))
+    return values

@@ -1,0 +1,143 @@
+"""The one form that all data takes: a few large arrays, with no object per client."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedrun.config.schema import Partition
+from fedrun.data.augment import ImageInput
+
+Matrix = Any  # a NumPy array or a SciPy CSR array, with one example per row
+
+
+@dataclass(frozen=True)
+class Examples:
+    x: Matrix  # floats, or uint8 images as [rows, height, width, channels]
+    y: Matrix  # class numbers, or [rows, outputs]
+    client: np.ndarray | None = None  # whole numbers from 0
+
+    def __len__(self) -> int:
+        return int(self.x.shape[0])
+
+    @property
+    def client_count(self) -> int:
+        return 0 if self.client is None else int(self.client.max()) + 1
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        return Examples(
+            self.x[rows], self.y[rows], None if self.client is None else self.client[rows]
+        )
+
+
+@dataclass(frozen=True)
+class LazyExamples:
+    """Examples that are read or made client by client, when they are asked for."""
+
+    offsets: np.ndarray
+    read: Callable[[int, np.ndarray], tuple[Matrix, Matrix]]  # (client, its rows) to sparse x, y
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def client_count(self) -> int:
+        return len(self.offsets) - 1
+
+    def take(self, rows: np.ndarray) -> Examples:
+        owner = self.offsets.searchsorted(rows, side="right") - 1
+        starts = np.flatnonzero(np.diff(owner, prepend=-1))
+        runs = zip(owner[starts], np.split(rows, starts[1:]), strict=True)
+        parts = [self.read(int(client), own - self.offsets[client]) for client, own in runs]
+        x, y = (sparse.vstack(column, format="csr") for column in zip(*parts, strict=True))
+        return Examples(x, y, owner)
+
+
+Split = Examples | LazyExamples
+Encoder = Callable[[Examples], Examples]
+# Learns from the training split alone. Gives the encoder and, for the run's folder, what it learnt.
+Fit = Callable[[Examples], tuple[Encoder, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a reader yields."""
+
+    task: str
+    labels: list[Any] | None  # the value of each output; none for regression
+    train: Split
+    test: Split | None = None
+    val: Split | None = None
+    images: ImageInput | None = None
+    fits: Sequence[Fit] = ()
+    coarse: np.ndarray | None = None  # each class's coarse label
+    identity: str | None = None  # stands for the content where that is generated or never all read
+    preparation: dict[str, Any] = field(default_factory=dict)
+    remark: str = ""  # for the header
+    warnings: Sequence[str] = ()
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        given = {"train": self.train, "test": self.test, "val": self.val}
+        return {name: split for name, split in given.items() if split is not None}
+
+
+@dataclass(frozen=True)
+class FederatedData:
+    task: str
+    train: Split
+    held_out: dict[str, Split]  # "test" and "val", where they exist
+    offsets: np.ndarray  # client i owns positions offsets[i] to offsets[i + 1] of `indices`
+    indices: np.ndarray | None  # training rows, client after client; none if already so ordered
+    images: ImageInput | None
+    preparation: dict[str, Any]  # labels, vocabulary, scaling: all that new data must go through
+    source_rows: dict[str, np.ndarray]  # where the splits' rows stood before splitting
+    partition: Partition  # with `auto` resolved
+    remark: str
+    fingerprints: dict[str, str]
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @cached_property
+    def _first(self) -> Examples:
+        return self.train.take(np.arange(1))
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(sparse.issparse(self._first.x))
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        shape = self._first.x.shape[1:]
+        return self.images.output_shape(shape) if self.images else tuple(shape)
+
+    @property
+    def labels(self) -> list[Any] | None:
+        return self.preparation["labels"]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.labels) if self.labels else int(self._first.y.shape[1])
+
+    def of_clients(self, clients: Sequence[int]) -> Examples:
+        """The examples of these clients, one client after another."""
+        rows = np.concatenate([np.arange(*self.offsets[c : c + 2]) for c in clients])
+        return self.train.take(rows if self.indices is None else self.indices[rows])
+
+    def targets_of(self, client: int) -> Matrix:
+        if isinstance(self.train, LazyExamples) or self.indices is None:
+            return self.of_clients([client]).y
+        return self.train.y[self.indices[slice(*self.offsets[client : client + 2])]]
+
+
+def offsets_of(sizes: Any) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+
+
+def client_numbers(ids: Any) -> np.ndarray:
+    return np.unique(ids, return_inverse=True)[1]

@@ -1,0 +1,108 @@
+"""From labels as they were saved to a task and its targets."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedrun.data.examples import Matrix
+from fedrun.errors import UsageError
+
+MOST_CLASSES = 1000  # without data.task=multiclass
+MOST_CLASSES_ASKED = 5000  # the confusion matrix grows with the square
+
+
+def encode(values: np.ndarray, task: str, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
+    """The task, the value of each output, and the targets."""
+    if values.ndim == 2 and values.shape[1] == 1 and task != "multilabel":
+        values = values[:, 0]
+    numeric = values.dtype.kind in "biuf"
+    if values.ndim > 2 or (values.ndim == 2 and not numeric):
+        raise UsageError(f"{where} has the shape {list(values.shape)}; give one label per row.")
+    indicators = values.ndim == 2 and bool(np.isin(values, (0, 1)).all())
+    one_hot = indicators and bool((values.sum(1) == 1).all())
+    fractional = numeric and bool((values != values.astype(np.float64).round()).any())
+
+    chosen = task
+    if task == "auto" and indicators:
+        chosen = "multiclass" if one_hot else "multilabel"
+    elif task == "auto":
+        chosen = "regression" if fractional or values.ndim == 2 else "multiclass"
+
+    if chosen == "regression":
+        if not numeric:
+            raise UsageError(
+                f"{where} holds text, such as '{values[0]}'; regression needs numbers."
+            )
+        return chosen, None, values.astype(np.float64).reshape(len(values), -1)
+    if chosen == "multilabel":
+        if not indicators:
+            raise UsageError(f"{where} must be a [rows, tags] matrix of 0 and 1 for multilabel.")
+        return chosen, list(range(values.shape[1])), values.astype(np.float32)
+    if values.ndim == 2:
+        if not one_hot:
+            raise UsageError(f"{where} must have one label per row for data.task=multiclass.")
+        return chosen, list(range(values.shape[1])), values.argmax(1)
+
+    whole = numeric and not fractional
+    names, classes = np.unique(values.astype(np.int64) if whole else values, return_inverse=True)
+    _check_class_count(len(names), len(values), task, where)
+    return chosen, names.tolist(), classes
+
+
+def _check_class_count(count: int, rows: int, task: str, where: str) -> None:
+    if count < 2:
+        raise UsageError(f"{where} has one value only, so there is nothing to tell apart.")
+    most = min(MOST_CLASSES, max(20, rows // 2)) if task == "auto" else MOST_CLASSES_ASKED
+    if count > most:
+        raise UsageError(
+            f"{where} has {count:,} different values in {rows:,} rows, too many to be classes. "
+            "Check that it is the label. For a quantity, set data.task=regression; "
+            f"data.task=multiclass allows up to {MOST_CLASSES_ASKED:,} classes."
+        )
+
+
+def count_matrix(rows: Iterable[Sequence[Any]], columns: dict[Any, int]) -> Matrix:
+    """How often each of the known `columns` occurs in each row."""
+    indices, ends = [], [0]
+    for row in rows:
+        indices += [columns[item] for item in row if item in columns]
+        ends.append(len(indices))
+    parts = np.ones(len(indices)), np.array(indices, np.int32), np.array(ends, np.int32)
+    counts = sparse.csr_array(parts, shape=(len(ends) - 1, len(columns)))
+    counts.sum_duplicates()
+    return counts
+
+
+def count_all(rows: Sequence[Sequence[str]]) -> tuple[list[str], Matrix]:
+    """Every item that occurs, in alphabetical order, and its count in each row."""
+    names = sorted({item for row in rows for item in row})
+    return names, count_matrix(rows, {name: column for column, name in enumerate(names)})
+
+
+def most_frequent(counts: Matrix, limit: int) -> np.ndarray:
+    totals = counts.sum(axis=0)
+    return np.argsort(-totals, kind="stable")[: min(limit, np.count_nonzero(totals))]
+
+
+def shares(counts: Matrix, totals: Any) -> Matrix:
+    """Each row's counts divided by its total."""
+    data = counts.data / np.repeat(totals, np.diff(counts.indptr))
+    return sparse.csr_array((data, counts.indices, counts.indptr), shape=counts.shape)
+
+
+def strata(y: Matrix, task: str) -> np.ndarray:
+    """One class per row, to split and partition by: its rarest tag, or its target's decile."""
+    if task == "multiclass":
+        return np.asarray(y)
+    if task == "multilabel":
+        tags = sparse.csr_array(y)
+        by_rarity = np.argsort(-tags.sum(axis=0), kind="stable")
+        ranks = np.argsort(by_rarity) + 1.0
+        rarest = tags.multiply(ranks[None, :]).max(axis=1).toarray().ravel().astype(np.int64)
+        return np.unique(rarest, return_inverse=True)[1]
+    values, classes = np.unique(y[:, 0], return_inverse=True)
+    if len(values) <= 10:
+        return classes
+    return np.quantile(y[:, 0], np.arange(1, 10) / 10).searchsorted(y[:, 0])

@@ -1,0 +1,172 @@
+"""Data that is already arrays: .npz files, the user's own loader, LEAF's JSON, and the digits."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedrun import seeds, usercode
+from fedrun.config.schema import Data
+from fedrun.data import cache, files, labels
+from fedrun.data.augment import ImageInput
+from fedrun.data.examples import Examples, Matrix, Source, client_numbers
+from fedrun.errors import UsageError, nearest
+
+_NAMES = [f"{part}_{split}" for split in ("train", "test") for part in ("x", "y", "client")]
+
+
+def digits(config: Data, seed: int) -> Source:
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    examples = Examples(bunch.images[:, None] / 16, bunch.target.astype(np.int64))
+    return Source("multiclass", list(range(10)), examples)
+
+
+def arrays(config: Data, seed: int) -> Source:
+    path = files.given_path(config)
+    with files.reading(path, "an .npz file of plain arrays", zipfile.BadZipFile, zlib.error):
+        if not zipfile.is_zipfile(path):
+            raise ValueError("save it with numpy.savez(file, x_train=..., y_train=...)")
+        with np.load(path) as saved:
+            return from_arrays(saved, config, str(path))
+
+
+def custom(config: Data, seed: int) -> Source:
+    target = usercode.load(str(config._target_), "data._target_")
+    seeds.seed_globally(seed, "data")
+    offered = {"seed": seed} | ({"path": config.path} if config.path else {})
+    loaded = usercode.call(target, "data", offered, config.options)
+    if not isinstance(loaded, Mapping):
+        raise UsageError(f"{config._target_} must return a dict with x_train and y_train.")
+    return from_arrays(loaded, config, str(config._target_))
+
+
+def leaf(config: Data, seed: int) -> Source:
+    root = files.given_path(config)
+    folders = {split: root / split for split in ("train", "test") if (root / split).is_dir()}
+    listed = {
+        split: [path for path in sorted(folder.glob("*.json")) if not files.is_hidden(path)]
+        for split, folder in (folders or {"train": root}).items()
+    }
+    if root.is_file():
+        listed = {"train": [root]}
+    if not listed.get("train"):
+        raise UsageError(f"{root} holds no .json files, directly or in train/.")
+
+    def parse() -> dict[str, Any]:
+        return {
+            f"{part}_{split}": values
+            for split, paths in listed.items()
+            for part, values in _leaf_split(paths).items()
+        }
+
+    key = {split: cache.content(paths) for split, paths in listed.items()}
+    return from_arrays(cache.cached("leaf", key, parse), config, str(root))
+
+
+def _leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
+    parts: dict[str, list[np.ndarray]] = {"x": [], "y": [], "client": []}
+    for path in paths:
+        files.refuse_above(path, 2e9, "Split it into several files in one folder.")
+        form = "LEAF's JSON, with numeric x and y for each user in user_data"
+        with files.reading(path, form, KeyError, TypeError, AttributeError):
+            # num_samples is often wrong, so it is not consulted.
+            for user, own in json.loads(path.read_bytes())["user_data"].items():
+                if len(own["x"]) != len(own["y"]):
+                    raise ValueError(f"user {user} has {len(own['x'])} x and {len(own['y'])} y")
+                if None in own["y"]:
+                    raise ValueError(f"y of user {user} is missing in row {own['y'].index(None)}")
+                if own["y"]:
+                    parts["x"].append(np.array(own["x"], np.float32))
+                    parts["y"].append(np.array(own["y"]))
+                    parts["client"].append(np.full(len(own["y"]), user))
+    with files.reading(paths[0].parent, "LEAF data with rows of one shape"):
+        return {name: np.concatenate(values) for name, values in parts.items()}
+
+
+def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
+    splits = ["train", "test"] if "x_test" in named or "y_test" in named else ["train"]
+    for name in (f"{part}_{split}" for split in splits for part in "xy"):
+        if name not in named:
+            raise UsageError(f"{where} has no {name}. It holds: {', '.join(named) or 'nothing'}.")
+    warnings = [
+        f"{where}: {name} is not used.{nearest(name, _NAMES)}"
+        for name in named
+        if name not in _NAMES
+    ]
+
+    xs, ys, clients = [], [], []
+    for split in splits:
+        x = _features(named[f"x_{split}"], f"{where}: x_{split}")
+        y = _plain(named[f"y_{split}"])
+        ids = _plain(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
+        for name, values in {"y": y, "client": ids}.items():
+            if values is not None and (values.ndim == 0 or len(values) != x.shape[0]):
+                raise UsageError(
+                    f"{where}: x_{split} has {x.shape[0]:,} rows, and {name}_{split} has the "
+                    f"shape {list(values.shape)}."
+                )
+        _refuse_missing(y, f"{where}: y_{split}")
+        if ids is not None and (unowned := _missing(ids)).any():
+            warnings.append(f"{where}: dropped {unowned.sum():,} {split} rows with no client id.")
+            x, y, ids = x[~unowned], y[~unowned], ids[~unowned]
+        if not len(y):
+            raise UsageError(f"{where}: x_{split} has no rows.")
+        xs.append(x)
+        ys.append(y[:, 0] if y.shape[1:] == (1,) and config.task != "multilabel" else y)
+        clients.append(None if ids is None else client_numbers(ids))
+
+    forms = {(x.shape[1:], x.dtype == np.uint8, sparse.issparse(x)) for x in xs}
+    if len(forms) > 1 or len({(y.shape[1:], y.dtype.kind == "U") for y in ys}) > 1:
+        found = ", ".join(f"{a.dtype}{list(a.shape)}" for a in [*xs, *ys])
+        raise UsageError(f"{where}: the training and test arrays differ in kind: {found}.")
+    task, names, targets = labels.encode(np.concatenate(ys), config.task, f"{where}: y")
+    train, *test = map(Examples, xs, np.split(targets, [len(ys[0])]), clients)
+    images = ImageInput() if xs[0].dtype == np.uint8 else None
+    return Source(task, names, train, *test[:1], images=images, warnings=warnings)
+
+
+def _plain(values: Any) -> np.ndarray:
+    array = values.toarray() if sparse.issparse(values) else np.asarray(values)
+    if array.dtype.kind == "O":  # as pandas gives text, with None or NaN where it is missing
+        array = np.array(["" if v is None or v != v else v for v in array.tolist()])
+    return array.astype(str) if array.dtype.kind == "S" else array
+
+
+def _features(values: Any, where: str) -> Matrix:
+    if sparse.issparse(values):
+        x = sparse.csr_array(values).astype(np.float64)
+        if len(bad := np.flatnonzero(~np.isfinite(x.data))):
+            row = x.indptr.searchsorted(bad[0], side="right") - 1
+            raise UsageError(f"{where}, row {row}, column {x.indices[bad[0]]} is {x.data[bad[0]]}.")
+        return x
+    x = np.asarray(values)
+    if x.dtype.kind not in "biuf" or x.ndim == 0:
+        raise UsageError(f"{where} must hold rows of numbers, not {x.dtype}.")
+    if x.dtype == np.uint8 and x.ndim in (3, 4):
+        channels_first = x.ndim == 4 and x.shape[1] <= 4 < x.shape[3]
+        return x.transpose(0, 2, 3, 1) if channels_first else x.reshape(*x.shape[:3], -1)
+    _refuse_missing(x, where)
+    x = x.astype(np.result_type(x.dtype, np.float32), copy=False)
+    return x[:, None] if x.ndim == 1 else x
+
+
+def _missing(values: np.ndarray) -> np.ndarray:
+    return values == "" if values.dtype.kind == "U" else ~np.isfinite(values)
+
+
+def _refuse_missing(values: np.ndarray, where: str) -> None:
+    missing = _missing(values)
+    if missing.any():
+        row, *column = (int(i) for i in np.unravel_index(missing.argmax(), missing.shape))
+        at = f", column {', '.join(map(str, column))}" if column else ""
+        raise UsageError(
+            f"{where}, row {row}{at} (counting from 0) is {values[missing][0] or 'empty'}. "
+            "Fill it in or remove the row."
+        )

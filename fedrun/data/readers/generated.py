@@ -1,0 +1,89 @@
+"""Data made from the seed."""
+
+import numpy as np
+from scipy import sparse
+
+from fedrun import seeds
+from fedrun.config.schema import Data
+from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
+from fedrun.data.split import clients_within_limits
+
+_WORDS, _TAGS, _FAVOURITES = 20, 3, 5  # per row, per row, per client
+_HELD_OUT_CLIENTS = 200
+
+
+def least_squares(config: Data, seed: int) -> Source:
+    """Clients whose inputs are stretched in different directions and whose optima differ."""
+    size = config.dimensions
+    train, test = [], []
+    for client in range(config.clients):
+        rng = seeds.generator(seed, "least squares", client=client)
+        if size == 2 and client < 2:  # FedPA's picture
+            angle, truth = [(0.4, np.array([-4.0, 2.0])), (1.5, np.array([4.0, 4.0]))][client]
+            axes = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        else:
+            axes, truth = np.linalg.qr(rng.normal(size=(size, size)))[0], rng.normal(0, 4, size)
+        for split in (train, test):
+            x = rng.normal(size=(config.rows, size)) * np.linspace(1.5, 0.6, size) @ axes
+            split.append((x, x @ truth[:, None] + rng.normal(0, config.noise, (config.rows, 1))))
+    owner = np.repeat(np.arange(config.clients), config.rows)
+
+    def joined(split: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
+        return Examples(np.vstack([x for x, _ in split]), np.vstack([y for _, y in split]), owner)
+
+    return Source(
+        "regression", None, joined(train), joined(test), identity="generated", remark="synthetic"
+    )
+
+
+def synthetic_tags(config: Data, seed: int) -> Source:
+    """Stack Overflow's shape: uneven clients, Zipf words, and clients that differ in topic."""
+
+    def split(name: str, clients: int) -> LazyExamples:
+        # Log-normal sizes with Stack Overflow's mean of 397 examples, and a long tail.
+        drawn = seeds.generator(seed, f"{name} sizes").lognormal(4.77, 1.56, clients)
+        sizes = clients_within_limits(config, np.ceil(drawn).astype(np.int64))
+        ids = np.flatnonzero(sizes)
+
+        def read(client: int, rows: np.ndarray) -> tuple[Matrix, Matrix]:
+            rng = seeds.generator(seed, f"{name} questions", client=int(ids[client]))
+            return _questions(rng, rows, config.max_words, config.max_tags)
+
+        return LazyExamples(offsets_of(sizes[ids]), read)
+
+    return Source(
+        "multilabel",
+        [f"tag{number}" for number in range(config.max_tags)],
+        split("train", config.clients),
+        split("test", _HELD_OUT_CLIENTS),
+        split("val", _HELD_OUT_CLIENTS) if config.val_fraction else None,
+        identity="generated",
+        remark="synthetic",
+    )
+
+
+def _questions(
+    rng: np.random.Generator, rows: np.ndarray, words: int, tags: int
+) -> tuple[Matrix, Matrix]:
+    favourites = _zipf(rng.random(_FAVOURITES), tags)
+    # One row of draws per example, so that an example does not depend on which others are read.
+    draws = rng.random((rows.max() + 1, 2 * _TAGS + _WORDS))[rows]
+    coin, pick, rank = np.split(draws, [_TAGS, 2 * _TAGS], axis=1)
+    tag = np.where(coin < 0.7, favourites[(pick * _FAVOURITES).astype(int)], _zipf(pick, tags))
+    word = _zipf(rank, words)
+    # Three words per tag come from that tag's own stretch of the vocabulary.
+    topical = 3 * _TAGS
+    word[:, :topical] = (np.tile(tag, 3) * 19 + 100 + _zipf(rank[:, :topical], 30)) % words
+    return _counts(word, words) / _WORDS, _counts(tag, tags).sign()
+
+
+def _zipf(uniform: np.ndarray, count: int) -> np.ndarray:
+    """Ranks below `count`, each about as likely as 1 / (rank + 1)."""
+    return np.minimum(((count + 1) ** uniform).astype(np.int32) - 1, count - 1)
+
+
+def _counts(items: np.ndarray, columns: int) -> Matrix:
+    ends = np.arange(0, items.size + 1, items.shape[1], dtype=np.int32)
+    counts = sparse.csr_array((np.ones(items.size), items.ravel(), ends), (len(items), columns))
+    counts.sum_duplicates()
+    return counts

@@ -1,0 +1,74 @@
+"""MNIST and Fashion-MNIST, from IDX files."""
+
+import gzip
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from fedrun.config.schema import Data
+from fedrun.data import files
+from fedrun.data.augment import ImageInput
+from fedrun.data.examples import Examples, Source
+from fedrun.errors import UsageError
+
+_FILES = ["train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1"]
+HOMES = {
+    "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist/",
+    "fashion_mnist": "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+}
+MD5 = {
+    "mnist": [
+        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "d53e105ee54ea40749a09fcbcd1e9432",
+        "9fb629c4189551a2d022fa330f9573f3",
+        "ec29112dd5afa0611ce80d1b7f02629c",
+    ],
+    "fashion_mnist": [
+        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "25c81989df183df01b3e8a0aad5dffbe",
+        "bef4ecab320f06d8554ea6380940ec79",
+        "bb300cfdad3c16e7a12a480ee83cd310",
+    ],
+}
+
+
+def mnist(config: Data, seed: int) -> Source:
+    x, y, x_test, y_test = (_read_idx(_locate(config, index)) for index in range(4))
+    for images, labels in ((x, y), (x_test, y_test)):
+        if images.ndim != 3 or labels.shape != images.shape[:1] or labels.max() > 9:
+            raise UsageError(f"{config.path}: the images and labels do not match {config.name}.")
+    train = Examples(x[..., None], y.astype(np.int64))
+    test = Examples(x_test[..., None], y_test.astype(np.int64))
+    remark = "" if len(train) == 60_000 else "a subset of the 60,000 images"
+    return Source("multiclass", list(range(10)), train, test, images=ImageInput(), remark=remark)
+
+
+fashion_mnist = mnist
+
+
+def _locate(config: Data, index: int) -> Path:
+    name = f"{_FILES[index]}-ubyte"
+    if config.path is None:
+        remote = files.Remote(f"{HOMES[config.name]}{name}.gz", f"md5:{MD5[config.name][index]}")
+        return files.download(remote, config.name)
+    root = files.given_path(config)
+    root = root.parent if root.is_file() else root
+    # torchvision keeps both sets below one root, under the same file names.
+    own, other = ("MNIST", "FashionMNIST")[:: 1 if config.name == "mnist" else -1]
+    if (root / own).is_dir() or (root / other).is_dir():
+        root /= own
+    for spelling in (name, f"{name}.gz", name.replace("-idx", ".idx")):
+        if path := files.find(root, spelling):
+            return path
+    raise UsageError(f"{root} holds neither {name} nor {name}.gz.")
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    with files.reading(path, "an IDX file", zlib.error):
+        content = path.read_bytes()
+        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+        if content[:3] != b"\0\0\x08" or len(content) < 8:
+            raise ValueError("it does not start like one of unsigned bytes")
+        shape = np.frombuffer(content, ">u4", content[3], offset=4)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()

@@ -1,0 +1,78 @@
+"""Which rows are kept, and which of them are held out."""
+
+import numpy as np
+
+from fedrun import seeds
+from fedrun.config.schema import Data
+from fedrun.data.examples import Examples
+from fedrun.errors import UsageError
+
+
+def split_rows(
+    config: Data, examples: Examples, classes: np.ndarray, needs_test: bool, seed: int
+) -> dict[str, np.ndarray]:
+    """The rows of "train", and of "test" and "val" where they are cut from it."""
+    client = examples.client
+    if client is None:
+        if config.split_by == "client" or config.min_client_size > 1 or config.max_client_size:
+            raise UsageError(
+                "data.split_by=client, data.min_client_size and data.max_client_size need client "
+                "ids, and this data has none. For a table or text, name them with data.client."
+            )
+        rows = np.arange(len(examples))
+    else:
+        rows = _within_client_limits(config, client)
+
+    by_client = config.split_by == "client" or (config.split_by == "auto" and config.name == "text")
+    parts = {}
+    fractions = {"test": config.test_fraction if needs_test else 0, "val": config.val_fraction}
+    for name, fraction in fractions.items():
+        if not fraction:
+            continue
+        rng = seeds.generator(seed, f"{name} split")
+        if by_client and client is not None:
+            ids = np.unique(client[rows])
+            held = np.isin(client[rows], rng.permutation(ids)[: max(1, round(fraction * len(ids)))])
+        else:
+            held = _stratified(classes[rows], max(1, round(fraction * len(rows))), rng)
+        parts[name], rows = rows[held], rows[~held]
+        if not len(rows):
+            raise UsageError(
+                f"data.{name}_fraction={fraction:g} leaves nothing to train on. "
+                "Lower it, or hold out rows with data.split_by=row."
+            )
+
+    if config.train_size is not None:
+        if config.train_size > len(rows):
+            raise UsageError(
+                f"data.train_size={config.train_size:,} exceeds the {len(rows):,} training rows."
+            )
+        rows = rows[_stratified(classes[rows], config.train_size, seeds.generator(seed, "subset"))]
+    return {"train": rows, **parts}
+
+
+def clients_within_limits(config: Data, sizes: np.ndarray) -> np.ndarray:
+    """Each client's size after data.min_client_size and data.max_client_size; 0 if dropped."""
+    if sizes.max() < config.min_client_size:
+        raise UsageError(
+            f"data.min_client_size={config.min_client_size:,} drops every client: the largest "
+            f"has {sizes.max():,} examples."
+        )
+    kept = np.where(sizes >= config.min_client_size, sizes, 0)
+    return np.minimum(kept, config.max_client_size or sizes.max())
+
+
+def _within_client_limits(config: Data, client: np.ndarray) -> np.ndarray:
+    sizes = np.bincount(client)
+    order = np.argsort(client, kind="stable")
+    position = np.empty_like(order)
+    position[order] = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return np.flatnonzero(position < clients_within_limits(config, sizes)[client])
+
+
+def _stratified(classes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask of `count` rows, evenly spaced through the shuffled rows of class after class."""
+    order = np.lexsort((rng.random(len(classes)), classes))
+    mask = np.zeros(len(classes), bool)
+    mask[order[(np.arange(count) * len(classes) + rng.integers(len(classes))) // count]] = True
+    return mask
