@@ -1,0 +1,1 @@
+"""How a round is computed: flat weights, batched clients, subspaces, devices and ranks."""

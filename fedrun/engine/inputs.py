@@ -1,0 +1,57 @@
+"""From stored examples to tensors on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import sparse
+from torch import Tensor
+
+from fedrun.data.augment import ImageInput
+from fedrun.data.examples import Matrix
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A CSR matrix on the device."""
+
+    columns: Tensor
+    starts: Tensor
+    values: Tensor
+
+    def __matmul__(self, matrix: Tensor) -> Tensor:
+        return F.embedding_bag(
+            self.columns, matrix, self.starts, mode="sum", per_sample_weights=self.values
+        )
+
+
+@dataclass(frozen=True)
+class Inputs:
+    device: torch.device
+    dtype: torch.dtype
+    images: ImageInput | None
+    outputs: int
+
+    def upload(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+        # Always a copy: BLAS rounds by alignment, and NumPy's differs from run to run.
+        return torch.from_numpy(array).to(self.device, dtype, non_blocking=True, copy=True)
+
+    def stored(self, x: Matrix) -> Tensor:
+        """Dense rows. Images stay bytes until `features` is applied to a batch of them."""
+        dense = x.toarray() if sparse.issparse(x) else x
+        return self.upload(dense, None if self.images else self.dtype)
+
+    def sparse(self, x: Matrix) -> SparseRows:
+        columns, starts = (self.upload(part, torch.int64) for part in (x.indices, x.indptr[:-1]))
+        return SparseRows(columns, starts, self.upload(x.data, self.dtype))
+
+    def features(self, stored: Tensor, keys: Tensor | None = None) -> Tensor:
+        return self.images(stored, self.dtype, keys) if self.images else stored
+
+    def targets(self, y: Matrix) -> Tensor:
+        if y.ndim == 1:
+            classes = torch.arange(self.outputs, device=self.device)
+            return (self.upload(y)[:, None] == classes).to(self.dtype)
+        dense = y.astype(np.uint8).toarray() if sparse.issparse(y) else y
+        return self.upload(dense, self.dtype)

@@ -1,0 +1,133 @@
+"""Local SGD for a chunk of clients: the handle that an algorithm is given."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrun import seeds
+from fedrun.algorithms.optimizers import client_lr
+from fedrun.config.schema import Settings
+from fedrun.engine.batches import Batch, Batches
+from fedrun.engine.objectives import Objective
+from fedrun.engine.state import Named, State
+from fedrun.errors import UsageError
+
+
+class Workspace:
+    """Lasting memory for a chunk's weights, gradients and momenta."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(3, 0)
+
+    def take(self, clients: int, start: Tensor) -> list[Tensor]:
+        needed = clients * len(start)
+        if self._memory.shape[1] < needed:
+            # Whole cache lines, so that alignment never depends on the chunks that came before.
+            self._memory = start.new_empty(3, -(-needed // 64) * 64)
+        return [row[:needed].view(clients, -1) for row in self._memory]
+
+
+class LocalClients:
+    """Implements `fedrun.Clients`. Nothing here reads a value back from the device."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        ids: Sequence[int],
+        sizes: np.ndarray,
+        objective: Objective,
+        batches: Batches,
+        workspace: Workspace,
+    ) -> None:
+        self.ids, self.objective, self.batches = ids, objective, batches
+        self._seed, self._config, self._sizes = settings.seed, settings.client, sizes
+        self.round = state.round + 1
+        self.lr = client_lr(settings.client, self.round, settings.rounds)
+        self.epochs, self.momentum = settings.client.epochs, settings.client.momentum
+        self.start, self.server_state = objective.start, state.server
+        self.state: Named = {}
+        self.loss = self.start.new_zeros((), dtype=torch.float64)  # summed over all rows seen
+        self._in_subspace = self.start is not state.weights
+        self._noise: list[np.random.Generator] = []
+
+        self._buffers = workspace.take(len(ids), self.start)
+        self._weights, _, momenta = self._buffers
+        self._weights.copy_(self.start)
+        if self.momentum:
+            momenta.zero_()
+
+    @property
+    def weights(self) -> Tensor:
+        return self._weights.clone()
+
+    @property
+    def sizes(self) -> Tensor:
+        return self._uploaded(self._sizes[:, None])
+
+    @property
+    def steps(self) -> Tensor:
+        return self._uploaded(self.batches.steps[:, None].copy())
+
+    def noise(self) -> Tensor:
+        if self._in_subspace:
+            raise UsageError("Noise leaves a client's subspace. Remove `subspace = True`.")
+        self._noise = self._noise or [
+            seeds.generator(self._seed, "noise", self.round, client) for client in self.ids
+        ]
+        return self._uploaded(np.stack([own.normal(size=len(self.start)) for own in self._noise]))
+
+    def train(
+        self,
+        epochs: int | None = None,
+        correction: Callable[[Tensor], Tensor] | None = None,
+        average: bool = False,
+    ) -> Tensor:
+        before = self.batches.steps.copy()
+        total = torch.zeros_like(self._weights) if average else None
+        for _ in range(self.epochs if epochs is None else epochs):
+            for step in self.batches.epoch():
+                term = correction(self._weights).expand_as(self._weights) if correction else None
+                for batch in step:
+                    weights = self._step(batch, term)
+                    if total is not None:
+                        total[batch.part].add_(weights)
+        if total is None:
+            return self.weights
+        return total.div_(self._uploaded((self.batches.steps - before)[:, None]))
+
+    def _step(self, batch: Batch, term: Tensor | None) -> Tensor:
+        """One step of `torch.optim.SGD` for the batch's clients, whose weights it returns."""
+        is_all = len(batch.rows) == len(self.ids)
+        weights, gradients, momenta = (
+            self._buffers if is_all else (b[batch.part] for b in self._buffers)
+        )
+        losses = self.objective.gradient(weights, batch, out=gradients)
+        self.loss += losses.mul_(batch.real).sum()
+
+        if self._config.clip_norm:
+            norms = gradients.norm(dim=1, keepdim=True)
+            gradients *= (self._config.clip_norm / (norms + 1e-6)).clamp_(max=1)
+        if term is not None:
+            gradients += term[batch.part]
+        decay, mask = self._config.weight_decay, self.objective.network.decays
+        if decay and mask is not None:
+            gradients.addcmul_(weights, mask, value=decay)
+        torch._fused_sgd_(
+            [weights],
+            [gradients],
+            [momenta] if self.momentum else [],
+            weight_decay=decay if mask is None else 0.0,
+            momentum=self.momentum,
+            lr=self.lr,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+            is_first_step=False,
+        )
+        return weights
+
+    def _uploaded(self, values: np.ndarray) -> Tensor:
+        return self.objective.network.inputs.upload(values, self.start.dtype)

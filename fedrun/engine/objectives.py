@@ -1,0 +1,117 @@
+"""The gradient of some clients' losses: for any module, and in closed form for the linear one."""
+
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from scipy import sparse
+from torch import Tensor
+
+from fedrun.data.examples import Examples
+from fedrun.engine.batches import Batch
+from fedrun.engine.network import Network
+from fedrun.engine.state import Named, State
+from fedrun.tasks import Task
+
+
+class Objective(ABC):
+    """Holds the examples of a chunk of clients on the device for one round."""
+
+    def __init__(self, network: Network, task: Task, examples: Examples, start: Tensor) -> None:
+        self.network, self.task, self.start = network, task, start
+        self.buffers: Named = {}  # [clients, ...]
+        self._targets = network.inputs.targets(examples.y)
+
+    @abstractmethod
+    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
+        """Write the gradients at `weights` into `out`, and return each row's loss."""
+
+    def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
+        """`total` plus the clients' vectors times their shares, in the model's own coordinates."""
+        if total is None:
+            return shares @ vectors if len(shares) > 1 else shares * vectors[0]
+        return (
+            total.addmv_(vectors.T, shares)
+            if len(shares) > 1
+            else total.addcmul_(vectors[0], shares)
+        )
+
+    def _loss_and_errors(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        targets = gather(self._targets, batch)
+        errors = self.task.gradient(outputs, targets).mul_(batch.scale.unsqueeze(2))
+        return self.task.loss(outputs, targets), errors
+
+
+def gather(table: Tensor, batch: Batch) -> Tensor:
+    """The batch's rows of a [rows, columns] table, as [clients, rows, columns]."""
+    return F.embedding(batch.rows, table)
+
+
+class DenseObjective(Objective):
+    """In the model's own coordinates. Sparse features are made dense one batch at a time."""
+
+    def __init__(self, network: Network, task: Task, examples: Examples, state: State) -> None:
+        super().__init__(network, task, examples, state.weights)
+        self._x = examples.x if sparse.issparse(examples.x) else network.inputs.stored(examples.x)
+
+    def _features(self, batch: Batch) -> Tensor:
+        inputs = self.network.inputs
+        if isinstance(self._x, Tensor):
+            stored = self._x.index_select(0, batch.rows.flatten())
+        else:
+            stored = inputs.stored(self._x[batch.host_rows.ravel()])
+        x = inputs.features(stored, None if batch.keys is None else batch.keys.flatten())
+        return x.view(*batch.rows.shape, *x.shape[1:])
+
+
+class LinearObjective(DenseObjective):
+    """The flat weights are a [features, outputs] matrix, with the bias as one more feature."""
+
+    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
+        x = self._features(batch).flatten(2)
+        shape = len(x), -1, self.network.inputs.outputs
+        matrices = weights.view(shape)
+        if matrices.shape[1] > x.shape[2]:
+            x = F.pad(x, (0, 1), value=1)
+        losses, errors = self._loss_and_errors(x.bmm(matrices), batch)
+        torch.bmm(x.mT, errors, out=out.view(shape))
+        return losses
+
+
+class ModuleObjective(DenseObjective):
+    """Several clients run as one model through `vmap`; one alone runs the module as it is."""
+
+    def __init__(
+        self, network: Network, task: Task, examples: Examples, state: State, clients: int
+    ) -> None:
+        super().__init__(network, task, examples, state)
+        self.buffers = {name: torch.stack([own] * clients) for name, own in state.buffers.items()}
+        self._bound_to: slice | None = None
+        network.module.train()
+
+    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
+        if batch.part != self._bound_to:
+            self._bind(weights, out, batch.part)
+        x = self._features(batch)
+        # Without dropout the keys are not read, and the rows only fill their place.
+        keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
+        with torch.enable_grad():
+            if len(x) == 1:
+                outputs = self.network(self._tensors, x[0], keys[0]).unsqueeze(0)
+            else:
+                outputs = torch.vmap(self.network)(self._tensors, x, keys)
+        losses, errors = self._loss_and_errors(outputs.detach(), batch)
+        gradients = torch.autograd.grad(outputs, self._leaves, errors, materialize_grads=True)
+        for slot, gradient in zip(self._slots, gradients, strict=True):
+            slot.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
+        return losses
+
+    def _bind(self, weights: Tensor, out: Tensor, part: slice) -> None:
+        own = 0 if len(weights) == 1 else slice(None)
+        views = self.network.layout.views
+        leaves = {
+            name: view.detach().requires_grad_() for name, view in views(weights[own]).items()
+        }
+        self._leaves, self._slots = list(leaves.values()), list(views(out[own]).values())
+        self._tensors = leaves | {name: buffer[part][own] for name, buffer in self.buffers.items()}
+        self._bound_to = part

@@ -1,0 +1,129 @@
+"""Which path trains which clients. Rules decide, never timings, so two runs cannot differ."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedrun.algorithms.base import Algorithm
+from fedrun.config.schema import Settings
+from fedrun.data.examples import FederatedData
+from fedrun.engine.batches import batch_rows
+from fedrun.engine.network import Network
+
+_CACHE_BYTES = 24e6  # On a CPU, batching pays while a step's tensors stay in the cache.
+_LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
+
+
+@dataclass
+class Plan:
+    settings: Settings
+    data: FederatedData
+    network: Network
+    memory: float  # bytes that one chunk may take
+    why_dense: str  # empty if the subspace is exact here
+    why_alone: str = ""  # empty if clients can be batched
+    padded: bool = True
+
+    @property
+    def subspace_rows(self) -> int:
+        """Clients up to this size train in their subspace; for larger ones it would not pay."""
+        if self.why_dense:
+            return 0
+        features = math.prod(self.data.input_shape)
+        if self.data.is_sparse:
+            return min(features, _LARGEST_SUBSPACE)
+        repays_gram = 2 * self.data.outputs * self.settings.client.epochs
+        return min(features // 4, repays_gram, _LARGEST_SUBSPACE)
+
+    def at_once(self, size: int) -> int:
+        """How many clients of this size train as one model."""
+        config, network = self.settings, self.network
+        if self.why_alone:
+            return 1
+        if isinstance(config.engine.batch_clients, int):
+            return config.engine.batch_clients
+        step, held = self.bytes_per_client(size)
+        most = self.memory / held
+        if network.inputs.device.type == "cpu":
+            most = min(most, _CACHE_BYTES / step)
+        return max(1, int(most))
+
+    def bytes_per_client(self, size: int) -> tuple[float, float]:
+        """What one step touches, and what a round holds at most, FedPA's samples included."""
+        network, outputs = self.network, self.data.outputs
+        features = math.prod(self.data.input_shape)
+        weights, row = network.layout.size, 0 if self.data.is_sparse else features
+        if size <= self.subspace_rows:
+            weights, features, row = size * outputs, size, 3 * row + 6 * size
+        rows = batch_rows(self.settings.client.batch_size, size)
+        step = 3 * weights + rows * (features + 3 * network.activations)
+        held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * outputs)
+        return step * network.inputs.dtype.itemsize, held * network.inputs.dtype.itemsize
+
+    def chunks(self, clients: Sequence[int]) -> Iterator[list[int]]:
+        """Split clients, given in falling order of size, into those that train as one model."""
+        chunk: list[int] = []
+        most = smallest = 0
+        for client in clients:
+            size = int(self.data.sizes[client])
+            if chunk and (len(chunk) == most or size < smallest):
+                yield chunk
+                chunk = []
+            if not chunk:
+                most, smallest = self.at_once(size), self._smallest_beside(size)
+            chunk.append(client)
+        if chunk:
+            yield chunk
+
+    def _smallest_beside(self, size: int) -> int:
+        """A chunk takes one path, and is not padded to more than twice a client's rows."""
+        if size <= self.subspace_rows:
+            return size // 2 if size > 64 else 0
+        rows = batch_rows(self.settings.client.batch_size, size)
+        return max(rows // 2 if rows > 64 else 0, self.subspace_rows + 1)
+
+    def describe(self, cohort: int) -> str:
+        sizes = self.data.sizes
+        most = min(cohort, self.at_once(int(np.median(sizes))))
+        parts = [f"up to {most} clients batched" if most > 1 else "one client at a time"]
+        if self.why_alone:
+            parts[0] += f" ({self.why_alone})"
+        share = float(np.mean(sizes <= self.subspace_rows))
+        if share == 1:
+            parts.append("each in its subspace")
+        elif share:
+            parts.append(f"in their subspace up to {self.subspace_rows} examples, else dense")
+        elif self.network.is_linear or self.data.is_sparse:
+            parts.append(
+                f"dense ({self.why_dense or 'too many examples per client for a subspace'})"
+            )
+        return ", ".join(parts)
+
+
+def why_dense(
+    settings: Settings, data: FederatedData, network: Network, algorithm: Algorithm
+) -> str:
+    declared = vars(type(algorithm)).get("subspace")  # A subclass does not inherit the claim.
+    obstacles = {
+        "engine.subspace=false": not settings.engine.subspace,
+        "only model=lr has a subspace": not network.is_linear,
+        "the algorithm does not declare a subspace exact": not declared,
+        "the algorithm keeps state": algorithm.client_state or algorithm.server_state,
+        "weight decay moves every weight": settings.client.weight_decay,
+        "augmentation changes the rows": data.images and data.images.augment,
+    }
+    return next(filter(obstacles.get, obstacles), "")
+
+
+def share_of(rank: int, ranks: int, cohort: Sequence[int], work: np.ndarray) -> list[int]:
+    """This rank's clients. Each client in turn, the largest first, goes to the least loaded rank."""
+    loads = [(0, other) for other in range(ranks)]
+    own = []
+    for client, cost in zip(cohort, work.tolist(), strict=True):
+        load, taker = loads[0]
+        heapq.heapreplace(loads, (load + cost, taker))
+        own += [client] * (taker == rank)
+    return own

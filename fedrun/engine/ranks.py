@@ -1,0 +1,160 @@
+"""The processes of one run, on `torch.distributed`.
+
+Rank 0 reads the command line and owns the folder. The others, whether it started them or
+torchrun did, only follow the jobs that it broadcasts.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fedrun import signals
+from fedrun.engine.state import Named
+from fedrun.errors import WorkerLost
+
+# A dead rank closes its sockets and is noticed at once. This only bounds a silent network failure.
+_TIMEOUT = timedelta(hours=6)
+
+
+@dataclass
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    in_step: bool = True  # false once this rank has left a job that the others are still in
+    _nccl: Any = None
+
+    def broadcast(self, value: Any = None) -> Any:
+        """Rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            with self._together():
+                dist.broadcast_object_list(box)
+        return box[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            with self._together():
+                dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, own: Named, device: torch.device) -> Named:
+        """Add up tensors by name. A rank that had no work holds none of them."""
+        if self.size == 1:
+            return own
+        known = self.gather({name: (value.shape, value.dtype) for name, value in own.items()})
+        if device.type == "cuda" and self._nccl is None:
+            self._nccl = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+        sums = {}
+        with _lost_rank_explained():
+            for name, (shape, dtype) in sorted(
+                {k: v for part in known for k, v in part.items()}.items()
+            ):
+                value = own[name] if name in own else torch.zeros(shape, dtype=dtype, device=device)
+                sums[name] = value.contiguous()
+                dist.all_reduce(sums[name], group=self._nccl if device.type == "cuda" else None)
+        return sums
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """Wait for the others in Python, where signals arrive, and not inside a collective."""
+        if not self.in_step:
+            raise WorkerLost("An earlier job failed and left the ranks out of step.")
+        with _lost_rank_explained():
+            arrival = dist.all_reduce(torch.zeros(1), async_op=True)
+            began = time.monotonic()
+            while not arrival.is_completed():
+                time.sleep(min(0.05, (time.monotonic() - began) / 100))
+            arrival.wait()
+            yield
+
+
+@contextmanager
+def _lost_rank_explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0].rpartition("] ")[2][:100]
+        raise WorkerLost(f"Another rank has died or cannot be reached ({cause}).") from None
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def joined(store_path: str | None = None) -> Ranks:
+    """This process's place among the ranks that its environment describes."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if not dist.is_initialized():
+        store = None if store_path is None else dist.FileStore(store_path, size)
+        if store:
+            store.set(f"ready {rank}", "")
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    local_rank, local_size = (
+        os.environ.get("LOCAL_RANK", rank),
+        os.environ.get("LOCAL_WORLD_SIZE", size),
+    )
+    return Ranks(rank, size, int(local_rank), int(local_size))
+
+
+@contextmanager
+def started(size: int) -> Iterator[Ranks]:
+    """Become rank 0 of `size` local processes. None of the others outlives the block."""
+    if size == 1:
+        yield Ranks()
+        return
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    workers: list[subprocess.Popen] = []
+
+    def check(_signal: int = 0) -> None:
+        for rank, worker in enumerate(workers, 1):
+            if (status := worker.poll()) is not None:
+                how = (
+                    f"was killed by signal {-status}"
+                    if status < 0
+                    else f"ended with status {status}"
+                )
+                workers.remove(worker)
+                signals.throw(WorkerLost(f"Worker {rank} {how}."))
+
+    def stop() -> None:
+        for worker in workers:
+            with worker:
+                worker.kill()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    with ExitStack() as stack:
+        store_path = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='fedrun-'))}/store"
+        store = dist.FileStore(store_path, size)
+        stack.callback(stop)
+        stack.enter_context(signals.handling(signal.SIGCHLD, check))
+        environment = os.environ | {
+            "WORLD_SIZE": str(size),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        for rank in range(1, size):
+            command = [sys.executable, "-P", "-m", "fedrun.worker", store_path]
+            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            # The pipe closes when this process dies, however it dies, and the worker then exits.
+            workers.append(
+                subprocess.Popen(command, stdin=subprocess.PIPE, env=own, process_group=0)
+            )
+        while not store.check([f"ready {rank}" for rank in range(1, size)]):
+            check()
+            time.sleep(0.02)
+        dist.init_process_group("gloo", store=store, rank=0, world_size=size, timeout=_TIMEOUT)
+        yield Ranks(0, size, 0, size)

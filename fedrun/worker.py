@@ -1,0 +1,94 @@
+"""Ranks other than 0: they follow each job that rank 0 sends, and write nothing."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from fedrun import console, usercode
+from fedrun.config.schema import Settings
+from fedrun.engine import hardware
+from fedrun.engine.hardware import Allowance
+from fedrun.engine.ranks import Ranks, joined
+from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
+from fedrun.experiment import Experiment
+from fedrun.runner import rounds
+
+T = TypeVar("T")
+
+
+class Order(NamedTuple):
+    settings: Settings
+    stored: dict[str, Any] | None  # the state to go on from
+    workdir: str
+    allowance: Allowance | None  # none under torchrun, where each machine finds its own
+
+
+def agree(ranks: Ranks, experiment: Experiment) -> None:
+    """Ranks on other machines read their own copies of the data and of the user's code."""
+    code = [usercode.sources(target) for target in experiment.settings.targets]
+    for rank, theirs in enumerate(seen := ranks.gather((experiment.data.fingerprints, code))):
+        if theirs != seen[0]:
+            raise UsageError(
+                f"Rank {rank} has other data or code than rank 0. Give every machine the same "
+                "files, and seed any randomness in your own loader."
+            )
+
+
+def follow(ranks: Ranks) -> Any:
+    """Serve orders. The first message that is not one ends the service, and is returned."""
+    while isinstance(order := ranks.broadcast(), Order):
+        with suppress(FileNotFoundError):
+            os.chdir(order.workdir)
+        with console.quiet(warnings=False), suppress(Diverged):
+            experiment = Experiment(order.settings)
+            agree(ranks, experiment)
+            allowance = order.allowance or hardware.allowance(order.settings)
+            with experiment.engine(allowance, ranks, order.stored) as engine:
+                for _ in rounds(experiment, engine):
+                    pass
+    return order
+
+
+def on_rank_zero(command: Callable[[Ranks], T]) -> T:
+    """Under torchrun: rank 0 runs the command, the others follow, and all get its outcome."""
+    ranks = joined()
+    if ranks.rank > 0:
+        outcome = follow(ranks)
+        if isinstance(outcome, FedrunError):
+            raise type(outcome)("Rank 0 stopped; see its message.")
+        return outcome
+    try:
+        outcome = command(ranks)
+    except FedrunError as error:
+        if ranks.in_step:
+            ranks.broadcast(error)
+        raise
+    return ranks.broadcast(outcome) if ranks.in_step else outcome
+
+
+def _main(store_path: str) -> int:
+    def exit_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    # Rank 0 decides when to stop, so that it can save the last whole round first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    try:
+        follow(joined(store_path))
+    except FedrunError as error:
+        if not isinstance(error, WorkerLost):
+            console.warn(str(error), "error in a worker")
+        return error.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    from fedrun import worker  # Orders are instances of that module's class, not of __main__'s.
+
+    sys.exit(worker._main(sys.argv[1]))
