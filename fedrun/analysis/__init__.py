@@ -1,0 +1,17 @@
+"""What is computed about a run without touching it: figures, and observers of its weights."""
+
+from torch import nn
+
+from fedrun.analysis.least_squares import LeastSquares
+from fedrun.analysis.ntk import NtkObserver
+from fedrun.analysis.observer import Observer
+from fedrun.config.schema import Settings
+from fedrun.data.examples import FederatedData
+
+
+def observer_for(settings: Settings, data: FederatedData, initial: nn.Module) -> Observer:
+    if settings.ntk.enabled:
+        return NtkObserver(settings, data, initial)
+    if settings.data.name == "least_squares" and settings.model.name == "lr":
+        return LeastSquares(settings, data)
+    return Observer()

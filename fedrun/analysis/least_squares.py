@@ -1,0 +1,56 @@
+"""Federated least squares, whose optimum is known: (Σ qᵢAᵢ)⁻¹ Σ qᵢAᵢμᵢ with Aᵢ = XᵢᵀXᵢ/nᵢ."""
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from fedrun.analysis.figures import blank
+from fedrun.analysis.observer import History, Observer
+from fedrun.config.schema import Settings
+from fedrun.data.examples import FederatedData
+
+_MOST_DRAWN = 8
+
+
+class LeastSquares(Observer):
+    def __init__(self, settings: Settings, data: FederatedData) -> None:
+        super().__init__()
+        self._clients = []  # (Aᵢ, Aᵢμᵢ)
+        for client in range(len(data.sizes)):
+            rows = data.of_clients([client])
+            x = np.c_[rows.x, np.ones(len(rows))] if settings.model.bias else rows.x
+            self._clients.append((x.T @ x / len(x), x.T @ rows.y[:, 0] / len(x)))
+        q = data.sizes if settings.server.weighting == "size" else None
+        a, b = (np.average(part, axis=0, weights=q) for part in zip(*self._clients, strict=True))
+        self.optimum = np.linalg.lstsq(a, b, rcond=None)[0]
+        self.charts = {"Least squares": {"distance to the optimum": ["optimum/distance"]}}
+
+    def measure(
+        self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
+    ) -> dict[str, float]:
+        theta = torch.cat([part.flatten() for part in after.values()]).double().numpy()
+        distance = float(np.linalg.norm(theta - self.optimum))
+        return {"optimum/distance": distance, "optimum/w1": theta[0], "optimum/w2": theta[1]}
+
+    def figures(self, history: History) -> dict[str, Figure]:
+        """In more dimensions, the plane of the first two weights through the optimum."""
+        path = np.array([(row["optimum/w1"], row["optimum/w2"]) for row in history])
+        sliced = [
+            (a[:2, :2], np.linalg.pinv(a[:2, :2]) @ (b[:2] - a[:2, 2:] @ self.optimum[2:]))
+            for a, b in self._clients[:_MOST_DRAWN]
+        ]
+        points = np.vstack([path, self.optimum[:2], *(centre for _, centre in sliced)])
+        grid = np.stack(np.meshgrid(*np.linspace(points.min(0) - 3, points.max(0) + 3, 120).T), -1)
+        title = "The server's path" + ", in the plane through the optimum" * (len(self.optimum) > 2)
+        figure, axes = blank(title, "weight 1", "weight 2")
+        for number, (a, centre) in enumerate(sliced):
+            excess = np.einsum("...i,ij,...j", grid - centre, a, grid - centre) / 2
+            style = {"colors": f"C{number}", "linewidths": 0.7, "alpha": 0.6}
+            axes.contour(*grid.transpose(2, 0, 1), excess, [0.5, 2, 5, 10, 20], **style)
+            axes.plot(*centre, "o", color=f"C{number}", label=f"client {number}")
+        axes.plot(*path.T, ".-", color="black", linewidth=0.8, markersize=3, label="server")
+        axes.plot(*self.optimum[:2], "*", color="gold", mec="black", ms=15, label="global optimum")
+        axes.set_aspect("equal", "datalim")
+        axes.legend(fontsize=8)
+        return {"optimum/path": figure}

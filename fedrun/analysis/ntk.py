@@ -1,0 +1,247 @@
+"""The quantities in the proof of FL-NTK (Huang, Li, Song and Yang, ICML 2021). See docs/ntk.md.
+
+Local steps are full-batch, so the clients' iterates follow from the global weights. The observer
+retraces them in float64, and never reaches into training.
+"""
+
+import math
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from fedrun.analysis.figures import blank
+from fedrun.analysis.observer import History, Observer
+from fedrun.config import values
+from fedrun.config.schema import Settings
+from fedrun.data.examples import FederatedData
+from fedrun.errors import UsageError
+
+MOST_ROWS, _MOST_BYTES = 2000, 4e9
+_DELTA = 0.01  # the theorem's chance of failure
+_ASSUMED = {
+    "algo.name": "fedavg",
+    "model.name": "two_layer",
+    "start_from": None,
+    "client.momentum": 0,
+    "client.weight_decay": 0,
+    "client.steps_per_epoch": None,
+    "client.batch_size": "full",
+    "client.reduction": "sum",
+    "client.clip_norm": None,
+    "client.schedule": "constant",
+    "server.optimizer": "sgd",
+    "server.momentum": 0,
+    "server.weighting": "uniform",
+}
+_WAY_OUT = "Or set ntk.enabled=false to train without the diagnostics."
+
+
+def infinite_kernel(x: Tensor) -> Tensor:
+    inner = (x @ x.T).clamp(-1, 1).fill_diagonal_(1)
+    return inner * (math.pi - inner.arccos()) / (2 * math.pi)
+
+
+class NtkObserver(Observer):
+    def __init__(self, settings: Settings, data: FederatedData, initial: Any) -> None:
+        super().__init__()
+        self.x, self.y = _checked_rows(settings, data)
+        self.owned = [slice(*data.offsets[c : c + 2]) for c in range(len(data.sizes))]
+        self.u0, self.a = (
+            initial.u.detach().double().clone(),
+            initial.a[0].detach().double().clone(),
+        )
+        self.k, self.eta, self.eta_g = (
+            settings.client.epochs,
+            settings.client.lr,
+            settings.server.lr,
+        )
+        self.inner = self.x @ self.x.T
+        self.z0 = self.x @ self.u0.T  # [n, m]
+        self.h0 = self.kernel(self.z0 >= 0, self.z0 >= 0)
+        self.h_inf = infinite_kernel(self.x)
+        self.spectrum = torch.linalg.eigvalsh(self.h0)
+        self.lam, top = self.spectrum[0].item(), self.spectrum[-1].item()
+        if self.lam < 1e-10 * top:
+            raise UsageError(f"H(0) is singular (λ = 0). Raise model.width. {_WAY_OUT}")
+
+        n, clients = len(self.y), len(self.owned)
+        self.kappa = top / self.lam
+        self.rate = 1 - self.eta * self.eta_g * self.lam * self.k / (2 * clients)
+        self.generalization = math.sqrt(2 * self.y @ torch.linalg.solve(self.h_inf, self.y) / n)
+        self.r0 = self.y - self.outputs(self.z0)
+        self._forecast_step = self._frozen_round()
+        self._forecasts = [self.r0]
+        self.header = {
+            "kernel": f"λ = {self.lam:.4g}, κ = {self.kappa:.4g}; predicted rate {self.rate:.6f} "
+            f"per round; generalisation term {self.generalization:.3g}",
+            "theorem": f"asks for a width of order {(n / self.lam) ** 4 * math.log(n / _DELTA):.1e} "
+            f"(in use: {len(self.a):,}) and a step of order "
+            f"{self.lam / (self.kappa * self.k * n**2):.1e} (in use: {self.eta:g})",
+        }
+        self.charts = {
+            "FL-NTK": {
+                "error, bound and forecast": ["ntk/(error|bound|forecast)"],
+                "local and global error": ["ntk/(local_)?error"],
+                "C1 to C4": ["ntk/c[1-4]"],
+                "kernel drift and its bound": ["ntk/(kernel_drift|asymmetry|kernel_drift_bound)"],
+                "H⊥ and its bound": ["ntk/perp(_bound)?"],
+                "movement": ["ntk/(movement|radius|movement_scale)"],
+            }
+        }
+
+    def outputs(self, z: Tensor) -> Tensor:
+        return z.relu() @ self.a / math.sqrt(len(self.a))
+
+    def kernel(self, on_i: Tensor, on_j: Tensor) -> Tensor:
+        """From two [n, m] patterns of active neurons. The counts are exact in float32."""
+        return self.inner * (on_i.float() @ on_j.float().T) / len(self.a)
+
+    def measure(
+        self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
+    ) -> dict[str, float]:
+        u = after["u"].double()
+        z = self.x @ u.T
+        while len(self._forecasts) <= round:
+            self._forecasts.append(self._forecast_step @ self._forecasts[-1])
+        found = {
+            "error": (self.y - self.outputs(z)).square().sum(),
+            "bound": self.r0.square().sum() * torch.tensor(self.rate, dtype=torch.float64) ** round,
+            "forecast": self._forecasts[round].square().sum(),
+            "lambda_min": self.lam,
+            "kappa": self.kappa,
+            "generalization": self.generalization,
+            "movement": self._movement(u),
+            "movement_scale": self.r0.norm() / (self.lam * math.sqrt(len(self.a))),
+            "flipped": ((z >= 0) != (self.z0 >= 0)).double().mean(),
+        }
+        if round > 0:
+            radius = max(history[-1].get("ntk/radius", 0.0), self._movement(u))
+            found |= self._of_round(before["u"].double(), z, radius)
+        return {f"ntk/{name}": float(value) for name, value in found.items()}
+
+    def _of_round(self, u: Tensor, z_next: Tensor, radius: float) -> dict[str, Any]:
+        """The terms of the round that leads from `u` to the preactivations `z_next`."""
+        n, z = len(self.y), self.x @ u.T
+        errors, patterns, moved = self._local_steps(u)
+        radius = max(radius, moved)
+        may_flip = self.z0.abs() <= radius  # the neurons outside Qᵢ
+        on, r = z >= 0, self.y - self.outputs(z)
+        s = 2 * self.eta * self.eta_g / len(self.owned)
+        c1 = c2 = drift = asymmetry = perp = 0.0
+        for e, local_on in zip(errors, patterns, strict=False):  # k = 0 … K−1
+            h, h_perp = self.kernel(on, local_on), self.kernel(on & may_flip, local_on)
+            c1 -= s * (r @ h @ e).item()
+            c2 += s * (r @ h_perp @ e).item()
+            drift = max(drift, (h - self.h0).norm().item())
+            asymmetry = max(asymmetry, (h - h.T).norm().item())
+            perp = max(perp, h_perp.norm().item())
+        v2 = self.outputs(z_next * may_flip) - self.outputs(z * may_flip)
+        local = errors[1:].square().sum(1)
+        return {
+            "c1": c1,
+            "c2": c2,
+            "c3": -2 * r @ v2,
+            "c4": (self.outputs(z_next) - self.outputs(z)).square().sum(),
+            "radius": radius,
+            "kernel_drift": drift,
+            "kernel_drift_bound": 2 * n * radius,
+            "asymmetry": asymmetry,
+            "perp": perp,
+            "perp_bound": 4 * n * radius,
+            "local_error": local[-1],
+            "local_ratio": local.max() / r.square().sum(),
+        }
+
+    def _local_steps(self, u: Tensor) -> tuple[Tensor, Tensor, float]:
+        """eᵏ for k ≤ K, the active neurons for k < K, and the furthest that any neuron gets."""
+        errors = torch.empty(self.k + 1, len(self.y), dtype=torch.float64)
+        patterns = torch.empty(self.k, *self.z0.shape, dtype=torch.bool)
+        step = self.eta * self.a[:, None] / math.sqrt(len(self.a))
+        moved = 0.0
+        for own in self.owned:
+            x, w = self.x[own], u.clone()
+            for k in range(self.k + 1):
+                z = x @ w.T
+                errors[k, own] = self.y[own] - self.outputs(z)
+                if k < self.k:
+                    patterns[k, own] = z >= 0
+                    w.addcmul_(step, patterns[k, own].double().T @ (errors[k, own, None] * x))
+                    moved = max(moved, self._movement(w))
+        return errors, patterns, moved
+
+    def _movement(self, u: Tensor) -> float:
+        return float((u - self.u0).norm(dim=1).max())
+
+    def _frozen_round(self) -> Tensor:
+        """The matrix that takes r(t) to r(t+1) if the kernel stays at H(0)."""
+        blocks = []
+        for own in self.owned:
+            eigenvalues, vectors = torch.linalg.eigh(self.h0[own, own])
+            sums = ((1 - self.eta * eigenvalues[:, None]) ** torch.arange(self.k)).sum(1)
+            blocks.append(vectors * sums @ vectors.T)
+        pull = self.h0 @ torch.block_diag(*blocks) * self.eta * self.eta_g / len(self.owned)
+        return torch.eye(len(pull)) - pull
+
+    def figures(self, history: History) -> dict[str, Figure]:
+        figure, axes = blank("The kernel's spectrum", "rank", "eigenvalue")
+        ranks = range(1, len(self.y) + 1)
+        axes.semilogy(ranks, self.spectrum.flip(0), ".", label=f"H(0), width {len(self.a):,}")
+        axes.semilogy(ranks, torch.linalg.eigvalsh(self.h_inf).flip(0), label="H∞")
+        axes.legend()
+        return {"ntk/spectrum": figure}
+
+    def conclusion(self, history: History) -> str:
+        above = [r["round"] for r in history[1:] if r["ntk/error"] > r.get("ntk/bound", math.inf)]
+        verdict = (
+            f"failed in {len(above)} rounds, first in {above[0]}" if above else "held throughout"
+        )
+        miss = max(
+            abs(r.get("ntk/forecast", math.inf) / (r["ntk/error"] or 1) - 1) for r in history
+        )
+        return f"The theorem's bound {verdict}. The forecast was off by {miss:.1%} at worst."
+
+
+def _checked_rows(settings: Settings, data: FederatedData) -> tuple[Tensor, Tensor]:
+    given = values.flat(settings)
+    fixes = [
+        f"{key.removesuffix('.name')}={values.spelled(value)}"
+        for key, value in _ASSUMED.items()
+        if given[key] != value
+    ]
+    fixes += ["cohort=all"] * (settings.cohort != "all" and settings.cohort < len(data.sizes))
+    fixes += ["data.binary=true"] * (data.task != "regression" or data.outputs != 1)
+    fixes += ["data.unit_norm=true"] * (data.is_sparse or data.images is not None)
+    if fixes:
+        raise UsageError(
+            f"These settings lie outside FL-NTK's theory. Set {' '.join(fixes)}. {_WAY_OUT}"
+        )
+    rows = len(data.train)
+    if (
+        rows > MOST_ROWS
+        or rows * settings.model.width * (settings.client.epochs + 40) > _MOST_BYTES
+    ):
+        raise UsageError(
+            f"{rows:,} rows at width {settings.model.width:,} are too many for the kernel (at most "
+            f"{MOST_ROWS:,} rows, and 4 GB). Lower data.train_size or model.width. {_WAY_OUT}"
+        )
+
+    examples = data.of_clients(range(len(data.sizes)))
+    x, y = torch.tensor(examples.x).flatten(1).double(), torch.tensor(examples.y[:, 0]).double()
+    assert data.indices is not None
+    in_source = data.source_rows["train"][data.indices]
+    norms = x.norm(dim=1)
+    if (off := (norms - 1).abs()).max() > 1e-5:
+        raise UsageError(
+            f"FL-NTK assumes rows of norm 1, and row {in_source[off.argmax()]} has norm "
+            f"{norms[off.argmax()]:.3g}. Set data.unit_norm=true. {_WAY_OUT}"
+        )
+    cosines = (x @ x.T / norms / norms[:, None]).triu(1)
+    if cosines.max() > 1 - 1e-12:
+        i, j = sorted(in_source[list(divmod(int(cosines.argmax()), rows))])
+        raise UsageError(
+            f"Rows {i} and {j} (counting from 0) are duplicates once scaled, so λ = 0 and the "
+            f"theorem says nothing. Remove one. {_WAY_OUT}"
+        )
+    return x, y

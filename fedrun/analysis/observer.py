@@ -1,0 +1,27 @@
+"""An observer sees the global weights before and after each round, and adds tags."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+from torch import Tensor
+
+History = list[dict[str, Any]]
+
+
+class Observer:
+    """This one adds nothing. What an observer must remember, it reads from the history."""
+
+    def __init__(self) -> None:
+        self.header: dict[str, str] = {}
+        self.charts: dict[str, dict[str, list[str]]] = {}
+
+    def measure(
+        self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
+    ) -> dict[str, float]:
+        return {}
+
+    def figures(self, history: History) -> dict[str, Figure]:
+        return {}
+
+    def conclusion(self, history: History) -> str:
+        return ""

@@ -1,0 +1,121 @@
+"""The command line. Torch is imported only once there is work for it."""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+from fedrun import __version__, console, signals
+from fedrun.errors import Diverged, FedrunError, UsageError
+
+_USAGE = """\
+fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
+       fedrun -m KEY=A,B ...            sweep over every combination
+       fedrun inspect [KEY=VALUE ...]   show the split, the model and the cost; train nothing
+       fedrun resume DIR [rounds=N]     continue a run, or the unfinished runs of a sweep
+       fedrun report DIR ...            average over seeds, as a table and a plot (see its --help)"""
+
+_EXAMPLES = """\
+examples:
+  fedrun algo=fedpa data=cifar100
+  fedrun -m algo=fedavg,fedpa 'seed=range(3)' name=main
+  fedrun report outputs/main --format latex --plot main.pdf
+  fedrun data=table data.path=mine.csv data.label=outcome data.client=site
+  fedrun algo=custom algo._target_=mine.Clipped +algo.tau=0.1"""
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with signals.interruptible():
+            return _report(arguments[1:]) if arguments[:1] == ["report"] else _train(arguments)
+    except FedrunError as error:
+        console.warn(str(error), "error")
+        return error.exit_status
+    except KeyboardInterrupt as signal:
+        return getattr(signal, "exit_status", 130)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _train(arguments: list[str]) -> int:
+    from fedrun.config.compose import GROUPS, Composer
+
+    parser = argparse.ArgumentParser("fedrun", _USAGE, add_help=False, allow_abbrev=False)
+    add = parser.add_argument
+    add("words", nargs="*", help=argparse.SUPPRESS)
+    add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
+    add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
+    add("-c", "--cfg", choices=["job"], help="print every setting, and train nothing")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; --cfg always resolves
+    add("-sc", "--shell-completion", action="store_true", help="install=bash, zsh or fish; eval it")
+    add("--version", action="version", version=f"fedrun {__version__}")
+    add("-h", "--help", action="store_true", help="show this text")
+    options = parser.parse_intermixed_args(arguments)
+    composer, words = Composer(options.config_dir, options.config_name), options.words
+    command = words.pop(0) if words[:1] in (["inspect"], ["resume"]) else "train"
+
+    if options.help:
+        print(f"{parser.format_help()}\ngroups:")
+        for group in GROUPS:
+            print(f"  {group:<12}{', '.join(composer.options(group))}")
+        print(f"\n{_EXAMPLES}")
+    elif options.shell_completion:
+        line = os.environ.get("COMP_LINE", "")
+        if not re.match(r"\S+\s+(report|resume)\s", line):  # These take folders.
+            os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+inspect(?=\s)", r"\1", line)
+            composer.complete(" ".join(words))
+    elif options.multirun and (command != "train" or options.cfg):
+        raise UsageError("-m sweeps training runs only. Give one value for each setting.")
+    elif options.cfg:
+        from fedrun.runs.folder import config_text
+
+        print(config_text(composer.run(words).settings), end="")
+    elif command == "resume":
+        from fedrun.commands.resume import resume
+
+        if not words:
+            raise UsageError("fedrun resume needs the folder of a run or a sweep.")
+        return resume(Path(words[0]), words[1:])
+    elif command == "inspect":
+        composed = composer.run(words)
+        from fedrun.commands.inspect import inspect
+
+        inspect(composed)
+    elif options.multirun:
+        from fedrun.commands.sweep import sweep
+
+        return sweep(composer, words)
+    else:
+        from fedrun.commands.train import run_composed
+
+        return Diverged.exit_status * (run_composed(composer, words).status == "diverged")
+    return 0
+
+
+def _report(arguments: list[str]) -> int:
+    from fedrun.commands.report import report
+
+    parser = argparse.ArgumentParser(
+        "fedrun report", description="Group the runs that differ only in seed, and average them."
+    )
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs, at any depth")
+    add(
+        "--metric",
+        dest="metrics",
+        action="append",
+        default=[],
+        metavar="TAG",
+        help="repeat it for more panels; A,B share one (default: test/macro_f1, or the like)",
+    )
+    add("--last", type=int, default=1, metavar="K", help="average each run's last K rounds (1)")
+    add("--target", type=float, metavar="X", help="add the rounds needed to reach this value")
+    add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
+    add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
+    add("--log", action="store_true", help="a logarithmic y axis")
+    report(**vars(parser.parse_intermixed_args(arguments)))
+    return 0

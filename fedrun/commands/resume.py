@@ -1,0 +1,71 @@
+"""fedrun resume"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import yaml
+
+from fedrun import console
+from fedrun.commands.sweep import Outcome, check_jobs, conclude, one_by_one
+from fedrun.commands.train import run_job, with_ranks
+from fedrun.config import values
+from fedrun.config.compose import amended, key_of
+from fedrun.errors import Diverged, UsageError
+from fedrun.runs import folder as files
+from fedrun.runs.files import locked
+from fedrun.runs.folder import Job, shown
+from fedrun.runs.sweep import MANIFEST, add_jobs, find_jobs
+
+if TYPE_CHECKING:
+    from fedrun.engine.ranks import Ranks
+
+
+def resume(folder: Path, overrides: Sequence[str]) -> int:
+    folder = folder.expanduser().resolve()
+
+    def command(ranks: "Ranks | None") -> int:
+        jobs = [_amended(job, overrides) for job in find_jobs(folder)]
+        check_jobs(jobs)
+        waiting = [job for job in jobs if not _is_finished(job)]
+        if not waiting:
+            console.say(f"{shown(folder)} is already finished. A higher rounds= extends it.")
+            return 0
+        if [job.folder for job in jobs] == [folder]:
+            return Diverged.exit_status * (run_job(jobs[0], ranks).status == "diverged")
+        is_sweep = (folder / MANIFEST).exists()
+        with locked(folder) if is_sweep else nullcontext():
+            if is_sweep:
+                add_jobs(folder, jobs)
+            outcomes = dict(
+                zip((job.folder for job in waiting), one_by_one(waiting, ranks), strict=True)
+            )
+            return conclude(
+                folder, jobs, [outcomes.get(job.folder, Outcome("finished")) for job in jobs]
+            )
+
+    return with_ranks(command)
+
+
+def _amended(job: Job, overrides: Sequence[str]) -> Job:
+    """Starts from config.yaml, so that an edit to it is checked like any other change."""
+    plain, path = values.nested(job.settings), job.folder / files.CONFIG
+    if path.exists():
+        try:
+            plain = values.nested(values.parse(yaml.safe_load(path.read_bytes())))
+        except (yaml.YAMLError, UsageError) as error:
+            raise UsageError(
+                f"{shown(path)} is damaged; delete it to have it restored. {error}"
+            ) from None
+    kept = [line for line in job.overrides if key_of(line) not in map(key_of, overrides)]
+    return replace(job, settings=amended(plain, overrides), overrides=[*kept, *overrides])
+
+
+def _is_finished(job: Job) -> bool:
+    record = files.read_record(job.folder)
+    return record is not None and (record["status"], record["round"]) == (
+        "finished",
+        job.settings.rounds,
+    )

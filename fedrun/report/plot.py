@@ -1,0 +1,96 @@
+"""Mean curves with a band of one standard deviation over seeds."""
+
+import textwrap
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from fedrun.report.groups import Group
+from fedrun.runs.files import writing
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart, less its faint yellow.
+_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+_DASHES = ["-", "--", ":", "-."]
+_STYLE = {"font.size": 9, "pdf.fonttype": 42, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool) -> None:
+    """One panel for each list of tags."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(1.6 + 3.6 * len(panels), 3.2), layout="constrained")
+        for axes, tags in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+        ):
+            legend = _panel(axes, groups, tags, log)
+        longest = max(
+            len(line) for handle in legend for line in str(handle.get_label()).split("\n")
+        )
+        columns = max(1, min(4, len(legend), int(figure.get_figwidth() * 14 / (longest + 8))))
+        figure.set_figheight(3.2 + 0.2 * np.ceil(len(legend) / columns))
+        box = figure.legend(
+            handles=legend, loc="outside lower center", ncols=columns, frameon=False
+        )
+        for text in box.get_texts():
+            text.set_parse_math(False)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, dpi=200)
+
+
+def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool) -> list[Line2D]:
+    legend = []
+    for number, group in enumerate(groups):
+        # A group with nothing finished shows what it has so far, and says so.
+        runs = group.counted or [run for run in group.runs if run.record]
+        label = group.label
+        if not group.counted:
+            label += f" ({', '.join(sorted({run.status for run in group.runs}))})"
+        elif len(runs) < len(group.runs):
+            label += f" ({len(runs)} of {len(group.runs)} runs)"
+        colour, lap = _COLOURS[number % len(_COLOURS)], number // len(_COLOURS)
+        for position, tag in enumerate(tags):
+            curves = [run.curves[tag] for run in runs if run.curves[tag]]
+            rounds = sorted(set.intersection(*map(set, curves))) if curves else []
+            if not rounds:
+                continue
+            scores = np.array([[curve[round] for round in rounds] for curve in curves])
+            mean, marker = scores.mean(0), "o" * (len(rounds) == 1)
+            dashes = _DASHES[(position + lap) % len(_DASHES)]
+            axes.plot(rounds, mean, linestyle=dashes, marker=marker, color=colour, linewidth=1.2)
+            if len(curves) > 1:
+                std = scores.std(0, ddof=1)
+                low = np.where(mean > std, mean - std, scores.min(0)) if log else mean - std
+                axes.fill_between(rounds, low, mean + std, color=colour, alpha=0.18, linewidth=0)
+        dashes = _DASHES[lap % len(_DASHES)]
+        legend.append(
+            Line2D([], [], color=colour, linestyle=dashes, label=textwrap.fill(label, 70))
+        )
+
+    for position, tag in enumerate(tags if len(tags) > 1 else []):
+        legend.append(Line2D([], [], color="grey", linestyle=_DASHES[position % 4], label=tag))
+    settings = [group.runs[0].job.settings for group in groups]
+    ends = {
+        s.algo.burn_in_rounds
+        for s in settings
+        if s.algo.name == "fedpa" and 0 < s.algo.burn_in_rounds < s.rounds
+    }
+    marks = [
+        axes.axvline(end, color="grey", linestyle=":", lw=0.9, label="end of burn-in")
+        for end in ends
+    ]
+    axes.set_xlabel("round")
+    axes.set_ylabel(_axis_name(tags[0]), parse_math=False)
+    axes.set_yscale("log" if log else "linear")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.grid(alpha=0.25, linewidth=0.5)
+    return legend + marks[:1]
+
+
+def _axis_name(tag: str) -> str:
+    special = {"optimum/distance": "distance to the optimum", "ntk/error": "squared training error"}
+    return special.get(tag) or tag.replace("_f1", "-F1").replace("/", " ").replace("_", " ")

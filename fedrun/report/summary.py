@@ -1,0 +1,101 @@
+"""The numbers of a report."""
+
+import re
+import shlex
+import statistics
+from dataclasses import dataclass
+
+from fedrun.report.groups import Curve, Group, Run
+
+_NOT_TO_PASTE = ("seed", "partition.seed", "name")
+
+
+@dataclass(frozen=True)
+class Row:
+    group: Group
+    metric: str
+    mean: float | None
+    std: float | None
+    runs: int
+    validation: float | None
+    to_target: float | None  # mean rounds, over the runs that reached it
+    reached: int
+    notes: str
+
+
+def lower_is_better(tag: str) -> bool:
+    return bool(re.search(r"loss|error|distance|rmse|norm|drift|bound|forecast|_s$", tag))
+
+
+def validation_tag(tag: str) -> str:
+    """The validation split's twin of a tag, or its loss where there is no twin."""
+    split, _, name = tag.partition("/")
+    return f"val/{name.removeprefix('val/')}" if split in ("test", "val", "final") else "val/loss"
+
+
+def summarise(group: Group, metric: str, last: int, target: float | None) -> Row:
+    def means(tag: str) -> list[float]:
+        found = (_last_mean(run.curves[tag], run.round, last) for run in group.counted)
+        return [value for value in found if value is not None]
+
+    scores, validation = means(metric), means(validation_tag(metric))
+    firsts = [] if target is None else [_reaches(run, metric, target) for run in group.counted]
+    reached = [round for round in firsts if round is not None]
+    counted = {run.job.folder for run in group.counted}
+    notes = [_note(run, metric, last) for run in group.runs if run.job.folder not in counted]
+    if len(scores) < len(counted):
+        notes.append(f"{len(counted) - len(scores)} without {metric}")
+    return Row(
+        group,
+        metric,
+        statistics.fmean(scores) if scores else None,
+        statistics.stdev(scores) if len(scores) > 1 else None,
+        len(scores),
+        statistics.fmean(validation) if validation else None,
+        statistics.fmean(reached) if reached else None,
+        len(reached),
+        "; ".join(notes),
+    )
+
+
+def best_by_validation(rows: list[Row]) -> list[str]:
+    """A line for each algorithm, the best first. Settings with which a seed broke do not compete."""
+    tag = validation_tag(rows[0].metric)
+    sound = [
+        row
+        for row in rows
+        if row.metric == rows[0].metric
+        and row.validation is not None
+        and not any(run.status in ("diverged", "failed") for run in row.group.runs)
+    ]
+    lines: dict[tuple, str] = {}
+    for row in sorted(sound, key=lambda row: row.validation or 0, reverse=not lower_is_better(tag)):
+        job = row.group.runs[0].job
+        typed = [line for line in job.overrides if line.partition("=")[0] not in _NOT_TO_PASTE]
+        kind = job.settings.algo.name, job.settings.algo._target_, job.settings.data.name
+        lines.setdefault(kind, f"Best by {tag} ({row.validation:.4g}): {shlex.join(typed)}")
+    return list(lines.values())
+
+
+def _last_mean(curve: Curve, end: int, last: int) -> float | None:
+    window = [value for round, value in curve.items() if round > end - last]
+    return statistics.fmean(window) if window else None
+
+
+def _reaches(run: Run, metric: str, target: float) -> int | None:
+    sign = -1 if lower_is_better(metric) else 1
+    return next(
+        (r for r, value in run.curves[metric].items() if sign * value >= sign * target), None
+    )
+
+
+def _note(run: Run, metric: str, last: int) -> str:
+    seed = f"seed {run.job.settings.seed}"
+    if run.status == "finished":
+        return f"{seed} again in {run.job.folder.name}, counted once"
+    if not run.record:
+        return f"{seed} not started"
+    curve = run.curves[metric]
+    so_far = _last_mean(curve, max(curve, default=0), last)
+    value = "" if so_far is None else f" ({so_far:.4g})"
+    return f"{seed} {run.status} after round {run.round} of {run.job.settings.rounds}{value}"

@@ -1,0 +1,138 @@
+"""A report's rows in each format. Users' text stays text in all of them."""
+
+import csv
+import io
+import math
+import re
+import shutil
+import sys
+from collections.abc import Callable
+
+from fedrun.console import printable
+from fedrun.report.summary import Row, validation_tag
+
+Cells = list[list[str]]  # the header, then the rows
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def render(form: str, rows: list[Row], target: float | None, remarks: list[str]) -> str:
+    if form == "csv":
+        return _csv(rows, target)
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in _cells(rows, target)]
+    renderers: dict[str, Callable[[Cells, list[str]], str]] = {
+        "table": _terminal,
+        "markdown": _markdown,
+        "latex": _latex,
+    }
+    return renderers[form](cells, [printable(remark).replace("\n", " ") for remark in remarks])
+
+
+def _cells(rows: list[Row], target: float | None) -> Cells:
+    several = len({row.metric for row in rows}) > 1
+    keys = _keys(rows)
+    columns = {key: [row.group.varied.get(key, "") for row in rows] for key in keys}
+    if several:
+        columns["metric"] = [row.metric for row in rows]
+    columns["mean ± std" if several else rows[0].metric] = [_spread(r.mean, r.std) for r in rows]
+    columns["runs"] = [str(row.runs) for row in rows]
+    if any(row.validation is not None for row in rows) and not rows[0].metric.startswith("val/"):
+        name = "validation" if several else validation_tag(rows[0].metric)
+        columns[name] = [_spread(row.validation, None) for row in rows]
+    if target is not None:
+        columns[f"rounds to {target:g}"] = [_rounds(row) for row in rows]
+    if any(row.notes for row in rows):
+        columns["not counted"] = [row.notes for row in rows]
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def _keys(rows: list[Row]) -> list[str]:
+    return list({key: None for row in rows for key in row.group.varied})
+
+
+def _spread(mean: float | None, std: float | None) -> str:
+    """Four significant digits, with the deviation to the same decimal place."""
+    if mean is None:
+        return "-"
+    if 1e-3 <= abs(mean) < 1e5:
+        form = f".{max(0, 3 - math.floor(math.log10(abs(mean))))}f"
+    else:
+        form = ".3e" if mean else ".4f"
+    return f"{mean:{form}}" + ("" if std is None else f" ± {std:{form}}")
+
+
+def _rounds(row: Row) -> str:
+    if row.to_target is None:
+        return "not reached" if row.runs else "-"
+    return f"{row.to_target:.1f}" + f" ({row.reached} of {row.runs})" * (row.reached < row.runs)
+
+
+def _terminal(cells: Cells, remarks: list[str]) -> str:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in cells[0]:
+        table.add_column(Text(name), overflow="fold")
+    for row in cells[1:]:
+        table.add_row(*map(Text, row))
+    text = io.StringIO()
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
+    Console(file=text, width=width).print(table)
+    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *remarks])
+
+
+def _markdown(cells: Cells, remarks: list[str]) -> str:
+    def escaped(text: str) -> str:
+        # An underscore inside a word is not emphasis.
+        return re.sub(r"([\\`*\[\]<>|~$&#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
+
+    lines = [f"| {' | '.join(map(escaped, row))} |" for row in cells]
+    lines.insert(1, "|" + " --- |" * len(cells[0]))
+    return "\n".join([*lines, *(f"\n{escaped(remark)}" for remark in remarks)])
+
+
+def _latex(cells: Cells, remarks: list[str]) -> str:
+    head, *body = (
+        " & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in cells
+    )
+    comments = [f"% {remark}" for remark in [*remarks, r"Needs \usepackage{booktabs}."]]
+    begin = rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}"
+    return "\n".join(
+        [*comments, begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    )
+
+
+def _csv(rows: list[Row], target: float | None) -> str:
+    def inert(cell: object) -> object:
+        is_formula = isinstance(cell, str) and re.match(r"\s*[=+@-]|[\t\r]", cell)
+        is_number = re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", str(cell))
+        return f"'{cell}" if is_formula and not is_number else cell
+
+    text, keys = io.StringIO(), _keys(rows)
+    writer = csv.writer(text, lineterminator="\n")
+    to_target = ["rounds_to_target", "reached"] * (target is not None)
+    writer.writerow(
+        map(
+            inert, [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "not_counted"]
+        )
+    )
+    for row in rows:
+        numbers = [row.mean, row.std, row.runs, row.validation, row.to_target, row.reached]
+        varied = [row.group.varied.get(key) for key in keys]
+        writer.writerow(
+            map(inert, [*varied, row.metric, *numbers[: 4 + len(to_target)], row.notes])
+        )
+    return text.getvalue().removesuffix("\n")

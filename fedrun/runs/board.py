@@ -1,0 +1,96 @@
+"""TensorBoard's event file. It is derived from the metrics, and written anew at every start."""
+
+import io
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.compat.proto.types_pb2 import DT_STRING
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.hparams import metadata as hparams
+from tensorboard.plugins.hparams import plugin_data_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from fedrun.runs.folder import History
+
+Charts = dict[str, dict[str, list[str]]]  # section, then chart, then the tags drawn in it
+
+
+class Board:
+    """Writes in the caller's thread, so a full disk is an error there and not a lost thread."""
+
+    def __init__(self, folder: Path, history: History) -> None:
+        stale = list(folder.glob("events.out.tfevents.*"))
+        self._file = (folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}").open("wb")
+        self._records = RecordWriter(self._file)
+        self._write(Event(file_version="brain.Event:2"))
+        # Tells a TensorBoard that is already running to forget what it read from earlier files.
+        self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
+        seconds = [row.get("time/train_s", 0) + row.get("time/eval_s", 0) for row in history]
+        clock = time.time() - sum(seconds)
+        for row, spent in zip(history, seconds, strict=True):
+            clock += spent
+            self.scalars(row, clock)
+        for path in stale:
+            path.unlink()
+
+    def scalars(self, row: dict[str, Any], clock: float | None = None) -> None:
+        tags = [Summary.Value(tag=tag, simple_value=row[tag]) for tag in row if tag != "round"]
+        self._write(Event(step=row["round"], summary=Summary(value=tags)), clock)
+
+    def code_block(self, tag: str, text: str) -> None:
+        """Indented, because TensorBoard reads any other text as Markdown."""
+        self._for_plugin(
+            "text", tag, "".join(f"    {line}\n" for line in text.splitlines()).encode()
+        )
+
+    def charts(self, sections: Charts) -> None:
+        layout = layout_pb2.Layout()
+        for title, charts in sections.items():
+            section = layout.category.add(title=title)
+            for name, tags in charts.items():
+                section.chart.add(title=name).multiline.tag.extend(f"^{tag}$" for tag in tags)
+        self._for_plugin("custom_scalars", "custom_scalars__config__", layout.SerializeToString())
+
+    def hparams(self, settings: dict[str, Any]) -> None:
+        """The session's record alone: TensorBoard then joins the columns of all the runs."""
+        session = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
+        for key, value in settings.items():
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                session.hparams[key].number_value = value
+            else:
+                session.hparams[key].string_value = str(value)
+        data = plugin_data_pb2.HParamsPluginData(session_start_info=session)
+        metadata = hparams.create_summary_metadata(data)
+        self._value(
+            0, tag=hparams.SESSION_START_INFO_TAG, metadata=metadata, tensor=hparams.NULL_TENSOR
+        )
+
+    def picture(self, tag: str, round: int, figure: Any) -> None:
+        png = io.BytesIO()
+        figure.savefig(png, format="png")
+        width, height = map(int, figure.bbox.size)
+        image = Summary.Image(height=height, width=width, colorspace=4)
+        image.encoded_image_string = png.getvalue()
+        self._value(round, tag=tag, image=image)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _for_plugin(self, plugin: str, tag: str, content: bytes) -> None:
+        metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name=plugin))
+        self._value(
+            0, tag=tag, metadata=metadata, tensor=TensorProto(dtype=DT_STRING, string_val=[content])
+        )
+
+    def _value(self, round: int, **fields: Any) -> None:
+        self._write(Event(step=round, summary=Summary(value=[Summary.Value(**fields)])))
+
+    def _write(self, event: Event, clock: float | None = None) -> None:
+        event.wall_time = clock or time.time()
+        self._records.write(event.SerializeToString())
+        self._file.flush()

@@ -1,0 +1,95 @@
+"""Writing that survives a kill or a full disk, and the format version of what is written."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock, Timeout
+
+from fedrun.errors import UsageError
+
+FORMAT = 1
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Free some space or allow writing there, then run the same command again."
+        ) from None
+
+
+def write_atomically(
+    path: Path, content: str | Callable[[IO[bytes]], object], previous: Path | None = None
+) -> None:
+    """The file is either wholly new or as it was. Its old self may live on as `previous`."""
+    staged = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with staged.open("wb") as file:
+                file.write(content.encode()) if isinstance(content, str) else content(file)
+                file.flush()
+                os.fsync(file.fileno())
+            if previous and path.exists():
+                path.replace(previous)
+            staged.replace(path)
+        finally:
+            with suppress(OSError):
+                staged.unlink()
+        folder = os.open(path.parent, os.O_RDONLY)
+        with suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(folder)
+        os.close(folder)
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **values}, indent=1) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return check_format(json.loads(path.read_bytes()), path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"{path} is damaged or missing ({error}). Restore it from a copy."
+        ) from None
+
+
+def check_format(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    if values["format"] > FORMAT:
+        raise UsageError(
+            f"{path} has format {values['format']}, and this fedrun reads up to {FORMAT}. "
+            "Upgrade fedrun."
+        )
+    return values
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create and hold a folder. The system frees the lock when its process dies.
+
+    A folder that was empty and stays so is removed, so that a refused run leaves no trace.
+    """
+    lock = FileLock(folder / ".lock", timeout=0)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another process is writing to {folder}. Wait for it, or choose another name."
+            ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if all(path.name == ".lock" for path in folder.iterdir()):
+                (folder / ".lock").unlink(missing_ok=True)
+                folder.rmdir()
+        lock.release()

@@ -1,0 +1,142 @@
+"""A run's folder: its name, its record and its metrics."""
+
+import difflib
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedrun import __version__
+from fedrun.config import values
+from fedrun.config.schema import Settings
+from fedrun.errors import UsageError
+from fedrun.runs.files import FORMAT, read_json, write_atomically, writing
+
+RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
+# Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
+# the path in start_from.
+NOT_OF_A_GROUP = ("seed", "partition.seed", "start_from")
+History = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    settings: Settings
+    overrides: list[str]  # as the user typed them
+    workdir: Path  # where the user's own code is
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    status: str
+    metrics: History  # one dict per round, as in metrics.jsonl
+
+
+def new_folder(settings: Settings, chosen: str | None, label: str) -> Path:
+    """The folder that the user chose or named, or else a fresh one."""
+    if chosen or settings.name:
+        return Path(chosen or f"outputs/{settings.name}").expanduser().resolve()
+    stem = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}"
+    for number in count(1):
+        folder = Path(stem if number == 1 else f"{stem}_{number}").resolve()
+        with writing(folder), suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    return read_json(folder / RECORD) if (folder / RECORD).exists() else None
+
+
+def read_metrics(folder: Path) -> tuple[History, int]:
+    """The whole lines of metrics.jsonl, and how many others there are."""
+    path = folder / METRICS
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    rows = []
+    for line in lines:
+        with suppress(ValueError):
+            if isinstance(row := json.loads(line), dict) and "round" in row:
+                rows.append(row)
+    return rows, len(lines) - len(rows)
+
+
+def metrics_lines(history: History) -> str:
+    return "".join(json.dumps(row) + "\n" for row in history)
+
+
+def config_text(settings: Settings) -> str:
+    text = yaml.safe_dump(values.nested(settings), sort_keys=False, allow_unicode=True)
+    return f"# fedrun format {FORMAT}\n{text}"
+
+
+def write_config(folder: Path, settings: Settings) -> None:
+    write_atomically(folder / CONFIG, config_text(settings))
+
+
+def environment() -> dict[str, Any]:
+    commit = None
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        found = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+        commit = found.stdout.strip()
+    versions = {"fedrun": __version__, "python": sys.version.split()[0]}
+    return {
+        "versions": versions | {name: version(name) for name in ("torch", "numpy")},
+        "git": commit,
+    }
+
+
+def refusal(folder: Path, what: str, differences: list[str]) -> UsageError:
+    return UsageError(
+        "\n  ".join([f"{shown(folder)} holds a run with {what}:", *differences])
+        + "\nNothing was changed. Choose another name; start_from= can branch from this run."
+    )
+
+
+def check_settings(folder: Path, record: dict[str, Any], settings: Settings) -> None:
+    old, new = values.decisive(values.parse(record["settings"])), values.decisive(settings)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    shown_keys = [key for key in changed if key in old and key in new] or changed
+    if changed:
+        spell = values.spelled
+        lines = [f"{key}: {spell(old.get(key))} -> {spell(new.get(key))}" for key in shown_keys]
+        lines += ["(client.schedule=cosine depends on rounds)"] * ("rounds" in shown_keys)
+        raise refusal(folder, "other settings", lines)
+    if settings.rounds < record["round"]:
+        raise UsageError(
+            f"{shown(folder)} is already at round {record['round']}, past rounds={settings.rounds}. "
+            "Raise rounds, or choose another name."
+        )
+
+
+def check_code(folder: Path, code: dict[str, str]) -> None:
+    old = read_json(folder / CODE)["sources"] if (folder / CODE).exists() else code
+    lines = [
+        line
+        for name in old | code
+        for line in difflib.unified_diff(
+            old.get(name, "").splitlines(),
+            code.get(name, "").splitlines(),
+            f"{name}, as it was",
+            f"{name}, now",
+            n=1,
+            lineterm="",
+        )
+    ]
+    if lines:
+        raise refusal(folder, "other code of yours", lines[:40])

@@ -1,0 +1,124 @@
+"""Whether a job may use its folder, and where it starts: afresh, resumed, or branched."""
+
+from pathlib import Path
+from typing import Any
+
+from fedrun import console
+from fedrun.config import values
+from fedrun.data.cache import fingerprint
+from fedrun.errors import UsageError
+from fedrun.runs import checkpoint
+from fedrun.runs import folder as files
+from fedrun.runs.checkpoint import Checkpoint
+from fedrun.runs.folder import Job, shown
+from fedrun.runs.sweep import MANIFEST
+
+Record = dict[str, Any]
+
+
+def checked_record(job: Job, code: dict[str, str]) -> Record | None:
+    """The record of the run that the folder holds, which must be this job's."""
+    record = files.read_record(job.folder)
+    if record is not None:
+        files.check_settings(job.folder, record, job.settings)
+        files.check_code(job.folder, code)
+        return record
+    ours = [MANIFEST, files.CONFIG, files.METRICS, files.CODE, checkpoint.LATEST, checkpoint.MODEL]
+    for pattern in [*ours, "partition.npz", "preparation.json", "events.out.tfevents.*"]:
+        for path in job.folder.glob(pattern):
+            raise UsageError(
+                f"{shown(job.folder)} holds {path.name} but is not a run's folder. Choose another."
+            )
+    return None
+
+
+def check_data(job: Job, record: Record | None, fingerprints: dict[str, str]) -> None:
+    if record and (changed := [k for k, v in fingerprints.items() if record["data"][k] != v]):
+        lines = [
+            f"{key} fingerprint: {record['data'][key]} -> {fingerprints[key]}" for key in changed
+        ]
+        raise files.refusal(job.folder, "other data", lines[:1])
+
+
+def new_record(
+    job: Job, old: Record | None, code: dict[str, str], data: dict[str, str], placement: Record
+) -> Record:
+    return {
+        "status": "running",
+        "round": old["round"] if old else 0,
+        **files.environment(),
+        **placement,
+        "data": data,
+        "code": fingerprint(code) if code else None,
+        "workdir": str(Path.cwd()),
+        "overrides": job.overrides,
+        "settings": values.nested(job.settings),
+    }
+
+
+def starting_point(
+    job: Job, record: Record | None, data: dict[str, str], initial: dict[str, Any]
+) -> tuple[Checkpoint, Record | None]:
+    """The checkpoint to go on from and, for a branch, a description of its origin."""
+    found, damaged = checkpoint.load(job.folder) if record else (None, [])
+    if record and found:
+        checkpoint.set_aside(damaged)
+        if torn := files.read_metrics(job.folder)[1]:
+            console.warn(
+                f"{files.METRICS} had {torn} torn lines; it is restored from the checkpoint."
+            )
+        return found, record["origin"]
+    if record and record["round"]:
+        raise UsageError(
+            f"{shown(job.folder)} reached round {record['round']}, but its {checkpoint.LATEST} is "
+            "missing. Nothing was changed. Restore it, or start again under another name."
+        )
+    if job.settings.start_from is None:
+        return Checkpoint(initial, []), None
+    return _branch(job, Path(job.settings.start_from), data, initial)
+
+
+def _branch(
+    job: Job, parent: Path, data: dict[str, str], initial: dict[str, Any]
+) -> tuple[Checkpoint, Record]:
+    settings, where = job.settings, f"start_from={shown(parent)}"
+    record = files.read_record(parent)
+    found = checkpoint.load(parent)[0] if record else None
+    if record is None or found is None:
+        raise UsageError(f"{where} is not a run's folder with a checkpoint.")
+    state, theirs = found.state, values.parse(record["settings"])
+
+    def shapes(stored: dict[str, Any]) -> dict[str, Any]:
+        return {k: v.shape for k, v in (stored["weights"] | stored["buffers"]).items()}
+
+    if data["split"] != record["data"]["split"]:
+        raise UsageError(
+            f"{where} was trained on other data or another split, so its training rows could be "
+            f"this run's test rows. Use its data settings and partition.seed={theirs.data_seed}."
+        )
+    if shapes(state) != shapes(initial) or theirs.model.name != settings.model.name:
+        raise UsageError(f"{where} has another model. Use its model settings.")
+    if settings.model.name == "two_layer" and theirs.seed != settings.seed:
+        raise UsageError(f"{where} drew its fixed signs from seed={theirs.seed}. Use that seed.")
+    if state["round"] > settings.rounds:
+        raise UsageError(
+            f"{where} is at round {state['round']}, past rounds={settings.rounds}. "
+            "rounds counts the shared rounds too."
+        )
+
+    if record["status"] != "finished":
+        console.warn(f"{where} is {record['status']}; branching from its round {state['round']}.")
+    if theirs.seed != settings.seed:
+        console.warn(f"{where} has seed={theirs.seed}, so the shared rounds do not vary with seed.")
+    if theirs.server.optimizer != settings.server.optimizer and state["optimizer"]:
+        console.warn(f"{where} used another server optimiser; this one starts from zero.")
+        state["optimizer"] = {}
+    same_algorithm = (theirs.algo.name, theirs.algo._target_) == (
+        settings.algo.name,
+        settings.algo._target_,
+    )
+    if not (same_algorithm and data == record["data"]) and (state["server"] or state["clients"]):
+        console.warn(f"{where} used another algorithm or partition; its state is not carried over.")
+        state |= {"server": {}, "clients": {}}
+    shared = {k: v for k, v in values.decisive(theirs).items() if k not in files.NOT_OF_A_GROUP}
+    return found, {"round": state["round"], "settings": shared, "origin": record["origin"]}
