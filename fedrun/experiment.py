@@ -65,7 +65,7 @@ class Experiment:
 
     @cached_property
     def flops_per_round(self) -> float:
-        return self.examples_per_round * self.network.flops
+        return self.examples_per_round * self.network.cost.flops
 
     @property
     def vector_bytes(self) -> int:

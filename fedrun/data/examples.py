@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from fedrun.config.schema import Partition
@@ -28,9 +29,11 @@ class Examples:
         return 0 if self.client is None else int(self.client.max()) + 1
 
     def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(
-            self.x[rows], self.y[rows], None if self.client is None else self.client[rows]
-        )
+        if sparse.issparse(self.x) or not self.x.flags.c_contiguous:
+            x = self.x[rows]
+        else:  # on all threads, into memory that the engine need not copy again
+            x = torch.from_numpy(self.x).index_select(0, torch.from_numpy(rows)).numpy()
+        return Examples(x, self.y[rows], None if self.client is None else self.client[rows])
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ class Evaluator:
         self._stays_sparse = data.is_sparse and network.is_linear
         self._features = 0 if self._stays_sparse else math.prod(data.input_shape)
         values = 1e6 if network.inputs.device.type == "cpu" else 64e6
-        self._batch_rows = int(np.clip(values / max(network.widest, self._features), 32, 8192))
+        self._batch_rows = int(
+            np.clip(values / max(network.cost.widest, self._features, 1), 32, 8192)
+        )
         splits = data.held_out | ({"train": data.train} if settings.eval.train else {})
         self._passes = {
             name: _Pass(split, self._subset(name, split)) for name, split in splits.items()
@@ -92,7 +94,8 @@ class Evaluator:
             if isinstance(x, SparseRows):
                 outputs = (x @ tensors["weight"].T).add_(tensors.get("bias", 0))
             else:
-                outputs = network(tensors, network.inputs.features(x))
+                # A copy, in case the module changes its input in place.
+                outputs = network(tensors, network.inputs.features(x.clone()))
             for name, value in self._task.counts(outputs, targets).items():
                 counts[name] = counts.get(name, 0) + value.double()
             owner = owner if clients and owner is not None else np.zeros(len(targets), int)

@@ -34,8 +34,9 @@ class Inputs:
     outputs: int
 
     def upload(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
-        # Always a copy: BLAS rounds by alignment, and NumPy's differs from run to run.
-        return torch.from_numpy(array).to(self.device, dtype, non_blocking=True, copy=True)
+        tensor = torch.from_numpy(array)
+        # BLAS rounds by alignment, and that of NumPy's arrays differs from run to run.
+        return tensor.to(self.device, dtype, non_blocking=True, copy=tensor.data_ptr() % 64 != 0)
 
     def stored(self, x: Matrix) -> Tensor:
         """Dense rows. Images stay bytes until `features` is applied to a batch of them."""

@@ -69,7 +69,7 @@ class LocalClients:
 
     @property
     def steps(self) -> Tensor:
-        return self._uploaded(self.batches.steps[:, None].copy())
+        return self._uploaded(self.batches.steps[:, None])
 
     def noise(self) -> Tensor:
         if self._in_subspace:

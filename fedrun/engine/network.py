@@ -2,8 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 
 from fedrun.data.examples import FederatedData
 from fedrun.engine.inputs import Inputs
@@ -44,9 +44,7 @@ class Network:
             {name: buffer.clone() for name, buffer in module.named_buffers()},
         )
 
-        # Per example: the arithmetic of a training step, and the values in all and in one layer.
-        self.flops = 0.0
-        self.activations = self.widest = 0 if self.is_linear else x[0].numel()
+        self.cost = Cost(len(x))
         self.decays = self._measure(x)
         self.bf16 = precision == "bf16" and not self.is_linear
 
@@ -104,9 +102,9 @@ class Network:
         }
         buffers = {name: buffer.clone() for name, buffer in self.initial.buffers.items()}
         self.module.train()
-        with self._counting(len(x)):
+        with self.cost:
             total = self(leaves | buffers, x).sum()
-        self.flops = max(self.flops, 6.0 * self.layout.size)
+        self.cost.flops = max(self.cost.flops, 6.0 * self.layout.size)
         gradients = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
         # As in torch.optim.SGD, a tensor that gets no gradient does not decay.
         spared = {
@@ -116,20 +114,29 @@ class Network:
         masks = {name: torch.full_like(leaf, name not in spared) for name, leaf in leaves.items()}
         return self.layout.flatten(masks) if spared else None
 
-    @contextmanager
-    def _counting(self, rows: int) -> Iterator[None]:
-        def count(layer: nn.Module, _inputs: Any, output: Any) -> None:
-            if not isinstance(output, Tensor):
-                return
-            values = output.numel() // rows
-            self.activations += values
-            self.widest = max(self.widest, values)
-            weight = getattr(layer, "weight", None)
-            if isinstance(weight, Tensor) and weight.ndim > 1 and type(layer) is not nn.Embedding:
-                self.flops += 6 * values * math.prod(weight.shape[1:])
 
-        with ExitStack() as stack:
-            for layer in self.module.modules():
-                if not list(layer.children()):
-                    stack.callback(layer.register_forward_hook(count).remove)
-            yield
+class Cost(TorchFunctionMode):
+    """Adds up what the operations of a forward pass cost for each example."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+        self.flops = 0.0  # of a training step: products only, forward and backward
+        self.activations = self.widest = 0  # values made by all operations, and by the largest
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not isinstance(result, Tensor) or not result.requires_grad:
+            return result
+        values, name = result.numel() // self._rows, getattr(function, "__name__", "")
+        if len(args) > 1 and name.startswith(("linear", "conv")):
+            self.flops += 6 * values * math.prod(args[1].shape[1:])
+        elif args and name.strip("_") in ("matmul", "mm", "bmm"):
+            self.flops += 6 * values * args[0].shape[-1]
+        elif result._base is not None or any(result is given for given in args):
+            return result  # a view, or a change in place
+        self.activations += values
+        self.widest = max(self.widest, values)
+        return result

@@ -13,7 +13,7 @@ from fedrun.data.examples import FederatedData
 from fedrun.engine.batches import batch_rows
 from fedrun.engine.network import Network
 
-_CACHE_BYTES = 24e6  # On a CPU, batching pays while a step's tensors stay in the cache.
+_CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
 _LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
 
 
@@ -59,7 +59,7 @@ class Plan:
         if size <= self.subspace_rows:
             weights, features, row = size * outputs, size, 3 * row + 6 * size
         rows = batch_rows(self.settings.client.batch_size, size)
-        step = 3 * weights + rows * (features + 3 * network.activations)
+        step = 3 * weights + rows * (features + 3 * network.cost.activations)
         held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * outputs)
         return step * network.inputs.dtype.itemsize, held * network.inputs.dtype.itemsize
 

@@ -24,11 +24,14 @@ class State:
     clients: dict[int, Named] = field(default_factory=dict)  # always in host memory
 
     def stored(self, layout: Layout) -> dict[str, Any]:
-        """Plain values. Vectors are split by parameter name, so the flat order is free to change."""
+        """Plain values. Vectors are split by parameter name, so the flat order may change."""
 
         def store(value: Tensor) -> Any:
             value = value.detach().cpu().contiguous()
-            return layout.views(value) if value.shape == (layout.size,) else value
+            if value.shape != (layout.size,):
+                return value
+            # Copies, because pickle would write the whole vector once for each view of it.
+            return _each(Tensor.clone, layout.views(value))
 
         plain = {name: _each(store, getattr(self, name)) for name in ("optimizer", "server")}
         return plain | {

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedrun.data.examples import Examples, Matrix
 from fedrun.engine.batches import Batch
+from fedrun.engine.inputs import SparseRows
 from fedrun.engine.network import Network
 from fedrun.engine.objectives import Objective, gather
 from fedrun.engine.state import State
@@ -33,18 +34,20 @@ class SubspaceObjective(Objective):
         is_real = np.arange(rank) < sizes[:, None]
         self._places = inputs.upload(np.flatnonzero(is_real))  # of the rows in [clients × rank]
 
-        x = examples.x
+        x, matrix = examples.x, state.weights.view(-1, inputs.outputs)
+        self._rows: Tensor | SparseRows  # X if it is dense; else Xᵀ, with the bias's row of ones
         if sparse.issparse(x):
-            self._features, self._transposed = x.shape[1], inputs.sparse(x.T.tocsr())
-            rows, gram = inputs.sparse(x), inputs.upload(_sparse_gram(x, sizes, is_real))
+            self._has_bias = len(matrix) > x.shape[1]
+            self._offsets = inputs.sparse(x) @ matrix
+            with_bias = [x.T.tocsr(), sparse.csr_array(np.ones((int(self._has_bias), x.shape[0])))]
+            self._rows = inputs.sparse(sparse.vstack(with_bias, format="csr"))
+            gram = inputs.upload(_sparse_gram(x, sizes, is_real))
         else:
-            rows = inputs.features(inputs.stored(x)).flatten(1)
-            self._features, self._transposed = rows.shape[1], rows.T
+            self._rows = rows = inputs.features(inputs.stored(x)).flatten(1)
+            self._has_bias = len(matrix) > rows.shape[1]
+            # BLAS is twice as fast on such thin products with the small matrix transposed.
+            self._offsets = rows @ matrix[: rows.shape[1]].T.contiguous().T
             gram = self._dense_gram(rows, *is_real.shape)
-
-        matrix = state.weights.view(-1, inputs.outputs)
-        self._offsets = rows @ matrix[: self._features]
-        self._has_bias = len(matrix) > self._features
         if self._has_bias:
             self._offsets += matrix[-1]
             ones = inputs.upload(is_real, torch.float64)
@@ -71,16 +74,20 @@ class SubspaceObjective(Objective):
         z = (vectors * shares[:, None]).view(*self._factor.shape[:2], -1)
         per_row = torch.linalg.solve_triangular(self._factor, z.mT, upper=False, left=False).mT
         per_row = per_row.flatten(0, 1).index_select(0, self._places)
-        parts = [self._transposed @ per_row] + [per_row.sum(0, keepdim=True)] * self._has_bias
-        lifted = torch.cat(parts).flatten()
+        if isinstance(self._rows, SparseRows):
+            lifted = (self._rows @ per_row).flatten()
+        else:
+            bias = [per_row.sum(0, keepdim=True)] * self._has_bias
+            lifted = torch.cat([(per_row.T @ self._rows).T, *bias]).flatten()
         return lifted if total is None else total.add_(lifted)
 
     def _dense_gram(self, rows: Tensor, clients: int, rank: int) -> Tensor:
         if len(rows) < clients * rank:
             rows = rows.new_zeros(clients * rank, rows.shape[1]).index_copy_(0, self._places, rows)
         # In float64, because a Gram matrix squares the rows' condition number.
-        blocks = rows.view(clients, rank, -1).double()
-        return blocks @ blocks.mT
+        at_once = 4 if rows.is_cpu else clients  # few enough for the copy to stay in the cache
+        blocks = map(Tensor.double, rows.view(clients, rank, -1).split(at_once))
+        return torch.cat([block @ block.mT for block in blocks])
 
 
 def _sparse_gram(x: Matrix, sizes: np.ndarray, is_real: np.ndarray) -> np.ndarray:

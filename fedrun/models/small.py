@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedrun.models.winograd import convolve_and_pool
+
 
 class Linear(nn.Module):
     """Logistic, multi-label or linear regression, starting at zero."""
@@ -53,7 +55,7 @@ class CNN(nn.Module):
         self.fc2 = nn.Linear(128, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv2(self.conv1(x.view(-1, *self.shape)).relu_())
+        x = convolve_and_pool(self.conv1(x.view(-1, *self.shape)).relu_(), self.conv2)
         # ReLU commutes with max-pooling, and has a quarter of the work after it.
-        x = self.dropout1(F.max_pool2d(x, 2).flatten(1).relu())
+        x = self.dropout1(x.flatten(1).relu())
         return self.fc2(self.dropout2(self.fc1(x).relu()))

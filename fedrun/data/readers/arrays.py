@@ -146,7 +146,7 @@ def _features(values: Any, where: str) -> Matrix:
             row = x.indptr.searchsorted(bad[0], side="right") - 1
             raise UsageError(f"{where}, row {row}, column {x.indices[bad[0]]} is {x.data[bad[0]]}.")
         return x
-    x = np.asarray(values)
+    x = np.require(values, requirements="CWE")
     if x.dtype.kind not in "biuf" or x.ndim == 0:
         raise UsageError(f"{where} must hold rows of numbers, not {x.dtype}.")
     if x.dtype == np.uint8 and x.ndim in (3, 4):

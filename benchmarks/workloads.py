@@ -1,0 +1,64 @@
+"""The five workloads. Both simulators get the same arrays; fedrun reads them as `data=custom`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    shape: tuple[int, ...]
+    outputs: int
+    cohort: int
+    examples: int  # per client
+    epochs: int
+    batch: int
+    momentum: float
+    rounds: int  # timed in each launch, after one to warm up
+    multilabel: bool = False
+
+
+WORKLOADS = {
+    "lr_dense": Workload("lr", (784,), 10, 100, 60, 5, 10, 0.0, 6),
+    "lr_tags": Workload("lr", (10_000,), 500, 10, 300, 5, 100, 0.9, 3, multilabel=True),
+    "resnet18": Workload("resnet18", (3, 24, 24), 100, 4, 100, 2, 20, 0.9, 3),
+    "cnn": Workload("cnn", (3, 32, 32), 10, 20, 50, 1, 10, 0.0, 3),
+    "resnet56": Workload("resnet56", (3, 32, 32), 10, 2, 256, 1, 64, 0.0, 3),
+}
+LEARNING_RATE = 0.01
+
+
+def arrays(workload: str) -> dict:
+    """Random rows for twice the cohort's clients."""
+    own, rng = WORKLOADS[workload], np.random.default_rng(0)
+    rows = 2 * own.cohort * own.examples
+    client = np.arange(rows) // own.examples
+    if not own.multilabel:
+        x = rng.normal(size=(rows, *own.shape)).astype(np.float32)
+        return {"x_train": x, "y_train": np.arange(rows) % own.outputs, "client_train": client}
+
+    zipf = 1 / np.arange(1, own.shape[0] + 1)
+    words = rng.choice(own.shape[0], 20 * rows, p=zipf / zipf.sum())
+    where = np.arange(20 * rows) // 20, words
+    x = sparse.csr_array((np.full(20 * rows, 1 / 20, np.float32), where), (rows, own.shape[0]))
+    y = (rng.random((rows, own.outputs)) < 3 / own.outputs).astype(np.float32)
+    return {"x_train": x, "y_train": y, "client_train": client}
+
+
+def overrides(workload: str) -> list[str]:
+    """fedrun's settings. With no test split there is no evaluation."""
+    own = WORKLOADS[workload]
+    return [
+        "data=custom",
+        "data._target_=workloads.arrays",
+        f"+data.workload={workload}",
+        "data.test_fraction=0",
+        f"model={own.model}",
+        f"cohort={own.cohort}",
+        f"client.lr={LEARNING_RATE}",
+        f"client.momentum={own.momentum}",
+        f"client.epochs={own.epochs}",
+        f"client.batch_size={own.batch}",
+    ]
