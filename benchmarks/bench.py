@@ -170,7 +170,7 @@ def beside_pfl(workloads: list[str], repeats: int) -> None:
 def beside_itself(repeats: int) -> None:
     resnet = partial(fedrun_on, "resnet18")
     fedpa, long = ["algo=fedpa", "algo.burn_in_rounds=0"], ["client.epochs=10", "rounds=3"]
-    tags = ["data=synthetic_tags", "rounds=60", "eval.every=60"]
+    tags = ["data=synthetic_tags", "rounds=40", "eval.every=40"]
     comparisons = {
         "FedPA / FedAvg on `resnet18`": (partial(resnet, *fedpa), resnet),
         "the same with 10 epochs (9 samples)": (
@@ -207,7 +207,7 @@ def main() -> None:
     known = [*WORKLOADS, "itself", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(known)}; by default all")
-    parser.add_argument("--repeats", type=int, default=3, help="launches of each side")
+    parser.add_argument("--repeats", type=int, default=2, help="launches of each side")
     options = parser.parse_args()
     parts = options.parts or known
     if unknown := set(parts) - set(known):

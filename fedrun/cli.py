@@ -14,7 +14,7 @@ fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
        fedrun -m KEY=A,B ...            sweep over every combination
        fedrun inspect [KEY=VALUE ...]   show the split, the model and the cost; train nothing
        fedrun resume DIR [rounds=N]     continue a run, or the unfinished runs of a sweep
-       fedrun report DIR ...            average over seeds, as a table and a plot (see its --help)"""
+       fedrun report DIR ...            average over seeds, as a table and a plot (has a --help)"""
 
 _EXAMPLES = """\
 examples:

@@ -12,8 +12,9 @@ import torch
 from fedrun import console, seeds, usercode
 from fedrun.algorithms import build_algorithm
 from fedrun.config import values
-from fedrun.config.schema import Settings
+from fedrun.config.schema import Client, Settings
 from fedrun.data import load_data, partition
+from fedrun.data.examples import FederatedData
 from fedrun.engine import hardware
 from fedrun.engine.batches import batch_rows
 from fedrun.engine.evaluator import Evaluator
@@ -51,6 +52,9 @@ class Experiment:
         self.cohort = (
             self.clients if settings.cohort == "all" else min(settings.cohort, self.clients)
         )
+
+        if settings.data.name == "text" and self.network.is_linear:
+            self.warnings += _oversized_step(settings.client, self.data)
 
     def draw_cohort(self, round: int) -> list[int]:
         rng = seeds.generator(self.settings.seed, "cohort", round)
@@ -134,6 +138,7 @@ class Experiment:
     def header(self, engine: Engine) -> dict[str, str]:
         settings, data, where = self.settings, self.data, engine.placement
         counts = {"train": data.train, **data.held_out}
+        model = settings.model
         noun = "classes" if data.task == "multiclass" else "tags"
         shrunk = isinstance(settings.cohort, int) and settings.cohort > self.cohort
         own = {k: v for k, v in values.used(settings).items() if k.startswith("algo.")}
@@ -145,7 +150,7 @@ class Experiment:
             + (f", {data.outputs:,} {noun}" if data.labels else ""),
             "split": f"{partition.describe(data.partition)}; {self.clients:,} clients of "
             f"{np.min(data.sizes):,} to {np.max(data.sizes):,} examples",
-            "model": f"{settings.model._target_ if settings.model.name == 'custom' else settings.model.name}: "
+            "model": f"{model._target_ if model.name == 'custom' else model.name}: "
             f"{self.network.layout.size:,} trained parameters, input {list(data.input_shape)}",
             "algorithm": " ".join([own.pop("algo.name"), *(f"{k[5:]}={v}" for k, v in own.items())])
             + f"; {settings.rounds:,} rounds, cohort {self.cohort:,}"
@@ -164,3 +169,15 @@ class Experiment:
                 f"up to {console.size(self.client_state_bytes)} of client state per worker"
             )
         return lines
+
+
+def _oversized_step(config: Client, data: FederatedData) -> list[str]:
+    """The recipe for text has a step that suits a loss averaged over hundreds of tags."""
+    rows = batch_rows(config.batch_size, int(data.sizes.max())) if config.reduction == "sum" else 1
+    fitting = 10 * (data.outputs if data.task == "multilabel" else 1) / rows
+    if config.lr <= 10 * fitting:
+        return []
+    return [
+        f"client.lr={config.lr:g} suits hundreds of tags, and is likely far too large for this "
+        f"task. Try client.lr={fitting:.2g}."
+    ]

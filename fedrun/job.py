@@ -115,8 +115,8 @@ def _record_rounds(
                 latest: dict[str, Any] = {}
                 for state, metrics in rounds(experiment, engine):
                     if not carried:
-                        weights = (network.layout.views(s.weights.cpu()) for s in (before, state))
-                        observed = observer.measure(state.round, *weights, history=history)
+                        old, new = (network.layout.views(s.weights) for s in (before, state))
+                        observed = observer.measure(state.round, old, new, history)
                         metrics |= {k: v for k, v in observed.items() if math.isfinite(v)}
                     with signals.uninterrupted():
                         recorder.log({"round": state.round, **carried, **metrics})
@@ -126,7 +126,8 @@ def _record_rounds(
                         ):
                             save(state)
                     latest |= history[-1]
-                    show(state.round, _headline(latest))
+                    if state.round < settings.rounds:
+                        show(state.round, _headline(latest))
                     if state.round == engine.state.round + 1:
                         _warn_if_stateful(experiment, attributes)
             with writing(job.folder):

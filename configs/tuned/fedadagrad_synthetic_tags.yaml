@@ -1,2 +1,3 @@
+# @package _global_
 defaults:
   - fedadagrad_stackoverflow

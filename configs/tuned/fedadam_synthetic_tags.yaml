@@ -1,2 +1,3 @@
+# @package _global_
 defaults:
   - fedadam_stackoverflow

@@ -1,2 +1,3 @@
+# @package _global_
 defaults:
   - fedyogi_cifar100

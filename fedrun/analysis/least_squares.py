@@ -11,6 +11,7 @@ from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 
 _MOST_DRAWN = 8
+_LEVELS = [0.5, 2, 5, 10, 20]  # of a client's loss above its least
 
 
 class LeastSquares(Observer):
@@ -29,7 +30,7 @@ class LeastSquares(Observer):
     def measure(
         self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
     ) -> dict[str, float]:
-        theta = torch.cat([part.flatten() for part in after.values()]).double().numpy()
+        theta = torch.cat([part.flatten() for part in after.values()]).cpu().double().numpy()
         distance = float(np.linalg.norm(theta - self.optimum))
         return {"optimum/distance": distance, "optimum/w1": theta[0], "optimum/w2": theta[1]}
 
@@ -46,8 +47,9 @@ class LeastSquares(Observer):
         figure, axes = blank(title, "weight 1", "weight 2")
         for number, (a, centre) in enumerate(sliced):
             excess = np.einsum("...i,ij,...j", grid - centre, a, grid - centre) / 2
-            style = {"colors": f"C{number}", "linewidths": 0.7, "alpha": 0.6}
-            axes.contour(*grid.transpose(2, 0, 1), excess, [0.5, 2, 5, 10, 20], **style)
+            axes.contour(
+                grid[..., 0], grid[..., 1], excess, _LEVELS, colors=f"C{number}", alpha=0.35
+            )
             axes.plot(*centre, "o", color=f"C{number}", label=f"client {number}")
         axes.plot(*path.T, ".-", color="black", linewidth=0.8, markersize=3, label="server")
         axes.plot(*self.optimum[:2], "*", color="gold", mec="black", ms=15, label="global optimum")

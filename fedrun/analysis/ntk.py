@@ -76,7 +76,7 @@ class NtkObserver(Observer):
         self.header = {
             "kernel": f"λ = {self.lam:.4g}, κ = {self.kappa:.4g}; predicted rate {self.rate:.6f} "
             f"per round; generalisation term {self.generalization:.3g}",
-            "theorem": f"asks for a width of order {(n / self.lam) ** 4 * math.log(n / _DELTA):.1e} "
+            "theorem": f"needs a width of order {(n / self.lam) ** 4 * math.log(n / _DELTA):.1e} "
             f"(in use: {len(self.a):,}) and a step of order "
             f"{self.lam / (self.kappa * self.k * n**2):.1e} (in use: {self.eta:g})",
         }
@@ -101,7 +101,7 @@ class NtkObserver(Observer):
     def measure(
         self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
     ) -> dict[str, float]:
-        u = after["u"].double()
+        u = after["u"].cpu().double()
         z = self.x @ u.T
         while len(self._forecasts) <= round:
             self._forecasts.append(self._forecast_step @ self._forecasts[-1])
@@ -118,7 +118,7 @@ class NtkObserver(Observer):
         }
         if round > 0:
             radius = max(history[-1].get("ntk/radius", 0.0), self._movement(u))
-            found |= self._of_round(before["u"].double(), z, radius)
+            found |= self._of_round(before["u"].cpu().double(), z, radius)
         return {f"ntk/{name}": float(value) for name, value in found.items()}
 
     def _of_round(self, u: Tensor, z_next: Tensor, radius: float) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
@@ -81,7 +82,8 @@ class Composer:
         ConfigStore.instance().store("schema", values.nested(Settings()))
         search_path = create_config_search_path(str(CONFIGS))
         if config_dir is not None:
-            search_path.append("command-line", f"file://{_own_configs(config_dir)}")
+            own = f"file://{_own_configs(config_dir)}"
+            search_path.prepend("command-line", own, SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)
         self.config_name = config_name or "config"
 
@@ -91,7 +93,8 @@ class Composer:
     def complete(self, request: str) -> None:
         """Serve Hydra's shell completion: install=SHELL, uninstall=SHELL or query=SHELL."""
         action, _, shell = request.partition("=")
-        shells = {kind.provides(): kind for kind in Plugins.instance().discover(CompletionPlugin)}
+        kinds: list[Any] = Plugins.instance().discover(CompletionPlugin)
+        shells = {kind.provides(): kind for kind in kinds}
         if shell not in shells or action not in ("install", "uninstall", "query"):
             raise UsageError(f"Give -sc install=SHELL, with SHELL one of: {', '.join(shells)}.")
         plugin = shells[shell](self.loader)

@@ -17,7 +17,7 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 
 def _declared(group: Any, prefix: str = "") -> dict[str, Field]:
-    found = {}
+    found: dict[str, Field] = {}
     for field in fields(group):
         if is_dataclass(field.type):
             found |= _declared(field.type, f"{field.name}.")
@@ -63,7 +63,7 @@ def nested(settings: Settings) -> dict[str, Any]:
 
 
 def flat(settings: Settings) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in nested(settings).items():
         inner = value.items() if isinstance(value, dict) else None
         values |= {name: value} if inner is None else {f"{name}.{k}": v for k, v in inner}
@@ -105,7 +105,7 @@ def spelled(value: Any) -> str:
 
 def allowed(field: Field) -> str:
     """The values that a setting takes, in words."""
-    parts = []
+    parts: list[str] = []
     for kind in _alternatives(field.type):
         if get_origin(kind) is Literal:
             parts += get_args(kind)

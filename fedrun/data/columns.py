@@ -95,7 +95,7 @@ def _among(text: Any, words: list[str]) -> np.ndarray:
 
 
 def _bare(text: Any) -> Any:
-    """Without a spreadsheet's decoration: currency and percent signs, and its ways to write minus."""
+    """Without a spreadsheet's currency and percent signs, and with a plain minus."""
     text = pc.replace_substring_regex(text, r"^'|[\s\x{a0}]*[$€£¥%][\s\x{a0}]*", "")
     return pc.replace_substring_regex(text, r"^\((.+)\)$|^[−–](.+)$|^(.*\d)-$", r"-\1\2\3")
 

@@ -60,9 +60,10 @@ def refuse_above(path: Path, limit: float, advice: str) -> None:
 @contextmanager
 def reading(path: Path, form: str, *errors: type[BaseException]) -> Iterator[None]:
     """Turn a library's complaint about a file into a message that names the file."""
+    errors += (OSError, EOFError, ValueError)
     try:
         yield
-    except (OSError, EOFError, ValueError, *errors) as error:
+    except errors as error:
         raise UsageError(f"{path} cannot be read as {form}: {error}") from None
 
 

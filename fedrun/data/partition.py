@@ -21,7 +21,7 @@ def describe(config: Partition) -> str:
     return {
         "dirichlet": f"dirichlet, α={config.alpha:g}, convention={config.convention} "
         f"({_CONVENTIONS[config.convention]})",
-        "pachinko": f"pachinko, α={config.alpha:g} over coarse labels, {config.fine_alpha:g} within",
+        "pachinko": f"pachinko, α={config.alpha:g} on coarse labels, {config.fine_alpha:g} within",
         "shards": f"shards, {config.shards} per client",
     }.get(config.name, config.name)
 

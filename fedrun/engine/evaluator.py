@@ -60,7 +60,7 @@ class Evaluator:
                 passes["final" if name == "test" else f"final/{name}"] = _Pass(split, None)
         if self._settings.targets:
             seeds.seed_globally(self._settings.seed, "evaluation", state.round)
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, one in passes.items():
             scores, counts = self._scores(state, one, per_client=name != "train")
             if name in ("test", "final"):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -120,7 +121,8 @@ def configured(device: torch.device, precision: str, threads: int) -> Iterator[N
             was_deterministic = torch.are_deterministic_algorithms_enabled()
             stack.callback(torch.use_deterministic_algorithms, was_deterministic)
             torch.use_deterministic_algorithms(True, warn_only=True)
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+            backends: Any = torch.backends  # whose stubs lack these settings
+            for backend in (backends.cuda.matmul, backends.cudnn.conv):
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
         yield

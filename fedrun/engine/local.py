@@ -100,25 +100,27 @@ class LocalClients:
 
     def _step(self, batch: Batch, term: Tensor | None) -> Tensor:
         """One step of `torch.optim.SGD` for the batch's clients, whose weights it returns."""
-        is_all = len(batch.rows) == len(self.ids)
-        weights, gradients, momenta = (
-            self._buffers if is_all else (b[batch.part] for b in self._buffers)
-        )
-        losses = self.objective.gradient(weights, batch, out=gradients)
-        self.loss += losses.mul_(batch.real).sum()
+        config, is_all = self._config, len(batch.rows) == len(self.ids)
+        buffers = self._buffers if is_all else [buffer[batch.part] for buffer in self._buffers]
+        weights, gradients, _ = buffers
+        self.loss += self.objective.gradient(weights, batch, gradients).mul_(batch.real).sum()
 
-        if self._config.clip_norm:
-            norms = gradients.norm(dim=1, keepdim=True)
-            gradients *= (self._config.clip_norm / (norms + 1e-6)).clamp_(max=1)
+        decay = config.weight_decay
+        mask = self.objective.network.decays if decay else None
+        adjusted = bool(config.clip_norm) or term is not None or mask is not None
+        operands = self.objective.operands(buffers, flat=adjusted)
+        if config.clip_norm:
+            gradients *= (config.clip_norm / (gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp_(
+                max=1
+            )
         if term is not None:
             gradients += term[batch.part]
-        decay, mask = self._config.weight_decay, self.objective.network.decays
-        if decay and mask is not None:
+        if mask is not None:
             gradients.addcmul_(weights, mask, value=decay)
         torch._fused_sgd_(
-            [weights],
-            [gradients],
-            [momenta] if self.momentum else [],
+            operands[0],
+            operands[1],
+            operands[2] if self.momentum else [],
             weight_decay=decay if mask is None else 0.0,
             momentum=self.momentum,
             lr=self.lr,

@@ -1,6 +1,7 @@
 """The gradient of some clients' losses: for any module, and in closed form for the linear one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,11 @@ class Objective(ABC):
 
     @abstractmethod
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        """Write the gradients at `weights` into `out`, and return each row's loss."""
+        """Take the gradients at `weights`, for `operands` to give, and return each row's loss."""
+
+    def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
+        """Weights, gradients and momenta as matching lists. If `flat`, each is its buffer alone."""
+        return [[buffer] for buffer in buffers]
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
         """`total` plus the clients' vectors times their shares, in the model's own coordinates."""
@@ -87,6 +92,8 @@ class ModuleObjective(DenseObjective):
         super().__init__(network, task, examples, state)
         self.buffers = {name: torch.stack([own] * clients) for name, own in state.buffers.items()}
         self._bound_to: slice | None = None
+        self._momenta: list[Tensor] = []
+        self._gradients: Sequence[Tensor] = ()
         network.module.train()
 
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
@@ -101,10 +108,21 @@ class ModuleObjective(DenseObjective):
             else:
                 outputs = torch.vmap(self.network)(self._tensors, x, keys)
         losses, errors = self._loss_and_errors(outputs.detach(), batch)
-        gradients = torch.autograd.grad(outputs, self._leaves, errors, materialize_grads=True)
-        for slot, gradient in zip(self._slots, gradients, strict=True):
-            slot.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
+        self._gradients = torch.autograd.grad(outputs, self._leaves, errors, materialize_grads=True)
         return losses
+
+    def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
+        # A lone client's gradients go to the update as they are, if they are laid out as it is.
+        in_place = not flat and len(buffers[0]) == 1
+        gradients = [
+            own if in_place and _alike(own, slot) else slot.copy_(own.to_dense())
+            for own, slot in zip(self._gradients, self._slots, strict=True)
+        ]
+        self._gradients = ()
+        if not in_place:
+            return super().operands(buffers, flat)
+        self._momenta = self._momenta or list(self.network.layout.views(buffers[2][0]).values())
+        return [self._leaves, gradients, self._momenta]
 
     def _bind(self, weights: Tensor, out: Tensor, part: slice) -> None:
         own = 0 if len(weights) == 1 else slice(None)
@@ -114,4 +132,8 @@ class ModuleObjective(DenseObjective):
         }
         self._leaves, self._slots = list(leaves.values()), list(views(out[own]).values())
         self._tensors = leaves | {name: buffer[part][own] for name, buffer in self.buffers.items()}
-        self._bound_to = part
+        self._bound_to, self._momenta = part, []
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return not a.is_sparse and a.stride() == b.stride()

@@ -119,7 +119,7 @@ def why_dense(
 
 
 def share_of(rank: int, ranks: int, cohort: Sequence[int], work: np.ndarray) -> list[int]:
-    """This rank's clients. Each client in turn, the largest first, goes to the least loaded rank."""
+    """This rank's clients. Each in turn, the largest first, goes to the least loaded rank."""
     loads = [(0, other) for other in range(ranks)]
     own = []
     for client, cost in zip(cohort, work.tolist(), strict=True):

@@ -151,15 +151,16 @@ def _per_client(update: object, clients: LocalClients) -> Named:
         if value.shape[:1] != (count,) or ("/" in name and value.numel() != count):
             raise UsageError(
                 f"client_update's '{name}' has the shape {list(value.shape)}. It needs a row for "
-                f"each of the {count} clients (reduce with dim=1), and a tag needs one number in it."
+                f"each of the {count} clients (reduce with dim=1); a tag's row is one number."
             )
         checked[name] = value.to(start.dtype)
     return checked
 
 
 def _squares(vectors: Tensor) -> Tensor:
-    """Squared norms. `sum` adds pairwise, which `norm` does not, and a model has millions of terms."""
-    return vectors.square().sum(-1).double()
+    """Squared norms, piece by piece: one float32 sum over millions of terms loses digits."""
+    pieces = [piece.norm(dim=-1) for piece in vectors.split(2**15 if vectors.is_cpu else 2**30, -1)]
+    return torch.stack(pieces).double().square().sum(0)
 
 
 def _joined(buffers: Named, clients: int) -> Tensor:

@@ -40,7 +40,9 @@ class ResNet18TFF(nn.Module):
         self.shape = shape
         self.stem = nn.Sequential(_conv(shape[0], 64, 7, stride=2), _activation(norm, 64))
         widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-        self.blocks = nn.Sequential(*(Block(*widths[i : i + 2], norm, i == 0) for i in range(8)))
+        self.blocks = nn.Sequential(
+            *(Block(widths[i], widths[i + 1], norm, i == 0) for i in range(8))
+        )
         self.head = _activation(norm, 512)
         self.fc = nn.Linear(512, outputs)
         nn.init.normal_(self.fc.weight, std=0.01)

@@ -19,7 +19,12 @@ def convolve_and_pool(x: Tensor, conv: nn.Conv2d) -> Tensor:
     count, channels, height, width = x.shape
     rows, columns = (height - 2) // 4, (width - 2) // 4
     fits_tiles = (height % 4, width % 4) == (2, 2) and rows * columns >= 16
-    if not fits_tiles or x.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+    if (
+        conv.bias is None
+        or not fits_tiles
+        or x.device.type != "cpu"
+        or torch.is_autocast_enabled("cpu")
+    ):
         return F.max_pool2d(conv(x), 2)
 
     of_tile, of_kernel, to_outputs = _transforms(x.dtype)

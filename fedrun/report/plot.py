@@ -2,6 +2,7 @@
 
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,8 +16,13 @@ from fedrun.runs.files import writing
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, less its faint yellow.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-_DASHES = ["-", "--", ":", "-."]
-_STYLE = {"font.size": 9, "pdf.fonttype": 42, "axes.spines.top": False, "axes.spines.right": False}
+_DASHES: list[Any] = ["-", "--", ":", "-."]
+_STYLE: Any = {
+    "font.size": 9,
+    "pdf.fonttype": 42,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
 def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool) -> None:

@@ -59,7 +59,7 @@ def summarise(group: Group, metric: str, last: int, target: float | None) -> Row
 
 
 def best_by_validation(rows: list[Row]) -> list[str]:
-    """A line for each algorithm, the best first. Settings with which a seed broke do not compete."""
+    """A line for each algorithm, the best first. Settings that broke a seed are left out."""
     tag = validation_tag(rows[0].metric)
     sound = [
         row

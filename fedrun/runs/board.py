@@ -36,7 +36,8 @@ class Board:
             clock += spent
             self.scalars(row, clock)
         for path in stale:
-            path.unlink()
+            # Emptied first and removed at the next start: a reader whose file vanishes gets stuck.
+            path.write_bytes(b"") if path.stat().st_size else path.unlink()
 
     def scalars(self, row: dict[str, Any], clock: float | None = None) -> None:
         tags = [Summary.Value(tag=tag, simple_value=row[tag]) for tag in row if tag != "round"]

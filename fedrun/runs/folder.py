@@ -14,7 +14,6 @@ from typing import Any
 
 import yaml
 
-from fedrun import __version__
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
@@ -94,17 +93,14 @@ def environment() -> dict[str, Any]:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         found = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
         commit = found.stdout.strip()
-    versions = {"fedrun": __version__, "python": sys.version.split()[0]}
-    return {
-        "versions": versions | {name: version(name) for name in ("torch", "numpy")},
-        "git": commit,
-    }
+    versions = {name: version(name) for name in ("fedrun", "torch", "numpy")}
+    return {"versions": versions | {"python": sys.version.split()[0]}, "git": commit}
 
 
 def refusal(folder: Path, what: str, differences: list[str]) -> UsageError:
     return UsageError(
         "\n  ".join([f"{shown(folder)} holds a run with {what}:", *differences])
-        + "\nNothing was changed. Choose another name; start_from= can branch from this run."
+        + "\nNothing was changed. Choose another name, or branch with start_from=."
     )
 
 
@@ -119,7 +115,7 @@ def check_settings(folder: Path, record: dict[str, Any], settings: Settings) -> 
         raise refusal(folder, "other settings", lines)
     if settings.rounds < record["round"]:
         raise UsageError(
-            f"{shown(folder)} is already at round {record['round']}, past rounds={settings.rounds}. "
+            f"{shown(folder)} is at round {record['round']}, past rounds={settings.rounds}. "
             "Raise rounds, or choose another name."
         )
 

@@ -129,7 +129,7 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     task, names, targets = labels.encode(np.concatenate(ys), config.task, f"{where}: y")
     train, *test = map(Examples, xs, np.split(targets, [len(ys[0])]), clients)
     images = ImageInput() if xs[0].dtype == np.uint8 else None
-    return Source(task, names, train, *test[:1], images=images, warnings=warnings)
+    return Source(task, names, train, test[0] if test else None, images=images, warnings=warnings)
 
 
 def _plain(values: Any) -> np.ndarray:
@@ -146,7 +146,7 @@ def _features(values: Any, where: str) -> Matrix:
             row = x.indptr.searchsorted(bad[0], side="right") - 1
             raise UsageError(f"{where}, row {row}, column {x.indices[bad[0]]} is {x.data[bad[0]]}.")
         return x
-    x = np.require(values, requirements="CWE")
+    x = np.require(np.asarray(values), requirements=["C", "W"])
     if x.dtype.kind not in "biuf" or x.ndim == 0:
         raise UsageError(f"{where} must hold rows of numbers, not {x.dtype}.")
     if x.dtype == np.uint8 and x.ndim in (3, 4):

@@ -15,7 +15,8 @@ _HELD_OUT_CLIENTS = 200
 def least_squares(config: Data, seed: int) -> Source:
     """Clients whose inputs are stretched in different directions and whose optima differ."""
     size = config.dimensions
-    train, test = [], []
+    train: list[tuple[np.ndarray, np.ndarray]] = []
+    test: list[tuple[np.ndarray, np.ndarray]] = []
     for client in range(config.clients):
         rng = seeds.generator(seed, "least squares", client=client)
         if size == 2 and client < 2:  # FedPA's picture

@@ -59,7 +59,8 @@ def decode(
     sources: Sequence[Path | IO[bytes]], origin: Path, side: int | None = None
 ) -> np.ndarray:
     """[images, height, width, channels], with one channel if every image is grey."""
-    pixels, colour = np.empty(0), False
+    pixels: np.ndarray = np.empty((0, 0, 0, 3), np.uint8)
+    colour = False
     for row, source in enumerate(console.track(sources, "reading images", len(sources))):
         name = source if isinstance(source, Path) else origin
         with files.reading(name, "an image", SyntaxError), Image.open(source) as stored:

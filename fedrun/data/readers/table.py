@@ -43,7 +43,8 @@ def _features(
     for name in set(chosen) & set(special):
         raise UsageError(f"'{name}' is the label or the client. Take it out of data.features.")
 
-    blocks, features = [], []
+    blocks = []
+    features: list[dict[str, str | None]] = []
     for name in chosen or [name for name in sheet.table.column_names if name not in special]:
         if not chosen and _UNNAMED.fullmatch(name):
             if any(text_of(sheet, name).to_pylist()):
@@ -78,8 +79,8 @@ def _categories(sheet: Sheet, name: str, asked: bool) -> tuple[list[str], np.nda
     if not asked and len(names) > min(MOST_CATEGORIES, max(20, len(values) // 2)):
         raise UsageError(
             f"{sheet.where(name)} has {len(names):,} different texts in {len(values):,} rows, such "
-            f"as '{names[0][:40]}', and each would become a feature. If it is an id or a date, list "
-            "the other columns in data.features=[a,b]; if it names clients, set data.client; to "
-            "encode it all the same, name it in data.categorical."
+            f"as '{names[0][:40]}', and each would become a feature. If it is an id or a date, "
+            "list the other columns in data.features=[a,b]; if it names clients, set data.client; "
+            "to encode it anyway, name it in data.categorical."
         )
     return names.tolist(), codes

@@ -36,7 +36,7 @@ def fed_cifar100(config: Data, seed: int) -> Source:
 def femnist(config: Data, seed: int) -> Source:
     # The pixels are 8-bit values divided by 255, so bytes hold them in a quarter of the memory.
     splits = _images(config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round())
-    return Source("multiclass", list(range(62)), *splits.values(), images=ImageInput())
+    return Source("multiclass", list(range(62)), **splits, images=ImageInput())
 
 
 def stackoverflow(config: Data, seed: int) -> Source:
@@ -51,12 +51,13 @@ def stackoverflow(config: Data, seed: int) -> Source:
     with files.reading(tag_file, "a JSON object of tag counts", TypeError, AttributeError):
         counts = json.loads(tag_file.read_bytes())
         tags = sorted(counts.keys(), key=lambda tag: -counts[tag])[: config.max_tags]
-    train, *held_out = (_questions(path, config, words, tags) for path in paths)
+    train, test, *val = (_questions(path, config, words, tags) for path in paths)
     return Source(
         "multilabel",
         tags,
         train,
-        *held_out[:2],
+        test,
+        val[0] if val else None,
         identity=cache.content([*paths[:2], word_file, tag_file]),
         preparation={"vocabulary": words, "token_pattern": r"\S+", "lower_case": False},
     )

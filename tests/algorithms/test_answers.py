@@ -1,0 +1,131 @@
+"""Each algorithm against answers that were found another way."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import arrays, assert_close, refused, simulate, uneven
+
+from fedrun.algorithms.fedpa import posterior_delta
+
+KNOWN = json.loads(Path(__file__).with_name("known_answers.json").read_text())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp64"])
+@pytest.mark.parametrize("name", KNOWN["cases"])
+def test_known_answers(name, precision):
+    case = KNOWN["cases"][name]
+    line = " ".join(f"{key}={value}" for key, value in case["settings"].items())
+    data = arrays(KNOWN["x"], KNOWN["y"], KNOWN["client"])
+    model = simulate(f"{data} client.batch_size=full precision={precision} {line}").model
+    for part in ("weight", "bias"):
+        np.testing.assert_allclose(model[part], case[part], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 40])
+@pytest.mark.parametrize("rho", [0, 0.01, 5])
+def test_fedpa_delta_equals_a_dense_solve(count, rho):
+    rng = np.random.default_rng(count)
+    samples, theta = 100 + rng.normal(size=(3, count, 20)), 100 + rng.normal(size=20)
+    delta = posterior_delta(torch.tensor(theta), torch.tensor(samples), rho)
+    weight = 1 / (1 + (count - 1) * rho)
+    for own, found in zip(samples, delta, strict=True):
+        covariance = np.cov(own.T) if count > 1 else 0
+        sigma = weight * np.eye(20) + (1 - weight) * covariance
+        np.testing.assert_allclose(found, np.linalg.solve(sigma, theta - own.mean(0)), atol=1e-9)
+
+
+def test_fedpa_burn_in_is_fedavg_bit_for_bit():
+    line = "model=mlp rounds=4 server.momentum=0.9 algo.burn_in_rounds=3"
+    fedavg, fedpa = simulate(line), simulate(f"{line} algo=fedpa")
+    assert_close(fedpa.states[3].weights, fedavg.states[3].weights)
+    assert not torch.equal(fedpa.states[4].weights, fedavg.states[4].weights)
+    assert [row["fedpa/sampling"] for row in fedpa.metrics[1:]] == [0, 0, 0, 1]
+
+
+def test_fedpa_correction_is_the_distance_to_the_fedavg_delta():
+    line = f"{uneven([9])} precision=fp64 rounds=1 algo.burn_in_rounds=0"
+    fedavg, fedpa = simulate(line), simulate(f"{line} algo=fedpa")
+    distance = (fedavg.states[1].weights - fedpa.states[1].weights).norm().item()
+    assert fedpa.metrics[1]["fedpa/correction"] == pytest.approx(distance)
+
+
+def test_settings_that_cannot_work_are_refused(capsys):
+    assert "no sample" in refused("algo=fedpa client.epochs=1", capsys)
+    assert "client.momentum=0" in refused("algo=scaffold client.momentum=0.9", capsys)
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [("rounds=1", "never samples"), ("rounds=0 algo.shrinkage=5", "16 times FedAvg's")],
+)
+def test_fedpa_warns(line, warning):
+    [found] = simulate(f"algo=fedpa {line}").experiment.warnings
+    assert warning in found
+
+
+QUADRATIC = "data.task=regression model.bias=false precision=fp64 client.batch_size=full"
+
+
+def test_fedprox_by_hand():
+    line = "algo=fedprox algo.mu=1 client.lr=0.1 client.epochs=2 rounds=1"
+    run = simulate(f"{arrays([[1.0]], [1.0], [0])} {QUADRATIC} {line}")
+    assert run.model["weight"].item() == pytest.approx(0.18)
+
+
+def test_scaffold_starts_as_fedavg_and_reaches_the_exact_optimum():
+    rng = np.random.default_rng(0)
+    client = np.repeat(np.arange(4), [4, 9, 15, 6])
+    x = rng.normal(size=(34, 2)) * rng.uniform(0.5, 1.5, (4, 2))[client]
+    y = (x * rng.normal(0, 3, (4, 2))[client]).sum(1)
+    line = f"{arrays(x, y, client)} {QUADRATIC} cohort=2 client.epochs=3 client.lr=0.05 rounds=400"
+    scaffold, fedavg = simulate(f"{line} algo=scaffold"), simulate(line)
+    optimum = np.linalg.lstsq(x, y, rcond=None)[0]
+    assert_close(scaffold.states[1].weights, fedavg.states[1].weights)
+    np.testing.assert_allclose(scaffold.model["weight"][0], optimum, atol=1e-8)
+    assert np.abs(fedavg.model["weight"][0].numpy() - optimum).max() > 1e-2
+
+
+@pytest.mark.parametrize("beta", [0, 0.6])
+def test_fednova_against_a_loop(beta):
+    sizes, targets, lr = np.array([1, 4, 7]), np.array([1.0, -2.0, 3.0]), 0.1
+    client = np.repeat(np.arange(3), sizes)
+    data = arrays(np.ones((12, 1)), targets[client], client)
+    line = f"algo=fednova client.batch_size=1 client.epochs=1 client.momentum={beta} client.lr={lr}"
+    deltas, counts = [], []
+    for steps, target in zip(sizes, targets, strict=True):
+        w = m = in_momentum = count = 0
+        for _ in range(steps):
+            m, in_momentum = beta * m + w - target, beta * in_momentum + 1
+            w, count = w - lr * m, count + in_momentum
+        deltas.append(-w)
+        counts.append(count)
+    q = sizes / 12
+    expected = -(q @ counts) * (q @ (np.array(deltas) / counts))
+    assert simulate(f"{data} {QUADRATIC} {line} rounds=1").model["weight"].item() == pytest.approx(
+        expected
+    )
+
+
+def test_one_full_batch_step_is_a_centralised_step_in_any_client_order():
+    rng = np.random.default_rng(0)
+    x, y, client = rng.normal(size=(30, 4)), np.arange(30) % 3, np.repeat([0, 1, 2], [3, 20, 7])
+    line = "client.batch_size=full client.epochs=1 client.lr=0.5 rounds=1 precision=fp64"
+    expected = torch.tensor(-0.5 * (1 / 3 - np.eye(3)[y]).T @ x / 30)
+    for ids, algo in [(client, "fedavg"), (2 - client, "fedavg"), (client, "centralized")]:
+        assert_close(
+            simulate(f"{arrays(x, y, ids)} {line} algo={algo}").model["weight"], expected, 1e-12
+        )
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"), [("exponential", [0.1, 0.05, 0.025]), ("cosine", [0.1, 0.075, 0.025])]
+)
+def test_the_schedule_goes_by_round_whoever_trains(schedule, rates):
+    data = arrays(np.ones((10, 1)), np.ones(10), np.arange(10))
+    line = f"cohort=1 client.epochs=1 client.lr=0.1 client.lr_decay=0.5 client.schedule={schedule}"
+    run = simulate(f"{data} {QUADRATIC} {line} rounds=3")
+    gaps = np.array([1 - state.weights.item() for state in run.states])
+    np.testing.assert_allclose(1 - gaps[1:] / gaps[:-1], rates)

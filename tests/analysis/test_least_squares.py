@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from support import simulate
+
+import fedrun
+from fedrun.analysis.least_squares import LeastSquares
+
+PRESET = "experiment=least_squares precision=fp64"
+
+
+def distance(line):
+    run = simulate(f"{PRESET} eval.every=1000 {line}")
+    optimum = LeastSquares(run.experiment.settings, run.experiment.data).optimum
+    return np.linalg.norm(run.model["weight"][0].numpy() - optimum), run
+
+
+def test_fedavg_settles_at_its_closed_form_ever_further_from_the_optimum():
+    distances = []
+    for steps, rounds in [(1, 200), (10, 40), (100, 5)]:
+        full = f"client.batch_size=full client.epochs=1 client.steps_per_epoch={steps} server.lr=1"
+        found, run = distance(f"{full} rounds={rounds}")
+        pulls, targets = [], []
+        for client in range(2):
+            rows = run.experiment.data.of_clients([client])
+            pulls.append(
+                np.eye(2)
+                - np.linalg.matrix_power(np.eye(2) - 0.2 * rows.x.T @ rows.x / 1000, steps)
+            )
+            targets.append(pulls[-1] @ np.linalg.lstsq(rows.x, rows.y[:, 0], rcond=None)[0])
+        np.testing.assert_allclose(
+            run.model["weight"][0], np.linalg.solve(sum(pulls), sum(targets)), atol=1e-8
+        )
+        distances.append(found)
+    assert distances[0] < 1e-8 and 1 < distances[1] < distances[2]
+
+
+def test_fedpa_ends_nearer_with_more_samples():
+    """One seed and fewer rounds; docs/results.md has the mean over seeds."""
+    fedavg = distance("client.epochs=1 client.steps_per_epoch=100")[0]
+    few, many = distance("algo=fedpa client.epochs=11")[0], distance("algo=fedpa rounds=15")[0]
+    assert many < few < fedavg and many < fedavg / 3
+
+
+def test_the_logged_distance_is_to_the_pooled_solution_in_any_dimension():
+    line = f"{PRESET} data.dimensions=5 data.clients=4 client.epochs=1 rounds=2"
+    rows, result = simulate(line), fedrun.run(line.split())
+    train = rows.experiment.data.train
+    expected = np.linalg.norm(
+        rows.model["weight"].numpy().T - np.linalg.lstsq(train.x, train.y, rcond=None)[0]
+    )
+    assert result.metrics[2]["optimum/distance"] == pytest.approx(expected)

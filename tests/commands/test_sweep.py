@@ -1,0 +1,123 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import (
+    assert_same_run,
+    cli,
+    exit_status,
+    record_of,
+    refused,
+    start,
+    uneven,
+    wait_for_round,
+)
+
+from fedrun.runs.sweep import job_name
+
+JOBS = ["algo=fedavg,seed=0", "algo=fedavg,seed=1", "algo=scaffold,seed=0", "algo=scaffold,seed=1"]
+
+
+def in_a_shell(line):
+    return subprocess.Popen(
+        [sys.executable, "-m", "fedrun", *line.split()], stdout=subprocess.PIPE, text=True
+    )
+
+
+def test_a_sweep_equals_its_jobs_run_alone_under_every_launcher():
+    line = (
+        f"{uneven()} model=custom model._target_=nets.Tiny rounds=3 workers=1 threads=1 device=cpu"
+    )
+    sweep = f"{line} algo=fedavg,scaffold -m seed=0,1"
+    launchers = {"joblib": "joblib hydra.launcher.n_jobs=2", "submitit": "submitit_local"}
+    others = [
+        in_a_shell(f"{sweep} name={name} hydra/launcher={how}") for name, how in launchers.items()
+    ]
+    assert cli(f"{sweep} name=basic") == 0
+    for process in others:
+        assert (
+            process.communicate(timeout=300)[0].count(": finished") == 4 and process.returncode == 0
+        )
+    for name in ("basic", *launchers):
+        assert (
+            sorted(path.name for path in Path("outputs", name).glob("[!.]*/") if path.is_dir())
+            == JOBS
+        )
+    for job in reversed(JOBS):
+        assert cli(f"{line} {job.replace(',', ' ')} name=alone/{job}") == 0
+        for name in ("basic", *launchers):
+            assert_same_run(f"outputs/{name}/{job}", f"outputs/alone/{job}")
+
+
+def test_a_job_that_diverges_is_shown_at_once_and_the_others_finish():
+    command = [
+        sys.executable,
+        "-m",
+        "fedrun",
+        "-m",
+        *uneven().split(),
+        "model=mlp",
+        "rounds=2",
+        "client.lr=1e30,0.1",
+    ]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 3
+    assert done.stdout.index("Diverged in round 1") < done.stdout.index("[2/2]")
+    assert "diverged     client.lr=1e+30\nfinished     client.lr=0.1" in done.stdout
+    assert "seed 0 diverged after round 0 of 2" in done.stdout
+
+
+def test_a_signal_stops_the_sweep_and_resume_runs_the_jobs_that_had_not_started(
+    capsys, monkeypatch
+):
+    process = start(f"-m {uneven()} rounds=1,1000000,2 name=sweep")
+    wait_for_round("outputs/sweep/rounds=1000000", 2)
+    process.terminate()
+    assert exit_status(process) == 143
+    assert not Path("outputs/sweep/rounds=2").exists()
+    assert cli("report outputs/sweep") == 0
+    assert "seed 0 not started" in capsys.readouterr().out
+
+    folder = Path("outputs/sweep").resolve()
+    last = record_of(folder / "rounds=1000000")["round"] + 1
+    monkeypatch.chdir("/")
+    assert cli(f"resume {folder} rounds={last}") == 0
+    assert [
+        (record_of(job)["status"], record_of(job)["round"]) for job in folder.glob("rounds=*")
+    ] == [("finished", last)] * 3
+    capsys.readouterr()
+    assert cli(f"resume {folder}") == 0
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_signal_reaches_the_jobs_of_a_launcher():
+    process = in_a_shell(
+        f"-m {uneven()} rounds=1000000 seed=0,1,2 name=sweep hydra/launcher=joblib "
+        "hydra.launcher.n_jobs=2"
+    )
+    for seed in (0, 1):
+        wait_for_round(f"outputs/sweep/seed={seed}", 2)
+    os.kill(process.pid, signal.SIGTERM)
+    assert "not started  seed=2" in process.communicate(timeout=120)[0]
+    assert process.returncode == 143
+    assert [record_of(f"outputs/sweep/seed={seed}")["status"] for seed in (0, 1)] == [
+        "interrupted"
+    ] * 2
+
+
+def test_a_second_sweep_adds_jobs_but_may_not_change_them(capsys):
+    line = f"-m {uneven()} rounds=0 name=sweep"
+    assert cli(f"{line} seed=0,1") == cli(f"{line} seed=1,2") == 0
+    assert len(list(Path("outputs/sweep").glob("seed=*"))) == 3
+    assert "client.lr: 0.05 -> 1.0" in refused(f"{line} seed=3,0 client.lr=1", capsys)
+    assert not Path("outputs/sweep/seed=3").exists()
+
+
+@pytest.mark.parametrize("value", ["../../up", "/etc/x.csv", "a b;c", "é" * 300, "a/"])
+def test_users_text_stays_inside_one_folder_name(value):
+    name = job_name({"data.path": value})
+    assert Path(name).name == name and len(name.encode()) <= 255
+    assert name != job_name({"data.path": f"other/{value}"})

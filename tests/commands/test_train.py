@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from support import EXAMPLES, ROOT, cli, metrics_of, model_of, record_of, uneven
+
+import fedrun
+
+
+def test_a_plain_run_learns_and_fills_its_folder(capsys):
+    result = fedrun.run([])
+    output, folder = capsys.readouterr().out, result.folder
+    assert result.status == record_of(folder)["status"] == "finished"
+    assert result.metrics[-1]["test/macro_f1"] > 0.9
+    assert result.metrics == [*map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())]
+    assert "convention=prior" in output and "tensorboard --logdir outputs/" in output
+    assert "\x1b" not in output and "\r" not in output
+    assert yaml.safe_load((folder / "config.yaml").read_text())["partition"]["seed"] == 0
+    assert {name: tuple(v.shape) for name, v in model_of(folder).items()} == {
+        "weight": (10, 64),
+        "bias": (10,),
+    }
+    with np.load(folder / "partition.npz") as saved:
+        assert sorted(saved["indices"]) == list(range(1438)) and len(saved["offsets"]) == 21
+
+
+def test_the_header_tells_of_a_shrunk_cohort_unused_settings_and_client_state(capsys):
+    assert cli(f"{uneven()} algo=scaffold cohort=50 algo.mu=1 partition.clients=3 rounds=1") == 0
+    output = capsys.readouterr()
+    assert "cohort 5 (shrunk from 50" in output.out and "420 B of client state" in output.out
+    assert "algo.mu, partition.clients" in output.err
+
+
+def test_a_diverged_run_names_the_round_and_keeps_the_last_good_one(capsys):
+    assert cli("model=mlp client.lr=1e30 name=run") == 3
+    assert "Diverged in round 1" in capsys.readouterr().err
+    assert (record_of("outputs/run")["status"], record_of("outputs/run")["round"]) == (
+        "diverged",
+        0,
+    )
+    assert all(torch.isfinite(value).all() for value in model_of("outputs/run").values())
+    assert fedrun.run(["model=mlp", "client.lr=1e30"]).status == "diverged"
+
+
+def test_an_error_in_own_code_keeps_its_traceback_and_the_rounds_before_it():
+    with pytest.raises(ZeroDivisionError):
+        cli("algo=custom algo._target_=toys.Buggy name=run")
+    assert (record_of("outputs/run")["status"], record_of("outputs/run")["round"]) == ("failed", 2)
+
+
+def test_state_kept_on_the_algorithm_itself_is_warned_about(capsys):
+    assert cli("algo=custom algo._target_=toys.Counting rounds=2") == 0
+    assert "changes its own attributes" in capsys.readouterr().err
+
+
+def test_the_examples_run_together_from_their_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    own = (
+        "algo=clipped model=custom model._target_=nets.Tiny +model.hidden=9 "
+        "data=custom data._target_=loaders.blobs"
+    )
+    assert (
+        cli(f"--config-dir configs {own} +data.sites=8 rounds=10 hydra.run.dir={tmp_path}/run") == 0
+    )
+    assert metrics_of(tmp_path / "run")[-1]["test/macro_f1"] > 0.85
+    assert model_of(tmp_path / "run")["layers.1.weight"].shape == (9, 3)
+
+
+def test_the_docs_hold_the_example_algorithm_in_at_most_30_lines():
+    source = (EXAMPLES / "mine.py").read_text()
+    assert source in (ROOT / "docs/extending.md").read_text() and source.count("\n") <= 30
+
+
+def test_inspect_shows_the_costs_and_trains_nothing(capsys):
+    assert cli("inspect partition=shards partition.clients=5 cohort=4") == 0
+    output = capsys.readouterr().out
+    assert "a round sends 10.4 kB down" in output and "to train a round" in output
+    [picture] = [path for path in Path("outputs").rglob("*") if path.is_file()]
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wheel_built_from_the_sdist_runs_with_its_own_configs():
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", str(ROOT)]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    script = (
+        "from fedrun.config.compose import *; print(CONFIGS, "
+        "Composer().run(['data=mnist']).settings.model.name)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd="site", capture_output=True, text=True
+    )
+    assert done.stdout.split() == [str(Path("site/fedrun/configs").resolve()), "mlp"]

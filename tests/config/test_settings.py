@@ -1,0 +1,142 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from support import EXAMPLES, ROOT, cli, refused, settings_of
+
+from fedrun.config import values
+from fedrun.config.compose import GROUPS, Composer
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("client.lrr=1", "Did you mean client.lr?"),
+        ("+client.lrr=1", "Did you mean client.lr?"),
+        ("+typo=1", "no setting typo"),
+        ("lr=1", "client.lr or server.lr"),
+        ("+algo.tau=1", "algo=custom"),
+        ("algo=fedpaa", "Did you mean fedpa?"),
+        ("client.lr=-1", "client.lr=-1 must be a number (above 0)"),
+        ("client.epochs=1.5", "whole number"),
+        ("rounds=true", "whole number"),
+        ("cohort=some", "or all"),
+        ("server.optimizer=adamw", "sgd, adagrad, adam or yogi"),
+        ("client=3", "group of settings"),
+        ("seed=0,1", "Add -m"),
+        ("name=../up", "inside outputs/"),
+        ("device=gpu", "auto, cpu, cuda"),
+        ("device=cuda:99", "device=cpu"),
+        ("reprot", "Did you mean report?"),
+        ("algo=custom", "algo._target_"),
+        ("algo=custom algo._target_=nowhere.Thing", "no module nowhere"),
+        ("algo=custom algo._target_=mine.Cliped", "Did you mean Clipped?"),
+        ("algo=custom algo._target_=mine.Clipped +algo.tua=1", "Clipped(tau)"),
+        ("data=table", "data.path"),
+        ("data=table data.path=absent.csv client.lr=0", "client.lr"),
+        ("-m client.lr=0.1,-1", "client.lr=-1"),
+        ("-m seed=0,0", "own folder"),
+        ("seed=${nothing}", "nothing"),
+    ],
+)
+def test_a_bad_setting_ends_with_status_2_and_leaves_no_folder(line, message, capsys):
+    assert message in refused(line, capsys)
+    assert not list(Path("outputs").glob("*"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_does_not_fall_back_to_the_cpu(capsys):
+    assert "sees 0 GPUs" in refused("device=cuda", capsys)
+
+
+def test_later_wins():
+    recipe = settings_of("data=cifar100 algo=fedpa")
+    assert (recipe.model.name, recipe.partition.name, recipe.algo.burn_in_rounds) == (
+        "resnet18",
+        "pachinko",
+        400,
+    )
+    assert (recipe.client, recipe.server) == (
+        settings_of("data=cifar100").client,
+        settings_of("data=cifar100").server,
+    )
+    tuned = settings_of("algo=fedadam data=fed_cifar100")
+    assert settings_of("algo=fedyogi data=text").server.epsilon == 1e-5
+    assert (tuned.client.lr, tuned.server.optimizer, tuned.server.epsilon) == (0.0316, "adam", 0.1)
+    preset = settings_of("experiment=fedpa_cifar100 client.lr=0.5")
+    assert (preset.data.name, preset.model.name, preset.client.lr) == (
+        "fed_cifar100",
+        "resnet18_tff",
+        0.5,
+    )
+    assert (
+        settings_of("experiment=ntk_theorem data=cifar10 partition=dirichlet").client.batch_size
+        == "full"
+    )
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_choice_composes_round_trips_and_lets_fedpa_sample(group):
+    for option in Composer().options(group):
+        settings = settings_of(
+            f"{group}={option} {group}._target_=a.b" if option == "custom" else f"{group}={option}"
+        )
+        assert values.parse(yaml.safe_load(yaml.safe_dump(values.nested(settings)))) == settings
+        assert group == "experiment" or getattr(settings, group).name == option
+        if group == "data":
+            assert settings.algo.burn_in_rounds < settings.rounds
+            assert settings.algo.burn_in_epochs < settings.client.epochs
+
+
+def test_paths_need_no_quoting_for_hydra():
+    path = "données (1)/algo=a,seed=0's.csv"
+    assert Composer().run([f"data.path={path}"]).settings.data.path == str(Path(path).resolve())
+
+
+def test_own_yaml_is_found_and_one_that_is_hidden_is_refused(capsys):
+    assert cli(f"algo=clipped --config-dir {EXAMPLES / 'configs'} algo.tau=0.5 --cfg job") == 0
+    assert yaml.safe_load(capsys.readouterr().out)["algo"]["tau"] == 0.5
+    Path("own/algo").mkdir(parents=True)
+    Path("own/algo/fedavg.yaml").write_text("name: fedprox")
+    assert "Rename it" in refused("--config-dir own", capsys)
+
+
+def test_help_shows_the_groups_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "fedrun", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "fedrun algo=fedpa data=cifar100" in done.stdout and "pachinko" in done.stdout
+    assert " torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("fedrun algo=fedp", "algo=fedpa algo=fedprox"),
+        ("fedrun inspect client.ep", "client.epochs="),
+    ],
+)
+def test_shell_completion(line, expected, monkeypatch, capsys):
+    monkeypatch.setenv("COMP_LINE", line)
+    assert cli("-sc query=bash") == 0
+    assert capsys.readouterr().out.strip() == expected
+
+
+def reference_table():
+    def row(key, field):
+        only, text = field.metadata["only"], field.metadata["doc"]
+        text += f" For {', '.join(f'`{name}`' for name in only)}." if only else ""
+        name = f"`{key}`" + " †" * field.metadata["free"]
+        return (
+            f"| {name} | `{values.spelled(field.default)}` | {values.allowed(field)} | {text} |\n"
+        )
+
+    head = "| Setting | Default | Values | Meaning |\n| --- | --- | --- | --- |\n"
+    return head + "".join(row(key, field) for key, field in values.FIELDS.items())
+
+
+def test_the_settings_page_matches_the_schema():
+    table = reference_table()
+    assert table in (ROOT / "docs/settings.md").read_text(), f"Its table should read:\n{table}"

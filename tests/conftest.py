@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import EXAMPLES, TESTS
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(EXAMPLES)])
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDRUN_DATA", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+
+@pytest.fixture
+def real_data():
+    if "FEDRUN_TEST_DATA" not in os.environ:
+        pytest.skip("FEDRUN_TEST_DATA is not set")
+    return Path(os.environ["FEDRUN_TEST_DATA"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")

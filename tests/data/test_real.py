@@ -1,0 +1,66 @@
+"""On real files, where FEDRUN_TEST_DATA points at them."""
+
+import io
+from functools import partial
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from sklearn.metrics import f1_score
+from support import model_of, simulate
+
+import fedrun
+
+
+def test_the_saved_resnet18_gives_the_logged_metrics_in_torchvision(real_data):
+    short = "algo.burn_in_rounds=1 rounds=2 cohort=2 client.epochs=3 client.lr=0.05 eval.every=2"
+    line = f"algo=fedpa data=cifar100 data.path={real_data}/cifar100 workers=1 {short}"
+    result = fedrun.run(line.split())
+    model = torchvision.models.resnet18(num_classes=100, norm_layer=partial(torch.nn.GroupNorm, 2))
+    model.load_state_dict(model_of(result.folder))
+    table = pq.read_table(real_data / "cifar100/test-00000-of-00001.parquet").to_pydict()
+    images = np.stack([Image.open(io.BytesIO(image["bytes"])) for image in table["img"]])
+    x, y = (
+        torch.tensor(images[:, 4:28, 4:28]).permute(0, 3, 1, 2).float(),
+        torch.tensor(table["fine_label"]),
+    )
+    x = (x - x.mean((1, 2, 3), keepdim=True)) / x.std((1, 2, 3), keepdim=True, correction=0)
+    with torch.no_grad():
+        outputs = model.eval()(x)
+    logged = result.metrics[-1]
+    assert [row["fedpa/sampling"] for row in result.metrics[1:]] == [0, 1]
+    assert logged["test/loss"] == pytest.approx(
+        torch.nn.functional.cross_entropy(outputs, y).item(), rel=1e-5
+    )
+    assert logged["test/accuracy"] == pytest.approx(
+        (outputs.argmax(1) == y).double().mean().item(), abs=1e-3
+    )
+    assert logged["test/macro_f1"] == pytest.approx(
+        f1_score(y, outputs.argmax(1), average="macro"), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "train"),
+    [
+        ("data=text data.path={}/stackexchange/coffee/Posts.xml rounds=10", 225),
+        ("data=text data.path={}/stackexchange/datascience.meta/Posts.xml rounds=10", 257),
+        ("data=arrays data.path={}/femnist.npz rounds=10", 41_224),
+        ("data=leaf data.path={}/leaf_synthetic/all_data.json rounds=20", 2000),
+        (
+            "data=text data.path={}/physics_questions.parquet data.text=title data.label=tags "(
+                "data.client=user_id data.min_client_size=10 data.max_words=5000 "
+                "data.max_tags=100 rounds=10"
+            ),
+            50_980,
+        ),
+    ],
+)
+def test_real_files_train(real_data, line, train):
+    run = simulate(f"{line.format(real_data)} eval.every=100")
+    assert run.experiment.data.partition.name == "natural"
+    assert 0.25 * train < len(run.experiment.data.train) <= train
+    assert run.metrics[-1]["test/loss"] < run.metrics[0]["test/loss"]

@@ -1,0 +1,202 @@
+"""Every fast path against the plain one, and the rules that choose between them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, engine_of, refused, settings_of, simulate, small_cifar, uneven
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fedrun.engine import hardware
+from fedrun.engine.plan import share_of
+from fedrun.engine.state import State
+from fedrun.engine.trainer import add_chunk
+
+FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
+TAGGED = "data=custom data._target_=toys.tagged"
+
+
+def assert_same_results(fast, plain, tolerance):
+    assert_close(fast.model, plain.model, tolerance)
+    for ours, theirs in zip(fast.metrics[1:], plain.metrics[1:], strict=True):
+        for tag in ("train/loss", "test/loss", "update/norm", "update/drift"):
+            assert ours[tag] == pytest.approx(theirs[tag], abs=tolerance)
+
+
+@pytest.mark.parametrize("algo", ["algo=fedavg", FEDPA])
+@pytest.mark.parametrize("options", ["", "model.bias=false", "client.clip_norm=0.05"])
+def test_the_subspace_is_exact_with_repeated_and_empty_rows(algo, options):
+    line = f"{TAGGED} {algo} {options} precision=fp64 rounds=4 client.momentum=0.9 client.lr=2"
+    fast = simulate(line)
+    assert "each in its subspace" in fast.path
+    assert_same_results(
+        fast, simulate(f"{line} engine.subspace=false engine.batch_clients=1"), 1e-8
+    )
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("fp32", 1e-5)])
+def test_dense_features_use_the_subspace_for_small_clients(precision, tolerance):
+    line = f"{uneven(shape=(70,))} {FEDPA} precision={precision} rounds=3 client.lr=0.01"
+    fast = simulate(line)
+    assert "subspace up to 17 examples, else dense" in fast.path
+    assert_same_results(fast, simulate(f"{line} engine.subspace=false"), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("client.weight_decay=0.1", "weight decay"),
+        ("model=mlp", "only model=lr"),
+        ("algo=custom algo._target_=toys.Heir", "does not declare"),
+    ],
+)
+def test_the_header_says_why_the_path_is_dense(line, reason):
+    assert reason in simulate(f"{TAGGED} rounds=1 {line}").path
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["cnn", "resnet18", "resnet18 model.norm=batch", "resnet56 model.norm=group", "resnet56"],
+)
+def test_convolutional_models_batch_with_augmentation_on_uneven_clients(model):
+    split = "partition.clients=3 client.batch_size=4 client.epochs=1 client.lr=1e-3"
+    line = f"{small_cifar(20)} {split} model={model} precision=fp64 rounds=1"
+    batched = simulate(f"{line} engine.batch_clients=3")
+    assert list(batched.experiment.data.sizes) == [7, 7, 6]
+    assert "3 clients batched" in batched.path
+    assert_same_results(batched, simulate(f"{line} engine.batch_clients=1"), 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("own", "path"),
+    [
+        ("model=custom model._target_=nets.Tiny", "5 clients batched"),
+        ("model=custom model._target_=toys.MixesRows", "5 clients batched"),
+        ("model=custom model._target_=toys.Normed", "5 clients batched"),
+        ("model=custom model._target_=toys.FunctionalDropout", "cannot be batched"),
+        ("model=custom model._target_=toys.Branching", "cannot be batched"),
+        ("algo=custom algo._target_=toys.Noisy", "5 clients batched"),
+        ("algo=custom algo._target_=toys.MixesClients", "gives other results"),
+    ],
+)
+def test_own_code_is_batched_only_where_that_changes_nothing(own, path):
+    line = f"{uneven()} {own} precision=fp64 rounds=2 client.batch_size=4"
+    chosen = simulate(line)
+    assert path in chosen.path
+    assert_same_results(chosen, simulate(f"{line} engine.batch_clients=1"), 1e-10)
+
+
+def test_a_module_that_changes_its_input_does_not_change_the_test_split():
+    with engine_of(f"{uneven()} model=custom model._target_=toys.InPlace") as (_, engine):
+        assert engine.evaluator.measure(engine.state) == engine.evaluator.measure(engine.state)
+
+
+class OnOneDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.ndim]
+        assert len({tensor.device for tensor in tensors}) <= 1, function
+        if function is torch.ops.aten._fused_sgd_.default:
+            return None  # It has no meta kernel, and takes nothing but these tensors and floats.
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{TAGGED} {FEDPA} algo.burn_in_rounds=0",
+        f"{TAGGED} algo=fednova engine.subspace=false",
+        "partition.clients=100 algo=fedprox client.clip_norm=1",
+        "CIFAR model=cnn engine.batch_clients=3",
+        "CIFAR model=resnet18 model.norm=batch engine.batch_clients=1",
+    ],
+)
+def test_the_local_loop_mixes_no_devices_and_reads_nothing_back(line):
+    """The meta device holds no values, so reading one back is an error there."""
+    line = line.replace("CIFAR", small_cifar()) + " client.epochs=3 client.momentum=0.5"
+    with engine_of(line) as (experiment, engine):
+        network, data, meta = experiment.network, experiment.data, torch.device("meta")
+        network.move_to(meta)
+        state = State.restored(
+            engine.state.stored(network.layout), network.layout, meta, torch.float32
+        )
+        ids = sorted([0, 1, 2], key=lambda client: -data.sizes[client])
+        sums = {}
+        for chunk in engine.trainer.plan.chunks(ids):
+            examples, sizes = data.of_clients(chunk), data.sizes[chunk]
+            with OnOneDevice():
+                clients, update = engine.trainer.train_chunk(state, chunk, examples, sizes)
+                add_chunk(sums, state, clients, update, sizes / 100)
+    assert sums["delta"].is_meta and sums["delta"].shape == state.weights.shape
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{TAGGED} {FEDPA}",
+        "algo=scaffold model=mlp",
+        *(f"CIFAR model={m}" for m in ("cnn", "resnet18", "resnet56")),
+    ],
+)
+def test_cuda_equals_the_cpu_and_repeats_itself(line):
+    line = line.replace("CIFAR", f"{small_cifar()} client.lr=1e-4 client.epochs=1") + " rounds=2"
+    on_gpu = simulate(f"{line} precision=fp64 device=cuda")
+    assert_same_results(on_gpu, simulate(f"{line} precision=fp64"), 1e-7)
+    assert_close(simulate(f"{line} device=cuda").model, simulate(f"{line} device=cuda").model)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_lower_precisions_learn_on_a_gpu(precision):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU would emulate them")
+    run = simulate(f"device=cuda model=mlp rounds=40 precision={precision}")
+    assert run.metrics[-1]["test/macro_f1"] > 0.85
+
+
+def test_bf16_is_near_fp32_and_refused_where_it_would_be_emulated(monkeypatch, capsys):
+    line = "model=mlp model.width=16 rounds=1 client.epochs=1"
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    low, full = (
+        simulate(f"{line} precision=bf16").states[1].weights,
+        simulate(line).states[1].weights,
+    )
+    assert 0 < (low - full).abs().max() < 0.02
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    for precision in ("bf16", "tf32"):
+        assert "emulated" in refused(f"device=cpu precision={precision}", capsys)
+
+
+def test_ranks_get_even_work_and_every_client_once():
+    work = np.sort(np.random.default_rng(0).integers(1, 100, 40))[::-1]
+    shares = [share_of(rank, 3, range(40), work) for rank in range(3)]
+    assert sorted(client for share in shares for client in share) == list(range(40))
+    assert np.ptp([work[share].sum() for share in shares]) <= work[-3]
+
+
+def test_jobs_side_by_side_share_out_cores_and_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(hardware, "cores", lambda: 16)
+    settings = settings_of("device=auto")
+    assert [hardware.allowance(settings, slot, 2).gpus for slot in range(2)] == [[0, 2], [1, 3]]
+    assert [hardware.allowance(settings, slot, 8).gpus for slot in (3, 4)] == [[3], [0]]
+    assert hardware.allowance(settings, 0, 8).cores == 2
+    on_cpu = replace(hardware.allowance(settings_of("")), memory=1e12)
+    assert [on_cpu.workers(*case) for case in [(1e8, 50), (1e13, 50), (1e13, 3)]] == [1, 16, 3]
+
+
+def test_a_control_group_limits_the_cores(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    limits = {"cpu.max": ["max 100000", "350000 100000"]}
+    monkeypatch.setattr(hardware, "_cgroup", lambda name: limits.get(name, []))
+    assert hardware.cores() == 3
+
+
+def test_client_state_is_announced_or_refused_before_round_1(monkeypatch, capsys):
+    run = simulate("algo=scaffold rounds=1")
+    assert run.experiment.client_state_bytes == 10 * 650 * 4
+    assert sorted(run.states[1].clients) == sorted(run.experiment.draw_cohort(1))
+    monkeypatch.setattr(hardware, "_memory", lambda: 1e5)
+    assert "52 kB" in refused("algo=scaffold", capsys)

@@ -1,0 +1,85 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from support import assert_close, refused, uneven
+
+from fedrun.config.schema import Model
+from fedrun.models import build_model
+from fedrun.models.winograd import convolve_and_pool
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "outputs", "count"),
+    [
+        ("cnn", (1, 28, 28), 62, 1_206_590),
+        ("cnn", (3, 32, 32), 10, 1_626_442),
+        ("resnet18", (3, 24, 24), 100, 11_227_812),
+        ("resnet18_tff", (3, 24, 24), 100, 11_227_812),
+        ("resnet56", (3, 32, 32), 10, 855_770),
+    ],
+)
+def test_parameter_counts(name, shape, outputs, count):
+    model = build_model(Model(name=name), shape, outputs)
+    saved = model.state_dict()
+    assert sum(saved[key].numel() for key, _ in model.named_parameters()) == count
+    assert model(torch.zeros(2, *shape)).shape == (2, outputs)
+
+
+@pytest.mark.parametrize("size", [(24, 24), (32, 32), (8, 8), (40, 70)])
+def test_resnet18_without_its_dead_taps_equals_torchvisions(size):
+    torch.manual_seed(0)
+    ours = build_model(Model(name="resnet18"), (3, *size), 7).double()
+    theirs = torchvision.models.resnet18(
+        num_classes=7, norm_layer=partial(torch.nn.GroupNorm, 2)
+    ).double()
+    x = torch.randn(2, 3, *size).double()
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(ours(x), theirs(x), 1e-10)
+
+    for model in (ours, theirs):
+        model(x).square().sum().backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 1e-3 * parameter.grad
+    after = theirs(x)
+    theirs.load_state_dict(ours.state_dict())
+    assert_close(theirs(x), after, 1e-9)
+
+
+def test_resnet18_trains_only_its_live_weights_and_starts_as_the_identity():
+    model = build_model(Model(name="resnet18"), (3, 24, 24), 100)
+    assert sum(parameter.numel() for parameter in model.parameters()) == 4_281_636 - 640
+    assert not model.layer3[1].bn2.weight.any()
+    assert model.fc.weight.std().item() == pytest.approx(0.01, rel=0.05)
+
+
+def test_resnet18_tff_keeps_a_6x6_map_and_spares_its_norms():
+    model = build_model(Model(name="resnet18_tff"), (3, 24, 24), 100)
+    shapes = []
+    model.head.register_forward_hook(lambda _, __, output: shapes.append(output.shape))
+    model(torch.zeros(1, 3, 24, 24))
+    norms = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.GroupNorm)]
+    assert shapes == [(1, 512, 6, 6)]
+    assert model.no_weight_decay() == {
+        f"{name}.{part}" for name in norms for part in ("weight", "bias")
+    }
+
+
+@pytest.mark.parametrize("size", [(30, 30), (26, 18), (7, 9)])
+def test_winograd_equals_convolution_and_pooling(size):
+    torch.manual_seed(0)
+    conv, x = torch.nn.Conv2d(5, 6, 3).double(), torch.randn(3, 5, *size).double().requires_grad_()
+    outputs = convolve_and_pool(x, conv), F.max_pool2d(conv(x), 2)
+    assert_close(*outputs, 1e-12)
+    ours, theirs = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
+    assert_close(ours, theirs, 1e-10)
+
+
+def test_a_model_that_does_not_fit_is_reported_before_training(capsys):
+    assert "needs images" in refused(f"{uneven()} model=resnet18", capsys)
+    assert "channels first" in refused(f"{uneven(shape=(8, 8, 3))} model=cnn", capsys)
+    assert "[3, 1, 8, 8] fails" in refused("model=custom model._target_=toys.too_narrow", capsys)
+    assert "need [3, 10]" in refused("model=custom model._target_=toys.too_few_outputs", capsys)

@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import cli, metrics_of, refused, settings_of
+
+from fedrun.config import values
+from fedrun.runs.files import write_json
+
+
+def write_run(name, line, scores, status="finished", validation=None, source="same", **options):
+    """A run's record and metrics, with the scores that the test needs."""
+    folder = Path("runs", name)
+    folder.mkdir(parents=True)
+    settings = values.nested(settings_of(f"rounds=3 {line}"))
+    settings["algo"] |= options
+    record = {
+        "status": status,
+        "overrides": line.split(),
+        "workdir": ".",
+        "data": {"source": source},
+    }
+    write_json(folder / "run.json", record | {"settings": settings})
+    extra = {} if validation is None else {"val/macro_f1": validation}
+    rows = [
+        {"round": n, "test/macro_f1": s, "test/loss": 1 - s, **extra} for n, s in enumerate(scores)
+    ]
+    (folder / "metrics.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in rows) + '{"torn'
+    )
+
+
+def report(capsys, line=""):
+    capsys.readouterr()
+    assert cli(f"report runs {line}") == 0
+    return capsys.readouterr().out
+
+
+def rows(capsys, line=""):
+    return list(csv.DictReader(io.StringIO(report(capsys, f"--format csv {line}"))))
+
+
+def test_a_real_sweep_matches_a_direct_calculation(capsys):
+    assert (
+        cli(
+            "-m algo=fedavg,fedpa seed=range(3) algo.burn_in_rounds=2 rounds=6 "
+            "eval.every=2 hydra.sweep.dir=runs"
+        )
+        == 0
+    )
+    found = rows(capsys, "--last 3 --metric test/loss")
+    assert [(row["algo"], row["runs"]) for row in found] == [("fedavg", "3"), ("fedpa", "3")]
+    for row in found:
+        runs = [metrics_of(f"runs/algo={row['algo']},seed={seed}") for seed in range(3)]
+        means = [(run[4]["test/loss"] + run[6]["test/loss"]) / 2 for run in runs]
+        assert (float(row["mean"]), float(row["std"])) == (
+            statistics.fmean(means),
+            statistics.stdev(means),
+        )
+    for suffix, start in {"png": b"\x89PNG", "pdf": b"%PDF", "svg": b"<?xml"}.items():
+        report(capsys, f"--plot plot.{suffix} --log")
+        assert Path(f"plot.{suffix}").read_bytes().startswith(start)
+    assert "end of burn-in" in Path("plot.svg").read_text()
+
+
+def test_runs_that_did_not_finish_and_copies_are_shown_but_not_pooled(capsys):
+    write_run("a", "seed=0", [0, 0.2, 0.6, 0.8])
+    write_run("b", "seed=1 algo.mu=3", [0, 0.5, 0.5, 0.6])
+    write_run("c", "seed=2", [0, 0.1], "diverged")
+    write_run("d", "seed=3", [0, 0.1, 0.9], "running")
+    write_run("e", "seed=0", [0, 0.2, 0.6, 0.8])
+    [row] = rows(capsys, "--target 0.5")
+    assert (float(row["mean"]), row["runs"], row["rounds_to_target"]) == (0.7, "2", "1.5")
+    for note in ("seed 2 diverged after round 1 of 3", "seed 3 running", "seed 0 again in e"):
+        assert note in row["not_counted"]
+    assert "3.0 (1 of 2)" in report(capsys, "--metric test/loss --target 0.25")
+
+
+def test_groups_are_labelled_by_what_was_varied_and_split_by_their_data(capsys):
+    write_run("a", "algo=fedavg", [0.1] * 4)
+    write_run("b", "algo=fedadam", [0.2] * 4)
+    write_run("c", "algo=fedpa algo.shrinkage=0", [0.3] * 4)
+    write_run("d", "algo=fedpa algo.shrinkage=1", [0.4] * 4)
+    found = rows(capsys)
+    assert list(found[0])[:3] == ["algo", "algo.shrinkage", "metric"]
+    assert [row["algo.shrinkage"] for row in found] == ["", "", "0.0", "1.0"]
+    write_run("e", "algo=fedavg seed=1", [0.5] * 4, source="edited")
+    assert [row["runs"] for row in rows(capsys)] == ["1"] * 5
+
+
+def test_the_best_settings_are_chosen_by_validation_alone(capsys):
+    write_run("a", "client.lr=0.1 seed=0 name=x", [0.9] * 4, validation=0.5)
+    write_run("b", "client.lr=0.2 seed=0 name=x", [0.1] * 4, validation=0.6)
+    write_run("c", "client.lr=9 seed=0", [0.9] * 4, validation=0.9)
+    write_run("d", "client.lr=9 seed=1", [0.9], "diverged")
+    assert report(capsys).endswith("Best by val/macro_f1 (0.6): client.lr=0.2\n")
+
+
+def test_users_text_stays_text(capsys):
+    for name, text in {"a": "=1+1", "b": r"[red]50%_of|$x$\&<b>"}.items():
+        write_run(name, "algo=custom algo._target_=a.B", [0.5] * 4, note=text)
+    assert rows(capsys)[0]["algo.note"] == "'=1+1"
+    assert r"[red]50%_of|$x$\&<b>" in report(capsys, "--plot plot.png")
+    assert r"\[red\]50%\_of\|\$x\$\\\&\<b\>" in report(capsys, "--format markdown")
+    latex = r"{[}red]50\%\_of\textbar{}\$x\$\textbackslash{}\&\textless{}b\textgreater{} &"
+    assert latex in report(capsys, "--format latex")
+
+
+def test_mistakes_get_a_message(capsys):
+    assert "not a folder" in refused("report runs", capsys)
+    write_run("a", "", [0.5] * 4)
+    assert "Did you mean test/macro_f1?" in refused("report runs --metric test/macrof1", capsys)
+    assert ".png" in refused("report runs --plot plot.doc", capsys)
+
+
+@pytest.mark.parametrize("options", [[], ["--plot", "plot.png"]])
+def test_it_does_not_import_torch(options):
+    write_run("a", "", [0.5] * 4)
+    command = [sys.executable, "-X", "importtime", "-m", "fedrun", "report", "runs", *options]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "0.5000" in done.stdout and " torch" not in done.stderr

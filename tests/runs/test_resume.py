@@ -1,0 +1,233 @@
+"""A run that is killed, interrupted, extended or branched equals one that is not."""
+
+import os
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    TESTS,
+    assert_close,
+    assert_same_run,
+    cli,
+    exit_status,
+    metrics_of,
+    model_of,
+    record_of,
+    refused,
+    small_cifar,
+    snapshot,
+    start,
+    uneven,
+    wait_for_round,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import fedrun
+from fedrun.runs.files import locked
+
+FEDPA = "algo.burn_in_rounds=6 server.momentum=0.9 device=cpu"
+DOOMED = f"algo=custom algo._target_=toys.Doomed {FEDPA} model=mlp model.width=8 rounds=10"
+
+
+def test_random_kills_change_no_bit():
+    """FEDRUN_TEST_KILLS sets how often. Dropout, augmentation, server momentum and two workers."""
+    kills, rng = int(os.environ.get("FEDRUN_TEST_KILLS", 3)), np.random.default_rng(0)
+    rounds = 4 * kills + 12
+    line = (
+        f"{small_cifar()} model=custom model._target_=toys.conv_net algo=fedpa {FEDPA} workers=2 "(
+            f"algo.burn_in_rounds={rounds // 2} cohort=4 client.batch_size=2 "
+            f"checkpoint.every=2 rounds={rounds}"
+        )
+    )
+    unbroken = start(f"{line} name=unbroken")
+    for kill in range(kills):
+        process = start(f"{line} name=killed")
+        wait_for_round("outputs/killed", 4 * kill + 3)
+        time.sleep(rng.uniform(0, 0.06))
+        process.kill()
+        assert exit_status(process) == -signal.SIGKILL
+        assert record_of("outputs/killed")["status"] == "running"
+    assert exit_status(start("resume outputs/killed")) == exit_status(unbroken) == 0
+    assert_same_run("outputs/killed", "outputs/unbroken")
+
+
+def test_kills_around_the_burn_in_and_inside_a_save_change_no_bit():
+    line = f"{DOOMED} checkpoint.every=1 client.schedule=exponential client.lr_decay=0.5"
+    for moment, round, saved in [
+        ("IN", 4, 3),
+        ("IN", 6, 5),
+        ("IN", 7, 6),
+        ("SAVING", 8, 7),
+        ("IN", 9, 8),
+    ]:
+        process = start(f"{line} name=killed", **{f"KILL_{moment}": str(round)})
+        assert exit_status(process) == -signal.SIGKILL
+        assert torch.load("outputs/killed/checkpoint.pt", weights_only=True)["round"] == saved
+    assert cli(f"{line} name=killed") == cli(f"{line} name=unbroken") == 0
+    assert_same_run("outputs/killed", "outputs/unbroken")
+    assert [row["client/lr"] for row in metrics_of("outputs/killed")[1:]] == [
+        0.3 / 2**n for n in range(10)
+    ]
+
+
+def test_rounds_that_are_repeated_have_one_point_in_both_logs(capsys):
+    assert (
+        exit_status(start(f"{DOOMED} checkpoint.every=5 name=run", KILL_IN="8")) == -signal.SIGKILL
+    )
+    assert len(metrics_of("outputs/run")) == 8
+    watching = EventAccumulator("outputs/run").Reload()
+    with Path("outputs/run/metrics.jsonl").open("a") as file:
+        file.write('{"round": 8, "tra')
+    assert cli("resume outputs/run") == 0
+    assert "torn" in capsys.readouterr().err
+    rows = metrics_of("outputs/run")
+    assert [row["round"] for row in rows] == list(range(11))
+    for reader in (watching, EventAccumulator("outputs/run")):
+        points = reader.Reload().Scalars("test/loss")
+        assert [point.step for point in points] == list(range(11))
+        assert [point.value for point in points] == pytest.approx(
+            [row["test/loss"] for row in rows]
+        )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_last_whole_round(number):
+    line = f"{uneven()} algo=scaffold server.momentum=0.5 device=cpu"
+    process = start(f"{line} name=run rounds=1000000")
+    wait_for_round("outputs/run", 5)
+    os.kill(process.pid, number)
+    assert exit_status(process) == 128 + number
+    record, last = record_of("outputs/run"), metrics_of("outputs/run")[-1]["round"]
+    assert (record["status"], record["round"]) == ("interrupted", last)
+    assert (
+        cli(f"resume outputs/run rounds={last + 2}")
+        == cli(f"{line} name=unbroken rounds={last + 2}")
+        == 0
+    )
+    assert_same_run("outputs/run", "outputs/unbroken")
+
+
+def test_a_signal_does_not_wait_for_a_long_round():
+    process = start(f"{uneven()} client.epochs=100000000 name=run")
+    wait_for_round("outputs/run", 0)
+    process.terminate()
+    assert exit_status(process) == 143
+    assert record_of("outputs/run")["status"] == "interrupted"
+
+
+def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys):
+    line = f"{FEDPA} model=cnn data.train_size=100 client.epochs=3"
+    assert (
+        cli(f"{line} rounds=6 name=burn") == cli(f"{line} algo=fedpa rounds=8 name=straight") == 0
+    )
+    assert cli(f"{line} algo=fedpa rounds=7 name=branch start_from=outputs/burn") == 0
+    assert "partition.seed=0" in refused(f"{line} seed=1 start_from=outputs/burn", capsys)
+    assert "another model" in refused(f"{line} model=mlp start_from=outputs/burn", capsys)
+    assert "past rounds=3" in refused(f"{line} rounds=3 start_from=outputs/burn", capsys)
+    shared = metrics_of("outputs/burn")
+    shutil.rmtree("outputs/burn")
+    assert cli("resume outputs/branch rounds=8") == 0
+    assert_close(model_of("outputs/branch"), model_of("outputs/straight"))
+    assert metrics_of("outputs/branch") == shared + metrics_of("outputs/straight")[7:]
+
+
+def test_a_change_that_alters_results_is_refused_and_nothing_is_touched(capsys, monkeypatch):
+    Path("helper.py").write_text("SCALE = 1\n")
+    Path("own.py").write_text(
+        "import fedrun\nfrom helper import SCALE\nclass Own(fedrun.Algorithm):\n"
+        "    def server_gradient(self, mean, server):\n        return SCALE * mean['delta']\n"
+    )
+    line = f"{uneven()} algo=custom algo._target_=own.Own name=run rounds=2"
+    assert cli(line) == 0
+    before = snapshot("outputs")
+    assert cli(f"{line} server.beta2=0.5") == 0
+    assert "already finished" in capsys.readouterr().out
+    assert "client.lr: 0.05 -> 0.2" in refused(f"{line} client.lr=0.2", capsys)
+    assert "seed: 0 -> 1" in refused("resume outputs/run seed=1", capsys)
+    assert "past rounds=1" in refused(f"{line} rounds=1", capsys)
+    Path("helper.py").write_text("SCALE = 2\n")
+    assert "-SCALE = 1\n  +SCALE = 2" in refused(line, capsys)
+    doubled = fedrun.run([*line.split(), "hydra.run.dir=doubled", "rounds=1", "server.lr=0.5"])
+    assert doubled.metrics[1]["test/loss"] == metrics_of("outputs/run")[1]["test/loss"]
+    Path("helper.py").write_text("SCALE = 1\n")
+    uneven(sizes=(23, 9, 16, 1, 6))
+    assert "other data" in refused(line, capsys)
+    assert snapshot("outputs") == before
+
+    uneven()
+    folder = Path("outputs/run").resolve()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert cli(f"resume {folder} rounds=4 eval.every=2 engine.batch_clients=1") == 0
+    assert "Rounding will differ" in capsys.readouterr().err
+    assert record_of(folder)["round"] == 4
+
+
+def test_a_cosine_run_cannot_be_extended(capsys):
+    assert cli(f"{uneven()} client.schedule=cosine rounds=2 name=run") == 0
+    assert "cosine depends on rounds" in refused("resume outputs/run rounds=3", capsys)
+
+
+def test_runs_get_separate_folders_and_a_folder_in_use_is_refused(capsys):
+    line = f"{uneven()} rounds=0"
+    assert [exit_status(process) for process in [start(line), start(line)]] == [0, 0]
+    assert len(list(Path("outputs").glob("*/model.pt"))) == 2
+    with locked(Path("outputs/busy")):
+        assert "Another process" in refused(f"{line} name=busy", capsys)
+    Path("config.yaml").write_text("mine")
+    assert "not a run's folder" in refused(f"{line} hydra.run.dir=.", capsys)
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_checkpoint_gives_way_to_the_previous_one(damage, capsys):
+    line = f"{uneven()} model=mlp checkpoint.every=2 device=cpu"
+    assert cli(f"{line} rounds=4 name=run") == cli(f"{line} rounds=6 name=unbroken") == 0
+
+    def spoil(name):
+        content = bytearray(Path("outputs/run", name).read_bytes())
+        content[len(content) // 2] ^= 1
+        Path("outputs/run", name).write_bytes(content[:999] if damage == "cut" else content)
+
+    spoil("checkpoint.pt")
+    assert cli("resume outputs/run rounds=6") == 0
+    assert "using the one of round 2" in capsys.readouterr().err
+    assert Path("outputs/run/checkpoint.damaged").exists()
+    assert_same_run("outputs/run", "outputs/unbroken")
+    spoil("checkpoint.pt")
+    spoil("checkpoint.previous.pt")
+    before = snapshot("outputs")
+    assert "no sound earlier checkpoint" in refused("resume outputs/run rounds=8", capsys)
+    assert snapshot("outputs") == before
+
+
+def test_a_disk_that_takes_no_more_destroys_nothing(capsys):
+    line = f"{uneven()} model=mlp device=cpu"
+    assert cli(f"{line} rounds=2 name=run") == cli(f"{line} rounds=4 name=unbroken") == 0
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        message = refused("resume outputs/run rounds=4", capsys)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write" in message and "checkpoint.pt" in message
+    assert cli("resume outputs/run") == 0
+    assert_same_run("outputs/run", "outputs/unbroken")
+    Path("file").touch()
+    assert "Cannot write" in refused(f"{line} hydra.run.dir=file/run", capsys)
+
+
+def test_a_folder_of_format_1_resumes_and_a_later_format_is_refused(capsys):
+    shutil.copytree(TESTS / "runs/format1", "old")
+    stored = metrics_of("old")
+    assert cli("resume old rounds=6") == cli("report old") == 0
+    assert cli(" ".join([*record_of("old")["overrides"], "name=unbroken"])) == 0
+    assert metrics_of("old")[:4] == stored
+    assert_same_run("old", "outputs/unbroken", 1e-9)
+    Path("old/run.json").write_text('{"format": 2}')
+    assert "Upgrade fedrun" in refused("resume old", capsys)

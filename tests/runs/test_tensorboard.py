@@ -1,0 +1,58 @@
+"""What a real TensorBoard, on loopback, makes of a sweep."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from urllib.parse import quote
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from support import cli, metrics_of
+
+
+def test_tensorboard_serves_the_tags_the_pictures_and_the_hparams_columns():
+    assert cli("-m algo=fedavg,fedpa,fedprox algo.burn_in_rounds=1 rounds=3 name=sweep") == 0
+    options = "--logdir outputs/sweep --host 127.0.0.1 --port 0 --load_fast false"
+    command = [sys.executable, "-m", "tensorboard.main", *options.split()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(
+                m[0] for line in server.stderr if (m := re.search(r"http://127.0.0.1:\d+", line))
+            )
+            check(
+                lambda path: json.load(
+                    build_opener(ProxyHandler({})).open(f"{url}/data/plugin/{path}")
+                )
+            )
+        finally:
+            server.kill()
+
+
+def check(get):
+    deadline = time.monotonic() + 60
+    while sum("test/confusion" in tags for tags in get("images/tags").values()) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    scalars = get("scalars/tags")
+    assert sorted(scalars) == ["algo=fedavg", "algo=fedpa", "algo=fedprox"]
+    assert {"train/loss", "test/loss", "test/macro_f1", "fedpa/sampling"} <= set(
+        scalars["algo=fedpa"]
+    )
+    points = get("scalars/scalars?run=algo%3Dfedpa&tag=test/macro_f1")
+    logged = [row["test/macro_f1"] for row in metrics_of("outputs/sweep/algo=fedpa")]
+    assert [value for _, _, value in points] == pytest.approx(logged)
+    assert "partition" in get("images/tags")["algo=fedavg"]
+    assert get("text/tags")["algo=fedavg"] == ["settings"]
+    charts = get("custom_scalars/layout")["category"][0]["chart"]
+    assert [chart["title"] for chart in charts] == ["loss", "macro-F1"]
+
+    experiment = get(f"hparams/experiment?request={quote('{}')}")
+    assert {"algo", "algo.mu", "algo.shrinkage", "seed"} <= {
+        info["name"] for info in experiment["hparamInfos"]
+    }
+    assert "test/macro_f1" in {info["name"]["tag"] for info in experiment["metricInfos"]}
+    request = quote(json.dumps({"sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]}))
+    groups = get(f"hparams/session_groups?request={request}")["sessionGroups"]
+    assert sorted(group["hparams"]["algo"] for group in groups) == ["fedavg", "fedpa", "fedprox"]

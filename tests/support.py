@@ -1,0 +1,185 @@
+"""What the tests share: ways to run fedrun, and small data."""
+
+import io
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+
+from fedrun.cli import main
+from fedrun.config.compose import Composer
+from fedrun.data import load_data
+from fedrun.engine import hardware
+from fedrun.engine.ranks import Ranks
+from fedrun.experiment import Experiment
+from fedrun.runner import rounds
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+EXAMPLES = ROOT / "examples"
+
+
+def settings_of(line):
+    """Tests run on the CPU unless they say otherwise."""
+    return Composer().run(["device=cpu", *line.split()]).settings
+
+
+def data_of(line):
+    return load_data(settings_of(line))
+
+
+@contextmanager
+def engine_of(line):
+    experiment = Experiment(settings_of(line))
+    with experiment.engine(hardware.allowance(experiment.settings), Ranks(), None) as engine:
+        yield experiment, engine
+
+
+def simulate(line):
+    """The real round loop, without a folder."""
+    with engine_of(line) as (experiment, engine):
+        states, metrics = zip(*rounds(experiment, engine), strict=True)
+        return SimpleNamespace(
+            model=experiment.network.state_dict(states[-1]),
+            states=states,
+            metrics=metrics,
+            experiment=experiment,
+            path=engine.placement["path"],
+        )
+
+
+def cli(line):
+    return main(line.split())
+
+
+def refused(line, capsys):
+    capsys.readouterr()
+    assert cli(line) == 2
+    message = capsys.readouterr().err
+    assert "Traceback" not in message
+    return message
+
+
+def torchrun(ranks, line):
+    launcher = f"-m torch.distributed.run --nproc-per-node={ranks} --rdzv-backend=c10d"
+    where = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    command = [sys.executable, *f"{launcher} {where} -m -- fedrun {line}".split()]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.Popen(
+        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+def start(line, **environment):
+    """fedrun in a process of its own, forked from one that has imported torch already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["support", "fedrun.job", "sklearn.datasets"])
+    process = context.Process(target=_child, args=(line, Path.cwd(), os.environ | environment))
+    process.start()
+    return process
+
+
+def _child(line, folder, environment):
+    os.chdir(folder)
+    os.environ.update(environment)
+    os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    sys.exit(cli(line))
+
+
+def exit_status(process):
+    process.join(180)
+    process.kill()
+    return process.exitcode
+
+
+def wait_for_round(folder, round):
+    deadline, path = time.monotonic() + 180, Path(folder, "metrics.jsonl")
+    while not path.exists() or path.read_text().count("\n") <= round:
+        assert time.monotonic() < deadline, f"{folder} never reached round {round}"
+        time.sleep(0.005)
+
+
+def processes_in(folder):
+    """The other live processes that work in this folder."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            command = (entry / "cmdline").read_text()
+            if (entry / "cwd").resolve() == Path(folder).resolve() and "fedrun" in command:
+                found.append(int(entry.name))
+        except OSError:
+            continue
+    return [pid for pid in found if pid != os.getpid()]
+
+
+def record_of(folder):
+    return json.loads(Path(folder, "run.json").read_text())
+
+
+def metrics_of(folder):
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in rows]
+
+
+def model_of(folder):
+    return torch.load(Path(folder, "model.pt"), weights_only=True)
+
+
+def assert_close(a, b, tolerance=0.0):
+    torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
+
+
+def assert_same_run(a, b, tolerance=0.0):
+    assert_close(model_of(a), model_of(b), tolerance)
+    assert metrics_of(a) == [pytest.approx(row, rel=0, abs=tolerance) for row in metrics_of(b)]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def arrays(x, y, client=None, name="data.npz", **more):
+    """Settings that train on exactly these rows."""
+    ids = {} if client is None else {"client_train": client}
+    np.savez(name, x_train=x, y_train=y, **ids, **more)
+    return f"data=arrays data.path={Path(name).resolve()} data.test_fraction=0 cohort=all"
+
+
+def uneven(sizes=(23, 9, 16, 1, 5), shape=(6,), classes=3):
+    rng = np.random.default_rng(0)
+    client = np.repeat(np.arange(len(sizes)), sizes)
+    y = np.arange(len(client)) % classes
+    x = rng.normal(size=(len(y), *shape)) + y.reshape(-1, *[1] * len(shape))
+    return arrays(x, y, client, x_test=x[::2], y_test=y[::2])
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "png")
+    return file.getvalue()
+
+
+def small_cifar(rows=40):
+    """Random images in the Parquet layout of CIFAR-10."""
+    Path("cifar").mkdir(exist_ok=True)
+    rng = np.random.default_rng(0)
+    for split, count in {"train": rows, "test": 10}.items():
+        images = rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+        table = {
+            "img": [{"bytes": png(i), "path": ""} for i in images],
+            "label": np.arange(count) % 10,
+        }
+        pq.write_table(pa.table(table), f"cifar/{split}-0.parquet")
+    return f"data=cifar10 data.path={Path('cifar').resolve()}"
