@@ -40,6 +40,8 @@ class Engine:
 class Experiment:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        usercode.forget()
+        seeds.seed_globally(settings.data_seed, "import")
         self.algorithm = build_algorithm(settings.algo)
         self.warnings = self.algorithm.check(settings) or []
         if settings.model.name == "custom":  # A mistyped name should not wait for the data.
@@ -120,12 +122,16 @@ class Experiment:
             reason = why_dense(settings, self.data, network, self.algorithm)
             plan = Plan(settings, self.data, network, allowance.chunk_memory(device), reason)
             plan.padded = not network.has_batch_norm
+            if network.has_unused and settings.client.weight_decay:
+                plan.why_alone = "a parameter without a gradient must not decay"
             trainer = Trainer(plan, self.algorithm, ranks)
             if "custom" in (settings.algo.name, settings.model.name):
                 # From the initial state, so that a resumed run takes the same path.
                 buffers = {name: own.to(device) for name, own in network.initial.buffers.items()}
                 try_batching(
-                    trainer, State(0, network.initial.weights.to(device), buffers, server=zeros)
+                    plan,
+                    self.algorithm,
+                    State(0, network.initial.weights.to(device), buffers, server=zeros),
                 )
             placement = {
                 "device": torch.cuda.get_device_name(device) if allowance.gpus else "cpu",

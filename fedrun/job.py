@@ -44,7 +44,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         old = start.checked_record(job, code)
         experiment = Experiment(settings)
         start.check_data(job, old, experiment.data.fingerprints)
-        if old and old["status"] == "finished" and old["round"] == settings.rounds:
+        if files.is_finished(job):
             console.say(f"{shown(folder)} is already finished. A higher rounds= extends it.")
             return Result(folder, "finished", files.read_metrics(folder)[0])
 

@@ -5,14 +5,16 @@ import importlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from fedrun.config.schema import Pluggable
 from fedrun.errors import UsageError, nearest
 
-_imported: dict[str, dict[Path, bytes]] = {}
+_seen: dict[str, dict[Path, bytes]] = {}  # by target module, when it was last loaded
+_imported: set[str] = set()  # the user's modules that only fedrun has imported
 
 
 def sources(target: str) -> dict[str, str]:
@@ -27,7 +29,7 @@ def sources(target: str) -> dict[str, str]:
 
 def load(target: str, key: str) -> Callable[..., Any]:
     """Import `module.name`, looking in the current folder first."""
-    _forget_edited(target)
+    _prepare_import(target)
     if str(Path.cwd()) not in sys.path[:1]:
         sys.path.insert(0, str(Path.cwd()))
     importlib.invalidate_caches()
@@ -51,13 +53,11 @@ def load(target: str, key: str) -> Callable[..., Any]:
     return getattr(module, attribute)
 
 
-def call(
-    target: Callable[..., Any], group: str, offered: Mapping[str, Any], options: Mapping[str, Any]
-) -> Any:
-    """Call `target` with all the `options`, and with whichever of `offered` it has a name for."""
-    signature = inspect.signature(target)
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters}
-    arguments.update(options)
+def call(target: Callable[..., Any], config: Pluggable, **offered: Any) -> Any:
+    """Call `target` with its group's settings, and with whichever of `offered` it has a name for."""
+    group, signature = type(config).__name__.lower(), inspect.signature(target)
+    arguments = config.arguments(signature.parameters)
+    arguments |= {name: value for name, value in offered.items() if name in signature.parameters}
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -68,18 +68,24 @@ def call(
     return target(**arguments)
 
 
-def _forget_edited(target: str) -> None:
+def forget() -> None:
+    """Have the next run import the user's modules afresh, so that no state in them carries over."""
+    while _imported:
+        sys.modules.pop(_imported.pop(), None)
+
+
+def _prepare_import(target: str) -> None:
     """Drop modules that changed since an earlier run in this process, so new code really runs."""
-    files = _files(target)
+    files, module = _files(target), target.rpartition(".")[0]
     now = {path: path.read_bytes() for path in files.values()}
-    module = target.rpartition(".")[0]
-    if _imported.setdefault(module, now) != now:
-        _imported[module] = now
+    if _seen.setdefault(module, now) != now:
+        _seen[module] = now
         for name, path in files.items():
             sys.modules.pop(name, None)
             # Python would trust the compiled file after a same-sized edit within one second.
             for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
                 compiled.unlink(missing_ok=True)
+    _imported.update(files.keys() - sys.modules.keys())
 
 
 def _files(target: str) -> dict[str, Path]:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from scipy import sparse
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fedrun
 from fedrun.algorithms.fedavg import FedAvg
@@ -87,9 +88,33 @@ class Odd(nn.Module):
         return self.head(self.second(self.first(self.frozen(x)).tanh()))
 
 
+class Unusual(nn.Module):
+    """Reaches its parameters in ways that only plain PyTorch follows."""
+
+    def __init__(self, input_shape, outputs, way):
+        super().__init__()
+        self.way, self.first, self.head = way, nn.Linear(input_shape[0], 6), nn.Linear(6, outputs)
+        self.twice, self.listed = nn.Sequential(self.first, self.first), [self.first.weight]
+        self.norm = nn.BatchNorm1d(6, track_running_stats=False) if way == "norm" else None
+
+    def forward(self, x):
+        if self.way == "renorm":
+            self.first.weight.data = torch.renorm(self.first.weight.data, 2, 0, 0.3)
+        if self.way == "recomputed":
+            return self.head(checkpoint(lambda x: self.twice(x).tanh(), x, use_reentrant=False))
+        if self.way == "skipped" and len(x) != 4:
+            return self.head(x)
+        x = x @ self.listed[0].T if self.way == "listed" else self.twice(x)
+        return self.head(self.norm(x) if self.norm else x.tanh())
+
+
 def conv_net(input_shape, outputs):
     layers = nn.Conv2d(3, 4, 5, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(0.3), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(400, outputs))
+
+
+def of_width(width=7):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.Linear(width, 10))
 
 
 def too_narrow():
@@ -119,6 +144,18 @@ class MixesClients(fedrun.Algorithm):
     def client_update(self, clients):
         delta = clients.start - clients.train()
         return {"delta": delta / delta.norm()}
+
+
+class ClipsJointly(fedrun.Algorithm):
+    def client_update(self, clients):
+        delta = clients.start - clients.train()
+        return {"delta": delta * 50 / delta.norm() if delta.norm() > 50 else delta}
+
+
+class Forgetful(fedrun.Algorithm):
+    def client_update(self, clients):
+        clients.state["undeclared"] = clients.train()
+        return {"delta": clients.start - clients.weights}
 
 
 class Noisy(fedrun.Algorithm):

@@ -29,7 +29,7 @@ def build_algorithm(config: Algo) -> Algorithm:
     else:
         hint = nearest(config.name, _BUILT_IN) or " For your own code, the name is custom."
         raise UsageError(f"algo.name={config.name} is not an algorithm.{hint}")
-    algorithm = usercode.call(target, "algo", vars(config), config.options)
+    algorithm = usercode.call(target, config)
     if not isinstance(algorithm, Algorithm):
         raise UsageError(f"algo._target_={config._target_} must subclass fedrun.Algorithm.")
     return algorithm

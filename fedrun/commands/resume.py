@@ -29,7 +29,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
     def command(ranks: "Ranks | None") -> int:
         jobs = [_amended(job, overrides) for job in find_jobs(folder)]
         check_jobs(jobs)
-        waiting = [job for job in jobs if not _is_finished(job)]
+        waiting = [job for job in jobs if not files.is_finished(job)]
         if not waiting:
             console.say(f"{shown(folder)} is already finished. A higher rounds= extends it.")
             return 0
@@ -59,13 +59,6 @@ def _amended(job: Job, overrides: Sequence[str]) -> Job:
             raise UsageError(
                 f"{shown(path)} is damaged; delete it to have it restored. {error}"
             ) from None
+    plain["rounds"] = max(plain["rounds"], job.settings.rounds)
     kept = [line for line in job.overrides if key_of(line) not in map(key_of, overrides)]
     return replace(job, settings=amended(plain, overrides), overrides=[*kept, *overrides])
-
-
-def _is_finished(job: Job) -> bool:
-    record = files.read_record(job.folder)
-    return record is not None and (record["status"], record["round"]) == (
-        "finished",
-        job.settings.rounds,
-    )

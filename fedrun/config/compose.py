@@ -22,7 +22,7 @@ from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.completion_plugin import CompletionPlugin
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -79,7 +79,10 @@ class Composer:
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "fedrun")
-        ConfigStore.instance().store("schema", values.nested(Settings()))
+        schema = values.nested(Settings())
+        for group, _, name in (key.partition(".") for key in values.LENT):
+            schema[group][name] = MISSING  # so that it shows whether anything has set it
+        ConfigStore.instance().store("schema", schema)
         search_path = create_config_search_path(str(CONFIGS))
         if config_dir is not None:
             own = f"file://{_own_configs(config_dir)}"
@@ -130,7 +133,12 @@ class Composer:
 
     def _composed(self, config: DictConfig, folder: Any) -> Composed:
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        plain = cast(dict, OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
+        plain = cast(dict, OmegaConf.to_container(own, resolve=True))
+        for key in OmegaConf.missing_keys(plain):
+            if key not in values.LENT:
+                raise UsageError(f"{key} has no value. Give it as {key}=VALUE.")
+            group, _, name = key.partition(".")
+            del plain[group][name]
         typed = list(config.hydra.overrides.task)
         return Composed(values.parse(plain), typed, str(folder) if folder != "" else None)
 

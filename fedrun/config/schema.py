@@ -1,7 +1,8 @@
 """Every setting with its type, default, range and meaning. docs/settings.md is made from this."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from inspect import Parameter
 from typing import Any, Literal, NamedTuple
 
 
@@ -31,16 +32,24 @@ class Pluggable:
     _target_: str | None = setting(None, "Your class or function, as `module.name`.", only="custom")
     options: dict[str, Any] = field(default_factory=dict)
 
+    def arguments(self, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+        """For code with these parameters. A setting's default never replaces the code's own."""
+        settings = {own.name for own in fields(self)} - {"name"}
+        needed = {k for k in settings & set(parameters) if parameters[k].default is Parameter.empty}
+        # Settings meant for a built-in choice, such as a recipe's, go only where they are taken.
+        given = {k: v for k, v in self.options.items() if k in parameters or k not in settings}
+        return {name: getattr(self, name) for name in needed} | given
+
 
 @dataclass(frozen=True)
 class Algo(Pluggable):
     name: str = setting("fedavg", "Set by `algo=`.")
-    burn_in_rounds: int = setting(20, "Rounds of FedAvg first.", NOT_NEGATIVE, "fedpa custom")
+    burn_in_rounds: int = setting(20, "Rounds of FedAvg first.", NOT_NEGATIVE, "fedpa")
     burn_in_epochs: int = setting(
-        1, "Epochs that a client discards before it samples.", NOT_NEGATIVE, "fedpa custom"
+        1, "Epochs that a client discards before it samples.", NOT_NEGATIVE, "fedpa"
     )
-    shrinkage: float = setting(0.01, "ρ; 0 only averages iterates.", NOT_NEGATIVE, "fedpa custom")
-    mu: float = setting(0.01, "Weight of the proximal term.", NOT_NEGATIVE, "fedprox custom")
+    shrinkage: float = setting(0.01, "ρ; 0 only averages iterates.", NOT_NEGATIVE, "fedpa")
+    mu: float = setting(0.01, "Weight of the proximal term.", NOT_NEGATIVE, "fedprox")
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,9 @@ class Server:
     weighting: Literal["size", "uniform"] = setting("size", "Of the clients in the mean.")
 
 
-_WITH_IDS = "arrays table text leaf custom femnist fed_cifar100 stackoverflow synthetic_tags"
+_WITH_IDS = (
+    "arrays table text leaf custom femnist fed_cifar100 stackoverflow synthetic_tags least_squares"
+)
 _UNSPLIT = "digits arrays table text images leaf custom"
 
 
@@ -134,12 +145,12 @@ class Model(Pluggable):
         "lr", "mlp", "cnn", "resnet18", "resnet18_tff", "resnet56", "two_layer", "custom"
     ] = setting("lr", "Set by `model=`.")
     bias: bool = setting(True, "Whether there is a bias.", only="lr")
-    width: int = setting(200, "Neurons per hidden layer.", POSITIVE, "mlp two_layer custom")
-    scale: float = setting(1.0, "σ of the initial weights.", POSITIVE, "two_layer custom")
+    width: int = setting(200, "Neurons per hidden layer.", POSITIVE, "mlp two_layer")
+    scale: float = setting(1.0, "σ of the initial weights.", POSITIVE, "two_layer")
     norm: Literal["auto", "group", "batch"] = setting(
         "auto",
         "`auto` is `batch` for `resnet56`, else `group`.",
-        only="resnet18 resnet18_tff resnet56 custom",
+        only="resnet18 resnet18_tff resnet56",
     )
 
 

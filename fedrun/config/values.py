@@ -27,6 +27,14 @@ def _declared(group: Any, prefix: str = "") -> dict[str, Field]:
 
 
 FIELDS = _declared(Settings)
+# Settings of built-in choices. With `custom`, those that were really set go to the user's code.
+LENT = [
+    key
+    for key, field in FIELDS.items()
+    if key.startswith(("algo.", "data.", "model."))
+    and field.metadata["only"]
+    and "custom" not in field.metadata["only"]
+]
 
 
 def parse(values: Mapping[str, Any]) -> Settings:
@@ -56,9 +64,11 @@ def parse(values: Mapping[str, Any]) -> Settings:
 def nested(settings: Settings) -> dict[str, Any]:
     """What `parse` takes, and what config.yaml holds."""
     values = asdict(settings)
-    for group in values.values():
-        if isinstance(group, dict):
-            group.update(group.pop("options", {}))
+    for name in ("algo", "data", "model"):
+        group = values[name]
+        options = group.pop("options")
+        if group["name"] == "custom":
+            values[name] = {k: v for k, v in group.items() if f"{name}.{k}" not in LENT} | options
     return values
 
 
@@ -77,7 +87,8 @@ def used(settings: Settings) -> dict[str, Any]:
     def is_used(key: str) -> bool:
         only = FIELDS[key].metadata["only"] if key in FIELDS else []
         group = key.partition(".")[0]
-        return not only or values[f"{group}.{_CHOICE.get(group, 'name')}"] in only
+        choice = values.get(f"{group}.{_CHOICE.get(group, 'name')}")
+        return not only or choice in only or (choice == "custom" and key in LENT)
 
     return {key: value for key, value in values.items() if is_used(key)}
 
@@ -131,15 +142,16 @@ def _build(group: Any, values: Any, prefix: str) -> Any:
     if not isinstance(values, Mapping):
         raise UsageError(f"{prefix[:-1]} is a group of settings; set one as {prefix}KEY=VALUE.")
     subgroups = {field.name: field.type for field in fields(group) if is_dataclass(field.type)}
+    is_custom = issubclass(group, Pluggable) and values.get("name") == "custom"
     arguments: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if name in subgroups:
             arguments[name] = _build(subgroups[name], value, f"{key}.")
+        elif is_custom and (key in LENT or key not in FIELDS):
+            arguments.setdefault("options", {})[name] = value
         elif key in FIELDS:
             arguments[name] = _checked(key, value)
-        elif issubclass(group, Pluggable) and values.get("name") == "custom":
-            arguments.setdefault("options", {})[name] = value
         else:
             inner = next(iter(value), None) if isinstance(value, Mapping) else None
             raise unknown_key(f"{key}.{inner}" if inner else key)

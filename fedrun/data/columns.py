@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy import sparse
 
 from fedrun.config.schema import Data
 from fedrun.data import cache, files, labels
@@ -138,25 +139,53 @@ def _tags_of(sheet: Sheet, name: str, task: str) -> list[list[str]] | None:
     refuse_missing(sheet, name, _among(text, _MISSING))
     listed = pc.any(pc.match_substring_regex(text, r"\||^<.*>$|^\[.*\]$")).as_py()
     if task == "multilabel" or (listed and task == "auto"):
-        return [_split_tags(value) for value in text.to_pylist()]
+        return [_split_tags(value, "[|]" if listed else "[,;]") for value in text.to_pylist()]
     return None
 
 
-def _split_tags(value: str) -> list[str]:
+def _split_tags(value: str, separator: str) -> list[str]:
     if value[0] + value[-1] == "<>":
         parts = value[1:-1].split("><")
     elif value[0] + value[-1] == "[]":
-        parts = re.findall(r"'([^']*)'", value) or value[1:-1].split(",")
+        parts = re.findall(r"'([^']*)'", value) or re.split(
+            r"," if "," in value else r"(?<=[\d.]) +", value[1:-1]
+        )
         if "," in value or '"' in value:  # JSON or Python, as opposed to NumPy's ['a' 'b']
             with suppress(ValueError, SyntaxError, TypeError):
                 parts = [str(tag) for tag in ast.literal_eval(value)]
     else:
-        parts = value.split("|")
+        parts = re.split(separator, value)
     return [part.strip() for part in parts if part.strip()]
+
+
+def _indicators(tags: list[list[str]]) -> np.ndarray | None:
+    """Lists like [0, 1, 0] mark tags by their place, and are not the two tags 0 and 1."""
+    bits = {"0": 0, "0.": 0, "0.0": 0, "False": 0, "1": 1, "1.": 1, "1.0": 1, "True": 1}
+    if all(len(row) == len(tags[0]) > 1 and bits.keys() >= set(row) for row in tags):
+        return np.array([[bits[value] for value in row] for row in tags])
+    return None
+
+
+def _clients(sheet: Sheet, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows have a client id, and those rows' clients."""
+    ids = pc.replace_substring_regex(text_of(sheet, name), r"^(\d+)\.0$", r"\1")
+    owned = ~_among(ids, [*_MISSING, "none"])
+    if not _matches(ids, "point")[owned].all():  # Among names, NA may be a region.
+        owned |= _among(ids, ["na"])
+    if not owned.any():
+        raise UsageError(f"{sheet.where(name)} holds no client ids.")
+    return owned, client_numbers(np.array(ids.to_pylist(), object)[owned])
 
 
 def _targets(sheet: Sheet, name: str, config: Data, warnings: list[str]) -> dict[str, Any]:
     tags = _tags_of(sheet, name, config.task)
+    if tags is not None and (matrix := _indicators(tags)) is not None:
+        task, names, y = labels.encode(matrix, config.task, sheet.where(name))
+        return {
+            "task": task,
+            "labels": names,
+            "y": sparse.csr_array(y) if task == "multilabel" else y,
+        }
     if tags is not None:
         if config.task not in ("auto", "multilabel"):
             raise UsageError(f"{sheet.where(name)} holds lists of tags. Set data.task=multilabel.")
@@ -203,14 +232,10 @@ def read_labelled(config: Data, features: Features) -> tuple[Source, dict[str, A
         client = None
         if config.client is not None:
             special.append(sheet.find(config.client, "data.client"))
-            owned = ~_among(text_of(sheet, special[1]), ["", "nan", "null", "n/a", "#n/a", "<na>"])
-            if not owned.any():
-                raise UsageError(f"{sheet.where(special[1])} holds no client ids.")
+            owned, client = _clients(sheet, special[1])
             if not owned.all():
                 warnings.append(f"{path}: dropped {(~owned).sum():,} rows with no client id.")
                 sheet = sheet.filter(owned)
-            ids = pc.replace_substring_regex(text_of(sheet, special[1]), r"^(\d+)\.0$", r"\1")
-            client = client_numbers(np.array(ids.to_pylist(), object))
         found = _targets(sheet, special[0], config, warnings) | features(sheet, special, warnings)
         return {**found, "client": client, "warnings": warnings}
 

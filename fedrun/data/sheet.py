@@ -80,10 +80,13 @@ def read_sheet(path: Path, label: str) -> Sheet:
 
 
 def _decoded(path: Path) -> str:
-    encodings = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+    encodings = ["ascii", "utf_8", "utf_16", "utf_16_le", "cp1252"]
     match = from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=1.0).best()
-    if match is None:
-        raise ValueError("its text encoding is not recognised. Save it as UTF-8")
+    # Any bytes pass as Windows-1252. Other alphabets, and damaged UTF-8, show in such runs.
+    if match is None or (
+        match.encoding == "cp1252" and re.search(r"[À-ÿ]{4}|Ã[\x80-¿]", str(match))
+    ):
+        raise ValueError("it is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
     return str(match).lstrip("\ufeff")
 
 
@@ -129,27 +132,32 @@ def _csv(path: Path, text: str, label: str) -> Sheet:
 
 def _records(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with its line number and its stripped cells."""
-    lines = io.StringIO(text, newline=None)
+    lines = io.StringIO(text, newline=None).readlines()
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     last = 0
     for cells in reader:
         first, last = last + 1, reader.line_num
         if strict and last > first:
-            _refuse_swallowed_rows(cells, separator, first)
+            _refuse_swallowed_rows(lines[first - 1 : last], cells, separator, first)
         cells = [cell.strip() for cell in cells]
         if any(cells):
             yield first, cells
 
 
-def _refuse_swallowed_rows(cells: list[str], separator: str, line: int) -> None:
+def _refuse_swallowed_rows(lines: list[str], cells: list[str], separator: str, row: int) -> None:
     """A stray quote turns the rows after it into one value, and would lose them in silence."""
+    stray = ValueError(f'a quote opens in row {row} and runs over other rows. Double it: ""')
+    try:
+        list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise stray from None
     for cell in cells:
-        inner = cell.split("\n")[1:]
+        inner = [part for part in cell.split("\n")[1:] if part]
         like_rows = [part.count(separator) == len(cells) - 1 for part in inner[:-1]]
         if (separator == "\t" and inner and "\t" in cell) or (
             len(like_rows) > 4 and all(like_rows)
         ):
-            raise ValueError(f'a quote opens in row {line} and runs over other rows. Double it: ""')
+            raise stray
 
 
 def _layout(text: str, label: str) -> tuple[str, int]:

@@ -85,9 +85,9 @@ class Evaluator:
     def _scores(self, state: State, one: _Pass, per_client: bool) -> tuple[dict[str, float], Named]:
         network, clients = self._network, one.split.client_count * per_client
         network.module.eval()
-        tensors = network.layout.views(state.weights) | {
-            k: v.clone() for k, v in state.buffers.items()
-        }
+        tensors = network.layout.views(state.weights)
+        if not self._stays_sparse:
+            network.bind_copy(state)
         counts: Named = {}
         sums: dict[str, np.ndarray] = {}  # by client; without ids, all rows count as one client's
         for x, targets, owner in self._batches(one):
@@ -95,7 +95,7 @@ class Evaluator:
                 outputs = (x @ tensors["weight"].T).add_(tensors.get("bias", 0))
             else:
                 # A copy, in case the module changes its input in place.
-                outputs = network(tensors, network.inputs.features(x.clone()))
+                outputs = network(network.inputs.features(x.clone()))
             for name, value in self._task.counts(outputs, targets).items():
                 counts[name] = counts.get(name, 0) + value.double()
             owner = owner if clients and owner is not None else np.zeros(len(targets), int)

@@ -122,7 +122,7 @@ def configured(device: torch.device, precision: str, threads: int) -> Iterator[N
             stack.callback(torch.use_deterministic_algorithms, was_deterministic)
             torch.use_deterministic_algorithms(True, warn_only=True)
             backends: Any = torch.backends  # whose stubs lack these settings
-            for backend in (backends.cuda.matmul, backends.cudnn.conv):
+            for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
         yield

@@ -14,6 +14,7 @@ class DropoutKey:
 
     value: Tensor | int = 0
     uses: int = 0
+    in_use: bool = True
 
 
 class KeyedDropout(nn.Dropout):
@@ -24,8 +25,8 @@ class KeyedDropout(nn.Dropout):
         self.key = key
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 0:
-            return input
+        if not (self.training and self.p and self.key.in_use):
+            return super().forward(input)
         self.key.uses += 1
         first = self.key.uses << 24 & 0x3FFFFFFF
         counter = torch.arange(first, first + input.numel(), dtype=torch.int32, device=input.device)
@@ -52,17 +53,24 @@ def guard_batch_norm(module: nn.Module) -> bool:
     Returns whether the module has any BatchNorm layer.
     """
     layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
-    paused = []
+    lone: list[bool] = []  # for the layer that is running on one value: whether it was training
 
-    def pause(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
-            paused.append(layer.eval())
+    def before(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x = inputs[0]
+        if x.numel() != x.shape[1]:
+            return inputs
+        lone.append(layer.training)
+        layer.eval()
+        # A layer without running statistics sees the value twice, and so gives its bias.
+        return (torch.cat([x, x]),) if layer.running_mean is None else inputs
 
-    def resume(*_: Any) -> None:
-        if paused:
-            paused.pop().train()
+    def after(layer: nn.Module, _inputs: Any, output: Tensor | None) -> Tensor | None:
+        if not lone:
+            return output
+        layer.train(lone.pop())
+        return None if output is None else output[:1]
 
     for layer in layers:
-        layer.register_forward_pre_hook(pause)
-        layer.register_forward_hook(resume, always_call=True)
+        layer.register_forward_pre_hook(before)
+        layer.register_forward_hook(after, always_call=True)
     return bool(layers)

@@ -54,14 +54,14 @@ class LocalClients:
         self._noise: list[np.random.Generator] = []
 
         self._buffers = workspace.take(len(ids), self.start)
-        self._weights, _, momenta = self._buffers
-        self._weights.copy_(self.start)
+        self.iterates, _, momenta = self._buffers
+        self.iterates.copy_(self.start)
         if self.momentum:
             momenta.zero_()
 
     @property
     def weights(self) -> Tensor:
-        return self._weights.clone()
+        return self.iterates.clone()
 
     @property
     def sizes(self) -> Tensor:
@@ -86,10 +86,10 @@ class LocalClients:
         average: bool = False,
     ) -> Tensor:
         before = self.batches.steps.copy()
-        total = torch.zeros_like(self._weights) if average else None
+        total = torch.zeros_like(self.iterates) if average else None
         for _ in range(self.epochs if epochs is None else epochs):
             for step in self.batches.epoch():
-                term = correction(self._weights).expand_as(self._weights) if correction else None
+                term = correction(self.iterates).expand_as(self.iterates) if correction else None
                 for batch in step:
                     weights = self._step(batch, term)
                     if total is not None:

@@ -2,8 +2,10 @@
 
 import math
 import traceback
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,36 +47,69 @@ class Network:
         )
 
         self.cost = Cost(len(x))
-        self.decays = self._measure(x)
+        self.decays = self._decay_mask()
+        self._find_tensors()
+        self._measure(x)
         self.bf16 = precision == "bf16" and not self.is_linear
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The trainable ones, in the layout's order."""
+        return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
     def move_to(self, device: torch.device) -> None:
         self.module.to(device)
         self.inputs = replace(self.inputs, device=device)
         self.decays = None if self.decays is None else self.decays.to(device)
 
-    def __call__(self, tensors: Named, x: Tensor, key: Tensor | int = 0) -> Tensor:
-        """The outputs for one client's batch, given its parameters and buffers."""
-        if self.dropout:
-            self.dropout.value, self.dropout.uses = key, 0
-        bound = dict(tensors)
-        with ExitStack() as stack:
-            if self.bf16:
-                stack.enter_context(torch.autocast(x.device.type, torch.bfloat16))
-            outputs = functional_call(self.module, bound, (x,))
-        for name, value in bound.items():
-            if value is not tensors[name]:  # a buffer that the module replaced
-                tensors[name].copy_(value.detach())
-        return outputs.reshape(len(x), -1).to(self.inputs.dtype)
+    def bind(self, tensors: Named) -> None:
+        """Make these the memory of the module's own parameters and buffers."""
+        self._bound = tensors
+        for name, tensor in tensors.items():
+            getattr(*self._homes[name]).data = tensor
+
+    def __call__(self, x: Tensor, key: Tensor | int = 0) -> Tensor:
+        """The bound module's outputs, exactly as plain PyTorch would run it."""
+        return self._outputs(self.module, x, key)
+
+    def settle(self) -> None:
+        """Take in whatever the module has replaced and not changed in place."""
+        for name, tensor in self._bound.items():
+            now = getattr(*self._homes[name])
+            if now.data_ptr() != tensor.data_ptr():
+                tensor.copy_(now.detach())
+                if isinstance(now, nn.Parameter):
+                    now.data = tensor
+                else:
+                    setattr(*self._homes[name], tensor.detach())
+
+    def functional(self, tensors: Named, x: Tensor, key: Tensor) -> Tensor:
+        """One client's outputs as a function of its tensors, for `vmap`."""
+        given = {alias: tensors[name] for alias, name in self._aliases.items() if name in tensors}
+        call = partial(functional_call, self.module, given, tie_weights=False)
+        outputs = self._outputs(call, x, key)
+        for name, tensor in tensors.items():
+            if given[name] is not tensor:  # a buffer that the module replaced
+                tensor.copy_(given[name].detach())
+        return outputs
 
     def state_dict(self, state: State) -> Named:
-        own = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-        for name, value in (self.layout.views(state.weights) | state.buffers).items():
-            own[name].data.copy_(value)
+        self.bind(self.layout.views(state.weights) | state.buffers)
         return {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in self.module.state_dict().items()
         }
+
+    def bind_copy(self, state: State) -> None:
+        """For a pass that must leave the state alone, whatever the module does to its tensors."""
+        buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
+        self.bind(self.layout.views(state.weights.clone()) | buffers)
+
+    def _outputs(self, call: Callable[[Tensor], Tensor], x: Tensor, key: Tensor | int) -> Tensor:
+        if self.dropout:
+            self.dropout.value, self.dropout.uses = key, 0
+        with torch.autocast(x.device.type, torch.bfloat16) if self.bf16 else nullcontext():
+            return call(x).reshape(len(x), -1).to(self.inputs.dtype)
 
     def _check_fit(self, x: Tensor) -> None:
         wanted = [len(x), self.inputs.outputs]
@@ -94,24 +129,37 @@ class Network:
         if wanted not in (shape, [*shape, 1]):
             raise UsageError(f"{problem} gives {shape}, and the labels need {wanted}.\n{advice}")
 
-    def _measure(self, x: Tensor) -> Tensor | None:
-        """Take one trial step. Returns a mask of the weights that decay, unless all of them do."""
-        leaves = {
-            name: view.detach().requires_grad_()
-            for name, view in self.layout.views(self.initial.weights).items()
-        }
-        buffers = {name: buffer.clone() for name, buffer in self.initial.buffers.items()}
+    def _measure(self, x: Tensor) -> None:
+        """Take one trial step."""
+        self.bind_copy(self.initial)
         self.module.train()
         with self.cost:
-            total = self(leaves | buffers, x).sum()
+            total = self(x).sum()
         self.cost.flops = max(self.cost.flops, 6.0 * self.layout.size)
-        gradients = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
-        # As in torch.optim.SGD, a tensor that gets no gradient does not decay.
-        spared = {
-            name for name, gradient in zip(leaves, gradients, strict=True) if gradient is None
-        }
-        spared |= set(getattr(self.module, "no_weight_decay", set)())
-        masks = {name: torch.full_like(leaf, name not in spared) for name, leaf in leaves.items()}
+        uses = self.dropout and self.dropout.uses
+        gradients = torch.autograd.grad(total, self.parameters, allow_unused=True)
+        self.has_unused = any(gradient is None for gradient in gradients)
+        self.settle()
+        if self.dropout and self.dropout.uses != uses:
+            # The backward pass ran dropout again, and only torch's generator can repeat a mask.
+            self.dropout.in_use = False
+
+    def _find_tensors(self) -> None:
+        """Where each tensor hangs in the module. A tied one hangs in several places."""
+        first_name: dict[int, str] = {}
+        self._homes: dict[str, tuple[nn.Module, str]] = {}
+        self._aliases: dict[str, str] = {}
+        for prefix, owner in self.module.named_modules():
+            for attribute, tensor in (owner._parameters | owner._buffers).items():
+                if tensor is not None:
+                    name = f"{prefix}.{attribute}".lstrip(".")
+                    self._homes[name] = owner, attribute
+                    self._aliases[name] = first_name.setdefault(id(tensor), name)
+
+    def _decay_mask(self) -> Tensor | None:
+        spared = getattr(self.module, "no_weight_decay", set)()
+        views = self.layout.views(self.initial.weights)
+        masks = {name: torch.full_like(view, name not in spared) for name, view in views.items()}
         return self.layout.flatten(masks) if spared else None
 
 

@@ -28,7 +28,7 @@ class Objective(ABC):
         """Take the gradients at `weights`, for `operands` to give, and return each row's loss."""
 
     def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
-        """Weights, gradients and momenta as matching lists. If `flat`, each is its buffer alone."""
+        """Weights, gradients and momenta as matching lists. If `flat`, `out` holds the gradients."""
         return [[buffer] for buffer in buffers]
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
@@ -84,7 +84,7 @@ class LinearObjective(DenseObjective):
 
 
 class ModuleObjective(DenseObjective):
-    """Several clients run as one model through `vmap`; one alone runs the module as it is."""
+    """One client runs the module as it is, on its own memory; several run as one through `vmap`."""
 
     def __init__(
         self, network: Network, task: Task, examples: Examples, state: State, clients: int
@@ -93,47 +93,55 @@ class ModuleObjective(DenseObjective):
         self.buffers = {name: torch.stack([own] * clients) for name, own in state.buffers.items()}
         self._bound_to: slice | None = None
         self._momenta: list[Tensor] = []
-        self._gradients: Sequence[Tensor] = ()
+        self._gradients: Sequence[Tensor | None] = ()
         network.module.train()
 
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
         if batch.part != self._bound_to:
             self._bind(weights, out, batch.part)
-        x = self._features(batch)
+        x, network = self._features(batch), self.network
         # Without dropout the keys are not read, and the rows only fill their place.
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
         with torch.enable_grad():
             if len(x) == 1:
-                outputs = self.network(self._tensors, x[0], keys[0]).unsqueeze(0)
+                outputs = network(x[0], keys[0]).unsqueeze(0)
             else:
-                outputs = torch.vmap(self.network)(self._tensors, x, keys)
-        losses, errors = self._loss_and_errors(outputs.detach(), batch)
-        self._gradients = torch.autograd.grad(outputs, self._leaves, errors, materialize_grads=True)
+                outputs = torch.vmap(network.functional)(self._tensors, x, keys)
+            losses, errors = self._loss_and_errors(outputs.detach(), batch)
+            self._gradients = torch.autograd.grad(outputs, self._leaves, errors, allow_unused=True)
+        if len(x) == 1:
+            network.settle()
         return losses
 
     def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
-        # A lone client's gradients go to the update as they are, if they are laid out as it is.
-        in_place = not flat and len(buffers[0]) == 1
-        gradients = [
-            own if in_place and _alike(own, slot) else slot.copy_(own.to_dense())
-            for own, slot in zip(self._gradients, self._slots, strict=True)
-        ]
+        is_alone = len(buffers[0]) == 1
+        gradients = {}
+        for place, (own, slot) in enumerate(zip(self._gradients, self._slots, strict=True)):
+            if own is None:
+                slot.zero_()
+            elif is_alone and not flat and not own.is_sparse and own.stride() == slot.stride():
+                gradients[place] = own  # The update can take it where it is.
+            else:
+                gradients[place] = slot.copy_(own.to_dense())
         self._gradients = ()
-        if not in_place:
+        if not is_alone:
             return super().operands(buffers, flat)
+        # As in torch.optim.SGD, a tensor that got no gradient sits the step out.
         self._momenta = self._momenta or list(self.network.layout.views(buffers[2][0]).values())
-        return [self._leaves, gradients, self._momenta]
+        weights, momenta = (
+            [own[place] for place in gradients] for own in (self._leaves, self._momenta)
+        )
+        return [weights, list(gradients.values()), momenta]
 
     def _bind(self, weights: Tensor, out: Tensor, part: slice) -> None:
         own = 0 if len(weights) == 1 else slice(None)
         views = self.network.layout.views
-        leaves = {
-            name: view.detach().requires_grad_() for name, view in views(weights[own]).items()
-        }
-        self._leaves, self._slots = list(leaves.values()), list(views(out[own]).values())
-        self._tensors = leaves | {name: buffer[part][own] for name, buffer in self.buffers.items()}
+        buffers = {name: buffer[part][own] for name, buffer in self.buffers.items()}
+        if len(weights) == 1:
+            self.network.bind(views(weights[0]) | buffers)
+            self._leaves = self.network.parameters
+        else:
+            leaves = {name: view.detach().requires_grad_() for name, view in views(weights).items()}
+            self._leaves, self._tensors = list(leaves.values()), leaves | buffers
+        self._slots = list(views(out[own]).values())
         self._bound_to, self._momenta = part, []
-
-
-def _alike(a: Tensor, b: Tensor) -> bool:
-    return not a.is_sparse and a.stride() == b.stride()

@@ -87,7 +87,7 @@ def _lost_rank_explained() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).splitlines()[0].rpartition("] ")[2][:100]
+        cause = str(error).partition("\n")[0].rpartition("] ")[2][:100]
         raise WorkerLost(f"Another rank has died or cannot be reached ({cause}).") from None
 
 
@@ -117,6 +117,7 @@ def started(size: int) -> Iterator[Ranks]:
         yield Ranks()
         return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    ranks = Ranks(0, size, 0, size)
     workers: list[subprocess.Popen] = []
 
     def check(_signal: int = 0) -> None:
@@ -134,6 +135,8 @@ def started(size: int) -> Iterator[Ranks]:
         for worker in workers:
             with worker:
                 worker.kill()
+        if ranks._nccl is not None:  # An orderly shutdown would wait for the dead workers.
+            dist.distributed_c10d._abort_process_group(ranks._nccl)
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -157,4 +160,4 @@ def started(size: int) -> Iterator[Ranks]:
             check()
             time.sleep(0.02)
         dist.init_process_group("gloo", store=store, rank=0, world_size=size, timeout=_TIMEOUT)
-        yield Ranks(0, size, 0, size)
+        yield ranks

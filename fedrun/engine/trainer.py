@@ -110,6 +110,12 @@ class Trainer:
             raise UsageError(
                 "client_update changed clients.start or clients.server_state in place."
             )
+        kept = {name: tuple(getattr(value, "shape", ())) for name, value in clients.state.items()}
+        if kept != dict.fromkeys(self.algorithm.client_state, (len(ids), len(clients.start))):
+            raise UsageError(
+                "clients.state must hold a [clients, parameters] tensor for each name in the "
+                f"algorithm's client_state, and nothing else. It holds {kept}."
+            )
         return clients, _per_client(update, clients)
 
 

@@ -60,9 +60,7 @@ def _image_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
 
 def _custom(config: Model, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
     target = usercode.load(str(config._target_), "model._target_")
-    offered = {"input_shape": input_shape, "outputs": outputs}
-    offered |= {key: getattr(config, key) for key in ("width", "scale", "norm")}
-    model = usercode.call(target, "model", offered, config.options)
+    model = usercode.call(target, config, input_shape=input_shape, outputs=outputs)
     if not isinstance(model, nn.Module):
         raise UsageError(f"model._target_={config._target_} must give a torch.nn.Module.")
     return model

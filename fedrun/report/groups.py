@@ -25,7 +25,11 @@ class Run:
 
     @property
     def status(self) -> str:
-        return str(self.record.get("status", "not started"))
+        status = str(self.record.get("status", "not started"))
+        # Its sweep is being extended, or its metrics were cut short.
+        return (
+            "stopped" if status == "finished" and self.round != self.job.settings.rounds else status
+        )
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -65,8 +69,12 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     for alike in _split(runs, [_experiment(run) for run in runs]):
         # Settings alone do not tell apart a changed file, edited code or another origin.
-        known = next((run for run in alike.runs if run.record), alike.runs[0])
-        keys = [alike.settings | _fingerprints(run if run.record else known) for run in alike.runs]
+        started = {run.job.settings.data.path: run for run in alike.runs if run.record}
+        stand_ins = [
+            run if run.record else started.get(run.job.settings.data.path, run)
+            for run in alike.runs
+        ]
+        keys = [alike.settings | _fingerprints(run) for run in stand_ins]
         for group in _split(alike.runs, keys):
             if max(Counter(run.seeds for run in group.runs).values()) == 1:
                 groups.append(group)
@@ -84,10 +92,10 @@ def _experiment(run: Run) -> dict[str, Any]:
 def _fingerprints(run: Run) -> dict[str, Any]:
     origin, path = run.record.get("origin"), run.job.settings.data.path
     digest = hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:6]
-    # The user's loader may draw its data from the seed.
-    source = None if run.job.settings.data.name == "custom" and not path else run.record.get("data")
+    # The user's loader may draw its data from the seed, so only its path can be compared.
+    is_known = run.record and run.job.settings.data.name != "custom"
     return {
-        "data.path": source and source["source"][:6],
+        "data.path": run.record["data"]["source"][:6] if is_known else path,
         "code": (run.record.get("code") or "")[:6] or None,
         "start_from": origin and f"round {origin['round']} of {digest}",
     }

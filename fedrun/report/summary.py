@@ -45,6 +45,11 @@ def summarise(group: Group, metric: str, last: int, target: float | None) -> Row
     notes = [_note(run, metric, last) for run in group.runs if run.job.folder not in counted]
     if len(scores) < len(counted):
         notes.append(f"{len(counted) - len(scores)} without {metric}")
+    windows = {
+        tuple(r for r in run.curves[metric] if r > run.round - last) for run in group.counted
+    }
+    if len(windows - {()}) > 1:
+        notes.append("the runs were evaluated in different rounds")
     return Row(
         group,
         metric,
@@ -73,7 +78,9 @@ def best_by_validation(rows: list[Row]) -> list[str]:
         job = row.group.runs[0].job
         typed = [line for line in job.overrides if line.partition("=")[0] not in _NOT_TO_PASTE]
         kind = job.settings.algo.name, job.settings.algo._target_, job.settings.data.name
-        lines.setdefault(kind, f"Best by {tag} ({row.validation:.4g}): {shlex.join(typed)}")
+        counted, listed = len(row.group.counted), len(row.group.runs)
+        score = f"{row.validation:.4g}" + f", from {counted} of {listed} runs" * (counted < listed)
+        lines.setdefault(kind, f"Best by {tag} ({score}): {shlex.join(typed)}")
     return list(lines.values())
 
 
@@ -98,4 +105,5 @@ def _note(run: Run, metric: str, last: int) -> str:
     curve = run.curves[metric]
     so_far = _last_mean(curve, max(curve, default=0), last)
     value = "" if so_far is None else f" ({so_far:.4g})"
-    return f"{seed} {run.status} after round {run.round} of {run.job.settings.rounds}{value}"
+    progress = f"after round {run.round} of {run.job.settings.rounds}{value}"
+    return f"{seed} {run.status} {progress}, not counted"

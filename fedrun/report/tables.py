@@ -52,7 +52,7 @@ def _cells(rows: list[Row], target: float | None) -> Cells:
     if target is not None:
         columns[f"rounds to {target:g}"] = [_rounds(row) for row in rows]
     if any(row.notes for row in rows):
-        columns["not counted"] = [row.notes for row in rows]
+        columns["notes"] = [row.notes for row in rows]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
@@ -125,9 +125,7 @@ def _csv(rows: list[Row], target: float | None) -> str:
     writer = csv.writer(text, lineterminator="\n")
     to_target = ["rounds_to_target", "reached"] * (target is not None)
     writer.writerow(
-        map(
-            inert, [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "not_counted"]
-        )
+        map(inert, [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "notes"])
     )
     for row in rows:
         numbers = [row.mean, row.std, row.runs, row.validation, row.to_target, row.reached]

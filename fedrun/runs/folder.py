@@ -74,6 +74,14 @@ def read_metrics(folder: Path) -> tuple[History, int]:
     return rows, len(lines) - len(rows)
 
 
+def is_finished(job: Job) -> bool:
+    record, rows = read_record(job.folder), read_metrics(job.folder)[0]
+    whole = [row["round"] for row in rows] == list(range(len(rows)))
+    return bool(
+        record and record["status"] == "finished" and whole and len(rows) == job.settings.rounds + 1
+    )
+
+
 def metrics_lines(history: History) -> str:
     return "".join(json.dumps(row) + "\n" for row in history)
 

@@ -1,6 +1,7 @@
 """Keeps a running job's folder up to date: metrics every round, checkpoints now and then."""
 
 import json
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -44,6 +45,8 @@ class Recorder:
 
     def save(self, state: dict[str, Any], model: dict[str, torch.Tensor], began: float) -> None:
         """`began` is when the caller started to gather the tensors, which is part of the cost."""
+        with writing(self.folder / METRICS):
+            os.fsync(self._metrics.fileno())
         rows = [row for row in self.history if row["round"] <= state["round"]]
         checkpoint.save(self.folder, Checkpoint(state, rows), model)
         self._record["round"] = state["round"]

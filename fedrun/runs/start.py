@@ -5,6 +5,7 @@ from typing import Any
 
 from fedrun import console
 from fedrun.config import values
+from fedrun.config.schema import Settings
 from fedrun.data.cache import fingerprint
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
@@ -113,12 +114,16 @@ def _branch(
     if theirs.server.optimizer != settings.server.optimizer and state["optimizer"]:
         console.warn(f"{where} used another server optimiser; this one starts from zero.")
         state["optimizer"] = {}
-    same_algorithm = (theirs.algo.name, theirs.algo._target_) == (
-        settings.algo.name,
-        settings.algo._target_,
-    )
-    if not (same_algorithm and data == record["data"]) and (state["server"] or state["clients"]):
-        console.warn(f"{where} used another algorithm or partition; its state is not carried over.")
+
+    def owner(of: Settings, fingerprints: dict[str, str]) -> tuple:
+        return of.algo.name, of.algo._target_, of.server.weighting, fingerprints
+
+    if owner(theirs, record["data"]) != owner(settings, data) and (
+        state["server"] or state["clients"]
+    ):
+        console.warn(
+            f"{where} had another algorithm, weighting or partition; its state is dropped."
+        )
         state |= {"server": {}, "clients": {}}
     shared = {k: v for k, v in values.decisive(theirs).items() if k not in files.NOT_OF_A_GROUP}
     return found, {"round": state["round"], "settings": shared, "origin": record["origin"]}

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fedrun.config import values
@@ -54,6 +55,8 @@ def find_jobs(root: Path) -> list[Job]:
     for path in sorted(root.rglob(RECORD)):
         record = read_json(path)
         settings = values.parse(record["settings"])
+        if listed := jobs.get(path.parent):  # An extension of its sweep may not have reached it.
+            settings = replace(settings, rounds=max(settings.rounds, listed.settings.rounds))
         jobs[path.parent] = Job(path.parent, settings, record["overrides"], Path(record["workdir"]))
     if not jobs:
         raise UsageError(f"{root} {'holds no runs' if root.is_dir() else 'is not a folder'}.")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import (
     assert_same_run,
@@ -121,3 +122,27 @@ def test_users_text_stays_inside_one_folder_name(value):
     name = job_name({"data.path": value})
     assert Path(name).name == name and len(name.encode()) <= 255
     assert name != job_name({"data.path": f"other/{value}"})
+
+
+def test_no_state_in_own_modules_passes_from_job_to_job():
+    Path("drawn.py").write_text(
+        "import numpy as np\nrng = np.random.default_rng(0)\n"
+        "def load(rows=99):\n    return {'x_train': rng.normal(size=rows), 'y_train': np.arange(rows) % 2}\n"
+    )
+    assert (
+        cli("-m data=custom data._target_=drawn.load data.rows=50 rounds=1 eval.every=1,2 name=s")
+        == 0
+    )
+    assert_same_run("outputs/s/eval.every=1", "outputs/s/eval.every=2")
+    assert len(np.load("outputs/s/eval.every=1/partition.npz")["indices"]) == 40
+
+
+def test_an_extension_that_is_cut_short_goes_on_to_the_new_length(monkeypatch, capsys):
+    assert cli(f"-m {uneven()} rounds=1 seed=0,1 name=sweep") == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("fedrun.job.train", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert cli("resume outputs/sweep rounds=3") == 130
+    assert cli("report outputs/sweep") == 0
+    assert "seed 1 stopped after round 1 of 3" in capsys.readouterr().out
+    assert cli("resume outputs/sweep") == 0
+    assert [record_of(f"outputs/sweep/seed={seed}")["round"] for seed in (0, 1)] == [3, 3]

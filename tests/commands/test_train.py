@@ -98,3 +98,12 @@ def test_a_wheel_built_from_the_sdist_runs_with_its_own_configs():
         [sys.executable, "-c", script], cwd="site", capture_output=True, text=True
     )
     assert done.stdout.split() == [str(Path("site/fedrun/configs").resolve()), "mlp"]
+
+
+@pytest.mark.parametrize(
+    ("line", "width"), [("", 7), ("model.width=200", 200), ("model.bias=false", 7)]
+)
+def test_a_settings_default_does_not_replace_that_of_own_code(line, width):
+    assert cli(f"model=custom model._target_=toys.of_width {line} rounds=0 name=run") == 0
+    assert cli("resume outputs/run rounds=1") == 0
+    assert len(model_of("outputs/run")["1.weight"]) == width

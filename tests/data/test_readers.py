@@ -221,3 +221,11 @@ def test_synthetic_tags_has_stack_overflows_shape_and_can_be_learnt(capsys):
         simulate(f"{small} rounds=15 eval.every=15 client.lr=2").metrics[-1]["test/macro_f1"] > 0.4
     )
     assert "client by client" in refused(f"{small} partition=iid", capsys)
+
+
+def test_image_splits_under_other_names_and_a_class_that_is_never_trained(capsys):
+    write_images("pics/Training", ["a", "b"])
+    write_images("pics/testing", ["a"])
+    assert len(data_of("data=images data.path=pics").held_out["test"]) == 5
+    write_images("pics/testing", ["B"])
+    assert "class B has no training images" in refused("data=images data.path=pics", capsys)

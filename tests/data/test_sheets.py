@@ -211,3 +211,41 @@ def test_posts_xml_gives_the_questions_and_their_owners():
         ["tea", "hot"],
         ["x"],
     )
+
+
+def test_an_unclosed_quote_or_another_alphabet_is_refused(capsys):
+    save('label,text\npos,fine\nneg,"Great film\npos,next\n\n')
+    assert "a quote opens in row 3" in refused(TEXT, capsys)
+    save("label,text\na,привет\nb,человек\n".encode("cp1251"))
+    assert "Save it as UTF-8" in refused(TEXT, capsys)
+
+
+@pytest.mark.parametrize("spell", [json.dumps, lambda row: str(np.array(row, float))])
+def test_lists_of_0_and_1_mark_tags_by_their_place(spell):
+    rows = [[1, 0, 1], [1, 1, 0], [1, 1, 0]]
+    save(written([("word", spell(row)) for row in rows], ["text", "label"]))
+    assert data_of(TEXT).train.y.toarray().tolist() == rows
+
+
+def test_tags_may_be_joined_by_commas_once_the_task_is_named():
+    save(written([("word", "b, a"), ("word", "b")], ["text", "label"]))
+    assert data_of(f"{TEXT} data.task=multilabel").labels == ["b", "a"]
+
+
+@pytest.mark.parametrize(("other", "rows"), [("17", 2), ("EU", 4)])
+def test_na_is_a_missing_id_among_numbers_and_a_name_among_names(other, rows):
+    save(
+        written([(1, n % 4 // 2, [other, "NA"][n % 2]) for n in range(4)], ["x", "outcome", "site"])
+    )
+    assert len(data_of(TABLE).train) == rows
+
+
+def test_a_column_that_counts_the_rows_is_left_out_or_warned_about(capsys):
+    save(
+        written(
+            [(n, n, n, n // 3, 0) for n in range(6)],
+            ["Unnamed: 0.1", "sample_id", "X", "outcome", "site"],
+        )
+    )
+    assert [feature["column"] for feature in data_of(TABLE).preparation["features"]] == ["X"]
+    assert "'X' rises from row to row" in capsys.readouterr().err

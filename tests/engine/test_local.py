@@ -57,6 +57,16 @@ def test_a_round_equals_a_plain_loop(model, at_once, options):
     assert_close({name: found[name] for name in expected}, expected, 1e-12)
 
 
+@pytest.mark.parametrize("way", ["twice", "listed", "renorm", "recomputed", "skipped"])
+def test_unusual_modules_train_as_in_plain_pytorch(way):
+    sgd = "precision=fp64 client.batch_size=4 client.momentum=0.5 client.weight_decay=0.1"
+    line = f"{uneven()} {sgd} model=custom model._target_=toys.Unusual +model.way={way}"
+    initial = simulate(f"{line} rounds=0").experiment
+    expected = plain_round(initial, initial.network.module)
+    found = simulate(f"{line} rounds=1").model
+    assert_close({name: found[name] for name in expected}, expected, 1e-12)
+
+
 def test_odd_modules_keep_their_types_and_their_untouched_weights():
     line = f"{uneven()} model=custom model._target_=toys.Odd client.weight_decay=0.1 server.lr=2"
     before, after = simulate(f"{line} rounds=0").model, simulate(f"{line} rounds=1").model

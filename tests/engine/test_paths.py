@@ -77,6 +77,8 @@ def test_convolutional_models_batch_with_augmentation_on_uneven_clients(model):
         ("model=custom model._target_=toys.Normed", "5 clients batched"),
         ("model=custom model._target_=toys.FunctionalDropout", "cannot be batched"),
         ("model=custom model._target_=toys.Branching", "cannot be batched"),
+        ("algo=custom algo._target_=toys.ClipsJointly", "gives other results"),
+        ("model=custom model._target_=toys.Unusual +model.way=norm", "5 clients batched"),
         ("algo=custom algo._target_=toys.Noisy", "5 clients batched"),
         ("algo=custom algo._target_=toys.MixesClients", "gives other results"),
     ],
@@ -200,3 +202,4 @@ def test_client_state_is_announced_or_refused_before_round_1(monkeypatch, capsys
     assert sorted(run.states[1].clients) == sorted(run.experiment.draw_cohort(1))
     monkeypatch.setattr(hardware, "_memory", lambda: 1e5)
     assert "52 kB" in refused("algo=scaffold", capsys)
+    assert "undeclared" in refused("algo=custom algo._target_=toys.Forgetful", capsys)

@@ -77,7 +77,7 @@ def test_runs_that_did_not_finish_and_copies_are_shown_but_not_pooled(capsys):
     [row] = rows(capsys, "--target 0.5")
     assert (float(row["mean"]), row["runs"], row["rounds_to_target"]) == (0.7, "2", "1.5")
     for note in ("seed 2 diverged after round 1 of 3", "seed 3 running", "seed 0 again in e"):
-        assert note in row["not_counted"]
+        assert note in row["notes"]
     assert "3.0 (1 of 2)" in report(capsys, "--metric test/loss --target 0.25")
 
 

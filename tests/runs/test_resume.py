@@ -40,10 +40,9 @@ def test_random_kills_change_no_bit():
     kills, rng = int(os.environ.get("FEDRUN_TEST_KILLS", 3)), np.random.default_rng(0)
     rounds = 4 * kills + 12
     line = (
-        f"{small_cifar()} model=custom model._target_=toys.conv_net algo=fedpa {FEDPA} workers=2 "(
-            f"algo.burn_in_rounds={rounds // 2} cohort=4 client.batch_size=2 "
-            f"checkpoint.every=2 rounds={rounds}"
-        )
+        f"{small_cifar()} model=custom model._target_=toys.conv_net algo=fedpa {FEDPA} workers=2 "
+        f"algo.burn_in_rounds={rounds // 2} cohort=4 client.batch_size=2 "
+        f"checkpoint.every=2 rounds={rounds}"
     )
     unbroken = start(f"{line} name=unbroken")
     for kill in range(kills):
@@ -231,3 +230,11 @@ def test_a_folder_of_format_1_resumes_and_a_later_format_is_refused(capsys):
     assert_same_run("old", "outputs/unbroken", 1e-9)
     Path("old/run.json").write_text('{"format": 2}')
     assert "Upgrade fedrun" in refused("resume old", capsys)
+
+
+def test_metrics_that_were_cut_after_the_end_are_restored():
+    assert cli(f"{uneven()} rounds=3 name=run") == 0
+    whole, path = metrics_of("outputs/run"), Path("outputs/run/metrics.jsonl")
+    path.write_bytes(path.read_bytes()[:-400])
+    assert cli("resume outputs/run") == 0
+    assert metrics_of("outputs/run") == whole

@@ -41,7 +41,7 @@ def custom(config: Data, seed: int) -> Source:
     target = usercode.load(str(config._target_), "data._target_")
     seeds.seed_globally(seed, "data")
     offered = {"seed": seed} | ({"path": config.path} if config.path else {})
-    loaded = usercode.call(target, "data", offered, config.options)
+    loaded = usercode.call(target, config, **offered)
     if not isinstance(loaded, Mapping):
         raise UsageError(f"{config._target_} must return a dict with x_train and y_train.")
     return from_arrays(loaded, config, str(config._target_))

@@ -16,7 +16,11 @@ from fedrun.errors import UsageError
 
 _MOST_BYTES = 8e9
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_SPLITS = {"train": "train", "test": "test", "val": "val", "valid": "val", "validation": "val"}
+_SPLITS = (
+    dict.fromkeys(["train", "training"], "train")
+    | dict.fromkeys(["test", "testing"], "test")
+    | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+)
 
 
 def images(config: Data, seed: int) -> Source:
@@ -32,7 +36,8 @@ def read_folders(
         raise UsageError(f"{root} must be a folder that holds one folder per class.")
     above = {_SPLITS[p.name.lower()]: p for p in _visible(root) if p.name.lower() in _SPLITS}
     listed: dict[str, list[tuple[str, Path]]] = {}
-    skipped = []
+    beside = [path for path in _visible(root) if path not in above.values() and path.is_dir()]
+    skipped = [path for folder in beside if "train" in above for path in _files_below(folder)]
     for split, folder in (above if "train" in above else {"train": root}).items():
         for child in _visible(folder):
             for path in _files_below(child):
@@ -43,6 +48,9 @@ def read_folders(
     names = sorted({name for items in listed.values() for name, _ in items})
     if "train" not in listed or len(names) < 2:
         raise UsageError(f"{root} must hold CLASS/image files for two classes or more.")
+
+    for name in set(names) - {name for name, _ in listed["train"]}:
+        raise UsageError(f"{root}: the class {name} has no training images. Rename or remove it.")
 
     paths = [path for split in sorted(listed) for _, path in listed[split]]
     key = [cache.content(paths), side]

@@ -15,9 +15,9 @@ from fedrun.errors import UsageError
 
 MOST_CATEGORIES = 200
 MOST_VALUES = 2.5e8
-_UNNAMED = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.\d+")
 _COUNTER = re.compile(
-    r"index|idx|id|level_0|row|row[ _]?(id|no|number)|no\.?|nr\.?|#", re.IGNORECASE
+    r"index|idx|(.*[ _])?id|level_0|row([ _]?(no|number))?|n[or]\.?|#", re.IGNORECASE
 )
 
 
@@ -58,6 +58,11 @@ def _features(
             warnings.append(f"{sheet.where(name)} numbers the rows, and is left out.")
             continue
         else:
+            if not chosen and (values % 1 == 0).all() and (np.diff(values) > 0).all():
+                warnings.append(
+                    f"{sheet.where(name)} rises from row to row like an index, which in a sorted "
+                    "file gives the label away. Choose the columns with data.features=[a,b]."
+                )
             features.append({"column": name, "value": None})
         if len(features) * len(sheet) > MOST_VALUES:
             raise UsageError(
