@@ -54,7 +54,7 @@ def load(target: str, key: str) -> Callable[..., Any]:
 
 
 def call(target: Callable[..., Any], config: Pluggable, **offered: Any) -> Any:
-    """Call `target` with its group's settings, and with whichever of `offered` it has a name for."""
+    """Call `target` with its group's settings, and whichever of `offered` it has a name for."""
     group, signature = type(config).__name__.lower(), inspect.signature(target)
     arguments = config.arguments(signature.parameters)
     arguments |= {name: value for name, value in offered.items() if name in signature.parameters}

@@ -157,7 +157,7 @@ class Network:
                     self._aliases[name] = first_name.setdefault(id(tensor), name)
 
     def _decay_mask(self) -> Tensor | None:
-        spared = getattr(self.module, "no_weight_decay", set)()
+        spared: set[str] = getattr(self.module, "no_weight_decay", set)()
         views = self.layout.views(self.initial.weights)
         masks = {name: torch.full_like(view, name not in spared) for name, view in views.items()}
         return self.layout.flatten(masks) if spared else None

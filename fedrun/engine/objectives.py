@@ -28,7 +28,7 @@ class Objective(ABC):
         """Take the gradients at `weights`, for `operands` to give, and return each row's loss."""
 
     def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
-        """Weights, gradients and momenta as matching lists. If `flat`, `out` holds the gradients."""
+        """Weights, gradients and momenta as matching lists. If `flat`, gradients are in `out`."""
         return [[buffer] for buffer in buffers]
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:

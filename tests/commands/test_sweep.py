@@ -127,7 +127,8 @@ def test_users_text_stays_inside_one_folder_name(value):
 def test_no_state_in_own_modules_passes_from_job_to_job():
     Path("drawn.py").write_text(
         "import numpy as np\nrng = np.random.default_rng(0)\n"
-        "def load(rows=99):\n    return {'x_train': rng.normal(size=rows), 'y_train': np.arange(rows) % 2}\n"
+        "def load(rows=99):\n"
+        "    return {'x_train': rng.normal(size=rows), 'y_train': np.arange(rows) % 2}\n"
     )
     assert (
         cli("-m data=custom data._target_=drawn.load data.rows=50 rounds=1 eval.every=1,2 name=s")

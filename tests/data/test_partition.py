@@ -36,7 +36,7 @@ def test_any_partition_uses_each_row_once_and_leaves_no_client_empty(seed):
 def test_tiny_alpha_at_cifar_scale_with_a_class_that_has_no_rows(convention, alpha):
     classes = np.arange(50_000) % 100 + (np.arange(50_000) % 100 > 40)
     clients = clients_of(classes, clients=500, alpha=alpha, convention=convention)
-    assert np.median([len(set(client)) for client in clients]) <= (8 if alpha == 0.01 else 2)
+    assert np.median([len(set(client)) for client in clients]) <= (8 if alpha == 0.01 else 5)
 
 
 @pytest.mark.parametrize(

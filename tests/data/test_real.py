@@ -51,10 +51,9 @@ def test_the_saved_resnet18_gives_the_logged_metrics_in_torchvision(real_data):
         ("data=arrays data.path={}/femnist.npz rounds=10", 41_224),
         ("data=leaf data.path={}/leaf_synthetic/all_data.json rounds=20", 2000),
         (
-            "data=text data.path={}/physics_questions.parquet data.text=title data.label=tags "(
-                "data.client=user_id data.min_client_size=10 data.max_words=5000 "
-                "data.max_tags=100 rounds=10"
-            ),
+            "data=text data.path={}/physics_questions.parquet data.text=title data.label=tags "
+            "data.client=user_id data.min_client_size=10 data.max_words=5000 data.max_tags=100 "
+            "rounds=10",
             50_980,
         ),
     ],
