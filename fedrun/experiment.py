@@ -50,6 +50,8 @@ class Experiment:
         seeds.seed_globally(settings.seed, "model")
         module = build_model(settings.model, self.data.input_shape, self.data.outputs)
         self.network = Network(module, self.data, settings.precision)
+        if settings.model.name != "custom":
+            self.network.watch_wide_layers()
         self.clients = len(self.data.sizes)
         self.cohort = (
             self.clients if settings.cohort == "all" else min(settings.cohort, self.clients)

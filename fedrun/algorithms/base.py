@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from fedrun.config.schema import Settings
@@ -89,7 +90,8 @@ class Algorithm:
 
         The server gets the weighted mean of each. A name with a slash is logged as a tag.
         """
-        return {"delta": clients.start - clients.train()}
+        w = clients.train()
+        return {"delta": torch.sub(clients.start, w, out=w)}  # θ − w, without one more vector
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         """The vector that the server's optimiser treats as its gradient."""

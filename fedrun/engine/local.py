@@ -108,6 +108,8 @@ class LocalClients:
         decay = config.weight_decay
         mask = self.objective.network.decays if decay else None
         adjusted = bool(config.clip_norm) or term is not None or mask is not None
+        if not (adjusted or self.momentum):
+            self.objective.descend_directly(self.lr, decay)
         operands = self.objective.operands(buffers, flat=adjusted)
         if config.clip_norm:
             gradients *= (config.clip_norm / (gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp_(

@@ -23,6 +23,8 @@ from fedrun.engine.state import Named, State
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
 
+_WIDE = 2**17  # weights from which writing a gradient out costs more than computing it
+
 
 class Network:
     def __init__(self, module: nn.Module, data: FederatedData, precision: str) -> None:
@@ -51,6 +53,19 @@ class Network:
         self._find_tensors()
         self._measure(x)
         self.bf16 = precision == "bf16" and not self.is_linear
+        # The latest input and output of each wide dense layer, by its weight's place.
+        self.wide_calls: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def watch_wide_layers(self) -> None:
+        """Only for a module whose dense layers are each called once, and own their weights."""
+        places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
+
+        def keep(place: int, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            self.wide_calls[place] = inputs[0], output
+
+        for layer in self.module.modules():
+            if type(layer) is nn.Linear and layer.weight.numel() >= _WIDE and not self.bf16:
+                layer.register_forward_hook(partial(keep, places[id(layer.weight)]))
 
     @property
     def parameters(self) -> list[Tensor]:

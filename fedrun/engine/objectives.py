@@ -1,4 +1,4 @@
-"""The gradient of some clients' losses: for any module, and in closed form for the linear one."""
+"""The gradient of some clients' losses: what all models share, and the linear one's closed form."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,6 +26,10 @@ class Objective(ABC):
     @abstractmethod
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
         """Take the gradients at `weights`, for `operands` to give, and return each row's loss."""
+
+    def descend_directly(self, lr: float, decay: float) -> None:
+        """Take a plain SGD step for any tensors that can do without a stored gradient."""
+        return
 
     def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
         """Weights, gradients and momenta as matching lists. If `flat`, gradients are in `out`."""
@@ -81,67 +85,3 @@ class LinearObjective(DenseObjective):
         losses, errors = self._loss_and_errors(x.bmm(matrices), batch)
         torch.bmm(x.mT, errors, out=out.view(shape))
         return losses
-
-
-class ModuleObjective(DenseObjective):
-    """One client runs the module as it is, on its own memory; several run as one through `vmap`."""
-
-    def __init__(
-        self, network: Network, task: Task, examples: Examples, state: State, clients: int
-    ) -> None:
-        super().__init__(network, task, examples, state)
-        self.buffers = {name: torch.stack([own] * clients) for name, own in state.buffers.items()}
-        self._bound_to: slice | None = None
-        self._momenta: list[Tensor] = []
-        self._gradients: Sequence[Tensor | None] = ()
-        network.module.train()
-
-    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        if batch.part != self._bound_to:
-            self._bind(weights, out, batch.part)
-        x, network = self._features(batch), self.network
-        # Without dropout the keys are not read, and the rows only fill their place.
-        keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        with torch.enable_grad():
-            if len(x) == 1:
-                outputs = network(x[0], keys[0]).unsqueeze(0)
-            else:
-                outputs = torch.vmap(network.functional)(self._tensors, x, keys)
-            losses, errors = self._loss_and_errors(outputs.detach(), batch)
-            self._gradients = torch.autograd.grad(outputs, self._leaves, errors, allow_unused=True)
-        if len(x) == 1:
-            network.settle()
-        return losses
-
-    def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
-        is_alone = len(buffers[0]) == 1
-        gradients = {}
-        for place, (own, slot) in enumerate(zip(self._gradients, self._slots, strict=True)):
-            if own is None:
-                slot.zero_()
-            elif is_alone and not flat and not own.is_sparse and own.stride() == slot.stride():
-                gradients[place] = own  # The update can take it where it is.
-            else:
-                gradients[place] = slot.copy_(own.to_dense())
-        self._gradients = ()
-        if not is_alone:
-            return super().operands(buffers, flat)
-        # As in torch.optim.SGD, a tensor that got no gradient sits the step out.
-        self._momenta = self._momenta or list(self.network.layout.views(buffers[2][0]).values())
-        weights, momenta = (
-            [own[place] for place in gradients] for own in (self._leaves, self._momenta)
-        )
-        return [weights, list(gradients.values()), momenta]
-
-    def _bind(self, weights: Tensor, out: Tensor, part: slice) -> None:
-        own = 0 if len(weights) == 1 else slice(None)
-        views = self.network.layout.views
-        buffers = {name: buffer[part][own] for name, buffer in self.buffers.items()}
-        if len(weights) == 1:
-            self.network.bind(views(weights[0]) | buffers)
-            self._leaves = self.network.parameters
-        else:
-            leaves = {name: view.detach().requires_grad_() for name, view in views(weights).items()}
-            self._leaves, self._tensors = list(leaves.values()), leaves | buffers
-        self._slots = list(views(out[own]).values())
-        self._bound_to, self._momenta = part, []

@@ -12,7 +12,8 @@ from fedrun.algorithms.base import Algorithm
 from fedrun.data.examples import Examples
 from fedrun.engine.batches import Batches
 from fedrun.engine.local import LocalClients, Workspace
-from fedrun.engine.objectives import LinearObjective, ModuleObjective, Objective
+from fedrun.engine.module import ModuleObjective
+from fedrun.engine.objectives import LinearObjective, Objective
 from fedrun.engine.plan import Plan, share_of
 from fedrun.engine.ranks import Ranks
 from fedrun.engine.state import Named, State

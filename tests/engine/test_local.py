@@ -38,13 +38,16 @@ def plain_round(experiment, module):
     return {k: sum(w * s[k].detach() for w, s in zip(q, states, strict=True)) for k in states[0]}
 
 
-@pytest.mark.parametrize("model", ["lr", "mlp model.width=5", "custom model._target_=toys.Odd"])
+@pytest.mark.parametrize(
+    "model", ["lr", "mlp model.width=5", "mlp model.width=400", "custom model._target_=toys.Odd"]
+)
 @pytest.mark.parametrize("at_once", [1, "auto"])
 @pytest.mark.parametrize(
     "options",
     [
         "client.momentum=0.9 client.weight_decay=0.05",
         "client.reduction=sum client.clip_norm=0.7 client.weight_decay=0.05",
+        "client.weight_decay=0.05",
         "client.steps_per_epoch=4 client.momentum=0.5",
     ],
 )
