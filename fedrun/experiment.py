@@ -6,15 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
 from fedrun import console, seeds, usercode
 from fedrun.algorithms import build_algorithm
-from fedrun.config import values
-from fedrun.config.schema import Client, Settings
-from fedrun.data import load_data, partition
-from fedrun.data.examples import FederatedData
+from fedrun.config.schema import Settings
+from fedrun.data import load_data
 from fedrun.engine import hardware
 from fedrun.engine.batches import batch_rows
 from fedrun.engine.evaluator import Evaluator
@@ -53,12 +50,8 @@ class Experiment:
         if settings.model.name != "custom":
             self.network.watch_wide_layers()
         self.clients = len(self.data.sizes)
-        self.cohort = (
-            self.clients if settings.cohort == "all" else min(settings.cohort, self.clients)
-        )
-
-        if settings.data.name == "text" and self.network.is_linear:
-            self.warnings += _oversized_step(settings.client, self.data)
+        wanted = self.clients if settings.cohort == "all" else settings.cohort
+        self.cohort = min(wanted, self.clients)
 
     def draw_cohort(self, round: int) -> list[int]:
         rng = seeds.generator(self.settings.seed, "cohort", round)
@@ -92,7 +85,7 @@ class Experiment:
                 raise UsageError("Workers cannot import code from __main__. Move it into a module.")
             allowance.device(self.settings.workers - 1)
             return self.settings.workers
-        # A linear model's round is mostly the dense server step, which every worker would repeat.
+        # A linear model's round is too short to repay the reduction and a server step in each.
         if in_script or self.network.is_linear:
             return 1
         most = allowance.memory // 2 // max(self.client_state_bytes, 1)
@@ -130,11 +123,8 @@ class Experiment:
             if "custom" in (settings.algo.name, settings.model.name):
                 # From the initial state, so that a resumed run takes the same path.
                 buffers = {name: own.to(device) for name, own in network.initial.buffers.items()}
-                try_batching(
-                    plan,
-                    self.algorithm,
-                    State(0, network.initial.weights.to(device), buffers, server=zeros),
-                )
+                initial = State(0, network.initial.weights.to(device), buffers, server=zeros)
+                try_batching(plan, self.algorithm, initial)
             placement = {
                 "device": torch.cuda.get_device_name(device) if allowance.gpus else "cpu",
                 "workers": ranks.size,
@@ -142,50 +132,3 @@ class Experiment:
                 "path": plan.describe(self.cohort),
             }
             yield Engine(trainer, Evaluator(settings, self.data, network, ranks), state, placement)
-
-    def header(self, engine: Engine) -> dict[str, str]:
-        settings, data, where = self.settings, self.data, engine.placement
-        counts = {"train": data.train, **data.held_out}
-        model = settings.model
-        noun = "classes" if data.task == "multiclass" else "tags"
-        shrunk = isinstance(settings.cohort, int) and settings.cohort > self.cohort
-        own = {k: v for k, v in values.used(settings).items() if k.startswith("algo.")}
-        lines = {
-            "data": settings.data.name
-            + (f" ({data.remark}): " if data.remark else ": ")
-            + ", ".join(f"{len(split):,} {name}" for name, split in counts.items())
-            + f"; {data.task}"
-            + (f", {data.outputs:,} {noun}" if data.labels else ""),
-            "split": f"{partition.describe(data.partition)}; {self.clients:,} clients of "
-            f"{np.min(data.sizes):,} to {np.max(data.sizes):,} examples",
-            "model": f"{model._target_ if model.name == 'custom' else model.name}: "
-            f"{self.network.layout.size:,} trained parameters, input {list(data.input_shape)}",
-            "algorithm": " ".join([own.pop("algo.name"), *(f"{k[5:]}={v}" for k, v in own.items())])
-            + f"; {settings.rounds:,} rounds, cohort {self.cohort:,}"
-            + (f" (shrunk from {settings.cohort:,} to all clients)" if shrunk else "")
-            + f", server {settings.server.optimizer}",
-            "device": f"{where['device']}, {settings.precision}"
-            + (
-                " (lr stays in fp32)"
-                if settings.precision == "bf16" and not self.network.bf16
-                else ""
-            )
-            + f", workers={where['workers']}, threads={where['threads']}; {where['path']}",
-        }
-        if self.client_state_bytes:
-            lines["state"] = (
-                f"up to {console.size(self.client_state_bytes)} of client state per worker"
-            )
-        return lines
-
-
-def _oversized_step(config: Client, data: FederatedData) -> list[str]:
-    """The recipe for text has a step that suits a loss averaged over hundreds of tags."""
-    rows = batch_rows(config.batch_size, int(data.sizes.max())) if config.reduction == "sum" else 1
-    fitting = 10 * (data.outputs if data.task == "multilabel" else 1) / rows
-    if config.lr <= 10 * fitting:
-        return []
-    return [
-        f"client.lr={config.lr:g} suits hundreds of tags, and is likely far too large for this "
-        f"task. Try client.lr={fitting:.2g}."
-    ]

@@ -3,13 +3,12 @@
 import resource
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import entropy
 
-from fedrun import console
+from fedrun import console, describe
 from fedrun.analysis import figures, observer_for
 from fedrun.config.compose import Composed
 from fedrun.engine import hardware
@@ -30,9 +29,9 @@ def inspect(composed: Composed) -> None:
     experiment.check_memory(allowance, workers)
     # One worker's part of the machine is timed, and the others are taken to keep pace with it.
     with experiment.engine(allowance, Ranks(local_size=workers), None) as engine:
-        planned = replace(engine, placement=engine.placement | {"workers": workers})
-        console.fields(experiment.header(planned) | observer.header)
-        for warning in experiment.warnings:
+        placement = engine.placement | {"workers": workers}
+        console.fields(describe.header(experiment, placement) | observer.header)
+        for warning in describe.warnings(experiment, composed.overrides):
             console.warn(warning)
         counts = figures.label_counts(data)
         console.fields({"sizes": _sizes(data.sizes), "skew": _skew(counts, len(data.sizes))})

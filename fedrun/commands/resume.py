@@ -12,7 +12,8 @@ from fedrun import console
 from fedrun.commands.sweep import Outcome, check_jobs, conclude, one_by_one
 from fedrun.commands.train import run_job, with_ranks
 from fedrun.config import values
-from fedrun.config.compose import amended, key_of
+from fedrun.config.compose import amended
+from fedrun.config.values import key_of
 from fedrun.errors import Diverged, UsageError
 from fedrun.runs import folder as files
 from fedrun.runs.files import locked

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from fedrun import console
 from fedrun.commands.report import report
 from fedrun.commands.train import say_how_to_resume, say_where, with_ranks
-from fedrun.config.compose import ComposedSweep, Composer, key_of
+from fedrun.config.compose import ComposedSweep, Composer
+from fedrun.config.values import key_of
 from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError
 from fedrun.runs import folder as files
 from fedrun.runs.files import locked

@@ -43,10 +43,6 @@ class Composed:
     folder: str | None  # hydra.run.dir, or hydra.sweep.subdir for a job of a sweep
 
 
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
-
-
 def as_text(override: str) -> str:
     """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
     key, equals, value = override.partition("=")

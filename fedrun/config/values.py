@@ -105,6 +105,10 @@ def decisive(settings: Settings) -> dict[str, Any]:
     return values
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
 def spelled(value: Any) -> str:
     """A value as it is typed on the command line."""
     if isinstance(value, list):

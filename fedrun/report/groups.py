@@ -117,7 +117,7 @@ def _split(runs: Sequence[Run], keys: Sequence[dict[str, Any]]) -> list[Group]:
 def _label(groups: list[Group]) -> None:
     """By the varying settings that the user typed, and by any other needed to tell groups apart."""
     lines = [line for group in groups for run in group.runs for line in run.job.overrides]
-    typed = {line.partition("=")[0].lstrip("+") for line in lines}
+    typed = set(map(values.key_of, lines))
     keys = list({key: None for group in groups for key in group.settings})
     keys.sort(key=lambda key: (key != "algo.name", not key.endswith(".name"), key not in typed))
 

@@ -5,6 +5,7 @@ import shlex
 import statistics
 from dataclasses import dataclass
 
+from fedrun.config.values import key_of
 from fedrun.report.groups import Curve, Group, Run
 
 _NOT_TO_PASTE = ("seed", "partition.seed", "name")
@@ -76,7 +77,7 @@ def best_by_validation(rows: list[Row]) -> list[str]:
     lines: dict[tuple, str] = {}
     for row in sorted(sound, key=lambda row: row.validation or 0, reverse=not lower_is_better(tag)):
         job = row.group.runs[0].job
-        typed = [line for line in job.overrides if line.partition("=")[0] not in _NOT_TO_PASTE]
+        typed = [line for line in job.overrides if key_of(line) not in _NOT_TO_PASTE]
         kind = job.settings.algo.name, job.settings.algo._target_, job.settings.data.name
         counted, listed = len(row.group.counted), len(row.group.runs)
         score = f"{row.validation:.4g}" + f", from {counted} of {listed} runs" * (counted < listed)

@@ -17,7 +17,7 @@ import yaml
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
-from fedrun.runs.files import FORMAT, read_json, write_atomically, writing
+from fedrun.runs.files import FORMAT, read_json, writing
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
@@ -89,10 +89,6 @@ def metrics_lines(history: History) -> str:
 def config_text(settings: Settings) -> str:
     text = yaml.safe_dump(values.nested(settings), sort_keys=False, allow_unicode=True)
     return f"# fedrun format {FORMAT}\n{text}"
-
-
-def write_config(folder: Path, settings: Settings) -> None:
-    write_atomically(folder / CONFIG, config_text(settings))
 
 
 def environment() -> dict[str, Any]:

@@ -3,18 +3,23 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedrun import console
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.data.cache import fingerprint
+from fedrun.data.examples import FederatedData
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
 from fedrun.runs import folder as files
 from fedrun.runs.checkpoint import Checkpoint
+from fedrun.runs.files import FORMAT, write_atomically, write_json
 from fedrun.runs.folder import Job, shown
 from fedrun.runs.sweep import MANIFEST
 
 Record = dict[str, Any]
+_PARTITION, _PREPARATION = "partition.npz", "preparation.json"
 
 
 def checked_record(job: Job, code: dict[str, str]) -> Record | None:
@@ -25,7 +30,7 @@ def checked_record(job: Job, code: dict[str, str]) -> Record | None:
         files.check_code(job.folder, code)
         return record
     ours = [MANIFEST, files.CONFIG, files.METRICS, files.CODE, checkpoint.LATEST, checkpoint.MODEL]
-    for pattern in [*ours, "partition.npz", "preparation.json", "events.out.tfevents.*"]:
+    for pattern in [*ours, _PARTITION, _PREPARATION, "events.out.tfevents.*"]:
         for path in job.folder.glob(pattern):
             raise UsageError(
                 f"{shown(job.folder)} holds {path.name} but is not a run's folder. Choose another."
@@ -44,10 +49,16 @@ def check_data(job: Job, record: Record | None, fingerprints: dict[str, str]) ->
 def new_record(
     job: Job, old: Record | None, code: dict[str, str], data: dict[str, str], placement: Record
 ) -> Record:
+    environment = files.environment()
+    if old:
+        was = old | {"torch": old["versions"]["torch"]}
+        now = placement | {"torch": environment["versions"]["torch"]}
+        if changes := "; ".join(f"{key} was {was[key]}" for key in now if was[key] != now[key]):
+            console.warn(f"Rounding will differ from an unbroken run's: {changes}.")
     return {
         "status": "running",
         "round": old["round"] if old else 0,
-        **files.environment(),
+        **environment,
         **placement,
         "data": data,
         "code": fingerprint(code) if code else None,
@@ -55,6 +66,18 @@ def new_record(
         "overrides": job.overrides,
         "settings": values.nested(job.settings),
     }
+
+
+def write_setup(job: Job, data: FederatedData, record: Record, code: dict[str, str]) -> None:
+    """The record comes first, since it is what marks the folder as this run's."""
+    write_json(job.folder / files.RECORD, record)
+    write_json(job.folder / files.CODE, {"sources": code})
+    write_atomically(job.folder / files.CONFIG, files.config_text(job.settings))
+    write_json(job.folder / _PREPARATION, data.preparation)
+    if data.indices is not None:
+        arrays: dict[str, Any] = {f"{name}_rows": rows for name, rows in data.source_rows.items()}
+        arrays |= {"indices": data.indices, "offsets": data.offsets, "format": FORMAT}
+        write_atomically(job.folder / _PARTITION, lambda file: np.savez(file, **arrays))
 
 
 def starting_point(

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import data_of, refused, simulate
+from support import cli, data_of, refused
 
 from fedrun.data import columns
 
@@ -185,10 +185,11 @@ def test_the_vocabulary_knows_nothing_of_the_held_out_clients():
     assert data.held_out["test"].x.sum() == 0.5
 
 
-def test_the_tag_recipes_step_is_warned_about_for_single_labels():
+@pytest.mark.parametrize(("lr", "warned"), [(50, True), (0.1, False)])
+def test_the_tag_recipes_step_is_warned_about_for_single_labels(lr, warned, capsys):
     save(written([("word", n % 2) for n in range(100)], ["text", "label"]))
-    assert "Try client.lr=0.1." in simulate(f"{TEXT} rounds=0").experiment.warnings[0]
-    assert not simulate(f"{TEXT} rounds=0 client.lr=0.1").experiment.warnings
+    assert cli(f"{TEXT} rounds=0 client.lr={lr}") == 0
+    assert ("Try client.lr=0.1." in capsys.readouterr().err) == warned
 
 
 def test_a_stray_quote_does_not_swallow_rows(capsys):
