@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from scipy import sparse
 from fedrun.config.schema import Data
 from fedrun.data import cache, files, labels
 from fedrun.data.examples import Encoder, Examples, Fit, Source, client_numbers
-from fedrun.data.sheet import MOST_BYTES, Sheet, read_sheet
+from fedrun.data.sheet import MOST_BYTES, Sheet, folded, read_sheet
 from fedrun.errors import UsageError
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"]
@@ -50,7 +51,20 @@ def names_in(setting: str | list[str] | None) -> list[str]:
 def text_of(sheet: Sheet, name: str) -> Any:
     """The column as stripped text, empty where it has no value."""
     with files.reading(sheet.path, f"text in column '{name}'", pa.ArrowException):
-        return pc.utf8_trim_whitespace(sheet.table[name].cast(pa.string())).fill_null("")
+        text = pc.utf8_trim_whitespace(sheet.table[name].cast(pa.string())).fill_null("")
+    if pc.all(pc.string_is_ascii(text)).as_py():
+        return text
+    return pa.array([unicodedata.normalize("NFC", value) for value in text.to_pylist()])
+
+
+def lookalikes(sheet: Sheet, name: str, values: Iterable[Any]) -> list[str]:
+    """A warning if two of a column's distinct values may be one value spelled two ways."""
+    spellings: dict[str, Any] = {}
+    for value in values:
+        plain = folded(unicodedata.normalize("NFKC", str(value))).rstrip(".")
+        if (other := spellings.setdefault(plain, value)) != value:
+            return [f"{sheet.where(name)}: '{other}' and '{value}' count as different values."]
+    return []
 
 
 def refuse_missing(sheet: Sheet, name: str, missing: np.ndarray) -> None:
@@ -155,7 +169,7 @@ def _split_tags(value: str, separator: str) -> list[str]:
                 parts = [str(tag) for tag in ast.literal_eval(value)]
     else:
         parts = re.split(separator, value)
-    return [part.strip() for part in parts if part.strip()]
+    return [unicodedata.normalize("NFC", part.strip()) for part in parts if part.strip()]
 
 
 def _indicators(tags: list[list[str]]) -> np.ndarray | None:
@@ -166,7 +180,7 @@ def _indicators(tags: list[list[str]]) -> np.ndarray | None:
     return None
 
 
-def _clients(sheet: Sheet, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _clients(sheet: Sheet, name: str, warnings: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """Which rows have a client id, and those rows' clients."""
     ids = pc.replace_substring_regex(text_of(sheet, name), r"^(\d+)\.0$", r"\1")
     owned = ~_among(ids, [*_MISSING, "none"])
@@ -174,6 +188,7 @@ def _clients(sheet: Sheet, name: str) -> tuple[np.ndarray, np.ndarray]:
         owned |= _among(ids, ["na"])
     if not owned.any():
         raise UsageError(f"{sheet.where(name)} holds no client ids.")
+    warnings += lookalikes(sheet, name, pc.unique(ids).to_pylist())
     return owned, client_numbers(np.array(ids.to_pylist(), object)[owned])
 
 
@@ -190,6 +205,7 @@ def _targets(sheet: Sheet, name: str, config: Data, warnings: list[str]) -> dict
         if config.task not in ("auto", "multilabel"):
             raise UsageError(f"{sheet.where(name)} holds lists of tags. Set data.task=multilabel.")
         tag_names, counts = labels.count_all(tags)
+        warnings += lookalikes(sheet, name, tag_names)
         return {"task": "multilabel", "labels": tag_names, "y": counts.sign()}
     try:
         values = numbers_of(sheet, name, config.decimal)
@@ -201,10 +217,7 @@ def _targets(sheet: Sheet, name: str, config: Data, warnings: list[str]) -> dict
     if values is None:
         values = np.array(text_of(sheet, name).to_pylist(), object)
     task, names, y = labels.encode(values, config.task, sheet.where(name))
-    if names and len({str(label).casefold() for label in names}) < len(names):
-        warnings.append(
-            f"{sheet.where(name)}: labels that differ only in case count as two classes."
-        )
+    warnings += lookalikes(sheet, name, names or [])
     if task == "multiclass" and config.task == "auto" and values.dtype != object and y.max() > 20:
         warnings.append(
             f"{sheet.where(name)}: its whole numbers are taken as {y.max() + 1} classes. "
@@ -232,7 +245,7 @@ def read_labelled(config: Data, features: Features) -> tuple[Source, dict[str, A
         client = None
         if config.client is not None:
             special.append(sheet.find(config.client, "data.client"))
-            owned, client = _clients(sheet, special[1])
+            owned, client = _clients(sheet, special[1], warnings)
             if not owned.all():
                 warnings.append(f"{path}: dropped {(~owned).sum():,} rows with no client id.")
                 sheet = sheet.filter(owned)

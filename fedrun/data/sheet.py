@@ -1,11 +1,13 @@
 """A file of rows and named columns, as people really save it."""
 
+import codecs
 import csv
 import io
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,7 +16,6 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
-from charset_normalizer import from_bytes
 
 from fedrun import console
 from fedrun.data import files
@@ -80,14 +81,16 @@ def read_sheet(path: Path, label: str) -> Sheet:
 
 
 def _decoded(path: Path) -> str:
-    encodings = ["ascii", "utf_8", "utf_16", "utf_16_le", "cp1252"]
-    match = from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=1.0).best()
-    # Any bytes pass as Windows-1252. Other alphabets, and damaged UTF-8, show in such runs.
-    if match is None or (
-        match.encoding == "cp1252" and re.search(r"[À-ÿ]{4}|Ã[\x80-¿]", str(match))
-    ):
+    content = path.read_bytes()
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or content[1:4:2] == b"\0\0":
+        return content.decode("utf-16")
+    with suppress(UnicodeDecodeError):
+        return content.decode("utf-8-sig")
+    text = content.decode("cp1252", errors="replace")
+    # Nearly any bytes pass as Windows-1252. Other alphabets, and damaged UTF-8, show like this.
+    if re.search(r"[À-ÿ]{4}|Ã[\x80-¿]|\ufffd|^ï»¿", text):
         raise ValueError("it is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
-    return str(match).lstrip("\ufeff")
+    return text
 
 
 def _parquet(path: Path) -> Sheet:

@@ -250,3 +250,18 @@ def test_a_column_that_counts_the_rows_is_left_out_or_warned_about(capsys):
     )
     assert [feature["column"] for feature in data_of(TABLE).preparation["features"]] == ["X"]
     assert "'X' rises from row to row" in capsys.readouterr().err
+
+
+def test_one_letter_in_two_encodings_is_one_label_and_other_lookalikes_are_warned_about(capsys):
+    save(
+        written(
+            [("踞咙晨厨 Köln", label) for label in ["é", "e\u0301", "ill", "ILL."]],
+            ["text", "label"],
+        )
+    )
+    data = data_of(TEXT)
+    assert data.labels == ["ILL.", "ill", "é"] and data.preparation["vocabulary"] == [
+        "köln",
+        "踞咙晨厨",
+    ]
+    assert "'ILL.' and 'ill' count as different" in capsys.readouterr().err

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.columns import names_in, numbers_of, read_labelled, refuse_missing, text_of
+from fedrun.data.columns import (
+    lookalikes,
+    names_in,
+    numbers_of,
+    read_labelled,
+    refuse_missing,
+    text_of,
+)
 from fedrun.data.examples import Encoder, Examples, Source
 from fedrun.data.sheet import Sheet
 from fedrun.errors import UsageError
@@ -53,6 +60,7 @@ def _features(
         values = None if name in categorical else numbers_of(sheet, name, config.decimal)
         if values is None:
             names, codes = _categories(sheet, name, name in categorical)
+            warnings += lookalikes(sheet, name, names)
             features += [{"column": name, "value": value} for value in names]
         elif not chosen and _COUNTER.fullmatch(name) and len(np.unique(values)) == len(values):
             warnings.append(f"{sheet.where(name)} numbers the rows, and is left out.")

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import unicodedata
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -55,7 +54,7 @@ def _word_counts(
     rows = zip(*(text_of(sheet, name).to_pylist() for name in names), strict=True)
     tokens = [
         # Interned, so that a word which occurs a million times is held once.
-        [*map(sys.intern, _TOKEN.findall(unicodedata.normalize("NFC", " ".join(row)).lower()))]
+        [*map(sys.intern, _TOKEN.findall(" ".join(row).lower()))]
         for row in console.track(rows, "splitting text", len(sheet))
     ]
     if empty := tokens.count([]):
