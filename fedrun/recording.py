@@ -16,6 +16,11 @@ from fedrun.runs.files import writing
 from fedrun.runs.folder import History, Job, config_text
 from fedrun.runs.recorder import Recorder
 
+_MAIN_SETTINGS = (
+    *("seed", "data.name", "model.name", "partition.name"),
+    *("client.lr", "client.epochs", "server.optimizer", "server.lr"),
+)
+
 
 class Recording:
     def __init__(
@@ -29,6 +34,7 @@ class Recording:
     ) -> None:
         self._settings, self._experiment = job.settings, experiment
         self._engine, self._observer = engine, observer
+        self._typed = set(map(values.key_of, job.overrides)) - {"name"}
         self._state, self._is_saved = engine.state, True  # the last whole round
         history = [{k: v for k, v in row.items() if not k.startswith("final/")} for row in history]
         # The runner measures a first or last round again; what else its row held is kept.
@@ -99,10 +105,15 @@ class Recording:
         if data.task != "regression":
             overview["macro-F1"] = ["(val|test)/macro_f1"]
         updates = {"norm and drift": ["update/.*"]}
-        columns = values.decisive(settings) | {"rounds": settings.rounds}
+        # Every setting would push the metrics off the page, so: the main ones and those typed.
+        columns = {
+            key.removesuffix(".name"): value
+            for key, value in values.used(settings).items()
+            if key in _MAIN_SETTINGS or key in self._typed or key.startswith("algo.")
+        }
         with writing(self._files.folder):
             board.charts({"Overview": overview, **self._observer.charts, "Updates": updates})
-            board.hparams({k.removesuffix(".name"): v for k, v in columns.items() if v is not None})
+            board.hparams(columns)
             board.code_block("settings", config_text(settings))
             board.picture("partition", 0, figures.partition(data))
 

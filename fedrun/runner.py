@@ -28,7 +28,7 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
         trained = engine.trainer.train(state, experiment.draw_cohort(number))
         state, logged = _server_round(experiment, state, trained)
         metrics = trained.metrics | logged
-        metrics["client/lr"] = client_lr(settings.client, number, settings.rounds)
+        metrics["train/lr"] = client_lr(settings.client, number, settings.rounds)
         _check_finite(number, {"a weight": state.weights.sum().item(), **metrics})
         metrics["time/train_s"] = time.perf_counter() - began
         if engine.evaluator.is_due(number):

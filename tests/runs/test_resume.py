@@ -70,7 +70,7 @@ def test_kills_around_the_burn_in_and_inside_a_save_change_no_bit():
         assert torch.load("outputs/killed/checkpoint.pt", weights_only=True)["round"] == saved
     assert cli(f"{line} name=killed") == cli(f"{line} name=unbroken") == 0
     assert_same_run("outputs/killed", "outputs/unbroken")
-    assert [row["client/lr"] for row in metrics_of("outputs/killed")[1:]] == [
+    assert [row["train/lr"] for row in metrics_of("outputs/killed")[1:]] == [
         0.3 / 2**n for n in range(10)
     ]
 
