@@ -62,23 +62,28 @@ def of_test(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]
         _name_ticks(axes.yaxis, data.labels)
         return {"test/confusion": figure}
     if "hits" in counts:
-        figure, axes = blank("F1 of each tag on the test split", "test examples with the tag", "F1")
-        scores = f1(counts["hits"], counts["predicted"], counts["actual"])
-        axes.scatter(counts["actual"].numpy(), scores.numpy(), s=12)
-        for tag in counts["actual"].argsort(descending=True)[:5].tolist():
-            point = counts["actual"][tag].item(), scores[tag].item()
-            name = f"{(data.labels or [])[tag]} "
-            axes.annotate(name, point, fontsize=7, ha="right", va="center", parse_math=False)
-        axes.set_xscale("symlog", linthresh=1)
-        axes.set_xlim(left=max(0.7 * counts["actual"].min().item(), 0))
-        return {"test/f1_by_tag": figure}
+        return {"test/f1_by_tag": _f1_by_tag(data.labels or [], counts)}
     return {}
+
+
+def _f1_by_tag(labels: list[Any], counts: dict[str, Tensor]) -> Figure:
+    order = counts["actual"].argsort(descending=True, stable=True)
+    scores = f1(counts["hits"], counts["predicted"], counts["actual"])[order].numpy()
+    figure = Figure(figsize=(9, 4.8), dpi=110, layout="constrained")
+    named, every = figure.subplots(1, 2)
+    named.barh(range(len(scores[:_MOST_NAMED])), scores[:_MOST_NAMED])
+    _name_ticks(named.yaxis, [labels[tag] for tag in order[:_MOST_NAMED].tolist()])
+    named.set(title="The most frequent test tags", xlabel="F1", xlim=(0, 1))
+    named.invert_yaxis()
+    every.scatter(range(1, len(scores) + 1), scores, s=10)
+    every.set(title="All tags", xlabel="rank by frequency", ylabel="F1", ylim=(-0.02, 1.02))
+    return figure
 
 
 def _name_ticks(axis: Any, labels: list[Any] | None, rotation: int = 0) -> None:
     if labels is None or len(labels) > _MOST_NAMED:
         axis.set_major_locator(MaxNLocator(integer=True))
         return
-    names = [str(label)[:20] for label in labels]
+    names = [str(label)[:28] for label in labels]
     rotation *= max(map(len, names)) > 2
     axis.set_ticks(range(len(names)), names, fontsize=8, rotation=rotation, parse_math=False)

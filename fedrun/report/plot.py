@@ -29,10 +29,14 @@ def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool) ->
     """One panel for each list of tags."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(1.6 + 3.6 * len(panels), 3.2), layout="constrained")
+        handles: dict[object, Line2D] = {}
         for axes, tags in zip(
             figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
         ):
-            legend = _panel(axes, groups, tags, log)
+            handles |= {handle.get_label(): handle for handle in _panel(axes, groups, tags, log)}
+            if not log:
+                _fit_later_rounds(axes)
+        legend = list(handles.values())
         longest = max(
             len(line) for handle in legend for line in str(handle.get_label()).split("\n")
         )
@@ -95,6 +99,16 @@ def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool) -> list[
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.25, linewidth=0.5)
     return legend + marks[:1]
+
+
+def _fit_later_rounds(axes: Axes) -> None:
+    """An untrained model's score would flatten the rest, so the first twentieth may run off."""
+    bands = [path.vertices for band in axes.collections for path in band.get_paths()]
+    curves = [line.get_xydata() for line in axes.lines if line.get_transform() is axes.transData]
+    rounds, scores = np.vstack([np.empty((0, 2)), *bands, *curves]).T
+    later = scores[rounds >= rounds.max(initial=0) / 20]
+    if len(later) and 0 < np.ptp(later) < 0.6 * np.ptp(scores):
+        axes.set_ylim(later.min() - 0.15 * np.ptp(later), later.max() + 0.15 * np.ptp(later))
 
 
 def _axis_name(tag: str) -> str:
