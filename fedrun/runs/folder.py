@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import orjson
 import yaml
 
 from fedrun.config import values
@@ -68,8 +69,8 @@ def read_metrics(folder: Path) -> tuple[History, int]:
     lines = path.read_bytes().splitlines() if path.exists() else []
     rows = []
     for line in lines:
-        with suppress(ValueError):
-            if isinstance(row := json.loads(line), dict) and "round" in row:
+        with suppress(ValueError):  # orjson, because a report may read a million lines
+            if isinstance(row := orjson.loads(line), dict) and "round" in row:
                 rows.append(row)
     return rows, len(lines) - len(rows)
 

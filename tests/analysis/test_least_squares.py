@@ -35,9 +35,12 @@ def test_fedavg_settles_at_its_closed_form_ever_further_from_the_optimum():
 
 
 def test_fedpa_ends_nearer_with_more_samples():
-    """One seed and fewer rounds; docs/results.md has the mean over seeds."""
-    fedavg = distance("client.epochs=1 client.steps_per_epoch=100")[0]
-    few, many = distance("algo=fedpa client.epochs=11")[0], distance("algo=fedpa rounds=15")[0]
+    """Three seeds and fewer rounds; docs/results.md has the whole experiment."""
+    lines = ["client.epochs=1 client.steps_per_epoch=100", "algo=fedpa client.epochs=11"]
+    fedavg, few, many = (
+        np.mean([distance(f"{line} seed={seed}")[0] for seed in range(3)])
+        for line in [*lines, "algo=fedpa rounds=20"]
+    )
     assert many < few < fedavg and many < fedavg / 3
 
 

@@ -38,6 +38,13 @@ def plain_round(experiment, module):
     return {k: sum(w * s[k].detach() for w, s in zip(q, states, strict=True)) for k in states[0]}
 
 
+def assert_equals_a_plain_round(line):
+    initial = simulate(f"{line} rounds=0").experiment
+    expected = plain_round(initial, initial.network.module)
+    found = simulate(f"{line} rounds=1").model
+    assert_close({name: found[name] for name in expected}, expected, 1e-12)
+
+
 @pytest.mark.parametrize(
     "model", ["lr", "mlp model.width=5", "mlp model.width=400", "custom model._target_=toys.Odd"]
 )
@@ -54,20 +61,14 @@ def plain_round(experiment, module):
 def test_a_round_equals_a_plain_loop(model, at_once, options):
     common = "precision=fp64 client.batch_size=4 client.epochs=2"
     line = f"{uneven()} {common} model={model} engine.batch_clients={at_once} {options}"
-    initial = simulate(f"{line} rounds=0").experiment
-    expected = plain_round(initial, initial.network.module)
-    found = simulate(f"{line} rounds=1").model
-    assert_close({name: found[name] for name in expected}, expected, 1e-12)
+    assert_equals_a_plain_round(line)
 
 
 @pytest.mark.parametrize("way", ["twice", "listed", "renorm", "recomputed", "skipped"])
 def test_unusual_modules_train_as_in_plain_pytorch(way):
     sgd = "precision=fp64 client.batch_size=4 client.momentum=0.5 client.weight_decay=0.1"
     line = f"{uneven()} {sgd} model=custom model._target_=toys.Unusual +model.way={way}"
-    initial = simulate(f"{line} rounds=0").experiment
-    expected = plain_round(initial, initial.network.module)
-    found = simulate(f"{line} rounds=1").model
-    assert_close({name: found[name] for name in expected}, expected, 1e-12)
+    assert_equals_a_plain_round(line)
 
 
 def test_odd_modules_keep_their_types_and_their_untouched_weights():
