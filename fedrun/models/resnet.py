@@ -1,5 +1,6 @@
 """ResNet-18 with torchvision's names, and the CIFAR ResNet-56 (He et al., CVPR 2016)."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -8,8 +9,16 @@ from fedrun.models.patch_conv import PatchConv, output_size
 Size = tuple[int, int]
 
 
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch._C._functorch.is_batchedtensor(input):
+            return super().forward(input)
+        # Under vmap, torch 2.9 fails on a channels-last map, and a flat one has no such format.
+        return super().forward(input.flatten(2)).reshape(input.shape)
+
+
 def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm | nn.BatchNorm2d:
-    return nn.GroupNorm(2, channels, eps) if kind == "group" else nn.BatchNorm2d(channels, eps)
+    return GroupNorm(2, channels, eps) if kind == "group" else nn.BatchNorm2d(channels, eps)
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size) -> nn.Module:
