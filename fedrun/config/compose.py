@@ -110,9 +110,10 @@ class Composer:
             master = self._load(overrides, RunMode.MULTIRUN)
             if not master.hydra.sweeper._target_.endswith(".BasicSweeper"):
                 raise UsageError("Only Hydra's basic sweeper is supported; drop hydra/sweeper.")
-            preset = [f"{k}={v}" for k, v in (master.hydra.sweeper.params or {}).items()]
+            params = _as_typed(master.hydra.sweeper).get("params") or {}
+            preset = [f"{k}={v}" for k, v in params.items()]
             parser = OverridesParser.create(self.loader)
-            parsed = parser.parse_overrides([*preset, *master.hydra.overrides.task])
+            parsed = parser.parse_overrides([*preset, *_as_typed(master.hydra.overrides.task)])
             jobs = []
             for number, line in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
                 config = self.loader.load_sweep_config(master, list(line))
@@ -135,7 +136,7 @@ class Composer:
                 raise UsageError(f"{key} has no value. Give it as {key}=VALUE.")
             group, _, name = key.partition(".")
             del plain[group][name]
-        typed = list(config.hydra.overrides.task)
+        typed = _as_typed(config.hydra.overrides.task)
         return Composed(values.parse(plain), typed, str(folder) if folder != "" else None)
 
     @contextmanager
@@ -195,6 +196,11 @@ class ComposedSweep:
         )
         for result in launcher.launch([job.overrides for job in self.jobs], initial_job_idx=0):
             _ = result.return_value  # raises what the task raised
+
+
+def _as_typed(node: Any) -> Any:
+    """Unresolved, so that ${seed} gets each job's own value and not the first one's."""
+    return OmegaConf.to_container(node, resolve=False)
 
 
 def _own_configs(config_dir: str) -> Path:

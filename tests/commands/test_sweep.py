@@ -147,3 +147,15 @@ def test_an_extension_that_is_cut_short_goes_on_to_the_new_length(monkeypatch, c
     assert "seed 1 stopped after round 1 of 3" in capsys.readouterr().out
     assert cli("resume outputs/sweep") == 0
     assert [record_of(f"outputs/sweep/seed={seed}")["round"] for seed in (0, 1)] == [3, 3]
+
+
+def test_each_job_resolves_its_own_interpolations_and_branches_group_by_seed(capsys):
+    assert cli("-m seed=0,1 rounds=1 name=burn") == 0
+    assert cli("-m seed=0,1 rounds=2 name=after start_from=outputs/burn/seed=${seed}") == 0
+    for seed in (0, 1):
+        assert record_of(f"outputs/after/seed={seed}")["settings"]["start_from"].endswith(
+            f"={seed}"
+        )
+    capsys.readouterr()
+    assert cli("report outputs/after --format csv") == 0
+    assert capsys.readouterr().out.splitlines()[1].split(",")[4] == "2"
