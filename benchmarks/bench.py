@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -24,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS, overrides
 
 from fedrun.config.compose import Composer
-from fedrun.engine import hardware
+from fedrun.engine import hardware, replay
 from fedrun.engine.ranks import Ranks
 from fedrun.experiment import Experiment
 from fedrun.runner import rounds
@@ -104,12 +105,13 @@ def spread(sample: Sample) -> str:
 
 
 def matrix_rate() -> float:
-    a, best = torch.randn(2048, 2048, device=DEVICE), float("inf")
+    side = 8192 if DEVICE == "cuda" else 2048
+    a, best = torch.randn(side, side, device=DEVICE), float("inf")
     for _ in range(8):
         began = time.perf_counter()
         (a @ a)[0, 0].item()
         best = min(best, time.perf_counter() - began)
-    return 2 * 2048**3 / best * (PROCESSES if DEVICE == "cuda" else 1)
+    return 2 * side**3 / best * (PROCESSES if DEVICE == "cuda" else 1)
 
 
 def arithmetic(workload: str) -> int:
@@ -124,6 +126,7 @@ def arithmetic(workload: str) -> int:
     with chdir(HERE):
         experiment = Experiment(settings)
     with (
+        patch.object(replay, "_MOST_GRAPHS", 0),  # The counter cannot see into a graph.
         experiment.engine(hardware.allowance(settings), Ranks(), None) as engine,
         FlopCounterMode(display=False, custom_mapping=counted) as counter,
     ):
@@ -143,8 +146,9 @@ def table(*names: str) -> None:
 
 def beside_pfl(workloads: list[str], repeats: int) -> None:
     rate = matrix_rate()
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
     print(
-        f"{DEVICE}, {hardware.cores()} cores, torch {torch.__version__}, {rate / 1e9:.0f} GFLOP/s"
+        f"{device}, {hardware.cores()} cores, torch {torch.__version__}, {rate / 1e9:.0f} GFLOP/s"
     )
     layouts = sorted({1, PROCESSES})
     pfl_columns = [f"pfl, {count} process{'es' * (count > 1)}" for count in layouts]

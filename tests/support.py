@@ -141,6 +141,13 @@ def assert_close(a, b, tolerance=0.0):
     torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
 
 
+def assert_same_results(fast, plain, tolerance):
+    assert_close(fast.model, plain.model, tolerance)
+    for ours, theirs in zip(fast.metrics[1:], plain.metrics[1:], strict=True):
+        for tag in ("train/loss", "test/loss", "update/norm", "update/drift"):
+            assert ours[tag] == pytest.approx(theirs[tag], abs=tolerance)
+
+
 def assert_same_run(a, b, tolerance=0.0):
     assert_close(model_of(a), model_of(b), tolerance)
     assert metrics_of(a) == [pytest.approx(row, rel=0, abs=tolerance) for row in metrics_of(b)]

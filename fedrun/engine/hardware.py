@@ -118,9 +118,17 @@ def configured(device: torch.device, precision: str, threads: int) -> Iterator[N
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             stack.enter_context(torch.cuda.device(device))
+            # Autograd's own thread starts without a CUDA context, and cuBLAS warns of that.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             was_deterministic = torch.are_deterministic_algorithms_enabled()
             stack.callback(torch.use_deterministic_algorithms, was_deterministic)
             torch.use_deterministic_algorithms(True, warn_only=True)
+            # That mode also fills every new tensor with NaN, to show reads of unwritten memory.
+            filling: Any = torch.utils.deterministic
+            stack.callback(
+                setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory
+            )
+            filling.fill_uninitialized_memory = False
             backends: Any = torch.backends  # whose stubs lack these settings
             for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)

@@ -12,21 +12,8 @@ from fedrun.config.schema import Settings
 from fedrun.engine.batches import Batch, Batches
 from fedrun.engine.objectives import Objective
 from fedrun.engine.state import Named, State
+from fedrun.engine.workspace import Workspace
 from fedrun.errors import UsageError
-
-
-class Workspace:
-    """Lasting memory for a chunk's weights, gradients and momenta."""
-
-    def __init__(self) -> None:
-        self._memory = torch.empty(3, 0)
-
-    def take(self, clients: int, start: Tensor) -> list[Tensor]:
-        needed = clients * len(start)
-        if self._memory.shape[1] < needed:
-            # Whole cache lines, so that alignment never depends on the chunks that came before.
-            self._memory = start.new_empty(3, -(-needed // 64) * 64)
-        return [row[:needed].view(clients, -1) for row in self._memory]
 
 
 class LocalClients:
@@ -53,7 +40,7 @@ class LocalClients:
         self._in_subspace = self.start is not state.weights
         self._noise: list[np.random.Generator] = []
 
-        self._buffers = workspace.take(len(ids), self.start)
+        self._buffers = workspace.vectors(len(ids), self.start)
         self.iterates, _, momenta = self._buffers
         self.iterates.copy_(self.start)
         if self.momentum:

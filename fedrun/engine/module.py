@@ -1,6 +1,7 @@
 """The gradient of any module, by autograd."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch import Tensor
 from fedrun.data.examples import Examples
 from fedrun.engine.batches import Batch
 from fedrun.engine.network import Network
-from fedrun.engine.objectives import DenseObjective
-from fedrun.engine.state import State
+from fedrun.engine.objectives import DenseObjective, Objective, gather
+from fedrun.engine.state import Named, State
+from fedrun.engine.workspace import Workspace
 from fedrun.tasks import Task
 
 
@@ -17,10 +19,10 @@ class ModuleObjective(DenseObjective):
     """One client runs the module as it is, on its own memory; several run as one through `vmap`."""
 
     def __init__(
-        self, network: Network, task: Task, examples: Examples, state: State, clients: int
+        self, network: Network, task: Task, examples: Examples, state: State, buffers: Named
     ) -> None:
         super().__init__(network, task, examples, state)
-        self.buffers = {name: torch.stack([own] * clients) for name, own in state.buffers.items()}
+        self.buffers = buffers
         self._bound_to: slice | None = None
         self._momenta: list[Tensor] = []
         # By place in the layout. A wide layer's gradient is kept as its two thin factors.
@@ -29,17 +31,22 @@ class ModuleObjective(DenseObjective):
         network.module.train()
 
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        if batch.part != self._bound_to:
-            self._bind(weights, out, batch.part)
-        x, network = self._features(batch), self.network
+        self._bind(weights, out, batch.part)
+        return self._differentiate(*self._arguments(batch))
+
+    def _arguments(self, batch: Batch) -> tuple[Tensor, ...]:
         # Without dropout the keys are not read, and the rows only fill their place.
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
+        return self._features(batch), keys, gather(self._targets, batch), batch.scale
+
+    def _differentiate(self, x: Tensor, keys: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+        network = self.network
         with torch.enable_grad():
             if len(x) == 1:
                 outputs = network(x[0], keys[0]).unsqueeze(0)
             else:
                 outputs = torch.vmap(network.functional)(self._tensors, x, keys)
-            losses, errors = self._loss_and_errors(outputs.detach(), batch)
+            losses, errors = self._loss_and_errors(outputs.detach(), targets, scale)
             wide = network.wide_calls if len(x) == 1 else {}
             wrt = [
                 wide[place][1] if place in wide else leaf for place, leaf in enumerate(self._leaves)
@@ -47,6 +54,7 @@ class ModuleObjective(DenseObjective):
             found = torch.autograd.grad(outputs, wrt, errors, allow_unused=True)
         self._factors = {place: (found[place].T, call[0].detach()) for place, call in wide.items()}
         self._gradients = {place: own for place, own in enumerate(found) if place not in wide}
+        network.wide_calls.clear()
         if len(x) == 1:
             network.settle()
         return losses
@@ -58,16 +66,7 @@ class ModuleObjective(DenseObjective):
 
     def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
         is_alone = len(buffers[0]) == 1
-        gradients = {at: torch.mm(*own, out=self._slots[at]) for at, own in self._factors.items()}
-        while self._gradients:
-            place, own = self._gradients.popitem()
-            slot = self._slots[place]
-            if own is None:
-                slot.zero_()
-            elif is_alone and not flat and not own.is_sparse and own.stride() == slot.stride():
-                gradients[place] = own  # The update can take it where it is.
-            else:
-                gradients[place] = slot.copy_(own.to_dense())
+        gradients = self._collect(loose=is_alone and not flat)
         if not is_alone:
             return super().operands(buffers, flat)
         # As in torch.optim.SGD, a tensor that got no gradient sits the step out.
@@ -77,7 +76,25 @@ class ModuleObjective(DenseObjective):
         )
         return [weights, list(gradients.values()), momenta]
 
+    def _collect(self, loose: bool) -> dict[int, Tensor]:
+        """Move the gradients into `out`. If `loose`, those that fit may stay where they are."""
+        gradients = {at: torch.mm(*own, out=self._slots[at]) for at, own in self._factors.items()}
+        self._factors = {}
+        while self._gradients:
+            place, own = self._gradients.popitem()
+            slot = self._slots[place]
+            if own is None:
+                slot.zero_()
+            elif loose and not own.is_sparse and own.stride() == slot.stride():
+                gradients[place] = own
+            else:
+                gradients[place] = slot.copy_(own.to_dense())
+        return gradients
+
     def _bind(self, weights: Tensor, out: Tensor, part: slice) -> None:
+        is_copied = weights.is_cuda and len(weights) == 1  # as `Network.bind` may do
+        if part == self._bound_to and not is_copied:
+            return
         own = 0 if len(weights) == 1 else slice(None)
         views = self.network.layout.views
         buffers = {name: buffer[part][own] for name, buffer in self.buffers.items()}
@@ -89,3 +106,49 @@ class ModuleObjective(DenseObjective):
             self._leaves, self._tensors = list(leaves.values()), leaves | buffers
         self._slots = list(views(out[own]).values())
         self._bound_to, self._momenta = part, []
+
+
+class ReplayedObjective(ModuleObjective):
+    """On a GPU. Only for built-in models: a graph would freeze whatever a module does in Python."""
+
+    def __init__(
+        self,
+        network: Network,
+        task: Task,
+        examples: Examples,
+        state: State,
+        buffers: Named,
+        workspace: Workspace,
+    ) -> None:
+        super().__init__(network, task, examples, state, buffers)
+        self._workspace = workspace
+
+    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
+        replays, first = self._workspace.replays, batch.part.start
+
+        def together(*arguments: Tensor) -> Tensor:
+            return self._into(out, weights, batch.part, arguments)
+
+        def alone(row: int, *arguments: Tensor) -> Tensor:
+            own, part = slice(row, row + 1), slice(first + row, first + row + 1)
+            # One copy aligns all of the client's tensors.
+            return self._into(out[own], weights[own].clone(), part, [a[own] for a in arguments])
+
+        def side_by_side(*arguments: Tensor) -> Tensor:
+            calls = [partial(alone, row, *arguments) for row in range(len(weights))]
+            return torch.cat(replays.side_by_side(calls))
+
+        # Under vmap, BatchNorm and the convolutions around it spend most of their time on copies.
+        step = side_by_side if self.network.has_batch_norm else together
+        return replays((first, batch.rows.shape), step, *self._arguments(batch))
+
+    def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
+        return Objective.operands(self, buffers, flat)
+
+    def _into(
+        self, out: Tensor, weights: Tensor, part: slice, arguments: Sequence[Tensor]
+    ) -> Tensor:
+        self._bind(weights, out, part)
+        losses = self._differentiate(*arguments)
+        self._collect(loose=False)
+        return losses

@@ -78,10 +78,14 @@ class Network:
         self.decays = None if self.decays is None else self.decays.to(device)
 
     def bind(self, tensors: Named) -> None:
-        """Make these the memory of the module's own parameters and buffers."""
+        """Make these the memory of the module's own parameters and buffers.
+
+        Some CUDA kernels crash on a tensor that is not aligned, so it is a copy until `settle`.
+        """
         self._bound = tensors
         for name, tensor in tensors.items():
-            getattr(*self._homes[name]).data = tensor
+            is_usable = not (tensor.is_cuda and tensor.ndim and tensor.data_ptr() % 16)
+            getattr(*self._homes[name]).data = tensor if is_usable else tensor.clone()
 
     def __call__(self, x: Tensor, key: Tensor | int = 0) -> Tensor:
         """The bound module's outputs, exactly as plain PyTorch would run it."""

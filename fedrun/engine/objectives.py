@@ -45,9 +45,10 @@ class Objective(ABC):
             else total.addcmul_(vectors[0], shares)
         )
 
-    def _loss_and_errors(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        targets = gather(self._targets, batch)
-        errors = self.task.gradient(outputs, targets).mul_(batch.scale.unsqueeze(2))
+    def _loss_and_errors(
+        self, outputs: Tensor, targets: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        errors = self.task.gradient(outputs, targets).mul_(scale.unsqueeze(2))
         return self.task.loss(outputs, targets), errors
 
 
@@ -82,6 +83,8 @@ class LinearObjective(DenseObjective):
         matrices = weights.view(shape)
         if matrices.shape[1] > x.shape[2]:
             x = F.pad(x, (0, 1), value=1)
-        losses, errors = self._loss_and_errors(x.bmm(matrices), batch)
+        losses, errors = self._loss_and_errors(
+            x.bmm(matrices), gather(self._targets, batch), batch.scale
+        )
         torch.bmm(x.mT, errors, out=out.view(shape))
         return losses

@@ -65,7 +65,7 @@ class SubspaceObjective(Objective):
         x = gather(self._inputs, batch)
         shape = len(x), x.shape[2], -1
         outputs = gather(self._offsets, batch).baddbmm_(x, weights.view(shape))
-        losses, errors = self._loss_and_errors(outputs, batch)
+        losses, errors = self._loss_and_errors(outputs, gather(self._targets, batch), batch.scale)
         torch.bmm(x.mT, errors, out=out.view(shape))
         return losses
 

@@ -11,13 +11,14 @@ from fedrun import seeds
 from fedrun.algorithms.base import Algorithm
 from fedrun.data.examples import Examples
 from fedrun.engine.batches import Batches
-from fedrun.engine.local import LocalClients, Workspace
-from fedrun.engine.module import ModuleObjective
+from fedrun.engine.local import LocalClients
+from fedrun.engine.module import ModuleObjective, ReplayedObjective
 from fedrun.engine.objectives import LinearObjective, Objective
 from fedrun.engine.plan import Plan, share_of
 from fedrun.engine.ranks import Ranks
 from fedrun.engine.state import Named, State
 from fedrun.engine.subspace import SubspaceObjective
+from fedrun.engine.workspace import Workspace
 from fedrun.errors import UsageError
 from fedrun.tasks import TASKS
 
@@ -87,12 +88,14 @@ class Trainer:
         objective: Objective
         if sizes[0] <= plan.subspace_rows:
             objective = SubspaceObjective(*common, sizes)
-        else:
-            objective = (
-                LinearObjective(*common)
-                if network.is_linear
-                else ModuleObjective(*common, len(ids))
+        elif network.is_linear:
+            objective = LinearObjective(*common)
+        elif state.weights.is_cuda and settings.model.name != "custom":
+            objective = ReplayedObjective(
+                *common, self._workspace.buffers(len(ids), state.buffers), self._workspace
             )
+        else:
+            objective = ModuleObjective(*common, self._workspace.buffers(len(ids), state.buffers))
         keyed = bool(network.dropout or (plan.data.images and plan.data.images.augment))
         batches = Batches(settings, network.inputs, state.round + 1, ids, sizes, plan.padded, keyed)
         clients = LocalClients(settings, state, ids, sizes, objective, batches, self._workspace)

@@ -34,7 +34,7 @@ def build_model(config: Model, input_shape: tuple[int, ...], outputs: int) -> nn
         model = kind[config.name](shape, outputs, default if config.norm == "auto" else config.norm)
     # Always channels-last: a rule that timed both formats would make two runs differ.
     for module in model.modules():
-        if type(module) is nn.Conv2d:
+        if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
     return model
 

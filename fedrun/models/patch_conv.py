@@ -1,8 +1,4 @@
-"""A convolution on a tiny map, as matrix products over the taps that meet real pixels.
-
-On CIFAR, 6.9 of ResNet-18's 11.2 million weights only ever multiply padding. They are not
-stored or trained, and `state_dict` gives them back as zeros.
-"""
+"""Convolutions on small maps, as matrix products over patches of pixels."""
 
 from itertools import product
 from typing import Any
@@ -16,8 +12,24 @@ def output_size(size: tuple[int, int], stride: int) -> tuple[int, int]:
     return -(-size[0] // stride), -(-size[1] // stride)
 
 
+class SmallMapConv(nn.Conv2d):
+    """Batched clients take one product. As a grouped convolution, cuDNN would take them in turn."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch._C._functorch.is_batchedtensor(input):
+            return super().forward(input)
+        kernel, stride = self.kernel_size[0], self.stride[0]
+        padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, *[kernel // 2] * 4))
+        patches = padded.unfold(1, kernel, stride).unfold(2, kernel, stride).movedim(3, -1)
+        return F.linear(patches.flatten(3), self.weight.movedim(1, -1).flatten(1)).movedim(-1, 1)
+
+
 class PatchConv(nn.Module):
-    """Equals a bias-free `conv`, padded by half its kernel, on inputs of the given size."""
+    """Equals a bias-free `conv`, padded by half its kernel, on inputs of the given size.
+
+    It keeps only the taps that meet real pixels. On CIFAR, 6.9 of ResNet-18's 11.2 million weights
+    only ever multiply padding, and `state_dict` gives them back as zeros.
+    """
 
     def __init__(self, conv: nn.Conv2d, size: tuple[int, int]) -> None:
         super().__init__()

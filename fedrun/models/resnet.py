@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedrun.models.patch_conv import PatchConv, output_size
+from fedrun.models.patch_conv import PatchConv, SmallMapConv, output_size
 
 Size = tuple[int, int]
 
@@ -13,8 +13,11 @@ class GroupNorm(nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not torch._C._functorch.is_batchedtensor(input):
             return super().forward(input)
-        # Under vmap, torch 2.9 fails on a channels-last map, and a flat one has no such format.
-        return super().forward(input.flatten(2)).reshape(input.shape)
+        # Under vmap, torch's own is slow on a GPU, and in 2.9 fails on a channels-last map.
+        pixels = input.permute(0, 2, 3, 1)
+        groups = pixels.flatten(1, 2).unflatten(2, (self.num_groups, -1)).transpose(1, 2)
+        normal = F.layer_norm(groups, groups.shape[2:], eps=self.eps).transpose(1, 2)
+        return self.bias.addcmul(normal.reshape(pixels.shape), self.weight).permute(0, 3, 1, 2)
 
 
 def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm | nn.BatchNorm2d:
@@ -22,9 +25,11 @@ def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm |
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    side = max(output_size(size, stride))
+    kind = SmallMapConv if side <= 12 else nn.Conv2d
+    conv = kind(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return PatchConv(conv, size) if max(output_size(size, stride)) <= 3 else conv
+    return PatchConv(conv, size) if side <= 3 else conv
 
 
 class Block(nn.Module):

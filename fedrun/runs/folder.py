@@ -15,6 +15,7 @@ from typing import Any
 import orjson
 import yaml
 
+from fedrun import __version__
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
@@ -98,7 +99,7 @@ def environment() -> dict[str, Any]:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         found = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
         commit = found.stdout.strip()
-    versions = {name: version(name) for name in ("fedrun", "torch", "numpy")}
+    versions = {"fedrun": __version__} | {name: version(name) for name in ("torch", "numpy")}
     return {"versions": versions | {"python": sys.version.split()[0]}, "git": commit}
 
 

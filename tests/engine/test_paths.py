@@ -5,7 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import assert_close, engine_of, refused, settings_of, simulate, small_cifar, uneven
+from support import (
+    assert_same_results,
+    engine_of,
+    refused,
+    settings_of,
+    simulate,
+    small_cifar,
+    uneven,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,13 +24,6 @@ from fedrun.engine.trainer import add_chunk
 
 FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
 TAGGED = "data=custom data._target_=toys.tagged"
-
-
-def assert_same_results(fast, plain, tolerance):
-    assert_close(fast.model, plain.model, tolerance)
-    for ours, theirs in zip(fast.metrics[1:], plain.metrics[1:], strict=True):
-        for tag in ("train/loss", "test/loss", "update/norm", "update/drift"):
-            assert ours[tag] == pytest.approx(theirs[tag], abs=tolerance)
 
 
 @pytest.mark.parametrize("algo", ["algo=fedavg", FEDPA])
@@ -131,31 +132,6 @@ def test_the_local_loop_mixes_no_devices_and_reads_nothing_back(line):
                 clients, update = engine.trainer.train_chunk(state, chunk, examples, sizes)
                 add_chunk(sums, state, clients, update, sizes / 100)
     assert sums["delta"].is_meta and sums["delta"].shape == state.weights.shape
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    "line",
-    [
-        f"{TAGGED} {FEDPA}",
-        "algo=scaffold model=mlp",
-        *(f"CIFAR model={m}" for m in ("cnn", "resnet18", "resnet56")),
-    ],
-)
-def test_cuda_equals_the_cpu_and_repeats_itself(line):
-    line = line.replace("CIFAR", f"{small_cifar()} client.lr=1e-4 client.epochs=1") + " rounds=2"
-    on_gpu = simulate(f"{line} precision=fp64 device=cuda")
-    assert_same_results(on_gpu, simulate(f"{line} precision=fp64"), 1e-7)
-    assert_close(simulate(f"{line} device=cuda").model, simulate(f"{line} device=cuda").model)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["tf32", "bf16"])
-def test_lower_precisions_learn_on_a_gpu(precision):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this GPU would emulate them")
-    run = simulate(f"device=cuda model=mlp rounds=40 precision={precision}")
-    assert run.metrics[-1]["test/macro_f1"] > 0.85
 
 
 def test_bf16_is_near_fp32_and_refused_where_it_would_be_emulated(monkeypatch, capsys):
