@@ -109,7 +109,7 @@ class ModuleObjective(DenseObjective):
 
 
 class ReplayedObjective(ModuleObjective):
-    """On a GPU. Only for built-in models: a graph would freeze whatever a module does in Python."""
+    """On a GPU, with the whole gradient as one CUDA graph."""
 
     def __init__(
         self,

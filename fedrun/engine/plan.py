@@ -12,6 +12,7 @@ from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 from fedrun.engine.batches import batch_rows
 from fedrun.engine.network import Network
+from fedrun.engine.replay import LANES
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
 _LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
@@ -38,6 +39,11 @@ class Plan:
         repays_gram = 2 * self.data.outputs * self.settings.client.epochs
         return min(features // 4, repays_gram, _LARGEST_SUBSPACE)
 
+    @property
+    def is_replayed(self) -> bool:
+        """A graph would freeze whatever a user's module does in Python, so it gets none."""
+        return self.network.inputs.device.type == "cuda" and self.settings.model.name != "custom"
+
     def at_once(self, size: int) -> int:
         """How many clients of this size train as one model."""
         config, network = self.settings, self.network
@@ -49,6 +55,8 @@ class Plan:
         most = self.memory / held
         if network.inputs.device.type == "cpu":
             most = min(most, _CACHE_BYTES / step)
+        elif self.is_replayed and network.has_batch_norm:
+            most = min(most, LANES)
         return max(1, int(most))
 
     def bytes_per_client(self, size: int) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 _PLAIN_CALLS = 2  # They warm the libraries up, and a shape that comes no more often is not kept.
 _MOST_GRAPHS = 256
-_LANES = 10
+LANES = 10  # streams for work side by side
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Replays:
     @cached_property
     def _streams(self) -> list[torch.cuda.Stream]:
         """The one that records, and the lanes."""
-        return [torch.cuda.Stream() for _ in range(1 + _LANES)]
+        return [torch.cuda.Stream() for _ in range(1 + LANES)]
 
     @cached_property
     def _pool(self) -> Any:

@@ -90,7 +90,7 @@ class Trainer:
             objective = SubspaceObjective(*common, sizes)
         elif network.is_linear:
             objective = LinearObjective(*common)
-        elif state.weights.is_cuda and settings.model.name != "custom":
+        elif plan.is_replayed:
             objective = ReplayedObjective(
                 *common, self._workspace.buffers(len(ids), state.buffers), self._workspace
             )
