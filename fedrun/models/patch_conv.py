@@ -1,4 +1,4 @@
-"""Convolutions on small maps, as matrix products over patches of pixels."""
+"""Convolutions on small maps, as matrix products."""
 
 from itertools import product
 from typing import Any
@@ -7,17 +7,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedrun.models import winograd
+
 
 def output_size(size: tuple[int, int], stride: int) -> tuple[int, int]:
     return -(-size[0] // stride), -(-size[1] // stride)
 
 
 class SmallMapConv(nn.Conv2d):
-    """Batched clients take one product. As a grouped convolution, cuDNN would take them in turn."""
+    """A bias-free convolution, padded by half its kernel, in whichever form suits its input."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch._C._functorch.is_batchedtensor(input):
-            return super().forward(input)
+        count, channels, height, width = input.shape
+        if torch._C._functorch.is_batchedtensor(input):
+            return self._over_patches(input)
+        fits_tiles = self.kernel_size == (3, 3) and self.stride == (1, 1) and height % 4 == 0
+        repays_transforms = channels >= 32 and count * height * width >= 1024
+        if fits_tiles and height == width and repays_transforms and winograd.is_usable(input):
+            return winograd.convolve_padded(input, self.weight)
+        return super().forward(input)
+
+    def _over_patches(self, input: Tensor) -> Tensor:
+        """One product for all batched clients, whom cuDNN would take in turn."""
         kernel, stride = self.kernel_size[0], self.stride[0]
         padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, *[kernel // 2] * 4))
         patches = padded.unfold(1, kernel, stride).unfold(2, kernel, stride).movedim(3, -1)

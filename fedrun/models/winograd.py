@@ -1,17 +1,42 @@
-"""A 3×3 convolution followed by 2×2 max-pooling, by Winograd's F(4×4, 3×3).
+"""3×3 convolutions by Winograd's F(4×4, 3×3), as matrix products: PyTorch has no such CPU kernel.
 
 Each 6×6 input tile gives 4×4 outputs from 36 products per channel pair, not 144 (Lavin and Gray,
-CVPR 2016). PyTorch has no such kernel for CPUs, so it is written as three matrix products.
+CVPR 2016). With the transforms Bᵀ, G and Aᵀ, a tile's outputs are Aᵀ[(GwGᵀ) ⊙ (BᵀxB)]A.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_POINTS = np.array([0, 1, -1, 0.5, -2])  # and infinity; these round less than 0, ±1, ±2
+
+def _evaluation(terms: int) -> np.ndarray:
+    """Of a polynomial at five points and infinity. These round less than 0, ±1, ±2."""
+    return np.vstack([np.vander([0, 1, -1, 0.5, -2], terms, increasing=True), np.eye(terms)[-1]])
+
+
+_BT, _G, _AT = np.linalg.inv(_evaluation(6)).T, _evaluation(3), _evaluation(4).T
+
+
+def is_usable(x: Tensor) -> bool:
+    return x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+
+
+def convolve_padded(x: Tensor, weight: Tensor) -> Tensor:
+    """`conv2d(x, weight, padding=1)` for a small square map whose side is a multiple of 4."""
+    count, channels, side, _ = x.shape
+    of_line, of_kernel, to_outputs = _line_transforms(side, x.dtype)
+    tiles = side // 4
+    # With the pixels outermost, each transform is one product along a whole axis.
+    columns = (of_line @ x.permute(2, 3, 0, 1).reshape(side, -1)).view(6 * tiles, side, -1)
+    spectra = of_line.expand(6 * tiles, -1, -1).bmm(columns).view(36 * tiles, -1, channels)
+    kernels = of_kernel @ weight.permute(2, 3, 1, 0).reshape(9, -1)
+    products = spectra.bmm(kernels.view(36 * tiles, channels, -1))
+    rows = (to_outputs @ products.view(6, -1)).view(side, 6, -1)
+    y = to_outputs.expand(side, -1, -1).bmm(rows).view(4, tiles, 4, tiles, count, -1)
+    return y.permute(4, 1, 0, 3, 2, 5).reshape(count, side, side, -1).permute(0, 3, 1, 2)
 
 
 def convolve_and_pool(x: Tensor, conv: nn.Conv2d) -> Tensor:
@@ -19,15 +44,10 @@ def convolve_and_pool(x: Tensor, conv: nn.Conv2d) -> Tensor:
     count, channels, height, width = x.shape
     rows, columns = (height - 2) // 4, (width - 2) // 4
     fits_tiles = (height % 4, width % 4) == (2, 2) and rows * columns >= 16
-    if (
-        conv.bias is None
-        or not fits_tiles
-        or x.device.type != "cpu"
-        or torch.is_autocast_enabled("cpu")
-    ):
+    if conv.bias is None or not fits_tiles or not is_usable(x):
         return F.max_pool2d(conv(x), 2)
 
-    of_tile, of_kernel, to_outputs = _transforms(x.dtype)
+    of_tile, of_kernel, to_outputs = _tile_transforms(x.dtype)
     pixels = x.permute(0, 2, 3, 1).reshape(-1, channels)
     tiles = pixels.index_select(0, _tile_pixels(count, height, width)).view(36, -1)
     kernels = of_kernel @ conv.weight.permute(2, 3, 1, 0).reshape(9, -1)
@@ -35,21 +55,28 @@ def convolve_and_pool(x: Tensor, conv: nn.Conv2d) -> Tensor:
     # A tile's 16 outputs are four pooling windows, so pooling comes before the tiles are joined.
     windows = (to_outputs @ products.flatten(1)).view(1, 4, 4, -1).permute(0, 3, 1, 2)
     pooled = F.max_pool2d(windows, 2).permute(0, 2, 3, 1).reshape(2, 2, count, rows, columns, -1)
-    joined = (pooled + conv.bias).permute(2, 5, 3, 0, 4, 1)
-    return joined.reshape(count, -1, 2 * rows, 2 * columns)
+    joined = pooled.permute(2, 3, 0, 4, 1, 5).reshape(count, 2 * rows, 2 * columns, -1)
+    return (joined + conv.bias).permute(0, 3, 1, 2)
 
 
 @cache
-def _transforms(dtype: torch.dtype) -> list[Tensor]:
-    """Bᵀ, G and Aᵀ for flattened tiles, from polynomial interpolation at the points."""
+def _line_transforms(side: int, dtype: torch.dtype) -> list[Tensor]:
+    """Bᵀ for all tiles along a padded line, G for each row of tiles, and Aᵀ."""
+    tiles = side // 4
+    of_line = np.zeros((6, tiles, side + 2))
+    for tile in range(tiles):
+        of_line[:, tile, 4 * tile : 4 * tile + 6] = _BT
+    matrices = of_line[..., 1:-1].reshape(-1, side), np.kron(_G.repeat(tiles, 0), _G), _AT.copy()
+    return [torch.tensor(matrix, dtype=dtype) for matrix in matrices]
 
-    def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
-    matrices = np.linalg.inv(evaluation(6)).T, evaluation(3), evaluation(4).T
-    return [torch.tensor(np.kron(matrix, matrix), dtype=dtype) for matrix in matrices]
+@cache
+def _tile_transforms(dtype: torch.dtype) -> list[Tensor]:
+    """Bᵀ, G and Aᵀ for flattened tiles."""
+    return [torch.tensor(np.kron(matrix, matrix), dtype=dtype) for matrix in (_BT, _G, _AT)]
 
 
+@lru_cache(32)
 def _tile_pixels(count: int, height: int, width: int) -> Tensor:
     """For each of a tile's 36 places, that pixel of every tile of every image."""
     numbers = torch.arange(count * height * width).view(count, height, width)

@@ -8,6 +8,7 @@ from support import assert_close, refused, uneven
 
 from fedrun.config.schema import Model
 from fedrun.models import build_model
+from fedrun.models.patch_conv import SmallMapConv
 from fedrun.models.winograd import convolve_and_pool
 
 
@@ -76,6 +77,18 @@ def test_winograd_equals_convolution_and_pooling(size):
     assert_close(*outputs, 1e-12)
     ours, theirs = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
     assert_close(ours, theirs, 1e-10)
+
+
+@pytest.mark.parametrize(("count", "side"), [(64, 4), (16, 8), (4, 16)])
+def test_each_form_of_a_small_maps_convolution_equals_torchs(count, side):
+    torch.manual_seed(0)
+    conv = SmallMapConv(32, 5, 3, padding=1, bias=False).double()
+    x = torch.randn(count, 32, side, side).double().requires_grad_()
+    forms = F.conv2d(x, conv.weight, padding=1), conv(x), torch.vmap(conv)(x[None])[0]
+    plain, *others = ([y, *torch.autograd.grad(y.sin().sum(), [x, conv.weight])] for y in forms)
+    for own in others:
+        assert "Convolution" not in own[0].grad_fn.name()
+        assert_close(own, plain, 1e-10)
 
 
 def test_a_model_that_does_not_fit_is_reported_before_training(capsys):
