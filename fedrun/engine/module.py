@@ -31,7 +31,9 @@ class ModuleObjective(DenseObjective):
         network.module.train()
 
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        self._bind(weights, out, batch.part)
+        # On a GPU, `Network.bind` may have made copies, which the last step has left behind.
+        if batch.part != self._bound_to or weights.is_cuda:
+            self._bind(weights, out, batch.part)
         return self._differentiate(*self._arguments(batch))
 
     def _arguments(self, batch: Batch) -> tuple[Tensor, ...]:
@@ -92,9 +94,6 @@ class ModuleObjective(DenseObjective):
         return gradients
 
     def _bind(self, weights: Tensor, out: Tensor, part: slice) -> None:
-        is_copied = weights.is_cuda and len(weights) == 1  # as `Network.bind` may do
-        if part == self._bound_to and not is_copied:
-            return
         own = 0 if len(weights) == 1 else slice(None)
         views = self.network.layout.views
         buffers = {name: buffer[part][own] for name, buffer in self.buffers.items()}
