@@ -16,7 +16,7 @@ from fedrun.recording import Recording
 from fedrun.runs import checkpoint, start
 from fedrun.runs import folder as files
 from fedrun.runs.files import locked
-from fedrun.runs.folder import Job, Result, shown
+from fedrun.runs.folder import Job, Result
 
 
 def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -> Result:
@@ -33,7 +33,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         experiment = Experiment(settings)
         start.check_data(job, old, experiment.data.fingerprints)
         if files.is_finished(job):
-            console.say(f"{shown(folder)} is already finished. A higher rounds= extends it.")
+            files.say_finished(folder)
             return Result(folder, "finished", files.read_metrics(folder)[0])
 
         network = experiment.network

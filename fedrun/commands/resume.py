@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from fedrun import console
 from fedrun.commands.sweep import Outcome, check_jobs, conclude, one_by_one
 from fedrun.commands.train import run_job, with_ranks
 from fedrun.config import values
@@ -32,7 +31,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
         check_jobs(jobs)
         waiting = [job for job in jobs if not files.is_finished(job)]
         if not waiting:
-            console.say(f"{shown(folder)} is already finished. A higher rounds= extends it.")
+            files.say_finished(folder)
             return 0
         if [job.folder for job in jobs] == [folder]:
             return Diverged.exit_status * (run_job(jobs[0], ranks).status == "diverged")

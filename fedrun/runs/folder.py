@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 import yaml
 
-from fedrun import __version__
+from fedrun import __version__, console
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
@@ -82,6 +82,10 @@ def is_finished(job: Job) -> bool:
     return bool(
         record and record["status"] == "finished" and whole and len(rows) == job.settings.rounds + 1
     )
+
+
+def say_finished(folder: Path) -> None:
+    console.say(f"{shown(folder)} is already finished. A higher rounds= extends it.")
 
 
 def metrics_lines(history: History) -> str:
