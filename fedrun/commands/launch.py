@@ -75,10 +75,8 @@ def _run(jobs: Sequence[Job], mailbox: Path, slots: int, number: int) -> None:
             with console.quiet(), _slot(mailbox, slots) as slot, _repeatedly(pass_on_stop):
                 outcome = attempt(jobs[number], None, slot, slots)
         except Interrupted as error:
-            outcome = Outcome(
-                "interrupted",
-                128 + _stop_signal(mailbox) if _stop_signal(mailbox) else error.exit_status,
-            )
+            stop = _stop_signal(mailbox)  # It arrived here as SIGINT, whichever it was.
+            outcome = Outcome("interrupted", 128 + stop if stop else error.exit_status)
         write_atomically(mailbox / f"{number}.outcome", json.dumps(outcome))
 
 
