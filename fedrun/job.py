@@ -31,7 +31,8 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
         old = start.checked_record(job, code)
         experiment = Experiment(settings)
-        start.check_data(job, old, experiment.data.fingerprints)
+        fingerprints = experiment.data.fingerprints
+        start.check_data(job, old, fingerprints)
         if files.is_finished(job):
             files.say_finished(folder)
             return Result(folder, "finished", files.read_metrics(folder)[0])
@@ -39,7 +40,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         network = experiment.network
         observer = observer_for(settings, experiment.data, network.module)
         initial = network.initial.stored(network.layout)
-        begin, origin = start.starting_point(job, old, experiment.data.fingerprints, initial)
+        begin, origin = start.starting_point(job, old, fingerprints, initial)
         processes = ranks.local_size if ranks else experiment.workers(allowance)
         experiment.check_memory(allowance, processes)
         order = worker.Order(settings, begin.state, str(Path.cwd()), None if ranks else allowance)
@@ -52,14 +53,14 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
             console.warn(warning)
         if begin.history:
             console.say(f"Going on from round {engine.state.round}.")
-        record = start.new_record(job, old, code, experiment.data.fingerprints, engine.placement)
-        record["origin"] = origin
+        record = start.new_record(
+            job, old, code, fingerprints, engine.placement, engine.state.round, origin
+        )
         with signals.uninterrupted():
             start.write_setup(job, experiment.data, record, code)
             # A branch gets a checkpoint of its own at once, since its origin may move on.
             if begin.history and not (folder / checkpoint.LATEST).exists():
                 checkpoint.save(folder, begin, network.state_dict(engine.state))
-        record["round"] = engine.state.round
         history = Recording(job, experiment, engine, observer, record, begin.history).run()
     return Result(folder, "finished", history)
 

@@ -47,7 +47,13 @@ def check_data(job: Job, record: Record | None, fingerprints: dict[str, str]) ->
 
 
 def new_record(
-    job: Job, old: Record | None, code: dict[str, str], data: dict[str, str], placement: Record
+    job: Job,
+    old: Record | None,
+    code: dict[str, str],
+    data: dict[str, str],
+    placement: Record,
+    round: int,
+    origin: Record | None,
 ) -> Record:
     environment = files.environment()
     if old:
@@ -57,7 +63,7 @@ def new_record(
             console.warn(f"Rounding will differ from an unbroken run's: {changes}.")
     return {
         "status": "running",
-        "round": old["round"] if old else 0,
+        "round": round,
         **environment,
         **placement,
         "data": data,
@@ -65,6 +71,7 @@ def new_record(
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
         "settings": values.nested(job.settings),
+        "origin": origin,
     }
 
 
@@ -92,7 +99,8 @@ def starting_point(
                 f"{files.METRICS} had {torn} torn lines; it is restored from the checkpoint."
             )
         return found, record["origin"]
-    if record and record["round"]:
+    # A run that stopped before its first checkpoint has lost nothing, and starts again.
+    if record and record["round"] > (record["origin"]["round"] if record["origin"] else 0):
         raise UsageError(
             f"{shown(job.folder)} reached round {record['round']}, but its {checkpoint.LATEST} is "
             "missing. Nothing was changed. Restore it, or start again under another name."

@@ -120,12 +120,16 @@ def test_a_signal_does_not_wait_for_a_long_round():
     assert record_of("outputs/run")["status"] == "interrupted"
 
 
-def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys):
+def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys, monkeypatch):
     line = f"{FEDPA} model=cnn data.train_size=100 client.epochs=3"
     assert (
         cli(f"{line} rounds=6 name=burn") == cli(f"{line} algo=fedpa rounds=8 name=straight") == 0
     )
-    assert cli(f"{line} algo=fedpa rounds=7 name=branch start_from=outputs/burn") == 0
+    branch = f"{line} algo=fedpa rounds=7 name=branch start_from=outputs/burn"
+    with monkeypatch.context() as patch:  # Stopped between its record and its first checkpoint.
+        patch.setattr("fedrun.runs.checkpoint.save", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert cli(branch) == 130
+    assert cli(branch) == 0
     assert "partition.seed=0" in refused(f"{line} seed=1 start_from=outputs/burn", capsys)
     assert "another model" in refused(f"{line} model=mlp start_from=outputs/burn", capsys)
     assert "past rounds=3" in refused(f"{line} rounds=3 start_from=outputs/burn", capsys)
