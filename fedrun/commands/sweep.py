@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +16,7 @@ from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError
 from fedrun.runs import folder as files
 from fedrun.runs.files import locked
 from fedrun.runs.folder import Job, shown
-from fedrun.runs.sweep import add_jobs, job_name
+from fedrun.runs.sweep import MANIFEST, add_jobs, job_name
 
 if TYPE_CHECKING:
     from fedrun.engine.ranks import Ranks
@@ -103,8 +104,13 @@ def attempt(job: Job, ranks: "Ranks | None" = None, slot: int = 0, slots: int = 
 
 def conclude(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> int:
     console.say()
+    failed = []
     for job, outcome in zip(jobs, outcomes, strict=True):
         console.say(f"{outcome.status:<13}{job.folder.name}")
+        if outcome.status == "failed":
+            failed.append(replace(job, failed=True))
+    if failed and (folder / MANIFEST).exists():
+        add_jobs(folder, failed)
     statuses = {outcome.exit_status for outcome in outcomes} - {0}
     if max(statuses, default=0) > 128:
         say_how_to_resume(folder)

@@ -25,7 +25,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        status = str(self.record.get("status", "not started"))
+        status = str(self.record.get("status", "failed" if self.job.failed else "not started"))
         # Its sweep is being extended, or its metrics were cut short.
         return (
             "stopped" if status == "finished" and self.round != self.job.settings.rounds else status

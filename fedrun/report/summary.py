@@ -102,7 +102,7 @@ def _note(run: Run, metric: str, last: int) -> str:
     if run.status == "finished":
         return f"{seed} again in {run.job.folder.name}, counted once"
     if not run.record:
-        return f"{seed} not started"
+        return f"{seed} {run.status}"
     curve = run.curves[metric]
     so_far = _last_mean(curve, max(curve, default=0), last)
     value = "" if so_far is None else f" ({so_far:.4g})"

@@ -34,6 +34,7 @@ class Job:
     settings: Settings
     overrides: list[str]  # as the user typed them
     workdir: Path  # where the user's own code is
+    failed: bool = False  # as its sweep last saw it; a job that is refused writes no record
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,13 @@ def job_name(varied: dict[str, str]) -> str:
 def read_jobs(folder: Path) -> list[Job]:
     listed = read_json(folder / MANIFEST)["jobs"] if (folder / MANIFEST).exists() else {}
     return [
-        Job(folder / name, values.parse(job["settings"]), job["overrides"], Path(job["workdir"]))
+        Job(
+            folder / name,
+            values.parse(job["settings"]),
+            job["overrides"],
+            Path(job["workdir"]),
+            job.get("failed", False),
+        )
         for name, job in listed.items()
     ]
 
@@ -40,6 +46,7 @@ def add_jobs(folder: Path, jobs: Sequence[Job]) -> None:
             "overrides": job.overrides,
             "workdir": str(job.workdir),
             "settings": values.nested(job.settings),
+            "failed": job.failed,
         }
         for job in [*read_jobs(folder), *jobs]
     }

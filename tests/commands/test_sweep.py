@@ -109,6 +109,12 @@ def test_a_signal_reaches_the_jobs_of_a_launcher():
     ] * 2
 
 
+def test_a_refused_job_is_failed_in_the_report_too(capsys):
+    assert cli("-m data=arrays data.path=absent.npz") == 2
+    output = capsys.readouterr().out
+    assert "failed       run" in output and "seed 0 failed" in output
+
+
 def test_a_second_sweep_adds_jobs_but_may_not_change_them(capsys):
     line = f"-m {uneven()} rounds=0 name=sweep"
     assert cli(f"{line} seed=0,1") == cli(f"{line} seed=1,2") == 0
