@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from fedrun.config.values import key_of
 from fedrun.report.groups import Curve, Group, Run
 
-_NOT_TO_PASTE = ("seed", "partition.seed", "name")
-
 
 @dataclass(frozen=True)
 class Row:
@@ -77,12 +75,19 @@ def best_by_validation(rows: list[Row]) -> list[str]:
     lines: dict[tuple, str] = {}
     for row in sorted(sound, key=lambda row: row.validation or 0, reverse=not lower_is_better(tag)):
         job = row.group.runs[0].job
-        typed = [line for line in job.overrides if key_of(line) not in _NOT_TO_PASTE]
         kind = job.settings.algo.name, job.settings.algo._target_, job.settings.data.name
         counted, listed = len(row.group.counted), len(row.group.runs)
         score = f"{row.validation:.4g}" + f", from {counted} of {listed} runs" * (counted < listed)
-        lines.setdefault(kind, f"Best by {tag} ({score}): {shlex.join(typed)}")
+        lines.setdefault(kind, f"Best by {tag} ({score}): {_to_paste(row.group)}")
     return list(lines.values())
+
+
+def _to_paste(group: Group) -> str:
+    """The typed settings, less what names one run. A split that all the runs shared stays."""
+    dropped = {"seed", "name"}
+    if len({run.job.settings.data_seed for run in group.runs}) > 1:
+        dropped.add("partition.seed")
+    return shlex.join(line for line in group.runs[0].job.overrides if key_of(line) not in dropped)
 
 
 def _last_mean(curve: Curve, end: int, last: int) -> float | None:

@@ -101,6 +101,13 @@ def test_the_best_settings_are_chosen_by_validation_alone(capsys):
     assert report(capsys).endswith("Best by val/macro_f1 (0.6): client.lr=0.2\n")
 
 
+@pytest.mark.parametrize(("second", "kept"), [(0, " partition.seed=0"), (1, "")])
+def test_the_best_settings_keep_a_split_that_was_fixed(second, kept, capsys):
+    write_run("a", "client.lr=0.1 seed=0 partition.seed=0", [0.9] * 4, validation=0.5)
+    write_run("b", f"client.lr=0.1 seed=1 partition.seed={second}", [0.9] * 4, validation=0.5)
+    assert report(capsys).endswith(f": client.lr=0.1{kept}\n")
+
+
 def test_users_text_stays_text(capsys):
     for name, text in {"a": "=1+1", "b": r"[red]50%_of|$x$\&<b>"}.items():
         write_run(name, "algo=custom algo._target_=a.B", [0.5] * 4, note=text)
