@@ -1,7 +1,9 @@
 """Finding, downloading and unpacking data files. The user's own files are only ever read."""
 
+import lzma
 import shutil
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -114,7 +116,9 @@ def each_member(
 ) -> None:
     """Stream the regular files with these base names. No path in the archive is ever followed."""
     missing = set(names)
-    with reading(archive, "a tar archive", tarfile.TarError), tarfile.open(archive, "r|*") as tar:
+    errors = tarfile.TarError, zlib.error, lzma.LZMAError
+    # Not tarfile's stream mode, which stops after the first of a parallel compressor's blocks.
+    with reading(archive, "a tar archive", *errors), tarfile.open(archive) as tar:
         for member in tar:
             name = member.name.rpartition("/")[2]
             if member.isfile() and name in missing and (file := tar.extractfile(member)):

@@ -1,5 +1,7 @@
 """Downloads, against a mock on loopback."""
 
+import bz2
+import gzip
 import hashlib
 import io
 import pickle
@@ -147,3 +149,10 @@ def test_loose_batches_are_read_but_an_unknown_pickle_is_never_opened(server):
     with pytest.raises(UsageError, match="not the original"):
         data_of("data=cifar100 data.path=root")
     assert not Path("opened").exists() and not server.requests
+
+
+def test_an_archive_from_a_parallel_compressor_is_read_whole():
+    plain, found = gzip.decompress(tar_of({"a": BATCH[:9000]})), {}
+    Path("a.tar.bz2").write_bytes(bz2.compress(plain[:5000]) + bz2.compress(plain[5000:]))
+    files.each_member(Path("a.tar.bz2"), ["a"], lambda name, f: found.update({name: f.read()}))
+    assert found == {"a": BATCH[:9000]}
