@@ -86,8 +86,10 @@ def download(remote: Remote, subfolder: str) -> Path:
         import requests
 
         cause = str(error)
-        if isinstance(error, ValueError):
+        if not isinstance(error, OSError):  # Some of requests' errors are ValueErrors too.
             cause = "what arrived has the wrong checksum"
+        elif isinstance(error, requests.exceptions.SSLError):
+            cause = f"the secure connection failed ({error})"
         elif isinstance(error, requests.ConnectionError | requests.Timeout):
             cause = "there is no connection, or it stalled"
         raise UsageError(

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import requests
 from support import data_of, exit_status, refused, small_cifar, start
 
 from fedrun.data import cache, files
@@ -96,6 +97,16 @@ def test_offline_the_message_names_the_file_its_address_and_its_place(monkeypatc
         message = refused("data=cifar100", capsys)
     assert cifar.ARCHIVES[100].url in message
     assert str(Path("cache/cifar100/cifar-100-python.tar.gz").resolve()) in message
+
+
+@pytest.mark.parametrize("kind", [requests.exceptions.SSLError, requests.exceptions.InvalidSchema])
+def test_a_bad_certificate_or_proxy_is_not_blamed_on_the_file_or_the_line(kind, monkeypatch):
+    def get(*_, **__):
+        raise kind("the real cause")
+
+    monkeypatch.setattr(requests, "get", get)
+    with pytest.raises(UsageError, match="the real cause"):
+        files.download(files.Remote("http://127.0.0.1/file", "md5:0"), "mock")
 
 
 def test_two_at_once_download_once_and_a_damaged_file_is_fetched_again(server):
