@@ -17,6 +17,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
@@ -52,7 +53,7 @@ def as_text(override: str) -> str:
     try:
         OverridesParser.create().parse_override(override)
     except HydraException:
-        return "{}='{}'".format(key, value.replace("'", r"\'"))
+        return _quoted(key, value)
     return override
 
 
@@ -181,9 +182,9 @@ class ComposedSweep:
     def launch(self, task: Callable[[int], None], folder: Path) -> None:
         """Have the launcher call `task` with each job's number."""
         master = self._master
-        master.hydra.sweep.dir = str(folder).replace("${", r"\${")
+        master.hydra.sweep.dir = path = str(folder).replace("${", r"\${")
         # Jobs make their own folders, so the launcher must leave no numbered ones.
-        master.hydra.overrides.hydra += [f"hydra.sweep.dir='{folder}'", "hydra.sweep.subdir=."]
+        master.hydra.overrides.hydra += [_quoted("hydra.sweep.dir", path), "hydra.sweep.subdir=."]
         if self.launcher == "joblib":
             master.hydra.launcher.batch_size = "1"
 
@@ -196,6 +197,10 @@ class ComposedSweep:
         )
         for result in launcher.launch([job.overrides for job in self.jobs], initial_job_idx=0):
             _ = result.return_value  # raises what the task raised
+
+
+def _quoted(key: str, value: str) -> str:
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
 def _as_typed(node: Any) -> Any:

@@ -140,3 +140,10 @@ def reference_table():
 def test_the_settings_page_matches_the_schema():
     table = reference_table()
     assert table in (ROOT / "docs/settings.md").read_text(), f"Its table should read:\n{table}"
+
+
+def test_a_launcher_takes_a_folder_with_a_quote_in_its_path():
+    numbers = []
+    composed = Composer().sweep(["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"])
+    composed.launch(numbers.append, Path("o'neill").resolve())
+    assert numbers == [0]
