@@ -131,7 +131,13 @@ class Composer:
 
     def _composed(self, config: DictConfig, folder: Any) -> Composed:
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        plain = cast(dict, OmegaConf.to_container(own, resolve=True))
+        current = HydraConfig.instance()  # what ${hydra:runtime.cwd} and its like look up
+        before = current.cfg
+        try:
+            current.set_config(config)
+            plain = cast(dict, OmegaConf.to_container(own, resolve=True))
+        finally:
+            current.cfg = before
         for key in OmegaConf.missing_keys(plain):
             if key not in values.LENT:
                 raise UsageError(f"{key} has no value. Give it as {key}=VALUE.")

@@ -147,3 +147,8 @@ def test_a_launcher_takes_a_folder_with_a_quote_in_its_path():
     composed = Composer().sweep(["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"])
     composed.launch(numbers.append, Path("o'neill").resolve())
     assert numbers == [0]
+
+
+def test_hydras_own_values_can_be_interpolated():
+    [job] = Composer().sweep(["data.path=${hydra:runtime.cwd}/x${hydra:job.num}"]).jobs
+    assert job.settings.data.path == str(Path("x0").resolve())
