@@ -60,12 +60,15 @@ def as_text(override: str) -> str:
 def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
     """Stored settings with some of them overridden. No recipe is applied again."""
     for line in overrides:
-        override = OverridesParser.create().parse_override(as_text(line))
+        try:
+            override = OverridesParser.create().parse_override(as_text(line))
+        except HydraException:  # as_text has quoted the value, so the key is at fault
+            raise values.unknown_key(values.key_of(line)) from None
         if override.is_sweep_override():
             raise UsageError(f"{line}: a run that goes on takes one value for a setting.")
         key = override.key_or_group
         *groups, leaf = [key, "name"] if key in GROUPS else key.split(".")
-        if groups and not isinstance(plain.get(groups[0]), dict):
+        if len(groups) > 1 or (groups and not isinstance(plain.get(groups[0]), dict)):
             raise values.unknown_key(key)
         (plain[groups[0]] if groups else plain)[leaf] = override.value()
     return values.parse(plain)
@@ -120,6 +123,8 @@ class Composer:
                 config = self.loader.load_sweep_config(master, list(line))
                 config.hydra.job.num = number
                 jobs.append(self._composed(config, config.hydra.sweep.subdir))
+            if not jobs:
+                raise UsageError("The sweep has no jobs: a range() or glob() in it is empty.")
             varied = [override.key_or_group for override in parsed if override.is_sweep_override()]
             return ComposedSweep(jobs, varied, master.hydra.sweep.dir, master, self.loader)
 

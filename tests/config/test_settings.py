@@ -8,7 +8,9 @@ import yaml
 from support import EXAMPLES, ROOT, cli, refused, settings_of
 
 from fedrun.config import values
-from fedrun.config.compose import GROUPS, Composer
+from fedrun.config.compose import GROUPS, Composer, amended
+from fedrun.config.schema import Settings
+from fedrun.errors import UsageError
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,7 @@ from fedrun.config.compose import GROUPS, Composer
         ("client.lr=-1", "client.lr=-1 must be a number (above 0)"),
         ("client.epochs=1.5", "whole number"),
         ("rounds=true", "whole number"),
+        ("-m seed=range(3,1)", "no jobs"),
         ("cohort=some", "or all"),
         ("server.optimizer=adamw", "sgd, adagrad, adam or yogi"),
         ("client=3", "group of settings"),
@@ -152,3 +155,9 @@ def test_a_launcher_takes_a_folder_with_a_quote_in_its_path():
 def test_hydras_own_values_can_be_interpolated():
     [job] = Composer().sweep(["data.path=${hydra:runtime.cwd}/x${hydra:job.num}"]).jobs
     assert job.settings.data.path == str(Path("x0").resolve())
+
+
+@pytest.mark.parametrize("line", ["rounds,=3", "eval.x.every=3"])
+def test_resume_refuses_a_malformed_key(line):
+    with pytest.raises(UsageError, match="no setting"):
+        amended(values.nested(Settings()), [line])
