@@ -27,6 +27,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from fedrun import console
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError, nearest
@@ -106,6 +107,8 @@ class Composer:
     def run(self, overrides: Sequence[str]) -> Composed:
         with self._explained():
             config = self._load(overrides, RunMode.RUN)
+            if config.hydra.mode == RunMode.MULTIRUN:
+                console.warn("hydra.mode is ignored, so this is one run. Add -m to sweep.")
             return self._composed(config, config.hydra.run.dir)
 
     def sweep(self, overrides: Sequence[str]) -> "ComposedSweep":
@@ -132,6 +135,9 @@ class Composer:
         config = self.loader.load_configuration(self.config_name, [*map(as_text, overrides)], mode)
         if config.hydra.callbacks or config.hydra.job.chdir:
             raise UsageError("hydra.callbacks and hydra.job.chdir are not supported; drop them.")
+        is_launched = mode == RunMode.MULTIRUN and _launcher(config) != "basic"
+        if config.hydra.job.env_set.keys() - config.hydra.job.env_copy and not is_launched:
+            console.warn("hydra.job.env_set acts only under a launcher. Export the variables.")
         return config
 
     def _composed(self, config: DictConfig, folder: Any) -> Composed:
@@ -181,7 +187,7 @@ class ComposedSweep:
 
     @property
     def launcher(self) -> str:
-        return str(self._master.hydra.runtime.choices["hydra/launcher"])
+        return _launcher(self._master)
 
     def side_by_side(self, cores: int) -> int:
         """How many jobs the launcher runs at once on this machine."""
@@ -208,6 +214,10 @@ class ComposedSweep:
         )
         for result in launcher.launch([job.overrides for job in self.jobs], initial_job_idx=0):
             _ = result.return_value  # raises what the task raised
+
+
+def _launcher(config: DictConfig) -> str:
+    return str(config.hydra.runtime.choices["hydra/launcher"])
 
 
 def _quoted(key: str, value: str) -> str:

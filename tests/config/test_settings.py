@@ -161,3 +161,9 @@ def test_hydras_own_values_can_be_interpolated():
 def test_resume_refuses_a_malformed_key(line):
     with pytest.raises(UsageError, match="no setting"):
         amended(values.nested(Settings()), [line])
+
+
+def test_hydra_settings_that_have_no_effect_are_warned_about(capsys):
+    settings_of("hydra.mode=MULTIRUN +hydra.job.env_set.CUDA_VISIBLE_DEVICES=1")
+    warnings = capsys.readouterr().err
+    assert "hydra.mode" in warnings and "env_set" in warnings
