@@ -12,7 +12,10 @@ import torch
 from support import arrays, cli, data_of, png, refused, simulate, small_cifar
 from torchvision.transforms import functional as vision
 
+from fedrun.config.schema import Data
 from fedrun.data.augment import ImageInput
+from fedrun.data.readers.mnist import mnist
+from fedrun.errors import UsageError
 
 RNG = np.random.default_rng(0)
 TWO = np.arange(20) % 2
@@ -135,6 +138,24 @@ def test_idx_files_in_torchvisions_folder(zipped, capsys):
     assert "FashionMNIST" in refused("data=fashion_mnist data.path=root", capsys)
     path.write_bytes(path.read_bytes()[:-9])
     assert path.name in refused("data=mnist data.path=root", capsys)
+
+
+def test_mnist_and_fashion_mnist_below_one_root_are_not_mixed_up():
+    def write(name, label):
+        Path("root", name).mkdir(parents=True)
+        for split in ("train", "t10k"):
+            for kind, shape in {"images-idx3": [1, 1, 1], "labels-idx1": [1]}.items():
+                header = bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes()
+                Path("root", name, f"{split}-{kind}-ubyte").write_bytes(header + bytes([label]))
+
+    def label(name):
+        return mnist(Data(name=name, path="root"), 0).train.y.item()
+
+    write("fashion_mnist", 1)
+    with pytest.raises(UsageError, match="seems to be FashionMNIST's"):
+        label("mnist")
+    write("mnist", 2)
+    assert (label("fashion_mnist"), label("mnist")) == (1, 2)
 
 
 def test_leaf_with_wrong_counts_and_float_labels():

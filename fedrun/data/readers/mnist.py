@@ -1,6 +1,7 @@
 """MNIST and Fashion-MNIST, from IDX files."""
 
 import gzip
+import re
 import zlib
 from pathlib import Path
 
@@ -54,12 +55,19 @@ def _locate(config: Data, index: int) -> Path:
         return files.download(remote, config.name)
     root = files.given_path(config)
     root = root.parent if root.is_file() else root
-    # torchvision keeps both sets below one root, under the same file names.
+    # torchvision and the cache keep both sets below one root, under the same file names.
     own, other = ("MNIST", "FashionMNIST")[:: 1 if config.name == "mnist" else -1]
     if (root / own).is_dir() or (root / other).is_dir():
         root /= own
+    elif files.find(root / config.name, "*-ubyte*"):
+        root /= config.name
     for spelling in (name, f"{name}.gz", name.replace("-idx", ".idx")):
         if path := files.find(root, spelling):
+            below = str(path.parent.relative_to(root)).lower()
+            if re.search("fashion|mnist", below) and ("fashion" in below) == (own == "MNIST"):
+                raise UsageError(
+                    f"{path} seems to be {other}'s. Set data.path to the folder of {config.name}."
+                )
             return path
     raise UsageError(f"{root} holds neither {name} nor {name}.gz.")
 
