@@ -48,6 +48,8 @@ def load_data(settings: Settings) -> FederatedData:
         indices, offsets = None, source.train.offsets
     else:
         pool = source.train
+        if config.val_fraction and source.val is not None:
+            console.warn("data.val_fraction cuts a validation split in place of the given one.")
         source = with_unit_norm(source) if config.unit_norm else source
         source = with_binary_targets(source) if config.binary else source
         classes = strata(pool.y, source.task)

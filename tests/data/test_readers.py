@@ -250,3 +250,10 @@ def test_image_splits_under_other_names_and_a_class_that_is_never_trained(capsys
     assert len(data_of("data=images data.path=pics").held_out["test"]) == 5
     write_images("pics/testing", ["B"])
     assert "class B has no training images" in refused("data=images data.path=pics", capsys)
+
+
+def test_a_given_validation_split_is_not_replaced_in_silence(capsys):
+    for split in ("train", "val"):
+        write_images(f"pics/{split}", ["a", "b"])
+    data_of("data=images data.path=pics data.val_fraction=0.2 partition.clients=2")
+    assert "in place of the given one" in capsys.readouterr().err
