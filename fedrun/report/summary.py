@@ -49,6 +49,8 @@ def summarise(group: Group, metric: str, last: int, target: float | None) -> Row
     }
     if len(windows - {()}) > 1:
         notes.append("the runs were evaluated in different rounds")
+    if last > 1 and any(0 in window for window in windows):
+        notes.append("the mean includes round 0, before any training")
     return Row(
         group,
         metric,

@@ -81,6 +81,12 @@ def test_runs_that_did_not_finish_and_copies_are_shown_but_not_pooled(capsys):
     assert "3.0 (1 of 2)" in report(capsys, "--metric test/loss --target 0.25")
 
 
+def test_a_window_longer_than_the_run_is_noted(capsys):
+    write_run("a", "", [0, 0.8, 0.8, 0.8])
+    assert not rows(capsys, "--last 3")[0]["notes"]
+    assert "includes round 0" in rows(capsys, "--last 100")[0]["notes"]
+
+
 def test_groups_are_labelled_by_what_was_varied_and_split_by_their_data(capsys):
     write_run("a", "algo=fedavg", [0.1] * 4)
     write_run("b", "algo=fedadam", [0.2] * 4)
