@@ -142,6 +142,9 @@ def _branch(
         console.warn(f"{where} is {record['status']}; branching from its round {state['round']}.")
     if theirs.seed != settings.seed:
         console.warn(f"{where} has seed={theirs.seed}, so the shared rounds do not vary with seed.")
+    is_same_draw = (theirs.data, theirs.data_seed) == (settings.data, settings.data_seed)
+    if data["source"] == "generated" and not is_same_draw:  # Its fingerprints cannot tell.
+        console.warn(f"{where} generated its data from other settings or another partition.seed.")
     if theirs.server.optimizer != settings.server.optimizer and state["optimizer"]:
         console.warn(f"{where} used another server optimiser; this one starts from zero.")
         state["optimizer"] = {}

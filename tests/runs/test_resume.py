@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,12 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedrun
-from fedrun.runs.files import locked
+from fedrun.config import values
+from fedrun.config.schema import Data, Partition, Settings
+from fedrun.runs import checkpoint
+from fedrun.runs.files import locked, write_json
+from fedrun.runs.folder import Job
+from fedrun.runs.start import starting_point
 
 FEDPA = "algo.burn_in_rounds=6 server.momentum=0.9 device=cpu"
 DOOMED = f"algo=custom algo._target_=toys.Doomed {FEDPA} model=mlp model.width=8 rounds=10"
@@ -138,6 +144,19 @@ def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys, monkeypatch)
     assert cli("resume outputs/branch rounds=8") == 0
     assert_close(model_of("outputs/branch"), model_of("outputs/straight"))
     assert metrics_of("outputs/branch") == shared + metrics_of("outputs/straight")[7:]
+
+
+def test_a_branch_onto_other_generated_data_is_warned_about(capsys):
+    theirs = Settings(data=Data(name="least_squares"))
+    data = dict.fromkeys(["source", "split"], "generated")
+    state = {"round": 0, "weights": {}, "buffers": {}, "optimizer": {}, "server": {}, "clients": {}}
+    record = {"status": "finished", "data": data, "origin": None}
+    write_json(Path("run.json"), record | {"settings": values.nested(theirs)})
+    checkpoint.save(Path(), checkpoint.Checkpoint(state, []), {})
+    for seed in (0, 1):
+        settings = replace(theirs, start_from=".", partition=Partition(seed=seed))
+        starting_point(Job(Path("branch"), settings, [], Path()), None, data, state)
+        assert ("generated its data" in capsys.readouterr().err) == (seed == 1)
 
 
 def test_a_change_that_alters_results_is_refused_and_nothing_is_touched(capsys, monkeypatch):
