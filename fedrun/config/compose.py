@@ -17,6 +17,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
@@ -26,6 +27,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from fedrun import console
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError, nearest
@@ -52,19 +54,22 @@ def as_text(override: str) -> str:
     try:
         OverridesParser.create().parse_override(override)
     except HydraException:
-        return "{}='{}'".format(key, value.replace("'", r"\'"))
+        return _quoted(key, value)
     return override
 
 
 def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
     """Stored settings with some of them overridden. No recipe is applied again."""
     for line in overrides:
-        override = OverridesParser.create().parse_override(as_text(line))
+        try:
+            override = OverridesParser.create().parse_override(as_text(line))
+        except HydraException:  # as_text has quoted the value, so the key is at fault
+            raise values.unknown_key(values.key_of(line)) from None
         if override.is_sweep_override():
             raise UsageError(f"{line}: a run that goes on takes one value for a setting.")
         key = override.key_or_group
         *groups, leaf = [key, "name"] if key in GROUPS else key.split(".")
-        if groups and not isinstance(plain.get(groups[0]), dict):
+        if len(groups) > 1 or (groups and not isinstance(plain.get(groups[0]), dict)):
             raise values.unknown_key(key)
         (plain[groups[0]] if groups else plain)[leaf] = override.value()
     return values.parse(plain)
@@ -102,6 +107,8 @@ class Composer:
     def run(self, overrides: Sequence[str]) -> Composed:
         with self._explained():
             config = self._load(overrides, RunMode.RUN)
+            if config.hydra.mode == RunMode.MULTIRUN:
+                console.warn("hydra.mode is ignored, so this is one run. Add -m to sweep.")
             return self._composed(config, config.hydra.run.dir)
 
     def sweep(self, overrides: Sequence[str]) -> "ComposedSweep":
@@ -119,6 +126,8 @@ class Composer:
                 config = self.loader.load_sweep_config(master, list(line))
                 config.hydra.job.num = number
                 jobs.append(self._composed(config, config.hydra.sweep.subdir))
+            if not jobs:
+                raise UsageError("The sweep has no jobs: a range() or glob() in it is empty.")
             varied = [override.key_or_group for override in parsed if override.is_sweep_override()]
             return ComposedSweep(jobs, varied, master.hydra.sweep.dir, master, self.loader)
 
@@ -126,11 +135,20 @@ class Composer:
         config = self.loader.load_configuration(self.config_name, [*map(as_text, overrides)], mode)
         if config.hydra.callbacks or config.hydra.job.chdir:
             raise UsageError("hydra.callbacks and hydra.job.chdir are not supported; drop them.")
+        is_launched = mode == RunMode.MULTIRUN and _launcher(config) != "basic"
+        if config.hydra.job.env_set.keys() - config.hydra.job.env_copy and not is_launched:
+            console.warn("hydra.job.env_set acts only under a launcher. Export the variables.")
         return config
 
     def _composed(self, config: DictConfig, folder: Any) -> Composed:
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        plain = cast(dict, OmegaConf.to_container(own, resolve=True))
+        current = HydraConfig.instance()  # what ${hydra:runtime.cwd} and its like look up
+        before = current.cfg
+        try:
+            current.set_config(config)
+            plain = cast(dict, OmegaConf.to_container(own, resolve=True))
+        finally:
+            current.cfg = before
         for key in OmegaConf.missing_keys(plain):
             if key not in values.LENT:
                 raise UsageError(f"{key} has no value. Give it as {key}=VALUE.")
@@ -169,7 +187,7 @@ class ComposedSweep:
 
     @property
     def launcher(self) -> str:
-        return str(self._master.hydra.runtime.choices["hydra/launcher"])
+        return _launcher(self._master)
 
     def side_by_side(self, cores: int) -> int:
         """How many jobs the launcher runs at once on this machine."""
@@ -181,9 +199,9 @@ class ComposedSweep:
     def launch(self, task: Callable[[int], None], folder: Path) -> None:
         """Have the launcher call `task` with each job's number."""
         master = self._master
-        master.hydra.sweep.dir = str(folder).replace("${", r"\${")
+        master.hydra.sweep.dir = path = str(folder).replace("${", r"\${")
         # Jobs make their own folders, so the launcher must leave no numbered ones.
-        master.hydra.overrides.hydra += [f"hydra.sweep.dir='{folder}'", "hydra.sweep.subdir=."]
+        master.hydra.overrides.hydra += [_quoted("hydra.sweep.dir", path), "hydra.sweep.subdir=."]
         if self.launcher == "joblib":
             master.hydra.launcher.batch_size = "1"
 
@@ -196,6 +214,14 @@ class ComposedSweep:
         )
         for result in launcher.launch([job.overrides for job in self.jobs], initial_job_idx=0):
             _ = result.return_value  # raises what the task raised
+
+
+def _launcher(config: DictConfig) -> str:
+    return str(config.hydra.runtime.choices["hydra/launcher"])
+
+
+def _quoted(key: str, value: str) -> str:
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
 def _as_typed(node: Any) -> Any:

@@ -1,7 +1,9 @@
 """Finding, downloading and unpacking data files. The user's own files are only ever read."""
 
+import lzma
 import shutil
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -84,8 +86,10 @@ def download(remote: Remote, subfolder: str) -> Path:
         import requests
 
         cause = str(error)
-        if isinstance(error, ValueError):
+        if not isinstance(error, OSError):  # Some of requests' errors are ValueErrors too.
             cause = "what arrived has the wrong checksum"
+        elif isinstance(error, requests.exceptions.SSLError):
+            cause = f"the secure connection failed ({error})"
         elif isinstance(error, requests.ConnectionError | requests.Timeout):
             cause = "there is no connection, or it stalled"
         raise UsageError(
@@ -114,7 +118,9 @@ def each_member(
 ) -> None:
     """Stream the regular files with these base names. No path in the archive is ever followed."""
     missing = set(names)
-    with reading(archive, "a tar archive", tarfile.TarError), tarfile.open(archive, "r|*") as tar:
+    errors = tarfile.TarError, zlib.error, lzma.LZMAError
+    # Not tarfile's stream mode, which stops after the first of a parallel compressor's blocks.
+    with reading(archive, "a tar archive", *errors), tarfile.open(archive) as tar:
         for member in tar:
             name = member.name.rpartition("/")[2]
             if member.isfile() and name in missing and (file := tar.extractfile(member)):

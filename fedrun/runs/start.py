@@ -47,7 +47,13 @@ def check_data(job: Job, record: Record | None, fingerprints: dict[str, str]) ->
 
 
 def new_record(
-    job: Job, old: Record | None, code: dict[str, str], data: dict[str, str], placement: Record
+    job: Job,
+    old: Record | None,
+    code: dict[str, str],
+    data: dict[str, str],
+    placement: Record,
+    round: int,
+    origin: Record | None,
 ) -> Record:
     environment = files.environment()
     if old:
@@ -57,7 +63,7 @@ def new_record(
             console.warn(f"Rounding will differ from an unbroken run's: {changes}.")
     return {
         "status": "running",
-        "round": old["round"] if old else 0,
+        "round": round,
         **environment,
         **placement,
         "data": data,
@@ -65,6 +71,7 @@ def new_record(
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
         "settings": values.nested(job.settings),
+        "origin": origin,
     }
 
 
@@ -92,7 +99,8 @@ def starting_point(
                 f"{files.METRICS} had {torn} torn lines; it is restored from the checkpoint."
             )
         return found, record["origin"]
-    if record and record["round"]:
+    # A run that stopped before its first checkpoint has lost nothing, and starts again.
+    if record and record["round"] > (record["origin"]["round"] if record["origin"] else 0):
         raise UsageError(
             f"{shown(job.folder)} reached round {record['round']}, but its {checkpoint.LATEST} is "
             "missing. Nothing was changed. Restore it, or start again under another name."
@@ -134,6 +142,9 @@ def _branch(
         console.warn(f"{where} is {record['status']}; branching from its round {state['round']}.")
     if theirs.seed != settings.seed:
         console.warn(f"{where} has seed={theirs.seed}, so the shared rounds do not vary with seed.")
+    is_same_draw = (theirs.data, theirs.data_seed) == (settings.data, settings.data_seed)
+    if data["source"] == "generated" and not is_same_draw:  # Its fingerprints cannot tell.
+        console.warn(f"{where} generated its data from other settings or another partition.seed.")
     if theirs.server.optimizer != settings.server.optimizer and state["optimizer"]:
         console.warn(f"{where} used another server optimiser; this one starts from zero.")
         state["optimizer"] = {}

@@ -8,7 +8,9 @@ import yaml
 from support import EXAMPLES, ROOT, cli, refused, settings_of
 
 from fedrun.config import values
-from fedrun.config.compose import GROUPS, Composer
+from fedrun.config.compose import GROUPS, Composer, amended
+from fedrun.config.schema import Settings
+from fedrun.errors import UsageError
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,7 @@ from fedrun.config.compose import GROUPS, Composer
         ("client.lr=-1", "client.lr=-1 must be a number (above 0)"),
         ("client.epochs=1.5", "whole number"),
         ("rounds=true", "whole number"),
+        ("-m seed=range(3,1)", "no jobs"),
         ("cohort=some", "or all"),
         ("server.optimizer=adamw", "sgd, adagrad, adam or yogi"),
         ("client=3", "group of settings"),
@@ -140,3 +143,27 @@ def reference_table():
 def test_the_settings_page_matches_the_schema():
     table = reference_table()
     assert table in (ROOT / "docs/settings.md").read_text(), f"Its table should read:\n{table}"
+
+
+def test_a_launcher_takes_a_folder_with_a_quote_in_its_path():
+    numbers = []
+    composed = Composer().sweep(["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"])
+    composed.launch(numbers.append, Path("o'neill").resolve())
+    assert numbers == [0]
+
+
+def test_hydras_own_values_can_be_interpolated():
+    [job] = Composer().sweep(["data.path=${hydra:runtime.cwd}/x${hydra:job.num}"]).jobs
+    assert job.settings.data.path == str(Path("x0").resolve())
+
+
+@pytest.mark.parametrize("line", ["rounds,=3", "eval.x.every=3"])
+def test_resume_refuses_a_malformed_key(line):
+    with pytest.raises(UsageError, match="no setting"):
+        amended(values.nested(Settings()), [line])
+
+
+def test_hydra_settings_that_have_no_effect_are_warned_about(capsys):
+    settings_of("hydra.mode=MULTIRUN +hydra.job.env_set.CUDA_VISIBLE_DEVICES=1")
+    warnings = capsys.readouterr().err
+    assert "hydra.mode" in warnings and "env_set" in warnings

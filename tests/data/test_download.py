@@ -1,5 +1,7 @@
 """Downloads, against a mock on loopback."""
 
+import bz2
+import gzip
 import hashlib
 import io
 import pickle
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import requests
 from support import data_of, exit_status, refused, small_cifar, start
 
 from fedrun.data import cache, files
@@ -96,6 +99,16 @@ def test_offline_the_message_names_the_file_its_address_and_its_place(monkeypatc
     assert str(Path("cache/cifar100/cifar-100-python.tar.gz").resolve()) in message
 
 
+@pytest.mark.parametrize("kind", [requests.exceptions.SSLError, requests.exceptions.InvalidSchema])
+def test_a_bad_certificate_or_proxy_is_not_blamed_on_the_file_or_the_line(kind, monkeypatch):
+    def get(*_, **__):
+        raise kind("the real cause")
+
+    monkeypatch.setattr(requests, "get", get)
+    with pytest.raises(UsageError, match="the real cause"):
+        files.download(files.Remote("http://127.0.0.1/file", "md5:0"), "mock")
+
+
 def test_two_at_once_download_once_and_a_damaged_file_is_fetched_again(server):
     with ThreadPoolExecutor(2) as pool:
         paths = list(pool.map(lambda _: files.download(cifar.ARCHIVES[100], "cifar100"), range(2)))
@@ -147,3 +160,10 @@ def test_loose_batches_are_read_but_an_unknown_pickle_is_never_opened(server):
     with pytest.raises(UsageError, match="not the original"):
         data_of("data=cifar100 data.path=root")
     assert not Path("opened").exists() and not server.requests
+
+
+def test_an_archive_from_a_parallel_compressor_is_read_whole():
+    plain, found = gzip.decompress(tar_of({"a": BATCH[:9000]})), {}
+    Path("a.tar.bz2").write_bytes(bz2.compress(plain[:5000]) + bz2.compress(plain[5000:]))
+    files.each_member(Path("a.tar.bz2"), ["a"], lambda name, f: found.update({name: f.read()}))
+    assert found == {"a": BATCH[:9000]}

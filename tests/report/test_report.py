@@ -81,6 +81,12 @@ def test_runs_that_did_not_finish_and_copies_are_shown_but_not_pooled(capsys):
     assert "3.0 (1 of 2)" in report(capsys, "--metric test/loss --target 0.25")
 
 
+def test_a_window_longer_than_the_run_is_noted(capsys):
+    write_run("a", "", [0, 0.8, 0.8, 0.8])
+    assert not rows(capsys, "--last 3")[0]["notes"]
+    assert "includes round 0" in rows(capsys, "--last 100")[0]["notes"]
+
+
 def test_groups_are_labelled_by_what_was_varied_and_split_by_their_data(capsys):
     write_run("a", "algo=fedavg", [0.1] * 4)
     write_run("b", "algo=fedadam", [0.2] * 4)
@@ -99,6 +105,13 @@ def test_the_best_settings_are_chosen_by_validation_alone(capsys):
     write_run("c", "client.lr=9 seed=0", [0.9] * 4, validation=0.9)
     write_run("d", "client.lr=9 seed=1", [0.9], "diverged")
     assert report(capsys).endswith("Best by val/macro_f1 (0.6): client.lr=0.2\n")
+
+
+@pytest.mark.parametrize(("second", "kept"), [(0, " partition.seed=0"), (1, "")])
+def test_the_best_settings_keep_a_split_that_was_fixed(second, kept, capsys):
+    write_run("a", "client.lr=0.1 seed=0 partition.seed=0", [0.9] * 4, validation=0.5)
+    write_run("b", f"client.lr=0.1 seed=1 partition.seed={second}", [0.9] * 4, validation=0.5)
+    assert report(capsys).endswith(f": client.lr=0.1{kept}\n")
 
 
 def test_users_text_stays_text(capsys):
