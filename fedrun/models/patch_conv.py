@@ -22,7 +22,7 @@ class SmallMapConv(nn.Conv2d):
         if torch._C._functorch.is_batchedtensor(input):
             return self._over_patches(input)
         fits_tiles = self.kernel_size == (3, 3) and self.stride == (1, 1) and height % 4 == 0
-        repays_transforms = channels >= 32 and count * height * width >= 1024
+        repays_transforms = channels >= 64 and count * height * width >= 1024
         if fits_tiles and height == width and repays_transforms and winograd.is_usable(input):
             return winograd.convolve_padded(input, self.weight)
         return super().forward(input)

@@ -26,7 +26,7 @@ def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm |
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size) -> nn.Module:
     side = max(output_size(size, stride))
-    kind = SmallMapConv if side <= 16 else nn.Conv2d
+    kind = SmallMapConv if side <= 12 else nn.Conv2d
     conv = kind(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return PatchConv(conv, size) if side <= 3 else conv

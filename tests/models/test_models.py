@@ -79,11 +79,11 @@ def test_winograd_equals_convolution_and_pooling(size):
     assert_close(ours, theirs, 1e-10)
 
 
-@pytest.mark.parametrize(("count", "side"), [(64, 4), (16, 8), (4, 16)])
+@pytest.mark.parametrize(("count", "side"), [(64, 4), (16, 8), (8, 12)])
 def test_each_form_of_a_small_maps_convolution_equals_torchs(count, side):
     torch.manual_seed(0)
-    conv = SmallMapConv(32, 5, 3, padding=1, bias=False).double()
-    x = torch.randn(count, 32, side, side).double().requires_grad_()
+    conv = SmallMapConv(64, 5, 3, padding=1, bias=False).double()
+    x = torch.randn(count, 64, side, side).double().requires_grad_()
     forms = F.conv2d(x, conv.weight, padding=1), conv(x), torch.vmap(conv)(x[None])[0]
     plain, *others = ([y, *torch.autograd.grad(y.sin().sum(), [x, conv.weight])] for y in forms)
     for own in others:
