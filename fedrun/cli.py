@@ -69,7 +69,7 @@ def _train(arguments: list[str]) -> int:
             os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+inspect(?=\s)", r"\1", line)
             composer.complete(" ".join(words))
     elif options.multirun and (command != "train" or options.cfg):
-        raise UsageError("-m sweeps training runs only. Give one value for each setting.")
+        raise UsageError("-m sweeps training runs only. Drop it, and give each setting one value.")
     elif options.cfg:
         from fedrun.runs.folder import config_text
 

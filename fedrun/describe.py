@@ -21,8 +21,7 @@ def header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]:
         precision += " (lr stays in fp32)"
     lines = {
         "data": _data(settings.data.name, data),
-        "split": f"{partition.describe(data.partition)}; {experiment.clients:,} clients of "
-        f"{data.sizes.min():,} to {data.sizes.max():,} examples",
+        "split": f"{partition.describe(data.partition)}; {_clients(data)}",
         "model": f"{model}: {network.layout.size:,} trained parameters, "
         f"input {list(data.input_shape)}",
         "algorithm": _algorithm(experiment),
@@ -42,6 +41,12 @@ def _data(name: str, data: FederatedData) -> str:
     noun = "classes" if data.task == "multiclass" else "tags"
     outputs = f", {data.outputs:,} {noun}" if data.labels else ""
     return f"{name}{remark}: {counts}; {data.task}{outputs}"
+
+
+def _clients(data: FederatedData) -> str:
+    count = len(data.sizes)
+    sizes = " to ".join(f"{size:,}" for size in sorted({data.sizes.min(), data.sizes.max()}))
+    return f"{count:,} client{'s' * (count > 1)} of {sizes} examples"
 
 
 def _algorithm(experiment: Experiment) -> str:

@@ -1,4 +1,4 @@
-"""Signals become exceptions at once, except while a file is being brought up to date."""
+"""Signals become exceptions at once, except inside work that must not be left half done."""
 
 import os
 import signal

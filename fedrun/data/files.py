@@ -142,7 +142,8 @@ def unpacked(config: Data, remote: Remote, names: Sequence[str]) -> list[Path]:
             return loose
         archive = find(root, remote.name) or (given if ".tar" in given.suffixes else None)
         if archive is None:
-            raise UsageError(f"{root} holds neither {', '.join(names)} nor {remote.name}.")
+            wanted = f"neither {', '.join(names)} nor {remote.name}"
+            raise UsageError(f"data.path={config.path}: {root} holds {wanted}.")
 
     folder = cache.entry("unpacked", [cache.content([archive]) if archive else remote.url, names])
     paths = [folder / name for name in names]

@@ -87,7 +87,7 @@ def _lost_rank_explained() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0].rpartition("] ")[2][:100]
+        cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
         raise WorkerLost(f"Another rank has died or cannot be reached ({cause}).") from None
 
 

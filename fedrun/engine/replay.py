@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedrun import signals
+
 _PLAIN_CALLS = 2  # They warm the libraries up, and a shape that comes no more often is not kept.
 _MOST_GRAPHS = 256
 LANES = 10  # streams for work side by side
@@ -43,9 +45,8 @@ class Replays:
                 return _on_streams(self._streams[:1], [partial(function, *arguments)])[0]
             graph, own = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
             # By thread, because NCCL's watchdog calls CUDA at any time.
-            with torch.cuda.graph(
-                graph, self._pool, self._streams[0], capture_error_mode="thread_local"
-            ):
+            capture = torch.cuda.graph(graph, self._pool, self._streams[0], "thread_local")
+            with signals.uninterrupted(), capture:
                 result = function(*own)
             self._recordings[key] = _Recording(graph, own, result)
         recording = self._recordings[key]
