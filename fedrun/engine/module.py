@@ -1,7 +1,6 @@
 """The gradient of any module, by autograd."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -123,31 +122,14 @@ class ReplayedObjective(ModuleObjective):
         self._workspace = workspace
 
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        replays, first = self._workspace.replays, batch.part.start
+        def into_out(*arguments: Tensor) -> Tensor:
+            self._bind(weights, out, batch.part)
+            losses = self._differentiate(*arguments)
+            self._collect(loose=False)
+            return losses
 
-        def together(*arguments: Tensor) -> Tensor:
-            return self._into(out, weights, batch.part, arguments)
-
-        def alone(row: int, *arguments: Tensor) -> Tensor:
-            own, part = slice(row, row + 1), slice(first + row, first + row + 1)
-            # One copy aligns all of the client's tensors.
-            return self._into(out[own], weights[own].clone(), part, [a[own] for a in arguments])
-
-        def side_by_side(*arguments: Tensor) -> Tensor:
-            calls = [partial(alone, row, *arguments) for row in range(len(weights))]
-            return torch.cat(replays.side_by_side(calls))
-
-        # Under vmap, BatchNorm and the convolutions around it spend most of their time on copies.
-        step = side_by_side if self.network.has_batch_norm else together
-        return replays((first, batch.rows.shape), step, *self._arguments(batch))
+        key = batch.part.start, batch.rows.shape
+        return self._workspace.replays(key, into_out, *self._arguments(batch))
 
     def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
         return Objective.operands(self, buffers, flat)
-
-    def _into(
-        self, out: Tensor, weights: Tensor, part: slice, arguments: Sequence[Tensor]
-    ) -> Tensor:
-        self._bind(weights, out, part)
-        losses = self._differentiate(*arguments)
-        self._collect(loose=False)
-        return losses

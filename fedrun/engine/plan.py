@@ -12,7 +12,6 @@ from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 from fedrun.engine.batches import batch_rows
 from fedrun.engine.network import Network
-from fedrun.engine.replay import LANES
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
 _LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
@@ -55,8 +54,6 @@ class Plan:
         most = self.memory / held
         if network.inputs.device.type == "cpu":
             most = min(most, _CACHE_BYTES / step)
-        elif self.is_replayed and network.has_batch_norm:
-            most = min(most, LANES)
         return max(1, int(most))
 
     def bytes_per_client(self, size: int) -> tuple[float, float]:

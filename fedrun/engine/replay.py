@@ -1,10 +1,9 @@
 """A step as one CUDA graph, since launching its hundreds of kernels takes longer than they run."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import cycle
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from fedrun import signals
 
 _PLAIN_CALLS = 2  # They warm the libraries up, and a shape that comes no more often is not kept.
 _MOST_GRAPHS = 256
-LANES = 10  # streams for work side by side
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,10 @@ class Replays:
         if key not in self._recordings:
             self._calls[key] += 1
             if self._calls[key] <= _PLAIN_CALLS or len(self._recordings) == _MOST_GRAPHS:
-                # On the stream that records, for which cuBLAS must be warmed up.
-                return _on_streams(self._streams[:1], [partial(function, *arguments)])[0]
+                return self._plain(function, arguments)
             graph, own = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
             # By thread, because NCCL's watchdog calls CUDA at any time.
-            capture = torch.cuda.graph(graph, self._pool, self._streams[0], "thread_local")
+            capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
             with signals.uninterrupted(), capture:
                 result = function(*own)
             self._recordings[key] = _Recording(graph, own, result)
@@ -55,31 +52,19 @@ class Replays:
         recording.graph.replay()
         return recording.result
 
-    def side_by_side(self, calls: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
-        """Spread independent calls over streams, so that their small kernels overlap."""
-        return _on_streams(self._streams[1:], calls)
+    def _plain(self, function: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
+        """On the stream that records, for which cuBLAS must be warmed up."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            result = function(*arguments)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return result
 
     @cached_property
-    def _streams(self) -> list[torch.cuda.Stream]:
-        """The one that records, and the lanes."""
-        return [torch.cuda.Stream() for _ in range(1 + LANES)]
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
 
     @cached_property
     def _pool(self) -> Any:
         """No two graphs run at once, so they share their scratch memory."""
         return torch.cuda.graph_pool_handle()
-
-
-def _on_streams(
-    streams: Sequence[torch.cuda.Stream], calls: Sequence[Callable[[], Tensor]]
-) -> list[Tensor]:
-    """The calls take the streams in turn, after all earlier work and before all later work."""
-    current, used, results = torch.cuda.current_stream(), streams[: len(calls)], []
-    for stream in used:
-        stream.wait_stream(current)
-    for stream, call in zip(cycle(used), calls):
-        with torch.cuda.stream(stream):
-            results.append(call())
-    for stream in used:
-        current.wait_stream(stream)
-    return results

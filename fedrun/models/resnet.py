@@ -20,8 +20,19 @@ class GroupNorm(nn.GroupNorm):
         return self.bias.addcmul(normal.reshape(pixels.shape), self.weight).permute(0, 3, 1, 2)
 
 
+class BatchNorm(nn.BatchNorm2d):
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch._C._functorch.is_batchedtensor(input):
+            return super().forward(input)
+        # Under vmap, CUDA fails on a channels-last map, and a flat one has no such format.
+        return super().forward(input.flatten(2)).reshape(input.shape)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """A flat map is welcome too."""
+
+
 def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm | nn.BatchNorm2d:
-    return GroupNorm(2, channels, eps) if kind == "group" else nn.BatchNorm2d(channels, eps)
+    return GroupNorm(2, channels, eps) if kind == "group" else BatchNorm(channels, eps)
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size) -> nn.Module:

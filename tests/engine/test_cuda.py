@@ -44,7 +44,9 @@ def test_small_models_equal_the_cpu(line):
     assert_same_results(simulate(f"{line} device=cuda"), simulate(line), 1e-8)
 
 
-@pytest.mark.parametrize("model", ["cnn", "resnet18", "resnet18 model.norm=batch", "resnet56"])
+@pytest.mark.parametrize(
+    "model", ["cnn", "resnet18", "resnet18 model.norm=batch", "resnet18_tff", "resnet56"]
+)
 def test_convolutional_models_equal_the_cpu(model):
     line = f"{images(model)} rounds=2 precision=fp64"
     assert_same_results(simulate(f"{line} device=cuda"), simulate(line), 1e-7)

@@ -94,14 +94,13 @@ def test_own_code_is_batched_only_where_that_changes_nothing(own, path):
 
 @pytest.mark.parametrize("model", ["mlp model.width=400", "resnet18 model.norm=batch"])
 def test_the_step_that_a_gpu_replays_equals_the_plain_one(model, monkeypatch):
-    """All but the graphs and streams themselves, which test_cuda.py covers."""
+    """All but the graphs themselves, which test_cuda.py covers."""
     data = uneven(sizes=(9, 8, 3), shape=(1, 6, 6))
     line = f"{data} model={model} precision=fp64 rounds=1 client.epochs=1 client.batch_size=4"
     line += " client.lr=1e-3 client.momentum=0.5"
     plain = simulate(f"{line} engine.batch_clients=1")
     monkeypatch.setattr(Plan, "is_replayed", True)
     monkeypatch.setattr(Replays, "__call__", lambda _, _key, step, *arguments: step(*arguments))
-    monkeypatch.setattr(Replays, "side_by_side", lambda _, calls: [call() for call in calls])
     assert_same_results(simulate(f"{line} engine.batch_clients=3"), plain, 1e-9)
 
 
