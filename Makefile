@@ -25,5 +25,5 @@ $(BIN)/pip:
 
 # One marker for each set of extras, so that pip runs again only when pyproject.toml changes.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.$(if $(filter base,$*),,[$*])'
+	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
 	touch $@
