@@ -1,5 +1,6 @@
 """Ranks other than 0: they follow each job that rank 0 sends, and write nothing."""
 
+import atexit
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ from fedrun import console, usercode
 from fedrun.config.schema import Settings
 from fedrun.engine import hardware
 from fedrun.engine.hardware import Allowance
-from fedrun.engine.ranks import Ranks, joined
+from fedrun.engine.ranks import Ranks, joined, leave
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
 from fedrun.experiment import Experiment
 from fedrun.runner import rounds
@@ -56,18 +57,25 @@ def follow(ranks: Ranks) -> Any:
 def on_rank_zero(command: Callable[[Ranks], T]) -> T:
     """Under torchrun: rank 0 runs the command, the others follow, and all get its outcome."""
     ranks = joined()
+    # The group lasts for the next command. Leaving it while others are in a job could hang.
+    atexit.unregister(leave)
+    outcome: Any
     if ranks.rank > 0:
         outcome = follow(ranks)
         if isinstance(outcome, FedrunError):
-            raise type(outcome)("Rank 0 stopped; see its message.")
-        return outcome
-    try:
-        outcome = command(ranks)
-    except FedrunError as error:
+            outcome = type(outcome)("Rank 0 stopped; see its message.")
+    else:
+        try:
+            outcome = command(ranks)
+        except FedrunError as error:
+            outcome = error
         if ranks.in_step:
-            ranks.broadcast(error)
-        raise
-    return ranks.broadcast(outcome) if ranks.in_step else outcome
+            ranks.broadcast(outcome)
+    if ranks.in_step:
+        atexit.register(leave)
+    if isinstance(outcome, FedrunError):
+        raise outcome
+    return outcome
 
 
 def _main(store_path: str) -> int:

@@ -110,6 +110,12 @@ def joined(store_path: str | None = None) -> Ranks:
     return Ranks(rank, size, int(local_rank), int(local_size))
 
 
+def leave() -> None:
+    """Without this, gloo's threads can abort the process while Python shuts down."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @contextmanager
 def started(size: int) -> Iterator[Ranks]:
     """Become rank 0 of `size` local processes. None of the others outlives the block."""
@@ -137,8 +143,7 @@ def started(size: int) -> Iterator[Ranks]:
                 worker.kill()
         if ranks._nccl is not None:  # An orderly shutdown would wait for the dead workers.
             dist.distributed_c10d._abort_process_group(ranks._nccl)
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        leave()
 
     with ExitStack() as stack:
         store_path = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='fedrun-'))}/store"
