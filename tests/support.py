@@ -117,7 +117,9 @@ def processes_in(folder):
     for entry in Path("/proc").glob("[0-9]*"):
         try:
             command = (entry / "cmdline").read_text()
-            if (entry / "cwd").resolve() == Path(folder).resolve() and "fedrun" in command:
+            # The server behind `start` names fedrun too, and stays in the first test's folder.
+            is_ours = "fedrun" in command and "forkserver" not in command
+            if is_ours and (entry / "cwd").resolve() == Path(folder).resolve():
                 found.append(int(entry.name))
         except OSError:
             continue
