@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from fedrun import signals
 from fedrun.engine.state import Named
-from fedrun.errors import WorkerLost
+from fedrun.errors import UsageError, WorkerLost
 
 # A dead rank closes its sockets and is noticed at once. This only bounds a silent network failure.
 _TIMEOUT = timedelta(hours=6)
@@ -102,6 +102,11 @@ def joined(store_path: str | None = None) -> Ranks:
         store = None if store_path is None else dist.FileStore(store_path, size)
         if store:
             store.set(f"ready {rank}", "")
+        elif missing := {"MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
+            raise UsageError(
+                f"RANK and WORLD_SIZE make this one of {size} ranks, but {min(missing)} is not "
+                "set. Start the ranks with torchrun, or unset RANK to run alone."
+            )
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     local_rank, local_size = (
         os.environ.get("LOCAL_RANK", rank),
@@ -152,6 +157,7 @@ def started(size: int) -> Iterator[Ranks]:
         stack.enter_context(signals.handling(signal.SIGCHLD, check))
         environment = os.environ | {
             "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(size),  # A torchrun of one rank has set it to 1.
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
         for rank in range(1, size):
@@ -164,5 +170,7 @@ def started(size: int) -> Iterator[Ranks]:
         while not store.check([f"ready {rank}" for rank in range(1, size)]):
             check()
             time.sleep(0.02)
+        # A new group wraps this hook, and would label the caller's later tracebacks as a rank's.
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)
         dist.init_process_group("gloo", store=store, rank=0, world_size=size, timeout=_TIMEOUT)
         yield ranks

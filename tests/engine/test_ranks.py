@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from support import (
     metrics_of,
     processes_in,
     record_of,
+    refused,
     small_cifar,
     start,
     torchrun,
@@ -56,7 +58,9 @@ def test_f1_is_pooled_over_two_ranks():
     line = (
         f"{arrays(x, y, [0, 0, 1, 1], x_test=x, y_test=y)} model=custom model._target_=toys.Fixed"
     )
+    hook = sys.excepthook
     result = fedrun.run(f"{line} rounds=0 workers=2 device=cpu".split())
+    assert sys.excepthook is hook
     assert result.metrics[0]["test/macro_f1"] == pytest.approx(0.7333, abs=1e-4)
 
 
@@ -69,11 +73,14 @@ def eventually_gone():
 
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="needs /proc")
 def test_a_dead_worker_ends_the_run_with_a_message_and_a_checkpoint():
-    process = start(f"{uneven()} workers=2 device=cpu rounds=1000000 name=run")
+    process = start(
+        f"{uneven()} workers=2 device=cpu rounds=1000000 name=run", LOCAL_WORLD_SIZE="1"
+    )
     wait_for_round("outputs/run", 3)
     [worker] = [
         p for p in processes_in(".") if "fedrun.worker" in Path(f"/proc/{p}/cmdline").read_text()
     ]
+    assert "LOCAL_WORLD_SIZE=2" in Path(f"/proc/{worker}/environ").read_text().split("\0")
     os.kill(worker, signal.SIGKILL)
     assert exit_status(process) == 1
     message = Path("stderr.txt").read_text()
@@ -98,3 +105,10 @@ def test_a_dead_rank_under_torchrun_leaves_no_process():
     assert job.returncode != 0
     assert record_of("outputs/run")["round"] >= 3
     assert eventually_gone()
+
+
+def test_a_rank_without_a_meeting_point_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    assert "MASTER_ADDR is not set" in refused("rounds=1", capsys)
