@@ -63,7 +63,7 @@ class Board:
         for key, value in settings.items():
             if isinstance(value, int | float) and not isinstance(value, bool):
                 session.hparams[key].number_value = value
-            else:
+            elif value is not None:  # TensorBoard cannot sort a column of both numbers and text.
                 session.hparams[key].string_value = str(value)
         data = plugin_data_pb2.HParamsPluginData(session_start_info=session)
         metadata = hparams.create_summary_metadata(data)

@@ -13,7 +13,11 @@ from support import cli, metrics_of
 
 
 def test_tensorboard_serves_the_tags_the_pictures_and_the_hparams_columns():
-    assert cli("-m algo=fedavg,fedpa,fedprox algo.burn_in_rounds=1 rounds=3 name=sweep") == 0
+    assert (
+        cli("-m algo=fedavg,fedpa algo.burn_in_rounds=1 rounds=3 name=sweep client.clip_norm=9")
+        == 0
+    )
+    assert cli("algo=fedprox rounds=3 client.clip_norm=null name='sweep/algo=fedprox'") == 0
     options = "--logdir outputs/sweep --host 127.0.0.1 --port 0 --load_fast false"
     command = [sys.executable, "-m", "tensorboard.main", *options.split()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -53,6 +57,7 @@ def check(get):
         info["name"] for info in experiment["hparamInfos"]
     }
     assert "test/macro_f1" in {info["name"]["tag"] for info in experiment["metricInfos"]}
-    request = quote(json.dumps({"sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]}))
-    groups = get(f"hparams/session_groups?request={request}")["sessionGroups"]
-    assert sorted(group["hparams"]["algo"] for group in groups) == ["fedavg", "fedpa", "fedprox"]
+    by_clip = [{"hparam": "client.clip_norm", "order": "ORDER_ASC"}]
+    request = {"sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"], "colParams": by_clip}
+    groups = get(f"hparams/session_groups?request={quote(json.dumps(request))}")["sessionGroups"]
+    assert [group["hparams"]["algo"] for group in groups] == ["fedavg", "fedpa", "fedprox"]
