@@ -133,6 +133,8 @@ class Composer:
 
     def _load(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
         config = self.loader.load_configuration(self.config_name, [*map(as_text, overrides)], mode)
+        for override in overrides:
+            _warn_if_respelled(override)
         if config.hydra.callbacks or config.hydra.job.chdir:
             raise UsageError("hydra.callbacks and hydra.job.chdir are not supported; drop them.")
         is_launched = mode == RunMode.MULTIRUN and _launcher(config) != "basic"
@@ -218,6 +220,19 @@ class ComposedSweep:
 
 def _launcher(config: DictConfig) -> str:
     return str(config.hydra.runtime.choices["hydra/launcher"])
+
+
+def _warn_if_respelled(line: str) -> None:
+    """Hydra reads 1.10 and 2026_01_05 as numbers, which a setting that takes text spells anew."""
+    key = values.key_of(line)
+    if key not in values.FIELDS or str not in values.alternatives(values.FIELDS[key].type):
+        return
+    for typed in re.findall(r"[=,]([-+.\w]+)(?=,|$)", line):
+        read = OverridesParser.create().parse_override(f"{key}={typed}").value()
+        if type(read) in (int, float) and str(read) != typed:
+            console.warn(
+                f"{key}={typed} is read as {read}. For the text, type \"{key}='{typed}'\"."
+            )
 
 
 def _quoted(key: str, value: str) -> str:

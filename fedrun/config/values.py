@@ -121,7 +121,7 @@ def spelled(value: Any) -> str:
 def allowed(field: Field) -> str:
     """The values that a setting takes, in words."""
     parts: list[str] = []
-    for kind in _alternatives(field.type):
+    for kind in alternatives(field.type):
         if get_origin(kind) is Literal:
             parts += get_args(kind)
         elif kind in (int, float) and field.metadata["range"]:
@@ -165,7 +165,7 @@ def _build(group: Any, values: Any, prefix: str) -> Any:
 def _checked(key: str, value: Any) -> Any:
     field = FIELDS[key]
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    for kind in _alternatives(field.type):
+    for kind in alternatives(field.type):
         if kind in (int, float):
             limits = field.metadata["range"]
             if is_number and math.isfinite(value) and kind(value) == value and limits.holds(value):
@@ -179,7 +179,7 @@ def _checked(key: str, value: Any) -> Any:
     raise UsageError(f"{key}={spelled(value)} must be {allowed(field)}.")
 
 
-def _alternatives(kind: Any) -> tuple[Any, ...]:
+def alternatives(kind: Any) -> tuple[Any, ...]:
     return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
 
 

@@ -167,3 +167,11 @@ def test_hydra_settings_that_have_no_effect_are_warned_about(capsys):
     settings_of("hydra.mode=MULTIRUN +hydra.job.env_set.CUDA_VISIBLE_DEVICES=1")
     warnings = capsys.readouterr().err
     assert "hydra.mode" in warnings and "env_set" in warnings
+
+
+@pytest.mark.parametrize(("typed", "read"), [("1.10", "1.1"), ("2026_01_05", "20260105")])
+def test_text_that_hydra_reads_as_another_number_is_warned_about(typed, read, capsys):
+    assert settings_of(f"name={typed}").name == read
+    assert f"name={typed} is read as {read}" in capsys.readouterr().err
+    assert settings_of(f"name='{typed}' data.label={read} client.lr=1.10").name == typed
+    assert not capsys.readouterr().err
