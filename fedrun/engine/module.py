@@ -9,7 +9,7 @@ from fedrun.data.examples import Examples
 from fedrun.engine.batches import Batch
 from fedrun.engine.network import Network
 from fedrun.engine.objectives import DenseObjective, Objective, gather
-from fedrun.engine.state import Named, State
+from fedrun.engine.state import State
 from fedrun.engine.workspace import Workspace
 from fedrun.tasks import Task
 
@@ -18,10 +18,16 @@ class ModuleObjective(DenseObjective):
     """One client runs the module as it is, on its own memory; several run as one through `vmap`."""
 
     def __init__(
-        self, network: Network, task: Task, examples: Examples, state: State, buffers: Named
+        self,
+        network: Network,
+        task: Task,
+        examples: Examples,
+        state: State,
+        workspace: Workspace,
+        clients: int,
     ) -> None:
         super().__init__(network, task, examples, state)
-        self.buffers = buffers
+        self.buffers, self._workspace = workspace.buffers(clients, state.buffers), workspace
         self._bound_to: slice | None = None
         self._momenta: list[Tensor] = []
         # By place in the layout. A wide layer's gradient is kept as its two thin factors.
@@ -108,18 +114,6 @@ class ModuleObjective(DenseObjective):
 
 class ReplayedObjective(ModuleObjective):
     """On a GPU, with the whole gradient as one CUDA graph."""
-
-    def __init__(
-        self,
-        network: Network,
-        task: Task,
-        examples: Examples,
-        state: State,
-        buffers: Named,
-        workspace: Workspace,
-    ) -> None:
-        super().__init__(network, task, examples, state, buffers)
-        self._workspace = workspace
 
     def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
         def into_out(*arguments: Tensor) -> Tensor:

@@ -90,12 +90,9 @@ class Trainer:
             objective = SubspaceObjective(*common, sizes)
         elif network.is_linear:
             objective = LinearObjective(*common)
-        elif plan.is_replayed:
-            objective = ReplayedObjective(
-                *common, self._workspace.buffers(len(ids), state.buffers), self._workspace
-            )
         else:
-            objective = ModuleObjective(*common, self._workspace.buffers(len(ids), state.buffers))
+            kind = ReplayedObjective if plan.is_replayed else ModuleObjective
+            objective = kind(*common, self._workspace, len(ids))
         keyed = bool(network.dropout or (plan.data.images and plan.data.images.augment))
         batches = Batches(settings, network.inputs, state.round + 1, ids, sizes, plan.padded, keyed)
         clients = LocalClients(settings, state, ids, sizes, objective, batches, self._workspace)
