@@ -69,11 +69,9 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     for alike in _split(runs, [_experiment(run) for run in runs]):
         # Settings alone do not tell apart a changed file, edited code or another origin.
-        started = {run.job.settings.data.path: run for run in alike.runs if run.record}
-        stand_ins = [
-            run if run.record else started.get(run.job.settings.data.path, run)
-            for run in alike.runs
-        ]
+        # A job that has not started has no fingerprints yet, so it borrows its nearest sibling's.
+        started = {_inputs(run): run for run in [*runs, *alike.runs] if run.record}
+        stand_ins = [run if run.record else started.get(_inputs(run), run) for run in alike.runs]
         keys = [alike.settings | _fingerprints(run) for run in stand_ins]
         for group in _split(alike.runs, keys):
             if max(Counter(run.seeds for run in group.runs).values()) == 1:
@@ -87,6 +85,10 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 def _experiment(run: Run) -> dict[str, Any]:
     settings = values.decisive(run.job.settings) | {"rounds": run.job.settings.rounds}
     return {key: value for key, value in settings.items() if key not in files.NOT_OF_A_GROUP}
+
+
+def _inputs(run: Run) -> tuple[str | None, str | None]:
+    return run.job.settings.data.path, run.job.settings.start_from
 
 
 def _fingerprints(run: Run) -> dict[str, Any]:

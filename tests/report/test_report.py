@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -137,3 +138,12 @@ def test_it_does_not_import_torch(options):
     command = [sys.executable, "-X", "importtime", "-m", "fedrun", "report", "runs", *options]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "0.5000" in done.stdout and " torch" not in done.stderr
+
+
+def test_a_branch_that_has_not_started_is_labelled_like_its_siblings(capsys):
+    assert cli("rounds=1 name=base") == 0
+    assert cli("-m start_from=outputs/base rounds=2 server.lr=0.5,1 hydra.sweep.dir=runs") == 0
+    shutil.rmtree("runs/server.lr=1")
+    first, second = rows(capsys)
+    assert "not started" in second["notes"]
+    assert "start_from" not in first
