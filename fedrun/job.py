@@ -1,7 +1,7 @@
 """One run from its folder to its result: check, restore, train, record."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -25,7 +25,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
     with ExitStack() as stack:
         stack.enter_context(signals.interruptible())
         stack.enter_context(locked(folder))
-        stack.enter_context(chdir(job.workdir if job.workdir.is_dir() else Path.cwd()))
+        stack.enter_context(files.working_in(job.workdir))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         allowance = hardware.allowance(settings, slot, slots)
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}

@@ -4,7 +4,8 @@ import difflib
 import json
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.metadata import version
@@ -26,6 +27,7 @@ RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "cod
 # the path in start_from.
 NOT_OF_A_GROUP = ("seed", "partition.seed", "start_from")
 History = list[dict[str, Any]]
+_user_folder: Path | None = None  # while a job runs
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,21 @@ def new_folder(settings: Settings, chosen: str | None, label: str) -> Path:
     return folder
 
 
+@contextmanager
+def working_in(workdir: Path) -> Iterator[None]:
+    """A job runs where its code is, which for a resumed one may not be where the user is."""
+    global _user_folder
+    before, _user_folder = _user_folder, Path.cwd()
+    try:
+        with chdir(workdir if workdir.is_dir() else _user_folder):
+            yield
+    finally:
+        _user_folder = before
+
+
 def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    here = _user_folder or Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

@@ -191,6 +191,14 @@ def test_a_change_that_alters_results_is_refused_and_nothing_is_touched(capsys, 
     assert record_of(folder)["round"] == 4
 
 
+def test_a_run_resumed_from_elsewhere_gives_paths_that_work_there(monkeypatch, capsys):
+    assert cli(f"{uneven()} rounds=2 name=run") == 0
+    monkeypatch.chdir("outputs")
+    for path in Path("run").glob("checkpoint*"):
+        path.write_bytes(b"torn")
+    assert "error: run/checkpoint.pt is damaged" in refused("resume run rounds=3", capsys)
+
+
 def test_a_cosine_run_cannot_be_extended(capsys):
     assert cli(f"{uneven()} client.schedule=cosine rounds=2 name=run") == 0
     assert "cosine depends on rounds" in refused("resume outputs/run rounds=3", capsys)
