@@ -117,5 +117,6 @@ def _report(arguments: list[str]) -> int:
     add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
     add("--log", action="store_true", help="a logarithmic y axis")
+    add("--since", type=int, default=0, metavar="ROUND", help="start the plot at this round")
     report(**vars(parser.parse_intermixed_args(arguments)))
     return 0

@@ -20,6 +20,7 @@ def report(
     form: str = "table",
     plot: Path | None = None,
     log: bool = False,
+    since: int = 0,
 ) -> None:
     if last < 1:
         raise UsageError(f"--last {last} must be 1 or more.")
@@ -38,6 +39,9 @@ def report(
             f"The tags: {', '.join(sorted(logged))}."
         )
 
+    if since and not (plot and 0 < since <= max(run.round for run in runs)):
+        raise UsageError(f"--since {since} needs --plot, and a round that a run has reached.")
+
     groups = grouped(runs)
     rows = [summarise(group, tag, last, target) for tag in tags for group in groups]
     best = best_by_validation(rows)
@@ -48,5 +52,5 @@ def report(
     if plot:
         from fedrun.report.plot import plot as draw
 
-        draw(groups, panels, plot, log)
+        draw(groups, panels, plot, log, since)
         console.warn(f"the plot is in {plot}", "note")

@@ -25,7 +25,7 @@ _STYLE: Any = {
 }
 
 
-def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool) -> None:
+def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool, since: int) -> None:
     """One panel for each list of tags."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(1.6 + 3.6 * len(panels), 3.2), layout="constrained")
@@ -33,7 +33,8 @@ def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool) ->
         for axes, tags in zip(
             figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
         ):
-            handles |= {handle.get_label(): handle for handle in _panel(axes, groups, tags, log)}
+            drawn = _panel(axes, groups, tags, log, since)
+            handles |= {handle.get_label(): handle for handle in drawn}
             if not log:
                 _fit_later_rounds(axes)
         legend = list(handles.values())
@@ -52,7 +53,7 @@ def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool) ->
             figure.savefig(path, dpi=200)
 
 
-def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool) -> list[Line2D]:
+def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: int) -> list[Line2D]:
     legend = []
     for number, group in enumerate(groups):
         # A group with nothing finished shows what it has so far, and says so.
@@ -65,7 +66,8 @@ def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool) -> list[
         colour, lap = _COLOURS[number % len(_COLOURS)], number // len(_COLOURS)
         for position, tag in enumerate(tags):
             curves = [run.curves[tag] for run in runs if run.curves[tag]]
-            rounds = sorted(set.intersection(*map(set, curves))) if curves else []
+            shared = set.intersection(*map(set, curves)) if curves else set()
+            rounds = sorted(round for round in shared if round >= since)
             if not rounds:
                 continue
             scores = np.array([[curve[round] for round in rounds] for curve in curves])
@@ -87,7 +89,7 @@ def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool) -> list[
     ends = {
         s.algo.burn_in_rounds
         for s in settings
-        if s.algo.name == "fedpa" and 0 < s.algo.burn_in_rounds < s.rounds
+        if s.algo.name == "fedpa" and since < s.algo.burn_in_rounds < s.rounds
     }
     marks = [
         axes.axvline(end, color="grey", linestyle=":", lw=0.9, label="end of burn-in")

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from support import cli, metrics_of, refused, settings_of
 
 from fedrun.config import values
@@ -130,6 +131,17 @@ def test_mistakes_get_a_message(capsys):
     write_run("a", "", [0.5] * 4)
     assert "Did you mean test/macro_f1?" in refused("report runs --metric test/macrof1", capsys)
     assert ".png" in refused("report runs --plot plot.doc", capsys)
+    for line in ("--since 2", "--since 4 --plot plot.png"):
+        assert "--since" in refused(f"report runs {line}", capsys)
+
+
+def test_a_plot_can_leave_out_the_first_rounds(capsys, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    write_run("a", "algo=fedpa algo.burn_in_rounds=1", [0, 0.1, 0.8, 0.9])
+    report(capsys, "--plot plot.png --since 2")
+    [curve] = figures[0].axes[0].lines
+    assert curve.get_xydata().tolist() == [[2, 0.8], [3, 0.9]]
 
 
 @pytest.mark.parametrize("options", [[], ["--plot", "plot.png"]])
