@@ -227,7 +227,10 @@ def _warn_if_respelled(line: str) -> None:
     key = values.key_of(line)
     if key not in values.FIELDS or str not in values.alternatives(values.FIELDS[key].type):
         return
-    for typed in re.findall(r"[=,]([-+.\w]+)(?=,|$)", line):
+    texts = line.partition("=")[2]
+    if not re.fullmatch(r"[-+.\w]+(,[-+.\w]+)*", texts, re.ASCII):  # Anything else stays text.
+        return
+    for typed in texts.split(","):
         read = OverridesParser.create().parse_override(f"{key}={typed}").value()
         if type(read) in (int, float) and str(read) != typed:
             console.warn(

@@ -175,3 +175,9 @@ def test_text_that_hydra_reads_as_another_number_is_warned_about(typed, read, ca
     assert f"name={typed} is read as {read}" in capsys.readouterr().err
     assert settings_of(f"name='{typed}' data.label={read} client.lr=1.10").name == typed
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("typed", ["café", "実験2", "a=1.10", "'a,1.10,b'", "1.2.3", "-", "+"])
+def test_other_text_passes_without_a_warning(typed, capsys):
+    assert settings_of(f"name={typed}").name == typed.strip("'")
+    assert not capsys.readouterr().err
