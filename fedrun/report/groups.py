@@ -67,10 +67,11 @@ def read_runs(folders: Iterable[Path], tags: Sequence[str]) -> tuple[list[Run], 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
+    anywhere = _started(runs)
     for alike in _split(runs, [_experiment(run) for run in runs]):
         # Settings alone do not tell apart a changed file, edited code or another origin.
         # A job that has not started has no fingerprints yet, so it borrows its nearest sibling's.
-        started = {_inputs(run): run for run in [*runs, *alike.runs] if run.record}
+        started = anywhere | _started(alike.runs)
         stand_ins = [run if run.record else started.get(_inputs(run), run) for run in alike.runs]
         keys = [alike.settings | _fingerprints(run) for run in stand_ins]
         for group in _split(alike.runs, keys):
@@ -85,6 +86,10 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 def _experiment(run: Run) -> dict[str, Any]:
     settings = values.decisive(run.job.settings) | {"rounds": run.job.settings.rounds}
     return {key: value for key, value in settings.items() if key not in files.NOT_OF_A_GROUP}
+
+
+def _started(runs: Sequence[Run]) -> dict[tuple[str | None, str | None], Run]:
+    return {_inputs(run): run for run in runs if run.record}
 
 
 def _inputs(run: Run) -> tuple[str | None, str | None]:
