@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMMIT ?= HEAD
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench compare
 
 demo: $(VENV)/.has-base
 	$(BIN)/fedrun -m algo=fedavg,fedpa 'seed=range(3)' name=demo
@@ -19,6 +20,9 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/bench.py
+
+compare: $(VENV)/.has-base
+	$(BIN)/python checks/compare.py $(COMMIT)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
