@@ -25,10 +25,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS, overrides
 
 from fedrun.config.compose import Composer
-from fedrun.engine import hardware, replay
-from fedrun.engine.ranks import Ranks
-from fedrun.experiment import Experiment
-from fedrun.runner import rounds
+from fedrun.engine.local import graphs
+from fedrun.engine.loop import rounds
+from fedrun.engine.machine import hardware
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.setup import Experiment
 
 HERE = Path(__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -126,7 +127,7 @@ def arithmetic(workload: str) -> int:
     with chdir(HERE):
         experiment = Experiment(settings)
     with (
-        patch.object(replay, "_MOST_GRAPHS", 0),  # The counter cannot see into a graph.
+        patch.object(graphs, "_MOST_GRAPHS", 0),  # The counter cannot see into a graph.
         experiment.engine(hardware.allowance(settings), Ranks(), None) as engine,
         FlopCounterMode(display=False, custom_mapping=counted) as counter,
     ):

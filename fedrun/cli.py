@@ -6,8 +6,9 @@ import re
 import sys
 from pathlib import Path
 
-from fedrun import __version__, console, signals
+from fedrun import __version__
 from fedrun.errors import Diverged, FedrunError, UsageError
+from fedrun.support import console, signals
 
 _USAGE = """\
 fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
@@ -97,7 +98,7 @@ def _train(arguments: list[str]) -> int:
 
 
 def _report(arguments: list[str]) -> int:
-    from fedrun.commands.report import report
+    from fedrun.report.report import report
 
     parser = argparse.ArgumentParser(
         "fedrun report", description="Group the runs that differ only in seed, and average them."

@@ -21,10 +21,10 @@ from PIL import Image
 from fedrun.cli import main
 from fedrun.config.compose import Composer
 from fedrun.data import load_data
-from fedrun.engine import hardware
-from fedrun.engine.ranks import Ranks
-from fedrun.experiment import Experiment
-from fedrun.runner import rounds
+from fedrun.engine.loop import rounds
+from fedrun.engine.machine import hardware
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.setup import Experiment
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -85,7 +85,7 @@ def torchrun(ranks, line):
 def start(line, **environment):
     """fedrun in a process of its own, forked from one that has imported torch already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["support", "fedrun.job", "sklearn.datasets"])
+    context.set_forkserver_preload(["support", "fedrun.runs.job", "sklearn.datasets"])
     process = context.Process(target=_child, args=(line, Path.cwd(), os.environ | environment))
     process.start()
     return process

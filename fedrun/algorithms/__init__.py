@@ -1,6 +1,5 @@
 """One file per algorithm."""
 
-from fedrun import usercode
 from fedrun.algorithms.base import Algorithm
 from fedrun.algorithms.fedavg import FedAvg
 from fedrun.algorithms.fednova import FedNova
@@ -9,6 +8,7 @@ from fedrun.algorithms.fedprox import FedProx
 from fedrun.algorithms.scaffold import Scaffold
 from fedrun.config.schema import Algo
 from fedrun.errors import UsageError, nearest
+from fedrun.parts import usercode
 
 _BUILT_IN: dict[str, type[Algorithm]] = {
     **dict.fromkeys(

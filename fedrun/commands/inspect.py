@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import entropy
 
-from fedrun import console, describe
 from fedrun.analysis import figures, observer_for
 from fedrun.config.compose import Composed
-from fedrun.engine import hardware
-from fedrun.engine.ranks import Ranks
-from fedrun.experiment import Engine, Experiment
-from fedrun.runs.files import writing
+from fedrun.engine.machine import hardware
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.setup import Engine, Experiment
+from fedrun.runs import describe
 from fedrun.runs.folder import shown
+from fedrun.runs.storage import writing
+from fedrun.support import console
 
 _SAMPLE_FLOPS = 3e10  # about half a second of one core
 

@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from fedrun.commands.sweep import Outcome, check_jobs, conclude, one_by_one
-from fedrun.commands.train import run_job, with_ranks
 from fedrun.config import values
 from fedrun.config.compose import amended
 from fedrun.config.values import key_of
 from fedrun.errors import Diverged, UsageError
-from fedrun.runs import folder as files
-from fedrun.runs.files import locked
+from fedrun.report.outcomes import conclude
+from fedrun.runs import folder as run_folder
+from fedrun.runs.entry import run_job, with_ranks
 from fedrun.runs.folder import Job, shown
-from fedrun.runs.sweep import MANIFEST, add_jobs, find_jobs
+from fedrun.runs.storage import locked
+from fedrun.sweeps.jobs import Outcome, check_jobs, one_by_one
+from fedrun.sweeps.manifest import MANIFEST, add_jobs, find_jobs
 
 if TYPE_CHECKING:
-    from fedrun.engine.ranks import Ranks
+    from fedrun.engine.machine.ranks import Ranks
 
 
 def resume(folder: Path, overrides: Sequence[str]) -> int:
@@ -29,9 +30,9 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
     def command(ranks: "Ranks | None") -> int:
         jobs = [_amended(job, overrides) for job in find_jobs(folder)]
         check_jobs(jobs)
-        waiting = [job for job in jobs if not files.is_finished(job)]
+        waiting = [job for job in jobs if not run_folder.is_finished(job)]
         if not waiting:
-            files.say_finished(folder)
+            run_folder.say_finished(folder)
             return 0
         if [job.folder for job in jobs] == [folder]:
             return Diverged.exit_status * (run_job(jobs[0], ranks).status == "diverged")
@@ -51,7 +52,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
 
 def _amended(job: Job, overrides: Sequence[str]) -> Job:
     """Starts from config.yaml, so that an edit to it is checked like any other change."""
-    plain, path = values.nested(job.settings), job.folder / files.CONFIG
+    plain, path = values.nested(job.settings), job.folder / run_folder.CONFIG
     if path.exists():
         try:
             plain = values.nested(values.parse(yaml.safe_load(path.read_bytes())))

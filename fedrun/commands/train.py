@@ -1,19 +1,16 @@
 """fedrun, and fedrun.run"""
 
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from fedrun import console
 from fedrun.config.compose import Composer
-from fedrun.errors import Diverged, Interrupted, UsageError
-from fedrun.runs.folder import Job, Result, new_folder, read_metrics, shown
+from fedrun.errors import UsageError
+from fedrun.runs.entry import run_job, with_ranks
+from fedrun.runs.folder import Job, Result, new_folder
 
 if TYPE_CHECKING:
-    from fedrun.engine.ranks import Ranks
-
-T = TypeVar("T")
+    from fedrun.engine.machine.ranks import Ranks
 
 
 def run(overrides: Sequence[str] = (), config_dir: str | None = None) -> Result:
@@ -35,38 +32,3 @@ def run_composed(composer: Composer, overrides: Sequence[str]) -> Result:
         return run_job(Job(folder, settings, composed.overrides, Path.cwd()), ranks)
 
     return with_ranks(command)
-
-
-def run_job(job: Job, ranks: "Ranks | None") -> Result:
-    from fedrun.job import train
-
-    try:
-        result = train(job, ranks)
-    except Diverged as error:
-        console.warn(str(error), "error")
-        result = Result(job.folder, "diverged", read_metrics(job.folder)[0])
-    except Interrupted:
-        say_how_to_resume(job.folder)
-        raise
-    say_where(job.folder)
-    return result
-
-
-def with_ranks(command: Callable[["Ranks | None"], T]) -> T:
-    """Run the command, which under torchrun happens on rank 0 while the others serve it."""
-    from fedrun.engine.ranks import under_torchrun
-    from fedrun.worker import on_rank_zero
-
-    return on_rank_zero(command) if under_torchrun() else command(None)
-
-
-def say_where(folder: Path) -> None:
-    name = shown(folder)
-    console.fields({"folder": name, "view": f"tensorboard --logdir {shlex.quote(name)}"})
-
-
-def say_how_to_resume(folder: Path) -> None:
-    if folder.exists():
-        console.warn(
-            f"fedrun resume {shlex.quote(shown(folder))} goes on from here.", "interrupted"
-        )

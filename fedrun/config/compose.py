@@ -27,10 +27,10 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from fedrun import console
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError, nearest
+from fedrun.support import console
 
 # A wheel holds the configs inside the package; a checkout holds them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fedrun import console
 from fedrun.config.schema import Data, Settings
 from fedrun.data import partition
 from fedrun.data.cache import fingerprint
@@ -15,6 +14,7 @@ from fedrun.data.labels import strata
 from fedrun.data.split import split_rows
 from fedrun.data.unit_norm import with_binary_targets, with_unit_norm
 from fedrun.errors import UsageError, nearest
+from fedrun.support import console
 
 # Each data set is read by the function of its name in one of these modules.
 _READERS = {

@@ -13,7 +13,7 @@ import numpy as np
 from filelock import FileLock
 from scipy import sparse
 
-from fedrun import console
+from fedrun.support import console
 
 _VERSION = 1  # Raise it when any parser's result changes.
 _CSR_PARTS = ("data", "indices", "indptr")

@@ -12,10 +12,10 @@ from typing import IO
 
 from filelock import FileLock
 
-from fedrun import console
 from fedrun.config.schema import Data
 from fedrun.data import cache
 from fedrun.errors import UsageError, nearest
+from fedrun.support import console
 
 TIMEOUT_S = 30.0
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import softmax
 
-from fedrun import seeds
 from fedrun.config.schema import Partition
 from fedrun.data.examples import offsets_of
 from fedrun.errors import UsageError
+from fedrun.support import seeds
 
 _CONVENTIONS = {
     "prior": "class shares ~ Dir(α·prior) per client",

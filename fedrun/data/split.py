@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fedrun import seeds
 from fedrun.config.schema import Data
 from fedrun.data.examples import Examples
 from fedrun.errors import UsageError
+from fedrun.support import seeds
 
 
 def split_rows(

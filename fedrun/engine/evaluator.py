@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun import seeds
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData, Split
-from fedrun.engine.inputs import SparseRows
-from fedrun.engine.network import Network
-from fedrun.engine.ranks import Ranks
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.network.inputs import SparseRows
+from fedrun.engine.network.network import Network
 from fedrun.engine.state import Named, State
+from fedrun.support import seeds
 from fedrun.tasks import TASKS
 
 _MOST_KEPT_BYTES = 1e9  # A split up to this size stays on the device.

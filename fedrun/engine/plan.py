@@ -10,8 +10,8 @@ import numpy as np
 from fedrun.algorithms.base import Algorithm
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
-from fedrun.engine.batches import batch_rows
-from fedrun.engine.network import Network
+from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.network.network import Network
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
 _LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.

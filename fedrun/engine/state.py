@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedrun.engine.layout import Layout
+from fedrun.engine.network.layout import Layout
 
 Named = dict[str, Tensor]
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fedrun.algorithms.base import Algorithm, Update
-from fedrun.engine.batches import batch_rows
+from fedrun.engine.cohort import Trainer
+from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.plan import Plan
-from fedrun.engine.ranks import Ranks
 from fedrun.engine.state import Named, State
-from fedrun.engine.trainer import Trainer
 
 _MOST_ROWS = 128
 

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import nn
 
-from fedrun import usercode
 from fedrun.config.schema import Model
 from fedrun.errors import UsageError
 from fedrun.models.resnet import ResNet18, ResNet56
 from fedrun.models.resnet_tff import ResNet18TFF
 from fedrun.models.small import CNN, Linear, TwoLayer, mlp
+from fedrun.parts import usercode
 
 
 def build_model(config: Model, input_shape: tuple[int, ...], outputs: int) -> nn.Module:

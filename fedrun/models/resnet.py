@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedrun.models.patch_conv import PatchConv, SmallMapConv, output_size
+from fedrun.models.kernels.patch_conv import PatchConv, SmallMapConv, output_size
 
 Size = tuple[int, int]
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedrun.models.winograd import convolve_and_pool
+from fedrun.models.kernels.winograd import convolve_and_pool
 
 
 class Linear(nn.Module):

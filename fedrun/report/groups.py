@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fedrun.config import values
-from fedrun.runs import folder as files
+from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
-from fedrun.runs.sweep import find_jobs
+from fedrun.sweeps.manifest import find_jobs
 
 Curve = dict[int, float]  # by round
 
@@ -57,8 +57,8 @@ def read_runs(folders: Iterable[Path], tags: Sequence[str]) -> tuple[list[Run], 
     """The runs with their curves for `tags`, and all the tags that any of them logged."""
     runs, logged = [], set()
     for job in {job.folder: job for folder in folders for job in find_jobs(folder)}.values():
-        record = files.read_record(job.folder) or {}
-        rows = files.read_metrics(job.folder)[0]
+        record = run_folder.read_record(job.folder) or {}
+        rows = run_folder.read_metrics(job.folder)[0]
         logged |= {tag for row in rows[:2] + rows[-1:] for tag in row}
         curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
         runs.append(Run(job, record, curves, rows[-1]["round"] if rows else 0))
@@ -85,7 +85,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 
 def _experiment(run: Run) -> dict[str, Any]:
     settings = values.decisive(run.job.settings) | {"rounds": run.job.settings.rounds}
-    return {key: value for key, value in settings.items() if key not in files.NOT_OF_A_GROUP}
+    return {key: value for key, value in settings.items() if key not in run_folder.NOT_OF_A_GROUP}
 
 
 def _started(runs: Sequence[Run]) -> dict[tuple[str | None, str | None], Run]:

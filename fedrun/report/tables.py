@@ -8,8 +8,8 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from fedrun.console import printable
 from fedrun.report.summary import Row, validation_tag
+from fedrun.support.console import printable
 
 Cells = list[list[str]]  # the header, then the rows
 

@@ -8,10 +8,10 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from fedrun import console
 from fedrun.errors import UsageError
-from fedrun.runs.files import FORMAT, check_format, write_atomically, writing
 from fedrun.runs.folder import History, metrics_lines, shown
+from fedrun.runs.storage import FORMAT, check_format, write_atomically, writing
+from fedrun.support import console
 
 LATEST, PREVIOUS, MODEL = "checkpoint.pt", "checkpoint.previous.pt", "model.pt"
 

@@ -16,13 +16,15 @@ from typing import Any
 import orjson
 import yaml
 
-from fedrun import __version__, console
+from fedrun import __version__
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
-from fedrun.runs.files import FORMAT, read_json, writing
+from fedrun.runs.storage import FORMAT, read_json, writing
+from fedrun.support import console
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
+MANIFEST = "sweep.json"  # marks the folder of a sweep
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
 # the path in start_from.
 NOT_OF_A_GROUP = ("seed", "partition.seed", "start_from")

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from fedrun.runs import checkpoint
-from fedrun.runs.board import Board
 from fedrun.runs.checkpoint import Checkpoint
-from fedrun.runs.files import write_atomically, write_json, writing
 from fedrun.runs.folder import METRICS, RECORD, History, metrics_lines
+from fedrun.runs.loggers.tensorboard import Board
+from fedrun.runs.storage import write_atomically, write_json, writing
 
 _SHORTEST_INTERVAL_S = 30.0
 _SAVING_SHARE = 0.01  # of the run's time

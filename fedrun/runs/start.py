@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from fedrun import console
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.data.cache import fingerprint
 from fedrun.data.examples import FederatedData
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
-from fedrun.runs import folder as files
+from fedrun.runs import folder as run_folder
 from fedrun.runs.checkpoint import Checkpoint
-from fedrun.runs.files import FORMAT, write_atomically, write_json
 from fedrun.runs.folder import Job, shown
-from fedrun.runs.sweep import MANIFEST
+from fedrun.runs.storage import FORMAT, write_atomically, write_json
+from fedrun.support import console
 
 Record = dict[str, Any]
 _PARTITION, _PREPARATION = "partition.npz", "preparation.json"
@@ -24,12 +23,19 @@ _PARTITION, _PREPARATION = "partition.npz", "preparation.json"
 
 def checked_record(job: Job, code: dict[str, str]) -> Record | None:
     """The record of the run that the folder holds, which must be this job's."""
-    record = files.read_record(job.folder)
+    record = run_folder.read_record(job.folder)
     if record is not None:
-        files.check_settings(job.folder, record, job.settings)
-        files.check_code(job.folder, code)
+        run_folder.check_settings(job.folder, record, job.settings)
+        run_folder.check_code(job.folder, code)
         return record
-    ours = [MANIFEST, files.CONFIG, files.METRICS, files.CODE, checkpoint.LATEST, checkpoint.MODEL]
+    ours = [
+        run_folder.MANIFEST,
+        run_folder.CONFIG,
+        run_folder.METRICS,
+        run_folder.CODE,
+        checkpoint.LATEST,
+        checkpoint.MODEL,
+    ]
     for pattern in [*ours, _PARTITION, _PREPARATION, "events.out.tfevents.*"]:
         for path in job.folder.glob(pattern):
             raise UsageError(
@@ -43,7 +49,7 @@ def check_data(job: Job, record: Record | None, fingerprints: dict[str, str]) ->
         lines = [
             f"{key} fingerprint: {record['data'][key]} -> {fingerprints[key]}" for key in changed
         ]
-        raise files.refusal(job.folder, "other data", lines[:1])
+        raise run_folder.refusal(job.folder, "other data", lines[:1])
 
 
 def new_record(
@@ -55,7 +61,7 @@ def new_record(
     round: int,
     origin: Record | None,
 ) -> Record:
-    environment = files.environment()
+    environment = run_folder.environment()
     if old:
         was = old | {"torch": old["versions"]["torch"]}
         now = placement | {"torch": environment["versions"]["torch"]}
@@ -77,9 +83,9 @@ def new_record(
 
 def write_setup(job: Job, data: FederatedData, record: Record, code: dict[str, str]) -> None:
     """The record comes first, since it is what marks the folder as this run's."""
-    write_json(job.folder / files.RECORD, record)
-    write_json(job.folder / files.CODE, {"sources": code})
-    write_atomically(job.folder / files.CONFIG, files.config_text(job.settings))
+    write_json(job.folder / run_folder.RECORD, record)
+    write_json(job.folder / run_folder.CODE, {"sources": code})
+    write_atomically(job.folder / run_folder.CONFIG, run_folder.config_text(job.settings))
     write_json(job.folder / _PREPARATION, data.preparation)
     if data.indices is not None:
         arrays: dict[str, Any] = {f"{name}_rows": rows for name, rows in data.source_rows.items()}
@@ -94,9 +100,9 @@ def starting_point(
     found, damaged = checkpoint.load(job.folder) if record else (None, [])
     if record and found:
         checkpoint.set_aside(damaged)
-        if torn := files.read_metrics(job.folder)[1]:
+        if torn := run_folder.read_metrics(job.folder)[1]:
             console.warn(
-                f"{files.METRICS} had {torn} torn lines; it is restored from the checkpoint."
+                f"{run_folder.METRICS} had {torn} torn lines; it is restored from the checkpoint."
             )
         return found, record["origin"]
     # A run that stopped before its first checkpoint has lost nothing, and starts again.
@@ -114,7 +120,7 @@ def _branch(
     job: Job, parent: Path, data: dict[str, str], initial: dict[str, Any]
 ) -> tuple[Checkpoint, Record]:
     settings, where = job.settings, f"start_from={shown(parent)}"
-    record = files.read_record(parent)
+    record = run_folder.read_record(parent)
     found = checkpoint.load(parent)[0] if record else None
     if record is None or found is None:
         raise UsageError(f"{where} is not a run's folder with a checkpoint.")
@@ -159,5 +165,7 @@ def _branch(
             f"{where} had another algorithm, weighting or partition; its state is dropped."
         )
         state |= {"server": {}, "clients": {}}
-    shared = {k: v for k, v in values.decisive(theirs).items() if k not in files.NOT_OF_A_GROUP}
+    shared = {
+        k: v for k, v in values.decisive(theirs).items() if k not in run_folder.NOT_OF_A_GROUP
+    }
     return found, {"round": state["round"], "settings": shared, "origin": record["origin"]}

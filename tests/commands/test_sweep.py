@@ -17,7 +17,7 @@ from support import (
     wait_for_round,
 )
 
-from fedrun.runs.sweep import job_name
+from fedrun.sweeps.manifest import job_name
 
 JOBS = ["algo=fedavg,seed=0", "algo=fedavg,seed=1", "algo=scaffold,seed=0", "algo=scaffold,seed=1"]
 
@@ -147,7 +147,7 @@ def test_no_state_in_own_modules_passes_from_job_to_job():
 def test_an_extension_that_is_cut_short_goes_on_to_the_new_length(monkeypatch, capsys):
     assert cli(f"-m {uneven()} rounds=1 seed=0,1 name=sweep") == 0
     with monkeypatch.context() as patch:
-        patch.setattr("fedrun.job.train", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr("fedrun.runs.job.train", lambda *_: signal.raise_signal(signal.SIGINT))
         assert cli("resume outputs/sweep rounds=3") == 130
     assert cli("report outputs/sweep") == 0
     assert "seed 1 stopped after round 1 of 3" in capsys.readouterr().out

@@ -14,7 +14,7 @@ from support import (
     uneven,
 )
 
-from fedrun.engine import replay
+from fedrun.engine.local import graphs
 
 pytestmark = pytest.mark.cuda
 
@@ -59,7 +59,7 @@ def test_graphs_change_no_bit(model, precision, monkeypatch):
     replays, plain = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda own: replays.append(plain(own)))
     replayed, count = simulate(line), len(replays)
-    monkeypatch.setattr(replay, "_MOST_GRAPHS", 0)
+    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 0)
     assert_close(replayed.model, simulate(line).model)
     assert len(replays) == count > 0
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import toys
 from support import arrays, assert_close, engine_of, simulate, small_cifar, uneven
 
-from fedrun import seeds
-from fedrun.engine.layers import DropoutKey, KeyedDropout
+from fedrun.engine.network.layers import DropoutKey, KeyedDropout
+from fedrun.support import seeds
 
 
 def plain_round(experiment, module):

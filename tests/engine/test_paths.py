@@ -17,11 +17,11 @@ from support import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedrun.engine import hardware
+from fedrun.engine.cohort import add_chunk
+from fedrun.engine.local.graphs import Replays
+from fedrun.engine.machine import hardware
 from fedrun.engine.plan import Plan, share_of
-from fedrun.engine.replay import Replays
 from fedrun.engine.state import State
-from fedrun.engine.trainer import add_chunk
 
 FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
 TAGGED = "data=custom data._target_=toys.tagged"

@@ -78,7 +78,9 @@ def test_a_dead_worker_ends_the_run_with_a_message_and_a_checkpoint():
     )
     wait_for_round("outputs/run", 3)
     [worker] = [
-        p for p in processes_in(".") if "fedrun.worker" in Path(f"/proc/{p}/cmdline").read_text()
+        p
+        for p in processes_in(".")
+        if "fedrun.engine.worker" in Path(f"/proc/{p}/cmdline").read_text()
     ]
     assert "LOCAL_WORLD_SIZE=2" in Path(f"/proc/{worker}/environ").read_text().split("\0")
     os.kill(worker, signal.SIGKILL)

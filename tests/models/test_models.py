@@ -8,8 +8,8 @@ from support import assert_close, refused, uneven
 
 from fedrun.config.schema import Model
 from fedrun.models import build_model
-from fedrun.models.patch_conv import SmallMapConv
-from fedrun.models.winograd import convolve_and_pool
+from fedrun.models.kernels.patch_conv import SmallMapConv
+from fedrun.models.kernels.winograd import convolve_and_pool
 
 
 @pytest.mark.parametrize(

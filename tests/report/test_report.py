@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from support import cli, metrics_of, refused, settings_of
 
 from fedrun.config import values
-from fedrun.runs.files import write_json
+from fedrun.runs.storage import write_json
 
 
 def write_run(name, line, scores, status="finished", validation=None, source="same", **options):

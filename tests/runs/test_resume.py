@@ -33,9 +33,9 @@ import fedrun
 from fedrun.config import values
 from fedrun.config.schema import Data, Partition, Settings
 from fedrun.runs import checkpoint
-from fedrun.runs.files import locked, write_json
 from fedrun.runs.folder import Job
 from fedrun.runs.start import starting_point
+from fedrun.runs.storage import locked, write_json
 
 FEDPA = "algo.burn_in_rounds=6 server.momentum=0.9 device=cpu"
 DOOMED = f"algo=custom algo._target_=toys.Doomed {FEDPA} model=mlp model.width=8 rounds=10"

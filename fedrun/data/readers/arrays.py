@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fedrun import seeds, usercode
 from fedrun.config.schema import Data
 from fedrun.data import cache, files, labels
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Matrix, Source, client_numbers
 from fedrun.errors import UsageError, nearest
+from fedrun.parts import usercode
+from fedrun.support import seeds
 
 _NAMES = [f"{part}_{split}" for split in ("train", "test") for part in ("x", "y", "client")]
 

@@ -7,12 +7,12 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from fedrun import console
 from fedrun.config.schema import Data
 from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Source
 from fedrun.errors import UsageError
+from fedrun.support import console
 
 _MOST_BYTES = 8e9
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.columns import (
+from fedrun.data.examples import Encoder, Examples, Source
+from fedrun.data.sheets.columns import (
     lookalikes,
     names_in,
     numbers_of,
@@ -16,8 +17,7 @@ from fedrun.data.columns import (
     refuse_missing,
     text_of,
 )
-from fedrun.data.examples import Encoder, Examples, Source
-from fedrun.data.sheet import Sheet
+from fedrun.data.sheets.sheet import Sheet
 from fedrun.errors import UsageError
 
 MOST_CATEGORIES = 200

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fedrun import console
 from fedrun.config.schema import Data
 from fedrun.data import labels
-from fedrun.data.columns import names_in, read_labelled, text_of
 from fedrun.data.examples import Encoder, Examples, Source
-from fedrun.data.sheet import Sheet
+from fedrun.data.sheets.columns import names_in, read_labelled, text_of
+from fedrun.data.sheets.sheet import Sheet
 from fedrun.errors import UsageError
+from fedrun.support import console
 
 _TOKEN = re.compile(r"\w+")
 

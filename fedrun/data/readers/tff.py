@@ -9,7 +9,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from fedrun import console
 from fedrun.config.schema import Data
 from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
@@ -17,6 +16,7 @@ from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets
 from fedrun.data.labels import count_matrix, shares
 from fedrun.data.readers import cifar
 from fedrun.data.split import clients_within_limits
+from fedrun.support import console
 
 HOME = "https://storage.googleapis.com/tff-datasets-public/"
 SHA256 = {

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import torch
 
-from fedrun import seeds
 from fedrun.algorithms.base import Server
-from fedrun.algorithms.optimizers import client_lr, server_step
+from fedrun.engine.cohort import Trained
+from fedrun.engine.server import client_lr, server_step
+from fedrun.engine.setup import Engine, Experiment
 from fedrun.engine.state import State
-from fedrun.engine.trainer import Trained
 from fedrun.errors import Diverged, UsageError
-from fedrun.experiment import Engine, Experiment
+from fedrun.support import seeds
 
 Metrics = dict[str, float]
 

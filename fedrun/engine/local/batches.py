@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fedrun import seeds
 from fedrun.config.schema import Settings
-from fedrun.engine.inputs import Inputs
+from fedrun.engine.network.inputs import Inputs
+from fedrun.support import seeds
 
 _PADDING = -1
 

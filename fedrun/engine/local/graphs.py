@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedrun import signals
+from fedrun.support import signals
 
 _PLAIN_CALLS = 2  # They warm the libraries up, and a shape that comes no more often is not kept.
 _MOST_GRAPHS = 256

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun import seeds
 from fedrun.algorithms.base import Algorithm
 from fedrun.data.examples import Examples
-from fedrun.engine.batches import Batches
-from fedrun.engine.local import LocalClients
-from fedrun.engine.module import ModuleObjective, ReplayedObjective
-from fedrun.engine.objectives import LinearObjective, Objective
+from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
+from fedrun.engine.gradients.objective import LinearObjective, Objective
+from fedrun.engine.gradients.subspace import SubspaceObjective
+from fedrun.engine.local.batches import Batches
+from fedrun.engine.local.clients import LocalClients
+from fedrun.engine.local.workspace import Workspace
+from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.plan import Plan, share_of
-from fedrun.engine.ranks import Ranks
 from fedrun.engine.state import Named, State
-from fedrun.engine.subspace import SubspaceObjective
-from fedrun.engine.workspace import Workspace
 from fedrun.errors import UsageError
+from fedrun.support import seeds
 from fedrun.tasks import TASKS
 
 

@@ -9,14 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from fedrun import console, usercode
 from fedrun.config.schema import Settings
-from fedrun.engine import hardware
-from fedrun.engine.hardware import Allowance
-from fedrun.engine.ranks import Ranks, joined, leave
+from fedrun.engine.loop import rounds
+from fedrun.engine.machine import hardware
+from fedrun.engine.machine.hardware import Allowance
+from fedrun.engine.machine.ranks import Ranks, joined, leave
+from fedrun.engine.setup import Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
-from fedrun.experiment import Experiment
-from fedrun.runner import rounds
+from fedrun.parts import usercode
+from fedrun.support import console
 
 T = TypeVar("T")
 
@@ -97,6 +98,7 @@ def _main(store_path: str) -> int:
 
 
 if __name__ == "__main__":
-    from fedrun import worker  # Orders are instances of that module's class, not of __main__'s.
+    # Orders are instances of that module's class, not of __main__'s.
+    from fedrun.engine import worker
 
     sys.exit(worker._main(sys.argv[1]))

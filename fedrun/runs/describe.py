@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from fedrun import console
 from fedrun.config import values
 from fedrun.data import partition
 from fedrun.data.examples import FederatedData
-from fedrun.engine.batches import batch_rows
-from fedrun.experiment import Experiment
+from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.setup import Experiment
+from fedrun.support import console
 
 _HEADLINES = ("train/loss", "test/loss", "test/macro_f1", "optimum/distance", "ntk/error")
 

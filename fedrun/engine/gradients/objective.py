@@ -9,8 +9,8 @@ from scipy import sparse
 from torch import Tensor
 
 from fedrun.data.examples import Examples
-from fedrun.engine.batches import Batch
-from fedrun.engine.network import Network
+from fedrun.engine.local.batches import Batch
+from fedrun.engine.network.network import Network
 from fedrun.engine.state import Named, State
 from fedrun.tasks import Task
 

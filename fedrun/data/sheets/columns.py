@@ -16,7 +16,7 @@ from scipy import sparse
 from fedrun.config.schema import Data
 from fedrun.data import cache, files, labels
 from fedrun.data.examples import Encoder, Examples, Fit, Source, client_numbers
-from fedrun.data.sheet import MOST_BYTES, Sheet, folded, read_sheet
+from fedrun.data.sheets.sheet import MOST_BYTES, Sheet, folded, read_sheet
 from fedrun.errors import UsageError
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"]

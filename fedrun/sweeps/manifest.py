@@ -8,10 +8,8 @@ from pathlib import Path
 
 from fedrun.config import values
 from fedrun.errors import UsageError
-from fedrun.runs.files import read_json, write_json
-from fedrun.runs.folder import RECORD, Job
-
-MANIFEST = "sweep.json"
+from fedrun.runs.folder import MANIFEST, RECORD, Job
+from fedrun.runs.storage import read_json, write_json
 
 
 def job_name(varied: dict[str, str]) -> str:

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
-from fedrun import console, seeds, usercode
 from fedrun.algorithms import build_algorithm
 from fedrun.config.schema import Settings
 from fedrun.data import load_data
-from fedrun.engine import hardware
-from fedrun.engine.batches import batch_rows
+from fedrun.engine.cohort import Trainer
 from fedrun.engine.evaluator import Evaluator
-from fedrun.engine.hardware import Allowance
-from fedrun.engine.network import Network
+from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.machine import hardware
+from fedrun.engine.machine.hardware import Allowance
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.network.network import Network
 from fedrun.engine.plan import Plan, why_dense
-from fedrun.engine.ranks import Ranks
 from fedrun.engine.state import State
-from fedrun.engine.trainer import Trainer
 from fedrun.engine.trial import try_batching
 from fedrun.errors import UsageError
 from fedrun.models import build_model
+from fedrun.parts import usercode
+from fedrun.support import console, seeds
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
 from fedrun.data.examples import FederatedData
-from fedrun.engine.inputs import Inputs
-from fedrun.engine.layers import guard_batch_norm, key_dropout
-from fedrun.engine.layout import Layout
+from fedrun.engine.network.inputs import Inputs
+from fedrun.engine.network.layers import guard_batch_norm, key_dropout
+from fedrun.engine.network.layout import Layout
 from fedrun.engine.state import Named, State
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear

@@ -12,10 +12,10 @@ from scipy import sparse
 from torch import Tensor
 
 from fedrun.data.examples import Examples, Matrix
-from fedrun.engine.batches import Batch
-from fedrun.engine.inputs import SparseRows
-from fedrun.engine.network import Network
-from fedrun.engine.objectives import Objective, gather
+from fedrun.engine.gradients.objective import Objective, gather
+from fedrun.engine.local.batches import Batch
+from fedrun.engine.network.inputs import SparseRows
+from fedrun.engine.network.network import Network
 from fedrun.engine.state import State
 from fedrun.tasks import Task
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fedrun.data.examples import Examples
-from fedrun.engine.batches import Batch
-from fedrun.engine.network import Network
-from fedrun.engine.objectives import DenseObjective, Objective, gather
+from fedrun.engine.gradients.objective import DenseObjective, Objective, gather
+from fedrun.engine.local.batches import Batch
+from fedrun.engine.local.workspace import Workspace
+from fedrun.engine.network.network import Network
 from fedrun.engine.state import State
-from fedrun.engine.workspace import Workspace
 from fedrun.tasks import Task
 
 

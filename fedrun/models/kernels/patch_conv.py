@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedrun.models import winograd
+from fedrun.models.kernels import winograd
 
 
 def output_size(size: tuple[int, int], stride: int) -> tuple[int, int]:

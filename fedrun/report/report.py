@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedrun import console
 from fedrun.errors import UsageError, nearest
 from fedrun.report.groups import grouped, read_runs
 from fedrun.report.summary import best_by_validation, summarise, validation_tag
 from fedrun.report.tables import render
+from fedrun.support import console
 
 _DEFAULT_METRICS = ("ntk/error", "optimum/distance", "test/macro_f1", "test/loss", "train/loss")
 

@@ -5,16 +5,17 @@ import time
 from contextlib import closing, suppress
 from typing import Any
 
-from fedrun import console, describe, signals
 from fedrun.analysis import figures
 from fedrun.analysis.observer import Observer
 from fedrun.config import values
+from fedrun.engine.loop import rounds
+from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError
-from fedrun.experiment import Engine, Experiment
-from fedrun.runner import rounds
-from fedrun.runs.files import writing
+from fedrun.runs import describe
 from fedrun.runs.folder import History, Job, config_text
 from fedrun.runs.recorder import Recorder
+from fedrun.runs.storage import writing
+from fedrun.support import console, signals
 
 _MAIN_SETTINGS = (
     *("seed", "data.name", "model.name", "partition.name"),

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fedrun import console, signals
-from fedrun.commands.sweep import Outcome, attempt
 from fedrun.config.compose import ComposedSweep
-from fedrun.engine import hardware
+from fedrun.engine.machine import hardware
 from fedrun.errors import Interrupted
-from fedrun.runs.files import write_atomically, writing
 from fedrun.runs.folder import Job
+from fedrun.runs.storage import write_atomically, writing
+from fedrun.support import console, signals
+from fedrun.sweeps.jobs import Outcome, attempt
 
 
 def launched(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> list[Outcome]:

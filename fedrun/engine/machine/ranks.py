@@ -19,9 +19,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fedrun import signals
 from fedrun.engine.state import Named
 from fedrun.errors import UsageError, WorkerLost
+from fedrun.support import signals
 
 # A dead rank closes its sockets and is noticed at once. This only bounds a silent network failure.
 _TIMEOUT = timedelta(hours=6)
@@ -161,7 +161,7 @@ def started(size: int) -> Iterator[Ranks]:
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
         for rank in range(1, size):
-            command = [sys.executable, "-P", "-m", "fedrun.worker", store_path]
+            command = [sys.executable, "-P", "-m", "fedrun.engine.worker", store_path]
             own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             # The pipe closes when this process dies, however it dies, and the worker then exits.
             workers.append(

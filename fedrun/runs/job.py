@@ -6,17 +6,19 @@ from pathlib import Path
 
 import torch
 
-from fedrun import console, describe, signals, usercode, worker
 from fedrun.analysis import observer_for
-from fedrun.engine import hardware
-from fedrun.engine.ranks import Ranks, started
+from fedrun.engine import worker
+from fedrun.engine.machine import hardware
+from fedrun.engine.machine.ranks import Ranks, started
+from fedrun.engine.setup import Experiment
 from fedrun.errors import Diverged
-from fedrun.experiment import Experiment
-from fedrun.recording import Recording
-from fedrun.runs import checkpoint, start
-from fedrun.runs import folder as files
-from fedrun.runs.files import locked
+from fedrun.parts import usercode
+from fedrun.runs import checkpoint, describe, start
+from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job, Result
+from fedrun.runs.recording import Recording
+from fedrun.runs.storage import locked
+from fedrun.support import console, signals
 
 
 def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -> Result:
@@ -25,7 +27,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
     with ExitStack() as stack:
         stack.enter_context(signals.interruptible())
         stack.enter_context(locked(folder))
-        stack.enter_context(files.working_in(job.workdir))
+        stack.enter_context(run_folder.working_in(job.workdir))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         allowance = hardware.allowance(settings, slot, slots)
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
@@ -33,9 +35,9 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         experiment = Experiment(settings)
         fingerprints = experiment.data.fingerprints
         start.check_data(job, old, fingerprints)
-        if files.is_finished(job):
-            files.say_finished(folder)
-            return Result(folder, "finished", files.read_metrics(folder)[0])
+        if run_folder.is_finished(job):
+            run_folder.say_finished(folder)
+            return Result(folder, "finished", run_folder.read_metrics(folder)[0])
 
         network = experiment.network
         observer = observer_for(settings, experiment.data, network.module)

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun import seeds
-from fedrun.algorithms.optimizers import client_lr
 from fedrun.config.schema import Settings
-from fedrun.engine.batches import Batch, Batches
-from fedrun.engine.objectives import Objective
+from fedrun.engine.gradients.objective import Objective
+from fedrun.engine.local.batches import Batch, Batches
+from fedrun.engine.local.workspace import Workspace
+from fedrun.engine.server import client_lr
 from fedrun.engine.state import Named, State
-from fedrun.engine.workspace import Workspace
 from fedrun.errors import UsageError
+from fedrun.support import seeds
 
 
 class LocalClients:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedrun.engine.replay import Replays
+from fedrun.engine.local.graphs import Replays
 from fedrun.engine.state import Named
 
 

@@ -17,9 +17,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 
-from fedrun import console
 from fedrun.data import files
 from fedrun.errors import UsageError, nearest
+from fedrun.support import console
 
 MOST_BYTES = 1e9
 _BLOCK = 20_000  # rows held as Python objects at a time

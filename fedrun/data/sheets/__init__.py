@@ -1,0 +1,1 @@
+"""Files of rows and named columns."""

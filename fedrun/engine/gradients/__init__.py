@@ -1,0 +1,1 @@
+"""The ways to take the gradient of some clients' losses."""

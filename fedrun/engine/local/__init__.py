@@ -1,0 +1,1 @@
+"""Local training: the handle that an algorithm is given, its batches and its optimisers."""

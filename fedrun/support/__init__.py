@@ -1,0 +1,1 @@
+"""What every layer may use: the terminal, keyed randomness and signals."""
