@@ -1,5 +1,5 @@
-# Later wins: the schema's defaults, the data set's recipe, the model, partition and algorithm,
-# values tuned for that algorithm on that data, the experiment, and then the command line.
+# Later wins: the defaults, the data set's recipe, the other groups' choices, values tuned for that
+# algorithm on that data, the experiment, and then the command line.
 defaults:
   - schema
   - _self_
@@ -7,6 +7,13 @@ defaults:
   - model: null
   - partition: null
   - algo: fedavg
+  - task: null
+  - participation: null
+  - compress: null
+  - attack: null
+  - privacy: null
+  - aggregate: null
+  - logger: null
   - optional tuned: ${algo}_${data}
   - experiment: null
   - override hydra/job_logging: none

@@ -1,31 +1,59 @@
 """A runner for federated-learning experiments."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fedrun.errors import Interrupted, UsageError
 
 if TYPE_CHECKING:
-    from fedrun.algorithms.base import Algorithm, Clients, Server
     from fedrun.commands.train import run
+    from fedrun.config.schema import Settings
+    from fedrun.contracts.algorithm import Algorithm, Batch, Clients, Update
+    from fedrun.contracts.logger import Logger, RunInfo
+    from fedrun.contracts.participation import Cohort, Participation, Population
+    from fedrun.contracts.server import Server
+    from fedrun.contracts.stage import Sender, Stage
+    from fedrun.contracts.task import Task
     from fedrun.runs.folder import Result
 
 __version__ = "0.1.0"
-__all__ = ["Algorithm", "Clients", "Interrupted", "Result", "Server", "UsageError", "run"]
+__all__ = [
+    "Algorithm",
+    "Batch",
+    "Clients",
+    "Cohort",
+    "Interrupted",
+    "Logger",
+    "Participation",
+    "Population",
+    "Result",
+    "RunInfo",
+    "Sender",
+    "Server",
+    "Settings",
+    "Stage",
+    "Task",
+    "Update",
+    "UsageError",
+    "run",
+]
 
 # Imported on first use, so that --help and report start without torch.
 _HOMES = {
-    "Algorithm": "fedrun.algorithms.base",
-    "Clients": "fedrun.algorithms.base",
-    "Server": "fedrun.algorithms.base",
-    "Result": "fedrun.runs.folder",
-    "run": "fedrun.commands.train",
+    "contracts.algorithm": ["Algorithm", "Batch", "Clients", "Update"],
+    "contracts.logger": ["Logger", "RunInfo"],
+    "contracts.participation": ["Cohort", "Participation", "Population"],
+    "contracts.server": ["Server"],
+    "contracts.stage": ["Sender", "Stage"],
+    "contracts.task": ["Task"],
+    "config.schema": ["Settings"],
+    "runs.folder": ["Result"],
+    "commands.train": ["run"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fedrun' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"fedrun.{module}"), name)
+    raise AttributeError(f"module 'fedrun' has no attribute {name!r}")

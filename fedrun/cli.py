@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from fedrun import __version__
-from fedrun.errors import Diverged, FedrunError, UsageError
+from fedrun.errors import FedrunError, UsageError
 from fedrun.support import console, signals
 
 _USAGE = """\
@@ -42,7 +42,8 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _train(arguments: list[str]) -> int:
-    from fedrun.config.compose import GROUPS, Composer
+    from fedrun.config.compose import Composer
+    from fedrun.config.values import GROUPS
 
     parser = argparse.ArgumentParser("fedrun", _USAGE, add_help=False, allow_abbrev=False)
     add = parser.add_argument
@@ -62,7 +63,7 @@ def _train(arguments: list[str]) -> int:
     if options.help:
         print(f"{parser.format_help()}\ngroups:")
         for group in GROUPS:
-            print(f"  {group:<12}{', '.join(composer.options(group))}")
+            print(f"  {group:<15}{', '.join(composer.options(group))}")
         print(f"\n{_EXAMPLES}")
     elif options.shell_completion:
         line = os.environ.get("COMP_LINE", "")
@@ -93,7 +94,7 @@ def _train(arguments: list[str]) -> int:
     else:
         from fedrun.commands.train import run_composed
 
-        return Diverged.exit_status * (run_composed(composer, words).status == "diverged")
+        return run_composed(composer, words).exit_status
     return 0
 
 

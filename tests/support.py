@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +19,15 @@ import pytest
 import torch
 from PIL import Image
 
+from fedrun import Cohort
 from fedrun.cli import main
 from fedrun.config.compose import Composer
-from fedrun.data import load_data
+from fedrun.data.load import load_data
 from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Experiment
+from fedrun.participation.uniform import Uniform
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -33,7 +36,7 @@ EXAMPLES = ROOT / "examples"
 
 def settings_of(line):
     """Tests run on the CPU unless they say otherwise."""
-    return Composer().run(["device=cpu", *line.split()]).settings
+    return Composer(str(EXAMPLES / "configs")).run(["device=cpu", *line.split()]).settings
 
 
 def data_of(line):
@@ -52,12 +55,18 @@ def simulate(line):
     with engine_of(line) as (experiment, engine):
         states, metrics = zip(*rounds(experiment, engine), strict=True)
         return SimpleNamespace(
-            model=experiment.network.state_dict(states[-1]),
+            model=experiment.network.state_dict(states[-1].weights, states[-1].buffers),
             states=states,
             metrics=metrics,
             experiment=experiment,
             path=engine.placement["path"],
         )
+
+
+def trained(experiment, engine, ids):
+    """What these clients send in the first round."""
+    with patch.object(Uniform, "draw", lambda *_: Cohort(ids)):
+        return engine.trainer.train(engine.state, experiment.roster.draw(engine.state))
 
 
 def cli(line):
@@ -147,7 +156,7 @@ def assert_same_results(fast, plain, tolerance):
     assert_close(fast.model, plain.model, tolerance)
     for ours, theirs in zip(fast.metrics[1:], plain.metrics[1:], strict=True):
         for tag in ("train/loss", "test/loss", "update/norm", "update/drift"):
-            assert ours[tag] == pytest.approx(theirs[tag], abs=tolerance)
+            assert ours.get(tag) == pytest.approx(theirs.get(tag), abs=tolerance)
 
 
 def assert_same_run(a, b, tolerance=0.0):

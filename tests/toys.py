@@ -97,6 +97,9 @@ class Unusual(nn.Module):
         self.twice, self.listed = nn.Sequential(self.first, self.first), [self.first.weight]
         self.norm = nn.BatchNorm1d(6, track_running_stats=False) if way == "norm" else None
 
+    def no_weight_decay(self):
+        return {"head.weight"} if self.way == "spared" else set()
+
     def forward(self, x):
         if self.way == "renorm":
             self.first.weight.data = torch.renorm(self.first.weight.data, 2, 0, 0.3)

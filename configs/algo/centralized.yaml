@@ -1,5 +1,7 @@
 # @package _global_
 # Ordinary SGD on the pooled data, one epoch per round.
-algo: {name: centralized}
+algo:
+  name: centralized
+  _target_: fedrun.algorithms.centralized.Centralized
 client: {epochs: 1}
 server: {optimizer: sgd, lr: 1.0, momentum: 0.0}

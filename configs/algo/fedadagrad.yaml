@@ -1,4 +1,6 @@
 # @package _global_
 # FedAvg with Adagrad on the server (Reddi et al., Adaptive Federated Optimization, ICLR 2021).
-algo: {name: fedadagrad}
+algo:
+  name: fedadagrad
+  _target_: fedrun.algorithms.fedavg.FedAvg
 server: {optimizer: adagrad, lr: 0.3, momentum: 0.0, epsilon: 1.0e-2}

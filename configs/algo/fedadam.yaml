@@ -1,4 +1,6 @@
 # @package _global_
 # FedAvg with Adam on the server (Reddi et al., Adaptive Federated Optimization, ICLR 2021).
-algo: {name: fedadam}
+algo:
+  name: fedadam
+  _target_: fedrun.algorithms.fedavg.FedAvg
 server: {optimizer: adam, lr: 0.03, momentum: 0.9, beta2: 0.99, epsilon: 1.0e-3}

@@ -1,1 +1,2 @@
 name: fedavg
+_target_: fedrun.algorithms.fedavg.FedAvg

@@ -1,4 +1,6 @@
 # @package _global_
 # FedAvg with server momentum (Hsu, Qi and Brown, arXiv 1909.06335).
-algo: {name: fedavgm}
+algo:
+  name: fedavgm
+  _target_: fedrun.algorithms.fedavg.FedAvg
 server: {optimizer: sgd, lr: 0.5, momentum: 0.9}

@@ -1,1 +1,2 @@
 name: fednova
+_target_: fedrun.algorithms.fednova.FedNova

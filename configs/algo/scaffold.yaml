@@ -1,4 +1,6 @@
 # @package _global_
-algo: {name: scaffold}
+algo:
+  name: scaffold
+  _target_: fedrun.algorithms.scaffold.Scaffold
 # The control variates assume plain SGD on the clients.
 client: {momentum: 0.0}

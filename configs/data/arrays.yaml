@@ -1,3 +1,13 @@
 # @package _global_
-data: {name: arrays}
+data:
+  name: arrays
+  _target_: fedrun.data.readers.arrays.arrays
+  _settings_:
+    task:
+      default: auto
+      choices: [auto, multiclass, multilabel, regression]
+      doc: "`auto` goes by the labels. `custom` is the same as `task=custom`."
+    test_fraction: {default: 0.2, at_least: 0, below: 1, doc: Where no test split is given.}
+    min_client_size: {default: 1, above: 0, doc: Smaller clients are dropped.}
+    max_client_size: {default: null, type: int, above: 0, doc: A client's first rows kept.}
 client: {lr: 0.05}

@@ -1,5 +1,9 @@
 # @package _global_
-data: {name: cifar100}
+data:
+  name: cifar100
+  _target_: fedrun.data.readers.cifar.cifar100
+  _settings_:
+    augment: cifar10
 partition: {name: pachinko, clients: 500, alpha: 0.1}
 model: {name: resnet18}
 rounds: 1500

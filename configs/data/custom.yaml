@@ -1,3 +1,9 @@
 # @package _global_
-data: {name: custom}
+data:
+  name: custom
+  _settings_:
+    task: arrays
+    test_fraction: arrays
+    min_client_size: arrays
+    max_client_size: arrays
 client: {lr: 0.05}

@@ -1,4 +1,8 @@
 # @package _global_
-data: {name: digits}
+data:
+  name: digits
+  _target_: fedrun.data.readers.arrays.digits
+  _settings_:
+    test_fraction: arrays
 partition: {clients: 20}
 client: {lr: 0.3}

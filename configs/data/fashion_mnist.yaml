@@ -1,5 +1,7 @@
 # @package _global_
-data: {name: fashion_mnist}
+data:
+  name: fashion_mnist
+  _target_: fedrun.data.readers.mnist.mnist
 model: {name: mlp}
 partition: {clients: 100}
 client: {lr: 0.05}

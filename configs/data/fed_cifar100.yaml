@@ -3,5 +3,11 @@ defaults:
   - cifar100
   - _self_
 
-data: {name: fed_cifar100}
+data:
+  name: fed_cifar100
+  _target_: fedrun.data.readers.tff.fed_cifar100
+  _settings_:
+    augment: cifar10
+    min_client_size: arrays
+    max_client_size: arrays
 partition: {name: auto}

@@ -1,5 +1,10 @@
 # @package _global_
-data: {name: femnist}
+data:
+  name: femnist
+  _target_: fedrun.data.readers.tff.femnist
+  _settings_:
+    min_client_size: arrays
+    max_client_size: arrays
 model: {name: cnn}
 rounds: 1500
 cohort: 100

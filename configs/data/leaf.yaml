@@ -1,3 +1,10 @@
 # @package _global_
-data: {name: leaf}
+data:
+  name: leaf
+  _target_: fedrun.data.readers.arrays.leaf
+  _settings_:
+    task: arrays
+    test_fraction: arrays
+    min_client_size: arrays
+    max_client_size: arrays
 client: {lr: 0.05}

@@ -1,5 +1,7 @@
 # @package _global_
-data: {name: mnist}
+data:
+  name: mnist
+  _target_: fedrun.data.readers.mnist.mnist
 model: {name: mlp}
 partition: {clients: 100}
 client: {lr: 0.05}

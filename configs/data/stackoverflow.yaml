@@ -3,5 +3,13 @@ defaults:
   - text
   - _self_
 
-data: {name: stackoverflow, max_client_size: 1000}
+data:
+  name: stackoverflow
+  _target_: fedrun.data.readers.tff.stackoverflow
+  max_client_size: 1000
+  _settings_:
+    max_words: text
+    max_tags: table
+    min_client_size: arrays
+    max_client_size: arrays
 eval: {max_examples: 10000}

@@ -3,4 +3,13 @@ defaults:
   - stackoverflow
   - _self_
 
-data: {name: synthetic_tags, clients: 342477}
+data:
+  name: synthetic_tags
+  _target_: fedrun.data.readers.generated.synthetic_tags
+  clients: 342477
+  _settings_:
+    clients: least_squares
+    max_words: text
+    max_tags: table
+    min_client_size: arrays
+    max_client_size: arrays

@@ -1,6 +1,20 @@
 # @package _global_
 # FedPA's recipe for Stack Overflow tags.
-data: {name: text, test_fraction: 0.1}
+data:
+  name: text
+  _target_: fedrun.data.readers.text.text
+  test_fraction: 0.1
+  _settings_:
+    text: {default: null, type: [str, list], doc: The text columns; else `text`.}
+    max_words: {default: 10000, above: 0, doc: Most frequent words kept.}
+    label: table
+    client: table
+    decimal: table
+    max_tags: table
+    task: arrays
+    test_fraction: arrays
+    min_client_size: arrays
+    max_client_size: arrays
 rounds: 1500
 client: {lr: 50.0, momentum: 0.9, batch_size: 100, reduction: sum}
 server: {optimizer: adagrad, lr: 5.0, epsilon: 1.0e-5}

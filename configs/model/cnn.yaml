@@ -1,1 +1,2 @@
 name: cnn
+_target_: fedrun.models.small.cnn

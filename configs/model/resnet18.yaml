@@ -1,1 +1,7 @@
 name: resnet18
+_target_: fedrun.models.resnet.resnet18
+_settings_:
+  norm:
+    default: auto
+    choices: [auto, group, batch]
+    doc: "`auto` is `batch` for `resnet56`, else `group`."

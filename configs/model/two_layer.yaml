@@ -1,2 +1,6 @@
 name: two_layer
+_target_: fedrun.models.small.two_layer
 width: 4096
+_settings_:
+  width: mlp
+  scale: {default: 1.0, above: 0, doc: σ of the initial weights.}

@@ -2,7 +2,7 @@
 Data, AISTATS 2017. FedAvgM, FedAdagrad, FedAdam and FedYogi only change its server optimiser.
 """
 
-from fedrun.algorithms.base import Algorithm
+from fedrun import Algorithm
 
 
 class FedAvg(Algorithm):

@@ -4,7 +4,7 @@ Optimization, NeurIPS 2020.
 
 from torch import Tensor
 
-from fedrun.algorithms.base import Algorithm, Clients, Server, Update
+from fedrun import Algorithm, Clients, Server, Settings, Update, UsageError
 
 
 class FedNova(Algorithm):
@@ -20,3 +20,10 @@ class FedNova(Algorithm):
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         return mean["a"] * mean["normalized"]
+
+    def check(self, settings: Settings) -> list[str]:
+        if settings.client.optimizer != "sgd":
+            raise UsageError(
+                "FedNova counts the gradients in SGD's steps. Set client.optimizer=sgd."
+            )
+        return []

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedrun.algorithms.base import Algorithm, Clients, Update
-from fedrun.config.schema import Settings
-from fedrun.errors import UsageError
+from fedrun import Algorithm, Clients, Settings, Update, UsageError
 
 
 @dataclass

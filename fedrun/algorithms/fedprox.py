@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedrun.algorithms.base import Algorithm, Clients, Update
+from fedrun import Algorithm, Clients, Update
 
 
 @dataclass

@@ -4,9 +4,7 @@ ICML 2020, with its option II for the control variates.
 
 from torch import Tensor
 
-from fedrun.algorithms.base import Algorithm, Clients, Server, Update
-from fedrun.config.schema import Settings
-from fedrun.errors import UsageError
+from fedrun import Algorithm, Clients, Server, Settings, Update, UsageError
 
 
 class Scaffold(Algorithm):
@@ -29,6 +27,8 @@ class Scaffold(Algorithm):
         return mean["delta"]
 
     def check(self, settings: Settings) -> list[str]:
-        if settings.client.momentum:
-            raise UsageError("SCAFFOLD's variates assume plain SGD. Set client.momentum=0.")
+        if settings.client.momentum or settings.client.optimizer != "sgd":
+            raise UsageError(
+                "SCAFFOLD's variates assume plain SGD. Set client.optimizer=sgd client.momentum=0."
+            )
         return []

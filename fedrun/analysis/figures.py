@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedrun.data.examples import FederatedData
 from fedrun.data.labels import strata
-from fedrun.tasks import f1
+from fedrun.tasks.scores import f1
 
 _MOST_CLIENTS, _MOST_LABELS, _MOST_NAMED = 200, 100, 30
 

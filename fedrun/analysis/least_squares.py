@@ -6,9 +6,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from fedrun.analysis.figures import blank
-from fedrun.analysis.observer import History, Observer
+from fedrun.analysis.observer import Observer
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
+from fedrun.support.tags import History
 
 _MOST_DRAWN = 8
 _LEVELS = [0.5, 2, 5, 10, 20]  # of a client's loss above its least

@@ -12,11 +12,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from fedrun.analysis.figures import blank
-from fedrun.analysis.observer import History, Observer
+from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Settings
+from fedrun.config.setting import spelled
 from fedrun.data.examples import FederatedData
 from fedrun.errors import UsageError
+from fedrun.support.tags import History
 
 MOST_ROWS, _MOST_BYTES = 2000, 4e9
 _DELTA = 0.01  # the theorem's chance of failure
@@ -24,6 +26,13 @@ _ASSUMED = {
     "algo.name": "fedavg",
     "model.name": "two_layer",
     "start_from": None,
+    "task.name": "auto",
+    "participation.name": "uniform",
+    "compress.name": "none",
+    "attack.name": "none",
+    "privacy.name": "none",
+    "aggregate.name": "mean",
+    "client.optimizer": "sgd",
     "client.momentum": 0,
     "client.weight_decay": 0,
     "client.steps_per_epoch": None,
@@ -206,13 +215,16 @@ class NtkObserver(Observer):
 def _checked_rows(settings: Settings, data: FederatedData) -> tuple[Tensor, Tensor]:
     given = values.flat(settings)
     fixes = [
-        f"{key.removesuffix('.name')}={values.spelled(value)}"
+        f"{key.removesuffix('.name')}={spelled(value)}"
         for key, value in _ASSUMED.items()
         if given[key] != value
     ]
-    fixes += ["cohort=all"] * (settings.cohort != "all" and settings.cohort < len(data.sizes))
-    fixes += ["data.binary=true"] * (data.task != "regression" or data.outputs != 1)
-    fixes += ["data.unit_norm=true"] * (data.is_sparse or data.images is not None)
+    if settings.cohort != "all" and settings.cohort < len(data.sizes):
+        fixes.append("cohort=all")
+    if data.task != "regression" or data.outputs != 1:
+        fixes.append("data.binary=true")
+    if data.is_sparse or data.images is not None:
+        fixes.append("data.unit_norm=true")
     if fixes:
         raise UsageError(
             f"These settings lie outside FL-NTK's theory. Set {' '.join(fixes)}. {_WAY_OUT}"

@@ -1,11 +1,9 @@
 """An observer sees the global weights before and after each round, and adds tags."""
 
-from typing import Any
-
 from matplotlib.figure import Figure
 from torch import Tensor
 
-History = list[dict[str, Any]]
+from fedrun.support.tags import History
 
 
 class Observer:

@@ -10,6 +10,7 @@ from scipy.stats import entropy
 
 from fedrun.analysis import figures, observer_for
 from fedrun.config.compose import Composed
+from fedrun.engine.local.batches import Work
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Engine, Experiment
@@ -25,15 +26,13 @@ def inspect(composed: Composed) -> None:
     settings = composed.settings
     allowance = hardware.allowance(settings)
     experiment = Experiment(settings)
-    data, workers = experiment.data, experiment.workers(allowance)
+    data, workers = experiment.data, experiment.needs.workers(allowance)
     observer = observer_for(settings, data, experiment.network.module)
-    experiment.check_memory(allowance, workers)
+    experiment.needs.check_memory(allowance, workers)
     # One worker's part of the machine is timed, and the others are taken to keep pace with it.
     with experiment.engine(allowance, Ranks(local_size=workers), None) as engine:
         placement = engine.placement | {"workers": workers}
-        console.fields(describe.header(experiment, placement) | observer.header)
-        for warning in describe.warnings(experiment, composed.overrides):
-            console.warn(warning)
+        describe.introduce(experiment, placement, observer, composed.overrides)
         counts = figures.label_counts(data)
         console.fields({"sizes": _sizes(data.sizes), "skew": _skew(counts, len(data.sizes))})
         console.fields(_costs(experiment, engine, workers))
@@ -55,61 +54,62 @@ def _skew(counts: np.ndarray, clients: int) -> str:
     counts = counts[counts.sum(1) > 0]
     pooled = counts.sum(0) / counts.sum()
     distance = np.abs(counts / counts.sum(1, keepdims=True) - pooled).sum(1).mean() / 2
+    sampled = f" (from {len(counts)} clients)" if len(counts) < clients else ""
     return (
         f"a client has {np.median((counts > 0).sum(1)):.0f} of {counts.shape[1]} labels (median); "
         f"entropy {entropy(counts, base=2, axis=1).mean():.2f} bits against "
         f"{entropy(pooled, base=2):.2f} pooled; distance from the pooled shares {distance:.2f}"
-        + f" (from {len(counts)} clients)"
-        * (len(counts) < clients)
+        f"{sampled}"
     )
 
 
 def _costs(experiment: Experiment, engine: Engine, workers: int) -> dict[str, str]:
-    settings, state = experiment.settings, engine.state
-    model = experiment.vector_bytes + sum(buffer.nbytes for buffer in state.buffers.values())
-    each_way = model + len(experiment.algorithm.server_state) * experiment.vector_bytes
-    training = _round_seconds(experiment, engine) / min(workers, experiment.cohort)
+    settings, state, needs = experiment.settings, engine.state, experiment.needs
+    model = sum(own.nbytes for own in [state.weights, *state.buffers.values()])
+    each_way = model - experiment.kept.bytes + sum(own.nbytes for own in state.server.values())
+    training = _round_seconds(experiment, engine) / min(workers, needs.cohort)
     evaluating = engine.evaluator.estimated_seconds(state) / workers
     total = settings.rounds * (training + evaluating / settings.eval.every)
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    plan, typical = engine.trainer.plan, int(np.median(experiment.data.sizes))
-    chunk = min(experiment.cohort, plan.at_once(typical)) * plan.bytes_per_client(typical)[1]
-    on_gpu = state.weights.is_cuda
-    host = workers * (peak + experiment.client_state_bytes + chunk * (not on_gpu))
+    unit = 1 if sys.platform == "darwin" else 1024
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit + needs.client_state_bytes
+    plan, typical = engine.trainer.chunks.plan, int(np.median(experiment.data.sizes))
+    chunk = min(needs.cohort, plan.at_once(typical)) * plan.bytes_per_client(typical)[1]
+    on_device = chunk + needs.gathered_bytes
+    memory = console.size(workers * (host + on_device))
+    if state.weights.is_cuda:
+        memory = f"{console.size(workers * host)}, and {console.size(on_device)} per GPU"
     return {
         "traffic": f"the model is {console.size(model)}; a round sends "
-        f"{console.size(experiment.cohort * each_way)} down and as much up",
+        f"{console.size(needs.cohort * each_way)} down and as much up",
         "time": f"about {console.duration(training)} to train a round and "
         f"{console.duration(evaluating)} to evaluate; {console.duration(total)} in all",
-        "memory": f"about {console.size(host)}" + f", and {console.size(chunk)} per GPU" * on_gpu,
+        "memory": f"about {memory}",
     }
 
 
 def _round_seconds(experiment: Experiment, engine: Engine) -> float:
     """Time a small round whole. Of a large one, time a few steps of one chunk and scale them."""
-    trainer, state, data = engine.trainer, engine.state, experiment.data
-    cohort = experiment.draw_cohort(1)
-    is_small = experiment.network.is_linear or experiment.flops_per_round <= _SAMPLE_FLOPS
-    chunk = next(trainer.plan.chunks(sorted(cohort, key=lambda client: -data.sizes[client])))
-    batch = experiment.settings.client.batch_size
-    sizes = (
-        np.minimum(data.sizes[chunk], 2 * batch) if isinstance(batch, int) else data.sizes[chunk]
-    )
-    starts = data.sizes[chunk].cumsum() - data.sizes[chunk]
-    rows = np.concatenate(
-        [start + np.arange(size) for start, size in zip(starts, sizes, strict=True)]
-    )
+    is_small = experiment.network.is_linear or experiment.needs.flops_per_round <= _SAMPLE_FLOPS
     for _ in range(2):  # The first pass warms up.
         began, scale = time.perf_counter(), 1.0
         if is_small:
-            trainer.train(state, cohort)
+            engine.trainer.train(engine.state, experiment.roster.draw(engine.state))
         else:
-            clients, _update = trainer.train_chunk(
-                state, chunk, data.of_clients(chunk).take(rows), sizes
-            )
-            clients.loss.item()  # waits for the device
-            scale = experiment.examples_per_round / max(clients.batches.examples, 1)
+            scale = experiment.needs.examples_per_round / _train_a_little(experiment, engine)
     return (time.perf_counter() - began) * scale
+
+
+def _train_a_little(experiment: Experiment, engine: Engine) -> float:
+    """Two batches each for one chunk of clients. Returns how many rows that trained on."""
+    data, trainer, config = experiment.data, engine.trainer.chunks, experiment.settings.client
+    cohort = np.linspace(0, len(data.sizes) - 1, experiment.needs.cohort).astype(int).tolist()
+    ids = next(trainer.plan.chunks(sorted(cohort, key=lambda client: -data.sizes[client])))
+    sizes = whole = data.sizes[ids]
+    if isinstance(config.batch_size, int):
+        sizes = np.minimum(whole, 2 * config.batch_size)
+    starts = whole.cumsum() - whole
+    rows = np.concatenate([at + np.arange(size) for at, size in zip(starts, sizes, strict=True)])
+    chunk = trainer.train(engine.state, Work(1, ids, sizes), data.of_clients(ids).take(rows))
+    chunk.loss.item()  # waits for the device
+    return max(chunk.examples, 1)

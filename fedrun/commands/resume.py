@@ -11,7 +11,7 @@ import yaml
 from fedrun.config import values
 from fedrun.config.compose import amended
 from fedrun.config.values import key_of
-from fedrun.errors import Diverged, UsageError
+from fedrun.errors import UsageError
 from fedrun.report.outcomes import conclude
 from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import run_job, with_ranks
@@ -35,7 +35,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
             run_folder.say_finished(folder)
             return 0
         if [job.folder for job in jobs] == [folder]:
-            return Diverged.exit_status * (run_job(jobs[0], ranks).status == "diverged")
+            return run_job(jobs[0], ranks).exit_status
         is_sweep = (folder / MANIFEST).exists()
         with locked(folder) if is_sweep else nullcontext():
             if is_sweep:

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
@@ -27,15 +27,11 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from fedrun.config import values
+from fedrun.config import catalog, values
+from fedrun.config.own import OwnConfigs
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
-
-# A wheel holds the configs inside the package; a checkout holds them beside it.
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-GROUPS = ("algo", "data", "partition", "model", "experiment")
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,7 @@ class Composed:
     settings: Settings
     overrides: list[str]  # as typed, without Hydra's own
     folder: str | None  # hydra.run.dir, or hydra.sweep.subdir for a job of a sweep
+    for_hydra: list[str]  # the overrides in the form that composes
 
 
 def as_text(override: str) -> str:
@@ -68,11 +65,21 @@ def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
         if override.is_sweep_override():
             raise UsageError(f"{line}: a run that goes on takes one value for a setting.")
         key = override.key_or_group
-        *groups, leaf = [key, "name"] if key in GROUPS else key.split(".")
+        *groups, leaf = [key, "name"] if key in values.GROUPS else key.split(".")
         if len(groups) > 1 or (groups and not isinstance(plain.get(groups[0]), dict)):
             raise values.unknown_key(key)
         (plain[groups[0]] if groups else plain)[leaf] = override.value()
     return values.parse(plain)
+
+
+class _Loaded(NamedTuple):
+    config: DictConfig
+    added: set[str]  # keys that were typed without the + that Hydra needs
+
+    @property
+    def typed(self) -> list[str]:
+        lines = _as_typed(self.config.hydra.overrides.task)
+        return [own.lstrip("+") if values.key_of(own) in self.added else own for own in lines]
 
 
 class Composer:
@@ -80,14 +87,11 @@ class Composer:
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "fedrun")
-        schema = values.nested(Settings())
-        for group, _, name in (key.partition(".") for key in values.LENT):
-            schema[group][name] = MISSING  # so that it shows whether anything has set it
-        ConfigStore.instance().store("schema", schema)
-        search_path = create_config_search_path(str(CONFIGS))
-        if config_dir is not None:
-            own = f"file://{_own_configs(config_dir)}"
-            search_path.prepend("command-line", own, SearchPathQuery(provider="schema"))
+        ConfigStore.instance().store("schema", _template())
+        search_path = create_config_search_path(str(catalog.CONFIGS))
+        self._own = OwnConfigs(config_dir)
+        if self._own.folder:
+            search_path.prepend("command-line", f"file://{self._own.folder}")
         self.loader = ConfigLoaderImpl(search_path)
         self.config_name = config_name or "config"
 
@@ -106,58 +110,64 @@ class Composer:
 
     def run(self, overrides: Sequence[str]) -> Composed:
         with self._explained():
-            config = self._load(overrides, RunMode.RUN)
-            if config.hydra.mode == RunMode.MULTIRUN:
+            loaded = self._load(overrides, RunMode.RUN)
+            if loaded.config.hydra.mode == RunMode.MULTIRUN:
                 console.warn("hydra.mode is ignored, so this is one run. Add -m to sweep.")
-            return self._composed(config, config.hydra.run.dir)
+            return self._composed(loaded, loaded.config.hydra.run.dir)
 
     def sweep(self, overrides: Sequence[str]) -> "ComposedSweep":
         """Compose and check every job before the first one starts."""
         with self._explained():
-            master = self._load(overrides, RunMode.MULTIRUN)
+            loaded = self._load(overrides, RunMode.MULTIRUN)
+            master = loaded.config
             if not master.hydra.sweeper._target_.endswith(".BasicSweeper"):
                 raise UsageError("Only Hydra's basic sweeper is supported; drop hydra/sweeper.")
             params = _as_typed(master.hydra.sweeper).get("params") or {}
             preset = [f"{k}={v}" for k, v in params.items()]
-            parser = OverridesParser.create(self.loader)
-            parsed = parser.parse_overrides([*preset, *_as_typed(master.hydra.overrides.task)])
+            parsed = OverridesParser.create(self.loader).parse_overrides([*preset, *loaded.typed])
             jobs = []
             for number, line in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
-                config = self.loader.load_sweep_config(master, list(line))
-                config.hydra.job.num = number
-                jobs.append(self._composed(config, config.hydra.sweep.subdir))
+                job = self._with_own_keys(partial(self.loader.load_sweep_config, master), line)
+                job.config.hydra.job.num = number
+                jobs.append(self._composed(job, job.config.hydra.sweep.subdir))
             if not jobs:
                 raise UsageError("The sweep has no jobs: a range() or glob() in it is empty.")
             varied = [override.key_or_group for override in parsed if override.is_sweep_override()]
             return ComposedSweep(jobs, varied, master.hydra.sweep.dir, master, self.loader)
 
-    def _load(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
-        config = self.loader.load_configuration(self.config_name, [*map(as_text, overrides)], mode)
+    def _load(self, overrides: Sequence[str], mode: RunMode) -> _Loaded:
+        load = partial(self.loader.load_configuration, self.config_name, run_mode=mode)
+        loaded = self._with_own_keys(load, [*map(as_text, overrides)])
         for override in overrides:
             _warn_if_respelled(override)
-        if config.hydra.callbacks or config.hydra.job.chdir:
+        hydra = loaded.config.hydra
+        if hydra.callbacks or hydra.job.chdir:
             raise UsageError("hydra.callbacks and hydra.job.chdir are not supported; drop them.")
-        is_launched = mode == RunMode.MULTIRUN and _launcher(config) != "basic"
-        if config.hydra.job.env_set.keys() - config.hydra.job.env_copy and not is_launched:
+        is_launched = mode == RunMode.MULTIRUN and _launcher(loaded.config) != "basic"
+        if hydra.job.env_set.keys() - hydra.job.env_copy and not is_launched:
             console.warn("hydra.job.env_set acts only under a launcher. Export the variables.")
-        return config
+        return loaded
 
-    def _composed(self, config: DictConfig, folder: Any) -> Composed:
-        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        current = HydraConfig.instance()  # what ${hydra:runtime.cwd} and its like look up
-        before = current.cfg
-        try:
-            current.set_config(config)
-            plain = cast(dict, OmegaConf.to_container(own, resolve=True))
-        finally:
-            current.cfg = before
-        for key in OmegaConf.missing_keys(plain):
-            if key not in values.LENT:
-                raise UsageError(f"{key} has no value. Give it as {key}=VALUE.")
-            group, _, name = key.partition(".")
-            del plain[group][name]
-        typed = _as_typed(config.hydra.overrides.task)
-        return Composed(values.parse(plain), typed, str(folder) if folder != "" else None)
+    def _with_own_keys(
+        self, load: Callable[[list[str]], DictConfig], overrides: Sequence[str]
+    ) -> _Loaded:
+        """Compose, with a + before each key that Hydra lacks and one of the user's files has."""
+        added: set[str] = set()
+        while True:
+            lines = [f"+{own}" if own.partition("=")[0] in added else own for own in overrides]
+            try:
+                return _Loaded(load(lines), added)
+            except HydraException as error:
+                key = _refused_key(error)
+                if key is None or key in added or not self._own.declares(key):
+                    raise
+                added.add(key)
+
+    def _composed(self, loaded: _Loaded, folder: Any) -> Composed:
+        plain = _resolved(loaded.config)
+        self._own.complete(plain, loaded.config.hydra.runtime.choices, loaded.added)
+        for_hydra = _as_typed(loaded.config.hydra.overrides.task)
+        return Composed(values.parse(plain), loaded.typed, str(folder) or None, for_hydra)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -172,8 +182,8 @@ class Composer:
                 if option in ("joblib", "submitit_local", "submitit_slurm"):
                     hint = f" Install hydra-{option.partition('_')[0]}-launcher first."
                 text = f"There is no {group}={option}.{hint} The choices: {', '.join(known)}."
-            elif match := re.match(r"Could not override '(?!hydra)([^']+)'", text):
-                raise values.unknown_key(match[1]) from None
+            elif key := _refused_key(error):
+                raise values.unknown_key(key) from None
             elif match := re.match(r"Ambiguous value for argument '(.+)'", text):
                 text = f"{match[1]} has several values. Add -m to sweep, or write a list as [a,b]."
             raise UsageError(text.split("\n\nConfig search path")[0].strip()) from None
@@ -214,8 +224,43 @@ class ComposedSweep:
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=call, config=master
         )
-        for result in launcher.launch([job.overrides for job in self.jobs], initial_job_idx=0):
+        for result in launcher.launch([job.for_hydra for job in self.jobs], initial_job_idx=0):
             _ = result.return_value  # raises what the task raised
+
+
+def _template() -> dict[str, Any]:
+    """Every key for Hydra. A part's are left open, so that it shows whether anything sets them."""
+    template = values.nested(Settings())
+    for group in values.PART_GROUPS:
+        template[group] |= dict.fromkeys(catalog.settings_of(group), MISSING)
+        template[group] |= catalog.built_in(group)["custom"].defaults
+    return template
+
+
+def _resolved(config: DictConfig) -> dict[str, Any]:
+    """The keys that something has set, as plain values."""
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    current = HydraConfig.instance()  # what ${hydra:runtime.cwd} and its like look up
+    before = current.cfg
+    try:
+        current.set_config(config)
+        plain = cast(dict, OmegaConf.to_container(own, resolve=True))
+    finally:
+        current.cfg = before
+    for group in values.PART_GROUPS:
+        if isinstance(node := plain.get(group), dict):
+            node.pop(catalog.SETTINGS_KEY, None)
+            for key in catalog.settings_of(group):
+                if node.get(key) == MISSING:
+                    del node[key]
+    if missing := OmegaConf.missing_keys(plain):
+        raise UsageError(f"{min(missing)} has no value. Give it as {min(missing)}=VALUE.")
+    return plain
+
+
+def _refused_key(error: Exception) -> str | None:
+    match = re.match(r"Could not override '(?!hydra)([^']+)'", str(error))
+    return match[1] if match else None
 
 
 def _launcher(config: DictConfig) -> str:
@@ -225,7 +270,8 @@ def _launcher(config: DictConfig) -> str:
 def _warn_if_respelled(line: str) -> None:
     """Hydra reads 1.10 and 2026_01_05 as numbers, which a setting that takes text spells anew."""
     key = values.key_of(line)
-    if key not in values.FIELDS or str not in values.alternatives(values.FIELDS[key].type):
+    setting = values.known().get(key)
+    if setting is None or str not in setting.types:
         return
     texts = line.partition("=")[2]
     if not re.fullmatch(r"[-+.\w]+(,[-+.\w]+)*", texts, re.ASCII):  # Anything else stays text.
@@ -245,16 +291,3 @@ def _quoted(key: str, value: str) -> str:
 def _as_typed(node: Any) -> Any:
     """Unresolved, so that ${seed} gets each job's own value and not the first one's."""
     return OmegaConf.to_container(node, resolve=False)
-
-
-def _own_configs(config_dir: str) -> Path:
-    folder = Path(config_dir).expanduser().resolve()
-    if not folder.is_dir():
-        raise UsageError(f"--config-dir {config_dir}: there is no such folder.")
-    for shipped in CONFIGS.rglob("*.yaml"):
-        twin = folder / shipped.relative_to(CONFIGS)
-        if folder != CONFIGS and twin.exists():
-            raise UsageError(
-                f"{twin} has the name of a built-in config, which hides it. Rename it."
-            )
-    return folder

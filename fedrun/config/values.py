@@ -1,49 +1,60 @@
 """Settings to and from plain values, with every type and range checked on the way in."""
 
-import math
 import re
 import types
 from collections.abc import Mapping
-from dataclasses import Field, asdict, fields, is_dataclass, replace
+from copy import deepcopy
+from dataclasses import Field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
-from fedrun.config.schema import Pluggable, Settings
+from fedrun.config import catalog
+from fedrun.config.schema import Choice, Settings
+from fedrun.config.setting import Setting
 from fedrun.errors import UsageError, nearest
 
-# The key whose value decides which of a group's settings are in use.
-_CHOICE = {"client": "schedule", "server": "optimizer"}
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_DEFAULTS = Settings()
+PART_GROUPS = [choice.group for choice in _DEFAULTS.choices]
+GROUPS = [*PART_GROUPS, "partition", "experiment"]  # whose choices are files
+_TARGET = Setting(None, "Your class or function, as `module.name`.", (str, types.NoneType))
 
 
-def _declared(group: Any, prefix: str = "") -> dict[str, Field]:
-    found: dict[str, Field] = {}
+def _from_field(field: Field) -> Setting:
+    is_union = get_origin(field.type) in (Union, types.UnionType)
+    kinds: tuple[Any, ...] = get_args(field.type) if is_union else (field.type,)
+    plain = tuple(kind for kind in kinds if get_origin(kind) is not Literal)
+    choices = tuple(word for kind in kinds for word in get_args(kind))
+    return Setting(field.default, types=plain, choices=choices, **field.metadata)
+
+
+def _declared(group: Any, prefix: str = "") -> dict[str, Setting]:
+    found = {}
+    if isinstance(group, Choice):
+        found[f"{prefix}name"] = Setting(group.name, f"Set by `{group.group}=`.", (str,))
+        found[f"{prefix}_target_"] = replace(_TARGET, only="name=custom")
     for field in fields(group):
-        if is_dataclass(field.type):
-            found |= _declared(field.type, f"{field.name}.")
+        if is_dataclass(value := getattr(group, field.name)):
+            found |= _declared(value, f"{field.name}.")
         elif field.metadata:
-            found[prefix + field.name] = field
+            found[prefix + field.name] = _from_field(field)
     return found
 
 
-FIELDS = _declared(Settings)
-# Settings of built-in choices. With `custom`, those that were really set go to the user's code.
-LENT = [
-    key
-    for key, field in FIELDS.items()
-    if key.startswith(("algo.", "data.", "model."))
-    and field.metadata["only"]
-    and "custom" not in field.metadata["only"]
-]
+SCHEMA = _declared(_DEFAULTS)
+
+
+def known() -> dict[str, Setting]:
+    """The schema's settings and those of all built-in parts."""
+    return SCHEMA | {
+        f"{group}.{key}": setting
+        for group in PART_GROUPS
+        for key, setting in catalog.settings_of(group).items()
+    }
 
 
 def parse(values: Mapping[str, Any]) -> Settings:
     """Check nested plain values. Paths become absolute, so that a run resumes from anywhere."""
-    settings: Settings = _build(Settings, values, "")
-    for name in ("algo", "data", "model"):
-        group = getattr(settings, name)
-        if group.name == "custom" and not group._target_:
-            raise UsageError(f"{name}=custom needs {name}._target_=module.name, your own code.")
+    settings: Settings = _build(_DEFAULTS, _with_task_chosen(values), "")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", settings.device):
         raise UsageError(f"device={settings.device} must be auto, cpu, cuda or cuda:N.")
     if settings.name is not None:
@@ -61,126 +72,138 @@ def parse(values: Mapping[str, Any]) -> Settings:
     )
 
 
-def nested(settings: Settings) -> dict[str, Any]:
-    """What `parse` takes, and what config.yaml holds."""
-    values = asdict(settings)
-    for name in ("algo", "data", "model"):
-        group = values[name]
-        options = group.pop("options")
-        if group["name"] == "custom":
-            values[name] = {k: v for k, v in group.items() if f"{name}.{k}" not in LENT} | options
-    return values
-
-
 def flat(settings: Settings) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in nested(settings).items():
-        inner = value.items() if isinstance(value, dict) else None
-        values |= {name: value} if inner is None else {f"{name}.{k}": v for k, v in inner}
+        if isinstance(value, dict):
+            values |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            values[name] = value
+    return values
+
+
+def nested(group: Any) -> dict[str, Any]:
+    """What `parse` takes, and what config.yaml holds."""
+    values = {}
+    for field in fields(group):
+        value = getattr(group, field.name)
+        values[field.name] = nested(value) if is_dataclass(value) else deepcopy(value)
+    if isinstance(group, Choice):
+        del values["group"]
+        values.update(values.pop("options"))
     return values
 
 
 def used(settings: Settings) -> dict[str, Any]:
-    """The flat settings, less those that belong to an algorithm, model or data set not chosen."""
+    """The flat settings, less those that belong to a part or an optimiser that is not chosen."""
     values = flat(settings)
 
     def is_used(key: str) -> bool:
-        only = FIELDS[key].metadata["only"] if key in FIELDS else []
-        group = key.partition(".")[0]
-        choice = values.get(f"{group}.{_CHOICE.get(group, 'name')}")
-        return not only or choice in only or (choice == "custom" and key in LENT)
+        group, _, name = key.partition(".")
+        if key not in SCHEMA:
+            choice = getattr(settings, group)
+            return name in choice.declaration.settings or not choice.is_built_in
+        neighbour, _, users = SCHEMA[key].only.partition("=")
+        return not neighbour or values[f"{group}.{neighbour}"] in users.split(",")
 
     return {key: value for key, value in values.items() if is_used(key)}
 
 
+def is_free(key: str) -> bool:
+    """Whether the setting may change when a run resumes."""
+    return key.startswith("logger.") or (key in SCHEMA and SCHEMA[key].free)
+
+
 def decisive(settings: Settings) -> dict[str, Any]:
     """The settings that results depend on, beyond rounding."""
-    values = {
-        key: value
-        for key, value in used(settings).items()
-        if key not in FIELDS or not FIELDS[key].metadata["free"]
-    }
+    values = {key: value for key, value in used(settings).items() if not is_free(key)}
     if settings.client.schedule == "cosine":  # Its every step depends on the run's length.
         values["rounds"] = settings.rounds
     return values
+
+
+def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat settings in a form that stays the same when a release adds a setting."""
+    defaults = {key: setting.default for key, setting in SCHEMA.items()}
+    for group in PART_GROUPS:
+        if part := catalog.built_in(group).get(values.get(f"{group}.name", "")):
+            defaults |= {f"{group}.{key}": value for key, value in part.defaults.items()}
+    return {k: v for k, v in values.items() if k not in defaults or defaults[k] != v}
 
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def spelled(value: Any) -> str:
-    """A value as it is typed on the command line."""
-    if isinstance(value, list):
-        return f"[{','.join(map(spelled, value))}]"
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return str(value)
-
-
-def allowed(field: Field) -> str:
-    """The values that a setting takes, in words."""
-    parts: list[str] = []
-    for kind in alternatives(field.type):
-        if get_origin(kind) is Literal:
-            parts += get_args(kind)
-        elif kind in (int, float) and field.metadata["range"]:
-            parts.append(f"{_TYPE_NAMES[kind]} ({field.metadata['range'].text})")
-        else:
-            parts.append("null" if kind is types.NoneType else _TYPE_NAMES.get(kind, "a list"))
-    return " or ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 1 else parts)
-
-
 def unknown_key(key: str) -> UsageError:
     group, _, leaf = key.rpartition(".")
-    same_leaf = [known for known in FIELDS if known.endswith(f".{leaf}")]
-    hint = nearest(key, same_leaf) or nearest(key, [*FIELDS, "algo", "data", "model", "partition"])
+    same_leaf = [other for other in known() if other.endswith(f".{leaf}")]
+    hint = nearest(key, same_leaf) or nearest(key, [*known(), *GROUPS])
     if not group and same_leaf:
         hint = f" Did you mean {' or '.join(same_leaf)}?"
-    if group in ("algo", "data", "model"):
+    if group in PART_GROUPS:
         hint += f" (With {group}=custom, an argument of your own code is written +{key}=VALUE.)"
     return UsageError(f"There is no setting {key}.{hint or ' See fedrun --cfg job for all.'}")
 
 
-def _build(group: Any, values: Any, prefix: str) -> Any:
+def _with_task_chosen(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """data.task=custom is another way to say task=custom."""
+    data, task = values.get("data"), values.get("task", {})
+    if isinstance(data, Mapping) and isinstance(task, Mapping) and data.get("task") == "custom":
+        return {**values, "data": {**data, "task": "auto"}, "task": {**task, "name": "custom"}}
+    return values
+
+
+def _build(defaults: Any, values: Any, prefix: str) -> Any:
+    """A group of the same kind as `defaults`."""
     if not isinstance(values, Mapping):
         raise UsageError(f"{prefix[:-1]} is a group of settings; set one as {prefix}KEY=VALUE.")
-    subgroups = {field.name: field.type for field in fields(group) if is_dataclass(field.type)}
-    is_custom = issubclass(group, Pluggable) and values.get("name") == "custom"
-    arguments: dict[str, Any] = {}
+    subgroups = {name: own for name, own in vars(defaults).items() if is_dataclass(own)}
+    checked = {
+        name: _build(own, values.get(name, {}), f"{name}.") for name, own in subgroups.items()
+    }
+    others = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if name in subgroups:
-            arguments[name] = _build(subgroups[name], value, f"{key}.")
-        elif is_custom and (key in LENT or key not in FIELDS):
-            arguments.setdefault("options", {})[name] = value
-        elif key in FIELDS:
-            arguments[name] = _checked(key, value)
+        if key in SCHEMA:
+            checked[name] = SCHEMA[key].checked(key, value)
+        elif name not in subgroups:
+            others[name] = value
+    group = replace(defaults, **checked)
+    if isinstance(group, Choice):
+        return _with_options(group, others)
+    if others:
+        raise _unknown(prefix, *others.popitem())
+    return group
+
+
+def _with_options(choice: Choice, given: dict[str, Any]) -> Choice:
+    group, parts = choice.group, catalog.built_in(choice.group)
+    if choice.name not in parts:
+        hint = nearest(choice.name, parts) or " For your own code, the name is custom."
+        raise UsageError(f"{group}.name={choice.name} is not known.{hint}")
+    if not (choice.is_built_in or choice._target_):
+        raise UsageError(f"{group}=custom needs {group}._target_=module.name, your own code.")
+
+    # A sibling's setting is unused here, so that one sweep can hold both.
+    siblings = catalog.settings_of(group) if choice.is_built_in else {}
+    declared = siblings | choice.declaration.settings
+    options = choice.declaration.defaults
+    for name, value in given.items():
+        if name in declared:
+            options[name] = declared[name].checked(f"{group}.{name}", value)
+        elif choice.is_built_in:
+            raise _unknown(f"{group}.", name, value)
         else:
-            inner = next(iter(value), None) if isinstance(value, Mapping) else None
-            raise unknown_key(f"{key}.{inner}" if inner else key)
-    return group(**arguments)
+            options[name] = value
+    # A built-in part goes by its name alone, so that stored runs survive its code's moving.
+    target = None if choice.is_built_in else choice._target_
+    return replace(choice, _target_=target, options=options)
 
 
-def _checked(key: str, value: Any) -> Any:
-    field = FIELDS[key]
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    for kind in alternatives(field.type):
-        if kind in (int, float):
-            limits = field.metadata["range"]
-            if is_number and math.isfinite(value) and kind(value) == value and limits.holds(value):
-                return kind(value)
-        elif kind is str and is_number:  # a column or folder called 2024
-            return str(value)
-        elif get_origin(kind) is list and isinstance(value, list):
-            return [str(item) for item in value]
-        elif value in get_args(kind) or type(value) is kind:
-            return value
-    raise UsageError(f"{key}={spelled(value)} must be {allowed(field)}.")
-
-
-def alternatives(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+def _unknown(prefix: str, name: str, value: Any) -> UsageError:
+    inner = next(iter(value), None) if isinstance(value, Mapping) else None
+    return unknown_key(f"{prefix}{name}.{inner}" if inner else f"{prefix}{name}")
 
 
 def _absolute(path: str | None) -> str | None:

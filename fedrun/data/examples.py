@@ -115,6 +115,10 @@ class FederatedData:
         return bool(sparse.issparse(self._first.x))
 
     @property
+    def is_augmented(self) -> bool:
+        return bool(self.images and self.images.augment)
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         shape = self._first.x.shape[1:]
         return self.images.output_shape(shape) if self.images else tuple(shape)

@@ -1,1 +1,1 @@
-"""How a round is computed: flat weights, batched clients, subspaces, devices and ranks."""
+"""How a round is computed. `loop.py` is the place to start."""

@@ -1,184 +1,101 @@
-"""Training a cohort: chunk by chunk into running sums, then one reduction over the ranks."""
+"""Training a cohort: this rank's chunks, then the stages, up to what reaches the server."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedrun.algorithms.base import Algorithm
-from fedrun.data.examples import Examples
-from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
-from fedrun.engine.gradients.objective import LinearObjective, Objective
-from fedrun.engine.gradients.subspace import SubspaceObjective
-from fedrun.engine.local.batches import Batches
-from fedrun.engine.local.clients import LocalClients
-from fedrun.engine.local.workspace import Workspace
+from fedrun.contracts.part import Named
+from fedrun.contracts.stage import BUFFERS
+from fedrun.engine.arrivals import Arrivals
+from fedrun.engine.chunk import ChunkTrainer, changed_buffers, is_vector
+from fedrun.engine.local.batches import Work
+from fedrun.engine.local.kept import Kept
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.plan import Plan, share_of
-from fedrun.engine.state import Named, State
-from fedrun.errors import UsageError
-from fedrun.support import seeds
-from fedrun.tasks import TASKS
+from fedrun.engine.members import Members
+from fedrun.engine.pipeline import Pipeline, Stages
+from fedrun.engine.plan import share_of
+from fedrun.engine.state import State
+from fedrun.engine.sums import squared_norms
 
 
 @dataclass(frozen=True)
 class Trained:
-    """What a cohort sends back."""
+    """What reaches the server."""
 
-    mean: Named  # of each value that the algorithm returned
+    mean: Named  # of each value that the algorithm returned; empty if there is nothing to step on
     buffers: Named
-    clients: dict[int, Named]  # the new state of the cohort's clients
-    share: float  # the cohort's part of all clients' weight
+    clients: dict[int, Named]  # all that the cohort's clients now keep
+    stage_states: dict[str, Named]
     metrics: dict[str, float]
 
 
+@dataclass(frozen=True)
 class Trainer:
-    def __init__(self, plan: Plan, algorithm: Algorithm, ranks: Ranks) -> None:
-        self.plan, self.algorithm, self._ranks = plan, algorithm, ranks
-        self._workspace = Workspace()
-        sizes = plan.data.sizes
-        self._weights = sizes if plan.settings.server.weighting == "size" else np.ones_like(sizes)
-        self._total_weight = int(self._weights.sum())
-
-    def train(self, state: State, cohort: Sequence[int]) -> Trained:
-        data, ranks = self.plan.data, self._ranks
-        cohort = sorted(cohort, key=lambda client: (-data.sizes[client], client))
-        weight = int(self._weights[cohort].sum())
-        fixed_work = self.plan.settings.client.steps_per_epoch
-        work = np.ones(len(cohort)) if fixed_work else data.sizes[cohort]
-
-        sums: Named = {}
-        client_states: dict[int, Named] = {}
-        for chunk in self.plan.chunks(share_of(ranks.rank, ranks.size, cohort, work)):
-            clients, update = self.train_chunk(
-                state, chunk, data.of_clients(chunk), data.sizes[chunk]
-            )
-            add_chunk(sums, state, clients, update, self._weights[chunk] / weight)
-            for row, client in enumerate(chunk if clients.state else ()):
-                client_states[client] = {
-                    name: value[row].to("cpu", copy=True) for name, value in clients.state.items()
-                }
-        sums = ranks.sum(sums, state.weights.device)
-        if self.algorithm.client_state:
-            client_states = {
-                c: own for part in ranks.gather(client_states) for c, own in part.items()
-            }
-
-        square = _squares(sums["delta"]).item()
-        spread = sums.pop("_squares").item() - square if len(cohort) > 1 else 0.0
-        loss, examples = sums.pop("_loss").tolist()
-        metrics = {
-            "train/loss": loss / max(examples, 1),
-            "update/norm": square**0.5,
-            "update/drift": max(spread, 0.0) ** 0.5,
-        }
-        buffers = _changed(state.buffers, sums.pop("_buffers")) if state.buffers else {}
-        metrics |= {name: sums[name].item() for name in sorted(sums) if "/" in name}
-        return Trained(sums, buffers, client_states, weight / self._total_weight, metrics)
+    chunks: ChunkTrainer
+    stages: Stages
+    kept: Kept
+    sizes: np.ndarray  # of all clients, as the task counts them
+    ranks: Ranks
+    has_client_state: bool
 
     @torch.no_grad()
-    def train_chunk(
-        self, state: State, ids: Sequence[int], examples: Examples, sizes: np.ndarray
-    ) -> tuple[LocalClients, Named]:
-        """Run the algorithm on some clients at once."""
-        plan, settings, network = self.plan, self.plan.settings, self.plan.network
-        common = network, TASKS[plan.data.task], examples, state
-        objective: Objective
-        if sizes[0] <= plan.subspace_rows:
-            objective = SubspaceObjective(*common, sizes)
-        elif network.is_linear:
-            objective = LinearObjective(*common)
-        else:
-            kind = ReplayedObjective if plan.is_replayed else ModuleObjective
-            objective = kind(*common, self._workspace, len(ids))
-        keyed = bool(network.dropout or (plan.data.images and plan.data.images.augment))
-        batches = Batches(settings, network.inputs, state.round + 1, ids, sizes, plan.padded, keyed)
-        clients = LocalClients(settings, state, ids, sizes, objective, batches, self._workspace)
-        for name in self.algorithm.client_state:
-            clients.state[name] = state.weights.new_zeros(len(ids), len(state.weights))
-            for row, client in zip(clients.state[name], ids, strict=True):
-                if client in state.clients:
-                    row.copy_(state.clients[client][name])
+    def train(self, state: State, members: Members) -> Trained:
+        plan, theta = self.chunks.plan, self.kept.narrowed(state.weights)
+        pipeline = Pipeline(
+            plan.settings, self.stages, state, start=theta, members=members, sizes=self.sizes
+        )
+        arrivals = Arrivals(members, pipeline, plan.network.inputs)
+        for start, work in self._own_work(state, members):
+            examples = plan.data.of_clients(work.ids)
+            arrivals.add(work.ids, self.chunks.train(start, work, examples, pipeline.relabel))
+        mean = arrivals.joined(self.ranks)
+        if not mean and self.stages.act_on_empty_rounds:
+            mean = {"delta": torch.zeros_like(theta)}
 
-        if settings.targets:
-            seeds.seed_globally(settings.seed, "client", clients.round, ids[0])
-        shared = [state.weights, *state.server.values()]
-        versions = [tensor._version for tensor in shared]
-        update = self.algorithm.client_update(clients)
-        if versions != [tensor._version for tensor in shared]:
-            raise UsageError(
-                "client_update changed clients.start or clients.server_state in place."
-            )
-        kept = {name: tuple(getattr(value, "shape", ())) for name, value in clients.state.items()}
-        if kept != dict.fromkeys(self.algorithm.client_state, (len(ids), len(clients.start))):
-            raise UsageError(
-                "clients.state must hold a [clients, parameters] tensor for each name in the "
-                f"algorithm's client_state, and nothing else. It holds {kept}."
-            )
-        return clients, _per_client(update, clients)
+        metrics, buffers = arrivals.metrics(), state.buffers
+        if mean:
+            mean = pipeline.adjusted(mean)
+            metrics["update/norm"] = squared_norms(mean["delta"]).item() ** 0.5
+        if BUFFERS in mean:
+            buffers = buffers | changed_buffers(self.kept.sent_buffers(buffers), mean.pop(BUFFERS))
+        for server in pipeline.servers.values():
+            metrics |= {tag: float(value) for tag, value in server.log.items()}
+        return Trained(
+            mean=self._widened(mean) | arrivals.sums.tags,
+            buffers=buffers,
+            clients=self._client_states(state, arrivals.client_states, pipeline.client_states),
+            stage_states={group: server.state for group, server in pipeline.servers.items()},
+            metrics=metrics,
+        )
 
+    def _widened(self, mean: Named) -> Named:
+        vectors = [name for name in mean if is_vector(name, mean)]
+        return mean | {name: self.kept.widened(mean[name]) for name in vectors}
 
-def add_chunk(
-    sums: Named, state: State, clients: LocalClients, update: Named, shares: np.ndarray
-) -> None:
-    """Add a chunk's weighted values to `sums`. The engine's own have names that start with _."""
-    objective = clients.objective
-    upload = objective.network.inputs.upload
-    q = upload(shares)
-    small = {
-        "_loss": torch.stack([clients.loss, upload(np.array(float(clients.batches.examples)))]),
-        "_squares": q @ _squares(update["delta"]),
-    }
-    if state.buffers:
-        # Changes are averaged, so that a buffer which no client touched keeps its every bit.
-        before, after = _joined(state.buffers, 1), _joined(objective.buffers, len(shares))
-        small["_buffers"] = q @ (after - before).masked_fill_(after == before, 0)
-    for name, value in update.items():
-        if value.shape[1:] == clients.start.shape and "/" not in name:
-            sums[name] = objective.weighted_sum(q.to(value.dtype), value, sums.get(name))
-        else:
-            small[name] = torch.tensordot(q, value.double(), 1)
-    for name, value in small.items():
-        sums[name] = sums[name] + value if name in sums else value
+    def _client_states(self, state: State, *changes: dict[int, Named]) -> dict[int, Named]:
+        """From the changes that each rank has seen."""
+        merged: dict[int, Named] = {}
+        if self.has_client_state:
+            for changed in chain.from_iterable(self.ranks.gather(changes)):
+                for client, values in changed.items():
+                    merged[client] = merged.get(client, state.clients.get(client, {})) | values
+        return merged
 
+    def _own_work(self, state: State, members: Members) -> Iterator[tuple[State, Work]]:
+        """This rank's chunks, each with the state that its clients start from."""
+        plan, sizes = self.chunks.plan, self.chunks.plan.data.sizes
+        order = np.argsort(-sizes[members.ids], kind="stable")
+        by_steps = members.is_cut_short or plan.settings.client.steps_per_epoch
+        cost = members.steps if by_steps else sizes[members.ids]
+        own = share_of(self.ranks.rank, self.ranks.size, order.tolist(), cost[order])
 
-def _per_client(update: object, clients: LocalClients) -> Named:
-    count, start = len(clients.ids), clients.start
-    delta = update.get("delta") if isinstance(update, dict) else None
-    if not isinstance(update, dict) or getattr(delta, "shape", None) != (count, len(start)):
-        raise UsageError('client_update must return {"delta": a [clients, parameters] tensor}.')
-    checked = {}
-    for name, value in update.items():
-        if not isinstance(value, Tensor):
-            value = start.new_full((count,), value)
-        if value.ndim == 0 and count == 1:
-            value = value[None]
-        if value.shape[:1] != (count,) or ("/" in name and value.numel() != count):
-            raise UsageError(
-                f"client_update's '{name}' has the shape {list(value.shape)}. It needs a row for "
-                f"each of the {count} clients (reduce with dim=1); a tag's row is one number."
-            )
-        checked[name] = value.to(start.dtype)
-    return checked
-
-
-def _squares(vectors: Tensor) -> Tensor:
-    """Squared norms, piece by piece: one float32 sum over millions of terms loses digits."""
-    pieces = [piece.norm(dim=-1) for piece in vectors.split(2**15 if vectors.is_cpu else 2**30, -1)]
-    return torch.stack(pieces).double().square().sum(0)
-
-
-def _joined(buffers: Named, clients: int) -> Tensor:
-    return torch.cat([buffer.reshape(clients, -1).double() for buffer in buffers.values()], dim=1)
-
-
-def _changed(buffers: Named, change: Tensor) -> Named:
-    values = (_joined(buffers, 1)[0] + change).split([old.numel() for old in buffers.values()])
-    return {
-        name: (new if old.is_floating_point() else new.round())
-        .to(old.dtype, copy=True)
-        .view(old.shape)
-        for (name, old), new in zip(buffers.items(), values, strict=True)
-    }
+        for round in sorted(set(members.started[own].tolist())):
+            then = state.past.get(round, state)
+            start = replace(state, weights=then.weights, buffers=then.buffers, server=then.server)
+            ids = [int(members.ids[place]) for place in own if members.started[place] == round]
+            for chunk in plan.chunks(ids):
+                steps = members.steps[members.places(chunk)] if members.is_cut_short else None
+                yield start, Work(members.round, chunk, sizes[chunk], steps)

@@ -3,16 +3,19 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
-from fedrun.algorithms.base import Server
+from fedrun.engine import checks
 from fedrun.engine.cohort import Trained
-from fedrun.engine.server import client_lr, server_step
+from fedrun.engine.local.optimizers import client_lr
+from fedrun.engine.members import GROUP, Members
+from fedrun.engine.server import optimizer_step, server_for
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.engine.state import State
 from fedrun.errors import Diverged, UsageError
-from fedrun.support import seeds
+from fedrun.parts.usercode import seed_own_code
 
 Metrics = dict[str, float]
 
@@ -23,38 +26,54 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
     if state.round in (0, settings.rounds):
         yield state, _evaluated(engine, state)
 
-    for number in range(state.round + 1, settings.rounds + 1):
+    while state.round < settings.rounds:
         began = time.perf_counter()
-        trained = engine.trainer.train(state, experiment.draw_cohort(number))
-        state, logged = _server_round(experiment, state, trained)
-        metrics = trained.metrics | logged
-        metrics["train/lr"] = client_lr(settings.client, number, settings.rounds)
-        _check_finite(number, {"a weight": state.weights.sum().item(), **metrics})
+        members = experiment.roster.draw(state)
+        trained = engine.trainer.train(state, members)
+        state = _advanced(state, members, trained)
+        state, logged = _server_step(experiment, state, members, trained)
+
+        metrics = members.metrics | trained.metrics | logged
+        metrics["train/lr"] = client_lr(settings.client, state.round, settings.rounds)
+        _check_finite(state.round, {"a weight": state.weights.sum().item(), **metrics})
         metrics["time/train_s"] = time.perf_counter() - began
-        if engine.evaluator.is_due(number):
+        if engine.evaluator.is_due(state.round):
             metrics |= _evaluated(engine, state)
         yield state, metrics
 
 
-@torch.no_grad()
-def _server_round(experiment: Experiment, state: State, trained: Trained) -> tuple[State, Metrics]:
-    settings = experiment.settings
-    server = Server(state.round + 1, trained.share, {k: v.clone() for k, v in state.server.items()})
-    if settings.targets:
-        seeds.seed_globally(settings.seed, "server", server.round)
-    gradient = experiment.algorithm.server_gradient(trained.mean, server)
-    if getattr(gradient, "shape", None) != state.weights.shape:
-        raise UsageError('server_gradient must return a tensor shaped like mean["delta"].')
-    for name in (name for name, value in server.state.items() if not torch.is_tensor(value)):
-        raise UsageError(
-            f"server.state['{name}'] must be a tensor, so that it can be checkpointed."
-        )
+def _advanced(state: State, members: Members, trained: Trained) -> State:
+    """The next round's state, but for the server's step."""
+    sent_now = State(state.round, state.weights, state.buffers, server=state.server)
+    return replace(
+        state,
+        round=members.round,
+        buffers=trained.buffers,
+        clients=state.clients | trained.clients,
+        parts=trained.stage_states | {GROUP: members.state},
+        past={round: state.past.get(round, sent_now) for round in sorted(members.pending)},
+    )
 
-    gradient = gradient.to(state.weights.dtype)
-    weights, optimizer = server_step(settings.server, state.weights, gradient, state.optimizer)
-    clients = state.clients | trained.clients
-    after = State(server.round, weights, trained.buffers, optimizer, server.state, clients)
-    return after, {tag: float(value) for tag, value in server.log.items()}
+
+@torch.no_grad()
+def _server_step(
+    experiment: Experiment, state: State, members: Members, trained: Trained
+) -> tuple[State, Metrics]:
+    if not trained.mean:
+        return state, {}
+    settings, theta, kept = experiment.settings, state.weights, experiment.kept
+    server = server_for("algo", settings, members, theta, state.server)
+    seed_own_code(settings, "server", members.round)
+    with checks.read_only([theta], "server_gradient changed server.start in place."):
+        gradient = experiment.algorithm.server_gradient(trained.mean, server)
+    if getattr(gradient, "shape", None) != theta.shape:
+        raise UsageError('server_gradient must return a tensor shaped like mean["delta"].')
+    checks.check_lasting(server.state, "server.state")
+
+    gradient = kept.widened(kept.narrowed(gradient.to(theta)))  # Local parameters stay as they are.
+    theta, optimizer = optimizer_step(settings.server, theta, gradient, state.optimizer)
+    stepped = replace(state, weights=theta, optimizer=optimizer, server=server.state)
+    return stepped, {tag: float(value) for tag, value in server.log.items()}
 
 
 def _evaluated(engine: Engine, state: State) -> Metrics:

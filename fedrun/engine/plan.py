@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedrun.algorithms.base import Algorithm
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 from fedrun.engine.local.batches import batch_rows
@@ -17,15 +16,15 @@ _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in th
 _LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
     settings: Settings
     data: FederatedData
     network: Network
     memory: float  # bytes that one chunk may take
     why_dense: str  # empty if the subspace is exact here
-    why_alone: str = ""  # empty if clients can be batched
-    padded: bool = True
+    why_alone: str  # empty if clients can be batched
+    padded: bool  # whether rows of weight 0 leave the others' results alone
 
     @property
     def subspace_rows(self) -> int:
@@ -41,7 +40,7 @@ class Plan:
     @property
     def is_replayed(self) -> bool:
         """A graph would freeze whatever a user's module does in Python, so it gets none."""
-        return self.network.inputs.device.type == "cuda" and self.settings.model.name != "custom"
+        return self.network.inputs.device.type == "cuda" and self.network.is_trusted
 
     def at_once(self, size: int) -> int:
         """How many clients of this size train as one model."""
@@ -108,27 +107,44 @@ class Plan:
         return ", ".join(parts)
 
 
-def why_dense(
-    settings: Settings, data: FederatedData, network: Network, algorithm: Algorithm
-) -> str:
-    declared = vars(type(algorithm)).get("subspace")  # A subclass does not inherit the claim.
+def first_plan(
+    settings: Settings,
+    data: FederatedData,
+    network: Network,
+    *,
+    memory: float,
+    claims_subspace: bool,
+    keeps_state: bool,
+) -> Plan:
+    """What the rules allow. A trial of the user's code may restrict it."""
     obstacles = {
         "engine.subspace=false": not settings.engine.subspace,
         "only model=lr has a subspace": not network.is_linear,
-        "the algorithm does not declare a subspace exact": not declared,
-        "the algorithm keeps state": algorithm.client_state or algorithm.server_state,
+        "the algorithm does not declare a subspace exact": not claims_subspace,
+        "the algorithm keeps state": keeps_state,
+        "only SGD stays in a subspace": settings.client.optimizer != "sgd",
         "weight decay moves every weight": settings.client.weight_decay,
-        "augmentation changes the rows": data.images and data.images.augment,
+        "augmentation changes the rows": data.is_augmented,
     }
-    return next(filter(obstacles.get, obstacles), "")
+    decays_unused = network.has_unused and settings.client.weight_decay
+    return Plan(
+        settings,
+        data,
+        network,
+        memory=memory,
+        why_dense=next(filter(obstacles.get, obstacles), ""),
+        why_alone="a parameter without a gradient must not decay" if decays_unused else "",
+        padded=not network.has_batch_norm,
+    )
 
 
 def share_of(rank: int, ranks: int, cohort: Sequence[int], work: np.ndarray) -> list[int]:
-    """This rank's clients. Each in turn, the largest first, goes to the least loaded rank."""
+    """This rank's clients. Each in turn goes to the least loaded rank."""
     loads = [(0, other) for other in range(ranks)]
     own = []
     for client, cost in zip(cohort, work.tolist(), strict=True):
         load, taker = loads[0]
         heapq.heapreplace(loads, (load + cost, taker))
-        own += [client] * (taker == rank)
+        if taker == rank:
+            own.append(client)
     return own

@@ -1,18 +1,35 @@
-"""The server's optimisers (Reddi et al., Adaptive Federated Optimization, ICLR 2021), and the
-clients' learning rate by round.
+"""The server: what a part sees of it, and its optimisers (Reddi et al., Adaptive Federated
+Optimization, ICLR 2021).
 """
-
-import math
 
 import torch
 from torch import Tensor
 
-from fedrun.config import schema
+from fedrun.config.schema import ServerSettings, Settings
+from fedrun.contracts.part import Named
+from fedrun.contracts.server import Server
+from fedrun.engine.members import Members
+from fedrun.engine.state import cloned
+from fedrun.support import seeds
 
 
-def server_step(
-    config: schema.Server, theta: Tensor, delta: Tensor, state: dict[str, Tensor]
-) -> tuple[Tensor, dict[str, Tensor]]:
+def server_for(
+    group: str, settings: Settings, members: Members, start: Tensor, state: Named
+) -> Server:
+    return Server(
+        round=members.round,
+        share=members.share,
+        state=cloned(state),
+        start=start,
+        ids=members.ids.tolist(),
+        shares=torch.tensor(members.shares).to(start),
+        rng=seeds.generator(settings.seed, f"{group} server", members.round),
+    )
+
+
+def optimizer_step(
+    config: ServerSettings, theta: Tensor, delta: Tensor, state: Named
+) -> tuple[Tensor, Named]:
     """New weights and state. The old ones stay whole, for a checkpoint in mid-round."""
 
     def last(name: str) -> Tensor:
@@ -33,11 +50,3 @@ def server_step(
         else:
             new = {"m": m, "v": v.addcmul(square, (v - square).sign_(), value=beta2 - 1)}
     return theta.addcdiv(m, new["v"].sqrt().add_(config.epsilon), value=-config.lr), new
-
-
-def client_lr(config: schema.Client, round: int, rounds: int) -> float:
-    if config.schedule == "exponential":
-        return config.lr * config.lr_decay ** (round - 1)
-    if config.schedule == "cosine":
-        return config.lr * (1 + math.cos(math.pi * (round - 1) / max(rounds, 1))) / 2
-    return config.lr

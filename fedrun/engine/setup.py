@@ -1,4 +1,4 @@
-"""Settings turned into things: the data, the model and the algorithm, then an engine for them."""
+"""From settings to parts, and then to an engine that runs them on this rank."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,25 +6,36 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
-from fedrun.algorithms import build_algorithm
-from fedrun.config.schema import Settings
-from fedrun.data import load_data
+from fedrun.config.schema import Choice, Settings
+from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.part import Part
+from fedrun.contracts.participation import Participation
+from fedrun.contracts.stage import Stage
+from fedrun.contracts.task import Task
+from fedrun.data.examples import FederatedData
+from fedrun.data.load import load_data
+from fedrun.engine import checks, trial
+from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.cohort import Trainer
 from fedrun.engine.evaluator import Evaluator
-from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.local.kept import Kept
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.members import Roster
+from fedrun.engine.needs import Needs
 from fedrun.engine.network.network import Network
-from fedrun.engine.plan import Plan, why_dense
+from fedrun.engine.pipeline import Stages
+from fedrun.engine.plan import Plan, first_plan
 from fedrun.engine.state import State
-from fedrun.engine.trial import try_batching
 from fedrun.errors import UsageError
-from fedrun.models import build_model
-from fedrun.parts import usercode
-from fedrun.support import console, seeds
+from fedrun.parts import build, usercode
+from fedrun.parts.hooks import overrides, unknown_hooks
+from fedrun.support import seeds
 
 
 @dataclass(frozen=True)
@@ -38,68 +49,62 @@ class Engine:
 class Experiment:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.parts: dict[str, Part] = {}  # by group
+        self.warnings: list[str] = []
         usercode.forget()
         seeds.seed_globally(settings.data_seed, "import")
-        self.algorithm = build_algorithm(settings.algo)
-        self.warnings = self.algorithm.check(settings) or []
-        if settings.model.name == "custom":  # A mistyped name should not wait for the data.
-            usercode.load(str(settings.model._target_), "model._target_")
-        self.data = load_data(settings)
+        self.algorithm: Algorithm = self.build(settings.algo, Algorithm)
+        for choice in [settings.model, settings.participation, *settings.stages]:
+            build.load(choice)  # A mistyped name should not wait for the data.
+        self.task, self.data = self._task_and_data()
+
         seeds.seed_globally(settings.seed, "model")
-        module = build_model(settings.model, self.data.input_shape, self.data.outputs)
-        self.network = Network(module, self.data, settings.precision)
-        if settings.model.name != "custom":
-            self.network.watch_wide_layers()
-        self.clients = len(self.data.sizes)
-        wanted = self.clients if settings.cohort == "all" else settings.cohort
-        self.cohort = min(wanted, self.clients)
+        shapes = {"input_shape": self.data.input_shape, "outputs": self.data.outputs}
+        module = build.build(settings.model, nn.Module, **shapes)
+        trusted = settings.model.is_built_in
+        self.network = Network(module, self.data, settings.precision, trusted=trusted)
+        self.kept = Kept(self.network, self.algorithm.local_parameters(module, self.network.head))
+        if not settings.task.is_built_in:
+            rows = self.data.train.take(np.arange(5) % len(self.data.train))
+            checks.check_task(self.task, self.network.inputs.targets(rows.y))
 
-    def draw_cohort(self, round: int) -> list[int]:
-        rng = seeds.generator(self.settings.seed, "cohort", round)
-        return rng.choice(self.clients, self.cohort, replace=False).tolist()
-
-    @cached_property
-    def examples_per_round(self) -> float:
-        config, size = self.settings.client, float(self.data.sizes.mean())
-        if config.steps_per_epoch:
-            size = config.steps_per_epoch * batch_rows(config.batch_size, round(size))
-        return self.cohort * config.epochs * size
+        sizes = self._client_sizes()
+        offered = {"settings": settings, "sizes": sizes}
+        participation = self.build(settings.participation, Participation, **offered)
+        self.roster = Roster(settings, participation, self.data.sizes, sizes)
+        self.stages = Stages(
+            {own.group: self.build(own, Stage, **offered) for own in settings.stages}
+        )
 
     @cached_property
-    def flops_per_round(self) -> float:
-        return self.examples_per_round * self.network.cost.flops
+    def initial(self) -> State:
+        """In host memory, and without the parts' own state."""
+        return State(0, self.network.initial_weights, self.network.initial_buffers)
+
+    @cached_property
+    def needs(self) -> Needs:
+        theta = self.initial.weights
+        states = [self.algorithm.first_client_state(theta)]
+        for stage in self.stages.by_group.values():
+            states.append(stage.first_client_state(self.kept.narrowed(theta)))
+        return Needs(
+            self.settings,
+            self.data,
+            self.network,
+            cohort=self.roster.cohort,
+            bytes_per_client=self.kept.bytes + sum(v.nbytes for s in states for v in s.values()),
+            gathers_rows=self.stages.need_all_rows,
+        )
 
     @property
-    def vector_bytes(self) -> int:
-        return self.network.initial.weights.nbytes
+    def metric_directions(self) -> dict[str, str]:
+        return {k: v for part in self.parts.values() for k, v in part.metric_directions.items()}
 
-    @property
-    def client_state_bytes(self) -> int:
-        """The most that the algorithm's state per client can grow to, in each process."""
-        seen = min(self.clients, self.settings.rounds * self.cohort)
-        return seen * len(self.algorithm.client_state) * self.vector_bytes
-
-    def workers(self, allowance: Allowance) -> int:
-        in_script = any(target.startswith("__main__.") for target in self.settings.targets)
-        if isinstance(self.settings.workers, int):
-            if in_script and self.settings.workers > 1:
-                raise UsageError("Workers cannot import code from __main__. Move it into a module.")
-            allowance.device(self.settings.workers - 1)
-            return self.settings.workers
-        # A linear model's round is too short to repay the reduction and a server step in each.
-        if in_script or self.network.is_linear:
-            return 1
-        most = allowance.memory // 2 // max(self.client_state_bytes, 1)
-        return max(1, int(min(most, allowance.workers(self.flops_per_round, self.cohort))))
-
-    def check_memory(self, allowance: Allowance, processes: int) -> None:
-        if self.client_state_bytes * processes > allowance.memory / 2:
-            raise UsageError(
-                f"algo={self.settings.algo.name} keeps state for each client that it has seen: up "
-                f"to {console.size(self.client_state_bytes)} in each of {processes} processes, "
-                f"more than half of the {console.size(allowance.memory)} of memory. "
-                "Use fewer clients, rounds or workers, or a smaller model."
-            )
+    def build(self, choice: Choice, contract: type, **offered: Any) -> Any:
+        """A part, checked against its contract and the settings."""
+        self.parts[choice.group] = part = build.build(choice, contract, **offered)
+        self.warnings += [*unknown_hooks(part, contract), *(part.check(self.settings) or [])]
+        return part
 
     @contextmanager
     def engine(self, allowance: Allowance, ranks: Ranks, stored: dict | None) -> Iterator[Engine]:
@@ -107,29 +112,82 @@ class Experiment:
         settings, network = self.settings, self.network
         device, threads = allowance.device(ranks.local_rank), settings.threads
         if threads == "auto":
-            threads = allowance.threads(self.flops_per_round, ranks.local_size)
+            threads = allowance.threads(self.needs.flops_per_round, ranks.local_size)
         with hardware.configured(device, settings.precision, threads):
             network.move_to(device)
-            stored = stored or network.initial.stored(network.layout)
-            state = State.restored(stored, network.layout, device, network.inputs.dtype)
-            zeros = {name: torch.zeros_like(state.weights) for name in self.algorithm.server_state}
-            state = replace(state, server=zeros | state.server)
-
-            reason = why_dense(settings, self.data, network, self.algorithm)
-            plan = Plan(settings, self.data, network, allowance.chunk_memory(device), reason)
-            plan.padded = not network.has_batch_norm
-            if network.has_unused and settings.client.weight_decay:
-                plan.why_alone = "a parameter without a gradient must not decay"
-            trainer = Trainer(plan, self.algorithm, ranks)
-            if "custom" in (settings.algo.name, settings.model.name):
-                # From the initial state, so that a resumed run takes the same path.
-                buffers = {name: own.to(device) for name, own in network.initial.buffers.items()}
-                initial = State(0, network.initial.weights.to(device), buffers, server=zeros)
-                try_batching(plan, self.algorithm, initial)
+            plan = self._plan(allowance.chunk_memory(device))
+            trainer = Trainer(
+                ChunkTrainer(plan, self.algorithm, self.task, self.kept),
+                stages=self.stages,
+                kept=self.kept,
+                sizes=self.roster.sizes,
+                ranks=ranks,
+                has_client_state=self.needs.bytes_per_client > 0,
+            )
+            splits = self.data.held_out | (
+                {"train": self.data.train} if settings.eval.train else {}
+            )
+            # Where part of the model stays with the clients, there is no global model to score.
+            evaluator = Evaluator(plan, self.task, {} if self.kept else splits, ranks)
             placement = {
                 "device": torch.cuda.get_device_name(device) if allowance.gpus else "cpu",
                 "workers": ranks.size,
                 "threads": threads,
-                "path": plan.describe(self.cohort),
+                "path": plan.describe(self.roster.cohort),
             }
-            yield Engine(trainer, Evaluator(settings, self.data, network, ranks), state, placement)
+            yield Engine(trainer, evaluator, self._state(stored), placement)
+
+    def _task_and_data(self) -> tuple[Task, FederatedData]:
+        """Either may decide the other."""
+        settings, pooled = self.settings, self.algorithm.pools_clients
+        if settings.task.name == "auto":
+            data = load_data(settings, pooled)
+            return self.build(replace(settings.task, name=data.task), Task), data
+        task = self.build(settings.task, Task)
+        if settings.data.task == "auto":
+            settings = replace(settings, data=settings.data.having(task=task.kind))
+        data = load_data(settings, pooled)
+        if task.kind not in ("auto", data.task):
+            raise UsageError(
+                f"The task {settings.task.title} is {task.kind}, and data={settings.data.name} "
+                f"is read as {data.task}."
+            )
+        return task, data
+
+    def _client_sizes(self) -> np.ndarray:
+        if not overrides(self.task, Task, "sizes"):
+            return self.data.sizes
+        targets = map(self.data.targets_of, range(len(self.data.sizes)))
+        encode = self.network.inputs.targets
+        return np.array([self.task.sizes(encode(own)).double().sum().item() for own in targets])
+
+    def _plan(self, memory: float) -> Plan:
+        settings, algorithm, theta = self.settings, self.algorithm, self.initial.weights
+        has_state = algorithm.first_client_state(theta) or algorithm.first_server_state(theta)
+        plan = first_plan(
+            settings,
+            self.data,
+            self.network,
+            memory=memory,
+            claims_subspace=bool(vars(type(algorithm)).get("subspace")),  # never inherited
+            keeps_state=bool(has_state or self.kept),
+        )
+        if all(choice.is_built_in for choice in (settings.algo, settings.model, settings.task)):
+            return plan  # The tests vouch for these.
+        # From the initial state, so that a resumed run takes the same path.
+        return trial.tried(plan, algorithm, self.task, self.kept, self._state(None))
+
+    def _state(self, stored: dict | None) -> State:
+        """On the device, with first values for whatever state the parts do not have yet."""
+        layout, inputs = self.network.layout, self.network.inputs
+        stored = stored or self.initial.stored(layout)
+        state = State.restored(stored, layout, inputs.device, inputs.dtype)
+        parts = {
+            group: stage.first_server_state(self.kept.narrowed(state.weights).clone())
+            | state.parts.get(group, {})
+            for group, stage in self.stages.by_group.items()
+        }
+        server = self.algorithm.first_server_state(state.weights.clone()) | state.server
+        for own in [server, *parts.values()]:
+            checks.check_lasting(own, "first_server_state")
+        return replace(state, server=server, parts=state.parts | parts)

@@ -1,15 +1,15 @@
 """All that a run carries from one round to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedrun.contracts.part import Named
 from fedrun.engine.network.layout import Layout
-
-Named = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,10 @@ class State:
     weights: Tensor
     buffers: Named
     optimizer: Named = field(default_factory=dict)
-    server: Named = field(default_factory=dict)
+    server: Named = field(default_factory=dict)  # the algorithm's
     clients: dict[int, Named] = field(default_factory=dict)  # always in host memory
+    parts: dict[str, Named] = field(default_factory=dict)  # the server's for other parts, by group
+    past: dict[int, "State"] = field(default_factory=dict)  # what pending rounds sent to clients
 
     def stored(self, layout: Layout) -> dict[str, Any]:
         """Plain values. Vectors are split by parameter name, so the flat order may change."""
@@ -33,12 +35,15 @@ class State:
             # Copies, because pickle would write the whole vector once for each view of it.
             return _each(Tensor.clone, layout.views(value))
 
-        plain = {name: _each(store, getattr(self, name)) for name in ("optimizer", "server")}
-        return plain | {
+        return {
             "round": self.round,
             "weights": store(self.weights),
             "buffers": _each(Tensor.cpu, self.buffers),
-            "clients": {client: _each(store, own) for client, own in self.clients.items()},
+            "optimizer": _each(store, self.optimizer),
+            "server": _each(store, self.server),
+            "clients": _each(partial(_each, store), self.clients),
+            "parts": _each(partial(_each, store), self.parts),
+            "past": {round: state.stored(layout) for round, state in self.past.items()},
         }
 
     @staticmethod
@@ -55,14 +60,23 @@ class State:
             return value.to(device, dtype if value.is_floating_point() else value.dtype)
 
         return State(
-            plain["round"],
-            restore(plain["weights"]),
-            _each(restore_buffer, plain["buffers"]),
-            _each(restore, plain["optimizer"]),
-            _each(restore, plain["server"]),
-            {client: _each(on_host, own) for client, own in plain["clients"].items()},
+            round=plain["round"],
+            weights=restore(plain["weights"]),
+            buffers=_each(restore_buffer, plain["buffers"]),
+            optimizer=_each(restore, plain["optimizer"]),
+            server=_each(restore, plain["server"]),
+            clients=_each(partial(_each, on_host), plain["clients"]),
+            parts=_each(partial(_each, restore), plain.get("parts", {})),
+            past={
+                round: State.restored(own, layout, device, dtype)
+                for round, own in plain.get("past", {}).items()
+            },
         )
 
 
-def _each(function: Callable[[Any], Any], named: dict[str, Any]) -> dict[str, Any]:
+def cloned(named: Named) -> Named:
+    return _each(Tensor.clone, named)
+
+
+def _each(function: Callable[[Any], Any], named: Mapping[Any, Any]) -> dict[Any, Any]:
     return {name: function(value) for name, value in named.items()}

@@ -1,17 +1,18 @@
 """ResNet-18 with torchvision's names, and the CIFAR ResNet-56 (He et al., CVPR 2016)."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedrun.models.images import channels_last, image_shape
 from fedrun.models.kernels.patch_conv import PatchConv, SmallMapConv, output_size
+from fedrun.support.private_torch import is_under_vmap
 
 Size = tuple[int, int]
 
 
 class GroupNorm(nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if not torch._C._functorch.is_batchedtensor(input):
+        if not is_under_vmap(input):
             return super().forward(input)
         # Under vmap, torch's own is slow on a GPU, and in 2.9 fails on a channels-last map.
         pixels = input.permute(0, 2, 3, 1)
@@ -22,7 +23,7 @@ class GroupNorm(nn.GroupNorm):
 
 class BatchNorm(nn.BatchNorm2d):
     def forward(self, input: Tensor) -> Tensor:
-        if not torch._C._functorch.is_batchedtensor(input):
+        if not is_under_vmap(input):
             return super().forward(input)
         # Under vmap, CUDA fails on a channels-last map, and a flat one has no such format.
         return super().forward(input.flatten(2)).reshape(input.shape)
@@ -105,3 +106,13 @@ class ResNet56(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn1(self.conv1(x.view(-1, *self.shape))).relu_()
         return self.fc(self.layer3(self.layer2(self.layer1(x))).mean((2, 3)))
+
+
+def resnet18(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module:
+    shape = image_shape("resnet18", input_shape)
+    return channels_last(ResNet18(shape, outputs, "group" if norm == "auto" else norm))
+
+
+def resnet56(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module:
+    shape = image_shape("resnet56", input_shape)
+    return channels_last(ResNet56(shape, outputs, "batch" if norm == "auto" else norm))

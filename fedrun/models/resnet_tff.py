@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedrun.models.images import channels_last, image_shape
 from fedrun.models.resnet import normalization
 
 
@@ -56,3 +57,8 @@ class ResNet18TFF(nn.Module):
         x = self.stem(F.pad(x.view(-1, *self.shape), (2, 3, 2, 3)))
         x = F.max_pool2d(F.pad(x, (0, 1, 0, 1)), 3, 2)
         return self.fc(self.head(self.blocks(x)).mean((2, 3)))
+
+
+def resnet18_tff(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module:
+    shape = image_shape("resnet18_tff", input_shape)
+    return channels_last(ResNet18TFF(shape, outputs, "group" if norm == "auto" else norm))

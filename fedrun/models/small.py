@@ -1,9 +1,13 @@
 """The linear model, the perceptrons and the small convolutional network."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedrun.errors import UsageError
+from fedrun.models.images import channels_last, image_shape
 from fedrun.models.kernels.winograd import convolve_and_pool
 
 
@@ -20,10 +24,14 @@ class Linear(nn.Module):
         return F.linear(x.flatten(1), self.weight, self.bias)
 
 
-def mlp(features: int, width: int, outputs: int) -> nn.Module:
+def linear(input_shape: tuple[int, ...], outputs: int, bias: bool) -> nn.Module:
+    return Linear(math.prod(input_shape), outputs, bias)
+
+
+def mlp(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
     return nn.Sequential(
         nn.Flatten(),
-        nn.Linear(features, width),
+        nn.Linear(math.prod(input_shape), width),
         nn.ReLU(),
         nn.Linear(width, width),
         nn.ReLU(),
@@ -43,6 +51,10 @@ class TwoLayer(nn.Module):
         return F.linear(F.linear(x.flatten(1), self.u).relu(), self.a) / len(self.u) ** 0.5
 
 
+def two_layer(input_shape: tuple[int, ...], outputs: int, width: int, scale: float) -> nn.Module:
+    return TwoLayer(math.prod(input_shape), width, outputs, scale)
+
+
 class CNN(nn.Module):
     def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
         super().__init__()
@@ -59,3 +71,12 @@ class CNN(nn.Module):
         # ReLU commutes with max-pooling, and has a quarter of the work after it.
         x = self.dropout1(x.flatten(1).relu())
         return self.fc2(self.dropout2(self.fc1(x).relu()))
+
+
+def cnn(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    _, height, width = shape = image_shape("cnn", input_shape)
+    if min(height, width) < 6:
+        raise UsageError(
+            f"model=cnn needs 6×6 pixels or more, not {height}×{width}. Use model=mlp."
+        )
+    return channels_last(CNN(shape, outputs))

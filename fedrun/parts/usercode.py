@@ -1,4 +1,4 @@
-"""The user's own classes and functions: finding them, calling them and recording their source."""
+"""The user's own classes and functions: finding them and recording their source."""
 
 import ast
 import importlib
@@ -10,8 +10,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from fedrun.config.schema import Pluggable
+from fedrun.config.schema import Settings
 from fedrun.errors import UsageError, nearest
+from fedrun.support import seeds
 
 _seen: dict[str, dict[Path, bytes]] = {}  # by target module, when it was last loaded
 _imported: set[str] = set()  # the user's modules that only fedrun has imported
@@ -53,19 +54,10 @@ def load(target: str, key: str) -> Callable[..., Any]:
     return getattr(module, attribute)
 
 
-def call(target: Callable[..., Any], config: Pluggable, **offered: Any) -> Any:
-    """Call `target` with its group's settings, and whichever of `offered` it has a name for."""
-    group, signature = type(config).__name__.lower(), inspect.signature(target)
-    arguments = config.arguments(signature.parameters)
-    arguments |= {name: value for name, value in offered.items() if name in signature.parameters}
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise UsageError(
-            f"{target.__name__}({', '.join(signature.parameters)}): {error}. "
-            f"Give each argument as +{group}.NAME=VALUE."
-        ) from None
-    return target(**arguments)
+def seed_own_code(settings: Settings, purpose: str, round: int = 0, client: int = 0) -> None:
+    """The user's code may draw from the global generators. Built-in parts never do."""
+    if settings.targets:
+        seeds.seed_globally(settings.seed, purpose, round, client)
 
 
 def forget() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrun.config import values
+from fedrun.config.setting import spelled
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
 from fedrun.sweeps.manifest import find_jobs
@@ -30,6 +31,11 @@ class Run:
         return (
             "stopped" if status == "finished" and self.round != self.job.settings.rounds else status
         )
+
+    @property
+    def directions(self) -> dict[str, str]:
+        """Of the metrics, as the run's parts declared them."""
+        return self.record.get("metric_directions", {})
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -98,9 +104,11 @@ def _inputs(run: Run) -> tuple[str | None, str | None]:
 
 def _fingerprints(run: Run) -> dict[str, Any]:
     origin, path = run.record.get("origin"), run.job.settings.data.path
-    digest = hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:6]
+    digest = hashlib.sha256(json.dumps(_comparable(origin), sort_keys=True).encode()).hexdigest()[
+        :6
+    ]
     # The user's loader may draw its data from the seed, so only its path can be compared.
-    is_known = run.record and run.job.settings.data.name != "custom"
+    is_known = run.record and run.job.settings.data.is_built_in
     return {
         "data.path": run.record["data"]["source"][:6] if is_known else path,
         "code": (run.record.get("code") or "")[:6] or None,
@@ -108,9 +116,17 @@ def _fingerprints(run: Run) -> dict[str, Any]:
     }
 
 
+def _comparable(origin: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The same whichever release stored it."""
+    if origin is None:
+        return None
+    settings = values.without_defaults(origin["settings"])
+    return origin | {"settings": settings, "origin": _comparable(origin["origin"])}
+
+
 def _free(run: Run) -> dict[str, Any]:
     settings = values.used(run.job.settings)
-    free = [key for key in settings if key in values.FIELDS and values.FIELDS[key].metadata["free"]]
+    free = filter(values.is_free, settings)
     return {key: settings[key] for key in free if key not in ("name", "data.path")}
 
 
@@ -146,13 +162,13 @@ def _label(groups: list[Group]) -> None:
 
 def _shown(key: str, group: Group, groups: list[Group]) -> str:
     value = group.settings[key]
-    if key == "algo.name" and value == "custom":
-        return str(group.settings["algo._target_"])
+    if value == "custom" and key.endswith(".name") and key not in ("data.name", "model.name"):
+        return str(group.settings[key.removesuffix("name") + "_target_"])
     if key != "data.path":
-        return values.spelled(value)
+        return spelled(value)
 
     def file_name(one: Group) -> str:
         return Path(one.runs[0].job.settings.data.path or "default").name
 
     namesakes = {other.settings[key] for other in groups if file_name(other) == file_name(group)}
-    return file_name(group) + f"#{value}" * (len(namesakes) > 1)
+    return f"{file_name(group)}#{value}" if len(namesakes) > 1 else file_name(group)

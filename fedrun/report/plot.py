@@ -87,13 +87,11 @@ def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: i
         legend.append(Line2D([], [], color="grey", linestyle=_DASHES[position % 4], label=tag))
     settings = [group.runs[0].job.settings for group in groups]
     ends = {
-        s.algo.burn_in_rounds
-        for s in settings
-        if s.algo.name == "fedpa" and since < s.algo.burn_in_rounds < s.rounds
+        own.burn_in_rounds for own in settings if since < (own.burn_in_rounds or 0) < own.rounds
     }
     marks = [
         axes.axvline(end, color="grey", linestyle=":", lw=0.9, label="end of burn-in")
-        for end in ends
+        for end in filter(None, ends)
     ]
     axes.set_xlabel("round")
     axes.set_ylabel(_axis_name(tags[0]), parse_math=False)

@@ -1,4 +1,4 @@
-"""fedrun report"""
+"""From folders to a table and a plot."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +8,7 @@ from fedrun.report.groups import grouped, read_runs
 from fedrun.report.summary import best_by_validation, summarise, validation_tag
 from fedrun.report.tables import render
 from fedrun.support import console
-
-_DEFAULT_METRICS = ("ntk/error", "optimum/distance", "test/macro_f1", "test/loss", "train/loss")
+from fedrun.support.tags import HEADLINES
 
 
 def report(
@@ -27,7 +26,7 @@ def report(
     if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UsageError(f"--plot {plot} must end in .png, .pdf or .svg.")
     panels = [metric.split(",") for metric in metrics]
-    tags = [tag for panel in panels for tag in panel] or list(_DEFAULT_METRICS)
+    tags = [tag for panel in panels for tag in panel] or list(reversed(HEADLINES))
     runs, logged = read_runs(folders, sorted({*tags, *map(validation_tag, tags)}))
     found = [tag for tag in tags if any(run.curves[tag] for run in runs)]
     if not panels:

@@ -1,12 +1,12 @@
 """The numbers of a report."""
 
-import re
 import shlex
 import statistics
 from dataclasses import dataclass
 
 from fedrun.config.values import key_of
 from fedrun.report.groups import Curve, Group, Run
+from fedrun.support.tags import lower_is_better
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,6 @@ class Row:
     to_target: float | None  # mean rounds, over the runs that reached it
     reached: int
     notes: str
-
-
-def lower_is_better(tag: str) -> bool:
-    return bool(re.search(r"loss|error|distance|rmse|norm|drift|bound|forecast|_s$", tag))
 
 
 def validation_tag(tag: str) -> str:
@@ -75,11 +71,17 @@ def best_by_validation(rows: list[Row]) -> list[str]:
         and not any(run.status in ("diverged", "failed") for run in row.group.runs)
     ]
     lines: dict[tuple, str] = {}
-    for row in sorted(sound, key=lambda row: row.validation or 0, reverse=not lower_is_better(tag)):
+    directions = {
+        k: v for row in sound for run in row.group.runs for k, v in run.directions.items()
+    }
+    falling = not lower_is_better(tag, directions)
+    for row in sorted(sound, key=lambda row: row.validation or 0, reverse=falling):
         job = row.group.runs[0].job
-        kind = job.settings.algo.name, job.settings.algo._target_, job.settings.data.name
+        kind = job.settings.algo.title, job.settings.data.name
         counted, listed = len(row.group.counted), len(row.group.runs)
-        score = f"{row.validation:.4g}" + f", from {counted} of {listed} runs" * (counted < listed)
+        score = f"{row.validation:.4g}"
+        if counted < listed:
+            score += f", from {counted} of {listed} runs"
         lines.setdefault(kind, f"Best by {tag} ({score}): {_to_paste(row.group)}")
     return list(lines.values())
 
@@ -98,7 +100,7 @@ def _last_mean(curve: Curve, end: int, last: int) -> float | None:
 
 
 def _reaches(run: Run, metric: str, target: float) -> int | None:
-    sign = -1 if lower_is_better(metric) else 1
+    sign = -1 if lower_is_better(metric, run.directions) else 1
     return next(
         (r for r, value in run.curves[metric].items() if sign * value >= sign * target), None
     )

@@ -9,9 +9,10 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from fedrun.errors import UsageError
-from fedrun.runs.folder import History, metrics_lines, shown
+from fedrun.runs.folder import metrics_lines, shown
 from fedrun.runs.storage import FORMAT, check_format, write_atomically, writing
 from fedrun.support import console
+from fedrun.support.tags import History
 
 LATEST, PREVIOUS, MODEL = "checkpoint.pt", "checkpoint.previous.pt", "model.pt"
 

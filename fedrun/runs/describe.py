@@ -3,33 +3,69 @@
 from dataclasses import replace
 from typing import Any
 
+from fedrun.analysis.observer import Observer
 from fedrun.config import values
+from fedrun.config.schema import Choice, Settings
 from fedrun.data import partition
 from fedrun.data.examples import FederatedData
 from fedrun.engine.local.batches import batch_rows
 from fedrun.engine.setup import Experiment
+from fedrun.parts import build
 from fedrun.support import console
+from fedrun.support.tags import HEADLINES, Row
 
-_HEADLINES = ("train/loss", "test/loss", "test/macro_f1", "optimum/distance", "ntk/error")
+
+def introduce(
+    experiment: Experiment, placement: dict[str, Any], observer: Observer, overrides: list[str]
+) -> None:
+    console.fields(_header(experiment, placement) | observer.header)
+    for warning in _warnings(experiment, overrides):
+        console.warn(warning)
 
 
-def header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]:
+def headline(settings: Settings, latest: Row) -> str:
+    words = [f"{tag} {latest[tag]:.4g}" for tag in HEADLINES if tag in latest]
+    if settings.burn_in_rounds is not None and latest["round"] > 0:
+        words.insert(0, "burn-in" if latest["round"] <= settings.burn_in_rounds else "sampling")
+    return "  ".join(words)
+
+
+def attributes(experiment: Experiment) -> dict[str, str]:
+    """What each part that must not change holds on `self`."""
+    parts = [part for group, part in experiment.parts.items() if group != "logger"]
+    return {type(part).__name__: repr(vars(part)) for part in parts}
+
+
+def warn_of_changes(before: dict[str, str], after: dict[str, str]) -> None:
+    for name in before:
+        if before[name] != after[name]:
+            console.warn(
+                f"{name} changes its own attributes, which are not checkpointed or shared between "
+                "workers. Use the clients' or the server's state."
+            )
+
+
+def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]:
     settings, data, network = experiment.settings, experiment.data, experiment.network
-    model = settings.model._target_ if settings.model.name == "custom" else settings.model.name
     precision: str = settings.precision
     if precision == "bf16" and not network.bf16:
         precision += " (lr stays in fp32)"
     lines = {
         "data": _data(settings.data.name, data),
         "split": f"{partition.describe(data.partition)}; {_clients(data)}",
-        "model": f"{model}: {network.layout.size:,} trained parameters, "
+        "model": f"{settings.model.title}: {network.layout.size:,} trained parameters, "
         f"input {list(data.input_shape)}",
         "algorithm": _algorithm(experiment),
-        "device": "{device}, {0}, workers={workers}, threads={threads}; {path}".format(
-            precision, **placement
-        ),
     }
-    if size := experiment.client_state_bytes:
+    defaults = Settings()
+    others = [settings.task, settings.participation, *settings.stages, settings.logger]
+    if chosen := [own for own in others if own.name != getattr(defaults, own.group).name]:
+        lines["with"] = "; ".join(f"{own.group} {_with_settings(own)}" for own in chosen)
+    lines["device"] = (
+        f"{placement['device']}, {precision}, workers={placement['workers']}, "
+        f"threads={placement['threads']}; {placement['path']}"
+    )
+    if size := experiment.needs.client_state_bytes:
         lines["state"] = f"up to {console.size(size)} of client state per worker"
     return lines
 
@@ -46,25 +82,35 @@ def _data(name: str, data: FederatedData) -> str:
 def _clients(data: FederatedData) -> str:
     count = len(data.sizes)
     sizes = " to ".join(f"{size:,}" for size in sorted({data.sizes.min(), data.sizes.max()}))
-    return f"{count:,} client{'s' * (count > 1)} of {sizes} examples"
+    return f"{count:,} {'client' if count == 1 else 'clients'} of {sizes} examples"
 
 
 def _algorithm(experiment: Experiment) -> str:
-    settings, cohort = experiment.settings, f"cohort {experiment.cohort:,}"
-    if settings.cohort not in ("all", experiment.cohort):
+    settings, cohort = experiment.settings, f"cohort {experiment.roster.cohort:,}"
+    if settings.cohort not in ("all", experiment.roster.cohort):
         cohort += f" (shrunk from {settings.cohort:,} to all clients)"
-    own = {key[5:]: value for key, value in values.used(settings).items() if key[:5] == "algo."}
-    name = " ".join([own.pop("name"), *(f"{key}={value}" for key, value in own.items())])
+    name = _with_settings(settings.algo)
     return f"{name}; {settings.rounds:,} rounds, {cohort}, server {settings.server.optimizer}"
 
 
-def warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
+def _with_settings(choice: Choice) -> str:
+    keys = choice.declaration.settings if choice.is_built_in else choice.options
+    unused = build.not_taken(choice)
+    used = [key for key in keys if f"{choice.group}.{key}" not in unused]
+    return " ".join([choice.title, *(f"{key}={choice.options[key]}" for key in used)])
+
+
+def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     settings, data, found = experiment.settings, experiment.data, list(experiment.warnings)
-    in_use = values.used(replace(settings, partition=data.partition))
-    typed = map(values.key_of, overrides)
-    if unused := ", ".join(key for key in typed if key in values.FIELDS and key not in in_use):
-        found.append(f"Unused with this algorithm, data, partition and model: {unused}.")
-    if "test" not in data.held_out:
+    in_use = set(values.used(replace(settings, partition=data.partition)))
+    in_use -= {key for choice in settings.choices for key in build.not_taken(choice)}
+    # Deeper keys are those of the user's own arguments, such as algo.schedule.warmup.
+    typed = [key for key in map(values.key_of, overrides) if key.count(".") == 1]
+    if unused := ", ".join(key for key in typed if key not in in_use and "/" not in key):
+        found.append(f"Unused with the parts and optimisers that are chosen: {unused}.")
+    if experiment.kept:
+        found.append("Part of the model stays with the clients, so no global model is scored.")
+    elif "test" not in data.held_out:
         found.append("There is no test split, so no test/ tags. Set data.test_fraction.")
 
     # The recipe for text has a step that suits a loss averaged over hundreds of tags.
@@ -77,8 +123,3 @@ def warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
             f"task. Try client.lr={fitting:.2g}."
         )
     return found
-
-
-def headline(latest: dict[str, Any]) -> str:
-    phase = {0: ["burn-in"], 1: ["sampling"]}.get(round(latest.get("fedpa/sampling", -1)), [])
-    return "  ".join(phase + [f"{tag} {latest[tag]:.4g}" for tag in _HEADLINES if tag in latest])

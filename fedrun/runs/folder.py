@@ -19,16 +19,17 @@ import yaml
 from fedrun import __version__
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.errors import UsageError
+from fedrun.config.setting import spelled
+from fedrun.errors import Diverged, UsageError
 from fedrun.runs.storage import FORMAT, read_json, writing
 from fedrun.support import console
+from fedrun.support.tags import History
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
 MANIFEST = "sweep.json"  # marks the folder of a sweep
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
 # the path in start_from.
 NOT_OF_A_GROUP = ("seed", "partition.seed", "start_from")
-History = list[dict[str, Any]]
 _user_folder: Path | None = None  # while a job runs
 
 
@@ -46,6 +47,10 @@ class Result:
     folder: Path
     status: str
     metrics: History  # one dict per round, as in metrics.jsonl
+
+    @property
+    def exit_status(self) -> int:
+        return Diverged.exit_status if self.status == "diverged" else 0
 
 
 def new_folder(settings: Settings, chosen: str | None, label: str) -> Path:
@@ -137,9 +142,9 @@ def check_settings(folder: Path, record: dict[str, Any], settings: Settings) -> 
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     shown_keys = [key for key in changed if key in old and key in new] or changed
     if changed:
-        spell = values.spelled
-        lines = [f"{key}: {spell(old.get(key))} -> {spell(new.get(key))}" for key in shown_keys]
-        lines += ["(client.schedule=cosine depends on rounds)"] * ("rounds" in shown_keys)
+        lines = [f"{key}: {spelled(old.get(key))} -> {spelled(new.get(key))}" for key in shown_keys]
+        if "rounds" in shown_keys:
+            lines.append("(client.schedule=cosine depends on rounds)")
         raise refusal(folder, "other settings", lines)
     if settings.rounds < record["round"]:
         raise UsageError(

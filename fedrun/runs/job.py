@@ -1,24 +1,31 @@
 """One run from its folder to its result: check, restore, train, record."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 
-from fedrun.analysis import observer_for
+from fedrun.analysis import figures, observer_for
+from fedrun.analysis.observer import Observer
+from fedrun.contracts.logger import Logger
 from fedrun.engine import worker
+from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks, started
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import usercode
 from fedrun.runs import checkpoint, describe, start
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job, Result
-from fedrun.runs.recording import Recording
+from fedrun.runs.loggers.guarded import Guarded
+from fedrun.runs.loggers.tensorboard import TensorBoard
+from fedrun.runs.recorder import Recorder
 from fedrun.runs.storage import locked
 from fedrun.support import console, signals
+from fedrun.support.tags import History, Row
 
 
 def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -> Result:
@@ -33,38 +40,84 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
         old = start.checked_record(job, code)
         experiment = Experiment(settings)
-        fingerprints = experiment.data.fingerprints
-        start.check_data(job, old, fingerprints)
+        start.check_data(job, old, experiment.data.fingerprints)
         if run_folder.is_finished(job):
             run_folder.say_finished(folder)
             return Result(folder, "finished", run_folder.read_metrics(folder)[0])
 
         network = experiment.network
         observer = observer_for(settings, experiment.data, network.module)
-        initial = network.initial.stored(network.layout)
-        begin, origin = start.starting_point(job, old, fingerprints, initial)
-        processes = ranks.local_size if ranks else experiment.workers(allowance)
-        experiment.check_memory(allowance, processes)
+        loggers = _loggers(experiment, observer)
+        initial = experiment.initial.stored(network.layout)
+        begin, origin = start.starting_point(job, old, experiment.data.fingerprints, initial)
+        processes = ranks.local_size if ranks else experiment.needs.workers(allowance)
+        experiment.needs.check_memory(allowance, processes)
         order = worker.Order(settings, begin.state, str(Path.cwd()), None if ranks else allowance)
         ranks = ranks or stack.enter_context(started(processes))
         stack.enter_context(_leading(ranks, order, experiment))
         engine = stack.enter_context(experiment.engine(allowance, ranks, begin.state))
+        state = engine.state
 
-        console.fields(describe.header(experiment, engine.placement) | observer.header)
-        for warning in describe.warnings(experiment, job.overrides):
-            console.warn(warning)
+        describe.introduce(experiment, engine.placement, observer, job.overrides)
         if begin.history:
-            console.say(f"Going on from round {engine.state.round}.")
-        record = start.new_record(
-            job, old, code, fingerprints, engine.placement, engine.state.round, origin
-        )
+            console.say(f"Going on from round {state.round}.")
+        record = start.new_record(job, old, experiment, engine, code=code, origin=origin)
         with signals.uninterrupted():
             start.write_setup(job, experiment.data, record, code)
             # A branch gets a checkpoint of its own at once, since its origin may move on.
             if begin.history and not (folder / checkpoint.LATEST).exists():
-                checkpoint.save(folder, begin, network.state_dict(engine.state))
-        history = Recording(job, experiment, engine, observer, record, begin.history).run()
-    return Result(folder, "finished", history)
+                checkpoint.save(folder, begin, network.state_dict(state.weights, state.buffers))
+
+        history, repeated = _standing(begin.history, state.round in (0, settings.rounds))
+        with Recorder(
+            job, record, network, state=state, history=history, loggers=loggers
+        ) as recorder:
+            recorder.picture("partition", 0, figures.partition(experiment.data))
+            _record_rounds(experiment, engine, observer, recorder, repeated)
+            pictures = figures.of_test(experiment.data, engine.evaluator.test_counts)
+            for tag, figure in (pictures | observer.figures(recorder.history)).items():
+                recorder.picture(tag, settings.rounds, figure)
+        if remark := observer.conclusion(recorder.history):
+            console.say(remark)
+    return Result(folder, "finished", recorder.history)
+
+
+def _record_rounds(
+    experiment: Experiment, engine: Engine, observer: Observer, recorder: Recorder, repeated: Row
+) -> None:
+    settings, views = experiment.settings, experiment.network.layout.views
+    attributes = describe.attributes(experiment)
+    latest: Row = {}
+    with console.progress("round", settings.rounds, engine.state.round) as show:
+        for state, metrics in rounds(experiment, engine):
+            if not repeated:
+                before, after = views(recorder.state.weights), views(state.weights)
+                seen = observer.measure(state.round, before, after, recorder.history)
+                metrics |= {tag: value for tag, value in seen.items() if math.isfinite(value)}
+            recorder.log(state, {"round": state.round, **repeated, **metrics})
+            repeated = {}
+            latest |= recorder.history[-1]
+            if state.round < settings.rounds:
+                show(state.round, describe.headline(settings, latest))
+            if state.round == engine.state.round + 1:
+                describe.warn_of_changes(attributes, describe.attributes(experiment))
+    console.say(
+        f"round {settings.rounds:,}/{settings.rounds:,}  {describe.headline(settings, latest)}"
+    )
+
+
+def _standing(history: History, is_last_repeated: bool) -> tuple[History, Row]:
+    """The rows that stand, and the row of a first or last round that the loop measures again."""
+    rows = [{k: v for k, v in row.items() if not k.startswith("final/")} for row in history]
+    return (rows[:-1], rows[-1]) if rows and is_last_repeated else (rows, {})
+
+
+def _loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
+    overview = {"loss": ["(train|val|test)/(global_)?loss"]}
+    if experiment.data.task != "regression":
+        overview["macro-F1"] = ["(val|test)/macro_f1"]
+    charts = {"Overview": overview, **observer.charts, "Updates": {"norm and drift": ["update/.*"]}}
+    return [TensorBoard(charts), Guarded(experiment.build(experiment.settings.logger, Logger))]
 
 
 @contextmanager

@@ -1,64 +1,121 @@
-"""Keeps a running job's folder up to date: metrics every round, checkpoints now and then."""
+"""Keeps a running job's folder up to date, and saves the last whole round however it ends."""
 
 import json
 import os
 import time
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Self
 
-import torch
-
+from fedrun.config import values
+from fedrun.contracts.logger import Logger, RunInfo
+from fedrun.engine.network.network import Network
+from fedrun.engine.state import State
+from fedrun.errors import Diverged, FedrunError, UsageError
 from fedrun.runs import checkpoint
 from fedrun.runs.checkpoint import Checkpoint
-from fedrun.runs.folder import METRICS, RECORD, History, metrics_lines
-from fedrun.runs.loggers.tensorboard import Board
+from fedrun.runs.folder import METRICS, RECORD, Job, metrics_lines
 from fedrun.runs.storage import write_atomically, write_json, writing
+from fedrun.support import signals
+from fedrun.support.tags import History, Row
 
 _SHORTEST_INTERVAL_S = 30.0
 _SAVING_SHARE = 0.01  # of the run's time
 
 
 class Recorder:
+    """A context manager. `state` is the last whole round's, and `history` leads up to it."""
+
     def __init__(
-        self, folder: Path, record: dict[str, Any], history: History, every: int | str
+        self,
+        job: Job,
+        record: dict[str, Any],
+        network: Network,
+        *,
+        state: State,
+        history: History,
+        loggers: Sequence[Logger],
     ) -> None:
-        self.folder, self.history, self._record, self._every = folder, history, record, every
+        self._job, self._record, self._network, self._loggers = job, record, network, loggers
+        self.state, self.history, self._is_saved = state, history, True
         self._due_at = time.monotonic() + _SHORTEST_INTERVAL_S
-        self.set_status("running")
-        write_atomically(folder / METRICS, metrics_lines(history))
-        with writing(folder):
-            self._metrics = (folder / METRICS).open("a")
-            self.board = Board(folder, history)
+        self._closing = ExitStack()
 
-    def log(self, row: dict[str, Any]) -> None:
-        self.history.append(row)
-        with writing(self.folder / METRICS):
-            self._metrics.write(json.dumps(row) + "\n")
-            self._metrics.flush()
-            self.board.scalars(row)
+    def __enter__(self) -> Self:
+        job, path = self._job, self._job.folder / METRICS
+        try:
+            self._set_status("running")
+            write_atomically(path, metrics_lines(self.history))
+            with writing(path):
+                self._metrics = path.open("a")
+            self._closing.enter_context(suppress(OSError))  # A full disk has been reported already.
+            self._closing.enter_context(self._metrics)
+            for logger in self._loggers:
+                settings = values.used(job.settings)
+                logger.open(RunInfo(job.folder, settings, job.overrides, list(self.history)))
+                self._closing.callback(self._close, logger)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
 
-    def is_checkpoint_due(self, round: int) -> bool:
-        if isinstance(self._every, int):
-            return round % self._every == 0
-        return round == 0 or time.monotonic() >= self._due_at
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        with self._closing:
+            if error is None:
+                self._set_status("finished")
+            else:
+                self._end_early(error)
 
-    def save(self, state: dict[str, Any], model: dict[str, torch.Tensor], began: float) -> None:
-        """`began` is when the caller started to gather the tensors, which is part of the cost."""
-        with writing(self.folder / METRICS):
+    def log(self, state: State, row: Row) -> None:
+        with signals.uninterrupted():
+            self.history.append(row)
+            with writing(self._job.folder / METRICS):
+                self._metrics.write(json.dumps(row) + "\n")
+                self._metrics.flush()
+            self.state, self._is_saved = state, False
+            for logger in self._loggers:
+                logger.log(dict(row))
+            if self._is_checkpoint_due(state.round):
+                self._save()
+
+    def picture(self, tag: str, round: int, figure: Any) -> None:
+        for logger in self._loggers:
+            logger.picture(tag, round, figure)
+
+    def _is_checkpoint_due(self, round: int) -> bool:
+        every = self._job.settings.checkpoint.every
+        if round in (0, self._job.settings.rounds):
+            return True
+        return round % every == 0 if isinstance(every, int) else time.monotonic() >= self._due_at
+
+    def _save(self) -> None:
+        began, state, folder = time.monotonic(), self.state, self._job.folder
+        with writing(folder / METRICS):
             os.fsync(self._metrics.fileno())
-        rows = [row for row in self.history if row["round"] <= state["round"]]
-        checkpoint.save(self.folder, Checkpoint(state, rows), model)
-        self._record["round"] = state["round"]
-        self.set_status("running")
+        rows = [row for row in self.history if row["round"] <= state.round]
+        model = self._network.state_dict(state.weights, state.buffers)
+        checkpoint.save(folder, Checkpoint(state.stored(self._network.layout), rows), model)
+        self._record["round"] = state.round
+        self._set_status("running")
         now = time.monotonic()
+        self._is_saved = True
         self._due_at = now + max(_SHORTEST_INTERVAL_S, (now - began) / _SAVING_SHARE)
 
-    def set_status(self, status: str, message: str | None = None) -> None:
-        self._record |= {"status": status, "message": message}
-        write_json(self.folder / RECORD, self._record)
+    def _end_early(self, error: BaseException) -> None:
+        status = "diverged" if isinstance(error, Diverged) else "failed"
+        message = str(error) if isinstance(error, FedrunError) else repr(error)
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            status, message = "interrupted", ""
+        with signals.uninterrupted(), suppress(UsageError):  # A full disk fails again here.
+            try:
+                if not self._is_saved:
+                    self._save()
+            finally:
+                self._set_status(status, message or None)
 
-    def close(self) -> None:
-        for file in (self._metrics, self.board):
-            with suppress(OSError):  # A full disk has been reported already.
-                file.close()
+    def _set_status(self, status: str, message: str | None = None) -> None:
+        self._record |= {"status": status, "message": message}
+        write_json(self._job.folder / RECORD, self._record)
+
+    def _close(self, logger: Logger) -> None:
+        logger.close(self._record["status"])

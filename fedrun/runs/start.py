@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from fedrun.config import values
-from fedrun.config.schema import Settings
 from fedrun.data.cache import fingerprint
 from fedrun.data.examples import FederatedData
+from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
 from fedrun.runs import folder as run_folder
+from fedrun.runs.branch import branched
 from fedrun.runs.checkpoint import Checkpoint
 from fedrun.runs.folder import Job, shown
 from fedrun.runs.storage import FORMAT, write_atomically, write_json
@@ -37,7 +38,7 @@ def checked_record(job: Job, code: dict[str, str]) -> Record | None:
         checkpoint.MODEL,
     ]
     for pattern in [*ours, _PARTITION, _PREPARATION, "events.out.tfevents.*"]:
-        for path in job.folder.glob(pattern):
+        if path := next(job.folder.glob(pattern), None):
             raise UsageError(
                 f"{shown(job.folder)} holds {path.name} but is not a run's folder. Choose another."
             )
@@ -55,12 +56,13 @@ def check_data(job: Job, record: Record | None, fingerprints: dict[str, str]) ->
 def new_record(
     job: Job,
     old: Record | None,
+    experiment: Experiment,
+    engine: Engine,
+    *,
     code: dict[str, str],
-    data: dict[str, str],
-    placement: Record,
-    round: int,
     origin: Record | None,
 ) -> Record:
+    placement = engine.placement
     environment = run_folder.environment()
     if old:
         was = old | {"torch": old["versions"]["torch"]}
@@ -69,10 +71,11 @@ def new_record(
             console.warn(f"Rounding will differ from an unbroken run's: {changes}.")
     return {
         "status": "running",
-        "round": round,
+        "round": engine.state.round,
         **environment,
         **placement,
-        "data": data,
+        "data": experiment.data.fingerprints,
+        "metric_directions": experiment.metric_directions,
         "code": fingerprint(code) if code else None,
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
@@ -113,59 +116,4 @@ def starting_point(
         )
     if job.settings.start_from is None:
         return Checkpoint(initial, []), None
-    return _branch(job, Path(job.settings.start_from), data, initial)
-
-
-def _branch(
-    job: Job, parent: Path, data: dict[str, str], initial: dict[str, Any]
-) -> tuple[Checkpoint, Record]:
-    settings, where = job.settings, f"start_from={shown(parent)}"
-    record = run_folder.read_record(parent)
-    found = checkpoint.load(parent)[0] if record else None
-    if record is None or found is None:
-        raise UsageError(f"{where} is not a run's folder with a checkpoint.")
-    state, theirs = found.state, values.parse(record["settings"])
-
-    def shapes(stored: dict[str, Any]) -> dict[str, Any]:
-        return {k: v.shape for k, v in (stored["weights"] | stored["buffers"]).items()}
-
-    if data["split"] != record["data"]["split"]:
-        raise UsageError(
-            f"{where} was trained on other data or another split, so its training rows could be "
-            f"this run's test rows. Use its data settings and partition.seed={theirs.data_seed}."
-        )
-    if shapes(state) != shapes(initial) or theirs.model.name != settings.model.name:
-        raise UsageError(f"{where} has another model. Use its model settings.")
-    if settings.model.name == "two_layer" and theirs.seed != settings.seed:
-        raise UsageError(f"{where} drew its fixed signs from seed={theirs.seed}. Use that seed.")
-    if state["round"] > settings.rounds:
-        raise UsageError(
-            f"{where} is at round {state['round']}, past rounds={settings.rounds}. "
-            "rounds counts the shared rounds too."
-        )
-
-    if record["status"] != "finished":
-        console.warn(f"{where} is {record['status']}; branching from its round {state['round']}.")
-    if theirs.seed != settings.seed:
-        console.warn(f"{where} has seed={theirs.seed}, so the shared rounds do not vary with seed.")
-    is_same_draw = (theirs.data, theirs.data_seed) == (settings.data, settings.data_seed)
-    if data["source"] == "generated" and not is_same_draw:  # Its fingerprints cannot tell.
-        console.warn(f"{where} generated its data from other settings or another partition.seed.")
-    if theirs.server.optimizer != settings.server.optimizer and state["optimizer"]:
-        console.warn(f"{where} used another server optimiser; this one starts from zero.")
-        state["optimizer"] = {}
-
-    def owner(of: Settings, fingerprints: dict[str, str]) -> tuple:
-        return of.algo.name, of.algo._target_, of.server.weighting, fingerprints
-
-    if owner(theirs, record["data"]) != owner(settings, data) and (
-        state["server"] or state["clients"]
-    ):
-        console.warn(
-            f"{where} had another algorithm, weighting or partition; its state is dropped."
-        )
-        state |= {"server": {}, "clients": {}}
-    shared = {
-        k: v for k, v in values.decisive(theirs).items() if k not in run_folder.NOT_OF_A_GROUP
-    }
-    return found, {"round": state["round"], "settings": shared, "origin": record["origin"]}
+    return branched(job.settings, data, initial)

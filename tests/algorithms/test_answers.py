@@ -6,22 +6,45 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from support import arrays, assert_close, refused, simulate, uneven
 
 from fedrun.algorithms.fedpa import posterior_delta
 
-KNOWN = json.loads(Path(__file__).with_name("known_answers.json").read_text())
+CASES = {
+    name: (problem, case)
+    for path in sorted(Path(__file__).parent.glob("known_answers*.json"))
+    for problem in [json.loads(path.read_text())]
+    for name, case in problem["cases"].items()
+    if name != "adam_corrected"
+}
+# These methods are not built in, and so prove that a user could write them.
+AS_OWN_CODE = {
+    "aggregate=median": "aggregate=middle",
+    "compress=topk": "compress=custom compress._target_=toy_parts.TopK",
+    "compress.fraction=": "+compress.fraction=",
+    "compress.error_feedback=True": "",
+    "algo=ditto": "algo=custom algo._target_=toy_parts.Ditto",
+}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])
-@pytest.mark.parametrize("name", KNOWN["cases"])
+@pytest.mark.parametrize("name", CASES)
 def test_known_answers(name, precision):
-    case = KNOWN["cases"][name]
+    problem, case = CASES[name]
     line = " ".join(f"{key}={value}" for key, value in case["settings"].items())
-    data = arrays(KNOWN["x"], KNOWN["y"], KNOWN["client"])
-    model = simulate(f"{data} client.batch_size=full precision={precision} {line}").model
+    for method, own in AS_OWN_CODE.items():
+        line = line.replace(method, own)
+    data = arrays(problem["x"], problem["y"], problem["client"])
+    run = simulate(f"{data} client.batch_size=full precision={precision} {line}")
     for part in ("weight", "bias"):
-        np.testing.assert_allclose(model[part], case[part], rtol=0, atol=1e-5)
+        np.testing.assert_allclose(run.model[part], case[part], rtol=0, atol=1e-5)
+    if "personal/loss" in case:
+        own = [run.states[-1].clients[client]["v"].view(4, 3) for client in problem["client"]]
+        x = F.pad(torch.tensor(problem["x"]), (0, 1), value=1).to(own[0])
+        outputs = torch.einsum("nf,nfo->no", x, torch.stack(own))
+        loss = F.cross_entropy(outputs, torch.tensor(problem["y"]))
+        assert loss.item() == pytest.approx(case["personal/loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 40])
@@ -55,6 +78,8 @@ def test_fedpa_correction_is_the_distance_to_the_fedavg_delta():
 def test_settings_that_cannot_work_are_refused(capsys):
     assert "no sample" in refused("algo=fedpa client.epochs=1", capsys)
     assert "client.momentum=0" in refused("algo=scaffold client.momentum=0.9", capsys)
+    for algo in ("scaffold", "fednova"):
+        assert "client.optimizer=sgd" in refused(f"algo={algo} client.optimizer=adamw", capsys)
 
 
 @pytest.mark.parametrize(
@@ -75,14 +100,24 @@ def test_fedprox_by_hand():
     assert run.model["weight"].item() == pytest.approx(0.18)
 
 
-def test_scaffold_starts_as_fedavg_and_reaches_the_exact_optimum():
+def differing_quadratics():
     rng = np.random.default_rng(0)
     client = np.repeat(np.arange(4), [4, 9, 15, 6])
     x = rng.normal(size=(34, 2)) * rng.uniform(0.5, 1.5, (4, 2))[client]
     y = (x * rng.normal(0, 3, (4, 2))[client]).sum(1)
     line = f"{arrays(x, y, client)} {QUADRATIC} cohort=2 client.epochs=3 client.lr=0.05 rounds=400"
+    return line, np.linalg.lstsq(x, y, rcond=None)[0]
+
+
+def test_feddyn_reaches_the_pooled_optimum():
+    line, optimum = differing_quadratics()
+    run = simulate(f"{line} algo=feddyn algo.alpha=1")
+    np.testing.assert_allclose(run.model["weight"][0], optimum, atol=1e-8)
+
+
+def test_scaffold_starts_as_fedavg_and_reaches_the_exact_optimum():
+    line, optimum = differing_quadratics()
     scaffold, fedavg = simulate(f"{line} algo=scaffold"), simulate(line)
-    optimum = np.linalg.lstsq(x, y, rcond=None)[0]
     assert_close(scaffold.states[1].weights, fedavg.states[1].weights)
     np.testing.assert_allclose(scaffold.model["weight"][0], optimum, atol=1e-8)
     assert np.abs(fedavg.model["weight"][0].numpy() - optimum).max() > 1e-2

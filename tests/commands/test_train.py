@@ -91,7 +91,7 @@ def test_a_wheel_built_from_the_sdist_runs_with_its_own_configs():
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         wheel.extractall("site")
     script = (
-        "from fedrun.config.compose import *; print(CONFIGS, "
+        "from fedrun.config.compose import *; print(catalog.CONFIGS, "
         "Composer().run(['data=mnist']).settings.model.name)"
     )
     done = subprocess.run(

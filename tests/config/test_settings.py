@@ -7,9 +7,11 @@ import torch
 import yaml
 from support import EXAMPLES, ROOT, cli, refused, settings_of
 
-from fedrun.config import values
-from fedrun.config.compose import GROUPS, Composer, amended
+from fedrun.config import catalog, values
+from fedrun.config.compose import Composer, amended
 from fedrun.config.schema import Settings
+from fedrun.config.setting import spelled
+from fedrun.config.values import GROUPS
 from fedrun.errors import UsageError
 
 
@@ -128,16 +130,26 @@ def test_shell_completion(line, expected, monkeypatch, capsys):
 
 
 def reference_table():
-    def row(key, field):
-        only, text = field.metadata["only"], field.metadata["doc"]
-        text += f" For {', '.join(f'`{name}`' for name in only)}." if only else ""
-        name = f"`{key}`" + " †" * field.metadata["free"]
-        return (
-            f"| {name} | `{values.spelled(field.default)}` | {values.allowed(field)} | {text} |\n"
-        )
+    def row(key, setting, users):
+        name = f"`{key}`" + " †" * values.is_free(key)
+        users = f" For {', '.join(f'`{user}`' for user in users)}." if users else ""
+        cells = name, f"`{spelled(setting.default)}`", setting.allowed, setting.doc + users
+        return f"| {' | '.join(cells)} |\n"
 
+    rows = {}
+    for key, setting in values.SCHEMA.items():
+        group, _, name = key.rpartition(".")
+        if group not in values.PART_GROUPS or name not in ("name", "_target_"):
+            users = setting.only.partition("=")[2]
+            rows.setdefault(group, []).append(row(key, setting, users and users.split(",")))
+        elif name == "name":
+            users = {}
+            for option, part in catalog.built_in(group).items():
+                for declared in part.settings.items():
+                    users.setdefault(declared, []).append(option)
+            rows[group] = [row(f"{group}.{k}", own, of) for (k, own), of in users.items()]
     head = "| Setting | Default | Values | Meaning |\n| --- | --- | --- | --- |\n"
-    return head + "".join(row(key, field) for key, field in values.FIELDS.items())
+    return head + "".join(line for lines in rows.values() for line in lines)
 
 
 def test_the_settings_page_matches_the_schema():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import toys
 from scipy.stats import entropy
-from support import arrays, data_of, engine_of, refused
+from support import arrays, data_of, engine_of, refused, trained
 
 from fedrun.config.schema import Partition
 from fedrun.data.partition import deal
@@ -89,9 +89,9 @@ def test_the_batches_that_clients_really_get_are_more_mixed_as_alpha_rises():
     )
     found = []
     for alpha in (0.1, 1, 1000):
-        with engine_of(f"{line} partition.alpha={alpha} client.epochs=1") as (_, engine):
+        with engine_of(f"{line} partition.alpha={alpha} client.epochs=1") as (experiment, engine):
             toys.seen.clear()
-            engine.trainer.train(engine.state, range(10))
+            trained(experiment, engine, range(10))
         found.append(np.mean([entropy(x.long().flatten().bincount()) for _, x in toys.seen]))
     assert found[0] + 0.1 < found[1] < found[2] - 0.5
 

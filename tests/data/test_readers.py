@@ -149,7 +149,7 @@ def test_mnist_and_fashion_mnist_below_one_root_are_not_mixed_up():
                 Path("root", name, f"{split}-{kind}-ubyte").write_bytes(header + bytes([label]))
 
     def label(name):
-        return mnist(Data(name=name, path="root"), 0).train.y.item()
+        return mnist(Data(name=name, path="root")).train.y.item()
 
     write("fashion_mnist", 1)
     with pytest.raises(UsageError, match="seems to be FashionMNIST's"):

@@ -14,7 +14,7 @@ from support import (
     uneven,
 )
 
-from fedrun.engine.local import graphs
+from fedrun.engine.gradients import graphs
 
 pytestmark = pytest.mark.cuda
 
@@ -33,6 +33,9 @@ def images(model):
         f"data=custom data._target_=toys.tagged {FEDPA}",
         f"UNEVEN {FEDPA}",
         "algo=scaffold model=mlp",
+        "algo=fedsam model=mlp",
+        "algo=moon model=mlp client.optimizer=adamw client.lr=0.01",
+        "aggregate=middle participation=by_size task=focal",
         "algo=fedprox model=mlp model.width=400 engine.batch_clients=1 client.clip_norm=1",
         "model=custom model._target_=nets.Tiny",
         "UNEVEN model=custom model._target_=toys.Normed engine.batch_clients=1",

@@ -1,48 +1,13 @@
 """Local training and aggregation, against a plain PyTorch loop and against sums by hand."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import toys
-from support import arrays, assert_close, engine_of, simulate, small_cifar, uneven
+from plain import assert_equals_a_plain_loop
+from support import arrays, assert_close, engine_of, simulate, small_cifar, trained, uneven
 
 from fedrun.engine.network.layers import DropoutKey, KeyedDropout
-from fedrun.support import seeds
-
-
-def plain_round(experiment, module):
-    """FedAvg's first round, with torch.optim.SGD and one copy of the module per client."""
-    config, data, states = experiment.settings.client, experiment.data, []
-    for client in range(len(data.sizes)):
-        rows, own = data.of_clients([client]), copy.deepcopy(module).train()
-        x, y = torch.tensor(rows.x), torch.tensor(rows.y)
-        optimizer = torch.optim.SGD(
-            own.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
-        )
-        rng = seeds.generator(0, "shuffle", 1, client)
-        steps = config.epochs * (config.steps_per_epoch or -(-len(y) // config.batch_size))
-        passes = (
-            torch.tensor(rng.permutation(len(y))).split(config.batch_size) for _ in range(steps)
-        )
-        for batch in [batch for one in passes for batch in one][:steps]:
-            optimizer.zero_grad()
-            F.cross_entropy(own(x[batch]), y[batch], reduction=config.reduction).backward()
-            if config.clip_norm:
-                torch.nn.utils.clip_grad_norm_(own.parameters(), config.clip_norm)
-            optimizer.step()
-        states.append(dict(own.named_parameters()))
-    q = data.sizes / data.sizes.sum()
-    return {k: sum(w * s[k].detach() for w, s in zip(q, states, strict=True)) for k in states[0]}
-
-
-def assert_equals_a_plain_round(line):
-    initial = simulate(f"{line} rounds=0").experiment
-    expected = plain_round(initial, initial.network.module)
-    found = simulate(f"{line} rounds=1").model
-    assert_close({name: found[name] for name in expected}, expected, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -56,19 +21,22 @@ def assert_equals_a_plain_round(line):
         "client.reduction=sum client.clip_norm=0.7 client.weight_decay=0.05",
         "client.weight_decay=0.05",
         "client.steps_per_epoch=4 client.momentum=0.5",
+        "client.optimizer=adamw client.weight_decay=0.05",
+        "client.optimizer=adamw client.clip_norm=0.7",
     ],
 )
 def test_a_round_equals_a_plain_loop(model, at_once, options):
     common = "precision=fp64 client.batch_size=4 client.epochs=2"
     line = f"{uneven()} {common} model={model} engine.batch_clients={at_once} {options}"
-    assert_equals_a_plain_round(line)
+    assert_equals_a_plain_loop(line)
 
 
-@pytest.mark.parametrize("way", ["twice", "listed", "renorm", "recomputed", "skipped"])
-def test_unusual_modules_train_as_in_plain_pytorch(way):
-    sgd = "precision=fp64 client.batch_size=4 client.momentum=0.5 client.weight_decay=0.1"
-    line = f"{uneven()} {sgd} model=custom model._target_=toys.Unusual +model.way={way}"
-    assert_equals_a_plain_round(line)
+@pytest.mark.parametrize("way", ["twice", "listed", "renorm", "recomputed", "skipped", "spared"])
+@pytest.mark.parametrize("step", ["client.momentum=0.5", "client.optimizer=adamw"])
+def test_unusual_modules_train_as_in_plain_pytorch(way, step):
+    step += " precision=fp64 client.batch_size=4 client.weight_decay=0.1"
+    line = f"{uneven()} {step} model=custom model._target_=toys.Unusual +model.way={way}"
+    assert_equals_a_plain_loop(line)
 
 
 def test_odd_modules_keep_their_types_and_their_untouched_weights():
@@ -92,10 +60,10 @@ def test_a_client_smaller_than_the_batch_takes_one_step_per_epoch_and_weighs_its
 
 
 def test_momentum_does_not_pass_from_one_client_to_the_next():
-    with engine_of(f"{uneven()} model=mlp client.momentum=0.9") as (_, engine):
-        alone = engine.trainer.train(engine.state, [1]).mean["delta"]
-        engine.trainer.train(engine.state, [0])
-        assert_close(engine.trainer.train(engine.state, [1]).mean["delta"], alone)
+    with engine_of(f"{uneven()} model=mlp client.momentum=0.9") as (experiment, engine):
+        alone = trained(experiment, engine, [1]).mean["delta"]
+        trained(experiment, engine, [0])
+        assert_close(trained(experiment, engine, [1]).mean["delta"], alone)
 
 
 def test_the_loss_is_a_mean_over_examples_and_the_drift_a_spread_of_deltas():
@@ -127,11 +95,11 @@ def test_batch_norm_statistics_are_averaged_directly(options):
 
 def test_one_value_per_channel_uses_the_running_statistics():
     line = "model=resnet18 model.norm=batch client.batch_size=32 client.epochs=1 rounds=1"
-    with engine_of(f"{uneven([33, 1], (1, 8, 8))} {line}") as (_, engine):
-        buffers = engine.trainer.train(engine.state, [0]).buffers
+    with engine_of(f"{uneven([33, 1], (1, 8, 8))} {line}") as (experiment, engine):
+        buffers = trained(experiment, engine, [0]).buffers
         assert buffers["bn1.num_batches_tracked"] == 2  # a 4×4 map
         assert buffers["layer4.1.bn2.num_batches_tracked"] == 1
-        buffers = engine.trainer.train(engine.state, [1]).buffers
+        buffers = trained(experiment, engine, [1]).buffers
         assert_close(buffers["layer4.1.bn2.running_var"], torch.ones(512))
         engine.evaluator.measure(engine.state)
         assert engine.evaluator.test_counts["confusion"].sum() == 17
@@ -141,11 +109,11 @@ def test_one_value_per_channel_uses_the_running_statistics():
 def test_a_training_image_varies_by_epoch_and_a_test_image_does_not(augment):
     line = "model=custom model._target_=toys.Recording partition.clients=1 engine.batch_clients=1"
     with engine_of(f"{small_cifar(1)} {line} client.epochs=2 data.augment={augment}") as (
-        _,
+        experiment,
         engine,
     ):
         toys.seen.clear()
-        engine.trainer.train(engine.state, [0])
+        trained(experiment, engine, [0])
         engine.evaluator.measure(engine.state)
         engine.evaluator.measure(engine.state)
     assert [training for training, _ in toys.seen] == [True, True, False, False]
@@ -183,5 +151,5 @@ def test_a_seed_repeats_whatever_is_evaluated_and_algorithms_share_their_draws()
     other = simulate(f"{line} algo=scaffold rounds=0")
     assert_close(other.states[0].weights, first.states[0].weights)
     assert other.experiment.data.fingerprints == first.experiment.data.fingerprints
-    assert other.experiment.draw_cohort(2) == first.experiment.draw_cohort(2)
-    assert len(set(first.experiment.draw_cohort(2))) == 10
+    ours, theirs = (run.experiment.roster.draw(first.states[1]).ids for run in (first, other))
+    assert ours.tolist() == theirs.tolist() and len(set(ours)) == 10

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from sklearn import metrics as oracle
 from support import arrays, assert_close, engine_of, simulate
 
-from fedrun.tasks import TASKS
+from fedrun.tasks import Multiclass, Multilabel, Regression
+
+TASKS = {task.kind: task() for task in (Multiclass, Multilabel, Regression)}
 
 
 def scores(outputs, y, batch=7, line="", **more):

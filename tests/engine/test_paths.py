@@ -17,11 +17,12 @@ from support import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedrun.engine.cohort import add_chunk
-from fedrun.engine.local.graphs import Replays
+from fedrun.engine.gradients.graphs import Replays
+from fedrun.engine.local.batches import Work
 from fedrun.engine.machine import hardware
 from fedrun.engine.plan import Plan, share_of
 from fedrun.engine.state import State
+from fedrun.engine.sums import Sums
 
 FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
 TAGGED = "data=custom data._target_=toys.tagged"
@@ -92,7 +93,10 @@ def test_own_code_is_batched_only_where_that_changes_nothing(own, path):
     assert_same_results(chosen, simulate(f"{line} engine.batch_clients=1"), 1e-10)
 
 
-@pytest.mark.parametrize("model", ["mlp model.width=400", "resnet18 model.norm=batch"])
+@pytest.mark.parametrize(
+    "model",
+    ["mlp model.width=400", "resnet18 model.norm=batch", "mlp algo=fedsam", "mlp algo=moon"],
+)
 def test_the_step_that_a_gpu_replays_equals_the_plain_one(model, monkeypatch):
     """All but the graphs themselves, which test_cuda.py covers."""
     data = uneven(sizes=(9, 8, 3), shape=(1, 6, 6))
@@ -113,8 +117,8 @@ class OnOneDevice(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.ndim]
         assert len({tensor.device for tensor in tensors}) <= 1, function
-        if function is torch.ops.aten._fused_sgd_.default:
-            return None  # It has no meta kernel, and takes nothing but these tensors and floats.
+        if function in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_adamw_.default):
+            return None  # They lack meta kernels, and take nothing but these tensors and floats.
         return function(*args, **(kwargs or {}))
 
 
@@ -124,6 +128,8 @@ class OnOneDevice(TorchDispatchMode):
         f"{TAGGED} {FEDPA} algo.burn_in_rounds=0",
         f"{TAGGED} algo=fednova engine.subspace=false",
         "partition.clients=100 algo=fedprox client.clip_norm=1",
+        "model=mlp algo=moon client.optimizer=adamw",
+        "model=mlp algo=fedsam",
         "CIFAR model=cnn engine.batch_clients=3",
         "CIFAR model=resnet18 model.norm=batch engine.batch_clients=1",
     ],
@@ -138,13 +144,13 @@ def test_the_local_loop_mixes_no_devices_and_reads_nothing_back(line):
             engine.state.stored(network.layout), network.layout, meta, torch.float32
         )
         ids = sorted([0, 1, 2], key=lambda client: -data.sizes[client])
-        sums = {}
-        for chunk in engine.trainer.plan.chunks(ids):
+        sums = Sums(network.inputs)
+        for chunk in engine.trainer.chunks.plan.chunks(ids):
             examples, sizes = data.of_clients(chunk), data.sizes[chunk]
             with OnOneDevice():
-                clients, update = engine.trainer.train_chunk(state, chunk, examples, sizes)
-                add_chunk(sums, state, clients, update, sizes / 100)
-    assert sums["delta"].is_meta and sums["delta"].shape == state.weights.shape
+                found = engine.trainer.chunks.train(state, Work(1, chunk, sizes), examples)
+                sums.add_update(found.update, sizes / 100, found.objective.weighted_sum)
+    assert sums.update["delta"].is_meta and sums.update["delta"].shape == state.weights.shape
 
 
 def test_bf16_is_near_fp32_and_refused_where_it_would_be_emulated(monkeypatch, capsys):
@@ -187,8 +193,8 @@ def test_a_control_group_limits_the_cores(monkeypatch):
 
 def test_client_state_is_announced_or_refused_before_round_1(monkeypatch, capsys):
     run = simulate("algo=scaffold rounds=1")
-    assert run.experiment.client_state_bytes == 10 * 650 * 4
-    assert sorted(run.states[1].clients) == sorted(run.experiment.draw_cohort(1))
+    assert run.experiment.needs.client_state_bytes == 10 * 650 * 4
+    assert sorted(run.states[1].clients) == run.experiment.roster.draw(run.states[0]).ids.tolist()
     monkeypatch.setattr(hardware, "_memory", lambda: 1e5)
     assert "52 kB" in refused("algo=scaffold", capsys)
     assert "undeclared" in refused("algo=custom algo._target_=toys.Forgetful", capsys)

@@ -4,12 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import assert_close, refused, uneven
+from support import assert_close, refused, settings_of, uneven
 
-from fedrun.config.schema import Model
-from fedrun.models import build_model
 from fedrun.models.kernels.patch_conv import SmallMapConv
 from fedrun.models.kernels.winograd import convolve_and_pool
+from fedrun.parts import build
+
+
+def build_model(name, shape, outputs):
+    return build.call(settings_of(f"model={name}").model, input_shape=shape, outputs=outputs)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +26,7 @@ from fedrun.models.kernels.winograd import convolve_and_pool
     ],
 )
 def test_parameter_counts(name, shape, outputs, count):
-    model = build_model(Model(name=name), shape, outputs)
+    model = build_model(name, shape, outputs)
     saved = model.state_dict()
     assert sum(saved[key].numel() for key, _ in model.named_parameters()) == count
     assert model(torch.zeros(2, *shape)).shape == (2, outputs)
@@ -32,7 +35,7 @@ def test_parameter_counts(name, shape, outputs, count):
 @pytest.mark.parametrize("size", [(24, 24), (32, 32), (8, 8), (40, 70)])
 def test_resnet18_without_its_dead_taps_equals_torchvisions(size):
     torch.manual_seed(0)
-    ours = build_model(Model(name="resnet18"), (3, *size), 7).double()
+    ours = build_model("resnet18", (3, *size), 7).double()
     theirs = torchvision.models.resnet18(
         num_classes=7, norm_layer=partial(torch.nn.GroupNorm, 2)
     ).double()
@@ -51,14 +54,14 @@ def test_resnet18_without_its_dead_taps_equals_torchvisions(size):
 
 
 def test_resnet18_trains_only_its_live_weights_and_starts_as_the_identity():
-    model = build_model(Model(name="resnet18"), (3, 24, 24), 100)
+    model = build_model("resnet18", (3, 24, 24), 100)
     assert sum(parameter.numel() for parameter in model.parameters()) == 4_281_636 - 640
     assert not model.layer3[1].bn2.weight.any()
     assert model.fc.weight.std().item() == pytest.approx(0.01, rel=0.05)
 
 
 def test_resnet18_tff_keeps_a_6x6_map_and_spares_its_norms():
-    model = build_model(Model(name="resnet18_tff"), (3, 24, 24), 100)
+    model = build_model("resnet18_tff", (3, 24, 24), 100)
     shapes = []
     model.head.register_forward_hook(lambda _, __, output: shapes.append(output.shape))
     model(torch.zeros(1, 3, 24, 24))

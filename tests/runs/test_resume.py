@@ -31,7 +31,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedrun
 from fedrun.config import values
-from fedrun.config.schema import Data, Partition, Settings
+from fedrun.config.schema import Partition
 from fedrun.runs import checkpoint
 from fedrun.runs.folder import Job
 from fedrun.runs.start import starting_point
@@ -147,7 +147,7 @@ def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys, monkeypatch)
 
 
 def test_a_branch_onto_other_generated_data_is_warned_about(capsys):
-    theirs = Settings(data=Data(name="least_squares"))
+    theirs = values.parse({"data": {"name": "least_squares"}})
     data = dict.fromkeys(["source", "split"], "generated")
     state = {"round": 0, "weights": {}, "buffers": {}, "optimizer": {}, "server": {}, "clients": {}}
     record = {"status": "finished", "data": data, "origin": None}

@@ -15,13 +15,13 @@ from fedrun.data import cache, files, labels
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Matrix, Source, client_numbers
 from fedrun.errors import UsageError, nearest
-from fedrun.parts import usercode
+from fedrun.parts import build
 from fedrun.support import seeds
 
 _NAMES = [f"{part}_{split}" for split in ("train", "test") for part in ("x", "y", "client")]
 
 
-def digits(config: Data, seed: int) -> Source:
+def digits() -> Source:
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
@@ -29,7 +29,7 @@ def digits(config: Data, seed: int) -> Source:
     return Source("multiclass", list(range(10)), examples)
 
 
-def arrays(config: Data, seed: int) -> Source:
+def arrays(config: Data) -> Source:
     path = files.given_path(config)
     with files.reading(path, "an .npz file of plain arrays", zipfile.BadZipFile, zlib.error):
         if not zipfile.is_zipfile(path):
@@ -38,17 +38,18 @@ def arrays(config: Data, seed: int) -> Source:
             return from_arrays(saved, config, str(path))
 
 
-def custom(config: Data, seed: int) -> Source:
-    target = usercode.load(str(config._target_), "data._target_")
+def from_loader(config: Data, seed: int) -> Source:
+    """What the user's own function returns."""
+    build.load(config)  # first, so that whatever importing it draws leaves the seed alone
     seeds.seed_globally(seed, "data")
-    offered = {"seed": seed} | ({"path": config.path} if config.path else {})
-    loaded = usercode.call(target, config, **offered)
+    path = {"path": config.path} if config.path else {}
+    loaded = build.call(config, seed=seed, **path)
     if not isinstance(loaded, Mapping):
         raise UsageError(f"{config._target_} must return a dict with x_train and y_train.")
     return from_arrays(loaded, config, str(config._target_))
 
 
-def leaf(config: Data, seed: int) -> Source:
+def leaf(config: Data) -> Source:
     root = files.given_path(config)
     folders = {split: root / split for split in ("train", "test") if (root / split).is_dir()}
     listed = {

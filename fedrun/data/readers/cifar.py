@@ -48,11 +48,11 @@ _COARSE = """4 1 14 8 0 6 7 7 18 3 3 14 9 18 7 11 3 9 7 11 6 11 5 10 7 6 13 15 3
     16 12 9 13 15 13 16 19 2 4 6 19 5 5 8 19 18 1 2 15 6 0 17 8 14 13"""
 
 
-def cifar10(config: Data, seed: int) -> Source:
+def cifar10(config: Data) -> Source:
     return as_source(config, 10, _splits(config, 10))
 
 
-def cifar100(config: Data, seed: int) -> Source:
+def cifar100(config: Data) -> Source:
     return as_source(config, 100, _splits(config, 100))
 
 
@@ -162,7 +162,9 @@ def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
 def _from_folders(root: Path, classes: int) -> dict[str, Examples]:
     found, splits, _ = read_folders(root)
     known = _NAMES[classes].split()
-    for name in set(found) - set(known):
-        raise UsageError(f"{root}: {name} is not a class of CIFAR-{classes}. Try data=images.")
+    if unknown := set(found) - set(known):
+        raise UsageError(
+            f"{root}: {min(unknown)} is not a class of CIFAR-{classes}. Try data=images."
+        )
     number = np.array([known.index(name) for name in found])
     return {name: Examples(split.x, number[split.y]) for name, split in splits.items()}

@@ -23,7 +23,7 @@ _SPLITS = (
 )
 
 
-def images(config: Data, seed: int) -> Source:
+def images(config: Data) -> Source:
     names, splits, warnings = read_folders(files.given_path(config), config.image_size)
     return Source("multiclass", names, **splits, images=ImageInput(), warnings=warnings)
 

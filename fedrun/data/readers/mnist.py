@@ -34,7 +34,7 @@ MD5 = {
 }
 
 
-def mnist(config: Data, seed: int) -> Source:
+def mnist(config: Data) -> Source:
     x, y, x_test, y_test = (_read_idx(_locate(config, index)) for index in range(4))
     for images, labels in ((x, y), (x_test, y_test)):
         if images.ndim != 3 or labels.shape != images.shape[:1] or labels.max() > 9:
@@ -43,9 +43,6 @@ def mnist(config: Data, seed: int) -> Source:
     test = Examples(x_test[..., None], y_test.astype(np.int64))
     remark = "" if len(train) == 60_000 else "a subset of the 60,000 images"
     return Source("multiclass", list(range(10)), train, test, images=ImageInput(), remark=remark)
-
-
-fashion_mnist = mnist
 
 
 def _locate(config: Data, index: int) -> Path:

@@ -28,7 +28,7 @@ _COUNTER = re.compile(
 )
 
 
-def table(config: Data, seed: int) -> Source:
+def table(config: Data) -> Source:
     source, found = read_labelled(config, partial(_features, config))
     numeric = np.array([feature["value"] is None for feature in found["features"]])
 

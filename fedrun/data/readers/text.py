@@ -17,10 +17,9 @@ from fedrun.support import console
 _TOKEN = re.compile(r"\w+")
 
 
-def text(config: Data, seed: int) -> Source:
+def text(config: Data) -> Source:
     if (config.path or "").lower().endswith(".xml"):
-        config = replace(
-            config,
+        config = config.having(
             text=config.text or ["Body", "Title"],
             label=config.label or "Tags",
             client=config.client or "OwnerUserId",

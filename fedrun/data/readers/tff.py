@@ -29,17 +29,17 @@ SHA256 = {
 _FORM = "TensorFlow Federated's HDF5"
 
 
-def fed_cifar100(config: Data, seed: int) -> Source:
+def fed_cifar100(config: Data) -> Source:
     return cifar.as_source(config, 100, _images(config, "fed_cifar100", "image", lambda x: x))
 
 
-def femnist(config: Data, seed: int) -> Source:
+def femnist(config: Data) -> Source:
     # The pixels are 8-bit values divided by 255, so bytes hold them in a quarter of the memory.
     splits = _images(config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round())
     return Source("multiclass", list(range(62)), **splits, images=ImageInput())
 
 
-def stackoverflow(config: Data, seed: int) -> Source:
+def stackoverflow(config: Data) -> Source:
     parts = ["train", "test", "held_out"][: 3 if config.val_fraction else 2]
     paths = _unpacked(config, "stackoverflow", [f"stackoverflow_{part}.h5" for part in parts])
     [word_file], [tag_file] = (

@@ -1,129 +1,177 @@
 """The gradient of any module, by autograd."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedrun.data.examples import Examples
-from fedrun.engine.gradients.objective import DenseObjective, Objective, gather
-from fedrun.engine.local.batches import Batch
-from fedrun.engine.local.workspace import Workspace
-from fedrun.engine.network.network import Network
-from fedrun.engine.state import State
-from fedrun.tasks import Task
+from fedrun.contracts.algorithm import Forward
+from fedrun.contracts.part import Named
+from fedrun.engine.gradients.objective import (
+    BatchRows,
+    DenseObjective,
+    Gradient,
+    Pieces,
+    Problem,
+    Product,
+)
+from fedrun.engine.gradients.own_loss import OwnLoss
+from fedrun.engine.gradients.workspace import Workspace
+from fedrun.engine.state import cloned
+
+
+@dataclass(frozen=True)
+class _Views:
+    """Flat weights and gradients as the module's tensors, which are dear to make at every step."""
+
+    memory: tuple  # what they are views of
+    tensors: Named  # the weights and buffers
+    leaves: list[Tensor]  # the weights, for autograd
+    rooms: list[Tensor]  # for the gradients
 
 
 class ModuleObjective(DenseObjective):
     """One client runs the module as it is, on its own memory; several run as one through `vmap`."""
 
-    def __init__(
-        self,
-        network: Network,
-        task: Task,
-        examples: Examples,
-        state: State,
-        workspace: Workspace,
-        clients: int,
-    ) -> None:
-        super().__init__(network, task, examples, state)
-        self.buffers, self._workspace = workspace.buffers(clients, state.buffers), workspace
-        self._bound_to: slice | None = None
-        self._momenta: list[Tensor] = []
-        # By place in the layout. A wide layer's gradient is kept as its two thin factors.
-        self._gradients: dict[int, Tensor | None] = {}
-        self._factors: dict[int, tuple[Tensor, Tensor]] = {}
-        network.module.train()
+    def __init__(self, problem: Problem, workspace: Workspace) -> None:
+        super().__init__(problem)
+        self.buffers = workspace.buffers(problem.buffers)
+        self._views: _Views | None = None
+        self.network.module.train()
 
-    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        # On a GPU, `Network.bind` may have made copies, which the last step has left behind.
-        if batch.part != self._bound_to or weights.is_cuda:
-            self._bind(weights, out, batch.part)
-        return self._differentiate(*self._arguments(batch))
+    def gradient(
+        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
+    ) -> Gradient:
+        return self._gradient(weights, batch.part, out, self._arguments(batch), own_loss)
 
-    def _arguments(self, batch: Batch) -> tuple[Tensor, ...]:
+    def loose_gradient(
+        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
+    ) -> Gradient:
+        arguments = self._arguments(batch)
+        return self._gradient(weights, batch.part, out, arguments, own_loss, len(weights) == 1)
+
+    def _arguments(self, batch: BatchRows) -> tuple[Tensor, ...]:
         # Without dropout the keys are not read, and the rows only fill their place.
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        return self._features(batch), keys, gather(self._targets, batch), batch.scale
+        return self._inputs(batch), keys, batch.of(self.problem.targets), batch.scale
 
-    def _differentiate(self, x: Tensor, keys: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
-        network = self.network
+    def _gradient(
+        self,
+        weights: Tensor,
+        part: slice,
+        out: Tensor,
+        arguments: tuple[Tensor, ...],
+        own_loss: OwnLoss | None,
+        loose: bool = False,
+    ) -> Gradient:
+        x, keys, targets, scale = arguments
+        references = self._references(own_loss.references, part, x, keys) if own_loss else {}
+        views = self._views_of(weights, out, part)
         with torch.enable_grad():
-            if len(x) == 1:
-                outputs = network(x[0], keys[0]).unsqueeze(0)
+            if own_loss:
+                forward = self._forward(views.tensors, x.clone(), keys)
+                outputs = forward.outputs.detach().clone()
+                ends, errors = own_loss.of_rows(x, targets, forward, references), scale
             else:
-                outputs = torch.vmap(network.functional)(self._tensors, x, keys)
-            losses, errors = self._loss_and_errors(outputs.detach(), targets, scale)
-            wide = network.wide_calls if len(x) == 1 else {}
-            wrt = [
-                wide[place][1] if place in wide else leaf for place, leaf in enumerate(self._leaves)
-            ]
-            found = torch.autograd.grad(outputs, wrt, errors, allow_unused=True)
-        self._factors = {place: (found[place].T, call[0].detach()) for place, call in wide.items()}
-        self._gradients = {place: own for place, own in enumerate(found) if place not in wide}
-        network.wide_calls.clear()
+                ends = self._outputs(views.tensors, x, keys)
+                outputs = ends.detach()
+                errors = self._errors(outputs, targets, scale)
+            pieces = self._backward(ends, errors, views)
         if len(x) == 1:
-            network.settle()
-        return losses
+            self.network.settle()
+        _store(pieces, views.rooms, loose)
+        return Gradient(self._losses(outputs, targets), pieces if len(x) == 1 else None)
 
-    def descend_directly(self, lr: float, decay: float) -> None:
-        while self._factors:
-            place, factors = self._factors.popitem()
-            self._leaves[place].addmm_(*factors, beta=1 - lr * decay, alpha=-lr)
+    def _outputs(self, tensors: Named, x: Tensor, keys: Tensor) -> Tensor:
+        if len(x) == 1:
+            return self.network(x[0], keys[0]).unsqueeze(0)
+        return torch.vmap(self.network.functional)(tensors, x, keys)
 
-    def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
-        is_alone = len(buffers[0]) == 1
-        gradients = self._collect(loose=is_alone and not flat)
-        if not is_alone:
-            return super().operands(buffers, flat)
-        # As in torch.optim.SGD, a tensor that got no gradient sits the step out.
-        self._momenta = self._momenta or list(self.network.layout.views(buffers[2][0]).values())
-        weights, momenta = (
-            [own[place] for place in gradients] for own in (self._leaves, self._momenta)
-        )
-        return [weights, list(gradients.values()), momenta]
+    def _forward(self, tensors: Named, x: Tensor, keys: Tensor) -> Forward:
+        network = self.network
 
-    def _collect(self, loose: bool) -> dict[int, Tensor]:
-        """Move the gradients into `out`. If `loose`, those that fit may stay where they are."""
-        gradients = {at: torch.mm(*own, out=self._slots[at]) for at, own in self._factors.items()}
-        self._factors = {}
-        while self._gradients:
-            place, own = self._gradients.popitem()
-            slot = self._slots[place]
-            if own is None:
-                slot.zero_()
-            elif loose and not own.is_sparse and own.stride() == slot.stride():
-                gradients[place] = own
-            else:
-                gradients[place] = slot.copy_(own.to_dense())
-        return gradients
+        def of_client(own: Named | None, x: Tensor, key: Tensor) -> Forward:
+            with network.head_inputs() as seen:
+                outputs = network(x, key) if own is None else network.functional(own, x, key)
+            return Forward(outputs, seen[-1].reshape(len(x), -1))
 
-    def _bind(self, weights: Tensor, out: Tensor, part: slice) -> None:
-        own = 0 if len(weights) == 1 else slice(None)
-        views = self.network.layout.views
+        if len(x) == 1:
+            return Forward(*(value.unsqueeze(0) for value in of_client(None, x[0], keys[0])))
+        return torch.vmap(of_client)(tensors, x, keys)
+
+    def _backward(self, ends: Tensor, errors: Tensor, views: _Views) -> Pieces:
+        wide = self.network.wide_calls if len(ends) == 1 else {}
+        wrt = [wide[place][1] if place in wide else leaf for place, leaf in enumerate(views.leaves)]
+        found = torch.autograd.grad(ends, wrt, errors, allow_unused=True)
+        pieces: Pieces = {place: own for place, own in enumerate(found) if own is not None}
+        for place, (inputs, _) in wide.items():
+            pieces[place] = Product(found[place].T, inputs.detach(), views.rooms[place])
+        self.network.wide_calls.clear()
+        return pieces
+
+    def _references(self, weights: Named, part: slice, x: Tensor, keys: Tensor) -> dict:
+        """In evaluation mode, and with the buffers that the round began with."""
+        if not weights:
+            return {}
+        network, found = self.network, {}
+        network.module.eval()
+        for name, flat in weights.items():
+            buffers = cloned({key: own[part] for key, own in self.problem.buffers.items()})
+            tensors = network.layout.views(flat) | buffers
+            if len(x) == 1:
+                network.bind_copy(flat[0], {key: own[0] for key, own in buffers.items()})
+                self._views = None
+            found[name] = self._forward(tensors, x.clone(), keys)
+        network.module.train()
+        return found
+
+    def _views_of(self, weights: Tensor, out: Tensor, part: slice) -> _Views:
+        memory = weights.data_ptr(), out.data_ptr(), part
+        # On a GPU, `Network.bind` may have made copies, which the last step has left behind.
+        if self._views and self._views.memory == memory and not weights.is_cuda:
+            return self._views
+        split, own = self.network.layout.views, 0 if len(weights) == 1 else slice(None)
         buffers = {name: buffer[part][own] for name, buffer in self.buffers.items()}
         if len(weights) == 1:
-            self.network.bind(views(weights[0]) | buffers)
-            self._leaves = self.network.parameters
+            named = split(weights[0])
+            self.network.bind(named | buffers)
+            leaves = self.network.parameters
         else:
-            leaves = {name: view.detach().requires_grad_() for name, view in views(weights).items()}
-            self._leaves, self._tensors = list(leaves.values()), leaves | buffers
-        self._slots = list(views(out[own]).values())
-        self._bound_to, self._momenta = part, []
+            named = {name: view.detach().requires_grad_() for name, view in split(weights).items()}
+            leaves = list(named.values())
+        self._views = _Views(memory, named | buffers, leaves, list(split(out[own]).values()))
+        return self._views
 
 
 class ReplayedObjective(ModuleObjective):
     """On a GPU, with the whole gradient as one CUDA graph."""
 
-    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
+    def __init__(self, problem: Problem, workspace: Workspace) -> None:
+        super().__init__(problem, workspace)
+        self._workspace = workspace
+
+    def gradient(
+        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
+    ) -> Gradient:
+        if own_loss:  # A graph would freeze whatever it does in Python.
+            return super().gradient(weights, batch, out, own_loss)
+
         def into_out(*arguments: Tensor) -> Tensor:
-            self._bind(weights, out, batch.part)
-            losses = self._differentiate(*arguments)
-            self._collect(loose=False)
-            return losses
+            return self._gradient(weights, batch.part, out, arguments, None).losses
 
-        key = batch.part.start, batch.rows.shape
-        return self._workspace.replays(key, into_out, *self._arguments(batch))
+        key = weights.data_ptr(), out.data_ptr(), batch.rows.shape
+        return Gradient(self._workspace.replays(key, into_out, *self._arguments(batch)))
 
-    def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
-        return Objective.operands(self, buffers, flat)
+    loose_gradient = gradient
+
+
+def _store(pieces: Pieces, rooms: list[Tensor], loose: bool) -> None:
+    """Move the pieces into their rooms. If `loose`, those that an optimiser can take stay."""
+    for place, room in enumerate(rooms):
+        piece = pieces.get(place)
+        if piece is None:
+            room.zero_()
+        elif isinstance(piece, Product):
+            pieces[place] = piece if loose else piece.computed()
+        elif not loose or piece.is_sparse or piece.stride() != room.stride():
+            pieces[place] = room.copy_(piece.to_dense())

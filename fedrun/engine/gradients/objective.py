@@ -1,70 +1,116 @@
-"""The gradient of some clients' losses: what all models share, and the linear one's closed form."""
+"""The gradient of some clients' losses: what all ways of taking it share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from fedrun.data.examples import Examples
-from fedrun.engine.local.batches import Batch
+from fedrun.contracts.part import Named
+from fedrun.contracts.task import Task
+from fedrun.data.examples import Matrix
+from fedrun.engine.gradients.own_loss import OwnLoss
 from fedrun.engine.network.network import Network
-from fedrun.engine.state import Named, State
-from fedrun.tasks import Task
+
+
+class BatchRows(NamedTuple):
+    """One batch each for some neighbouring clients. The rest are all [clients, rows]."""
+
+    part: slice
+    rows: Tensor  # into the clients' examples, taken one client after another
+    host_rows: np.ndarray
+    keys: Tensor | None  # a random whole number per row, for augmentation and dropout
+    real: Tensor  # 0 where a row only pads a shorter batch, else 1
+    scale: Tensor  # each row's weight in the gradient
+
+    def of(self, table: Tensor) -> Tensor:
+        """These rows of a [rows, columns] table, as [clients, rows, columns]."""
+        return F.embedding(self.rows, table)
+
+
+class Product(NamedTuple):
+    """A wide layer's gradient as its two thin factors, with room for their product."""
+
+    left: Tensor
+    right: Tensor
+    room: Tensor
+
+    def computed(self) -> Tensor:
+        return torch.mm(self.left, self.right, out=self.room)
+
+
+Pieces = dict[int, Tensor | Product]  # by the tensor's place in the layout
+
+
+class Gradient(NamedTuple):
+    losses: Tensor  # the task's, [clients, rows]
+    pieces: Pieces | None = None  # for a client alone: just the tensors that the loss depends on
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a chunk of clients trains on, with their rows one client after another."""
+
+    network: Network
+    task: Task
+    x: Matrix
+    targets: Tensor
+    sizes: np.ndarray  # rows
+    weights: Tensor  # θ
+    buffers: Named  # each client's, as the round begins; [clients, ...]
 
 
 class Objective(ABC):
-    """Holds the examples of a chunk of clients on the device for one round."""
+    """Holds a problem on the device for one round."""
 
-    def __init__(self, network: Network, task: Task, examples: Examples, start: Tensor) -> None:
-        self.network, self.task, self.start = network, task, start
-        self.buffers: Named = {}  # [clients, ...]
-        self._targets = network.inputs.targets(examples.y)
+    def __init__(self, problem: Problem, start: Tensor) -> None:
+        self.problem, self.network = problem, problem.network
+        self.start = start  # θ, in the coordinates that the clients train in
+        self.buffers: Named = {}  # as training changes them
 
     @abstractmethod
-    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        """Take the gradients at `weights`, for `operands` to give, and return each row's loss."""
+    def gradient(
+        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
+    ) -> Gradient:
+        """Fill `out` with the gradients at `weights`. Both have a row per client of the batch."""
 
-    def descend_directly(self, lr: float, decay: float) -> None:
-        """Take a plain SGD step for any tensors that can do without a stored gradient."""
-        return
-
-    def operands(self, buffers: Sequence[Tensor], flat: bool) -> list[list[Tensor]]:
-        """Weights, gradients and momenta as matching lists. If `flat`, gradients are in `out`."""
-        return [[buffer] for buffer in buffers]
+    def loose_gradient(
+        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
+    ) -> Gradient:
+        """The same, but where it gives pieces, they may lie outside `out`, which saves a copy."""
+        return self.gradient(weights, batch, out, own_loss)
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
         """`total` plus the clients' vectors times their shares, in the model's own coordinates."""
-        if total is None:
-            return shares @ vectors if len(shares) > 1 else shares * vectors[0]
-        return (
-            total.addmv_(vectors.T, shares)
-            if len(shares) > 1
-            else total.addcmul_(vectors[0], shares)
-        )
+        return weighted_sum(shares, vectors, total)
 
-    def _loss_and_errors(
-        self, outputs: Tensor, targets: Tensor, scale: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        errors = self.task.gradient(outputs, targets).mul_(scale.unsqueeze(2))
-        return self.task.loss(outputs, targets), errors
+    def lifted(self, vector: Tensor, client: int) -> Tensor:
+        """One client's vector in the model's own coordinates."""
+        return vector
 
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        losses = self.problem.task.loss(outputs.flatten(0, 1), targets.flatten(0, 1))
+        return losses.reshape(outputs.shape[:2])
 
-def gather(table: Tensor, batch: Batch) -> Tensor:
-    """The batch's rows of a [rows, columns] table, as [clients, rows, columns]."""
-    return F.embedding(batch.rows, table)
+    def _errors(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+        """The gradient of the batches' losses with respect to the outputs."""
+        errors = self.problem.task.gradient(outputs.flatten(0, 1), targets.flatten(0, 1))
+        return errors.reshape(outputs.shape).mul_(scale.unsqueeze(2))
 
 
 class DenseObjective(Objective):
     """In the model's own coordinates. Sparse features are made dense one batch at a time."""
 
-    def __init__(self, network: Network, task: Task, examples: Examples, state: State) -> None:
-        super().__init__(network, task, examples, state.weights)
-        self._x = examples.x if sparse.issparse(examples.x) else network.inputs.stored(examples.x)
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem, problem.weights)
+        is_sparse = sparse.issparse(problem.x)
+        self._x = problem.x if is_sparse else problem.network.inputs.stored(problem.x)
 
-    def _features(self, batch: Batch) -> Tensor:
+    def _inputs(self, batch: BatchRows) -> Tensor:
         inputs = self.network.inputs
         if isinstance(self._x, Tensor):
             stored = self._x.index_select(0, batch.rows.flatten())
@@ -74,17 +120,7 @@ class DenseObjective(Objective):
         return x.view(*batch.rows.shape, *x.shape[1:])
 
 
-class LinearObjective(DenseObjective):
-    """The flat weights are a [features, outputs] matrix, with the bias as one more feature."""
-
-    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        x = self._features(batch).flatten(2)
-        shape = len(x), -1, self.network.inputs.outputs
-        matrices = weights.view(shape)
-        if matrices.shape[1] > x.shape[2]:
-            x = F.pad(x, (0, 1), value=1)
-        losses, errors = self._loss_and_errors(
-            x.bmm(matrices), gather(self._targets, batch), batch.scale
-        )
-        torch.bmm(x.mT, errors, out=out.view(shape))
-        return losses
+def weighted_sum(shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
+    if len(shares) == 1:
+        return shares * vectors[0] if total is None else total.addcmul_(vectors[0], shares)
+    return shares @ vectors if total is None else total.addmv_(vectors.T, shares)

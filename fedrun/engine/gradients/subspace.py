@@ -11,13 +11,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from fedrun.data.examples import Examples, Matrix
-from fedrun.engine.gradients.objective import Objective, gather
-from fedrun.engine.local.batches import Batch
+from fedrun.data.examples import Matrix, offsets_of
+from fedrun.engine.gradients.objective import BatchRows, Gradient, Objective, Problem
+from fedrun.engine.gradients.own_loss import OwnLoss
 from fedrun.engine.network.inputs import SparseRows
-from fedrun.engine.network.network import Network
-from fedrun.engine.state import State
-from fedrun.tasks import Task
 
 # Lets rows that repeat or depend on others be factored without pivoting. It acts like one more
 # feature per row, a millionth of the row's length, and so moves outputs by about 1e-12.
@@ -25,26 +22,22 @@ _JITTER = 1e-12
 
 
 class SubspaceObjective(Objective):
-    def __init__(
-        self, network: Network, task: Task, examples: Examples, state: State, sizes: np.ndarray
-    ) -> None:
-        inputs = network.inputs
+    def __init__(self, problem: Problem) -> None:
+        inputs, sizes, x = problem.network.inputs, problem.sizes, problem.x
         rank = max(2, int(sizes[0]))  # at least 2, or a vector would look like a scalar
-        super().__init__(network, task, examples, state.weights.new_zeros(rank * inputs.outputs))
+        super().__init__(problem, problem.weights.new_zeros(rank * inputs.outputs))
         is_real = np.arange(rank) < sizes[:, None]
         self._places = inputs.upload(np.flatnonzero(is_real))  # of the rows in [clients × rank]
 
-        x, matrix = examples.x, state.weights.view(-1, inputs.outputs)
-        self._rows: Tensor | SparseRows  # X if it is dense; else Xᵀ, with the bias's row of ones
+        matrix = problem.weights.view(-1, inputs.outputs)
+        self._has_bias = problem.network.module.bias is not None
+        self._rows: Tensor | SparseRows  # X if it is dense, else Xᵀ
         if sparse.issparse(x):
-            self._has_bias = len(matrix) > x.shape[1]
             self._offsets = inputs.sparse(x) @ matrix
-            with_bias = [x.T.tocsr(), sparse.csr_array(np.ones((int(self._has_bias), x.shape[0])))]
-            self._rows = inputs.sparse(sparse.vstack(with_bias, format="csr"))
+            self._rows = self._transposed(x)
             gram = inputs.upload(_sparse_gram(x, sizes, is_real))
         else:
             self._rows = rows = inputs.features(inputs.stored(x)).flatten(1)
-            self._has_bias = len(matrix) > rows.shape[1]
             # BLAS is twice as fast on such thin products with the small matrix transposed.
             self._offsets = rows @ matrix[: rows.shape[1]].T.contiguous().T
             gram = self._dense_gram(rows, *is_real.shape)
@@ -61,25 +54,40 @@ class SubspaceObjective(Objective):
         self._factor = factor.to(inputs.dtype).masked_fill_(failure[:, None, None] != 0, torch.nan)
         self._inputs = (self._factor * ~is_empty[:, :, None]).reshape(-1, rank)[self._places]
 
-    def gradient(self, weights: Tensor, batch: Batch, out: Tensor) -> Tensor:
-        x = gather(self._inputs, batch)
+    def gradient(
+        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
+    ) -> Gradient:
+        x, targets = batch.of(self._inputs), batch.of(self.problem.targets)
         shape = len(x), x.shape[2], -1
-        outputs = gather(self._offsets, batch).baddbmm_(x, weights.view(shape))
-        losses, errors = self._loss_and_errors(outputs, gather(self._targets, batch), batch.scale)
-        torch.bmm(x.mT, errors, out=out.view(shape))
-        return losses
+        outputs = batch.of(self._offsets).baddbmm_(x, weights.view(shape))
+        torch.bmm(x.mT, self._errors(outputs, targets, batch.scale), out=out.view(shape))
+        return Gradient(self._losses(outputs, targets))
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
-        """QᵀZ = XᵀL⁻ᵀZ, for all the clients in one product."""
-        z = (vectors * shares[:, None]).view(*self._factor.shape[:2], -1)
-        per_row = torch.linalg.solve_triangular(self._factor, z.mT, upper=False, left=False).mT
-        per_row = per_row.flatten(0, 1).index_select(0, self._places)
-        if isinstance(self._rows, SparseRows):
-            lifted = (self._rows @ per_row).flatten()
-        else:
-            bias = [per_row.sum(0, keepdim=True)] * self._has_bias
-            lifted = torch.cat([(per_row.T @ self._rows).T, *bias]).flatten()
+        """For all the clients in one product."""
+        per_row = _per_row(self._factor, vectors * shares[:, None]).flatten(0, 1)
+        lifted = self._combined(self._rows, per_row.index_select(0, self._places))
         return lifted if total is None else total.add_(lifted)
+
+    def lifted(self, vector: Tensor, client: int) -> Tensor:
+        first, end = offsets_of(self.problem.sizes)[client : client + 2]
+        per_row = _per_row(self._factor[client, None], vector)[0, : end - first].contiguous()
+        if isinstance(self._rows, SparseRows):
+            return self._combined(self._transposed(self.problem.x[first:end]), per_row)
+        return self._combined(self._rows[first:end], per_row)
+
+    def _combined(self, rows: Tensor | SparseRows, per_row: Tensor) -> Tensor:
+        """Xᵀ times the rows' coefficients, as flat weights."""
+        if isinstance(rows, SparseRows):
+            return (rows @ per_row).flatten()
+        weights = (per_row.T @ rows).T
+        bias = [per_row.sum(0, keepdim=True)] if self._has_bias else []
+        return torch.cat([weights, *bias]).flatten()
+
+    def _transposed(self, x: Matrix) -> SparseRows:
+        """With a row of ones for the bias."""
+        ones = sparse.csr_array(np.ones((int(self._has_bias), x.shape[0])))
+        return self.network.inputs.sparse(sparse.vstack([x.T.tocsr(), ones], format="csr"))
 
     def _dense_gram(self, rows: Tensor, clients: int, rank: int) -> Tensor:
         if len(rows) < clients * rank:
@@ -88,6 +96,12 @@ class SubspaceObjective(Objective):
         at_once = 4 if rows.is_cpu else clients  # few enough for the copy to stay in the cache
         blocks = map(Tensor.double, rows.view(clients, rank, -1).split(at_once))
         return torch.cat([block @ block.mT for block in blocks])
+
+
+def _per_row(factors: Tensor, vectors: Tensor) -> Tensor:
+    """L⁻ᵀZ, [clients, rows, outputs]: the coefficients of the rows in QᵀZ = XᵀL⁻ᵀZ."""
+    z = vectors.view(*factors.shape[:2], -1)
+    return torch.linalg.solve_triangular(factors, z.mT, upper=False, left=False).mT
 
 
 def _sparse_gram(x: Matrix, sizes: np.ndarray, is_real: np.ndarray) -> np.ndarray:

@@ -1,121 +1,140 @@
 """The order in which clients see their rows, laid out so that many clients share a step."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from fedrun.config.schema import Settings
+from fedrun.config.schema import ClientSettings, Settings
+from fedrun.engine.gradients.objective import BatchRows
 from fedrun.engine.network.inputs import Inputs
 from fedrun.support import seeds
 
 _PADDING = -1
 
 
-class Batch(NamedTuple):
-    """One batch each for some neighbouring clients. The rest are all [clients, rows]."""
+@dataclass(frozen=True)
+class Work:
+    """Clients who train as one model, in falling order of size."""
 
-    part: slice
-    rows: Tensor  # into the clients' examples, taken one client after another
-    host_rows: np.ndarray
-    keys: Tensor | None  # a random whole number per row, for augmentation and dropout
-    real: Tensor  # 0 where a row only pads a shorter batch, else 1
-    scale: Tensor  # each row's weight in the gradient
+    round: int
+    ids: Sequence[int]
+    sizes: np.ndarray  # rows
+    most_steps: np.ndarray | None = None
 
 
 def batch_rows(batch_size: int | str, size: int) -> int:
     return min(batch_size, size) if isinstance(batch_size, int) else size
 
 
-class Batches:
-    """For clients in falling order of size, so that those with batches left come first.
+def steps_per_epoch(config: ClientSettings, sizes: np.ndarray) -> np.ndarray:
+    if config.steps_per_epoch or config.batch_size == "full":
+        return np.full(len(sizes), config.steps_per_epoch or 1)
+    return -(-sizes // config.batch_size)
 
-    If `padded`, shorter batches are filled up with rows of weight 0. Otherwise only batches of
-    one length share a step.
-    """
+
+class Batches:
+    """If `keyed`, each row gets a random key. `row_sizes` are the task's, unless all are 1."""
 
     def __init__(
         self,
         settings: Settings,
         inputs: Inputs,
-        round: int,
-        clients: Sequence[int],
-        sizes: np.ndarray,
-        padded: bool,
+        work: Work,
+        *,
         keyed: bool,
+        row_sizes: np.ndarray | None,
     ) -> None:
-        self._inputs, self._padded, self._keyed = inputs, padded, keyed
-        self._averaged = settings.client.reduction == "mean"
-        self._width = batch_rows(settings.client.batch_size, int(sizes[0]))
-        self._starts = (sizes.cumsum() - sizes)[:, None]
-        fixed = settings.client.steps_per_epoch
-        self._per_epoch = np.full(len(sizes), fixed) if fixed else -(-sizes // self._width)
-        self._streams = [
-            self._epochs(settings.seed, round, client, size, steps * self._width)
-            for client, size, steps in zip(
-                clients, sizes.tolist(), self._per_epoch.tolist(), strict=True
-            )
-        ]
-        self.steps = np.zeros(len(sizes), np.int64)
-        self.examples = 0
+        self.work, self._inputs, self._keyed, self._row_sizes = work, inputs, keyed, row_sizes
+        self._seed, self._averaged = settings.seed, settings.client.reduction == "mean"
+        self._width = batch_rows(settings.client.batch_size, int(work.sizes[0]))
+        self._starts = (work.sizes.cumsum() - work.sizes)[:, None]
+        self._per_epoch = steps_per_epoch(settings.client, work.sizes)
+        self.rewind()
 
-    def epoch(self) -> Iterator[list[Batch]]:
-        """For each step, the batches of all clients that still have one."""
-        drawn = np.full((len(self._streams), self._per_epoch[0] * self._width), _PADDING)
-        for row, stream in zip(drawn, self._streams, strict=True):
-            own = next(stream)
-            row[: len(own)] = own
-        drawn = drawn.reshape(len(drawn), -1, self._width).swapaxes(0, 1).copy()
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each client's examples, as the task counts them."""
+        if self._row_sizes is None:
+            return self.work.sizes
+        return np.add.reduceat(self._row_sizes, self._starts[:, 0])
+
+    def rewind(self) -> None:
+        clients = zip(
+            self.work.ids, self.work.sizes.tolist(), self._per_epoch.tolist(), strict=True
+        )
+        self._streams = [self._epochs(client, size, steps) for client, size, steps in clients]
+        self.steps = np.zeros(len(self._streams), np.int64)
+        self.examples = 0.0
+
+    def epoch(self, padded: bool) -> Iterator[list[BatchRows]]:
+        """For each step, the batches of all clients that still have one.
+
+        If `padded`, shorter batches are filled up with rows of weight 0. Otherwise only batches of
+        one length are joined.
+        """
+        drawn = self._draw()
         is_real = drawn != _PADDING
-        lengths = is_real.sum(2)
-        self.steps += self._per_epoch
-        self.examples += int(lengths.sum())
-
         drawn *= is_real
         host_rows = (drawn & 0xFFFFFFFF) + self._starts
-        upload, dtype = self._inputs.upload, self._inputs.dtype
-        rows, real = upload(host_rows), upload(is_real, dtype)
-        keys = upload((drawn >> 32).astype(np.int32)) if self._keyed else None
-        scale = (
-            upload(is_real / np.maximum(lengths, 1)[..., None], dtype) if self._averaged else real
-        )
+        lengths = counts = is_real.sum(2)
+        if self._row_sizes is not None:
+            counts = (is_real * self._row_sizes[host_rows]).sum(2)
+        self.examples += float(counts.sum())
 
-        def batch(step: int, part: slice, length: int) -> Batch:
+        upload, dtype = self._inputs.upload, self._inputs.dtype
+        rows = upload(host_rows)
+        keys = upload((drawn >> 32).astype(np.int32)) if self._keyed else None
+        scale = real = upload(is_real, dtype)
+        if self._averaged:
+            scale = upload(is_real / np.where(counts > 0, counts, 1)[..., None], dtype)
+
+        def batch(step: int, part: slice, length: int) -> BatchRows:
             is_whole = (part.stop - part.start, length) == drawn.shape[1:]
             at = step if is_whole else (step, part, slice(length))
             own_keys = None if keys is None else keys[at]
-            return Batch(part, rows[at], host_rows[at], own_keys, real[at], scale[at])
+            return BatchRows(part, rows[at], host_rows[at], own_keys, real[at], scale[at])
 
         for step, own in enumerate(lengths.tolist()):
-            yield [batch(step, part, length) for part, length in self._parts(own)]
+            yield [batch(step, part, length) for part, length in _parts(own, padded)]
 
-    def _parts(self, lengths: list[int]) -> Iterator[tuple[slice, int]]:
-        if self._padded:
-            yield slice(0, len(lengths) - lengths.count(0)), max(lengths)
-            return
-        first = 0
-        for length, run in groupby(lengths):
-            last = first + len(list(run))
-            if length:
-                yield slice(first, last), length
-            first = last
+    def _draw(self) -> np.ndarray:
+        """An epoch's entries, [steps, clients, rows]."""
+        steps = self._per_epoch
+        if self.work.most_steps is not None:
+            steps = np.minimum(steps, self.work.most_steps - self.steps)
+        self.steps += steps
+        drawn = np.full((len(steps), steps.max() * self._width), _PADDING)
+        for row, stream, length in zip(drawn, self._streams, steps * self._width, strict=True):
+            row[:length] = next(stream)[:length]
+        return drawn.reshape(len(steps), steps.max(), self._width).swapaxes(0, 1).copy()
 
-    def _epochs(
-        self, seed: int, round: int, client: int, size: int, length: int
-    ) -> Iterator[np.ndarray]:
-        """`length` entries at a time from successive shuffled passes: a row, with its key above."""
-        order = seeds.generator(seed, "shuffle", round, client)
-        noise = seeds.generator(seed, "keys", round, client) if self._keyed else None
+    def _epochs(self, client: int, size: int, steps: int) -> Iterator[np.ndarray]:
+        """An epoch at a time, from successive shuffled passes: a row, with its key above it."""
+        round, length = self.work.round, steps * self._width
+        order = seeds.generator(self._seed, "shuffle", round, client)
+        noise = seeds.generator(self._seed, "keys", round, client) if self._keyed else None
         in_order = np.concatenate([np.arange(size), np.full(-size % self._width, _PADDING)])
         waiting = in_order[:0]
         while True:
-            while len(waiting) < length:
+            passes = [waiting] if len(waiting) else []
+            for _ in range(-((len(waiting) - length) // len(in_order))):
                 shuffled = in_order.copy()
                 order.shuffle(shuffled[:size])
                 if noise:
                     shuffled[:size] |= noise.integers(2**31, size=size) << 32
-                waiting = np.concatenate([waiting, shuffled]) if len(waiting) else shuffled
+                passes.append(shuffled)
+            waiting = passes[0] if len(passes) == 1 else np.concatenate(passes)
             yield waiting[:length]
             waiting = waiting[length:]
+
+
+def _parts(lengths: list[int], padded: bool) -> Iterator[tuple[slice, int]]:
+    """Runs of neighbours whose batches go together, each with its number of rows."""
+    first = 0
+    for _, neighbours in groupby(lengths, bool if padded else None):
+        run = list(neighbours)
+        if run[0]:
+            yield slice(first, first + len(run)), max(run)
+        first += len(run)

@@ -13,6 +13,7 @@ import torch
 
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
+from fedrun.support import private_torch
 
 # Arithmetic per round below which one more process, or one more thread, costs more than it saves.
 _FLOPS_PER_WORKER = {"cpu": 1e10, "cuda": 1e12}
@@ -99,7 +100,7 @@ def _check_precision(precision: str, gpus: list[int]) -> None:
     if gpus:
         native = all(torch.cuda.get_device_capability(gpu) >= (8, 0) for gpu in gpus)
     else:
-        native = precision == "bf16" and torch.cpu._is_avx512_bf16_supported()
+        native = precision == "bf16" and private_torch.cpu_has_bf16()
     if not native:
         cpus = ", or a CPU with AVX-512 BF16" if precision == "bf16" else ""
         raise UsageError(

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -19,9 +19,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fedrun.engine.state import Named
+from fedrun.contracts.part import Named
 from fedrun.errors import UsageError, WorkerLost
-from fedrun.support import signals
+from fedrun.support import private_torch, signals
 
 # A dead rank closes its sockets and is noticed at once. This only bounds a silent network failure.
 _TIMEOUT = timedelta(hours=6)
@@ -51,21 +51,24 @@ class Ranks:
                 dist.all_gather_object(values, value)
         return values
 
-    def sum(self, own: Named, device: torch.device) -> Named:
-        """Add up tensors by name. A rank that had no work holds none of them."""
+    def sum(self, groups: Sequence[Named], device: torch.device) -> list[Named]:
+        """Add up each group's tensors by name. A rank that had no work holds none of them."""
         if self.size == 1:
-            return own
-        known = self.gather({name: (value.shape, value.dtype) for name, value in own.items()})
+            return list(groups)
+        own = {
+            (at, name): value for at, group in enumerate(groups) for name, value in group.items()
+        }
+        forms = self.gather({key: (value.shape, value.dtype) for key, value in own.items()})
         if device.type == "cuda" and self._nccl is None:
             self._nccl = dist.new_group(backend="nccl", timeout=_TIMEOUT)
-        sums = {}
+        known = {key: form for of_rank in forms for key, form in of_rank.items()}
+        sums: list[Named] = [{} for _ in groups]
         with _lost_rank_explained():
-            for name, (shape, dtype) in sorted(
-                {k: v for part in known for k, v in part.items()}.items()
-            ):
-                value = own[name] if name in own else torch.zeros(shape, dtype=dtype, device=device)
-                sums[name] = value.contiguous()
-                dist.all_reduce(sums[name], group=self._nccl if device.type == "cuda" else None)
+            for (at, name), (shape, dtype) in sorted(known.items()):
+                if (value := own.get((at, name))) is None:
+                    value = torch.zeros(shape, dtype=dtype, device=device)
+                sums[at][name] = value.contiguous()
+                dist.all_reduce(sums[at][name], group=self._nccl if device.type == "cuda" else None)
         return sums
 
     @contextmanager
@@ -147,7 +150,7 @@ def started(size: int) -> Iterator[Ranks]:
             with worker:
                 worker.kill()
         if ranks._nccl is not None:  # An orderly shutdown would wait for the dead workers.
-            dist.distributed_c10d._abort_process_group(ranks._nccl)
+            private_torch.abort_group(ranks._nccl)
         leave()
 
     with ExitStack() as stack:

@@ -1,1 +1,1 @@
-"""A module as a function of flat weights."""
+"""What the engine knows about a module, and does to it."""

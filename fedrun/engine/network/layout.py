@@ -16,6 +16,10 @@ class Layout:
                 self._places[name] = parameter.shape, strides, self.size
                 self.size += parameter.numel()
 
+    def __len__(self) -> int:
+        """The number of tensors."""
+        return len(self._places)
+
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """The tensors inside `flat`, [..., size], each with the same leading axes."""
         lead, steps, base = flat.shape[:-1], flat.stride()[:-1], flat.storage_offset()

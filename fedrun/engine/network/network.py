@@ -1,25 +1,22 @@
-"""A module as a function of flat weights, with what one example costs it."""
+"""A module as a function of flat weights."""
 
-import math
-import traceback
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.overrides import TorchFunctionMode
 
+from fedrun.contracts.part import Named
 from fedrun.data.examples import FederatedData
+from fedrun.engine.network.cost import Cost
+from fedrun.engine.network.fit import checked_head
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import guard_batch_norm, key_dropout
 from fedrun.engine.network.layout import Layout
-from fedrun.engine.state import Named, State
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
 
@@ -27,45 +24,37 @@ _WIDE = 2**17  # weights from which writing a gradient out costs more than compu
 
 
 class Network:
-    def __init__(self, module: nn.Module, data: FederatedData, precision: str) -> None:
+    """A `trusted` module does the same in every call, under `vmap` too, and calls each of its
+    dense layers once. Only such a one takes the shortcuts that no trial could vouch for."""
+
+    def __init__(
+        self, module: nn.Module, data: FederatedData, precision: str, *, trusted: bool
+    ) -> None:
         dtype = torch.float64 if precision == "fp64" else torch.float32
-        self.module = module.to(dtype)
+        self.module, self.is_trusted = module.to(dtype), trusted
         self.inputs = Inputs(torch.device("cpu"), dtype, data.images, data.outputs)
         self.is_linear = type(module) is Linear
-        self.bf16 = False  # The trial below runs on the CPU, which may have to emulate it.
 
         rows = data.train.take(np.arange(3) % len(data.train))
         x = self.inputs.features(self.inputs.stored(rows.x))
-        self._check_fit(x)
+        self.head = checked_head(module, x, data.outputs)
         self.dropout = key_dropout(module)
         self.has_batch_norm = guard_batch_norm(module)
         self.layout = Layout(module)
         if not self.layout.size:
             raise UsageError("The model has no trainable parameters.")
-        self.initial = State(
-            0,
-            self.layout.flatten(dict(module.named_parameters())),
-            {name: buffer.clone() for name, buffer in module.named_buffers()},
-        )
-
-        self.cost = Cost(len(x))
+        self.initial_weights = self.layout.flatten(dict(module.named_parameters()))
+        self.initial_buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
         self.decays = self._decay_mask()
-        self._find_tensors()
-        self._measure(x)
+        self._homes, self._aliases = _find_tensors(module)
+
+        self.bf16 = False  # The trial step runs on the CPU, which may have to emulate it.
+        self.cost, self.has_unused = self._trial_step(x)
         self.bf16 = precision == "bf16" and not self.is_linear
         # The latest input and output of each wide dense layer, by its weight's place.
         self.wide_calls: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def watch_wide_layers(self) -> None:
-        """Only for a module whose dense layers are each called once, and own their weights."""
-        places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
-
-        def keep(place: int, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            self.wide_calls[place] = inputs[0], output
-
-        for layer in self.module.modules():
-            if type(layer) is nn.Linear and layer.weight.numel() >= _WIDE and not self.bf16:
-                layer.register_forward_hook(partial(keep, places[id(layer.weight)]))
+        if trusted and not self.bf16:
+            self._watch_wide_layers()
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -112,17 +101,29 @@ class Network:
                 tensor.copy_(given[name].detach())
         return outputs
 
-    def state_dict(self, state: State) -> Named:
-        self.bind(self.layout.views(state.weights) | state.buffers)
+    @contextmanager
+    def head_inputs(self) -> Iterator[list[Tensor]]:
+        """A list that receives the last layer's input at each of its calls."""
+        seen: list[Tensor] = []
+
+        def keep(_layer: nn.Module, arguments: tuple, keywords: dict) -> None:
+            first = [*arguments, *keywords.values()][0]
+            seen.append(first.to(self.inputs.dtype))
+
+        with self.module.get_submodule(self.head).register_forward_pre_hook(keep, with_kwargs=True):
+            yield seen
+
+    def state_dict(self, weights: Tensor, buffers: Named) -> Named:
+        self.bind(self.layout.views(weights) | buffers)
         return {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in self.module.state_dict().items()
         }
 
-    def bind_copy(self, state: State) -> None:
-        """For a pass that must leave the state alone, whatever the module does to its tensors."""
-        buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
-        self.bind(self.layout.views(state.weights.clone()) | buffers)
+    def bind_copy(self, weights: Tensor, buffers: Named) -> None:
+        """For a pass that must leave these alone, whatever the module does to its tensors."""
+        copies = {name: buffer.clone() for name, buffer in buffers.items()}
+        self.bind(self.layout.views(weights.clone()) | copies)
 
     def _outputs(self, call: Callable[[Tensor], Tensor], x: Tensor, key: Tensor | int) -> Tensor:
         if self.dropout:
@@ -130,80 +131,46 @@ class Network:
         with torch.autocast(x.device.type, torch.bfloat16) if self.bf16 else nullcontext():
             return call(x).reshape(len(x), -1).to(self.inputs.dtype)
 
-    def _check_fit(self, x: Tensor) -> None:
-        wanted = [len(x), self.inputs.outputs]
-        problem = f"The model does not fit the data: a batch of the shape {list(x.shape)}"
-        advice = "Give it the arguments input_shape and outputs, which fedrun fills in."
-        try:
-            with torch.no_grad():
-                outputs = self.module.eval()(x.clone())
-        except (RuntimeError, ValueError) as error:
-            theirs = Path(torch.__file__).parent
-            frames = traceback.extract_tb(error.__traceback__)
-            last = [f for f in frames if not Path(f.filename).is_relative_to(theirs)][-1]
-            raise UsageError(
-                f"{problem} fails in {last.filename}, line {last.lineno}: {error}\n{advice}"
-            ) from None
-        shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        if wanted not in (shape, [*shape, 1]):
-            raise UsageError(f"{problem} gives {shape}, and the labels need {wanted}.\n{advice}")
-
-    def _measure(self, x: Tensor) -> None:
-        """Take one trial step."""
-        self.bind_copy(self.initial)
+    def _trial_step(self, x: Tensor) -> tuple[Cost, bool]:
+        """What an example costs, and whether any parameter goes without a gradient."""
+        self.bind_copy(self.initial_weights, self.initial_buffers)
         self.module.train()
-        with self.cost:
+        with Cost(len(x), self.layout.size) as cost:
             total = self(x).sum()
-        self.cost.flops = max(self.cost.flops, 6.0 * self.layout.size)
         uses = self.dropout and self.dropout.uses
         gradients = torch.autograd.grad(total, self.parameters, allow_unused=True)
-        self.has_unused = any(gradient is None for gradient in gradients)
         self.settle()
         if self.dropout and self.dropout.uses != uses:
             # The backward pass ran dropout again, and only torch's generator can repeat a mask.
             self.dropout.in_use = False
+        return cost, any(gradient is None for gradient in gradients)
 
-    def _find_tensors(self) -> None:
-        """Where each tensor hangs in the module. A tied one hangs in several places."""
-        first_name: dict[int, str] = {}
-        self._homes: dict[str, tuple[nn.Module, str]] = {}
-        self._aliases: dict[str, str] = {}
-        for prefix, owner in self.module.named_modules():
-            for attribute, tensor in (owner._parameters | owner._buffers).items():
-                if tensor is not None:
-                    name = f"{prefix}.{attribute}".lstrip(".")
-                    self._homes[name] = owner, attribute
-                    self._aliases[name] = first_name.setdefault(id(tensor), name)
+    def _watch_wide_layers(self) -> None:
+        places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
+
+        def keep(place: int, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            self.wide_calls[place] = inputs[0], output
+
+        for layer in self.module.modules():
+            if type(layer) is nn.Linear and layer.weight.numel() >= _WIDE:
+                layer.register_forward_hook(partial(keep, places[id(layer.weight)]))
 
     def _decay_mask(self) -> Tensor | None:
         spared: set[str] = getattr(self.module, "no_weight_decay", set)()
-        views = self.layout.views(self.initial.weights)
+        views = self.layout.views(self.initial_weights)
         masks = {name: torch.full_like(view, name not in spared) for name, view in views.items()}
         return self.layout.flatten(masks) if spared else None
 
 
-class Cost(TorchFunctionMode):
-    """Adds up what the operations of a forward pass cost for each example."""
-
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self._rows = rows
-        self.flops = 0.0  # of a training step: products only, forward and backward
-        self.activations = self.widest = 0  # values made by all operations, and by the largest
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if not isinstance(result, Tensor) or not result.requires_grad:
-            return result
-        values, name = result.numel() // self._rows, getattr(function, "__name__", "")
-        if len(args) > 1 and name.startswith(("linear", "conv")):
-            self.flops += 6 * values * math.prod(args[1].shape[1:])
-        elif args and name.strip("_") in ("matmul", "mm", "bmm"):
-            self.flops += 6 * values * args[0].shape[-1]
-        elif result._base is not None or any(result is given for given in args):
-            return result  # a view, or a change in place
-        self.activations += values
-        self.widest = max(self.widest, values)
-        return result
+def _find_tensors(module: nn.Module) -> tuple[dict[str, tuple[nn.Module, str]], dict[str, str]]:
+    """For each of a tensor's names: the layer and attribute that hold it, and its first name."""
+    first_names: dict[int, str] = {}
+    homes, aliases = {}, {}
+    for prefix, owner in module.named_modules():
+        parameters = owner.named_parameters(recurse=False, remove_duplicate=False)
+        buffers = owner.named_buffers(recurse=False, remove_duplicate=False)
+        for attribute, tensor in [*parameters, *buffers]:
+            name = f"{prefix}.{attribute}".lstrip(".")
+            homes[name] = owner, attribute
+            aliases[name] = first_names.setdefault(id(tensor), name)
+    return homes, aliases

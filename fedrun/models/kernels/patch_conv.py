@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedrun.models.kernels import winograd
+from fedrun.support.private_torch import is_under_vmap
 
 
 def output_size(size: tuple[int, int], stride: int) -> tuple[int, int]:
@@ -19,7 +20,7 @@ class SmallMapConv(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         count, channels, height, width = input.shape
-        if torch._C._functorch.is_batchedtensor(input):
+        if is_under_vmap(input):
             return self._over_patches(input)
         fits_tiles = self.kernel_size == (3, 3) and self.stride == (1, 1) and height % 4 == 0
         repays_transforms = channels >= 64 and count * height * width >= 1024

@@ -3,7 +3,6 @@
 import io
 import os
 import time
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -15,61 +14,49 @@ from tensorboard.plugins.hparams import metadata as hparams
 from tensorboard.plugins.hparams import plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from fedrun.runs.folder import History
+from fedrun.config.values import key_of
+from fedrun.contracts.logger import Logger, RunInfo
+from fedrun.runs.folder import CONFIG
+from fedrun.runs.storage import writing
+from fedrun.support.tags import History, Row
 
 Charts = dict[str, dict[str, list[str]]]  # section, then chart, then the tags drawn in it
 
+_MAIN_SETTINGS = (
+    *("seed", "data.name", "model.name", "partition.name"),
+    *("client.lr", "client.epochs", "server.optimizer", "server.lr"),
+)
 
-class Board:
+
+class TensorBoard(Logger):
     """Writes in the caller's thread, so a full disk is an error there and not a lost thread."""
 
-    def __init__(self, folder: Path, history: History) -> None:
-        stale = list(folder.glob("events.out.tfevents.*"))
-        self._file = (folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}").open("wb")
-        self._records = RecordWriter(self._file)
-        self._write(Event(file_version="brain.Event:2"))
-        # Tells a TensorBoard that is already running to forget what it read from earlier files.
-        self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
-        seconds = [row.get("time/train_s", 0) + row.get("time/eval_s", 0) for row in history]
-        clock = time.time() - sum(seconds)
-        for row, spent in zip(history, seconds, strict=True):
-            clock += spent
-            self.scalars(row, clock)
-        for path in stale:
-            # Emptied first and removed at the next start: a reader whose file vanishes gets stuck.
-            path.write_bytes(b"") if path.stat().st_size else path.unlink()
+    def __init__(self, charts: Charts) -> None:
+        self._charts = charts
 
-    def scalars(self, row: dict[str, Any], clock: float | None = None) -> None:
+    def open(self, run: RunInfo) -> None:
+        stale = list(run.folder.glob("events.out.tfevents.*"))
+        self._path = run.folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
+        with writing(run.folder):
+            self._file = self._path.open("wb")
+            self._records = RecordWriter(self._file)
+            self._write(Event(file_version="brain.Event:2"))
+            # Tells a running TensorBoard to forget what it read from earlier files.
+            self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
+            self._replay(run.history)
+            for path in stale:
+                # Emptied now and removed at the next start: a reader whose file vanishes is stuck.
+                if path.stat().st_size:
+                    path.write_bytes(b"")
+                else:
+                    path.unlink()
+        self._write_charts()
+        self._write_hparams(run)
+        self._write_code_block("settings", (run.folder / CONFIG).read_text(encoding="utf-8"))
+
+    def log(self, row: Row, clock: float | None = None) -> None:
         tags = [Summary.Value(tag=tag, simple_value=row[tag]) for tag in row if tag != "round"]
         self._write(Event(step=row["round"], summary=Summary(value=tags)), clock)
-
-    def code_block(self, tag: str, text: str) -> None:
-        """Indented, because TensorBoard reads any other text as Markdown."""
-        self._for_plugin(
-            "text", tag, "".join(f"    {line}\n" for line in text.splitlines()).encode()
-        )
-
-    def charts(self, sections: Charts) -> None:
-        layout = layout_pb2.Layout()
-        for title, charts in sections.items():
-            section = layout.category.add(title=title)
-            for name, tags in charts.items():
-                section.chart.add(title=name).multiline.tag.extend(f"^{tag}$" for tag in tags)
-        self._for_plugin("custom_scalars", "custom_scalars__config__", layout.SerializeToString())
-
-    def hparams(self, settings: dict[str, Any]) -> None:
-        """The session's record alone: TensorBoard then joins the columns of all the runs."""
-        session = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
-        for key, value in settings.items():
-            if isinstance(value, int | float) and not isinstance(value, bool):
-                session.hparams[key].number_value = value
-            elif value is not None:  # TensorBoard cannot sort a column of both numbers and text.
-                session.hparams[key].string_value = str(value)
-        data = plugin_data_pb2.HParamsPluginData(session_start_info=session)
-        metadata = hparams.create_summary_metadata(data)
-        self._value(
-            0, tag=hparams.SESSION_START_INFO_TAG, metadata=metadata, tensor=hparams.NULL_TENSOR
-        )
 
     def picture(self, tag: str, round: int, figure: Any) -> None:
         png = io.BytesIO()
@@ -79,8 +66,47 @@ class Board:
         image.encoded_image_string = png.getvalue()
         self._value(round, tag=tag, image=image)
 
-    def close(self) -> None:
+    def close(self, status: str) -> None:
         self._file.close()
+
+    def _replay(self, history: History) -> None:
+        seconds = [row.get("time/train_s", 0) + row.get("time/eval_s", 0) for row in history]
+        clock = time.time() - sum(seconds)
+        for row, spent in zip(history, seconds, strict=True):
+            clock += spent
+            self.log(row, clock)
+
+    def _write_code_block(self, tag: str, text: str) -> None:
+        """Indented, because TensorBoard reads any other text as Markdown."""
+        indented = "".join(f"    {line}\n" for line in text.splitlines())
+        self._for_plugin("text", tag, indented.encode())
+
+    def _write_charts(self) -> None:
+        layout = layout_pb2.Layout()
+        for title, charts in self._charts.items():
+            section = layout.category.add(title=title)
+            for name, tags in charts.items():
+                section.chart.add(title=name).multiline.tag.extend(f"^{tag}$" for tag in tags)
+        self._for_plugin("custom_scalars", "custom_scalars__config__", layout.SerializeToString())
+
+    def _write_hparams(self, run: RunInfo) -> None:
+        """The session's record alone: TensorBoard then joins the columns of all the runs."""
+        session = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
+        typed = set(map(key_of, run.overrides)) - {"name"}
+        for key, value in run.settings.items():
+            column = key.removesuffix(".name")
+            # Every setting would push the metrics off the page.
+            if not (key in _MAIN_SETTINGS or {key, column} & typed or key.startswith("algo.")):
+                continue
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                session.hparams[column].number_value = value
+            elif value is not None:  # TensorBoard cannot sort a column of both numbers and text.
+                session.hparams[column].string_value = str(value)
+        data = plugin_data_pb2.HParamsPluginData(session_start_info=session)
+        metadata = hparams.create_summary_metadata(data)
+        self._value(
+            0, tag=hparams.SESSION_START_INFO_TAG, metadata=metadata, tensor=hparams.NULL_TENSOR
+        )
 
     def _for_plugin(self, plugin: str, tag: str, content: bytes) -> None:
         metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name=plugin))
@@ -93,5 +119,6 @@ class Board:
 
     def _write(self, event: Event, clock: float | None = None) -> None:
         event.wall_time = clock or time.time()
-        self._records.write(event.SerializeToString())
-        self._file.flush()
+        with writing(self._path):
+            self._records.write(event.SerializeToString())
+            self._file.flush()

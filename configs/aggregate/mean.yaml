@@ -1,0 +1,2 @@
+name: mean
+_target_: fedrun.Stage

@@ -1,0 +1,2 @@
+name: uniform
+_target_: fedrun.participation.uniform.Uniform

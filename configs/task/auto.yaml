@@ -1,0 +1,2 @@
+# The sibling that the labels call for.
+name: auto

@@ -1,0 +1,2 @@
+name: multiclass
+_target_: fedrun.tasks.multiclass.Multiclass

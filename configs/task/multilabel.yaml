@@ -1,0 +1,2 @@
+name: multilabel
+_target_: fedrun.tasks.multilabel.Multilabel

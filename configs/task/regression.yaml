@@ -1,0 +1,2 @@
+name: regression
+_target_: fedrun.tasks.regression.Regression

@@ -1,0 +1,2 @@
+# fedrun --config-dir configs aggregate=middle
+_target_: rounds.Median

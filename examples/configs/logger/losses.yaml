@@ -1,0 +1,2 @@
+# fedrun --config-dir configs logger=losses
+_target_: rounds.Losses

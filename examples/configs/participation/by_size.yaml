@@ -1,0 +1,2 @@
+# fedrun --config-dir configs participation=by_size
+_target_: rounds.BySize

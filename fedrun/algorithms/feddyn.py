@@ -1,0 +1,30 @@
+"""FedDyn: Acar et al., Federated Learning Based on Dynamic Regularization, ICLR 2021."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedrun import Algorithm, Clients, Server, Update
+
+
+@dataclass
+class FedDyn(Algorithm):
+    """Clients add α(w − θ) − gᵢ to the gradient, then set gᵢ ← gᵢ + αΔᵢ.
+
+    The server sets h ← h + share·Δ, and steps on Δ + h.
+    """
+
+    alpha: float
+
+    client_state = ("g",)
+    server_state = ("h",)
+
+    def client_update(self, clients: Clients) -> Update:
+        theta, g = clients.start, clients.state["g"]
+        delta = theta - clients.train(correction=lambda w: self.alpha * (w - theta) - g)
+        g += self.alpha * delta
+        return {"delta": delta}
+
+    def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
+        server.state["h"] += server.share * mean["delta"]
+        return mean["delta"] + server.state["h"]

@@ -1,0 +1,25 @@
+"""FedSAM: Qu et al., Generalized Federated Learning via Sharpness Aware Minimization, ICML 2022."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedrun import Algorithm, Clients, Update
+
+
+@dataclass
+class FedSAM(Algorithm):
+    """Clients step with the same batch's gradient at w + ρg/‖g‖, where g is that at w."""
+
+    radius: float  # ρ
+
+    subspace = True
+
+    def client_update(self, clients: Clients) -> Update:
+        return {"delta": clients.start - clients.train(gradient=self._uphill_gradient)}
+
+    def _uphill_gradient(self, w: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> Tensor:
+        g = gradient_at(w)
+        return gradient_at(w + self.radius * F.normalize(g, dim=1))

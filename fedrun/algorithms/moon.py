@@ -1,0 +1,43 @@
+"""MOON: Li, He and Song, Model-Contrastive Federated Learning, CVPR 2021."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedrun import Algorithm, Batch, Clients, Settings, Update
+
+
+@dataclass
+class Moon(Algorithm):
+    """Clients add −μ log[e^(a/τ) / (e^(a/τ) + e^(b/τ))] to the loss.
+
+    a and b are the cosines of the last layer's input with that under θ and with that under the
+    client's previous weights, which at first are θ too.
+    """
+
+    mu: float
+    temperature: float  # τ
+
+    def first_client_state(self, start: Tensor) -> dict[str, Tensor]:
+        return {"previous": start}
+
+    def client_update(self, clients: Clients) -> Update:
+        references = {"global": clients.start, "previous": clients.state["previous"]}
+        w = clients.train(loss=self._loss, references=references)
+        clients.state["previous"] = w
+        return {"delta": clients.start - w}
+
+    def _loss(self, batch: Batch) -> Tensor:
+        a = F.cosine_similarity(batch.features, batch.references["global"].features)
+        b = F.cosine_similarity(batch.features, batch.references["previous"].features)
+        contrast = F.softplus((b - a) / self.temperature)  # the logarithm above, simplified
+        return batch.loss() + self.mu * contrast
+
+    def check(self, settings: Settings) -> list[str]:
+        if settings.model.name in ("lr", "two_layer"):
+            return [
+                f"model={settings.model.name} has no trained layer before its last, so MOON is "
+                "FedAvg here. Try model=mlp."
+            ]
+        return []

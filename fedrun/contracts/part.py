@@ -1,0 +1,39 @@
+"""What all parts share."""
+
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from fedrun.config.schema import Settings
+
+Named = dict[str, Tensor]
+
+
+class Part:
+    """Keep nothing that changes on `self`: it is not checkpointed, nor shared between workers."""
+
+    metric_directions: ClassVar[dict[str, Literal["lower", "higher"]]] = {}
+    """Which way is better, for each tag or metric that this part adds."""
+
+    def check(self, settings: Settings) -> list[str]:
+        """Raise `UsageError` for settings that cannot work, and return warnings."""
+        return []
+
+
+class StatefulPart(Part):
+    """A part for which the clients and the server keep tensors from round to round."""
+
+    client_state: ClassVar[tuple[str, ...]] = ()
+    """Names of vectors that each client keeps, starting at zero."""
+
+    server_state: ClassVar[tuple[str, ...]] = ()
+    """Names of vectors that the server keeps, starting at zero."""
+
+    def first_client_state(self, start: Tensor) -> Named:
+        """One client's state, of any shapes, when it first trains from the weights `start`."""
+        return {name: torch.zeros_like(start) for name in self.client_state}
+
+    def first_server_state(self, start: Tensor) -> Named:
+        """The server's state, of any shapes, given the weights that the run starts from."""
+        return {name: torch.zeros_like(start) for name in self.server_state}

@@ -1,0 +1,62 @@
+"""What happens to an update between a client and the server's step.
+
+An update holds all that the algorithm returned, less its tags, and the change in the model's
+buffers as "model.buffers". Parameters that stay with the client are not in it.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrun.contracts.part import Named, StatefulPart
+from fedrun.contracts.server import Server, normal
+
+BUFFERS = "model.buffers"
+
+
+@dataclass
+class Sender:
+    """One client, as a stage sees it."""
+
+    id: int
+    round: int
+    size: int  # its number of examples
+    state: Named  # what it keeps for this stage; changes in `send` are kept
+    server_state: Named  # this stage's, as the round began; read only
+    rng: np.random.Generator  # keyed by round and client
+
+    def noise(self, like: Tensor) -> Tensor:
+        """Fresh standard normal draws from `rng`."""
+        return normal(self.rng, like)
+
+
+class Stage(StatefulPart):
+    """Left as it is, it changes nothing. A hook that is not overridden costs nothing."""
+
+    acts_on_empty_rounds: ClassVar[bool] = False
+    """Whether `adjust` and the server's step run, on a zero delta, when no update has arrived."""
+
+    def relabel(self, targets: Tensor, client: Sender) -> Tensor:
+        """The targets that one client trains on, [rows, outputs]."""
+        return targets
+
+    def send(self, update: Named, client: Sender) -> Named:
+        """What one client sends, with no client axis. A name with a slash is logged as a tag."""
+        return update
+
+    def gather(self, updates: Named, server: Server) -> Named:
+        """See and change all updates at once. They have a row for each of `server.ids`."""
+        return updates
+
+    def aggregate(self, updates: Named, server: Server) -> Named:
+        """Join the updates' rows into one. Only the stage in the group `aggregate` is asked."""
+        return {
+            name: torch.tensordot(server.shares.to(rows), rows, 1) for name, rows in updates.items()
+        }
+
+    def adjust(self, mean: Named, server: Server) -> Named:
+        """Change the joined update, before the algorithm's server step."""
+        return mean

@@ -1,0 +1,71 @@
+"""A round's updates as they arrive. They go into running sums, so that memory does not grow with
+the cohort, unless a stage needs all of them at once.
+"""
+
+from collections.abc import Sequence
+
+from fedrun.contracts.part import Named
+from fedrun.engine.chunk import Chunk
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.members import Members
+from fedrun.engine.network.inputs import Inputs
+from fedrun.engine.pipeline import Pipeline
+from fedrun.engine.sums import Sums, squared_norms
+
+
+class Arrivals:
+    def __init__(self, members: Members, pipeline: Pipeline, inputs: Inputs) -> None:
+        self._members, self._pipeline, self._stages = members, pipeline, pipeline.stages
+        self._device = inputs.device
+        self._rows: Named = {}  # zero for the clients of other ranks
+        self.sums = Sums(inputs)
+        self.client_states: dict[int, Named] = {}
+
+    def add(self, ids: Sequence[int], chunk: Chunk) -> None:
+        shares = self._members.shares[self._members.places(ids)]
+        self.sums.add_training(chunk)
+        self.sums.add_tags(chunk.tags, shares)
+        if self._stages.sending or self._stages.need_all_rows:
+            for row, client in enumerate(ids):
+                self._add_one(client, chunk.update_of(row))
+        else:
+            self.sums.add_update(chunk.update, shares, chunk.objective.weighted_sum)
+        for name, rows in chunk.state.items():
+            for client, row in zip(ids, rows, strict=True):
+                self.client_states.setdefault(client, {})[name] = row.to("cpu", copy=True)
+
+    def joined(self, ranks: Ranks) -> Named:
+        """All ranks' updates as one, or nothing if none has arrived."""
+        self.sums.join(ranks)
+        if self._stages.need_all_rows and len(self._members.ids):
+            [rows] = ranks.sum([self._rows], self._device)
+            rows, tags = self._pipeline.gathered(rows)
+            self.sums.add_tags(tags, self._members.shares)
+            self.sums.add_update(rows, self._members.shares)
+            if self._stages.aggregates:
+                return self._pipeline.aggregated(rows)
+        return dict(self.sums.update)
+
+    def metrics(self) -> dict[str, float]:
+        if not len(self._members.ids):
+            return {}
+        training = {name: value.item() for name, value in self.sums.training.items()}
+        spread = training["squares"] - squared_norms(self.sums.update["delta"]).item()
+        return {
+            "train/loss": training["loss"] / (training["examples"] or 1),
+            "update/drift": max(spread, 0.0) ** 0.5 if len(self._members.ids) > 1 else 0.0,
+            **{name: self.sums.tags[name].item() for name in sorted(self.sums.tags)},
+        }
+
+    def _add_one(self, client: int, update: Named) -> None:
+        update, tags = self._pipeline.send(self._stages.early, update, client)
+        [place] = self._members.places([client])
+        share = self._members.shares[[place]]
+        self.sums.add_tags(tags, share)
+        if not self._stages.need_all_rows:
+            self.sums.add_update({name: value[None] for name, value in update.items()}, share)
+            return
+        for name, value in update.items():
+            if name not in self._rows:
+                self._rows[name] = value.new_zeros(len(self._members.ids), *value.shape)
+            self._rows[name][place] = value

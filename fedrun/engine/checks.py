@@ -1,0 +1,78 @@
+"""Whether what a part hands back keeps to its contract."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from fedrun.contracts.part import Named
+from fedrun.contracts.task import Task
+from fedrun.errors import UsageError
+from fedrun.support.private_torch import changes_in_place
+
+
+@contextmanager
+def read_only(tensors: Iterable[Tensor], complaint: str) -> Iterator[None]:
+    before = [(tensor, changes_in_place(tensor)) for tensor in tensors]
+    yield
+    if any(changes_in_place(tensor) != count for tensor, count in before):
+        raise UsageError(complaint)
+
+
+def shapes(named: Named) -> dict[str, list[int]]:
+    return {name: list(getattr(value, "shape", ())) for name, value in named.items()}
+
+
+def check_client_state(state: Named, expected: dict[str, list[int]], what: str) -> None:
+    if shapes(state) != expected:
+        raise UsageError(
+            f"{what} must keep the tensors that client_state or first_client_state declares, "
+            f"{expected}, and nothing else. It holds {shapes(state)}."
+        )
+
+
+def check_lasting(state: Named, what: str) -> None:
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise UsageError(f"{what}['{name}'] must be a tensor, so that it can be checkpointed.")
+
+
+def check_delta(update: object, shape: tuple[int, ...], hook: str) -> None:
+    delta = update.get("delta") if isinstance(update, dict) else None
+    if getattr(delta, "shape", None) != shape:
+        raise UsageError(f'{hook} must return a dict whose "delta" has the shape {list(shape)}.')
+
+
+def rows_of(update: dict, count: int, start: Tensor) -> Named:
+    """What `client_update` returned, as tensors with a row for each of `count` clients."""
+    check_delta(update, (count, len(start)), "client_update")
+    checked = {}
+    for name, value in update.items():
+        if not isinstance(value, Tensor):
+            value = start.new_full((count,), value)
+        if value.ndim == 0 and count == 1:
+            value = value[None]
+        if value.shape[:1] != (count,) or ("/" in name and value.numel() != count):
+            raise UsageError(
+                f"client_update's '{name}' has the shape {list(value.shape)}. It needs a row for "
+                f"each of the {count} clients (reduce with dim=1); a tag's row is one number."
+            )
+        checked[name] = value.to(start.dtype)
+    return checked
+
+
+def check_task(task: Task, targets: Tensor) -> None:
+    """On a few rows. A mean in place of rows, or a wrong closed form, would train in silence."""
+    name, generator = type(task).__name__, torch.Generator().manual_seed(0)
+    outputs = torch.randn(targets.shape, generator=generator, dtype=targets.dtype)
+    per_row = {"loss": task.loss(outputs, targets), "sizes": task.sizes(targets)}
+    for key, shape in shapes(per_row | task.row_metrics(outputs, targets)).items():
+        if shape != [len(targets)]:
+            raise UsageError(
+                f"{name}'s {key} has the shape {shape} for {len(targets)} rows. It needs one "
+                "number for each row, as reduction='none' gives."
+            )
+    by_autograd = Task.gradient(task, outputs, targets)
+    if (task.gradient(outputs, targets) - by_autograd).norm() > 1e-3 * by_autograd.norm():
+        raise UsageError(f"{name}.gradient is not the gradient of its loss. Correct or remove it.")

@@ -1,0 +1,135 @@
+"""Asking the participation who is in a round, and putting its answer into one form."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedrun.config.schema import Settings
+from fedrun.contracts.part import Named
+from fedrun.contracts.participation import Cohort, Participation, Population
+from fedrun.engine import checks
+from fedrun.engine.local.batches import steps_per_epoch
+from fedrun.engine.state import State, cloned
+from fedrun.errors import UsageError
+from fedrun.parts.usercode import seed_own_code
+from fedrun.support import seeds
+
+GROUP = "participation"
+
+
+@dataclass(frozen=True)
+class Members:
+    """A round's clients in ascending order. Each array has an entry for each of them."""
+
+    round: int
+    ids: np.ndarray
+    shares: np.ndarray  # in the mean
+    share: float  # their part of all clients' weight
+    steps: np.ndarray  # that each will take in `client.epochs` epochs
+    is_cut_short: bool  # whether the participation has set those
+    started: np.ndarray  # the round whose θ each has
+    pending: frozenset[int]  # the rounds whose θ will still be needed
+    state: Named  # the participation's, after the draw
+    metrics: dict[str, float]
+
+    def places(self, ids: Iterable[int]) -> np.ndarray:
+        return self.ids.searchsorted(list(ids))
+
+
+class Roster:
+    """All the clients. `rows` and `sizes` differ where the task counts a row as several."""
+
+    def __init__(
+        self, settings: Settings, participation: Participation, rows: np.ndarray, sizes: np.ndarray
+    ) -> None:
+        self._settings, self._participation, self._rows = settings, participation, rows
+        self.sizes = _frozen(sizes)
+        self._weights = _frozen(
+            sizes if settings.server.weighting == "size" else np.ones_like(rows)
+        )
+        self._total_weight = float(self._weights.sum())
+        self.cohort = len(rows) if settings.cohort == "all" else min(settings.cohort, len(rows))
+
+    @cached_property
+    def _steps(self) -> np.ndarray:
+        config = self._settings.client
+        return _frozen(config.epochs * steps_per_epoch(config, self._rows))
+
+    def draw(self, state: State) -> Members:
+        """For the round after the state's."""
+        round = state.round + 1
+        population = Population(
+            round=round,
+            cohort=self.cohort,
+            sizes=self.sizes,
+            weights=self._weights,
+            steps=self._steps,
+            rng=seeds.generator(self._settings.seed, "cohort", round),
+            state=cloned(state.parts.get(GROUP, {})),
+        )
+        seed_own_code(self._settings, GROUP, round)
+        cohort = self._participation.draw(population)
+        checks.check_lasting(population.state, "population.state")
+        if not isinstance(cohort, Cohort):
+            raise UsageError("A participation's draw must return a fedrun.Cohort.")
+        return self._members(cohort, population, {round, *state.past})
+
+    def _members(self, cohort: Cohort, population: Population, known_rounds: set[int]) -> Members:
+        drawn = _whole_numbers(cohort.ids, "ids")
+        ids, order = np.unique(drawn, return_index=True)
+        if len(ids) < len(drawn) or ((ids < 0) | (ids >= len(population))).any():
+            raise UsageError(f"A cohort's ids must be distinct, from 0 to {len(population) - 1}.")
+
+        def column(name: str, default: np.ndarray) -> np.ndarray:
+            given = getattr(cohort, name)
+            if given is None:
+                return default
+            values = np.asarray(given, float) if name == "weights" else _whole_numbers(given, name)
+            if values.shape != ids.shape or not (values >= 0).all():
+                raise UsageError(f"A cohort's {name} must be one number, 0 or more, for each id.")
+            return values[order]
+
+        weights, steps = column("weights", self._weights[ids]), column("steps", self._steps[ids])
+        staleness = column("staleness", np.zeros_like(ids))
+        started, pending = population.round - staleness, frozenset(map(int, cohort.pending))
+        if len(ids) and not (weights.sum() > 0 and steps.min() > 0):
+            raise UsageError("A cohort needs some weight, and a step for each of its clients.")
+        if lost := {*started.tolist(), *pending} - known_rounds:
+            raise UsageError(
+                f"The θ of round {min(lost)} is not at hand in round {population.round}. Each "
+                "cohort's `pending` must list the rounds whose θ a later one will start from."
+            )
+
+        metrics = {tag: float(value) for tag, value in population.log.items()}
+        if cohort.clock is not None:
+            metrics["async/clock"] = float(cohort.clock)
+        if cohort.staleness is not None and len(ids):
+            metrics["async/staleness"] = float(staleness.mean())
+        return Members(
+            round=population.round,
+            ids=ids,
+            shares=weights / weights.sum(),
+            share=float(self._weights[ids].sum()) / self._total_weight,
+            steps=steps,
+            is_cut_short=cohort.steps is not None,
+            started=started,
+            pending=pending,
+            state=population.state,
+            metrics=metrics,
+        )
+
+
+def _whole_numbers(given: ArrayLike, name: str) -> np.ndarray:
+    values = np.asarray(given)
+    if values.ndim != 1 or values.dtype == bool or (values % 1 != 0).any():
+        raise UsageError(f"A cohort's {name} must be a list of whole numbers.")
+    return values.astype(np.int64)
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,72 @@
+"""What a run asks of the machine, and so how many workers it gets."""
+
+from dataclasses import dataclass
+
+from fedrun.config.schema import Settings
+from fedrun.data.examples import FederatedData
+from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.machine.hardware import Allowance
+from fedrun.engine.network.network import Network
+from fedrun.errors import UsageError
+from fedrun.support import console
+
+_COPIES_OF_ROWS = 3  # the rows, and what a stage that sorts or compares them makes
+
+
+@dataclass(frozen=True)
+class Needs:
+    settings: Settings
+    data: FederatedData
+    network: Network
+    cohort: int
+    bytes_per_client: int  # of state
+    gathers_rows: bool
+
+    @property
+    def examples_per_round(self) -> float:
+        config, size = self.settings.client, float(self.data.sizes.mean())
+        if config.steps_per_epoch:
+            size = config.steps_per_epoch * batch_rows(config.batch_size, round(size))
+        return self.cohort * config.epochs * size
+
+    @property
+    def flops_per_round(self) -> float:
+        return self.examples_per_round * self.network.cost.flops
+
+    @property
+    def client_state_bytes(self) -> int:
+        """The most that the clients' state can grow to, in each process."""
+        seen = min(len(self.data.sizes), self.settings.rounds * self.cohort)
+        return seen * self.bytes_per_client
+
+    @property
+    def gathered_bytes(self) -> int:
+        """In each process."""
+        rows = _COPIES_OF_ROWS * self.cohort if self.gathers_rows else 0
+        return rows * self.network.initial_weights.nbytes
+
+    def workers(self, allowance: Allowance) -> int:
+        in_script = any(target.startswith("__main__.") for target in self.settings.targets)
+        if isinstance(self.settings.workers, int):
+            if in_script and self.settings.workers > 1:
+                raise UsageError("Workers cannot import code from __main__. Move it into a module.")
+            allowance.device(self.settings.workers - 1)
+            return self.settings.workers
+        # A linear model's round is too short to repay the reduction and a server step in each.
+        if in_script or self.network.is_linear:
+            return 1
+        most = allowance.memory // 2 // max(self.client_state_bytes + self.gathered_bytes, 1)
+        return max(1, int(min(most, allowance.workers(self.flops_per_round, self.cohort))))
+
+    def check_memory(self, allowance: Allowance, processes: int) -> None:
+        state, rows = self.client_state_bytes, self.gathered_bytes
+        if (state + rows) * processes <= allowance.memory / 2:
+            return
+        cause, remedy = "Each client that has trained keeps state", "fewer clients or rounds"
+        if rows > state:
+            cause, remedy = "A stage needs all the cohort's updates at once", "a smaller cohort"
+        raise UsageError(
+            f"{cause}: up to {console.size(state + rows)} in each of {processes} processes, more "
+            f"than half of the {console.size(allowance.memory)} of memory. "
+            f"Use {remedy}, fewer workers or a smaller model."
+        )

@@ -1,0 +1,39 @@
+"""What one example costs a module, from which the plan sizes its chunks."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Cost(TorchFunctionMode):
+    """Adds up what the operations of a forward pass cost for each example."""
+
+    def __init__(self, rows: int, parameters: int) -> None:
+        super().__init__()
+        self._rows = rows
+        self._parameters, self._products = parameters, 0
+        self.activations = self.widest = 0  # values made by all operations, and by the largest
+
+    @property
+    def flops(self) -> float:
+        """Of a training step: products only, forward and backward."""
+        return 6.0 * max(self._products, self._parameters)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not isinstance(result, Tensor) or not result.requires_grad:
+            return result
+        values, name = result.numel() // self._rows, getattr(function, "__name__", "")
+        if len(args) > 1 and name.startswith(("linear", "conv")):
+            self._products += values * math.prod(args[1].shape[1:])
+        elif args and name.strip("_") in ("matmul", "mm", "bmm"):
+            self._products += values * args[0].shape[-1]
+        elif result._base is not None or any(result is given for given in args):
+            return result  # a view, or a change in place
+        self.activations += values
+        self.widest = max(self.widest, values)
+        return result

@@ -1,0 +1,49 @@
+"""A first pass through a module, which shows whether it fits the data."""
+
+import traceback
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fedrun.errors import UsageError
+
+_ADVICE = "Give it the arguments input_shape and outputs, which fedrun fills in."
+
+
+def checked_head(module: nn.Module, x: Tensor, outputs: int) -> str:
+    """The name of the last layer that is called, of those with a matrix of weights."""
+    called = [""]
+
+    def note(name: str, _layer: nn.Module, _inputs: tuple) -> None:
+        called.append(name)
+
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            takes_hooks = not isinstance(layer, torch.jit.ScriptModule)
+            # A lazy layer's parameters have no axes until it has been called.
+            matrices = [p for p in layer.parameters(False) if is_lazy(p) or p.ndim > 1]
+            if matrices and takes_hooks:
+                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+        _check_outputs(module, x, [len(x), outputs])
+    return called[-1]
+
+
+def _check_outputs(module: nn.Module, x: Tensor, wanted: list[int]) -> None:
+    problem = f"The model does not fit the data: a batch of the shape {list(x.shape)}"
+    try:
+        with torch.no_grad():
+            outputs = module.eval()(x.clone())
+    except (RuntimeError, ValueError) as error:
+        theirs = Path(torch.__file__).parent
+        frames = traceback.extract_tb(error.__traceback__)
+        last = [frame for frame in frames if not Path(frame.filename).is_relative_to(theirs)][-1]
+        raise UsageError(
+            f"{problem} fails in {last.filename}, line {last.lineno}: {error}\n{_ADVICE}"
+        ) from None
+    shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+    if wanted not in (shape, [*shape, 1]):
+        raise UsageError(f"{problem} gives {shape}, and the labels need {wanted}.\n{_ADVICE}")

@@ -1,0 +1,30 @@
+"""What the convolutional networks share."""
+
+import torch
+from torch import nn
+
+from fedrun.errors import UsageError
+
+
+def image_shape(model: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Channels, height and width."""
+    if len(shape) not in (2, 3):
+        raise UsageError(
+            f"model={model} needs images, and this data's examples have the shape {list(shape)}. "
+            "Use model=lr or model=mlp."
+        )
+    channels, height, width = (1, *shape)[-3:]
+    if width <= 4 < channels:
+        raise UsageError(
+            f"model={model} needs the channels first, and this data's float examples have the "
+            f"shape {list(shape)}. Save them as x.transpose(0, 3, 1, 2), or as uint8."
+        )
+    return channels, height, width
+
+
+def channels_last(model: nn.Module) -> nn.Module:
+    """Always, since a rule that timed both formats would make two runs differ."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+    return model

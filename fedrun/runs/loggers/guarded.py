@@ -1,0 +1,36 @@
+"""A logger that fails costs a warning, never the run."""
+
+from typing import Any
+
+from fedrun.contracts.logger import Logger, RunInfo
+from fedrun.support import console
+from fedrun.support.tags import Row
+
+
+class Guarded(Logger):
+    def __init__(self, logger: Logger) -> None:
+        self._logger, self._has_failed = logger, False
+
+    def open(self, run: RunInfo) -> None:
+        self._call("open", run)
+
+    def log(self, row: Row) -> None:
+        self._call("log", row)
+
+    def picture(self, tag: str, round: int, figure: Any) -> None:
+        self._call("picture", tag, round, figure)
+
+    def close(self, status: str) -> None:
+        self._call("close", status)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        if self._has_failed:
+            return
+        try:
+            getattr(self._logger, hook)(*arguments)
+        except Exception as error:
+            self._has_failed = True
+            console.warn(
+                f"{type(self._logger).__name__}.{hook} failed with {error!r}. The run goes on "
+                "without that logger, and its folder has every round."
+            )

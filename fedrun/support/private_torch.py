@@ -1,0 +1,76 @@
+"""The calls into PyTorch that it does not promise to keep. Each has a test of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sgd_step(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    momenta: list[Tensor],
+    *,
+    lr: float,
+    momentum: float,
+    decay: float,
+) -> None:
+    """`torch.optim.SGD`'s fused step. The public function would import the compiler first."""
+    torch._fused_sgd_(
+        weights,
+        gradients,
+        momenta,
+        weight_decay=decay,
+        momentum=momentum,
+        lr=lr,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+        is_first_step=False,
+    )
+
+
+def adamw_step(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    *,
+    steps: list[Tensor],
+    lr: float,
+    decay: float,
+) -> None:
+    """`torch.optim.AdamW`'s, with its default β and ε. `steps` count this one too."""
+    torch._fused_adamw_(
+        weights,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        lr=lr,
+        beta1=0.9,
+        beta2=0.999,
+        weight_decay=decay,
+        eps=1e-8,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def changes_in_place(tensor: Tensor) -> int:
+    """How many the tensor has had."""
+    return tensor._version
+
+
+def is_under_vmap(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def abort_group(group: Any) -> None:
+    """End a process group without waiting for its other ranks."""
+    torch.distributed.distributed_c10d._abort_process_group(group)

@@ -1,0 +1,19 @@
+"""The names under which metrics are logged."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+Row = dict[str, Any]  # "round", and that round's value of each tag
+History = list[Row]
+
+# The tags that sum a run up, from the most general to the most telling.
+HEADLINES = ("train/loss", "test/loss", "test/macro_f1", "optimum/distance", "ntk/error")
+
+
+def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
+    """As a part has declared for the tag or for its metric, or else by its name."""
+    metric = re.sub(r"^((test|val|final)/)+(client_(median|worst_tenth)_)?", "", tag)
+    if declared := directions.get(tag) or directions.get(metric):
+        return declared == "lower"
+    return bool(re.search(r"loss|error|distance|rmse|norm|drift|bound|forecast|_s$", tag))

@@ -1,0 +1,7 @@
+"""The built-in tasks. A user's own may subclass them."""
+
+from fedrun.tasks.multiclass import Multiclass
+from fedrun.tasks.multilabel import Multilabel
+from fedrun.tasks.regression import Regression
+
+__all__ = ["Multiclass", "Multilabel", "Regression"]

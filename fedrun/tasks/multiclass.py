@@ -1,0 +1,33 @@
+"""One class per row, by softmax cross-entropy."""
+
+from torch import Tensor
+
+from fedrun.contracts.part import Named
+from fedrun.contracts.task import Task
+from fedrun.tasks.scores import f1
+
+
+class Multiclass(Task):
+    kind = "multiclass"
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -(outputs.log_softmax(-1) * targets).sum(-1)
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.softmax(-1).sub_(targets)
+
+    def row_metrics(self, outputs: Tensor, targets: Tensor) -> Named:
+        return {"accuracy": outputs.argmax(-1) == targets.argmax(-1)}
+
+    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+        classes = outputs.shape[-1]
+        cells = targets.argmax(-1) * classes + outputs.argmax(-1)
+        return {"confusion": cells.bincount(minlength=classes**2).view(classes, classes)}
+
+    def metrics(self, counts: Named) -> dict[str, float]:
+        confusion = counts["confusion"]
+        hits, actual, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+        return {
+            "macro_f1": f1(hits, predicted, actual)[actual + predicted > 0].mean().item(),
+            "micro_f1": f1(hits.sum(), predicted.sum(), actual.sum()).item(),
+        }

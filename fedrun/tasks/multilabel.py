@@ -1,0 +1,43 @@
+"""Any number of tags per row, by sigmoid cross-entropy averaged over the tags."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedrun.contracts.part import Named
+from fedrun.contracts.task import Task
+from fedrun.tasks.scores import f1
+
+
+class Multilabel(Task):
+    kind = "multilabel"
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(-1)
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.sigmoid().sub_(targets).div_(outputs.shape[-1])
+
+    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+        tags = outputs.shape[-1]
+        predicted = (outputs > 0).to(targets.dtype)
+        top = outputs.topk(min(5, tags)).indices
+        top_is_true = targets.gather(1, top)
+        return {
+            "actual": targets.sum(0),
+            "predicted": predicted.sum(0),
+            "hits": (predicted * targets).sum(0),
+            "top1_predicted": top[:, 0].bincount(minlength=tags),
+            "top1_hits": top[:, 0][top_is_true[:, 0] > 0].bincount(minlength=tags),
+            "top5_hits": top_is_true.sum(),
+        }
+
+    def metrics(self, counts: Named) -> dict[str, float]:
+        hits, predicted, actual = counts["hits"], counts["predicted"], counts["actual"]
+        scores = {
+            "macro_f1": f1(hits, predicted, actual).mean(),
+            "micro_f1": f1(hits.sum(), predicted.sum(), actual.sum()),
+            "precision": hits.sum() / predicted.sum().clamp(min=1),
+            "recall_at_5": counts["top5_hits"] / actual.sum().clamp(min=1),
+            "macro_f1_top1": f1(counts["top1_hits"], counts["top1_predicted"], actual).mean(),
+        }
+        return {name: score.item() for name, score in scores.items()}

@@ -1,0 +1,56 @@
+"""Each of these fails when PyTorch changes the private call behind it."""
+
+import inspect
+
+import pytest
+import torch
+from support import assert_close
+
+from fedrun.support import private_torch
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+def test_the_fused_steps_equal_torch_optim(name):
+    ours, first, second = torch.linspace(-1, 1, 9).double(), *torch.zeros(2, 9).double()
+    theirs = ours.clone().requires_grad_()
+    if name == "sgd":
+        optimizer = torch.optim.SGD([theirs], 0.1, 0.5, weight_decay=0.2)
+    else:
+        optimizer = torch.optim.AdamW([theirs], 0.1, weight_decay=0.2)
+    for step in (1.0, 2.0, 3.0):
+        theirs.grad = theirs.detach().sin()
+        optimizer.step()
+        tensors = [ours], [ours.sin()], [first]
+        if name == "sgd":
+            private_torch.sgd_step(*tensors, lr=0.1, momentum=0.5, decay=0.2)
+        else:
+            steps = [torch.tensor(step)]
+            private_torch.adamw_step(*tensors, [second], steps=steps, lr=0.1, decay=0.2)
+    assert_close(ours, theirs.detach(), 1e-14)
+
+
+def test_a_change_through_a_view_is_counted():
+    tensor = torch.zeros(3)
+    before = private_torch.changes_in_place(tensor)
+    tensor[1:].add_(1)
+    assert private_torch.changes_in_place(tensor) == before + 1
+
+
+def test_vmap_is_noticed():
+    def noticed(x):
+        return x + private_torch.is_under_vmap(x)
+
+    assert (noticed(torch.zeros(())), torch.vmap(noticed)(torch.zeros(1))) == (0, 1)
+
+
+def test_the_cpu_is_asked_for_bf16():
+    assert private_torch.cpu_has_bf16() in (True, False)
+
+
+def test_a_group_can_be_aborted(monkeypatch):
+    """Only NCCL's groups can, so without a GPU this checks the call's name and form."""
+    c10d, calls = torch.distributed.distributed_c10d, []
+    signature = inspect.signature(c10d._abort_process_group)
+    monkeypatch.setattr(c10d, "_abort_process_group", lambda *a: calls.append(signature.bind(*a)))
+    private_torch.abort_group("ours")
+    assert calls[0].arguments == {"group": "ours"}

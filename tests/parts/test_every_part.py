@@ -1,0 +1,113 @@
+"""What every part gets from the engine: each one in configs/ and examples/, and some more."""
+
+import inspect
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from support import EXAMPLES, assert_same_results, assert_same_run, cli, simulate, torchrun
+
+from fedrun.config import catalog
+from fedrun.config.schema import Choice
+from fedrun.config.values import PART_GROUPS
+from fedrun.parts import build
+
+# Data sets and models have tests of their own, and so does each built-in task, with its own data.
+GROUPS = [group for group in PART_GROUPS if group not in ("data", "model")]
+FOUND = [
+    {group: name}
+    for group in GROUPS
+    for name in [*catalog.built_in(group), *catalog.declared_in(EXAMPLES / "configs", group)]
+    if name != "custom" and not (group == "task" and name in catalog.built_in(group))
+]
+
+
+def toy(group, name):
+    return {group: "custom", f"{group}._target_": f"toy_parts.{name}"}
+
+
+STAGES = toy("compress", "TopK") | toy("attack", "Colluding") | toy("privacy", "Private")
+MORE = [
+    {"client.optimizer": "adamw", "client.lr": 0.01},
+    *(toy("algo", name) for name in ("Ditto", "OwnHead", "NoisyServer")),
+    toy("algo", "OwnNorms") | toy("model", "normed") | toy("compress", "TopK"),
+    toy("task", "Repeated"),
+    toy("participation", "Late") | {"algo": "scaffold"},
+    toy("participation", "Unreliable") | {"algo": "fedpa"},
+    toy("participation", "Unreliable") | toy("privacy", "Private"),
+    STAGES | {"aggregate": "middle", "algo": "fednova"} | toy("model", "normed"),
+]
+COMMON = (
+    "device=cpu precision=fp64 partition.convention=per_class partition.clients=8 cohort=5 "
+    "data.train_size=300 algo.burn_in_rounds=2 client.epochs=3"
+)
+
+
+def typed(part):
+    return " ".join(f"{key}={value}" for key, value in part.items())
+
+
+every_part = pytest.mark.parametrize("part", FOUND + MORE, ids=typed)
+
+
+@pytest.mark.parametrize("part", FOUND, ids=typed)
+def test_it_learns_the_digits_with_its_defaults_and_has_no_unknown_hook(part):
+    run = simulate(f"{typed(part)} rounds=40 eval.every=40")
+    assert run.metrics[-1]["test/macro_f1"] > 0.8
+    assert not [warning for warning in run.experiment.warnings if "no effect" in warning]
+
+
+@every_part
+@pytest.mark.parametrize("model", ["lr", "mlp model.width=8"])
+def test_batched_equals_one_at_a_time(part, model):
+    line = f"{COMMON} rounds=4 model={model} engine.subspace=false {typed(part)}"
+    batched, alone = simulate(line), simulate(f"{line} engine.batch_clients=1")
+    assert "clients batched" in batched.path or batched.experiment.algorithm.pools_clients
+    assert_same_results(batched, alone, 1e-9)
+
+
+@every_part
+def test_subspace_equals_dense_where_it_is_declared(part):
+    tagged = "data=custom data._target_=toys.tagged data.train_size=80"
+    wide = "partition.clients=40 data.train_size=200"  # few enough rows each, but not sparse
+    line = f"{COMMON} rounds=4 {wide if 'task' in part else tagged} {typed(part)}"
+    fast, dense = simulate(line), simulate(f"{line} engine.subspace=false")
+    is_declared = vars(type(fast.experiment.algorithm)).get("subspace", False)
+    is_plain = not {"model", "client.optimizer"} & part.keys()
+    assert ("subspace" in fast.path.split("dense")[0]) == (is_declared and is_plain)
+    assert_same_results(fast, dense, 1e-8)
+
+
+def test_two_ranks_and_a_resumed_run_equal_one_unbroken_rank():
+    shutil.copytree(EXAMPLES / "configs", "configs")
+    Path("configs/experiment").mkdir()
+    for number, part in enumerate(FOUND + MORE):
+        chosen = {"model": "mlp"} | part
+        preset = {"defaults": [{f"override /{k}": v} for k, v in chosen.items() if "." not in k]}
+        for key, value in chosen.items():
+            if "." in key:
+                preset.setdefault(key.split(".")[0], {})[key.split(".")[1]] = value
+        text = f"# @package _global_\n{yaml.safe_dump(preset)}"
+        Path(f"configs/experiment/part{number}.yaml").write_text(text)
+    sweep = f"-m --config-dir configs {COMMON} model.width=8 rounds=5 experiment=glob(part*)"
+
+    ranks = torchrun(2, f"{sweep} name=two")
+    assert cli(f"{sweep} name=one") == cli(f"{sweep} name=resumed rounds=3") == 0
+    shutil.move("outputs/resumed", "moved")
+    assert cli("resume moved rounds=5") == 0
+    output = ranks.communicate(timeout=300)[0]
+    assert ranks.returncode == 0, output
+    for number in range(len(FOUND + MORE)):
+        job = f"experiment=part{number}"
+        assert_same_run(f"outputs/one/{job}", f"moved/{job}")
+        assert_same_run(f"outputs/one/{job}", f"outputs/two/{job}", 1e-8)
+
+
+@pytest.mark.parametrize("group", [group for group in PART_GROUPS if group != "data"])
+def test_built_in_code_takes_each_setting_that_its_file_declares(group):
+    for name, part in catalog.built_in(group).items():
+        assert part.name == name
+        if part.target:
+            code = build.load(Choice(group, name))
+            assert part.settings.keys() <= inspect.signature(code).parameters.keys()

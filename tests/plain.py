@@ -1,0 +1,82 @@
+"""Federated rounds as a plain PyTorch loop, with one copy of the module for each client."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from support import assert_close, simulate
+
+from fedrun.support import seeds
+
+
+def batches(config, round, client, size):
+    """The same rows as fedrun draws."""
+    rng = seeds.generator(0, "shuffle", round, client)
+    width = size if config.batch_size == "full" else config.batch_size
+    steps = config.epochs * (config.steps_per_epoch or -(-size // width))
+    passes = (torch.tensor(rng.permutation(size)).split(width) for _ in range(steps))
+    return [batch for one in passes for batch in one][:steps]
+
+
+class Loop:
+    """FedAvg with every client in every round. Subclasses change the step, or what stays local."""
+
+    local = ()
+
+    def __init__(self, experiment):
+        self.config, self.data = experiment.settings.client, experiment.data
+        self.model = copy.deepcopy(experiment.network.module)
+        self.previous = {}  # each client's trained copy
+
+    def backward(self, own, x, y, client):
+        F.cross_entropy(own(x), y, reduction=self.config.reduction).backward()
+
+    def optimizer(self, own):
+        config, spared = self.config, getattr(own, "no_weight_decay", set)()
+        groups = [
+            {"params": [value], "weight_decay": 0 if name in spared else config.weight_decay}
+            for name, value in own.named_parameters()
+        ]
+        if config.optimizer == "adamw":
+            return torch.optim.AdamW(groups, config.lr)
+        return torch.optim.SGD(groups, config.lr, config.momentum)
+
+    def steps(self, round, client, size):
+        return batches(self.config, round, client, size)
+
+    def train(self, round, client):
+        rows, own = self.data.of_clients([client]), copy.deepcopy(self.model).train()
+        if client in self.previous:
+            kept = self.previous[client].state_dict()
+            own.load_state_dict(
+                {k: kept[k] for k in kept if k.startswith(self.local)}, strict=False
+            )
+        x, y, optimizer = torch.tensor(rows.x), torch.tensor(rows.y), self.optimizer(own)
+        for batch in self.steps(round, client, len(y)):
+            optimizer.zero_grad()
+            self.backward(own, x[batch], y[batch], client)
+            if self.config.clip_norm:
+                torch.nn.utils.clip_grad_norm_(own.parameters(), self.config.clip_norm)
+            optimizer.step()
+        return own
+
+    def round(self, round):
+        trained = {client: self.train(round, client) for client in range(len(self.data.sizes))}
+        shares = self.data.sizes / self.data.sizes.sum()
+        states = [own.state_dict() for own in trained.values()]
+        for name, value in self.model.state_dict().items():
+            if not name.startswith(self.local) and not all(
+                own[name].equal(value) for own in states
+            ):
+                mean = sum(q * own[name].double() for q, own in zip(shares, states, strict=True))
+                value.copy_(mean if value.is_floating_point() else mean.round())
+        self.previous = trained
+
+
+def assert_equals_a_plain_loop(line, kind=Loop, rounds=1, tolerance=1e-12):
+    loop = kind(simulate(f"{line} rounds=0").experiment)
+    for round in range(1, rounds + 1):
+        loop.round(round)
+    run = simulate(f"{line} rounds={rounds}")
+    assert_close(run.model, dict(loop.model.state_dict()), tolerance)
+    return run, loop

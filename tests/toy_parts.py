@@ -1,0 +1,134 @@
+"""Users' parts that between them use every hook of every contract."""
+
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+import fedrun
+from fedrun.tasks import Multiclass
+
+
+class Ditto(fedrun.Algorithm):
+    def __init__(self, mu=0.1):
+        self.mu = mu
+
+    def first_client_state(self, start):
+        return {"v": start}
+
+    def client_update(self, clients):
+        clients.restart(clients.state["v"])
+        clients.state["v"] = clients.train(correction=lambda v: self.mu * (v - clients.start))
+        clients.restart(clients.start)
+        return {"delta": clients.start - clients.train()}
+
+
+class OwnHead(fedrun.Algorithm):
+    def local_parameters(self, model, head):
+        return [head]
+
+
+class OwnNorms(fedrun.Algorithm):
+    def local_parameters(self, model, head):
+        return [name for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm1d)]
+
+
+class NoisyServer(fedrun.Algorithm):
+    def first_server_state(self, start):
+        return {"anchor": start, "turns": torch.zeros(2, 3, device=start.device)}
+
+    def server_gradient(self, mean, server):
+        server.state["turns"] += server.cohort
+        pull = server.start - server.state["anchor"]
+        return mean["delta"] + 0.01 * pull + 1e-3 * server.noise()
+
+
+class TopK(fedrun.Stage):
+    client_state = ("error",)
+
+    def __init__(self, fraction=0.3):
+        self.fraction = fraction
+
+    def send(self, update, client):
+        error = client.state["error"].add_(update["delta"])
+        largest = error.abs().topk(math.ceil(self.fraction * len(error))).indices
+        sent = torch.zeros_like(error).index_copy_(0, largest, error[largest])
+        error -= sent
+        return update | {"delta": sent, "topk/left": error.norm()}
+
+
+class Colluding(fedrun.Stage):
+    """Client 0 trains on flipped labels, and client 1 sends the opposite of the mean."""
+
+    def relabel(self, targets, client):
+        return targets.flip(1) if client.id == 0 else targets
+
+    def gather(self, updates, server):
+        if 1 in server.ids:
+            updates["delta"][server.ids.index(1)] = -updates["delta"].mean(0)
+        return updates
+
+
+class Private(fedrun.Stage):
+    """Clips to a norm that adapts, and adds noise even when nobody came."""
+
+    acts_on_empty_rounds = True
+
+    def first_server_state(self, start):
+        return {"clip": start.new_ones(())}
+
+    def send(self, update, client):
+        factor = (client.server_state["clip"] / update["delta"].norm()).clamp(max=1)
+        jitter = 1e-4 * client.noise(update["delta"])
+        return update | {"delta": factor * update["delta"] + jitter, "unclipped": factor == 1}
+
+    def adjust(self, mean, server):
+        server.log["private/clip"] = server.state["clip"]
+        server.state["clip"] = server.state["clip"] * math.exp(0.1 - 0.2 * mean.get("unclipped", 0))
+        return mean | {"delta": mean["delta"] + 1e-3 * server.noise()}
+
+
+class Unreliable(fedrun.Participation):
+    """Nobody comes in every third round, and each client does a part of its steps."""
+
+    def draw(self, population):
+        count = 0 if population.round % 3 == 0 else population.cohort
+        ids = population.rng.choice(len(population), count, replace=False)
+        return fedrun.Cohort(ids, steps=population.rng.integers(1, population.steps[ids] + 1))
+
+
+class Late(fedrun.Participation):
+    """Odd clients answer `delay` rounds after they got θ."""
+
+    def __init__(self, delay=2):
+        self.delay = delay
+
+    def draw(self, population):
+        ids, now = np.arange(population.cohort), population.round
+        clock = population.state.get("clock", torch.zeros(())) + population.rng.random()
+        population.state["clock"] = clock
+        return fedrun.Cohort(
+            ids,
+            staleness=ids % 2 * min(self.delay, now - 1),
+            pending=range(max(1, now + 1 - self.delay), now + 1),
+            clock=clock,
+        )
+
+
+class Repeated(Multiclass):
+    """A row of class k counts as k + 1 rows."""
+
+    def sizes(self, targets):
+        return targets.argmax(1) + 1
+
+    def loss(self, outputs, targets):
+        return super().loss(outputs, targets) * self.sizes(targets)
+
+    def row_metrics(self, outputs, targets):
+        return {"accuracy": super().row_metrics(outputs, targets)["accuracy"] * self.sizes(targets)}
+
+
+def normed(input_shape, outputs):
+    first = nn.Linear(math.prod(input_shape), 5)
+    return nn.Sequential(nn.Flatten(), first, nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, outputs))
