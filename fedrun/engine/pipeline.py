@@ -92,9 +92,7 @@ class Pipeline:
             for name, value in sender.state.items():
                 kept = self.client_states.setdefault(client, {})
                 kept[f"{group}/{name}"] = value.to("cpu", copy=True)
-            values = {
-                name: torch.as_tensor(own).to(self._start.device) for name, own in sent.items()
-            }
+            values = {name: self._as_floats(own) for name, own in sent.items()}
             tags |= {name: value.reshape(1) for name, value in values.items() if "/" in name}
             update = {name: value for name, value in values.items() if "/" not in name}
         return update, tags

@@ -72,9 +72,11 @@ def test_the_examples_run_together_from_their_folder(tmp_path, monkeypatch):
     assert model_of(tmp_path / "run")["layers.1.weight"].shape == (9, 3)
 
 
-def test_the_docs_hold_the_example_algorithm_in_at_most_30_lines():
-    source = (EXAMPLES / "mine.py").read_text()
-    assert source in (ROOT / "docs/extending.md").read_text() and source.count("\n") <= 30
+@pytest.mark.parametrize("name", ["mine.py", "adjusted.py", "focal.py", "rounds.py"])
+def test_the_docs_hold_the_examples_classes_in_at_most_30_lines_each(name):
+    page = (ROOT / "docs/extending.md").read_text()
+    for source in (EXAMPLES / name).read_text().split("\n\n\n")[1:]:
+        assert source in page and source.count("\n") <= 30
 
 
 def test_inspect_shows_the_costs_and_trains_nothing(capsys):
