@@ -1,6 +1,6 @@
 """fedrun beside pfl, then fedrun beside itself. See docs/performance.md for the method.
 
-python benchmarks/bench.py [--repeats N] [--against COMMIT] [PART ...]
+python benchmarks/bench.py [--repeats N] [PART ...]
 """
 
 import argparse
@@ -41,13 +41,14 @@ class Sample(NamedTuple):
     megabytes: float  # the peak resident memory of all its processes together
 
 
-def launch(command: list[str], **variables: str) -> float:
+def launch(command: list[str], threads: int | None = None) -> float:
     """Run a command to its end, and return its peak memory."""
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(
             [sys.executable, *command],
             cwd=HERE,
-            env=os.environ | variables,
+            env=environment,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
@@ -63,17 +64,17 @@ def launch(command: list[str], **variables: str) -> float:
     return peak / 1e6
 
 
-def fedrun(settings: list[str], **variables: str) -> Sample:
+def fedrun(settings: list[str]) -> Sample:
     with tempfile.TemporaryDirectory() as folder:
-        peak = launch(["-m", "fedrun", *settings, f"hydra.run.dir={folder}"], **variables)
+        peak = launch(["-m", "fedrun", *settings, f"hydra.run.dir={folder}"])
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         return Sample([row["time/train_s"] for row in rows if row["round"] > 1], peak)
 
 
-def fedrun_on(workload: str, *settings: str, **variables: str) -> Sample:
+def fedrun_on(workload: str, *settings: str) -> Sample:
     # Rounds of milliseconds need more of them for a steady median.
     count = WORKLOADS[workload].rounds * (8 if workload.startswith("lr") else 2)
-    return fedrun([*overrides(workload), f"rounds={count + 1}", *settings], **variables)
+    return fedrun([*overrides(workload), f"rounds={count + 1}", *settings])
 
 
 def pfl_on(workload: str, processes: int) -> Sample:
@@ -86,7 +87,7 @@ def pfl_on(workload: str, processes: int) -> Sample:
     with tempfile.NamedTemporaryFile() as result:
         script = ["pfl_rounds.py", workload, result.name]
         threads = max(1, hardware.cores() // processes)
-        peak = launch(torchrun * (processes > 1) + script, OMP_NUM_THREADS=str(threads))
+        peak = launch(torchrun * (processes > 1) + script, threads)
         return Sample(json.loads(Path(result.name).read_text()), peak)
 
 
@@ -171,19 +172,6 @@ def beside_pfl(workloads: list[str], repeats: int) -> None:
         )
 
 
-def beside_commit(commit: str, workloads: list[str], repeats: int) -> None:
-    table("workload", commit, "working tree", "ratio", f"{commit} MB", "working tree MB")
-    with tempfile.TemporaryDirectory() as source:
-        archive = subprocess.check_output(["git", "archive", commit], cwd=HERE.parent)
-        subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
-        for name in workloads:
-            sides = partial(fedrun_on, name, PYTHONPATH=source), partial(fedrun_on, name)
-            old, new = alternating(repeats, *sides)
-            ratio = median(new.seconds) / median(old.seconds)
-            memory = f"{old.megabytes:.0f}", f"{new.megabytes:.0f}"
-            row(f"`{name}`", spread(old), spread(new), f"{ratio:.3f}", *memory)
-
-
 def beside_itself(repeats: int) -> None:
     resnet = partial(fedrun_on, "resnet18")
     fedpa, long = ["algo=fedpa", "algo.burn_in_rounds=0"], ["client.epochs=10", "rounds=3"]
@@ -225,15 +213,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(known)}; by default all")
     parser.add_argument("--repeats", type=int, default=2, help="launches of each side")
-    parser.add_argument("--against", metavar="COMMIT", help="time the workloads beside it, not pfl")
     options = parser.parse_args()
-    parts = options.parts or (list(WORKLOADS) if options.against else known)
+    parts = options.parts or known
     if unknown := set(parts) - set(known):
         parser.error(f"unknown parts: {', '.join(unknown)}")
-    workloads = [part for part in parts if part in WORKLOADS]
-    if options.against:
-        beside_commit(options.against, workloads, options.repeats)
-    elif workloads:
+    if workloads := [part for part in parts if part in WORKLOADS]:
         beside_pfl(workloads, options.repeats)
     if "itself" in parts:
         beside_itself(options.repeats)

@@ -106,7 +106,8 @@ class Batches:
             steps = np.minimum(steps, self.work.most_steps - self.steps)
         self.steps += steps
         drawn = np.full((len(steps), steps.max() * self._width), _PADDING)
-        for row, stream, length in zip(drawn, self._streams, steps * self._width, strict=True):
+        lengths = (steps * self._width).tolist()
+        for row, stream, length in zip(drawn, self._streams, lengths, strict=True):
             row[:length] = next(stream)[:length]
         return drawn.reshape(len(steps), steps.max(), self._width).swapaxes(0, 1).copy()
 

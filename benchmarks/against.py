@@ -1,0 +1,89 @@
+"""Seconds per round in the working tree beside a commit.
+
+A machine's speed drifts by more than most changes do. So both runs are alive at once, and take
+turns of a few rounds while the other is suspended. The ratio is the median over pairs of turns.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median, quantiles
+
+import psutil
+from workloads import WORKLOADS, overrides
+
+HERE = Path(__file__).resolve().parent
+
+
+class Run:
+    def __init__(self, source: Path, workload: str, folder: Path) -> None:
+        settings = [*overrides(workload), "rounds=1000000", "checkpoint.every=1000000"]
+        self._metrics = folder / "metrics.jsonl"
+        self._process = psutil.Popen(
+            [sys.executable, "-m", "fedrun", *settings, f"hydra.run.dir={folder}"],
+            cwd=HERE,
+            env=os.environ | {"PYTHONPATH": str(source)},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        self.turn()  # starts up and warms up
+
+    def turn(self) -> float:
+        """The median round of a second or more, less the one that was suspended."""
+        first = len(self._lines()) + 1
+        for process in self._family():
+            process.resume()
+        time.sleep(1)
+        while len(lines := self._lines()) <= first:
+            if self._process.poll() is not None:
+                raise SystemExit(f"{' '.join(self._process.args)} failed.")
+            time.sleep(0.05)
+        for process in self._family():
+            process.suspend()
+        return median(json.loads(line)["time/train_s"] for line in lines[first:])
+
+    def close(self) -> None:
+        for process in self._family():
+            process.kill()
+        self._process.wait()
+
+    def _family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+    def _lines(self) -> list[str]:
+        return self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; else all")
+    parser.add_argument("--turns", type=int, default=12)
+    options = parser.parse_args()
+    print(
+        f"| workload | {options.commit} | working tree | ratio | its quartiles |\n{'| --- ' * 5}|"
+    )
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(temporary)
+        archive = subprocess.check_output(["git", "archive", options.commit], cwd=HERE.parent)
+        subprocess.run(["tar", "-x", "-C", work], input=archive, check=True)
+        for name in options.workloads or WORKLOADS:
+            with (
+                closing(Run(work, name, work / f"old-{name}")) as old,
+                closing(Run(HERE.parent, name, work / f"new-{name}")) as new,
+            ):
+                pairs = [(old.turn(), new.turn()) for _ in range(options.turns)]
+            before, after = map(median, zip(*pairs, strict=True))
+            low, ratio, high = quantiles([ours / theirs for theirs, ours in pairs])
+            seconds = f"{before:.3g} s | {after:.3g} s"
+            print(f"| `{name}` | {seconds} | {ratio:.3f} | {low:.2f} to {high:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
