@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
@@ -29,7 +28,7 @@ class BatchRows(NamedTuple):
 
     def of(self, table: Tensor) -> Tensor:
         """These rows of a [rows, columns] table, as [clients, rows, columns]."""
-        return F.embedding(self.rows, table)
+        return torch.embedding(table, self.rows)
 
 
 class Product(NamedTuple):

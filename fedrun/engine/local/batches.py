@@ -1,8 +1,9 @@
 """The order in which clients see their rows, laid out so that many clients share a step."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -51,6 +52,7 @@ class Batches:
         self._width = batch_rows(settings.client.batch_size, int(work.sizes[0]))
         self._starts = (work.sizes.cumsum() - work.sizes)[:, None]
         self._per_epoch = steps_per_epoch(settings.client, work.sizes)
+        self._fixed_steps = settings.client.steps_per_epoch
         self.rewind()
 
     @property
@@ -61,10 +63,11 @@ class Batches:
         return np.add.reduceat(self._row_sizes, self._starts[:, 0])
 
     def rewind(self) -> None:
-        clients = zip(
-            self.work.ids, self.work.sizes.tolist(), self._per_epoch.tolist(), strict=True
-        )
-        self._streams = [self._epochs(client, size, steps) for client, size, steps in clients]
+        self._streams = list(map(self._passes, self.work.ids, self.work.sizes.tolist()))
+        if self._fixed_steps:
+            self._streams = [
+                _cut_anew(own, self._fixed_steps * self._width) for own in self._streams
+            ]
         self.steps = np.zeros(len(self._streams), np.int64)
         self.examples = 0.0
 
@@ -111,24 +114,31 @@ class Batches:
             row[:length] = next(stream)[:length]
         return drawn.reshape(len(steps), steps.max(), self._width).swapaxes(0, 1).copy()
 
-    def _epochs(self, client: int, size: int, steps: int) -> Iterator[np.ndarray]:
-        """An epoch at a time, from successive shuffled passes: a row, with its key above it."""
-        round, length = self.work.round, steps * self._width
-        order = seeds.generator(self._seed, "shuffle", round, client)
-        noise = seeds.generator(self._seed, "keys", round, client) if self._keyed else None
-        in_order = np.concatenate([np.arange(size), np.full(-size % self._width, _PADDING)])
-        waiting = in_order[:0]
+    def _passes(self, client: int, size: int) -> Iterator[np.ndarray]:
+        """Shuffled, and padded to whole batches. An entry is a row, with its key above it."""
+        order = seeds.generator(self._seed, "shuffle", self.work.round, client)
+        noise = (
+            seeds.generator(self._seed, "keys", self.work.round, client) if self._keyed else None
+        )
+        in_order = np.arange(size + -size % self._width)
+        in_order[size:] = _PADDING
         while True:
-            passes = [waiting] if len(waiting) else []
-            for _ in range(-((len(waiting) - length) // len(in_order))):
-                shuffled = in_order.copy()
-                order.shuffle(shuffled[:size])
-                if noise:
-                    shuffled[:size] |= noise.integers(2**31, size=size) << 32
-                passes.append(shuffled)
-            waiting = passes[0] if len(passes) == 1 else np.concatenate(passes)
-            yield waiting[:length]
-            waiting = waiting[length:]
+            shuffled = in_order.copy()
+            order.shuffle(shuffled[:size])
+            if noise:
+                shuffled[:size] |= noise.integers(2**31, size=size) << 32
+            yield shuffled
+
+
+def _cut_anew(passes: Iterator[np.ndarray], length: int) -> Iterator[np.ndarray]:
+    """`length` entries at a time."""
+    waiting = next(passes)
+    pass_length = len(waiting)
+    while True:
+        needed = math.ceil((length - len(waiting)) / pass_length)
+        waiting = np.concatenate([waiting, *islice(passes, max(needed, 0))])
+        yield waiting[:length]
+        waiting = waiting[length:]
 
 
 def _parts(lengths: list[int], padded: bool) -> Iterator[tuple[slice, int]]:
