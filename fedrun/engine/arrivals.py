@@ -50,9 +50,11 @@ class Arrivals:
         if not len(self._members.ids):
             return {}
         training = {name: value.item() for name, value in self.sums.training.items()}
-        spread = training["squares"] - squared_norms(self.sums.update["delta"]).item()
+        square = squared_norms(self.sums.update["delta"]).item()
+        spread = training["squares"] - square
         return {
             "train/loss": training["loss"] / (training["examples"] or 1),
+            "update/norm": square**0.5,
             "update/drift": max(spread, 0.0) ** 0.5 if len(self._members.ids) > 1 else 0.0,
             **{name: self.sums.tags[name].item() for name in sorted(self.sums.tags)},
         }

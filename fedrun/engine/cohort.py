@@ -56,7 +56,7 @@ class Trainer:
             mean = {"delta": torch.zeros_like(theta)}
 
         metrics, buffers = arrivals.metrics(), state.buffers
-        if mean:
+        if mean and self.stages.by_group:
             mean = pipeline.adjusted(mean)
             metrics["update/norm"] = squared_norms(mean["delta"]).item() ** 0.5
         if BUFFERS in mean:
