@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test lint bench compare
+.PHONY: demo test lint bench compare kills slurm
 
 demo: $(VENV)/.has-base
 	$(BIN)/fedrun -m algo=fedavg,fedpa 'seed=range(3)' name=demo
@@ -23,6 +23,12 @@ bench: $(VENV)/.has-bench
 
 compare: $(VENV)/.has-base
 	$(BIN)/python checks/compare.py $(COMMIT)
+
+kills: $(VENV)/.has-dev
+	FEDRUN_TEST_KILLS=300 $(BIN)/pytest -n auto --maxprocesses 4 tests/runs/test_kills.py
+
+slurm: $(VENV)/.has-dev
+	$(BIN)/python checks/slurm.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -30,10 +30,11 @@ from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Experiment
+from fedrun.support import limits
 
 HERE = Path(__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-PROCESSES = torch.cuda.device_count() or hardware.cores()
+PROCESSES = torch.cuda.device_count() or limits.cores()
 
 
 class Sample(NamedTuple):
@@ -86,7 +87,7 @@ def pfl_on(workload: str, processes: int) -> Sample:
     ]
     with tempfile.NamedTemporaryFile() as result:
         script = ["pfl_rounds.py", workload, result.name]
-        threads = max(1, hardware.cores() // processes)
+        threads = max(1, limits.cores() // processes)
         peak = launch(torchrun * (processes > 1) + script, threads)
         return Sample(json.loads(Path(result.name).read_text()), peak)
 
@@ -148,9 +149,7 @@ def table(*names: str) -> None:
 def beside_pfl(workloads: list[str], repeats: int) -> None:
     rate = matrix_rate()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
-    print(
-        f"{device}, {hardware.cores()} cores, torch {torch.__version__}, {rate / 1e9:.0f} GFLOP/s"
-    )
+    print(f"{device}, {limits.cores()} cores, torch {torch.__version__}, {rate / 1e9:.0f} GFLOP/s")
     layouts = sorted({1, PROCESSES})
     pfl_columns = [f"pfl, {count} process{'es' * (count > 1)}" for count in layouts]
     table(

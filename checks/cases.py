@@ -45,6 +45,8 @@ OTHERS = {
     "evaluation": "data.val_fraction=0.1 eval.train=true eval.max_examples=50 eval.final=true",
     "shards": "partition=shards",
     "iid": "partition=iid",
+    "many-classes": "data=arrays data.path=classes.npz partition.clients=200 partition.alpha=0.1",
+    "many-clients": "partition.convention=per_class partition.clients=900 partition.alpha=0.01",
     "own-algorithm": "--config-dir examples/configs algo=clipped algo.tau=0.5",
     "own-noise": "algo=custom algo._target_=toys.Noisy workers=2",
     "own-heir": "algo=custom algo._target_=toys.Doomed",
@@ -97,6 +99,7 @@ def write_files(folder: Path) -> None:
     rng = np.random.default_rng(0)
     x, y, client = rng.normal(size=(60, 6)), np.arange(60) % 3, rng.integers(5, size=60)
     np.savez(folder / "rows.npz", x_train=x, y_train=y, client_train=client)
+    np.savez(folder / "classes.npz", x_train=np.arange(9000) % 7, y_train=np.arange(9000) % 300)
     users = {f"u{c}": {"x": x[client == c].tolist(), "y": y[client == c].tolist()} for c in client}
     (folder / "leaf.json").write_text(json.dumps({"user_data": users}))
     _write_tables(folder, rng)

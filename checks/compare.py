@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch
@@ -65,10 +65,10 @@ def train_side(side: str, chosen: dict[str, str]) -> None:
             train(name, f"{line} rounds={ROUNDS}")
 
 
-def differences(old: Path, new: Path) -> list[str]:
+def differences(old: Path, new: Path, rounds: int = ROUNDS) -> list[str]:
     """Tags that only the new side logs are no difference, and neither are timings."""
     old_rows, new_rows = metrics_of(old), metrics_of(new)
-    if not len(old_rows) == len(new_rows) == ROUNDS + 1:
+    if not len(old_rows) == len(new_rows) == rounds + 1:
         return ["did not finish"]
     tags = {
         tag
@@ -91,7 +91,7 @@ def metrics_of(folder: Path) -> list[dict]:
 def is_one_group(old: Path, new: Path) -> bool:
     from fedrun.cli import main as fedrun
 
-    with redirect_stdout(io.StringIO()) as table:
+    with redirect_stdout(io.StringIO()) as table, redirect_stderr(io.StringIO()):
         status = fedrun(["report", str(old), str(new), "--format", "csv"])
     return status == 0 and len(table.getvalue().splitlines()) == 2
 

@@ -5,10 +5,14 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedrun import __version__
 from fedrun.errors import FedrunError, UsageError
-from fedrun.support import console, signals
+from fedrun.support import console, limits, signals
+
+if TYPE_CHECKING:
+    from fedrun.config.compose import Composer
 
 _USAGE = """\
 fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
@@ -51,7 +55,8 @@ def _train(arguments: list[str]) -> int:
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
     add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
-    add("-c", "--cfg", choices=["job"], help="print every setting, and train nothing")
+    add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the settings; train nothing")
+    add("-p", "--package", metavar="KEY", help="the part of --cfg to print, such as hydra.launcher")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; --cfg always resolves
     add("-sc", "--shell-completion", action="store_true", help="install=bash, zsh or fish; eval it")
     add("--version", action="version", version=f"fedrun {__version__}")
@@ -73,10 +78,17 @@ def _train(arguments: list[str]) -> int:
     elif options.multirun and (command != "train" or options.cfg):
         raise UsageError("-m sweeps training runs only. Drop it, and give each setting one value.")
     elif options.cfg:
-        from fedrun.runs.folder import config_text
+        from fedrun.commands.show import show
 
-        print(config_text(composer.run(words).settings), end="")
-    elif command == "resume":
+        show(composer, words, options.cfg, options.package)
+    else:
+        return _work(command, composer, words, options.multirun)
+    return 0
+
+
+def _work(command: str, composer: "Composer", words: list[str], is_sweep: bool) -> int:
+    limits.check_platform()
+    if command == "resume":
         from fedrun.commands.resume import resume
 
         if not words:
@@ -87,7 +99,7 @@ def _train(arguments: list[str]) -> int:
         from fedrun.commands.inspect import inspect
 
         inspect(composed)
-    elif options.multirun:
+    elif is_sweep:
         from fedrun.commands.sweep import sweep
 
         return sweep(composer, words)
@@ -116,6 +128,7 @@ def _report(arguments: list[str]) -> int:
     )
     add("--last", type=int, default=1, metavar="K", help="average each run's last K rounds (1)")
     add("--target", type=float, metavar="X", help="add the rounds needed to reach this value")
+    add("--better", choices=["lower", "higher"], help="the metrics' direction; else by their names")
     add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
     add("--log", action="store_true", help="a logarithmic y axis")

@@ -25,7 +25,7 @@ class WorkerLost(FedrunError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """SIGINT or SIGTERM arrived."""
+    """SIGINT, SIGTERM or SIGHUP arrived."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

@@ -68,8 +68,10 @@ class Loop:
             if not name.startswith(self.local) and not all(
                 own[name].equal(value) for own in states
             ):
-                mean = sum(q * own[name].double() for q, own in zip(shares, states, strict=True))
-                value.copy_(mean if value.is_floating_point() else mean.round())
+                wide = torch.promote_types(value.dtype, torch.float64)
+                changes = torch.stack([own[name].to(wide) - value.to(wide) for own in states], -1)
+                mean = value + changes @ torch.tensor(shares, dtype=wide)
+                value.copy_(mean if value.dtype == wide else mean.round())
         self.previous = trained
 
 

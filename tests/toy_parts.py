@@ -44,6 +44,38 @@ class NoisyServer(fedrun.Algorithm):
         return mean["delta"] + 0.01 * pull + 1e-3 * server.noise()
 
 
+class Remembering(fedrun.Algorithm):
+    """Starts from a random state, and keeps the very tensor that it sends."""
+
+    def __init__(self, in_place=False):
+        self.in_place = in_place
+
+    def first_client_state(self, start):
+        return {"last": 0.01 * torch.randn(len(start)).to(start)}
+
+    def client_update(self, clients):
+        clients.state["last"] = clients.start - clients.train() + 0.5 * clients.state["last"]
+        return {"delta": clients.state["last"]}
+
+    def server_gradient(self, mean, server):
+        return mean["delta"].mul_(0.5) if self.in_place else mean["delta"] * 0.5
+
+
+class Smoothing(fedrun.Stage):
+    server_state = "m"
+
+    def __init__(self, in_place=False):
+        self.in_place = in_place
+
+    def send(self, update, client):
+        halved = update["delta"].mul_(0.5) if self.in_place else update["delta"] * 0.5
+        return update | {"delta": halved} | ({"smoothing/odd": 1} if client.id % 2 else {})
+
+    def adjust(self, mean, server):
+        server.state["m"] = 0.5 * server.state["m"] + mean["delta"]
+        return mean | {"delta": server.state["m"], "smoothing/on": 1}
+
+
 class TopK(fedrun.Stage):
     client_state = ("error",)
 

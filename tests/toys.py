@@ -155,6 +155,25 @@ class ClipsJointly(fedrun.Algorithm):
         return {"delta": delta * 50 / delta.norm() if delta.norm() > 50 else delta}
 
 
+class Median(fedrun.Algorithm):
+    def client_update(self, clients):
+        delta = clients.start - clients.train()
+        return {"delta": delta.median(dim=0).values.expand_as(delta)}
+
+
+class OneMedian(fedrun.Algorithm):
+    def client_update(self, clients):
+        return {"delta": (clients.start - clients.train()).median(dim=0, keepdim=True).values}
+
+
+class OwnTypes(fedrun.Algorithm):
+    def server_gradient(self, mean, server):
+        delta, state = mean["delta"], server.state
+        state["rose"] = state.get("rose", delta > 0) ^ (delta > 0.01)
+        state["total"] = state.get("total", 0) + delta.double() / 3
+        return torch.where(state["rose"], delta, state["total"])
+
+
 class Forgetful(fedrun.Algorithm):
     def client_update(self, clients):
         clients.state["undeclared"] = clients.train()

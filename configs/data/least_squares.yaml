@@ -3,9 +3,9 @@ data:
   name: least_squares
   _target_: fedrun.data.readers.generated.least_squares
   _settings_:
-    clients: {default: 2, above: 0, doc: Clients generated.}
+    clients: {default: 2, above: 0, at_most: 1000000, doc: Clients generated.}
     rows: {default: 1000, above: 0, doc: Rows per client.}
-    dimensions: {default: 2, at_least: 2, doc: Features.}
+    dimensions: {default: 2, at_least: 2, at_most: 10000, doc: Features.}
     noise: {default: 10.0, at_least: 0, doc: Deviation of the label noise.}
     min_client_size: arrays
     max_client_size: arrays

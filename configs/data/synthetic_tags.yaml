@@ -8,7 +8,7 @@ data:
   _target_: fedrun.data.readers.generated.synthetic_tags
   clients: 342477
   _settings_:
-    clients: least_squares
+    clients: {default: 2, above: 0, at_most: 100000000, doc: Clients generated.}
     max_words: text
     max_tags: table
     min_client_size: arrays

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedrun.data.examples import FederatedData
 from fedrun.data.labels import strata
+from fedrun.support.console import printable
 from fedrun.tasks.scores import f1
 
 _MOST_CLIENTS, _MOST_LABELS, _MOST_NAMED = 200, 100, 30
@@ -84,6 +85,6 @@ def _name_ticks(axis: Any, labels: list[Any] | None, rotation: int = 0) -> None:
     if labels is None or len(labels) > _MOST_NAMED:
         axis.set_major_locator(MaxNLocator(integer=True))
         return
-    names = [str(label)[:28] for label in labels]
+    names = [printable(str(label))[:28] for label in labels]
     rotation *= max(map(len, names)) > 2
     axis.set_ticks(range(len(names)), names, fontsize=8, rotation=rotation, parse_math=False)

@@ -11,17 +11,19 @@ from scipy.stats import entropy
 from fedrun.analysis import figures, observer_for
 from fedrun.config.compose import Composed
 from fedrun.engine.local.batches import Work
-from fedrun.engine.machine import hardware
+from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.runs import describe
 from fedrun.runs.folder import shown
 from fedrun.runs.storage import writing
-from fedrun.support import console
+from fedrun.support import console, drawing
 
 _SAMPLE_FLOPS = 3e10  # about half a second of one core
 
 
+@process.left_as_found()
+@process.shortage_explained()
 def inspect(composed: Composed) -> None:
     settings = composed.settings
     allowance = hardware.allowance(settings)
@@ -41,7 +43,7 @@ def inspect(composed: Composed) -> None:
     path = Path(composed.folder or "outputs/inspect", name).resolve()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        figures.partition(data, counts).savefig(path)
+        drawing.save(figures.partition(data, counts), path)
     console.fields({"heat map": shown(path)})
 
 

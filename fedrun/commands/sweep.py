@@ -13,6 +13,7 @@ from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import with_ranks
 from fedrun.runs.folder import Job, shown
 from fedrun.runs.storage import locked
+from fedrun.runs.upgrades import as_it_began
 from fedrun.sweeps.jobs import check_jobs, one_by_one
 from fedrun.sweeps.manifest import add_jobs, job_name
 
@@ -28,15 +29,16 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> int:
 
     def command(ranks: "Ranks | None") -> int:
         folder = run_folder.new_folder(composed.jobs[0].settings, composed.folder, "sweep")
+        folders = tuple(folder / name for name in names)
         jobs = [
-            Job(folder / name, job.settings, job.overrides, Path.cwd())
-            for name, job in zip(names, composed.jobs, strict=True)
+            as_it_began(Job(own, job.settings, job.overrides, Path.cwd(), siblings=folders))
+            for own, job in zip(folders, composed.jobs, strict=True)
         ]
         if (folder / run_folder.RECORD).exists():
             raise UsageError(f"{shown(folder)} holds a single run. Choose another name.")
         with locked(folder):
             check_jobs(jobs)
-            add_jobs(folder, jobs)
+            add_jobs(folder, jobs, together=True)
             if composed.launcher == "basic":
                 return conclude(folder, jobs, one_by_one(jobs, ranks))
             if ranks:

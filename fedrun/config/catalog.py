@@ -54,7 +54,10 @@ def settings_of(group: str) -> dict[str, Setting]:
 
 def declared_in(folder: Path, group: str) -> dict[str, Declaration]:
     """By the file's name."""
-    nodes = {path.stem: _node(path, group) for path in sorted((folder / group).glob("*.yaml"))}
+    nodes = {
+        path.relative_to(folder / group).with_suffix("").as_posix(): _node(path, group)
+        for path in sorted((folder / group).rglob("*.yaml"))
+    }
     parts = {}
     for stem, node in nodes.items():
         try:
@@ -87,6 +90,8 @@ def _node(path: Path, group: str) -> dict[str, Any]:
 
 def _setting(default: Any, type: Any = (), choices: Any = (), **rest: Any) -> Setting:
     """The default gives the type, unless it is null or one of the choices."""
+    if unknown := rest.keys() - {"doc", "above", "at_least", "below", "at_most"}:
+        raise KeyError(min(unknown))
     types = [_TYPES[name] for name in ([type] if isinstance(type, str) else type)]
     if default is None:
         types = [*(types or ([] if choices else _TYPES.values())), NoneType]

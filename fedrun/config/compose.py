@@ -1,10 +1,13 @@
 """Hydra's part: from a command line to checked settings. No other module sees a DictConfig."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -17,7 +20,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
@@ -32,6 +35,14 @@ from fedrun.config.own import OwnConfigs
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
+
+MOST_JOBS = 10_000
+_LAUNCHERS = {
+    "BasicLauncher": "basic",
+    "JoblibLauncher": "joblib",
+    "LocalLauncher": "submitit_local",
+    "SlurmLauncher": "submitit_slurm",
+}
 
 
 @dataclass(frozen=True)
@@ -115,6 +126,10 @@ class Composer:
                 console.warn("hydra.mode is ignored, so this is one run. Add -m to sweep.")
             return self._composed(loaded, loaded.config.hydra.run.dir)
 
+    def hydra_settings(self, overrides: Sequence[str]) -> dict[str, Any]:
+        with self._explained():
+            return _as_typed(self._load(overrides, RunMode.RUN).config.hydra)
+
     def sweep(self, overrides: Sequence[str]) -> "ComposedSweep":
         """Compose and check every job before the first one starts."""
         with self._explained():
@@ -125,8 +140,9 @@ class Composer:
             params = _as_typed(master.hydra.sweeper).get("params") or {}
             preset = [f"{k}={v}" for k, v in params.items()]
             parsed = OverridesParser.create(self.loader).parse_overrides([*preset, *loaded.typed])
-            jobs = []
-            for number, line in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
+            _check_job_count(parsed)
+            jobs, lines = [], BasicSweeper.split_arguments(parsed, None)[0]
+            for number, line in enumerate(console.track(lines, "checking jobs", len(lines))):
                 job = self._with_own_keys(partial(self.loader.load_sweep_config, master), line)
                 job.config.hydra.job.num = number
                 jobs.append(self._composed(job, job.config.hydra.sweep.subdir))
@@ -137,7 +153,7 @@ class Composer:
 
     def _load(self, overrides: Sequence[str], mode: RunMode) -> _Loaded:
         load = partial(self.loader.load_configuration, self.config_name, run_mode=mode)
-        loaded = self._with_own_keys(load, [*map(as_text, overrides)])
+        loaded = self._with_own_keys(load, [self._own.for_hydra(as_text(own)) for own in overrides])
         for override in overrides:
             _warn_if_respelled(override)
         hydra = loaded.config.hydra
@@ -159,13 +175,16 @@ class Composer:
                 return _Loaded(load(lines), added)
             except HydraException as error:
                 key = _refused_key(error)
-                if key is None or key in added or not self._own.declares(key):
+                if key is None or key in added or key not in self._own.keys:
                     raise
                 added.add(key)
 
     def _composed(self, loaded: _Loaded, folder: Any) -> Composed:
         plain = _resolved(loaded.config)
-        self._own.complete(plain, loaded.config.hydra.runtime.choices, loaded.added)
+        choices, typed = loaded.config.hydra.runtime.choices, set(map(values.key_of, loaded.typed))
+        for group in values.PART_GROUPS:
+            if isinstance(plain.get(group), dict):
+                self._own.complete(group, plain[group], choices.get(group), loaded.added, typed)
         for_hydra = _as_typed(loaded.config.hydra.overrides.task)
         return Composed(values.parse(plain), loaded.typed, str(folder) or None, for_hydra)
 
@@ -183,7 +202,7 @@ class Composer:
                     hint = f" Install hydra-{option.partition('_')[0]}-launcher first."
                 text = f"There is no {group}={option}.{hint} The choices: {', '.join(known)}."
             elif key := _refused_key(error):
-                raise values.unknown_key(key) from None
+                raise values.unknown_key(key, self._own.keys) from None
             elif match := re.match(r"Ambiguous value for argument '(.+)'", text):
                 text = f"{match[1]} has several values. Add -m to sweep, or write a list as [a,b]."
             raise UsageError(text.split("\n\nConfig search path")[0].strip()) from None
@@ -203,14 +222,20 @@ class ComposedSweep:
 
     def side_by_side(self, cores: int) -> int:
         """How many jobs the launcher runs at once on this machine."""
+        most = min(len(self.jobs), self._batch_size)
         if self.launcher == "joblib":
-            asked = self._master.hydra.launcher.n_jobs
-            return min(len(self.jobs), asked if asked > 0 else max(1, cores + 1 + asked))
-        return len(self.jobs) if self.launcher == "submitit_local" else 1
+            asked = self._master.hydra.launcher.n_jobs or 1
+            return min(most, asked if asked > 0 else max(1, cores + 1 + asked))
+        return most if self.launcher == "submitit_local" else 1
 
-    def launch(self, task: Callable[[int], None], folder: Path) -> None:
-        """Have the launcher call `task` with each job's number."""
-        master = self._master
+    def batches(self) -> list[range]:
+        """The numbers of the jobs that are launched together."""
+        numbers, size = range(len(self.jobs)), self._batch_size
+        return [numbers[first : first + size] for first in numbers[::size]]
+
+    def launch(self, task: Callable[[int], None], folder: Path, numbers: range) -> None:
+        """Have the launcher call `task` with each of these jobs' numbers."""
+        master = deepcopy(self._master)
         master.hydra.sweep.dir = path = str(folder).replace("${", r"\${")
         # Jobs make their own folders, so the launcher must leave no numbered ones.
         master.hydra.overrides.hydra += [_quoted("hydra.sweep.dir", path), "hydra.sweep.subdir=."]
@@ -224,8 +249,42 @@ class ComposedSweep:
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=call, config=master
         )
-        for result in launcher.launch([job.for_hydra for job in self.jobs], initial_job_idx=0):
+        overrides = [self.jobs[number].for_hydra for number in numbers]
+        for result in launcher.launch(overrides, initial_job_idx=numbers[0]):
             _ = result.return_value  # raises what the task raised
+
+    @property
+    def _batch_size(self) -> int:
+        size = self._master.hydra.sweeper.max_batch_size
+        if size is not None and size < 1:
+            raise UsageError(f"hydra.sweeper.max_batch_size={size} must be 1 or more, or null.")
+        return size or len(self.jobs)
+
+
+@contextmanager
+def hydra_left_as_found() -> Iterator[None]:
+    """The caller may be a Hydra application itself."""
+    store, runtime, base = ConfigStore.instance(), JobRuntime(), version.VersionBase.instance()
+    before = dict(store.repo), deepcopy(runtime.conf), base.version_base
+    try:
+        yield
+    finally:
+        store.repo, runtime.conf = before[:2]
+        base.version_base = before[2]
+
+
+def _check_job_count(overrides: Sequence[Override]) -> None:
+    """Before Hydra lists the jobs, which for a huge range() would never end."""
+    counts = {
+        own.key_or_group: sum(1 for _ in islice(own.sweep_iterator(), MOST_JOBS + 1))
+        for own in overrides
+        if own.is_discrete_sweep()
+    }
+    if math.prod(counts.values()) > MOST_JOBS:
+        raise UsageError(
+            f"The sweep over {' and '.join(counts)} has more jobs than the limit of {MOST_JOBS:,}. "
+            "Split it; several sweeps may share a name."
+        )
 
 
 def _template() -> dict[str, Any]:
@@ -249,7 +308,6 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
         current.cfg = before
     for group in values.PART_GROUPS:
         if isinstance(node := plain.get(group), dict):
-            node.pop(catalog.SETTINGS_KEY, None)
             for key in catalog.settings_of(group):
                 if node.get(key) == MISSING:
                     del node[key]
@@ -264,7 +322,9 @@ def _refused_key(error: Exception) -> str | None:
 
 
 def _launcher(config: DictConfig) -> str:
-    return str(config.hydra.runtime.choices["hydra/launcher"])
+    """By its class, since a config of the user's own may have any name."""
+    kind = config.hydra.launcher._target_.rpartition(".")[2]
+    return _LAUNCHERS.get(kind, kind)
 
 
 def _warn_if_respelled(line: str) -> None:

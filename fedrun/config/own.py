@@ -1,12 +1,13 @@
 """The user's folder of YAML files, given by --config-dir."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedrun.config import catalog, released
+from fedrun.config.setting import Setting
 from fedrun.config.values import PART_GROUPS
 from fedrun.errors import UsageError
+from fedrun.support import console
 
 
 class OwnConfigs:
@@ -19,25 +20,49 @@ class OwnConfigs:
             for group in PART_GROUPS
         }
 
-    def declares(self, key: str) -> bool:
-        group, _, name = key.partition(".")
-        parts = self._parts.get(group, {}).values()
-        return any(name in part.settings or name in part.plain_keys for part in parts)
+    @property
+    def keys(self) -> list[str]:
+        """Those that its files declare or set."""
+        return [
+            f"{group}.{name}"
+            for group, parts in self._parts.items()
+            for part in parts.values()
+            for name in [*part.settings, *part.plain_keys]
+        ]
 
-    def complete(self, plain: dict[str, Any], choices: Mapping[str, str], added: set[str]) -> None:
-        """Check and fill in the chosen files' settings. Of `added`, drop those of other files."""
-        for group, parts in self._parts.items():
-            node, part = plain.get(group), parts.get(choices.get(group, ""))
-            if not isinstance(node, dict):
-                continue
-            declared = part.settings if part else {}
-            for name in list(node):
-                if f"{group}.{name}" in added and name not in declared:
-                    del node[name]
-            for name, setting in declared.items():
-                node[name] = setting.checked(f"{group}.{name}", node.get(name, setting.default))
-            if part and part.target and not part.name:
-                node["name"] = "custom"
+    def for_hydra(self, override: str) -> str:
+        """+task=NAME still adds a file of the user's own group, though fedrun has that group."""
+        key, _, name = override.partition("=")
+        is_added_group = key.startswith("+") and name in self._parts.get(key[1:], {})
+        return f"{key}@_global_={name}" if is_added_group else override
+
+    def complete(
+        self, group: str, node: dict[str, Any], chosen: str, added: set[str], typed: set[str]
+    ) -> None:
+        """Finish a group's composed keys. `added` are those that only these files know."""
+        parts, inherited = self._parts[group], node.pop(catalog.SETTINGS_KEY, {})
+        declared: dict[str, Setting] = {}
+        for part in [*parts.values(), parts[chosen]] if chosen in parts else []:
+            declared |= {name: own for name, own in part.settings.items() if name in inherited}
+        for name in [name for name in node if f"{group}.{name}" in added and name not in declared]:
+            del node[name]  # It belongs to a sibling.
+        for name, setting in declared.items():
+            node[name] = setting.checked(f"{group}.{name}", node.get(name, setting.default))
+
+        ours = [None, *(part.target for part in catalog.built_in(group).values())]
+        if (
+            node.get("_target_") in ours
+            or node.get("name") == "custom"
+            or f"{group}._target_" in typed
+        ):
+            return
+        if chosen in parts:
+            node["name"] = "custom"
+        else:
+            console.warn(
+                f"{group}._target_={node['_target_']} is unused, since {group}={node.get('name')} "
+                f"is chosen. Choose {group}=custom to run it."
+            )
 
 
 def _checked_folder(config_dir: str) -> Path | None:

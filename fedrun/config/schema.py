@@ -63,8 +63,10 @@ class ClientSettings:
         0.0, "Starts from zero in every round.", at_least=0, below=1, only="optimizer=sgd"
     )
     weight_decay: float = setting(0.0, "As in `torch.optim.SGD` or `AdamW`.", at_least=0)
-    epochs: int = setting(5, "Local epochs per round.", above=0)
-    steps_per_epoch: int | None = setting(None, "Batches per epoch; else one pass.", above=0)
+    epochs: int = setting(5, "Local epochs per round.", above=0, at_most=10**6)
+    steps_per_epoch: int | None = setting(
+        None, "Batches per epoch; else one pass.", above=0, at_most=10**6
+    )
     batch_size: int | Literal["full"] = setting(20, "`full` takes the whole client.", above=0)
     reduction: Literal["mean", "sum"] = setting("mean", "Of the loss over a batch.")
     clip_norm: float | None = setting(None, "Largest norm of a batch's gradient.", above=0)
@@ -81,6 +83,7 @@ class ServerSettings:
     momentum: float = setting(0.0, "β.", at_least=0, below=1, only="optimizer=sgd,adam,yogi")
     beta2: float = setting(0.99, "β₂.", at_least=0, below=1, only="optimizer=adam,yogi")
     epsilon: float = setting(1e-3, "ε.", above=0, only="optimizer=adagrad,adam,yogi")
+    bias_correction: bool = setting(False, "Of m and v, as in Keras.", only="optimizer=adam,yogi")
     weighting: Literal["size", "uniform"] = setting("size", "Of the clients in the mean.")
 
 
@@ -102,12 +105,12 @@ class Data(Choice):
 
 @dataclass(frozen=True)
 class Partition:
-    name: Literal["auto", "dirichlet", "iid", "pachinko", "shards", "natural"] = setting(
+    name: Literal["auto", "dirichlet", "iid", "pachinko", "shards", "classes", "natural"] = setting(
         "auto", "Set by `partition=`."
     )
     seed: int | None = setting(None, "Seeds the splits and clients; else `seed`.", at_least=0)
     clients: int = setting(
-        10, "Number of clients.", above=0, only="name=auto,dirichlet,iid,pachinko,shards"
+        10, "Number of clients.", above=0, only="name=auto,dirichlet,iid,pachinko,shards,classes"
     )
     alpha: float = setting(
         0.5, "Smaller is more skewed.", above=0, only="name=auto,dirichlet,pachinko"
@@ -117,6 +120,7 @@ class Partition:
     )
     fine_alpha: float = setting(10.0, "Within a coarse label.", above=0, only="name=pachinko")
     shards: int = setting(2, "Shards per client.", above=0, only="name=shards")
+    classes: int = setting(1, "Classes per client.", above=0, only="name=classes")
 
 
 @dataclass(frozen=True)
@@ -155,8 +159,12 @@ class Settings:
     name: str | None = setting(None, "Folder under `outputs/`.", free=True)
     start_from: str | None = setting(None, "A run whose last checkpoint this one branches from.")
     device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", free=True)
-    workers: int | Literal["auto"] = setting("auto", "Processes per run.", above=0, free=True)
-    threads: int | Literal["auto"] = setting("auto", "Threads per worker.", above=0, free=True)
+    workers: int | Literal["auto"] = setting(
+        "auto", "Processes per run.", above=0, at_most=1024, free=True
+    )
+    threads: int | Literal["auto"] = setting(
+        "auto", "Threads per worker.", above=0, at_most=1024, free=True
+    )
     precision: Literal["fp32", "tf32", "bf16", "fp64"] = setting("fp32", "Of the arithmetic.")
     algo: Choice = _choice("algo", "fedavg")
     client: ClientSettings = field(default_factory=ClientSettings)

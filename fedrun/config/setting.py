@@ -42,7 +42,7 @@ class Setting:
             elif kind is str and is_number:  # a column or folder called 2024
                 return str(value)
             elif kind is list and isinstance(value, list):
-                return [str(item) for item in value]
+                return [str(item) for item in value] if str in self.types else value
             elif type(value) is kind:
                 return value
         raise UsageError(f"{key}={spelled(value)} must be {self.allowed}.")

@@ -2,7 +2,7 @@
 
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import Field, fields, is_dataclass, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from fedrun.config import catalog
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import Setting
+from fedrun.config.synonyms import meant_by
 from fedrun.errors import UsageError, nearest
 
 _DEFAULTS = Settings()
@@ -135,15 +136,13 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def unknown_key(key: str) -> UsageError:
-    group, _, leaf = key.rpartition(".")
-    same_leaf = [other for other in known() if other.endswith(f".{leaf}")]
-    hint = nearest(key, same_leaf) or nearest(key, [*known(), *GROUPS])
-    if not group and same_leaf:
-        hint = f" Did you mean {' or '.join(same_leaf)}?"
-    if group in PART_GROUPS:
+def unknown_key(key: str, own: Iterable[str] = ()) -> UsageError:
+    """`own` are the keys of the user's YAML files."""
+    meant = meant_by(key, [*known(), *own, *GROUPS])
+    hint = f" Did you mean {' or '.join(meant)}?" if meant else " See fedrun --cfg job for all."
+    if (group := key.rpartition(".")[0]) in PART_GROUPS:
         hint += f" (With {group}=custom, an argument of your own code is written +{key}=VALUE.)"
-    return UsageError(f"There is no setting {key}.{hint or ' See fedrun --cfg job for all.'}")
+    return UsageError(f"There is no setting {key}.{hint}")
 
 
 def _with_task_chosen(values: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,6 +1,6 @@
 """What all parts share."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -29,6 +29,12 @@ class StatefulPart(Part):
 
     server_state: ClassVar[tuple[str, ...]] = ()
     """Names of vectors that the server keeps, starting at zero."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for kind in ("client_state", "server_state"):
+            if isinstance(name := vars(cls).get(kind), str):  # ("name") without its comma
+                setattr(cls, kind, (name,))
 
     def first_client_state(self, start: Tensor) -> Named:
         """One client's state, of any shapes, when it first trains from the weights `start`."""

@@ -77,12 +77,19 @@ def entry(kind: str, key: Any) -> Path:
     return cache_folder() / "prepared" / f"{kind}-{fingerprint(_VERSION, key)}"
 
 
+def lock(path: Path) -> FileLock:
+    """For making `path`. Anyone who shares the cache may take it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    umask = os.umask(0o022)
+    os.umask(umask)
+    return FileLock(f"{path}.lock", mode=0o666 & ~umask)
+
+
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """Under a lock, yields an empty folder. If it gets filled, it takes `folder`'s place."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
     staged = folder.with_suffix(".partial")
-    with FileLock(folder.with_suffix(".lock")):
+    with lock(folder):
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir()
         try:

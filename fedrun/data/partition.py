@@ -1,5 +1,6 @@
 """Dealing training rows to clients. Each row is used exactly once, and no client is empty."""
 
+import heapq
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +10,7 @@ from fedrun.config.schema import Partition
 from fedrun.data.examples import offsets_of
 from fedrun.errors import UsageError
 from fedrun.support import seeds
+from fedrun.support.limits import check_fits
 
 _CONVENTIONS = {
     "prior": "class shares ~ Dir(α·prior) per client",
@@ -23,6 +25,7 @@ def describe(config: Partition) -> str:
         f"({_CONVENTIONS[config.convention]})",
         "pachinko": f"pachinko, α={config.alpha:g} on coarse labels, {config.fine_alpha:g} within",
         "shards": f"shards, {config.shards} per client",
+        "classes": f"classes, {config.classes} per client",
     }.get(config.name, config.name)
 
 
@@ -62,7 +65,12 @@ def _owners(
     # The branches below give the owners of the rows in this order.
     by_class = np.lexsort((rng.random(rows), classes))
     present, counts = np.unique(classes, return_counts=True)
-    if config.name == "shards":
+    if config.name in ("dirichlet", "pachinko"):
+        what = f"partition.clients={clients:,} with {len(counts):,} classes"
+        check_fits(32 * clients * len(counts), what)
+    if config.name == "classes":
+        dealt = _by_classes(counts, clients, config.classes, rng)
+    elif config.name == "shards":
         dealt = (rng.permutation(pieces) % clients)[np.arange(rows) * pieces // rows]
     elif config.name == "pachinko":
         if coarse is None:
@@ -117,20 +125,42 @@ def _in_turns(
     taken = np.empty(total, np.int64)
     done = 0
     while done < total:
-        who, turn = np.unique(
-            np.arange(done, min(done + 2048, total)) % clients, return_inverse=True
-        )
-        limits = shares(who, left > 0).cumsum(1)[turn]
-        wanted = (limits <= rng.random((len(turn), 1)) * limits[:, -1:]).sum(1)
-        # Keep the draws up to the first that empties a class; later ones must renormalise.
-        emptied = np.flatnonzero(np.bincount(wanted, minlength=len(left)) >= np.maximum(left, 1))
-        stop = min(
-            (np.flatnonzero(wanted == c)[left[c] - 1] + 1 for c in emptied), default=len(turn)
-        )
-        taken[done : done + stop] = wanted[:stop]
-        left -= np.bincount(wanted[:stop], minlength=len(left))
-        done += stop
+        draws = rng.random(min(2048, total - done))
+        # Draws hold up to the first that empties a class; later ones must renormalise. They are
+        # used in growing blocks, so that little is computed in vain where classes are many.
+        is_open, block, used = left > 0, 32, 0
+        while used < len(draws) and left[is_open].all():
+            own = draws[used : used + block]
+            who, turn = np.unique((done + np.arange(len(own))) % clients, return_inverse=True)
+            limits = shares(who, is_open).cumsum(1)[turn]
+            wanted = (limits <= own[:, None] * limits[:, -1:]).sum(1)
+            emptied = np.flatnonzero(
+                np.bincount(wanted, minlength=len(left)) >= np.maximum(left, 1)
+            )
+            ends = [np.flatnonzero(wanted == c)[left[c] - 1] + 1 for c in emptied]
+            wanted = wanted[: min(ends, default=len(own))]
+            taken[done : done + len(wanted)] = wanted
+            left -= np.bincount(wanted, minlength=len(left))
+            done, used, block = done + len(wanted), used + len(wanted), 2 * block
     return np.argsort(taken, kind="stable") % clients
+
+
+def _by_classes(
+    counts: np.ndarray, clients: int, each: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Classes go round the clients in a random order, and are split evenly among their holders."""
+    holds = rng.permutation(len(counts))[np.arange(clients * each) % len(counts)]
+    holder_counts = np.bincount(holds, minlength=len(counts))
+    if each > len(counts) or ((holder_counts == 0) | (holder_counts > counts)).any():
+        raise UsageError(
+            f"partition.clients={clients:,} with partition.classes={each} cannot share out "
+            f"{len(counts):,} classes: each class needs a client, and a row for each of its "
+            f"clients. The smallest has {counts.min():,} rows."
+        )
+    holders = np.split(np.argsort(holds, kind="stable") // each, holder_counts.cumsum()[:-1])
+    return np.concatenate(
+        [np.resize(own, count) for own, count in zip(holders, counts, strict=True)]
+    )
 
 
 def _per_class(
@@ -139,8 +169,12 @@ def _per_class(
     shares = softmax(_log_gamma(np.full((len(counts), clients), alpha), rng), axis=1)
     table = rng.multinomial(counts, shares)  # [classes, clients]
     sizes = table.sum(0)
-    for empty in np.flatnonzero(sizes == 0):  # Each takes one row from the largest client.
-        giver = sizes.argmax()
-        table[table[:, giver].argmax(), [giver, empty]] += [-1, 1]
-        sizes[giver] -= 1
+    largest_first = [(-size, client) for client, size in enumerate(sizes.tolist()) if size]
+    heapq.heapify(largest_first)
+    for empty in np.flatnonzero(sizes == 0).tolist():  # Each takes a row from the largest client.
+        size, giver = largest_first[0]
+        heapq.heapreplace(largest_first, (size + 1, giver))
+        commonest = table[:, giver].argmax()
+        table[commonest, giver] -= 1
+        table[commonest, empty] += 1
     return np.repeat(np.tile(np.arange(clients), len(counts)), table.ravel())

@@ -9,7 +9,7 @@ from fedrun.engine.chunk import Chunk
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Members
 from fedrun.engine.network.inputs import Inputs
-from fedrun.engine.pipeline import Pipeline
+from fedrun.engine.pipeline import Pipeline, place_row
 from fedrun.engine.sums import Sums, squared_norms
 
 
@@ -25,22 +25,23 @@ class Arrivals:
         shares = self._members.shares[self._members.places(ids)]
         self.sums.add_training(chunk)
         self.sums.add_tags(chunk.tags, shares)
+        for name, rows in chunk.state.items():
+            for client, row in zip(ids, rows, strict=True):
+                self.client_states.setdefault(client, {})[name] = row.to("cpu", copy=True)
         if self._stages.sending or self._stages.need_all_rows:
             for row, client in enumerate(ids):
                 self._add_one(client, chunk.update_of(row))
         else:
             self.sums.add_update(chunk.update, shares, chunk.objective.weighted_sum)
-        for name, rows in chunk.state.items():
-            for client, row in zip(ids, rows, strict=True):
-                self.client_states.setdefault(client, {})[name] = row.to("cpu", copy=True)
 
     def joined(self, ranks: Ranks) -> Named:
         """All ranks' updates as one, or nothing if none has arrived."""
+        self._take_stage_tags()
         self.sums.join(ranks)
         if self._stages.need_all_rows and len(self._members.ids):
             [rows] = ranks.sum([self._rows], self._device)
-            rows, tags = self._pipeline.gathered(rows)
-            self.sums.add_tags(tags, self._members.shares)
+            rows = self._pipeline.gathered(rows)  # Every rank does the same here.
+            self._take_stage_tags()
             self.sums.add_update(rows, self._members.shares)
             if self._stages.aggregates:
                 return self._pipeline.aggregated(rows)
@@ -60,14 +61,14 @@ class Arrivals:
         }
 
     def _add_one(self, client: int, update: Named) -> None:
-        update, tags = self._pipeline.send(self._stages.early, update, client)
-        [place] = self._members.places([client])
-        share = self._members.shares[[place]]
-        self.sums.add_tags(tags, share)
-        if not self._stages.need_all_rows:
-            self.sums.add_update({name: value[None] for name, value in update.items()}, share)
-            return
-        for name, value in update.items():
-            if name not in self._rows:
-                self._rows[name] = value.new_zeros(len(self._members.ids), *value.shape)
-            self._rows[name][place] = value
+        update = self._pipeline.send(self._stages.early, update, client)
+        places = self._members.places([client])
+        if self._stages.need_all_rows:
+            place_row(self._rows, update, places[0], len(self._members.ids))
+        else:
+            rows = {name: value[None] for name, value in update.items()}
+            self.sums.add_update(rows, self._members.shares[places])
+
+    def _take_stage_tags(self) -> None:
+        self.sums.tags |= self._pipeline.tags
+        self._pipeline.tags = {}

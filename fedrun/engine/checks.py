@@ -12,6 +12,10 @@ from fedrun.errors import UsageError
 from fedrun.support.private_torch import changes_in_place
 
 
+class NotPerClient(UsageError):
+    """`client_update` returned something that has no row for each client."""
+
+
 @contextmanager
 def read_only(tensors: Iterable[Tensor], complaint: str) -> Iterator[None]:
     before = [(tensor, changes_in_place(tensor)) for tensor in tensors]
@@ -41,12 +45,18 @@ def check_lasting(state: Named, what: str) -> None:
 def check_delta(update: object, shape: tuple[int, ...], hook: str) -> None:
     delta = update.get("delta") if isinstance(update, dict) else None
     if getattr(delta, "shape", None) != shape:
-        raise UsageError(f'{hook} must return a dict whose "delta" has the shape {list(shape)}.')
+        found = shapes(update) if isinstance(update, dict) else type(update).__name__
+        raise UsageError(
+            f'{hook} must return a dict whose "delta" has the shape {list(shape)}. It gave {found}.'
+        )
 
 
 def rows_of(update: dict, count: int, start: Tensor) -> Named:
     """What `client_update` returned, as tensors with a row for each of `count` clients."""
-    check_delta(update, (count, len(start)), "client_update")
+    delta = update.get("delta") if isinstance(update, dict) else None
+    if count > 1 and getattr(delta, "shape", None) in (start.shape, (1, len(start))):
+        raise NotPerClient('client_update must return a "delta" with a row for each client.')
+    check_delta(update, (count, len(start)), f"client_update, called for {count} clients,")
     checked = {}
     for name, value in update.items():
         if not isinstance(value, Tensor):
@@ -54,7 +64,7 @@ def rows_of(update: dict, count: int, start: Tensor) -> Named:
         if value.ndim == 0 and count == 1:
             value = value[None]
         if value.shape[:1] != (count,) or ("/" in name and value.numel() != count):
-            raise UsageError(
+            raise NotPerClient(
                 f"client_update's '{name}' has the shape {list(value.shape)}. It needs a row for "
                 f"each of the {count} clients (reduce with dim=1); a tag's row is one number."
             )

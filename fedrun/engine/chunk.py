@@ -1,6 +1,6 @@
 """Running the algorithm on some clients at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.stage import BUFFERS
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Examples
-from fedrun.engine import checks
+from fedrun.engine import buffers, checks
 from fedrun.engine.gradients.linear import LinearObjective
 from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
 from fedrun.engine.gradients.objective import Objective, Problem
@@ -79,7 +79,7 @@ class ChunkTrainer:
             if "/" not in name
         }
         if sent := kept.sent_buffers(state.buffers):
-            update[BUFFERS] = _change(sent, kept.sent_buffers(objective.buffers))
+            update[BUFFERS] = buffers.change(sent, kept.sent_buffers(objective.buffers))
         return Chunk(
             update=update,
             tags={name: rows for name, rows in values.items() if "/" in name},
@@ -94,7 +94,7 @@ class ChunkTrainer:
     ) -> LocalClients:
         plan, network = self.plan, self.plan.network
         states = [state.clients.get(client, {}) for client in work.ids]
-        weights, buffers = self._kept.first_tensors(state.weights, state.buffers, states)
+        weights, first_buffers = self._kept.first_tensors(state.weights, state.buffers, states)
         objective = self._objective(
             Problem(
                 network=network,
@@ -103,7 +103,7 @@ class ChunkTrainer:
                 targets=targets,
                 sizes=work.sizes,
                 weights=state.weights,
-                buffers=buffers,
+                buffers=first_buffers,
             )
         )
         is_sized = overrides(self._task, Task, "sizes")
@@ -121,9 +121,20 @@ class ChunkTrainer:
             self._workspace,
             padded=plan.padded,
             first_weights=weights if self._kept else objective.start,
-            state=_stacked(states, self._algorithm.first_client_state(state.weights)),
+            state=self._algorithm_state(work.ids, states, state.weights),
             server_state=state.server,
         )
+
+    def _algorithm_state(self, ids: Sequence[int], states: list[Named], theta: Tensor) -> Named:
+        forms = self._algorithm.first_client_state(theta)
+        stacked = {name: own.new_empty(len(ids), *own.shape) for name, own in forms.items()}
+        for row, (client, state) in enumerate(zip(ids, states, strict=True)):
+            if forms.keys() - state.keys():
+                seed_own_code(self.plan.settings, "algo state", 0, client)
+                state = self._algorithm.first_client_state(theta) | state
+            for name, rows in stacked.items():
+                rows[row] = state[name]
+        return stacked
 
     def _objective(self, problem: Problem) -> Objective:
         if problem.sizes[0] <= self.plan.subspace_rows:
@@ -137,33 +148,3 @@ class ChunkTrainer:
 def is_vector(name: str, update: Named) -> bool:
     """Whether this value has a number for each weight."""
     return update[name].shape == update["delta"].shape and name != BUFFERS and "/" not in name
-
-
-def changed_buffers(buffers: Named, change: Tensor) -> Named:
-    """After the mean of the changes that the clients sent."""
-    values = (_joined(buffers, 1)[0] + change).split([old.numel() for old in buffers.values()])
-    return {
-        name: (new if old.is_floating_point() else new.round())
-        .to(old.dtype, copy=True)
-        .view(old.shape)
-        for (name, old), new in zip(buffers.items(), values, strict=True)
-    }
-
-
-def _change(first: Named, trained: Named) -> Tensor:
-    """Changes are averaged, so that a buffer which no client touched keeps its every bit."""
-    clients = len(next(iter(trained.values())))
-    before, after = _joined(first, 1), _joined(trained, clients)
-    return (after - before).masked_fill_(after == before, 0)
-
-
-def _joined(buffers: Named, clients: int) -> Tensor:
-    return torch.cat([buffer.reshape(clients, -1).double() for buffer in buffers.values()], dim=1)
-
-
-def _stacked(states: list[Named], first: Named) -> Named:
-    stacked = {name: own.new_empty(len(states), *own.shape) for name, own in first.items()}
-    for name, rows in stacked.items():
-        for row, state in zip(rows, states, strict=True):
-            row.copy_(state.get(name, first[name]))
-    return stacked

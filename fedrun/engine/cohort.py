@@ -10,7 +10,8 @@ import torch
 from fedrun.contracts.part import Named
 from fedrun.contracts.stage import BUFFERS
 from fedrun.engine.arrivals import Arrivals
-from fedrun.engine.chunk import ChunkTrainer, changed_buffers, is_vector
+from fedrun.engine.buffers import changed
+from fedrun.engine.chunk import ChunkTrainer, is_vector
 from fedrun.engine.local.batches import Work
 from fedrun.engine.local.kept import Kept
 from fedrun.engine.machine.ranks import Ranks
@@ -60,7 +61,7 @@ class Trainer:
             mean = pipeline.adjusted(mean)
             metrics["update/norm"] = squared_norms(mean["delta"]).item() ** 0.5
         if BUFFERS in mean:
-            buffers = buffers | changed_buffers(self.kept.sent_buffers(buffers), mean.pop(BUFFERS))
+            buffers = buffers | changed(self.kept.sent_buffers(buffers), mean.pop(BUFFERS))
         for server in pipeline.servers.values():
             metrics |= {tag: float(value) for tag, value in server.log.items()}
         return Trained(
@@ -79,8 +80,8 @@ class Trainer:
         """From the changes that each rank has seen."""
         merged: dict[int, Named] = {}
         if self.has_client_state:
-            for changed in chain.from_iterable(self.ranks.gather(changes)):
-                for client, values in changed.items():
+            for by_client in chain.from_iterable(self.ranks.gather(changes)):
+                for client, values in by_client.items():
                     merged[client] = merged.get(client, state.clients.get(client, {})) | values
         return merged
 

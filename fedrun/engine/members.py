@@ -12,7 +12,7 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.participation import Cohort, Participation, Population
 from fedrun.engine import checks
 from fedrun.engine.local.batches import steps_per_epoch
-from fedrun.engine.state import State, cloned
+from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
@@ -28,6 +28,7 @@ class Members:
     ids: np.ndarray
     shares: np.ndarray  # in the mean
     share: float  # their part of all clients' weight
+    is_reweighted: bool  # whether the participation has set the weights
     steps: np.ndarray  # that each will take in `client.epochs` epochs
     is_cut_short: bool  # whether the participation has set those
     started: np.ndarray  # the round whose θ each has
@@ -68,7 +69,7 @@ class Roster:
             weights=self._weights,
             steps=self._steps,
             rng=seeds.generator(self._settings.seed, "cohort", round),
-            state=cloned(state.parts.get(GROUP, {})),
+            state={k: v.to("cpu", copy=True) for k, v in state.parts.get(GROUP, {}).items()},
         )
         seed_own_code(self._settings, GROUP, round)
         cohort = self._participation.draw(population)
@@ -95,8 +96,13 @@ class Roster:
         weights, steps = column("weights", self._weights[ids]), column("steps", self._steps[ids])
         staleness = column("staleness", np.zeros_like(ids))
         started, pending = population.round - staleness, frozenset(map(int, cohort.pending))
-        if len(ids) and not (weights.sum() > 0 and steps.min() > 0):
-            raise UsageError("A cohort needs some weight, and a step for each of its clients.")
+        if len(ids) and not weights.sum() > 0:
+            raise UsageError("A cohort's weights must not all be 0.")
+        if ((steps < 1) | (steps > self._steps[ids])).any():
+            raise UsageError(
+                "A cohort's steps must lie between 1 and each client's population.steps. "
+                "For more, raise client.epochs."
+            )
         if lost := {*started.tolist(), *pending} - known_rounds:
             raise UsageError(
                 f"The θ of round {min(lost)} is not at hand in round {population.round}. Each "
@@ -113,6 +119,7 @@ class Roster:
             ids=ids,
             shares=weights / weights.sum(),
             share=float(self._weights[ids].sum()) / self._total_weight,
+            is_reweighted=cohort.weights is not None,
             steps=steps,
             is_cut_short=cohort.steps is not None,
             started=started,

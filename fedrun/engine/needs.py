@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
-from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.local.batches import batch_rows, epoch_bytes
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.network.network import Network
 from fedrun.errors import UsageError
-from fedrun.support import console
+from fedrun.support import console, limits
 
+_LEAST_PER_WORKER = 2e8  # bytes, for Python and PyTorch alone
 _COPIES_OF_ROWS = 3  # the rows, and what a stage that sorts or compares them makes
 
 
@@ -59,6 +60,14 @@ class Needs:
         return max(1, int(min(most, allowance.workers(self.flops_per_round, self.cohort))))
 
     def check_memory(self, allowance: Allowance, processes: int) -> None:
+        if steps := self.settings.client.steps_per_epoch:
+            epoch = epoch_bytes(self.settings.client, int(self.data.sizes.max()))
+            limits.check_fits(2 * epoch, f"The batches of client.steps_per_epoch={steps:,}")
+        if processes > 1 and processes * _LEAST_PER_WORKER > limits.memory():
+            raise UsageError(
+                f"workers={processes} need {console.size(_LEAST_PER_WORKER)} each, and the limit "
+                f"is the {console.size(limits.memory())} of memory. Use fewer."
+            )
         state, rows = self.client_state_bytes, self.gathered_bytes
         if (state + rows) * processes <= allowance.memory / 2:
             return

@@ -1,6 +1,7 @@
 """Taking updates through the stages, in their order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +15,9 @@ from fedrun.engine import checks
 from fedrun.engine.local.batches import Work
 from fedrun.engine.members import Members
 from fedrun.engine.server import server_for
-from fedrun.engine.state import State
+from fedrun.engine.state import State, cloned
 from fedrun.errors import UsageError
-from fedrun.parts.hooks import overrides
+from fedrun.parts.hooks import overrides, unknown_hooks
 from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
 
@@ -34,6 +35,10 @@ class Stages:
                 f"The stage in {misplaced[0]}= defines aggregate, which only the last stage may. "
                 "Choose it with aggregate= instead."
             )
+        acting = {*self.relabelling, *self.sending, *self.gathering, *self.adjusting, *aggregating}
+        for group in self.by_group.keys() - acting:
+            if strangers := unknown_hooks(self.by_group[group], Stage):
+                raise UsageError(strangers[0])  # Nothing is left of the stage.
         self.aggregates = bool(aggregating)
         self.need_all_rows = bool(self.gathering or aggregating)
         self.act_on_empty_rounds = any(own.acts_on_empty_rounds for own in stages.values())
@@ -66,51 +71,46 @@ class Pipeline:
             for group in stages.by_group
         }
         self.client_states: dict[int, Named] = {}  # the new ones, of clients that this rank saw
+        self.tags: Named = {}  # that `send` has logged for those clients, weighted and summed
 
     def relabel(self, targets: Tensor, work: Work) -> Tensor:
         for group in self.stages.relabelling:
-            stage, relabelled = self.stages.by_group[group], []
+            relabelled = []
             for client, own in zip(work.ids, targets.split(work.sizes.tolist()), strict=True):
-                new = stage.relabel(own.clone(), self._sender(group, "relabel", client))
+                new, _ = self._on_client(group, "relabel", own.clone(), client)
                 if getattr(new, "shape", None) != own.shape:
-                    raise UsageError(f"{group}'s relabel must return targets of the same shape.")
+                    hook = self._name(group, "relabel")
+                    raise UsageError(f"{hook} must return targets of the same shape.")
                 relabelled.append(new.to(own.dtype))
             targets = torch.cat(relabelled)
         return targets
 
-    def send(self, groups: Sequence[str], update: Named, client: int) -> tuple[Named, Named]:
-        """One client's update after these stages, and the tags that they log for it."""
-        tags: Named = {}
-        for group in filter(self.stages.sending.__contains__, groups):
-            sender = self._sender(group, "send", client)
-            declared = checks.shapes(sender.state)
-            complaint = f"{group}'s send changed client.server_state in place."
-            with checks.read_only(sender.server_state.values(), complaint):
-                sent = self.stages.by_group[group].send(dict(update), sender)
-            checks.check_client_state(sender.state, declared, "client.state")
-            self._check(sent, update, (), f"{group}'s send")
-            for name, value in sender.state.items():
+    def send(self, groups: Sequence[str], update: Named, client: int) -> Named:
+        """One client's update after those of these stages that act on it."""
+        for group in [group for group in groups if group in self.stages.sending]:
+            sent, state = self._on_client(group, "send", cloned(update), client)
+            self._check(sent, update, (), self._name(group, "send"))
+            for name, value in state.items():
                 kept = self.client_states.setdefault(client, {})
                 kept[f"{group}/{name}"] = value.to("cpu", copy=True)
-            values = {name: self._as_floats(own) for name, own in sent.items()}
-            tags |= {name: value.reshape(1) for name, value in values.items() if "/" in name}
-            update = {name: value for name, value in values.items() if "/" not in name}
-        return update, tags
+            update, tags = self._apart_from_tags(sent)
+            [share] = self._members.shares[self._members.places([client])]
+            for name, value in tags.items():
+                self.tags[name] = self.tags.get(name, 0) + share * value.double().reshape(())
+        return update
 
-    def gathered(self, updates: Named) -> tuple[Named, Named]:
-        """All clients' updates, and tags, after the stages from the first that gathers on."""
-        tags: Named = {}
+    def gathered(self, updates: Named) -> Named:
+        """All clients' updates, after the stages from the first that gathers on."""
+        ids = self._members.ids.tolist()
         for group in [*self.stages.gathering[:1], *self.stages.late]:
             if group in self.stages.late and group in self.stages.sending:
-                sent = [
-                    self.send([group], {name: rows[row] for name, rows in updates.items()}, client)
-                    for row, client in enumerate(self._members.ids.tolist())
-                ]
-                updates, own_tags = (_stacked(values) for values in zip(*sent, strict=True))
-                tags |= own_tags
+                given, updates = updates, {}
+                for row, client in enumerate(ids):
+                    sent = self.send([group], {k: v[row] for k, v in given.items()}, client)
+                    place_row(updates, sent, row, len(ids))
             if group in self.stages.gathering:
-                updates = self._on_server(group, "gather", updates, (len(self._members.ids),))
-        return updates, tags
+                updates = self._on_server(group, "gather", updates, (len(ids),))
+        return updates
 
     def aggregated(self, updates: Named) -> Named:
         return self._on_server("aggregate", "aggregate", updates)
@@ -120,13 +120,45 @@ class Pipeline:
             mean = self._on_server(group, "adjust", mean)
         return mean
 
+    def _on_client(self, group: str, hook: str, given: Any, client: int) -> tuple[Any, Named]:
+        """The hook's result, and the client's state after it."""
+        stage, round, name = (
+            self.stages.by_group[group],
+            self._members.round,
+            self._name(group, hook),
+        )
+        kept = self._state.clients.get(client, {})
+        seed_own_code(self._settings, f"{group} state", 0, client)
+        first = stage.first_client_state(self._start)
+        sender = Sender(
+            id=client,
+            round=round,
+            size=int(self._sizes[client]),
+            state={k: kept.get(f"{group}/{k}", v).to(v, copy=True) for k, v in first.items()},
+            server_state=self._state.parts[group],
+            rng=seeds.generator(self._settings.seed, f"{group} {hook}", round, client),
+        )
+        seed_own_code(self._settings, f"{group} {hook}", round, client)
+        complaint = f"{name} changed client.server_state in place."
+        with checks.read_only(sender.server_state.values(), complaint):
+            result = getattr(stage, hook)(given, sender)
+        checks.check_client_state(sender.state, checks.shapes(first), "client.state")
+        return result, sender.state
+
     def _on_server(self, group: str, hook: str, given: Named, rows: tuple[int, ...] = ()) -> Named:
-        server = self.servers[group]
+        server, name = self.servers[group], self._name(group, hook)
         seed_own_code(self._settings, f"{group} {hook}", server.round)
-        with checks.read_only([server.start], f"{group}'s {hook} changed server.start in place."):
+        shares = server.shares
+        complaint = f"{name} changed server.start or server.shares, which are read only."
+        with checks.read_only([server.start, shares], complaint):
             result = getattr(self.stages.by_group[group], hook)(dict(given), server)
+        if server.shares is not shares:
+            raise UsageError(complaint)
         checks.check_lasting(server.state, "server.state")
-        self._check(result, given, rows, f"{group}'s {hook}")
+        server.state = cloned(server.state)  # Later parts may change the result in place.
+        self._check(result, given, rows, name)
+        result, tags = self._apart_from_tags(result)
+        server.log |= tags
         return result
 
     def _check(self, result: Named, given: Named, rows: tuple[int, ...], hook: str) -> None:
@@ -134,28 +166,23 @@ class Pipeline:
         if lost := given.keys() - result.keys():
             raise UsageError(f"{hook} must pass on all that it is given, '{min(lost)}' too.")
 
-    def _as_floats(self, value: Tensor | float) -> Tensor:
-        if isinstance(value, Tensor) and value.is_floating_point():
-            return value.to(self._start.device)
-        return torch.as_tensor(value, dtype=self._start.dtype, device=self._start.device)
+    def _apart_from_tags(self, values: Mapping[str, Tensor | float]) -> tuple[Named, Named]:
+        update: Named = {}
+        tags: Named = {}
+        for name, value in values.items():
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            dtype = None if is_float else self._start.dtype
+            place = tags if "/" in name else update
+            place[name] = torch.as_tensor(value, dtype=dtype, device=self._start.device)
+        return update, tags
 
-    def _sender(self, group: str, hook: str, client: int) -> Sender:
-        stage, round = self.stages.by_group[group], self._members.round
-        kept = self._state.clients.get(client, {})
-        state = {
-            name: kept.get(f"{group}/{name}", first).to(first, copy=True)
-            for name, first in stage.first_client_state(self._start).items()
-        }
-        seed_own_code(self._settings, f"{group} {hook}", round, client)
-        return Sender(
-            id=client,
-            round=round,
-            size=int(self._sizes[client]),
-            state=state,
-            server_state=self._state.parts[group],
-            rng=seeds.generator(self._settings.seed, f"{group} {hook}", round, client),
-        )
+    def _name(self, group: str, hook: str) -> str:
+        return f"{type(self.stages.by_group[group]).__name__}.{hook}"
 
 
-def _stacked(by_client: Sequence[Named]) -> Named:
-    return {name: torch.stack([own[name] for own in by_client]) for name in by_client[0]}
+def place_row(rows: Named, update: Named, place: int, count: int) -> None:
+    """Put one client's values among `count` rows, which are zero until they are given."""
+    for name, value in update.items():
+        if name not in rows:
+            rows[name] = value.new_zeros(count, *value.shape)
+        rows[name][place] = value

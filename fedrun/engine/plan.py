@@ -9,7 +9,7 @@ import numpy as np
 
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
-from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.local.batches import batch_rows, epoch_bytes
 from fedrun.engine.network.network import Network
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
@@ -50,7 +50,7 @@ class Plan:
         if isinstance(config.engine.batch_clients, int):
             return config.engine.batch_clients
         step, held = self.bytes_per_client(size)
-        most = self.memory / held
+        most = self.memory / max(held, epoch_bytes(config.client, size))
         if network.inputs.device.type == "cpu":
             most = min(most, _CACHE_BYTES / step)
         return max(1, int(most))
@@ -126,14 +126,20 @@ def first_plan(
         "weight decay moves every weight": settings.client.weight_decay,
         "augmentation changes the rows": data.is_augmented,
     }
-    decays_unused = network.has_unused and settings.client.weight_decay
+    habits = network.habits
+    against_batching = {
+        "a parameter without a gradient must not decay": (
+            habits.has_unused and settings.client.weight_decay
+        ),
+        "the model draws from Python's or NumPy's generator": habits.draws_in_python,
+    }
     return Plan(
         settings,
         data,
         network,
         memory=memory,
         why_dense=next(filter(obstacles.get, obstacles), ""),
-        why_alone="a parameter without a gradient must not decay" if decays_unused else "",
+        why_alone=next(filter(against_batching.get, against_batching), ""),
         padded=not network.has_batch_norm,
     )
 

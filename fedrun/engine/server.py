@@ -35,10 +35,10 @@ def optimizer_step(
     def last(name: str) -> Tensor:
         return state[name] if name in state else torch.zeros_like(theta)
 
-    beta, beta2 = config.momentum, config.beta2
+    lr, beta, beta2 = config.lr, config.momentum, config.beta2
     if config.optimizer == "sgd":
         m = delta.add(last("m"), alpha=beta) if beta else delta
-        return theta.add(m, alpha=-config.lr), {"m": m} if beta else {}
+        return theta.add(m, alpha=-lr), {"m": m} if beta else {}
 
     v = last("v")
     if config.optimizer == "adagrad":
@@ -49,4 +49,8 @@ def optimizer_step(
             new = {"m": m, "v": v.lerp(square, 1 - beta2)}
         else:
             new = {"m": m, "v": v.addcmul(square, (v - square).sign_(), value=beta2 - 1)}
-    return theta.addcdiv(m, new["v"].sqrt().add_(config.epsilon), value=-config.lr), new
+        if config.bias_correction:
+            # In the rate, as Keras has it. torch.optim.Adam's ε is this one over √(1 − β₂ᵗ).
+            t = int(state.get("steps", 0)) + 1
+            lr, new["steps"] = lr * (1 - beta2**t) ** 0.5 / (1 - beta**t), torch.tensor(t)
+    return theta.addcdiv(m, new["v"].sqrt().add_(config.epsilon), value=-lr), new

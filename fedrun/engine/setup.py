@@ -16,6 +16,7 @@ from fedrun.contracts.part import Part
 from fedrun.contracts.participation import Participation
 from fedrun.contracts.stage import Stage
 from fedrun.contracts.task import Task
+from fedrun.data.cache import fingerprint
 from fedrun.data.examples import FederatedData
 from fedrun.data.load import load_data
 from fedrun.engine import checks, trial
@@ -23,7 +24,7 @@ from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.cohort import Trainer
 from fedrun.engine.evaluator import Evaluator
 from fedrun.engine.local.kept import Kept
-from fedrun.engine.machine import hardware
+from fedrun.engine.machine import process
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Roster
@@ -35,7 +36,7 @@ from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts import build, usercode
 from fedrun.parts.hooks import overrides, unknown_hooks
-from fedrun.support import seeds
+from fedrun.support import console, seeds
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ class Engine:
 
 
 class Experiment:
-    def __init__(self, settings: Settings) -> None:
+    """`model_seed` is for a branch, whose model is built as its origin's was."""
+
+    def __init__(self, settings: Settings, model_seed: int | None = None) -> None:
         self.settings = settings
+        self.model_seed = settings.seed if model_seed is None else model_seed
         self.parts: dict[str, Part] = {}  # by group
         self.warnings: list[str] = []
         usercode.forget()
@@ -58,12 +62,13 @@ class Experiment:
             build.load(choice)  # A mistyped name should not wait for the data.
         self.task, self.data = self._task_and_data()
 
-        seeds.seed_globally(settings.seed, "model")
+        seeds.seed_globally(self.model_seed, "model")
         shapes = {"input_shape": self.data.input_shape, "outputs": self.data.outputs}
         module = build.build(settings.model, nn.Module, **shapes)
         trusted = settings.model.is_built_in
         self.network = Network(module, self.data, settings.precision, trusted=trusted)
         self.kept = Kept(self.network, self.algorithm.local_parameters(module, self.network.head))
+        self.warnings += self._model_warnings()
         if not settings.task.is_built_in:
             rows = self.data.train.take(np.arange(5) % len(self.data.train))
             checks.check_task(self.task, self.network.inputs.targets(rows.y))
@@ -96,6 +101,14 @@ class Experiment:
             gathers_rows=self.stages.need_all_rows,
         )
 
+    @cached_property
+    def frozen_fingerprint(self) -> str | None:
+        """Of the parameters that are not trained, and so are in no checkpoint."""
+        frozen = [own.detach().cpu() for own in self.network.frozen.values()]
+        # In single precision, which a branch in another precision has in common with its origin.
+        values = [(own.float() if own.is_floating_point() else own).numpy() for own in frozen]
+        return fingerprint(*values) if values else None
+
     @property
     def metric_directions(self) -> dict[str, str]:
         return {k: v for part in self.parts.values() for k, v in part.metric_directions.items()}
@@ -106,6 +119,12 @@ class Experiment:
         self.warnings += [*unknown_hooks(part, contract), *(part.check(self.settings) or [])]
         return part
 
+    def warn_once(self, warning: str) -> None:
+        """For what shows only once the rounds have begun."""
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            console.warn(warning)
+
     @contextmanager
     def engine(self, allowance: Allowance, ranks: Ranks, stored: dict | None) -> Iterator[Engine]:
         """Set this rank up to go on from a `State.stored`, or from the start."""
@@ -113,7 +132,7 @@ class Experiment:
         device, threads = allowance.device(ranks.local_rank), settings.threads
         if threads == "auto":
             threads = allowance.threads(self.needs.flops_per_round, ranks.local_size)
-        with hardware.configured(device, settings.precision, threads):
+        with process.configured(device, settings.precision, threads):
             network.move_to(device)
             plan = self._plan(allowance.chunk_memory(device))
             trainer = Trainer(
@@ -154,6 +173,20 @@ class Experiment:
             )
         return task, data
 
+    def _model_warnings(self) -> Iterator[str]:
+        habits = self.network.habits
+        wants_logits = self.settings.task.is_built_in and self.data.task != "regression"
+        if wants_logits and habits.last_function in ("Softmax", "Sigmoid"):
+            yield (
+                f"The model ends in {habits.last_function}, which the loss applies again, so it "
+                "will learn poorly. Remove that step, and return logits."
+            )
+        if habits.changing:
+            yield (
+                f"The model changes {habits.changing[0]} as it runs. That is no buffer, so all "
+                "clients share it and it is not checkpointed. Use register_buffer."
+            )
+
     def _client_sizes(self) -> np.ndarray:
         if not overrides(self.task, Task, "sizes"):
             return self.data.sizes
@@ -172,6 +205,14 @@ class Experiment:
             claims_subspace=bool(vars(type(algorithm)).get("subspace")),  # never inherited
             keeps_state=bool(has_state or self.kept),
         )
+        if not settings.algo.is_built_in and trial.mixes_clients(plan, algorithm, self.task):
+            self.warnings.append(
+                "client_update combines the rows of several clients. Which clients share a call is "
+                "up to the engine, so each now gets a call of its own, where a median or a mean "
+                "over dim=0 changes nothing. Reduce with dim=1. An aggregator belongs in a "
+                "fedrun.Stage's aggregate, chosen with aggregate=custom."
+            )
+            return replace(plan, why_alone="client_update combines clients")
         if all(choice.is_built_in for choice in (settings.algo, settings.model, settings.task)):
             return plan  # The tests vouch for these.
         # From the initial state, so that a resumed run takes the same path.
@@ -182,6 +223,11 @@ class Experiment:
         layout, inputs = self.network.layout, self.network.inputs
         stored = stored or self.initial.stored(layout)
         state = State.restored(stored, layout, inputs.device, inputs.dtype)
+        # The first release stored only the real part of a complex buffer.
+        for name, first in self.initial.buffers.items():
+            if first.is_complex() and not state.buffers[name].is_complex():
+                state.buffers[name] = first.to(inputs.device)
+        usercode.seed_own_code(self.settings, "server state")
         parts = {
             group: stage.first_server_state(self.kept.narrowed(state.weights).clone())
             | state.parts.get(group, {})

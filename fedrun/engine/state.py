@@ -50,19 +50,20 @@ class State:
     def restored(
         plain: dict[str, Any], layout: Layout, device: torch.device, dtype: torch.dtype
     ) -> "State":
+        stored_type = next(iter(plain["weights"].values())).dtype
+
         def on_host(value: Any) -> Tensor:
-            return layout.flatten(value).to(dtype) if isinstance(value, dict) else value
+            value = layout.flatten(value) if isinstance(value, dict) else value
+            # A branch may change the precision. What had a type of its own keeps it.
+            return value.to(dtype) if value.dtype == stored_type else value
 
         def restore(value: Any) -> Tensor:
             return on_host(value).to(device)
 
-        def restore_buffer(value: Tensor) -> Tensor:
-            return value.to(device, dtype if value.is_floating_point() else value.dtype)
-
         return State(
             round=plain["round"],
             weights=restore(plain["weights"]),
-            buffers=_each(restore_buffer, plain["buffers"]),
+            buffers=_each(restore, plain["buffers"]),
             optimizer=_each(restore, plain["optimizer"]),
             server=_each(restore, plain["server"]),
             clients=_each(partial(_each, on_host), plain["clients"]),

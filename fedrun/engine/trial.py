@@ -1,7 +1,12 @@
 """The user's own code is batched only after a trial shows that batching changes nothing."""
 
+import math
+import textwrap
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,96 +16,116 @@ from fedrun.contracts.algorithm import Algorithm, Clients, Update
 from fedrun.contracts.part import Named
 from fedrun.contracts.stage import BUFFERS
 from fedrun.contracts.task import Task
+from fedrun.engine.checks import NotPerClient
 from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.local.batches import Work, batch_rows
 from fedrun.engine.local.kept import Kept
+from fedrun.engine.network.network import Network
 from fedrun.engine.plan import Plan
 from fedrun.engine.state import State
+from fedrun.models.small import Linear
+from fedrun.support import seeds
 
 _MOST_ROWS = 128
 _CLIENTS = [0, 1, 2]
-
-
-class _WithStray(Algorithm):
-    """Sends client 0 far off. If others notice, the algorithm mixes clients, though perhaps only
-    past a threshold that a small trial would never reach."""
-
-    def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm = algorithm
-
-    def first_client_state(self, start: Tensor) -> Named:
-        return self._algorithm.first_client_state(start)
-
-    def client_update(self, clients: Clients) -> Update:
-        if clients.ids[0] == 0:
-            weights = clients.weights
-            weights[0] += 1e4
-            clients.restart(weights)
-        return self._algorithm.client_update(clients)
-
-
-@dataclass(frozen=True)
-class _Case:
-    algorithm: Algorithm
-    round: int
-    compared: list[int]  # the last of the clients
 
 
 def tried(plan: Plan, algorithm: Algorithm, task: Task, kept: Kept, state: State) -> Plan:
     """Train three small clients alone and together, and restrict the plan until they agree."""
     if plan.at_once(int(plan.data.sizes.min())) == 1:
         return plan
-    cases = [_Case(algorithm, 1, _CLIENTS)]
-    if not plan.settings.algo.is_built_in:
-        cases.append(_Case(_WithStray(algorithm), max(plan.settings.rounds, 1), _CLIENTS[1:]))
 
-    def outcome(case: _Case, ids: list[int], padded: bool) -> Named:
-        # Subspaces differ from client to client, and here their coordinates must be comparable.
-        dense = replace(plan, why_dense="trial", padded=padded)
-        return _outcome(ChunkTrainer(dense, case.algorithm, task, kept), state, case.round, ids)
+    def outcomes(ids: list[int], padded: bool) -> Named:
+        trainer = ChunkTrainer(_dense(plan, padded=padded), algorithm, task, kept)
+        return dict(_outcomes(trainer, state, ids))
 
-    alone = [[outcome(case, [client], plan.padded) for client in case.compared] for case in cases]
-    tolerance = {"fp64": 1e-7, "fp32": 1e-3}.get(plan.settings.precision, 5e-2)
+    each = [outcomes([client], plan.padded) for client in _CLIENTS]
     for padded in (True, False) if plan.padded else (False,):
         try:
             with warnings.catch_warnings(action="ignore"):
-                together = [outcome(case, _CLIENTS, padded) for case in cases]
+                together = outcomes(_CLIENTS, padded)
         except Exception as error:  # The same code has just run alone, so batching is the cause.
-            cause = (str(error) or type(error).__name__).splitlines()[0][:90]
+            cause = textwrap.shorten(str(error) or type(error).__name__, 110, placeholder="…")
             return replace(plan, why_alone=f"the code cannot be batched: {cause}")
-        if all(
-            _agree(torch.cat([one[name] for one in expected]), value[-len(expected) :], tolerance)
-            for expected, found in zip(alone, together, strict=True)
-            for name, value in found.items()
+        if all(own.keys() == together.keys() for own in each) and all(
+            _agree(torch.cat([own[name] for own in each]), together[name], plan)
+            for name in together
         ):
             return replace(plan, padded=padded)
     return replace(plan, why_alone="batched, the code gives other results")
 
 
-def _outcome(trainer: ChunkTrainer, state: State, round: int, ids: list[int]) -> Named:
-    """All that some of the three clients give back. They take the first training rows."""
-    train = trainer.plan.data.train
-    batch = batch_rows(trainer.plan.settings.client.batch_size, _MOST_ROWS)
+def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
+    """Whether a client's update depends on others in its chunk.
+
+    A linear model stands in for the real one, which may be too large or too odd to batch.
+    """
+    data = plan.data
+    module = Linear(math.prod(data.input_shape), data.outputs, bias=True)
+    network = Network(module, data, plan.settings.precision, trusted=True)
+    plan = _dense(plan, network=network, padded=True)
+
+    def of_others(distance: float) -> Named:
+        trainer = ChunkTrainer(plan, _WithStray(algorithm, distance), task, Kept(network, ()))
+        theta = network.initial_weights
+        state = State(0, theta, {}, server=algorithm.first_server_state(theta.clone()))
+        return {name: rows[1:] for name, rows in _outcomes(trainer, state, _CLIENTS)}
+
+    with suppress(Exception):  # The algorithm needs its real model, and `tried` will judge it.
+        try:
+            near, far = of_others(0), of_others(1e4)
+        except NotPerClient:
+            return True
+        return not all(_agree(near[name], far[name], plan) for name in near)
+    return False
+
+
+class _WithStray(Algorithm):
+    """Starts client 0 far off, so that mixing shows even if it begins only past a threshold."""
+
+    def __init__(self, algorithm: Algorithm, distance: float) -> None:
+        self._algorithm, self._distance = algorithm, distance
+
+    def first_client_state(self, start: Tensor) -> Named:
+        return self._algorithm.first_client_state(start)
+
+    def client_update(self, clients: Clients) -> Update:
+        weights = clients.weights
+        weights[0] += self._distance
+        clients.restart(weights)
+        return self._algorithm.client_update(clients)
+
+
+def _dense(plan: Plan, **changes: Any) -> Plan:
+    """Subspaces differ from client to client, and here their coordinates must be comparable."""
+    return replace(plan, why_dense="trial", **changes)
+
+
+def _outcomes(trainer: ChunkTrainer, state: State, ids: list[int]) -> Iterator[tuple[str, Tensor]]:
+    """All that some of the three clients give back, in the first round and in the last."""
+    settings, train = trainer.plan.settings, trainer.plan.data.train
+    batch = batch_rows(settings.client.batch_size, _MOST_ROWS)
     sizes = np.array([batch + 3, batch + 3, max(2, batch - 1)])
-    rows = np.split(np.arange(sizes.sum()) % len(train), sizes.cumsum()[:-1])
-    examples = train.take(np.concatenate([rows[i] for i in ids]))
-    chunk = trainer.train(state, Work(round, ids, sizes[ids]), examples)
-    groups = {
-        "update": chunk.update,
-        "tag": chunk.tags,
-        "state": chunk.state,
-        "buffer": chunk.objective.buffers,
-    }
-    return {
-        f"{group} {name}": value.double().reshape(len(ids), -1).clone()
-        for group, values in groups.items()
-        for name, value in values.items()
-        if name != BUFFERS  # Compared one by one, since their sizes differ widely.
-    }
+    anywhere = seeds.generator(0, "trial").integers(len(train), size=sizes.sum())
+    rows = np.split(anywhere, sizes.cumsum()[:-1])
+    examples = train.take(np.concatenate([rows[client] for client in ids]))
+    real_ids = [client % len(trainer.plan.data.sizes) for client in ids]
+    for round in {1, 1 if settings.algo.is_built_in else max(settings.rounds, 1)}:
+        chunk = trainer.train(state, Work(round, real_ids, sizes[ids]), examples)
+        sent = {name: own for name, own in chunk.update.items() if name != BUFFERS}
+        groups = [sent, chunk.tags, chunk.state, chunk.objective.buffers]
+        for group, values in enumerate(groups):
+            for name, value in values.items():
+                real = torch.view_as_real(value) if value.is_complex() else value
+                yield (
+                    f"{round} {group} {name}",
+                    real[..., None].flatten(1).to(torch.float64, copy=True),
+                )
 
 
-def _agree(expected: Tensor, actual: Tensor, tolerance: float) -> bool:
+def _agree(expected: Tensor, actual: Tensor, plan: Plan) -> bool:
     if expected.shape != actual.shape:
         return False
+    tolerance = {"fp64": 1e-7, "fp32": 1e-3}.get(plan.settings.precision, 5e-2)
     expected, actual = expected.nan_to_num(0, 0, 0), actual.nan_to_num(0, 0, 0)
     return bool((expected - actual).norm() <= tolerance * expected.norm())

@@ -13,6 +13,7 @@ from fedrun.config.schema import Settings
 from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.hardware import Allowance
+from fedrun.engine.machine.process import left_as_found
 from fedrun.engine.machine.ranks import Ranks, joined, leave
 from fedrun.engine.setup import Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 class Order(NamedTuple):
     settings: Settings
+    model_seed: int
     stored: dict[str, Any] | None  # the state to go on from
     workdir: str
     allowance: Allowance | None  # none under torchrun, where each machine finds its own
@@ -32,11 +34,13 @@ class Order(NamedTuple):
 def agree(ranks: Ranks, experiment: Experiment) -> None:
     """Ranks on other machines read their own copies of the data and of the user's code."""
     code = [usercode.sources(target) for target in experiment.settings.targets]
-    for rank, theirs in enumerate(seen := ranks.gather((experiment.data.fingerprints, code))):
+    for rank, theirs in enumerate(
+        seen := ranks.gather((experiment.data.fingerprints, experiment.frozen_fingerprint, code))
+    ):
         if theirs != seen[0]:
             raise UsageError(
-                f"Rank {rank} has other data or code than rank 0. Give every machine the same "
-                "files, and seed any randomness in your own loader."
+                f"Rank {rank} has other data, frozen weights or code than rank 0. Give every "
+                "machine the same files, and seed any randomness in your own loader."
             )
 
 
@@ -45,8 +49,8 @@ def follow(ranks: Ranks) -> Any:
     while isinstance(order := ranks.broadcast(), Order):
         with suppress(FileNotFoundError):
             os.chdir(order.workdir)
-        with console.quiet(warnings=False), suppress(Diverged):
-            experiment = Experiment(order.settings)
+        with console.quiet(warnings=False), suppress(Diverged), left_as_found():
+            experiment = Experiment(order.settings, order.model_seed)
             agree(ranks, experiment)
             allowance = order.allowance or hardware.allowance(order.settings)
             with experiment.engine(allowance, ranks, order.stored) as engine:
@@ -85,8 +89,8 @@ def _main(store_path: str) -> int:
         os._exit(1)
 
     # Rank 0 decides when to stop, so that it can save the last whole round first.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
     try:
         follow(joined(store_path))

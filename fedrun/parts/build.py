@@ -7,7 +7,7 @@ from typing import Any
 
 from fedrun.config import catalog, released
 from fedrun.config.schema import Choice
-from fedrun.errors import UsageError
+from fedrun.errors import UsageError, nearest
 from fedrun.parts import usercode
 
 
@@ -33,9 +33,11 @@ def call(choice: Choice, **offered: Any) -> Any:
     try:
         signature.bind(**arguments)
     except TypeError as error:
+        hint = f" Give each argument as +{choice.group}.NAME=VALUE."
+        if unknown := arguments.keys() - signature.parameters.keys():
+            hint = nearest(min(unknown), signature.parameters) or hint
         raise UsageError(
-            f"{choice.target}({', '.join(signature.parameters)}): {error}. "
-            f"Give each argument as +{choice.group}.NAME=VALUE."
+            f"{choice.target}({', '.join(signature.parameters)}): {error}.{hint}"
         ) from None
     return code(**arguments)
 

@@ -15,8 +15,8 @@ def overrides(part: object, contract: type, hook: str) -> bool:
 def unknown_hooks(part: object, contract: type) -> list[str]:
     """A warning for each public name of the user's classes that nothing would ever read."""
     classes = type(part).__mro__
-    theirs = [own for own in classes if not own.__module__.startswith(("fedrun.", "abc", "typing"))]
-    theirs.remove(object)
+    not_theirs = ("fedrun", "abc", "typing", "builtins")
+    theirs = [own for own in classes if own.__module__.partition(".")[0] not in not_theirs]
     known = {name for own in classes if own not in theirs for name in vars(own)}
     known |= inspect.signature(type(part)).parameters.keys()  # a dataclass's fields
 

@@ -1,12 +1,14 @@
 """The user's own classes and functions: finding them and recording their source."""
 
 import ast
+import hashlib
 import importlib
 import inspect
 import sys
 import sysconfig
 from collections.abc import Callable
 from importlib.machinery import PathFinder
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from fedrun.config.schema import Settings
 from fedrun.errors import UsageError, nearest
 from fedrun.support import seeds
 
+PACKAGE = " (package)"  # ends the name of a package that is recorded as a digest
+_MOST_PARSED = 100  # files in a package, unless it holds the target and lies in the current folder
 _seen: dict[str, dict[Path, bytes]] = {}  # by target module, when it was last loaded
 _imported: set[str] = set()  # the user's modules that only fedrun has imported
 
@@ -25,7 +29,9 @@ def sources(target: str) -> dict[str, str]:
             return {target: inspect.getsource(load(target, "_target_"))}
         except (OSError, TypeError):  # typed at a prompt, so there is no source
             return {}
-    return {name: path.read_text(errors="replace") for name, path in _files(target).items()}
+    modules, packages = _files(target)
+    texts = {name: path.read_text(errors="replace") for name, path in modules.items()}
+    return texts | {name + PACKAGE: _digest(folder) for name, folder in packages.items()}
 
 
 def load(target: str, key: str) -> Callable[..., Any]:
@@ -68,7 +74,7 @@ def forget() -> None:
 
 def _prepare_import(target: str) -> None:
     """Drop modules that changed since an earlier run in this process, so new code really runs."""
-    files, module = _files(target), target.rpartition(".")[0]
+    files, module = _files(target)[0], target.rpartition(".")[0]
     now = {path: path.read_bytes() for path in files.values()}
     if _seen.setdefault(module, now) != now:
         _seen[module] = now
@@ -80,19 +86,39 @@ def _prepare_import(target: str) -> None:
     _imported.update(files.keys() - sys.modules.keys())
 
 
-def _files(target: str) -> dict[str, Path]:
-    found: dict[str, Path] = {}
+def _files(target: str) -> tuple[dict[str, Path], dict[str, Path]]:
+    """The user's modules that the target imports, and the folders of the large packages."""
+    modules: dict[str, Path] = {}
+    packages: dict[str, Path | None] = {}
     waiting, seen = [target], set()
     while waiting:
         name = waiting.pop()
         if name in seen or not name:
             continue
         seen.add(name)
+        if (top := name.partition(".")[0]) not in packages:
+            packages[top] = _large_package(top, is_target=target.startswith(f"{top}."))
         waiting.append(name.rpartition(".")[0])
-        if path := _own_file(name):
-            found[name] = path
+        if not packages[top] and (path := _own_file(name)):
+            modules[name] = path
             waiting += _imports(name, path)
-    return dict(sorted(found.items()))
+    large = {name: folder for name, folder in sorted(packages.items()) if folder}
+    return dict(sorted(modules.items())), large
+
+
+def _large_package(name: str, is_target: bool) -> Path | None:
+    """A library outside site-packages, as from pip's --target or --editable."""
+    path = _own_file(name)
+    if path is None or path.stem != "__init__" or (is_target and path.is_relative_to(Path.cwd())):
+        return None
+    return path.parent if any(islice(path.parent.rglob("*.py"), _MOST_PARSED, None)) else None
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"its Python files have the digest {digest.hexdigest()[:20]}\n"
 
 
 def _own_file(module: str) -> Path | None:

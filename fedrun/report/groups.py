@@ -23,6 +23,7 @@ class Run:
     record: dict[str, Any]  # empty if the job has not started
     curves: dict[str, Curve]
     round: int
+    directions: dict[str, str]  # of the metrics, where they are declared
 
     @property
     def status(self) -> str:
@@ -31,11 +32,6 @@ class Run:
         return (
             "stopped" if status == "finished" and self.round != self.job.settings.rounds else status
         )
-
-    @property
-    def directions(self) -> dict[str, str]:
-        """Of the metrics, as the run's parts declared them."""
-        return self.record.get("metric_directions", {})
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -67,7 +63,8 @@ def read_runs(folders: Iterable[Path], tags: Sequence[str]) -> tuple[list[Run], 
         rows = run_folder.read_metrics(job.folder)[0]
         logged |= {tag for row in rows[:2] + rows[-1:] for tag in row}
         curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
-        runs.append(Run(job, record, curves, rows[-1]["round"] if rows else 0))
+        reached = rows[-1]["round"] if rows else 0
+        runs.append(Run(job, record, curves, reached, record.get("metric_directions", {})))
     return runs, logged - {"round"}
 
 
@@ -121,7 +118,7 @@ def _comparable(origin: dict[str, Any] | None) -> dict[str, Any] | None:
     if origin is None:
         return None
     settings = values.without_defaults(origin["settings"])
-    return origin | {"settings": settings, "origin": _comparable(origin["origin"])}
+    return {"round": origin["round"], "settings": settings, "origin": _comparable(origin["origin"])}
 
 
 def _free(run: Run) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedrun.report.groups import Group
 from fedrun.runs.storage import writing
+from fedrun.support import drawing
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, less its faint yellow.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -50,7 +51,7 @@ def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool, si
             text.set_parse_math(False)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=200)
+            drawing.save(figure, path, dpi=200)
 
 
 def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: int) -> list[Line2D]:

@@ -38,6 +38,7 @@ def summarise(group: Group, metric: str, last: int, target: float | None) -> Row
     reached = [round for round in firsts if round is not None]
     counted = {run.job.folder for run in group.counted}
     notes = [_note(run, metric, last) for run in group.runs if run.job.folder not in counted]
+    notes += sorted({note for run in group.runs for note in run.record.get("corrections", [])})
     if len(scores) < len(counted):
         notes.append(f"{len(counted) - len(scores)} without {metric}")
     windows = {

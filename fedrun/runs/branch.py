@@ -5,6 +5,7 @@ from typing import Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
+from fedrun.engine.setup import Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
 from fedrun.runs.checkpoint import Checkpoint
@@ -12,10 +13,9 @@ from fedrun.runs.folder import NOT_OF_A_GROUP, read_record, shown
 from fedrun.support import console
 
 
-def branched(
-    settings: Settings, data: dict[str, str], initial: dict[str, Any]
-) -> tuple[Checkpoint, dict[str, Any]]:
-    """The checkpoint to start from, and a description of its origin. `data` are fingerprints."""
+def branched(experiment: Experiment, initial: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+    """The checkpoint to start from, and a description of its origin."""
+    settings, data = experiment.settings, experiment.data.fingerprints
     parent = Path(str(settings.start_from))
     where = f"start_from={shown(parent)}"
     record = read_record(parent)
@@ -34,8 +34,8 @@ def branched(
         )
     if shapes(state) != shapes(initial) or theirs.model.name != settings.model.name:
         raise UsageError(f"{where} has another model. Use its model settings.")
-    if settings.model.name == "two_layer" and theirs.seed != settings.seed:
-        raise UsageError(f"{where} drew its fixed signs from seed={theirs.seed}. Use that seed.")
+    if not checkpoint.has_same_frozen(parent, record, experiment):
+        raise UsageError(f"{where} has other frozen weights. Use its model settings and files.")
     if state["round"] > settings.rounds:
         raise UsageError(
             f"{where} is at round {state['round']}, past rounds={settings.rounds}. "
@@ -49,7 +49,8 @@ def branched(
     is_same_draw = _data_draw(theirs) == _data_draw(settings)
     if data["source"] == "generated" and not is_same_draw:  # Its fingerprints cannot tell.
         console.warn(f"{where} generated its data from other settings or another partition.seed.")
-    if theirs.server.optimizer != settings.server.optimizer and state["optimizer"]:
+    optimizers = {(own.server.optimizer, own.server.bias_correction) for own in (theirs, settings)}
+    if len(optimizers) > 1 and state["optimizer"]:
         console.warn(f"{where} used another server optimiser; this one starts from zero.")
         state["optimizer"] = {}
 

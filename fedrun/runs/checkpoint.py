@@ -2,19 +2,28 @@
 
 import json
 import pickle
-import zipfile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 
+from fedrun.engine.setup import Experiment
 from fedrun.errors import UsageError
-from fedrun.runs.folder import metrics_lines, shown
-from fedrun.runs.storage import FORMAT, check_format, write_atomically, writing
+from fedrun.runs.folder import MODEL, metrics_lines, shown
+from fedrun.runs.storage import FORMAT, check_format, is_sound_archive, write_atomically, writing
 from fedrun.support import console
 from fedrun.support.tags import History
 
-LATEST, PREVIOUS, MODEL = "checkpoint.pt", "checkpoint.previous.pt", "model.pt"
+LATEST, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
+_SIGNS_OF_DAMAGE = (
+    pickle.PickleError,
+    OSError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    KeyError,
+    TypeError,
+)
 
 
 class Checkpoint(NamedTuple):
@@ -33,12 +42,11 @@ def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     damaged: list[Path] = []
     for path in filter(Path.exists, [folder / LATEST, folder / PREVIOUS]):
         try:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums.
-                if archive.testzip():
-                    raise ValueError
+            if not is_sound_archive(path):
+                raise ValueError
             state = check_format(torch.load(path, "cpu", weights_only=True), path)
             history = [json.loads(line) for line in state.pop("metrics").splitlines()]
-        except (zipfile.BadZipFile, pickle.PickleError, *_OTHER_SIGNS_OF_DAMAGE):
+        except _SIGNS_OF_DAMAGE:
             damaged.append(path)
             continue
         if damaged:
@@ -54,14 +62,27 @@ def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     return None, []
 
 
+def has_same_frozen(folder: Path, record: dict[str, Any], experiment: Experiment) -> bool:
+    """Frozen weights are in no checkpoint, but they are in model.pt, which is asked if the
+    fingerprint differs or is missing: another CPU may round the same draws otherwise."""
+    frozen = experiment.network.frozen
+    if record.get("frozen") == experiment.frozen_fingerprint:
+        return True
+    if not is_sound_archive(folder / MODEL):
+        return "frozen" not in record
+    saved = torch.load(folder / MODEL, "cpu", weights_only=True)
+    return all(
+        name not in saved
+        or (saved[name].shape == own.shape and saved[name].to(own).allclose(own, 1e-5, 1e-7))
+        for name, own in frozen.items()
+    )
+
+
 def set_aside(damaged: list[Path]) -> None:
     """Keep a damaged file, but not where the next save would make it the one to fall back on."""
     for path in damaged:
         with writing(path):
             path.replace(path.with_suffix(".damaged"))
-
-
-_OTHER_SIGNS_OF_DAMAGE = (OSError, EOFError, RuntimeError, ValueError, KeyError, TypeError)
 
 
 def _dump(content: Any, file: IO[bytes]) -> None:

@@ -41,7 +41,7 @@ def warn_of_changes(before: dict[str, str], after: dict[str, str]) -> None:
         if before[name] != after[name]:
             console.warn(
                 f"{name} changes its own attributes, which are not checkpointed or shared between "
-                "workers. Use the clients' or the server's state."
+                "workers. Use the state that its hooks are given."
             )
 
 

@@ -21,11 +21,13 @@ from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.config.setting import spelled
 from fedrun.errors import Diverged, UsageError
-from fedrun.runs.storage import FORMAT, read_json, writing
+from fedrun.parts import usercode
+from fedrun.runs.storage import FORMAT, is_sound_archive, read_json, writing
 from fedrun.support import console
 from fedrun.support.tags import History
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
+MODEL, EVENTS = "model.pt", "events.out.tfevents.*"
 MANIFEST = "sweep.json"  # marks the folder of a sweep
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
 # the path in start_from.
@@ -39,6 +41,7 @@ class Job:
     settings: Settings
     overrides: list[str]  # as the user typed them
     workdir: Path  # where the user's own code is
+    siblings: tuple[Path, ...] = ()  # the folders of the jobs that one command listed with it
     failed: bool = False  # as its sweep last saw it; a job that is refused writes no record
 
 
@@ -100,10 +103,17 @@ def read_metrics(folder: Path) -> tuple[History, int]:
 
 
 def is_finished(job: Job) -> bool:
+    """Whether the folder holds all that the job asks for."""
     record, rows = read_record(job.folder), read_metrics(job.folder)[0]
-    whole = [row["round"] for row in rows] == list(range(len(rows)))
-    return bool(
-        record and record["status"] == "finished" and whole and len(rows) == job.settings.rounds + 1
+    if not record or record["status"] != "finished":
+        return False
+    asked, had = job.settings.eval, record["settings"]["eval"]
+    return (
+        [row["round"] for row in rows] == list(range(job.settings.rounds + 1))
+        and not (asked.final and not had["final"])
+        and not (asked.train and not had["train"])
+        and is_sound_archive(job.folder / MODEL)
+        and any(path.stat().st_size for path in job.folder.glob(EVENTS))
     )
 
 
@@ -157,7 +167,8 @@ def check_code(folder: Path, code: dict[str, str]) -> None:
     old = read_json(folder / CODE)["sources"] if (folder / CODE).exists() else code
     lines = [
         line
-        for name in old | code
+        for name in code  # One that is no longer imported shows in its importer.
+        if name in old or not name.endswith(usercode.PACKAGE)
         for line in difflib.unified_diff(
             old.get(name, "").splitlines(),
             code.get(name, "").splitlines(),

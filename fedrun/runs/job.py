@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from fedrun.analysis import figures, observer_for
 from fedrun.analysis.observer import Observer
 from fedrun.contracts.logger import Logger
 from fedrun.engine import worker
 from fedrun.engine.loop import rounds
-from fedrun.engine.machine import hardware
+from fedrun.engine.machine import hardware, process
+from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.machine.ranks import Ranks, started
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import usercode
-from fedrun.runs import checkpoint, describe, start
+from fedrun.runs import checkpoint, describe, start, versions
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job, Result
 from fedrun.runs.loggers.guarded import Guarded
@@ -35,12 +35,13 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         stack.enter_context(signals.interruptible())
         stack.enter_context(locked(folder))
         stack.enter_context(run_folder.working_in(job.workdir))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(process.left_as_found())
+        stack.enter_context(process.shortage_explained())
         allowance = hardware.allowance(settings, slot, slots)
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
         old = start.checked_record(job, code)
-        experiment = Experiment(settings)
-        start.check_data(job, old, experiment.data.fingerprints)
+        experiment = Experiment(settings, start.model_seed(job, old))
+        start.check_inputs(job, old, experiment)
         if run_folder.is_finished(job):
             run_folder.say_finished(folder)
             return Result(folder, "finished", run_folder.read_metrics(folder)[0])
@@ -48,20 +49,17 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         network = experiment.network
         observer = observer_for(settings, experiment.data, network.module)
         loggers = _loggers(experiment, observer)
-        initial = experiment.initial.stored(network.layout)
-        begin, origin = start.starting_point(job, old, experiment.data.fingerprints, initial)
-        processes = ranks.local_size if ranks else experiment.needs.workers(allowance)
-        experiment.needs.check_memory(allowance, processes)
-        order = worker.Order(settings, begin.state, str(Path.cwd()), None if ranks else allowance)
-        ranks = ranks or stack.enter_context(started(processes))
-        stack.enter_context(_leading(ranks, order, experiment))
-        engine = stack.enter_context(experiment.engine(allowance, ranks, begin.state))
+        begin, origin = start.starting_point(job, old, experiment)
+        record = start.new_record(job, old, experiment, begin=begin, code=code, origin=origin)
+        if old is None:
+            versions.check_siblings(settings, record, job.siblings)
+        engine = stack.enter_context(_leading(experiment, allowance, ranks, begin.state))
         state = engine.state
 
         describe.introduce(experiment, engine.placement, observer, job.overrides)
         if begin.history:
             console.say(f"Going on from round {state.round}.")
-        record = start.new_record(job, old, experiment, engine, code=code, origin=origin)
+        record = start.with_placement(record, old, engine.placement)
         with signals.uninterrupted():
             start.write_setup(job, experiment.data, record, code)
             # A branch gets a checkpoint of its own at once, since its origin may move on.
@@ -121,11 +119,25 @@ def _loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
 
 
 @contextmanager
-def _leading(ranks: Ranks, order: worker.Order, experiment: Experiment) -> Iterator[None]:
-    ranks.broadcast(order)
-    try:
-        worker.agree(ranks, experiment)
-        yield
-    except BaseException as error:
-        ranks.in_step = isinstance(error, Diverged)  # which every rank sees in the same round
-        raise
+def _leading(
+    experiment: Experiment, allowance: Allowance, ranks: Ranks | None, stored: dict[str, Any]
+) -> Iterator[Engine]:
+    """Rank 0's engine, with the other ranks following it. They are started unless given."""
+    processes = ranks.local_size if ranks else experiment.needs.workers(allowance)
+    experiment.needs.check_memory(allowance, processes)
+    order = worker.Order(
+        settings=experiment.settings,
+        model_seed=experiment.model_seed,
+        stored=stored,
+        workdir=str(Path.cwd()),
+        allowance=None if ranks else allowance,
+    )
+    with nullcontext(ranks) if ranks else started(processes) as team:
+        team.broadcast(order)
+        try:
+            worker.agree(team, experiment)
+            with experiment.engine(allowance, team, stored) as engine:
+                yield engine
+        except BaseException as error:
+            team.in_step = isinstance(error, Diverged)  # which every rank sees in the same round
+            raise

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from fedrun.config import values
-from fedrun.data.cache import fingerprint
+from fedrun.data.cache import content, fingerprint
 from fedrun.data.examples import FederatedData
-from fedrun.engine.setup import Engine, Experiment
+from fedrun.engine.setup import Experiment
 from fedrun.errors import UsageError
-from fedrun.runs import checkpoint
+from fedrun.runs import checkpoint, upgrades
 from fedrun.runs import folder as run_folder
 from fedrun.runs.branch import branched
 from fedrun.runs.checkpoint import Checkpoint
@@ -35,9 +35,9 @@ def checked_record(job: Job, code: dict[str, str]) -> Record | None:
         run_folder.METRICS,
         run_folder.CODE,
         checkpoint.LATEST,
-        checkpoint.MODEL,
+        run_folder.MODEL,
     ]
-    for pattern in [*ours, _PARTITION, _PREPARATION, "events.out.tfevents.*"]:
+    for pattern in [*ours, _PARTITION, _PREPARATION, run_folder.EVENTS]:
         if path := next(job.folder.glob(pattern), None):
             raise UsageError(
                 f"{shown(job.folder)} holds {path.name} but is not a run's folder. Choose another."
@@ -45,43 +45,69 @@ def checked_record(job: Job, code: dict[str, str]) -> Record | None:
     return None
 
 
-def check_data(job: Job, record: Record | None, fingerprints: dict[str, str]) -> None:
-    if record and (changed := [k for k, v in fingerprints.items() if record["data"][k] != v]):
-        lines = [
-            f"{key} fingerprint: {record['data'][key]} -> {fingerprints[key]}" for key in changed
-        ]
-        raise run_folder.refusal(job.folder, "other data", lines[:1])
+def check_inputs(job: Job, record: Record | None, experiment: Experiment) -> None:
+    if record is None:
+        return
+    for key, now in experiment.data.fingerprints.items():
+        if record["data"][key] != now:
+            line = f"{key} fingerprint: {record['data'][key]} -> {now}"
+            raise run_folder.refusal(job.folder, "other data", [line])
+    if not checkpoint.has_same_frozen(job.folder, record, experiment):
+        line = "the model's parameters that are not trained, as from a pretrained file"
+        raise run_folder.refusal(job.folder, "other frozen weights", [line])
+
+
+def model_seed(job: Job, record: Record | None) -> int:
+    """A branch builds its model as its origin did, so that what is not trained is the same."""
+    if record is None and job.settings.start_from:
+        record = run_folder.read_record(Path(job.settings.start_from))
+    return record.get("model_seed", record["settings"]["seed"]) if record else job.settings.seed
 
 
 def new_record(
     job: Job,
     old: Record | None,
     experiment: Experiment,
-    engine: Engine,
     *,
+    begin: Checkpoint,
     code: dict[str, str],
     origin: Record | None,
 ) -> Record:
-    placement = engine.placement
-    environment = run_folder.environment()
-    if old:
-        was = old | {"torch": old["versions"]["torch"]}
-        now = placement | {"torch": environment["versions"]["torch"]}
-        if changes := "; ".join(f"{key} was {was[key]}" for key in now if was[key] != now[key]):
-            console.warn(f"Rounding will differ from an unbroken run's: {changes}.")
+    """All but the placement, which `with_placement` adds."""
+    path = Path(job.settings.data.path or "")
+    corrections = upgrades.corrections(old, experiment, begin.state) if old else []
+    for correction in corrections:
+        console.warn(
+            f"An earlier release began this run, and {correction}. The later rounds are right, so "
+            "it equals neither release's run. Start it again under another name."
+        )
     return {
         "status": "running",
-        "round": engine.state.round,
-        **environment,
-        **placement,
+        "round": begin.state["round"],
+        **run_folder.environment(),
         "data": experiment.data.fingerprints,
-        "metric_directions": experiment.metric_directions,
+        "file": content([path]) if path.is_file() else None,
         "code": fingerprint(code) if code else None,
+        "frozen": experiment.frozen_fingerprint,
+        "model_seed": experiment.model_seed,
+        "revision": upgrades.REVISION,
+        "began_in_revision": old.get("began_in_revision", 1) if old else upgrades.REVISION,
+        "corrections": [*(old or {}).get("corrections", []), *corrections],
+        "metric_directions": experiment.metric_directions,
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
         "settings": values.nested(job.settings),
         "origin": origin,
     }
+
+
+def with_placement(record: Record, old: Record | None, placement: Record) -> Record:
+    if old:
+        was = old | {"torch": old["versions"]["torch"]}
+        now = placement | {"torch": record["versions"]["torch"]}
+        if changes := "; ".join(f"{key} was {was[key]}" for key in now if was[key] != now[key]):
+            console.warn(f"Rounding will differ from an unbroken run's: {changes}.")
+    return record | placement
 
 
 def write_setup(job: Job, data: FederatedData, record: Record, code: dict[str, str]) -> None:
@@ -97,7 +123,7 @@ def write_setup(job: Job, data: FederatedData, record: Record, code: dict[str, s
 
 
 def starting_point(
-    job: Job, record: Record | None, data: dict[str, str], initial: dict[str, Any]
+    job: Job, record: Record | None, experiment: Experiment
 ) -> tuple[Checkpoint, Record | None]:
     """The checkpoint to go on from and, for a branch, a description of its origin."""
     found, damaged = checkpoint.load(job.folder) if record else (None, [])
@@ -114,6 +140,7 @@ def starting_point(
             f"{shown(job.folder)} reached round {record['round']}, but its {checkpoint.LATEST} is "
             "missing. Nothing was changed. Restore it, or start again under another name."
         )
+    initial = experiment.initial.stored(experiment.network.layout)
     if job.settings.start_from is None:
         return Checkpoint(initial, []), None
-    return branched(job.settings, data, initial)
+    return branched(experiment, initial)

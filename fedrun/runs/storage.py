@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -61,6 +62,16 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from None
 
 
+def is_sound_archive(path: Path) -> bool:
+    """`torch.load` does not verify the checksums of the zip files that it reads."""
+    with (
+        suppress(OSError, zipfile.BadZipFile, EOFError, ValueError, NotImplementedError),
+        zipfile.ZipFile(path) as archive,
+    ):
+        return archive.testzip() is None
+    return False
+
+
 def check_format(values: dict[str, Any], path: Path) -> dict[str, Any]:
     if values["format"] > FORMAT:
         raise UsageError(
@@ -83,7 +94,9 @@ def locked(folder: Path) -> Iterator[None]:
             lock.acquire()
         except Timeout:
             raise UsageError(
-                f"Another process is writing to {folder}. Wait for it, or choose another name."
+                f"Another process is writing to {folder}. Wait for it, or choose another name. "
+                "On a file system without locks, a killed run leaves its lock behind: if nothing "
+                f"is running there, on any machine, delete {folder / '.lock'}."
             ) from None
     try:
         yield

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from fedrun.errors import Interrupted
 
+_SIGHUP = getattr(signal, "SIGHUP", None)  # Windows has none, and may still make reports.
 _depth = 0
 _pending: list[BaseException] = []
 
@@ -47,12 +48,25 @@ def handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def interruptible(handler: Callable[[int], None] | None = None) -> Iterator[None]:
-    """Raise `Interrupted` on SIGINT and SIGTERM, or call `handler` in its place."""
+    """Raise `Interrupted` on SIGINT, SIGTERM and SIGHUP, or call `handler` in its place."""
     numbers = [signal.SIGINT]
     # SLURM announces a preemption with SIGTERM, which submitit must survive to requeue the job.
     if os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
         numbers.append(signal.SIGTERM)
+    if _SIGHUP and signal.getsignal(_SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        numbers.append(_SIGHUP)
+    terminals = [stream for stream in (1, 2) if os.isatty(stream)]
+
+    def receive(number: int) -> None:
+        if number == _SIGHUP:
+            for stream in terminals:  # They are gone, and writing to them would be an error.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        if handler:
+            handler(number)
+        else:
+            throw(Interrupted(number))
+
     with ExitStack() as stack:
         for number in numbers:
-            stack.enter_context(handling(number, handler or (lambda n: throw(Interrupted(n)))))
+            stack.enter_context(handling(number, receive))
         yield

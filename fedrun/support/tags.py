@@ -16,4 +16,6 @@ def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
     metric = re.sub(r"^((test|val|final)/)+(client_(median|worst_tenth)_)?", "", tag)
     if declared := directions.get(tag) or directions.get(metric):
         return declared == "lower"
-    return bool(re.search(r"loss|error|distance|rmse|norm|drift|bound|forecast|_s$", tag))
+    return bool(
+        re.search(r"loss|perplexity|error|distance|rmse|norm|drift|bound|forecast|_s$", tag)
+    )

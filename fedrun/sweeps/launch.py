@@ -1,7 +1,7 @@
 """Jobs in a launcher's processes, perhaps on other machines.
 
 Files in the sweep's .launch folder are all that passes between them and the sweep: each job's
-outcome, the order to stop, and the locks by which jobs side by side take a share of the machine.
+start and outcome, the order to stop, and the locks by which jobs side by side share the machine.
 """
 
 import json
@@ -12,16 +12,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 from filelock import FileLock, Timeout
 
 from fedrun.config.compose import ComposedSweep
-from fedrun.engine.machine import hardware
-from fedrun.errors import Interrupted
-from fedrun.runs.folder import Job
-from fedrun.runs.storage import write_atomically, writing
-from fedrun.support import console, signals
+from fedrun.errors import Interrupted, UsageError
+from fedrun.runs.folder import RECORD, Job, read_record
+from fedrun.runs.storage import locked, write_atomically, write_json, writing
+from fedrun.support import console, limits, signals
 from fedrun.sweeps.jobs import Outcome, attempt
 
 
@@ -47,28 +49,77 @@ def launched(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> list
             raise Interrupted(number)
         write_atomically(mailbox / "stop", str(number))
 
-    slots = composed.side_by_side(hardware.cores())
+    slots = composed.side_by_side(limits.cores())
+    # submitit_local gives every job the same GPUs, by default none. fedrun shares them out itself.
+    gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    task = partial(
+        _run, jobs, mailbox, slots, gpus if composed.launcher == "submitit_local" else {}
+    )
     console.say(f"Launching {len(jobs)} jobs with {composed.launcher}.")
-    lost = Outcome("failed", 1)
     with signals.interruptible(stop), _repeatedly(collect):
-        try:
-            composed.launch(partial(_run, jobs, mailbox, slots), folder)
-        except Exception as error:  # The launcher lost a process, or could not submit.
-            if not _stop_signal(mailbox):
-                console.warn(f"{composed.launcher}: {error}", "error")
+        for numbers in takewhile(lambda _: not _stop_signal(mailbox), composed.batches()):
+            try:
+                with _waiting_for_all(composed.launcher):
+                    composed.launch(task, folder, numbers)
+            except Exception as error:  # The launcher lost a process, or could not submit.
+                if not _stop_signal(mailbox):
+                    console.warn(f"{composed.launcher}: {error}", "error")
     collect()
-    if number := _stop_signal(mailbox):
-        lost = Outcome("not started", 128 + number)
-    return [outcomes.get(number, lost) for number in range(len(jobs))]
+    return [outcomes.get(number) or _lost(job, mailbox, number) for number, job in enumerate(jobs)]
 
 
-def _run(jobs: Sequence[Job], mailbox: Path, slots: int, number: int) -> None:
+def _lost(job: Job, mailbox: Path, number: int) -> Outcome:
+    """Of a job that has not said how it ended."""
+    stop = _stop_signal(mailbox)
+    if not (mailbox / f"{number}.started").exists():
+        return Outcome("not started", 128 + stop if stop else 1)
+    if stop:
+        return Outcome("interrupted", 128 + stop)
+    with suppress(UsageError), locked(job.folder):
+        record = read_record(job.folder) or {}
+        if record.get("status") == "running":
+            write_json(job.folder / RECORD, record | {"status": "failed", "message": "killed"})
+        elif record.get("status") == "interrupted":  # at a time limit, and not requeued again
+            return Outcome("interrupted", 1)
+    return Outcome("failed", 1)
+
+
+@contextmanager
+def _waiting_for_all(launcher: str) -> Iterator[None]:
+    """Hydra's launcher for submitit raises at the first job that dies, while others run on."""
+    if not launcher.startswith("submitit"):
+        yield
+        return
+    import submitit
+
+    submit, submitted = submitit.AutoExecutor.map_array, []
+
+    def noting(*arguments: Any) -> list[Any]:
+        submitted.extend(submit(*arguments))
+        return submitted
+
+    try:
+        with patch.object(submitit.AutoExecutor, "map_array", noting):
+            yield
+    except Exception:
+        for job in submitted:
+            job.wait()
+        raise
+
+
+def _run(
+    jobs: Sequence[Job], mailbox: Path, slots: int, environment: dict[str, str | None], number: int
+) -> None:
     def pass_on_stop() -> None:
         if _stop_signal(mailbox):
             os.kill(os.getpid(), signal.SIGINT)
 
     if _stop_signal(mailbox):
         return
+    (mailbox / f"{number}.started").touch()
+    for name, value in environment.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
     # Outside training, a signal must not kill a process that the launcher still waits for.
     with signals.interruptible(lambda _number: None):
         try:

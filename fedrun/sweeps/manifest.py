@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedrun.config import values
 from fedrun.errors import UsageError
@@ -24,31 +25,42 @@ def job_name(varied: dict[str, str]) -> str:
 
 
 def read_jobs(folder: Path) -> list[Job]:
-    listed = read_json(folder / MANIFEST)["jobs"] if (folder / MANIFEST).exists() else {}
+    listed = _listed(folder)
+    by_command: dict[int, list[Path]] = {}
+    for name, job in listed.items():
+        by_command.setdefault(job.get("command", 0), []).append(folder / name)
+    siblings = {command: tuple(folders) for command, folders in by_command.items()}
     return [
         Job(
             folder / name,
             values.parse(job["settings"]),
             job["overrides"],
             Path(job["workdir"]),
-            job.get("failed", False),
+            siblings=siblings[job.get("command", 0)],
+            failed=job.get("failed", False),
         )
         for name, job in listed.items()
     ]
 
 
-def add_jobs(folder: Path, jobs: Sequence[Job]) -> None:
-    """A later sweep into the same folder adds to the list."""
-    listed = {
-        str(job.folder.relative_to(folder)): {
+def add_jobs(folder: Path, jobs: Sequence[Job], *, together: bool = False) -> None:
+    """Add to the list, or bring it up to date. Jobs listed `together` become siblings."""
+    listed = _listed(folder)
+    new_command = 1 + max((job.get("command", 0) for job in listed.values()), default=0)
+    for job in jobs:
+        name = str(job.folder.relative_to(folder))
+        listed[name] = {
             "overrides": job.overrides,
             "workdir": str(job.workdir),
             "settings": values.nested(job.settings),
+            "command": new_command if together else listed.get(name, {}).get("command", 0),
             "failed": job.failed,
         }
-        for job in [*read_jobs(folder), *jobs]
-    }
     write_json(folder / MANIFEST, {"jobs": listed})
+
+
+def _listed(folder: Path) -> dict[str, Any]:
+    return read_json(folder / MANIFEST)["jobs"] if (folder / MANIFEST).exists() else {}
 
 
 def find_jobs(root: Path) -> list[Job]:

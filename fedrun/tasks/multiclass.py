@@ -11,7 +11,8 @@ class Multiclass(Task):
     kind = "multiclass"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -(outputs.log_softmax(-1) * targets).sum(-1)
+        # A logit of −∞ rules a class out, and must not meet its target of 0.
+        return -(outputs.log_softmax(-1).masked_fill(targets == 0, 0) * targets).sum(-1)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.softmax(-1).sub_(targets)

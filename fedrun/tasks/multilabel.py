@@ -1,5 +1,6 @@
 """Any number of tags per row, by sigmoid cross-entropy averaged over the tags."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +13,8 @@ class Multilabel(Task):
     kind = "multilabel"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        most = torch.finfo(outputs.dtype).max  # PyTorch gives NaN for a logit of ±∞.
+        outputs = outputs.clamp(-most, most)
         return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(-1)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ CASES = {
     for path in sorted(Path(__file__).parent.glob("known_answers*.json"))
     for problem in [json.loads(path.read_text())]
     for name, case in problem["cases"].items()
-    if name != "adam_corrected"
 }
 # These methods are not built in, and so prove that a user could write them.
 AS_OWN_CODE = {

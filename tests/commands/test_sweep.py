@@ -10,6 +10,7 @@ from support import (
     assert_same_run,
     cli,
     exit_status,
+    metrics_of,
     record_of,
     refused,
     start,
@@ -33,7 +34,10 @@ def test_a_sweep_equals_its_jobs_run_alone_under_every_launcher():
         f"{uneven()} model=custom model._target_=nets.Tiny rounds=3 workers=1 threads=1 device=cpu"
     )
     sweep = f"{line} algo=fedavg,scaffold -m seed=0,1"
-    launchers = {"joblib": "joblib hydra.launcher.n_jobs=2", "submitit": "submitit_local"}
+    launchers = {
+        "joblib": "joblib hydra.launcher.n_jobs=2 hydra.sweeper.max_batch_size=3",
+        "submitit": "submitit_local",
+    }
     others = [
         in_a_shell(f"{sweep} name={name} hydra/launcher={how}") for name, how in launchers.items()
     ]
@@ -165,3 +169,25 @@ def test_each_job_resolves_its_own_interpolations_and_branches_group_by_seed(cap
     capsys.readouterr()
     assert cli("report outputs/after --format csv") == 0
     assert capsys.readouterr().out.splitlines()[1].split(",")[4] == "2"
+
+
+def test_one_killed_job_of_submitit_leaves_the_others_their_own_outcome_and_their_gpus(monkeypatch):
+    Path("own.py").write_text(
+        "import os, time, fedrun\n"
+        "class Own(fedrun.Algorithm):\n"
+        "    def __init__(self, dies): self.dies = dies\n"
+        "    def server_gradient(self, mean, server):\n"
+        "        if self.dies: os.kill(os.getpid(), 9)\n"
+        "        time.sleep(20)  # longer than submitit waits for a dead job's result\n"
+        "        server.log['gpus/visible'] = len(os.environ['CUDA_VISIBLE_DEVICES'].split(','))\n"
+        "        return mean['delta']\n"
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,5")
+    own = "algo=custom algo._target_=own.Own +algo.dies=1,0 device=cpu"
+    process = in_a_shell(f"-m {uneven()} {own} rounds=1 name=s hydra/launcher=submitit_local")
+    output = process.communicate(timeout=300)[0]
+    assert (
+        "failed       algo.dies=1\nfinished     algo.dies=0" in output and process.returncode == 1
+    )
+    assert record_of("outputs/s/algo.dies=1")["status"] == "failed"
+    assert metrics_of("outputs/s/algo.dies=0")[1]["gpus/visible"] == 3

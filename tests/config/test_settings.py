@@ -1,10 +1,13 @@
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from packaging.requirements import Requirement
 from support import EXAMPLES, ROOT, cli, refused, settings_of
 
 from fedrun.config import catalog, values
@@ -160,7 +163,7 @@ def test_the_settings_page_matches_the_schema():
 def test_a_launcher_takes_a_folder_with_a_quote_in_its_path():
     numbers = []
     composed = Composer().sweep(["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"])
-    composed.launch(numbers.append, Path("o'neill").resolve())
+    composed.launch(numbers.append, Path("o'neill").resolve(), range(1))
     assert numbers == [0]
 
 
@@ -193,3 +196,51 @@ def test_text_that_hydra_reads_as_another_number_is_warned_about(typed, read, ca
 def test_other_text_passes_without_a_warning(typed, capsys):
     assert settings_of(f"name={typed}").name == typed.strip("'")
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("client.learning_rate", "client.lr"),
+        ("server_learning_rate", "server.lr"),
+        ("clients_per_round", "cohort"),
+        ("num_rounds", "rounds"),
+        ("server.num_rounds", "rounds"),
+        ("local_epochs", "client.epochs"),
+        ("num_clients", "partition.clients"),
+        ("batch_size", "client.batch_size"),
+        ("strategy.proximal_mu", "algo.mu"),
+        ("clinet.momentum", "client.momentum"),
+        ("dataset", "data"),
+        ("dp.epsilon", None),
+        ("client.epsilon", None),
+        ("client.nesterov", None),
+    ],
+)
+def test_other_tools_names_lead_to_the_right_key_or_to_none(key, meant, capsys):
+    message = refused(f"{key}=1", capsys)
+    assert f"Did you mean {meant}?" in message if meant else "Did you mean" not in message
+
+
+def test_cfg_shows_hydras_settings_and_any_part_of_them(capsys):
+    assert cli("hydra/launcher=joblib --cfg hydra -p hydra.launcher") == 0
+    output = capsys.readouterr().out
+    assert output.startswith("# @package hydra.launcher") and yaml.safe_load(output)["n_jobs"] == -1
+    assert cli("--cfg all --package client.lr") == 0
+    assert capsys.readouterr().out == "0.3\n"
+    assert "Did you mean launcher?" in refused("--cfg hydra -p hydra.luncher", capsys)
+
+
+def test_a_launcher_goes_by_its_class_and_takes_jobs_in_batches():
+    Path("own/hydra/launcher").mkdir(parents=True)
+    Path("own/hydra/launcher/mine.yaml").write_text("defaults: [joblib]\nn_jobs: 4")
+    line = ["hydra/launcher=mine", "seed=range(5)"]
+    assert Composer("own").sweep(line).side_by_side(16) == 4
+    composed = Composer("own").sweep([*line, "hydra.sweeper.max_batch_size=3"])
+    assert (composed.side_by_side(16), composed.batches()) == (3, [range(3), range(3, 5)])
+
+
+def test_the_oldest_tensorboard_that_is_allowed_does_without_pkg_resources():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [wanted] = [Requirement(own) for own in project["dependencies"] if "tensorboard" in own]
+    assert "2.20.0" not in wanted.specifier and version("tensorboard") in wanted.specifier

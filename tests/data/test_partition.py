@@ -5,12 +5,13 @@ from scipy.stats import entropy
 from support import arrays, data_of, engine_of, refused, trained
 
 from fedrun.config.schema import Partition
+from fedrun.data import partition
 from fedrun.data.partition import deal
 
 CONVENTIONS = ["prior", "symmetric", "per_class"]
 
 
-def clients_of(classes, coarse=None, seed=0, **config):
+def clients_of(classes, /, coarse=None, seed=0, **config):
     indices, offsets = deal(
         Partition(**{"name": "dirichlet"} | config), classes, None, coarse, seed
     )
@@ -114,3 +115,32 @@ def test_the_partition_has_its_own_seed():
         fingerprints("seed=1") == fingerprints("seed=2 partition.seed=1") != fingerprints("seed=2")
     )
     assert np.bincount(data_of("data.train_size=100").train.y).max() <= 11
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_client_gets_exactly_its_number_of_classes(seed):
+    rng = np.random.default_rng(seed)
+    classes = rng.permutation(np.repeat(np.arange(8), rng.integers(40, 200, 8)))
+    each, count = int(rng.integers(1, 9)), int(rng.integers(8, 30))
+    clients = clients_of(classes, seed=seed, name="classes", clients=count, classes=each)
+    assert {len(set(client)) for client in clients} == {each}
+
+
+def test_classes_that_cannot_be_shared_out_are_refused(capsys):
+    assert "each class needs a client" in refused("partition=classes partition.clients=9", capsys)
+
+
+def test_the_work_for_many_classes_grows_with_the_rows(monkeypatch):
+    """And not with the classes that run out, each of which ends a run of draws."""
+    shared, softmax = [], partition.softmax
+    monkeypatch.setattr(
+        partition, "softmax", lambda x, axis: shared.append(len(x)) or softmax(x, axis)
+    )
+    clients_of(np.arange(12_000) % 300, clients=3000)
+    assert sum(shared) < 3 * 12_000
+
+
+def test_a_million_clients_that_drew_nothing_each_get_a_row():
+    config = Partition(name="dirichlet", convention="per_class", clients=10**6, alpha=1e-4)
+    offsets = deal(config, np.arange(1_200_000) % 2, None, None, 0)[1]
+    assert len(offsets) == 10**6 + 1 and np.diff(offsets).min() == 1

@@ -7,7 +7,7 @@ import toys
 from plain import assert_equals_a_plain_loop
 from support import arrays, assert_close, engine_of, simulate, small_cifar, trained, uneven
 
-from fedrun.engine.network.layers import DropoutKey, KeyedDropout
+from fedrun.engine.network.layers import key_dropout
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,8 @@ def test_a_training_image_varies_by_epoch_and_a_test_image_does_not(augment):
 
 
 def test_dropout_masks_are_fair_and_independent():
-    key = DropoutKey()
-    layer = KeyedDropout(0.25, key)
+    layer = torch.nn.Dropout(0.25)
+    key = key_dropout(layer)
 
     def mask(value, uses=0):
         key.value, key.uses = torch.tensor(value, dtype=torch.int32), uses
@@ -137,7 +137,7 @@ def test_dropout_masks_are_fair_and_independent():
     others = [
         mask(2),
         mask(2**30 + 1),
-        mask(1, uses=1),
+        *(mask(1, uses) for uses in (1, 63, 64, 128)),
         *(first.roll(lag) for lag in (1, 2, 500, 512)),
     ]
     assert np.abs(np.corrcoef([first, *others])[0, 1:]).max() < 0.015

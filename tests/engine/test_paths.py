@@ -23,6 +23,7 @@ from fedrun.engine.machine import hardware
 from fedrun.engine.plan import Plan, share_of
 from fedrun.engine.state import State
 from fedrun.engine.sums import Sums
+from fedrun.support import limits
 
 FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
 TAGGED = "data=custom data._target_=toys.tagged"
@@ -80,10 +81,10 @@ def test_convolutional_models_batch_with_augmentation_on_uneven_clients(model):
         ("model=custom model._target_=toys.Normed", "5 clients batched"),
         ("model=custom model._target_=toys.FunctionalDropout", "cannot be batched"),
         ("model=custom model._target_=toys.Branching", "cannot be batched"),
-        ("algo=custom algo._target_=toys.ClipsJointly", "gives other results"),
+        ("algo=custom algo._target_=toys.ClipsJointly", "combines clients"),
         ("model=custom model._target_=toys.Unusual +model.way=norm", "5 clients batched"),
         ("algo=custom algo._target_=toys.Noisy", "5 clients batched"),
-        ("algo=custom algo._target_=toys.MixesClients", "gives other results"),
+        ("algo=custom algo._target_=toys.MixesClients", "combines clients"),
     ],
 )
 def test_own_code_is_batched_only_where_that_changes_nothing(own, path):
@@ -175,7 +176,8 @@ def test_ranks_get_even_work_and_every_client_once():
 
 def test_jobs_side_by_side_share_out_cores_and_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(hardware, "cores", lambda: 16)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(limits, "cores", lambda: 16)
     settings = settings_of("device=auto")
     assert [hardware.allowance(settings, slot, 2).gpus for slot in range(2)] == [[0, 2], [1, 3]]
     assert [hardware.allowance(settings, slot, 8).gpus for slot in (3, 4)] == [[3], [0]]
@@ -184,17 +186,10 @@ def test_jobs_side_by_side_share_out_cores_and_gpus(monkeypatch):
     assert [on_cpu.workers(*case) for case in [(1e8, 50), (1e13, 50), (1e13, 3)]] == [1, 16, 3]
 
 
-def test_a_control_group_limits_the_cores(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    limits = {"cpu.max": ["max 100000", "350000 100000"]}
-    monkeypatch.setattr(hardware, "_cgroup", lambda name: limits.get(name, []))
-    assert hardware.cores() == 3
-
-
 def test_client_state_is_announced_or_refused_before_round_1(monkeypatch, capsys):
     run = simulate("algo=scaffold rounds=1")
     assert run.experiment.needs.client_state_bytes == 10 * 650 * 4
     assert sorted(run.states[1].clients) == run.experiment.roster.draw(run.states[0]).ids.tolist()
-    monkeypatch.setattr(hardware, "_memory", lambda: 1e5)
+    monkeypatch.setattr(limits, "memory", lambda: 1e5)
     assert "52 kB" in refused("algo=scaffold", capsys)
     assert "undeclared" in refused("algo=custom algo._target_=toys.Forgetful", capsys)

@@ -30,7 +30,7 @@ def own_yaml(name, text):
         ("algo", "fedrun.Algorithm", "def aggregate(self, rows): ...", "The hooks are"),
         ("algo", "fedrun.Algorithm", "def loss(self, batch): return batch.loss()", "Own.loss"),
         ("algo", "fedrun.Algorithm", "client_states = ('c',)", "client_state?"),
-        ("aggregate", "fedrun.Stage", "def agregate(self, updates, server): ...", "aggregate?"),
+        ("attack", "fedrun.Stage", "def sent(*_): ...\n    def adjust(_, m, s): return m", "send?"),
         ("task", "Multiclass", "def metric(self, counts): ...", "metrics?"),
         ("logger", "fedrun.Logger", "def on_round(self, row): ...", "Own.on_round"),
     ],
@@ -90,7 +90,10 @@ TASK = "class Own(Multiclass):\n  def {}(self, outputs, targets): return {}"
         ("compress", STAGE.format("aggregate", "..."), "aggregate= instead"),
         ("compress", STAGE.format("send", "return given['delta']"), 'dict whose "delta"'),
         ("compress", STAGE.format("send", "other.state['e'] = 1; return given"), "declares"),
-        ("privacy", STAGE.format("adjust", "other.start.zero_(); return given"), "in place"),
+        ("privacy", STAGE.format("adjust", "other.start.zero_(); return given"), "read only"),
+        ("attack", STAGE.format("gather", "other.shares[0] = 0; return given"), "read only"),
+        ("aggregate", STAGE.format("agregate", "..."), "Did you mean aggregate?"),
+        ("participation", DRAW.format("fedrun.Cohort([0], steps=[999])"), "raise client.epochs"),
         ("aggregate", STAGE.format("aggregate", "return given"), "shape [213]"),
         ("task", TASK.format("loss", "outputs.square().mean()"), "reduction='none'"),
         ("task", TASK.format("gradient", "outputs - targets"), "not the gradient"),
@@ -113,7 +116,7 @@ def test_a_task_decides_how_labels_are_read_or_is_refused(capsys):
 
 
 def test_rows_that_do_not_fit_are_refused_before_training(monkeypatch, capsys):
-    monkeypatch.setattr("fedrun.engine.machine.hardware._memory", lambda: 1e5)
+    monkeypatch.setattr("fedrun.support.limits.memory", lambda: 1e5)
     assert "smaller cohort" in refused("aggregate=custom aggregate._target_=rounds.Median", capsys)
 
 
@@ -191,3 +194,36 @@ def test_a_branch_drops_only_the_state_of_the_parts_that_it_changes(capsys):
         assert cli(f"{line} {change} rounds=1 start_from=outputs/first hydra.run.dir={kept}") == 0
         assert "its state is dropped" in capsys.readouterr().err
         assert list(torch.load(f"{kept}/checkpoint.pt")["clients"][0]) == [kept]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "tau"),
+    [
+        ("heir", "defaults: [first]\ntau: 3", 3),
+        ("silent", "defaults: [first]", 2),
+        ("sub/deep", "_target_: mine.Clipped\ntau: 4", 4),
+        ("copied", "name: fedprox\n_target_: mine.Clipped\ntau: 5", 5),
+        ("named", "name: named\n_target_: mine.Clipped\ntau: 6", 6),
+    ],
+)
+def test_a_file_that_names_the_users_code_runs_it(name, text, tau):
+    own_yaml("algo/first.yaml", "_target_: mine.Clipped\n_settings_: {tau: {default: 2.0}}")
+    own_yaml(f"algo/{name}.yaml", text)
+    assert algorithm_of(f"algo={name}", "conf").tau == tau
+
+
+def test_a_target_that_a_built_in_choice_hides_is_reported(capsys):
+    own_yaml("experiment/e.yaml", "# @package _global_\nalgo: {_target_: mine.Clipped}")
+    Composer("conf").run(["experiment=e"])
+    assert "mine.Clipped is unused" in capsys.readouterr().err
+
+
+def test_own_settings_keep_their_numbers_and_are_suggested(capsys):
+    own_yaml("attack/a.yaml", "_target_: a.B\n_settings_: {victims: {default: [0, 1]}}")
+    assert Composer("conf").run(["attack=a"]).settings.attack.victims == [0, 1]
+    assert "attack.victims?" in refused("--config-dir conf attack=a attack.victim=1", capsys)
+
+
+def test_a_group_of_the_users_own_may_have_the_name_of_a_later_one():
+    own_yaml("task/slow.yaml", "# @package _global_\nclient: {lr: 0.125}")
+    assert Composer("conf").run(["+task=slow"]).settings.client.lr == 0.125

@@ -35,7 +35,8 @@ MORE = [
     toy("task", "Repeated"),
     toy("participation", "Late") | {"algo": "scaffold"},
     toy("participation", "Unreliable") | {"algo": "fedpa"},
-    toy("participation", "Unreliable") | toy("privacy", "Private"),
+    toy("participation", "Unreliable") | toy("privacy", "Private") | {"algo": "scaffold"},
+    toy("algo", "Remembering") | toy("attack", "Colluding") | toy("privacy", "Smoothing"),
     STAGES | {"aggregate": "middle", "algo": "fednova"} | toy("model", "normed"),
 ]
 COMMON = (

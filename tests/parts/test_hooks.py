@@ -156,7 +156,7 @@ def test_a_restart_leaves_no_trace_in_what_is_sent():
 
 @alone_and_batched
 def test_clients_stop_after_their_steps(at_once, monkeypatch):
-    most = [1, 6, 3, 9, 2]
+    most = [1, 6, 3, 2, 3]
     monkeypatch.setattr(Uniform, "draw", lambda *_: Cohort(range(4, -1, -1), steps=most[::-1]))
 
     class Stopping(Loop):
@@ -218,3 +218,22 @@ def test_a_logger_gets_each_round_once_and_may_be_added_on_resuming(capsys):
     Path("outputs/run/losses.csv").mkdir()
     assert cli("resume outputs/run rounds=5") == 0
     assert capsys.readouterr().err.count("Losses.open failed") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        (f"algo=fednova {toy('compress', 'TopK')}", "uses a and normalized, and not delta"),
+        ("algo=scaffold participation=by_size", "sets its own weights"),
+    ],
+)
+def test_parts_that_work_against_each_other_are_reported_once(line, warning, capsys):
+    simulate(f"{uneven()} {line} rounds=3")
+    assert capsys.readouterr().err.count(warning) == 1
+
+
+def test_a_part_that_works_in_place_leaves_the_state_of_others_alone():
+    line = f"{uneven()} rounds=3 {toy('algo', 'Remembering')} {toy('privacy', 'Smoothing')}"
+    in_place = simulate(f"{line} +algo.in_place=true +privacy.in_place=true")
+    assert_close(in_place.model, simulate(line).model)
+    assert in_place.metrics[-1]["smoothing/on"] == 1

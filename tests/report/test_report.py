@@ -5,7 +5,9 @@ import shutil
 import statistics
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from matplotlib.figure import Figure
@@ -13,6 +15,7 @@ from support import cli, metrics_of, refused, settings_of
 
 from fedrun.config import values
 from fedrun.runs.storage import write_json
+from fedrun.support.tags import lower_is_better
 
 
 def write_run(name, line, scores, status="finished", validation=None, source="same", **options):
@@ -159,3 +162,18 @@ def test_a_branch_that_has_not_started_is_labelled_like_its_siblings(capsys):
     first, second = rows(capsys)
     assert "not started" in second["notes"]
     assert "start_from" not in first
+
+
+def test_a_metrics_direction_can_be_given(capsys):
+    write_run("a", "", [0.9, 0.6, 0.3, 0.1])
+    assert rows(capsys, "--target 0.5")[0]["rounds_to_target"] == "0.0"
+    assert rows(capsys, "--target 0.5 --better lower")[0]["rounds_to_target"] == "2.0"
+    assert lower_is_better("x/perplexity", {})
+
+
+def test_any_text_gives_a_sound_svg_and_no_raw_warning(capsys):
+    for name, text in {"a": "bell\x07", "b": "北京医院"}.items():
+        write_run(name, "algo=custom algo._target_=a.B", [0.5] * 4, note=text)
+    with warnings.catch_warnings(action="error"):
+        report(capsys, "--plot plot.svg")
+    assert ElementTree.parse("plot.svg").getroot().tag.endswith("svg")

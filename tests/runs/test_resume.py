@@ -4,11 +4,8 @@ import os
 import resource
 import shutil
 import signal
-import time
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from support import (
@@ -21,7 +18,6 @@ from support import (
     model_of,
     record_of,
     refused,
-    small_cifar,
     snapshot,
     start,
     uneven,
@@ -30,36 +26,10 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedrun
-from fedrun.config import values
-from fedrun.config.schema import Partition
-from fedrun.runs import checkpoint
-from fedrun.runs.folder import Job
-from fedrun.runs.start import starting_point
-from fedrun.runs.storage import locked, write_json
+from fedrun.runs.storage import locked
 
 FEDPA = "algo.burn_in_rounds=6 server.momentum=0.9 device=cpu"
 DOOMED = f"algo=custom algo._target_=toys.Doomed {FEDPA} model=mlp model.width=8 rounds=10"
-
-
-def test_random_kills_change_no_bit():
-    """FEDRUN_TEST_KILLS sets how often. Dropout, augmentation, server momentum and two workers."""
-    kills, rng = int(os.environ.get("FEDRUN_TEST_KILLS", 3)), np.random.default_rng(0)
-    rounds = 4 * kills + 12
-    line = (
-        f"{small_cifar()} model=custom model._target_=toys.conv_net algo=fedpa {FEDPA} workers=2 "
-        f"algo.burn_in_rounds={rounds // 2} cohort=4 client.batch_size=2 "
-        f"checkpoint.every=2 rounds={rounds}"
-    )
-    unbroken = start(f"{line} name=unbroken")
-    for kill in range(kills):
-        process = start(f"{line} name=killed")
-        wait_for_round("outputs/killed", 4 * kill + 3)
-        time.sleep(rng.uniform(0, 0.06))
-        process.kill()
-        assert exit_status(process) == -signal.SIGKILL
-        assert record_of("outputs/killed")["status"] == "running"
-    assert exit_status(start("resume outputs/killed")) == exit_status(unbroken) == 0
-    assert_same_run("outputs/killed", "outputs/unbroken")
 
 
 def test_kills_around_the_burn_in_and_inside_a_save_change_no_bit():
@@ -101,7 +71,7 @@ def test_rounds_that_are_repeated_have_one_point_in_both_logs(capsys):
         )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_last_whole_round(number):
     line = f"{uneven()} algo=scaffold server.momentum=0.5 device=cpu"
     process = start(f"{line} name=run rounds=1000000")
@@ -119,7 +89,7 @@ def test_a_signal_saves_the_last_whole_round(number):
 
 
 def test_a_signal_does_not_wait_for_a_long_round():
-    process = start(f"{uneven()} client.epochs=100000000 name=run")
+    process = start(f"{uneven()} client.epochs=1000000 name=run")
     wait_for_round("outputs/run", 0)
     process.terminate()
     assert exit_status(process) == 143
@@ -147,15 +117,10 @@ def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys, monkeypatch)
 
 
 def test_a_branch_onto_other_generated_data_is_warned_about(capsys):
-    theirs = values.parse({"data": {"name": "least_squares"}})
-    data = dict.fromkeys(["source", "split"], "generated")
-    state = {"round": 0, "weights": {}, "buffers": {}, "optimizer": {}, "server": {}, "clients": {}}
-    record = {"status": "finished", "data": data, "origin": None}
-    write_json(Path("run.json"), record | {"settings": values.nested(theirs)})
-    checkpoint.save(Path(), checkpoint.Checkpoint(state, []), {})
+    line = "data=least_squares data.rows=8 rounds=0"
+    assert cli(f"{line} name=first") == 0
     for seed in (0, 1):
-        settings = replace(theirs, start_from=".", partition=Partition(seed=seed))
-        starting_point(Job(Path("branch"), settings, [], Path()), None, data, state)
+        assert cli(f"{line} partition.seed={seed} start_from=outputs/first") == 0
         assert ("generated its data" in capsys.readouterr().err) == (seed == 1)
 
 

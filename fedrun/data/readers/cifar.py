@@ -11,14 +11,15 @@ import numpy as np
 from fedrun.config.schema import Data
 from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
+from fedrun.data.download import Remote, download
 from fedrun.data.examples import Examples, Source
 from fedrun.data.readers.images import decode, read_folders
 from fedrun.errors import UsageError
 
 _HOME = "https://www.cs.toronto.edu/~kriz/"
 ARCHIVES = {
-    10: files.Remote(_HOME + "cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"),
-    100: files.Remote(_HOME + "cifar-100-python.tar.gz", "md5:eb9058c3a382ffc7106e4002c42a8d85"),
+    10: Remote(_HOME + "cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"),
+    100: Remote(_HOME + "cifar-100-python.tar.gz", "md5:eb9058c3a382ffc7106e4002c42a8d85"),
 }
 # The batches are pickles, so only these exact files are ever opened.
 BATCHES = {
@@ -86,7 +87,7 @@ def as_source(config: Data, classes: int, splits: dict[str, Examples]) -> Source
 def _splits(config: Data, classes: int) -> dict[str, Examples]:
     remote = ARCHIVES[classes]
     if config.path is None:
-        return _from_batches([files.download(remote, config.name)], classes)
+        return _from_batches([download(remote, config.name)], classes)
     root = files.given_path(config)
     if root.is_file() and root.suffix != ".parquet":
         return _from_batches([root], classes)

@@ -6,7 +6,7 @@ from scipy import sparse
 from fedrun.config.schema import Data
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
 from fedrun.data.split import clients_within_limits
-from fedrun.support import seeds
+from fedrun.support import limits, seeds
 
 _WORDS, _TAGS, _FAVOURITES = 20, 3, 5  # per row, per row, per client
 _HELD_OUT_CLIENTS = 200
@@ -15,6 +15,8 @@ _HELD_OUT_CLIENTS = 200
 def least_squares(config: Data, seed: int) -> Source:
     """Clients whose inputs are stretched in different directions and whose optima differ."""
     size = config.dimensions
+    values = config.clients * (config.rows * (size + 2) * 6 + size**2)  # two splits, and copies
+    limits.check_fits(8 * values, "data.clients, data.rows and data.dimensions")
     train: list[tuple[np.ndarray, np.ndarray]] = []
     test: list[tuple[np.ndarray, np.ndarray]] = []
     for client in range(config.clients):
@@ -39,6 +41,10 @@ def least_squares(config: Data, seed: int) -> Source:
 
 def synthetic_tags(config: Data, seed: int) -> Source:
     """Stack Overflow's shape: uneven clients, Zipf words, and clients that differ in topic."""
+
+    limits.check_fits(48 * config.clients, f"data.clients={config.clients:,}")
+    weights = config.max_words * config.max_tags
+    limits.check_fits(max(4 * weights, 100 * config.max_tags), "data.max_words and data.max_tags")
 
     def split(name: str, clients: int) -> LazyExamples:
         # Log-normal sizes with Stack Overflow's mean of 397 examples, and a long tail.

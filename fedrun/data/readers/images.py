@@ -12,7 +12,7 @@ from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Source
 from fedrun.errors import UsageError
-from fedrun.support import console
+from fedrun.support import console, limits
 
 _MOST_BYTES = 8e9
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -69,6 +69,8 @@ def decode(
     """[images, height, width, channels], with one channel if every image is grey."""
     pixels: np.ndarray = np.empty((0, 0, 0, 3), np.uint8)
     colour = False
+    if side:
+        _check_size(origin, len(sources), side, side)
     for row, source in enumerate(console.track(sources, "reading images", len(sources))):
         name = source if isinstance(source, Path) else origin
         with files.reading(name, "an image", SyntaxError), Image.open(source) as stored:
@@ -81,11 +83,7 @@ def decode(
             image = image.convert("RGB")
             array = np.asarray(ImageOps.fit(image, (side, side)) if side else image)
         if row == 0:
-            if len(sources) * array.size > _MOST_BYTES:
-                raise UsageError(
-                    f"{origin}: {len(sources):,} images of {array.shape[0]}×{array.shape[1]} pass "
-                    f"the limit of {console.size(_MOST_BYTES)}. Shrink them with data.image_size=."
-                )
+            _check_size(origin, len(sources), *array.shape[:2])
             pixels = np.empty((len(sources), *array.shape), np.uint8)
         if array.shape != pixels.shape[1:]:
             raise UsageError(
@@ -94,6 +92,16 @@ def decode(
             )
         pixels[row] = array
     return pixels if colour else pixels[..., :1].copy()
+
+
+def _check_size(origin: Path, count: int, height: int, width: int) -> None:
+    size, what = 3 * count * height * width, f"{origin}: {count:,} images of {height}×{width}"
+    if size > _MOST_BYTES:
+        raise UsageError(
+            f"{what} pass the limit of {console.size(_MOST_BYTES)}. Shrink them with "
+            "data.image_size=."
+        )
+    limits.check_fits(2 * size, f"{what} (see data.image_size)")
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ import numpy as np
 from fedrun.config.schema import Data
 from fedrun.data import files
 from fedrun.data.augment import ImageInput
+from fedrun.data.download import Remote, download
 from fedrun.data.examples import Examples, Source
 from fedrun.errors import UsageError
 
@@ -48,8 +49,8 @@ def mnist(config: Data) -> Source:
 def _locate(config: Data, index: int) -> Path:
     name = f"{_FILES[index]}-ubyte"
     if config.path is None:
-        remote = files.Remote(f"{HOMES[config.name]}{name}.gz", f"md5:{MD5[config.name][index]}")
-        return files.download(remote, config.name)
+        remote = Remote(f"{HOMES[config.name]}{name}.gz", f"md5:{MD5[config.name][index]}")
+        return download(remote, config.name)
     root = files.given_path(config)
     root = root.parent if root.is_file() else root
     # torchvision and the cache keep both sets below one root, under the same file names.

@@ -1,7 +1,7 @@
 """TensorFlow Federated's HDF5 files, which hold /examples/CLIENT/FEATURE."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from fedrun.config.schema import Data
 from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
+from fedrun.data.download import Remote
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
 from fedrun.data.labels import count_matrix, shares
 from fedrun.data.readers import cifar
@@ -40,8 +41,8 @@ def femnist(config: Data) -> Source:
 
 
 def stackoverflow(config: Data) -> Source:
-    parts = ["train", "test", "held_out"][: 3 if config.val_fraction else 2]
-    paths = _unpacked(config, "stackoverflow", [f"stackoverflow_{part}.h5" for part in parts])
+    names = [f"stackoverflow_{part}.h5" for part in ("train", "test", "held_out")]
+    paths = _unpacked(config, "stackoverflow", names if config.val_fraction else names[:2], names)
     [word_file], [tag_file] = (
         _unpacked(config, name, [name])
         for name in ("stackoverflow.word_count", "stackoverflow.tag_count")
@@ -63,9 +64,11 @@ def stackoverflow(config: Data) -> Source:
     )
 
 
-def _unpacked(config: Data, archive: str, members: list[str]) -> list[Path]:
-    remote = files.Remote(f"{HOME}{archive}.tar.bz2", f"sha256:{SHA256[archive]}")
-    return files.unpacked(config, remote, members)
+def _unpacked(
+    config: Data, archive: str, members: list[str], spare: Sequence[str] = ()
+) -> list[Path]:
+    remote = Remote(f"{HOME}{archive}.tar.bz2", f"sha256:{SHA256[archive]}")
+    return files.unpacked(config, remote, members, spare)
 
 
 def _images(

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -124,14 +125,20 @@ def _parsed(text: Any, mark: str) -> np.ndarray:
     return np.asarray(pc.replace_substring(plain, ",", ".").cast(pa.float64()))
 
 
-def _decimal_mark(sheet: Sheet, name: str, row: int) -> str:
-    """Settle a value like 1,234 by the file's other columns, or ask."""
+@lru_cache(1)
+def _certain_marks(sheet: Sheet) -> frozenset[str]:
     marks = set()
     for other in sheet.table.column_names:
         if pa.types.is_string(sheet.table[other].type):
             text = _bare(text_of(sheet, other))
             fitting = [mark for mark in _PATTERNS if _matches(text, mark).all()]
             marks |= set(fitting) if len(fitting) == 1 else set()
+    return frozenset(marks)
+
+
+def _decimal_mark(sheet: Sheet, name: str, row: int) -> str:
+    """Settle a value like 1,234 by the file's other columns, or ask."""
+    marks = set(_certain_marks(sheet))
     value = str(text_of(sheet, name)[row])
     if not marks and "." in value and sheet.separator != ";":
         return "point"

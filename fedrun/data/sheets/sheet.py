@@ -25,7 +25,7 @@ MOST_BYTES = 1e9
 _BLOCK = 20_000  # rows held as Python objects at a time
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sheet:
     path: Path
     table: pa.Table

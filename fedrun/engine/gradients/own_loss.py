@@ -48,9 +48,10 @@ class OwnLoss:
         )
         losses = self.function(batch)
         if getattr(losses, "shape", None) != (len(x),):
+            found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise UsageError(
-                "The loss that clients.train was given must return one number for each row of the "
-                "batch, as batch.loss() and reduction='none' do. fedrun takes their mean."
+                f"The loss that clients.train was given returned {found} for {len(x)} rows. "
+                "It needs one number for each row, as batch.loss() gives. fedrun takes their mean."
             )
         return losses
 

@@ -35,6 +35,11 @@ def steps_per_epoch(config: ClientSettings, sizes: np.ndarray) -> np.ndarray:
     return -(-sizes // config.batch_size)
 
 
+def epoch_bytes(config: ClientSettings, size: int) -> int:
+    """What `client.steps_per_epoch` batches take for one client, beyond its examples."""
+    return 48 * (config.steps_per_epoch or 0) * batch_rows(config.batch_size, size)
+
+
 class Batches:
     """If `keyed`, each row gets a random key. `row_sizes` are the task's, unless all are 1."""
 

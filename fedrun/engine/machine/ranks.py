@@ -77,7 +77,7 @@ class Ranks:
         if not self.in_step:
             raise WorkerLost("An earlier job failed and left the ranks out of step.")
         with _lost_rank_explained():
-            arrival = dist.all_reduce(torch.zeros(1), async_op=True)
+            arrival = dist.all_reduce(torch.zeros(1, dtype=torch.int32), async_op=True)
             began = time.monotonic()
             while not arrival.is_completed():
                 time.sleep(min(0.05, (time.monotonic() - began) / 100))

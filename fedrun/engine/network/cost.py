@@ -14,6 +14,7 @@ class Cost(TorchFunctionMode):
         super().__init__()
         self._rows = rows
         self._parameters, self._products = parameters, 0
+        self.functions: set[str] = set()  # the names of all that were called
         self.activations = self.widest = 0  # values made by all operations, and by the largest
 
     @property
@@ -25,9 +26,10 @@ class Cost(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
+        self.functions.add(name := getattr(function, "__name__", ""))
         if not isinstance(result, Tensor) or not result.requires_grad:
             return result
-        values, name = result.numel() // self._rows, getattr(function, "__name__", "")
+        values = result.numel() // self._rows
         if len(args) > 1 and name.startswith(("linear", "conv")):
             self._products += values * math.prod(args[1].shape[1:])
         elif args and name.strip("_") in ("matmul", "mm", "bmm"):

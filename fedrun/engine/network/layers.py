@@ -1,11 +1,17 @@
-"""The two changes that the engine makes to a module's layers."""
+"""The changes that the engine makes to a module's layers."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from fedrun.support.private_torch import BatchNorm
+
+STRETCHES, _STRETCH = 64, 2**24  # of the 32-bit counter behind the masks
 
 
 @dataclass
@@ -13,37 +19,45 @@ class DropoutKey:
     """The current batch's random key, shared by all of a module's dropout layers."""
 
     value: Tensor | int = 0
-    uses: int = 0
+    uses: int = 0  # stretches of the counter that this pass has taken
     in_use: bool = True
 
 
 class KeyedDropout(nn.Dropout):
     """Its mask is a hash of the key, so it is the same batched or alone, on any device."""
 
-    def __init__(self, p: float, key: DropoutKey) -> None:
-        super().__init__(p)
-        self.key = key
+    key: DropoutKey
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and self.p and self.key.in_use):
+        if not (self.training and 0 < self.p < 1 and self.key.in_use):
             return super().forward(input)
-        self.key.uses += 1
-        first = self.key.uses << 24 & 0x3FFFFFFF
+        lap, stretch = self.key.uses // STRETCHES, (self.key.uses + 1) % STRETCHES
+        self.key.uses += max(1, math.ceil(input.numel() / _STRETCH))
+        first = stretch * _STRETCH
         counter = torch.arange(first, first + input.numel(), dtype=torch.int32, device=input.device)
-        bits = counter.mul_(-0x61C88647) + self.key.value
-        for factor in (-0x7A143595, -0x3D4D51CB):  # MurmurHash3's mixing, on signed integers
-            bits = (bits ^ (bits >> 15)).mul_(factor)
+        bits = _mixed(counter.mul_(-0x61C88647) + self.key.value)
+        if lap:  # The counter has come round again.
+            bits = _mixed(bits + lap)
         keep = bits.view(input.shape) >= round(self.p * 2**32) - 2**31
-        return input * keep.to(input.dtype).div_(1 - self.p)
+        factors = keep.to(input.dtype).div_(1 - self.p)
+        return input.mul_(factors) if self.inplace else input * factors
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    """MurmurHash3's mixing, on signed integers."""
+    for factor in (-0x7A143595, -0x3D4D51CB):
+        bits = (bits ^ (bits >> 15)).mul_(factor)
+    return bits
 
 
 def key_dropout(module: nn.Module) -> DropoutKey | None:
-    """Replace every `nn.Dropout`. Returns their key, or none if there is no such layer."""
+    """Key every `nn.Dropout`. Returns their key, or none if there is no such layer."""
     key, found = DropoutKey(), False
-    for parent in list(module.modules()):
-        for name, child in parent._modules.items():
-            if type(child) is nn.Dropout and child.p < 1:
-                parent._modules[name], found = KeyedDropout(child.p, key), True
+    for layer in module.modules():
+        if type(layer) is nn.Dropout and layer.p < 1:
+            # The same object, so that its hooks and any other reference to it still hold.
+            layer.__class__, found = KeyedDropout, True
+            vars(layer)["key"] = key
     return key if found else None
 
 
@@ -52,7 +66,7 @@ def guard_batch_norm(module: nn.Module) -> bool:
 
     Returns whether the module has any BatchNorm layer.
     """
-    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    layers = [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
     lone: list[bool] = []  # for the layer that is running on one value: whether it was training
 
     def before(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -74,3 +88,36 @@ def guard_batch_norm(module: nn.Module) -> bool:
         layer.register_forward_pre_hook(before)
         layer.register_forward_hook(after, always_call=True)
     return bool(layers)
+
+
+class BatchedEmbeddings(TorchFunctionMode):
+    """`vmap` joins the clients' tables into one. So it would spare only the first client's padding
+    row, and an id past the end would read the next client's table."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.embedding:
+            return _embedding(*args, **(kwargs or {}))
+        if function is torch.embedding:
+            raise NotImplementedError("torch.embedding; use nn.Embedding")
+        return function(*args, **(kwargs or {}))
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    if max_norm is not None or scale_grad_by_freq:
+        raise NotImplementedError("an embedding with max_norm or scale_grad_by_freq")
+    within_table = torch.arange(len(weight), device=input.device)
+    ids = within_table.gather(0, input.flatten().long()).view(input.shape)
+    vectors = F.embedding(ids, weight)
+    if padding_idx is None:
+        return vectors
+    return torch.where((ids == padding_idx % len(weight)).unsqueeze(-1), vectors.detach(), vectors)

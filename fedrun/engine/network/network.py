@@ -14,8 +14,9 @@ from fedrun.contracts.part import Named
 from fedrun.data.examples import FederatedData
 from fedrun.engine.network.cost import Cost
 from fedrun.engine.network.fit import checked_head
+from fedrun.engine.network.habits import Habits, observe
 from fedrun.engine.network.inputs import Inputs
-from fedrun.engine.network.layers import guard_batch_norm, key_dropout
+from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, key_dropout
 from fedrun.engine.network.layout import Layout
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
@@ -31,7 +32,9 @@ class Network:
         self, module: nn.Module, data: FederatedData, precision: str, *, trusted: bool
     ) -> None:
         dtype = torch.float64 if precision == "fp64" else torch.float32
-        self.module, self.is_trusted = module.to(dtype), trusted
+        # Not `to(dtype)`, which would make complex tensors real.
+        self.module = module.double() if precision == "fp64" else module.float()
+        self.is_trusted = trusted
         self.inputs = Inputs(torch.device("cpu"), dtype, data.images, data.outputs)
         self.is_linear = type(module) is Linear
 
@@ -43,13 +46,19 @@ class Network:
         self.layout = Layout(module)
         if not self.layout.size:
             raise UsageError("The model has no trainable parameters.")
+        if any(parameter.is_complex() for parameter in self.parameters):
+            raise UsageError(
+                "The model trains complex parameters, and the flat weights are real. Keep each as "
+                "torch.view_as_real gives it, and call torch.view_as_complex in forward."
+            )
         self.initial_weights = self.layout.flatten(dict(module.named_parameters()))
-        self.initial_buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        self.initial_buffers = {name: own.clone() for name, own in dense_buffers(module).items()}
         self.decays = self._decay_mask()
         self._homes, self._aliases = _find_tensors(module)
 
         self.bf16 = False  # The trial step runs on the CPU, which may have to emulate it.
-        self.cost, self.has_unused = self._trial_step(x)
+        self.habits = self._observed(x)
+        self.cost = self.habits.cost
         self.bf16 = precision == "bf16" and not self.is_linear
         # The latest input and output of each wide dense layer, by its weight's place.
         self.wide_calls: dict[int, tuple[Tensor, Tensor]] = {}
@@ -60,6 +69,10 @@ class Network:
     def parameters(self) -> list[Tensor]:
         """The trainable ones, in the layout's order."""
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+
+    @property
+    def frozen(self) -> Named:
+        return {name: own for name, own in self.module.named_parameters() if not own.requires_grad}
 
     def move_to(self, device: torch.device) -> None:
         self.module.to(device)
@@ -85,7 +98,7 @@ class Network:
         for name, tensor in self._bound.items():
             now = getattr(*self._homes[name])
             if now.data_ptr() != tensor.data_ptr():
-                tensor.copy_(now.detach())
+                _take_in(name, now, tensor)
                 if isinstance(now, nn.Parameter):
                     now.data = tensor
                 else:
@@ -95,10 +108,11 @@ class Network:
         """One client's outputs as a function of its tensors, for `vmap`."""
         given = {alias: tensors[name] for alias, name in self._aliases.items() if name in tensors}
         call = partial(functional_call, self.module, given, tie_weights=False)
-        outputs = self._outputs(call, x, key)
+        with BatchedEmbeddings() if "embedding" in self.cost.functions else nullcontext():
+            outputs = self._outputs(call, x, key)
         for name, tensor in tensors.items():
             if given[name] is not tensor:  # a buffer that the module replaced
-                tensor.copy_(given[name].detach())
+                _take_in(name, given[name], tensor)
         return outputs
 
     @contextmanager
@@ -131,19 +145,22 @@ class Network:
         with torch.autocast(x.device.type, torch.bfloat16) if self.bf16 else nullcontext():
             return call(x).reshape(len(x), -1).to(self.inputs.dtype)
 
-    def _trial_step(self, x: Tensor) -> tuple[Cost, bool]:
-        """What an example costs, and whether any parameter goes without a gradient."""
-        self.bind_copy(self.initial_weights, self.initial_buffers)
+    def _observed(self, x: Tensor) -> Habits:
+        def step() -> Tensor:
+            self.bind_copy(self.initial_weights, self.initial_buffers)
+            return self(x.clone())
+
         self.module.train()
-        with Cost(len(x), self.layout.size) as cost:
-            total = self(x).sum()
-        uses = self.dropout and self.dropout.uses
-        gradients = torch.autograd.grad(total, self.parameters, allow_unused=True)
+        habits = observe(self.module, step, self.dropout, Cost(len(x), self.layout.size))
         self.settle()
-        if self.dropout and self.dropout.uses != uses:
-            # The backward pass ran dropout again, and only torch's generator can repeat a mask.
+        if late := dense_buffers(self.module).keys() - self.initial_buffers.keys():
+            raise UsageError(
+                f"The model makes its buffer {min(late)} while it trains, so the clients would "
+                "share it. Give it a first value in __init__."
+            )
+        if self.dropout and habits.recomputes_dropout:
             self.dropout.in_use = False
-        return cost, any(gradient is None for gradient in gradients)
+        return habits
 
     def _watch_wide_layers(self) -> None:
         places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
@@ -160,6 +177,24 @@ class Network:
         views = self.layout.views(self.initial_weights)
         masks = {name: torch.full_like(view, name not in spared) for name, view in views.items()}
         return self.layout.flatten(masks) if spared else None
+
+
+def dense_buffers(module: nn.Module) -> Named:
+    """A sparse one, such as a graph's edges, is taken to be a constant."""
+    return {name: own for name, own in module.named_buffers() if own.layout == torch.strided}
+
+
+def _take_in(name: str, replacement: Tensor, place: Tensor) -> None:
+    narrows = replacement.is_floating_point() and not (
+        place.is_floating_point() or place.is_complex()
+    )
+    if replacement.numel() != place.numel() or narrows:
+        raise UsageError(
+            f"The model replaces its {name}, {place.dtype}{list(place.shape)}, by "
+            f"{replacement.dtype}{list(replacement.shape)}. To be averaged over clients, it must "
+            "keep its size and its kind of number."
+        )
+    place.copy_(replacement.detach().reshape(place.shape))
 
 
 def _find_tensors(module: nn.Module) -> tuple[dict[str, tuple[nn.Module, str]], dict[str, str]]:

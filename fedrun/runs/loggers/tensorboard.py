@@ -16,8 +16,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fedrun.config.values import key_of
 from fedrun.contracts.logger import Logger, RunInfo
-from fedrun.runs.folder import CONFIG
+from fedrun.runs.folder import CONFIG, EVENTS
 from fedrun.runs.storage import writing
+from fedrun.support import drawing
 from fedrun.support.tags import History, Row
 
 Charts = dict[str, dict[str, list[str]]]  # section, then chart, then the tags drawn in it
@@ -35,7 +36,7 @@ class TensorBoard(Logger):
         self._charts = charts
 
     def open(self, run: RunInfo) -> None:
-        stale = list(run.folder.glob("events.out.tfevents.*"))
+        stale = list(run.folder.glob(EVENTS))
         self._path = run.folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
         with writing(run.folder):
             self._file = self._path.open("wb")
@@ -60,7 +61,7 @@ class TensorBoard(Logger):
 
     def picture(self, tag: str, round: int, figure: Any) -> None:
         png = io.BytesIO()
-        figure.savefig(png, format="png")
+        drawing.save(figure, png, format="png")
         width, height = map(int, figure.bbox.size)
         image = Summary.Image(height=height, width=width, colorspace=4)
         image.encoded_image_string = png.getvalue()

@@ -1,0 +1,71 @@
+"""Going on with a run that an earlier release began. docs/upgrading.md lists what changed."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedrun.config import values
+from fedrun.config.schema import Settings
+from fedrun.runs.folder import Job, read_record
+
+if TYPE_CHECKING:
+    from fedrun.engine.setup import Experiment
+
+REVISION = 2  # of the arithmetic; a record without one is of revision 1
+
+
+def as_it_began(job: Job) -> Job:
+    """The command that began a run still continues it, although its recipe has changed since."""
+    record = read_record(job.folder)
+    if record is None or record.get("began_in_revision", 1) > 1:
+        return job
+    theirs, typed = values.parse(record["settings"]).server, set(map(values.key_of, job.overrides))
+    if not job.settings.server.bias_correction or "server.bias_correction" in typed:
+        return job
+    beta2 = job.settings.server.beta2 if "server.beta2" in typed else theirs.beta2
+    server = replace(job.settings.server, beta2=beta2, bias_correction=theirs.bias_correction)
+    return replace(job, settings=replace(job.settings, server=server))
+
+
+def corrections(
+    record: dict[str, Any], experiment: "Experiment", stored: dict[str, Any]
+) -> list[str]:
+    """What the rounds from the `stored` state on do otherwise than those before it."""
+    from torch import nn
+
+    from fedrun.engine.network.layers import STRETCHES
+
+    if record.get("revision", 1) == REVISION or not stored["round"]:
+        return []
+    network, layers = experiment.network, list(experiment.network.module.modules())
+    embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
+    dropouts = [layer for layer in layers if isinstance(layer, nn.Dropout) and layer.p]
+    constants = network.frozen | network.initial_buffers
+    was_batched = "clients batched" in record["path"]
+    types = {
+        own.dtype
+        for value in stored["server"].values()
+        if isinstance(value, dict)
+        for own in value.values()
+    }
+    faults = {
+        "batching mishandled an embedding's padding row or frequencies": was_batched
+        and any(own.padding_idx is not None or own.scale_grad_by_freq for own in embeddings),
+        "batched clients shared the model's random draws": was_batched
+        and network.habits.draws_in_python,
+        "dropout in place was lost unless its result was used": any(
+            own.inplace for own in dropouts
+        ),
+        "dropout masks repeated": network.habits.dropout_calls > STRETCHES,
+        "complex tensors were made real": any(own.is_complex() for own in constants.values()),
+        "a resume changed the type of server.state": bool(types - {network.inputs.dtype}),
+        "the branch had other frozen weights than its origin": (
+            network.frozen and _origin_had_another_seed(experiment.settings)
+        ),
+    }
+    return [f"up to round {stored['round']}, {fault}" for fault in faults if faults[fault]]
+
+
+def _origin_had_another_seed(settings: Settings) -> bool:
+    origin = read_record(Path(settings.start_from)) if settings.start_from else None
+    return origin is not None and origin["settings"]["seed"] != settings.seed

@@ -1,0 +1,37 @@
+"""Saving a figure that holds users' text."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+from matplotlib import font_manager, rcParams
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from fedrun.support import console
+
+_WIDE_FONTS = ("Noto Sans", "Source Han Sans", "WenQuanYi", "Droid Sans Fallback", "Arial Unicode")
+
+
+def save(figure: Figure, target: Any, **options: Any) -> None:
+    for text in figure.findobj(Text):
+        text.set_text(console.printable(text.get_text()))  # XML has no control characters.
+        if not text.get_text().isascii():
+            text.set_fontfamily([*rcParams["font.family"], *_fallback_fonts()])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        figure.savefig(target, **options)
+    if any("missing from" in str(warning.message) for warning in caught):
+        _say_that_a_font_is_missing()
+
+
+@cache
+def _fallback_fonts() -> list[str]:
+    return sorted(name for name in font_manager.get_font_names() if name.startswith(_WIDE_FONTS))
+
+
+@cache
+def _say_that_a_font_is_missing() -> None:
+    console.warn(
+        "No installed font has all the characters of the labels, so figures show boxes for some. "
+        "Install Noto Sans, and delete Matplotlib's cache."
+    )

@@ -1,0 +1,58 @@
+"""The cores and memory that this process may use, and refusing what cannot fit."""
+
+import os
+import sys
+from pathlib import Path
+
+from fedrun.errors import UsageError
+from fedrun.support import console
+
+GROUPS_FILE, GROUPS_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise UsageError("fedrun does not train on Windows. Run it in WSL: `wsl --install`.")
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [tuple(limit.split()) for limit in _control_groups("", "cpu.max")]
+    periods = _control_groups("cpu", "cpu.cfs_period_us")
+    quotas += zip(_control_groups("cpu", "cpu.cfs_quota_us"), periods, strict=False)
+    limits = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, min([allowed or 1, *limits]))
+
+
+def memory() -> float:
+    """Of the machine, or of the control group that a scheduler or container has set."""
+    limits = _control_groups("", "memory.max") + _control_groups("memory", "memory.limit_in_bytes")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def check_fits(size: float, what: str) -> None:
+    """`what` names the settings that ask for `size` bytes in one process."""
+    import resource  # which Windows lacks, and `report` does without
+
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limit = min([memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+    if size > limit:
+        raise UsageError(
+            f"{what} would need about {console.size(size)}, and the limit is the "
+            f"{console.size(limit)} of memory that this process may use. Choose a smaller size."
+        )
+
+
+def _control_groups(controller: str, name: str) -> list[str]:
+    """That file's content in this process's group and in each one above it.
+
+    Version 1 has a tree for each controller, and version 2 one tree, whose controller is "".
+    """
+    own = Path()
+    for line in GROUPS_FILE.read_text().splitlines() if GROUPS_FILE.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+    paths = [GROUPS_ROOT / controller / folder / name for folder in (own, *own.parents)]
+    return [path.read_text().strip() for path in paths if os.access(path, os.R_OK)]

@@ -1,0 +1,127 @@
+"""The process that calls fedrun, and the machine that it runs on."""
+
+import os
+import random
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from filelock import SoftFileLock
+from hydra.core.config_store import ConfigStore
+from support import cli, record_of, refused, uneven
+
+import fedrun
+from fedrun.engine.machine import process
+from fedrun.support import limits, signals
+
+
+def global_state():
+    return {
+        "random": random.getstate(),
+        "numpy": np.random.get_state()[1].tolist(),
+        "torch": torch.get_rng_state().tolist(),
+        "dtype": torch.get_default_dtype(),
+        "threads": torch.get_num_threads(),
+        "path": list(sys.path),
+        "environment": dict(os.environ),
+        "own modules": "own" in sys.modules,
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGHUP)],
+        "schema": ConfigStore.instance().load("schema.yaml").node,
+    }
+
+
+def test_the_callers_state_is_as_it_was(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    ConfigStore.instance().store("schema", {"mine": 1})
+    Path("own.py").write_text("from odd_models import Meddles")
+    line = f"{uneven()} model=custom model._target_=own.Meddles rounds=1 workers=2 threads=2"
+    before = global_state()
+    with torch.no_grad():
+        assert fedrun.run([*line.split(), "device=cpu"]).status == "finished"
+    assert global_state() == before
+
+
+def test_a_hang_up_is_left_alone_under_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with signals.interruptible():
+            assert signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_driver_that_is_too_old(monkeypatch, capsys):
+    def fails():
+        warnings.warn("The NVIDIA driver on your system is too old (Triggered at x)", stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", fails)
+    assert cli(f"{uneven()} rounds=0 name=run") == 0
+    assert "too old Update the driver" in capsys.readouterr().err.replace(".", "")
+    assert record_of("outputs/run")["device"] == "cpu"
+    assert "or set device=cpu" in refused("device=cuda", capsys)
+
+
+def test_on_a_gpu_attention_is_deterministic_and_anything_else_says_that_it_is_not(capsys):
+    """These are torch's flags alone, which need no GPU."""
+    with process.deterministic_cuda(), warnings.catch_warnings(action="default"):
+        assert not torch.backends.cuda.flash_sdp_enabled()
+        assert not torch.backends.cuda.mem_efficient_sdp_enabled()
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+    assert "put_ has no deterministic kernel" in capsys.readouterr().err
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_model_may_use_cudnns_own_flags(allowed):
+    before = torch.backends.cudnn.conv.fp32_precision
+    with process.tf32(allowed):
+        with torch.backends.cudnn.flags(enabled=False):
+            pass
+        assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == allowed
+    assert torch.backends.cudnn.conv.fp32_precision == before
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": "4000", "job/cpu.max": "350000 100000"}),
+        (
+            "4:memory:/slurm/job/step\n1:cpu,cpuacct:/slurm/job\n0::/",
+            {
+                "memory/slurm/job/memory.limit_in_bytes": "4000",
+                "cpu/slurm/job/cpu.cfs_quota_us": "350000",
+                "cpu/slurm/job/cpu.cfs_period_us": "100000",
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+)
+def test_control_groups_of_either_version_limit_cores_and_memory(groups, files, monkeypatch):
+    for name, content in (files | {"cgroup": groups}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(limits, "GROUPS_FILE", Path("cgroup"))
+    monkeypatch.setattr(limits, "GROUPS_ROOT", Path())
+    assert (limits.cores(), limits.memory()) == (3, 4000)
+
+
+def test_a_lock_that_a_killed_run_has_left_names_the_file_to_delete(monkeypatch, capsys):
+    monkeypatch.setattr("fedrun.runs.storage.FileLock", SoftFileLock)
+    Path("outputs/run").mkdir(parents=True)
+    Path("outputs/run/.lock").write_text("12345\nanother-node\n")
+    assert f"delete {Path('outputs/run/.lock').resolve()}" in refused("name=run", capsys)
+
+
+def test_windows_is_pointed_to_wsl(monkeypatch, capsys):
+    monkeypatch.setattr(limits, "sys", type("Windows", (), {"platform": "win32"}))
+    assert refused("rounds=1", capsys).count("\n") == 1
+    with pytest.raises(fedrun.UsageError, match="WSL"):
+        fedrun.run([])

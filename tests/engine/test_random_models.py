@@ -1,0 +1,58 @@
+"""Each path against a plain PyTorch loop, on modules that nobody has chosen."""
+
+import os
+
+import numpy as np
+import pytest
+import random_models
+import torch
+from plain import Loop, batches
+from support import assert_close, simulate, uneven
+
+from fedrun.engine.network.layers import key_dropout
+from fedrun.support import seeds
+
+STEPS = [
+    "client.momentum=0.5",
+    "client.weight_decay=0.1 client.clip_norm=1",
+    "client.optimizer=adamw client.lr=1e-3",
+]
+
+
+class Untouched(Loop):
+    """On a module that the engine has never seen. Only its dropout masks are the engine's."""
+
+    def __init__(self, experiment):
+        super().__init__(experiment)
+        seeds.seed_globally(0, "model")
+        self.model = random_models.build(experiment.settings.model.number, 3).double()
+        key_dropout(self.model)
+
+    def steps(self, round, client, size):
+        noise = seeds.generator(0, "keys", round, client)
+        for batch in batches(self.config, round, client, size):
+            if not getattr(self, "keys", None):
+                self.keys = noise.integers(2**31, size=size).tolist()[:: self.config.batch_size]
+            yield batch
+
+    def backward(self, own, x, y, client):
+        key = self.keys.pop(0)
+        for layer in own.modules():
+            if isinstance(layer, torch.nn.Dropout) and layer.p:
+                layer.key.value, layer.key.uses = key, 0
+        super().backward(own, x, y, client)
+
+
+@pytest.mark.parametrize("number", range(int(os.environ.get("FEDRUN_TEST_MODELS", 44))))
+def test_each_path_equals_a_plain_loop(number):
+    rng = np.random.default_rng(number)
+    data = uneven(rng.integers(2, 12, 4), (random_models.STEPS, random_models.WIDTH))
+    model = f"model=custom model._target_=random_models.build +model.number={number}"
+    line = f"{data} {model} precision=fp64 client.batch_size=4 client.epochs=2 {rng.choice(STEPS)}"
+    batched, alone = (simulate(f"{line} rounds=2 engine.batch_clients={most}") for most in (4, 1))
+
+    loop = Untouched(alone.experiment)
+    loop.round(1)
+    loop.round(2)
+    for run in (batched, alone):
+        assert_close(run.model, dict(loop.model.state_dict()), 1e-7)

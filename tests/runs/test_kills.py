@@ -1,0 +1,81 @@
+"""Runs and sweeps that are killed at random moments. `make kills` runs all cases, 300 times."""
+
+import math
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_same_run, exit_status, small_cifar, start, uneven
+
+OWN_NET = "CIFAR model=custom model._target_=toys.conv_net client.batch_size=2"
+PARTS = " ".join(
+    f"{group}=custom {group}._target_=toy_parts.{name}"
+    for group, name in {"compress": "TopK", "privacy": "Private", "participation": "Late"}.items()
+)
+CASES = [
+    f"{OWN_NET} algo=fedpa workers=2",  # dropout, augmentation and BatchNorm
+    "-m algo=fedavg,scaffold,feddyn",
+    f"{OWN_NET} algo=fedsam",
+    "algo=moon model=mlp model.width=8 workers=3",
+    "algo=fedadam server.bias_correction=true client.optimizer=adamw model=mlp model.width=8",
+    "data=custom data._target_=toys.tagged algo=fedpa",
+    "algo=custom algo._target_=toy_parts.OwnNorms model=custom model._target_=toy_parts.normed",
+    f"algo=scaffold {PARTS}",
+    "-m algo=fedprox,fednova workers=2",
+    "-m algo=fedyogi,fedadagrad seed=0,1 client.schedule=cosine",
+]
+TOTAL = int(os.environ.get("FEDRUN_TEST_KILLS", 0))
+KILLS = math.ceil(TOTAL / len(CASES)) or 3
+SIGNALS = [signal.SIGKILL] * 7 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
+
+
+def rounds_logged(folder):
+    return sum(path.read_text().count("\n") for path in Path(folder).rglob("metrics.jsonl"))
+
+
+def kill_at_random(process, folder, rng):
+    """A fifth of the time while it starts, else within its next few rounds."""
+    if rng.random() < 0.2:
+        time.sleep(rng.uniform(0, 0.4))
+    else:
+        goal = rounds_logged(folder) + rng.integers(1, 6)
+        while rounds_logged(folder) < goal and process.is_alive():
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, 0.01))
+    if process.is_alive():
+        os.kill(process.pid, SIGNALS[rng.integers(len(SIGNALS))])
+    return exit_status(process)
+
+
+@pytest.mark.parametrize("case", CASES if TOTAL else CASES[:2])
+def test_random_kills_change_no_bit(case):
+    rng, rounds = np.random.default_rng(CASES.index(case)), 3 * KILLS + 12
+    data = small_cifar() if "CIFAR" in case else "" if "data=" in case else uneven()
+    line = (
+        f"{data} {case.replace('CIFAR', '')} device=cpu cohort=4 server.momentum=0.5 "
+        f"algo.burn_in_rounds={rounds // 2} checkpoint.every=2 rounds={rounds}"
+    )
+    assert exit_status(start(f"{line} name=unbroken")) == 0
+
+    kills, names = 0, ["killed0"]
+    while kills < KILLS:
+        folder = Path("outputs", names[-1])
+        can_resume = any((folder / name).exists() for name in ("run.json", "sweep.json"))
+        command = (
+            f"resume {folder}"
+            if can_resume and rng.random() < 0.5
+            else f"{line} name={folder.name}"
+        )
+        status = kill_at_random(start(command), folder, rng)
+        assert status <= 0 or status > 128, Path("stderr.txt").read_text()
+        if status == 0:  # It was too quick, so the next kills need another run.
+            names.append(f"killed{len(names)}")
+        kills += status != 0
+    assert exit_status(start(f"{line} name={names[-1]}")) == 0
+
+    for model in Path("outputs/unbroken").rglob("model.pt"):
+        for name in names:
+            assert_same_run(model.parent, Path("outputs", name, *model.parent.parts[2:]))
