@@ -1,4 +1,4 @@
-"""A stage, a participation and a logger."""
+"""Two stages, a participation and a logger."""
 
 import csv
 
@@ -8,6 +8,18 @@ import fedrun
 class Median(fedrun.Stage):
     def aggregate(self, updates, server):
         return {name: rows.quantile(0.5, dim=0) for name, rows in updates.items()}
+
+
+class Signs(fedrun.Stage):
+    """One bit for each weight. What that loses is sent in later rounds."""
+
+    client_state = ("error",)
+
+    def send(self, update, client):
+        wanted = update["delta"] + client.state["error"]
+        sent = wanted.sign() * wanted.abs().mean()
+        client.state["error"] = wanted - sent
+        return update | {"delta": sent}
 
 
 class BySize(fedrun.Participation):

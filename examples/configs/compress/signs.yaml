@@ -1,0 +1,2 @@
+# fedrun --config-dir configs compress=signs
+_target_: rounds.Signs
