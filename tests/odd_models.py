@@ -65,20 +65,20 @@ class Dropping(Headed):
 
     def __init__(self, input_shape, outputs, calls=1, inplace=False):
         super().__init__(input_shape, outputs)
-        self.calls, self.drop = calls, nn.Dropout(0.5, inplace)
+        self.calls, self.inplace, self.drop = calls, inplace, nn.Dropout(0.5, inplace)
 
     def between(self, x):
         self.masks.clear()
         for _ in range(self.calls):
             ones = torch.ones(200)
             dropped = self.drop(ones)
-            self.masks.append(tuple((ones if self.drop.inplace else dropped).tolist()))
+            self.masks.append(tuple((ones if self.inplace else dropped).tolist()))
         return x
 
 
 class RarelySkips(Headed):
     def between(self, x):
-        return 0 * x if self.training and random.random() < 0.01 else x
+        return 0 * x if self.training and random.random() < 1e-6 else x
 
 
 class CountsCalls(Headed):
