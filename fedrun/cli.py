@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,13 +37,25 @@ def main(arguments: list[str] | None = None) -> int:
         with signals.interruptible():
             return _report(arguments[1:]) if arguments[:1] == ["report"] else _train(arguments)
     except FedrunError as error:
-        console.warn(str(error), "error")
+        console.warn(f"{error}{_mended(arguments, error)}", "error")
         return error.exit_status
     except KeyboardInterrupt as signal:
         return getattr(signal, "exit_status", 130)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _mended(arguments: list[str], error: FedrunError) -> str:
+    """The same command with the error's remedy, where it has one."""
+    if not isinstance(error, UsageError) or not error.remedy or "resume" in arguments:
+        return ""
+    from fedrun.config.compose import as_value
+    from fedrun.config.values import key_of
+
+    kept = [word for word in arguments if key_of(word) not in error.remedy]
+    added = [f"{key}={as_value(value)}" for key, value in error.remedy.items()]
+    return f"\nTo go on:\n  {shlex.join(['fedrun', *kept, *added])}"
 
 
 def _train(arguments: list[str]) -> int:

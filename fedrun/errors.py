@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class FedrunError(Exception):
@@ -11,9 +12,16 @@ class FedrunError(Exception):
 
 
 class UsageError(FedrunError):
-    """A bad setting or file. The message says what is wrong, where, and what to do."""
+    """A bad setting or file. The message says what is wrong, where, and what to do.
+
+    `remedy` holds settings with which the same command would get past it.
+    """
 
     exit_status = 2
+
+    def __init__(self, message: str, remedy: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.remedy = remedy or {}
 
 
 class Diverged(FedrunError):

@@ -7,6 +7,11 @@ data:
       default: auto
       choices: [auto, multiclass, multilabel, regression]
       doc: "`auto` goes by the labels. `custom` is the same as `task=custom`."
+    positive:
+      default: null
+      type: [str, list, bool]
+      doc: The labels that count as 1; all others are 0.
+    shape: {default: null, type: list, doc: "Gives flat rows a shape, such as `[1,28,28]`."}
     test_fraction: {default: 0.2, at_least: 0, below: 1, doc: Where no test split is given.}
     min_client_size: {default: 1, above: 0, doc: Smaller clients are dropped.}
     max_client_size: {default: null, type: int, above: 0, doc: A client's first rows kept.}

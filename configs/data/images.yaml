@@ -4,6 +4,21 @@ data:
   _target_: fedrun.data.readers.images.images
   _settings_:
     image_size: {default: null, type: int, above: 0, doc: Resize to this square.}
+    file: {default: null, type: str, doc: The column of image names in a labels file.}
+    label: table
+    client: table
+    decimal: table
+    missing: table
+    missing_values: table
+    header: table
+    columns: table
+    sheet: table
+    encoding: table
+    positive: arrays
+    max_tags: table
+    task: arrays
     test_fraction: arrays
+    min_client_size: arrays
+    max_client_size: arrays
 model: {name: cnn}
 client: {lr: 0.05}

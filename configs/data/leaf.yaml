@@ -4,6 +4,8 @@ data:
   _target_: fedrun.data.readers.arrays.leaf
   _settings_:
     task: arrays
+    positive: arrays
+    shape: arrays
     test_fraction: arrays
     min_client_size: arrays
     max_client_size: arrays

@@ -10,6 +10,13 @@ data:
     label: table
     client: table
     decimal: table
+    missing: table
+    missing_values: table
+    header: table
+    columns: table
+    sheet: table
+    encoding: table
+    positive: arrays
     max_tags: table
     task: arrays
     test_fraction: arrays

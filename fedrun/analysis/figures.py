@@ -48,7 +48,7 @@ def partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
     cap = float(np.quantile(shares[shares > 0], 0.99)) if shares.any() else 1
     image = axes.imshow(shares.T, aspect="auto", interpolation="nearest", vmin=0, vmax=cap)
     figure.colorbar(image, label="share of the client's labels")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _name_ticks(axes.xaxis, data.client_names, rotation=90)
     _name_ticks(axes.yaxis, data.labels)
     return figure
 

@@ -3,7 +3,9 @@
 import resource
 import sys
 import time
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.stats import entropy
@@ -20,6 +22,7 @@ from fedrun.runs.storage import writing
 from fedrun.support import console, drawing
 
 _SAMPLE_FLOPS = 3e10  # about half a second of one core
+_MOST_COLUMNS = 100
 
 
 @process.left_as_found()
@@ -38,6 +41,7 @@ def inspect(composed: Composed) -> None:
         counts = figures.label_counts(data)
         console.fields({"sizes": _sizes(data.sizes), "skew": _skew(counts, len(data.sizes))})
         console.fields(_costs(experiment, engine, workers))
+    _show_columns(data.preparation)
 
     name = f"{settings.data.name}_{data.partition.name}_{data.fingerprints['partition'][:6]}.png"
     path = Path(composed.folder or "outputs/inspect", name).resolve()
@@ -45,6 +49,25 @@ def inspect(composed: Composed) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         drawing.save(figures.partition(data, counts), path)
     console.fields({"heat map": shown(path)})
+
+
+def _show_columns(preparation: dict[str, Any]) -> None:
+    """Of a wide table, the first columns and those that need a look."""
+    columns = preparation.get("columns", {})
+    features = Counter(own["column"] for own in preparation.get("features", []) if own["value"])
+    rows = [("column", "read as", "missing", "")]
+    for place, (name, own) in enumerate(columns.items()):
+        if place < _MOST_COLUMNS or own["kind"] in ("label", "client") or "note" in own:
+            kind = f"{features[name]} categories" if own["kind"] == "category" else own["kind"]
+            form = f" ({own['form']})" if own.get("form") else ""
+            missing = f"{100 * own['missing']:.3g}%" if own.get("missing") else ""
+            rows.append((name[:40], kind + form, missing, own.get("note", "")))
+    if columns:
+        widths = [max(len(row[place]) for row in rows) + 2 for place in range(4)]
+        lines = ("".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        console.say("\n".join(["", *lines]))
+        hidden = len(columns) + 1 - len(rows)
+        console.say(f"and {hidden:,} more columns\n" if hidden else "")
 
 
 def _sizes(sizes: np.ndarray) -> str:

@@ -33,6 +33,7 @@ from yaml import YAMLError
 from fedrun.config import catalog, values
 from fedrun.config.own import OwnConfigs
 from fedrun.config.schema import Settings
+from fedrun.config.setting import spelled
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
 
@@ -62,8 +63,21 @@ def as_text(override: str) -> str:
     try:
         OverridesParser.create().parse_override(override)
     except HydraException:
+        setting = values.known().get(values.key_of(key))
+        if setting and list in setting.types and re.fullmatch(r"\[.+\]", value):
+            return f"{key}={as_value([item.strip() for item in value[1:-1].split(',')])}"
         return _quoted(key, value)
     return override
+
+
+def as_value(value: Any) -> str:
+    """In the form that Hydra reads back as the same value."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_value, value))}]"
+    is_word = re.fullmatch(r"(?ai)(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", str(value))
+    if is_word or not isinstance(value, str):
+        return spelled(value)
+    return QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
 
 
 def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:

@@ -15,7 +15,7 @@ from scipy import sparse
 
 from fedrun.support import console
 
-_VERSION = 1  # Raise it when any parser's result changes.
+_VERSION = 2  # Raise it when any parser's result changes.
 _CSR_PARTS = ("data", "indices", "indptr")
 
 

@@ -1,5 +1,6 @@
 """The one form that all data takes: a few large arrays, with no object per client."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,8 @@ from scipy import sparse
 
 from fedrun.config.schema import Partition
 from fedrun.data.augment import ImageInput
+from fedrun.data.cache import fingerprint
+from fedrun.errors import UsageError
 
 Matrix = Any  # a NumPy array or a SciPy CSR array, with one example per row
 
@@ -77,6 +80,7 @@ class Source:
     images: ImageInput | None = None
     fits: Sequence[Fit] = ()
     coarse: np.ndarray | None = None  # each class's coarse label
+    client_names: dict[str, list[str]] = field(default_factory=dict)  # by split, by client number
     identity: str | None = None  # stands for the content where that is generated or never all read
     preparation: dict[str, Any] = field(default_factory=dict)
     remark: str = ""  # for the header
@@ -86,6 +90,11 @@ class Source:
     def splits(self) -> dict[str, Split]:
         given = {"train": self.train, "test": self.test, "val": self.val}
         return {name: split for name, split in given.items() if split is not None}
+
+    @property
+    def fingerprint(self) -> str:
+        arrays = (part for split in self.splits.values() for part in vars(split).values())
+        return self.identity or fingerprint(self.labels, *arrays)
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,7 @@ class FederatedData:
     partition: Partition  # with `auto` resolved
     remark: str
     fingerprints: dict[str, str]
+    client_names: list[str] | None  # as in the user's file, where the clients are its own
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -146,5 +156,23 @@ def offsets_of(sizes: Any) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
 
 
-def client_numbers(ids: Any) -> np.ndarray:
-    return np.unique(ids, return_inverse=True)[1]
+def numbered(ids: Any) -> tuple[list[str], np.ndarray]:
+    """The clients' names in order, and each row's client."""
+    names, numbers = np.unique(ids, return_inverse=True)
+    is_float = names.dtype.kind == "f"
+    return [str(own).removesuffix(".0" * is_float) for own in names.tolist()], numbers
+
+
+def shaped(x: Matrix, shape: list[Any] | None) -> Matrix:
+    """The rows in the shape that data.shape asks for."""
+    if shape is None:
+        return x
+    values = math.prod(x.shape[1:])
+    if sparse.issparse(x):
+        raise UsageError("data.shape needs dense rows, and these are sparse.")
+    if not all(type(side) is int and side > 0 for side in shape) or math.prod(shape) != values:
+        raise UsageError(
+            f"data.shape={shape} must be whole numbers whose product is {values:,}, the number "
+            "of values in a row."
+        )
+    return x.reshape(len(x), *shape)

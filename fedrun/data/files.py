@@ -1,19 +1,29 @@
 """Finding and unpacking data files. The user's own files are only ever read."""
 
+import bz2
+import glob
+import gzip
 import lzma
+import os
+import re
 import shutil
 import tarfile
+import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from fedrun.config.schema import Data
 from fedrun.data import cache
 from fedrun.data.download import Remote, download
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
+
+MOST_BYTES = 1e9  # of one file that is parsed, once it is unpacked
+_COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NOTES = re.compile(r"(?i)(readme|licen[cs]e|~\$).*")
 
 
 def given_path(config: Data) -> Path:
@@ -24,6 +34,70 @@ def given_path(config: Data) -> Path:
         siblings = [other.name for other in path.parent.glob("*")]
         raise UsageError(f"data.path={path} does not exist.{nearest(path.name, siblings)}")
     return path
+
+
+def given_files(config: Data, suffixes: Collection[str] = ()) -> tuple[list[Path], list[str]]:
+    """The file, a folder's files with these suffixes, or a glob's matches; and warnings."""
+    if config.path and not Path(config.path).exists() and glob.has_magic(config.path):
+        listed, suffixes = sorted(map(Path, glob.glob(config.path, recursive=True))), ()  # noqa: PTH207
+    elif (path := given_path(config)).is_dir():
+        listed = sorted(path.iterdir())
+    else:
+        return [path], []
+
+    def is_data(path: Path) -> bool:
+        is_known = not suffixes or _inner(path).suffix.lower() in {*suffixes, ".zip"}
+        return path.is_file() and is_known and not _NOTES.fullmatch(path.name)
+
+    paths = [path for path in listed if not is_hidden(path) and is_data(path)]
+    if not paths:
+        raise UsageError(f"data.path={config.path} holds no file that data={config.name} reads.")
+    warnings = []
+    if skipped := sorted(own.name for own in set(listed) - set(paths) if not is_hidden(own)):
+        warnings.append(f"{config.path}: skipped {', '.join(skipped[:10])}.")
+    splits = [own.name for own in paths if re.search(r"(?i)(\b|_)(test|val(id)?)(\b|_)", own.name)]
+    if splits:
+        warnings.append(
+            f"{config.path}: {splits[0]} is trained on like every other file, and is no held-out "
+            "split. To leave it out, give a glob."
+        )
+    return paths, warnings
+
+
+def names_of(paths: Sequence[Path]) -> list[str]:
+    """Short names that tell the files apart."""
+    stems = [_inner(path).stem for path in paths]
+    if len(set(stems)) == len(paths):
+        return stems
+    root = os.path.commonpath(paths)
+    is_by_folder = len({path.name for path in paths}) == 1
+    return [str((path.parent if is_by_folder else path).relative_to(root)) for path in paths]
+
+
+def unpacked_content(path: Path) -> tuple[Path, bytes]:
+    """The file's name and bytes, from inside its compression if it has any."""
+    advice = "Keep fewer rows or columns, or use data=arrays."
+    refuse_above(path, MOST_BYTES, advice)
+    name, suffix = _inner(path), path.suffix.lower()
+    with reading(path, "a file", zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError):
+        if suffix == ".zip":
+            members = map(Path, zipfile.ZipFile(path).namelist())
+            names = [own for own in members if own.suffix and not is_hidden(own)]
+            if len(names) != 1:
+                raise ValueError(f"it holds {len(names)} files. Unpack it, and name the data")
+            name = names[0]
+        stored = zipfile.Path(path, name.as_posix()) if suffix == ".zip" else path
+        with _COMPRESSED.get(suffix, type(stored).open)(stored, "rb") as file:
+            content = file.read(int(MOST_BYTES) + 1)
+    if len(content) > MOST_BYTES:
+        raise UsageError(
+            f"{path} unpacks to over the limit of {console.size(MOST_BYTES)}. {advice}"
+        )
+    return name, content
+
+
+def _inner(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
 def find(root: Path, name: str) -> Path | None:
@@ -93,7 +167,8 @@ def unpacked(
         archive = find(root, remote.name) or (given if ".tar" in given.suffixes else None)
         if archive is None:
             wanted = f"neither {', '.join(names)} nor {remote.name}"
-            raise UsageError(f"data.path={config.path}: {root} holds {wanted}.")
+            hint = " For an .npz file, use data=arrays." * (given.suffix == ".npz")
+            raise UsageError(f"data.path={config.path}: {root} holds {wanted}.{hint}")
 
     members = [*names, *(name for name in spare if name not in names)]
     folder = cache.entry("unpacked", [cache.content([archive]) if archive else remote.url, members])

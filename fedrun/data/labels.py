@@ -47,11 +47,11 @@ def encode(values: np.ndarray, task: str, where: str) -> tuple[str, list[Any] | 
 
     whole = numeric and not fractional
     names, classes = np.unique(values.astype(np.int64) if whole else values, return_inverse=True)
-    _check_class_count(len(names), len(values), task, where)
+    _check_class_count(len(names), len(values), task, where, numeric)
     return chosen, names.tolist(), classes
 
 
-def _check_class_count(count: int, rows: int, task: str, where: str) -> None:
+def _check_class_count(count: int, rows: int, task: str, where: str, numeric: bool) -> None:
     if count < 2:
         raise UsageError(f"{where} has one value only, so there is nothing to tell apart.")
     most = min(MOST_CLASSES, max(20, rows // 2)) if task == "auto" else MOST_CLASSES_ASKED
@@ -59,7 +59,8 @@ def _check_class_count(count: int, rows: int, task: str, where: str) -> None:
         raise UsageError(
             f"{where} has {count:,} different values in {rows:,} rows, too many to be classes. "
             "Check that it is the label. For a quantity, set data.task=regression; "
-            f"data.task=multiclass allows up to {MOST_CLASSES_ASKED:,} classes."
+            f"data.task=multiclass allows up to {MOST_CLASSES_ASKED:,} classes.",
+            {"data.task": "regression"} if numeric else None,
         )
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from fedrun.config.schema import Data, Settings
 from fedrun.data import partition
 from fedrun.data.cache import fingerprint
-from fedrun.data.examples import FederatedData, LazyExamples, Source
+from fedrun.data.examples import Examples, FederatedData, LazyExamples, Source
 from fedrun.data.labels import strata
+from fedrun.data.positive import with_positive
 from fedrun.data.split import split_rows
 from fedrun.data.unit_norm import with_binary_targets, with_unit_norm
 from fedrun.errors import UsageError
@@ -23,9 +24,7 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     source = _read(config, seed)
     for warning in source.warnings:
         console.warn(warning)
-    identity = source.identity or fingerprint(
-        source.labels, *(part for split in source.splits.values() for part in vars(split).values())
-    )
+    identity, names = source.fingerprint, None
     preparation = {"task": source.task, "labels": source.labels, **source.preparation}
     if source.images:
         preparation["images"] = asdict(source.images)
@@ -51,7 +50,11 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
         kept = rows["train"]
         ids = None if pool.client is None else pool.client[kept]
         indices, offsets = partition.deal(dealing, classes[kept], ids, source.coarse, seed)
+        if dealing.name == "natural" and ids is not None and source.client_names:
+            names = [source.client_names["train"][client] for client in np.unique(ids)]
+            preparation["clients"] = names
 
+    val = source.val
     return FederatedData(
         task=preparation["task"],
         train=splits["train"],
@@ -67,7 +70,9 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
             "source": identity,
             "split": fingerprint(identity, *rows.values()),
             "partition": fingerprint(indices, offsets),
+            **({"val": fingerprint(*vars(val).values())} if isinstance(val, Examples) else {}),
         },
+        client_names=names,
     )
 
 
@@ -86,6 +91,9 @@ def _encoded(
 
 
 def _read(config: Data, seed: int) -> Source:
+    if "positive" in config.declaration.settings and config.positive is not None:
+        by_class = config.having(task="multiclass") if config.task == "auto" else config
+        return with_positive(build.call(config, config=by_class, seed=seed), config.positive)
     if config.is_built_in:
         return build.call(config, config=config, seed=seed)
     from fedrun.data.readers.arrays import from_loader

@@ -11,7 +11,7 @@ def image_shape(model: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
     if len(shape) not in (2, 3):
         raise UsageError(
             f"model={model} needs images, and this data's examples have the shape {list(shape)}. "
-            "Use model=lr or model=mlp."
+            "Use model=lr or model=mlp, or give flat rows a shape, as data.shape=[1,28,28]."
         )
     channels, height, width = (1, *shape)[-3:]
     if width <= 4 < channels:

@@ -54,8 +54,8 @@ def branched(experiment: Experiment, initial: dict[str, Any]) -> tuple[Checkpoin
         console.warn(f"{where} used another server optimiser; this one starts from zero.")
         state["optimizer"] = {}
 
-    their_clients = theirs.server.weighting, record["data"]
-    has_other_clients = their_clients != (settings.server.weighting, data)
+    their_clients = theirs.server.weighting, record["data"]["partition"]
+    has_other_clients = their_clients != (settings.server.weighting, data["partition"])
     for choice in [settings.algo, settings.participation, *settings.stages]:
         is_other = getattr(theirs, choice.group).title != choice.title or has_other_clients
         if is_other and _drop_state(state, choice.group, settings):

@@ -75,14 +75,26 @@ def _data(name: str, data: FederatedData) -> str:
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in splits.items())
     remark = f" ({data.remark})" if data.remark else ""
     noun = "classes" if data.task == "multiclass" else "tags"
-    outputs = f", {data.outputs:,} {noun}" if data.labels else ""
+    outputs = f", {data.outputs:,} {noun}{_named(data.labels)}" if data.labels else ""
+    if positive := data.preparation.get("positive"):
+        outputs += f", positive{_listed(positive)}"
     return f"{name}{remark}: {counts}; {data.task}{outputs}"
 
 
 def _clients(data: FederatedData) -> str:
     count = len(data.sizes)
     sizes = " to ".join(f"{size:,}" for size in sorted({data.sizes.min(), data.sizes.max()}))
-    return f"{count:,} {'client' if count == 1 else 'clients'} of {sizes} examples"
+    names = _listed(data.client_names) if data.client_names else ""
+    return f"{count:,} {'client' if count == 1 else 'clients'} of {sizes} examples{names}"
+
+
+def _named(labels: list[Any]) -> str:
+    return "" if len(labels) > 2 and labels == list(range(len(labels))) else _listed(labels)
+
+
+def _listed(names: list[Any]) -> str:
+    shown = [str(name)[:30] for name in names[:8]]
+    return f" ({', '.join(shown)}{', …' * (len(names) > len(shown))})"
 
 
 def _algorithm(experiment: Experiment) -> str:

@@ -27,7 +27,7 @@ from fedrun.support import console
 from fedrun.support.tags import History
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
-MODEL, EVENTS = "model.pt", "events.out.tfevents.*"
+MODEL, PREPARATION, EVENTS = "model.pt", "preparation.json", "events.out.tfevents.*"
 MANIFEST = "sweep.json"  # marks the folder of a sweep
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
 # the path in start_from.

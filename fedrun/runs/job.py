@@ -17,7 +17,7 @@ from fedrun.engine.machine.ranks import Ranks, started
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import usercode
-from fedrun.runs import checkpoint, describe, start, versions
+from fedrun.runs import checkpoint, describe, start, upgrades, versions
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job, Result
 from fedrun.runs.loggers.guarded import Guarded
@@ -40,7 +40,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         allowance = hardware.allowance(settings, slot, slots)
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
         old = start.checked_record(job, code)
-        experiment = Experiment(settings, start.model_seed(job, old))
+        experiment = Experiment(upgrades.reading_as_it_began(job, old), start.model_seed(job, old))
         start.check_inputs(job, old, experiment)
         if run_folder.is_finished(job):
             run_folder.say_finished(folder)

@@ -19,7 +19,7 @@ from fedrun.runs.storage import FORMAT, write_atomically, write_json
 from fedrun.support import console
 
 Record = dict[str, Any]
-_PARTITION, _PREPARATION = "partition.npz", "preparation.json"
+_PARTITION = "partition.npz"
 
 
 def checked_record(job: Job, code: dict[str, str]) -> Record | None:
@@ -37,7 +37,7 @@ def checked_record(job: Job, code: dict[str, str]) -> Record | None:
         checkpoint.LATEST,
         run_folder.MODEL,
     ]
-    for pattern in [*ours, _PARTITION, _PREPARATION, run_folder.EVENTS]:
+    for pattern in [*ours, _PARTITION, run_folder.PREPARATION, run_folder.EVENTS]:
         if path := next(job.folder.glob(pattern), None):
             raise UsageError(
                 f"{shown(job.folder)} holds {path.name} but is not a run's folder. Choose another."
@@ -49,9 +49,11 @@ def check_inputs(job: Job, record: Record | None, experiment: Experiment) -> Non
     if record is None:
         return
     for key, now in experiment.data.fingerprints.items():
-        if record["data"][key] != now:
-            line = f"{key} fingerprint: {record['data'][key]} -> {now}"
-            raise run_folder.refusal(job.folder, "other data", [line])
+        if record["data"].get(key, now) != now:
+            lines = [f"{key} fingerprint: {record['data'][key]} -> {now}"]
+            if record.get("revision", 1) < upgrades.REVISION:
+                lines.append("(If the data is as it was, see docs/upgrading.md on misread files.)")
+            raise run_folder.refusal(job.folder, "other data", lines)
     if not checkpoint.has_same_frozen(job.folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
         raise run_folder.refusal(job.folder, "other frozen weights", [line])
@@ -115,7 +117,7 @@ def write_setup(job: Job, data: FederatedData, record: Record, code: dict[str, s
     write_json(job.folder / run_folder.RECORD, record)
     write_json(job.folder / run_folder.CODE, {"sources": code})
     write_atomically(job.folder / run_folder.CONFIG, run_folder.config_text(job.settings))
-    write_json(job.folder / _PREPARATION, data.preparation)
+    write_json(job.folder / run_folder.PREPARATION, data.preparation)
     if data.indices is not None:
         arrays: dict[str, Any] = {f"{name}_rows": rows for name, rows in data.source_rows.items()}
         arrays |= {"indices": data.indices, "offsets": data.offsets, "format": FORMAT}

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.runs.folder import Job, read_record
+from fedrun.runs.folder import PREPARATION, Job, read_record
+from fedrun.runs.storage import read_json
 
 if TYPE_CHECKING:
     from fedrun.engine.setup import Experiment
@@ -25,6 +26,20 @@ def as_it_began(job: Job) -> Job:
     beta2 = job.settings.server.beta2 if "server.beta2" in typed else theirs.beta2
     server = replace(job.settings.server, beta2=beta2, bias_correction=theirs.bias_correction)
     return replace(job, settings=replace(job.settings, server=server))
+
+
+def reading_as_it_began(job: Job, record: dict[str, Any] | None) -> Settings:
+    """A table keeps the features that the run's model was built for."""
+    settings, stored = job.settings, job.folder / PREPARATION
+    is_old = record is not None and record.get("began_in_revision", 1) == 1
+    if not (is_old and settings.data.name == "table" and stored.exists()):
+        return settings
+    features = read_json(stored)["features"]
+    data = settings.data.having(
+        features=list(dict.fromkeys(own["column"] for own in features)),
+        categorical=sorted({own["column"] for own in features if own["value"] is not None}),
+    )
+    return replace(settings, data=data)
 
 
 def corrections(

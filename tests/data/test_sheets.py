@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import cli, data_of, refused
 
-from fedrun.data.sheets import columns
+from fedrun.data import files
 
 HEADER = ["site", "age", "dose", "städte", "outcome"]
 TABLE = "data=table data.path=file data.label=outcome data.client=site data.test_fraction=0"
@@ -69,6 +69,14 @@ VARIANTS = {
     "byte-order mark": lambda rows: written(rows, lineterminator="\r\n").encode("utf-8-sig"),
     "windows": lambda rows: written(rows).encode("cp1252"),
     "utf-16": lambda rows: written(rows, delimiter="\t").encode("utf-16"),
+    "utf-16 without a mark": lambda rows: written(rows).encode("utf-16-le"),
+    "spaces": lambda rows: written(rows, delimiter=" "),
+    "rupees": lambda rows: written(spelled(rows, "₹ {}".format)),
+    "R's row names": lambda rows: written([[n + 1, *row] for n, row in enumerate(rows)]),
+    "joined with marks": lambda rows: f"\ufeff{written(rows[:5])}\ufeff{written(rows[5:])}",
+    "json columns": lambda rows: json.dumps(
+        dict(zip(HEADER, zip(*rows, strict=True), strict=True))
+    ),
     "title": lambda rows: "Trial 7, as exported\nby the lab,,,,\n\n" + written(rows),
     "empty rows": lambda rows: written([[], *rows[:4], [""] * 5, *rows[4:], []]),
     "header": lambda rows: written(rows, [f" {name.upper()} " for name in HEADER]),
@@ -143,7 +151,7 @@ def test_wrong_and_explosive_columns_and_large_files_get_a_clear_message(capsys,
     assert "one of: patient, price, ill" in refused(f"{line} data.label=sick", capsys)
     assert "'patient' has 3,000 different texts" in refused(f"{line} data.label=ill", capsys)
     assert "data.task=regression" in refused(f"{line} data.label=price", capsys)
-    monkeypatch.setattr(columns, "MOST_BYTES", 1000)
+    monkeypatch.setattr(files, "MOST_BYTES", 1000)
     assert "the limit is 1 kB" in refused(line, capsys)
 
 
@@ -214,11 +222,19 @@ def test_posts_xml_gives_the_questions_and_their_owners():
     )
 
 
-def test_an_unclosed_quote_or_another_alphabet_is_refused(capsys):
+def test_an_unclosed_quote_is_refused(capsys):
     save('label,text\npos,fine\nneg,"Great film\npos,next\n\n')
     assert "a quote opens in row 3" in refused(TEXT, capsys)
+
+
+def test_another_alphabet_is_shown_as_it_was_read_and_can_be_named(capsys):
     save("label,text\na,привет\nb,человек\n".encode("cp1251"))
-    assert "Save it as UTF-8" in refused(TEXT, capsys)
+    data_of(TEXT)
+    assert "ïðèâåò" in capsys.readouterr().err
+    data = data_of(f"{TEXT} data.encoding=cp1251")
+    assert data.preparation["vocabulary"] == ["привет", "человек"]
+    assert "data.encoding" in refused(f"{TEXT} data.encoding=utf-8", capsys)
+    assert "unknown encoding" in refused(f"{TEXT} data.encoding=latin-99", capsys)
 
 
 @pytest.mark.parametrize("spell", [json.dumps, lambda row: str(np.array(row, float))])
@@ -249,7 +265,7 @@ def test_a_column_that_counts_the_rows_is_left_out_or_warned_about(capsys):
         )
     )
     assert [feature["column"] for feature in data_of(TABLE).preparation["features"]] == ["X"]
-    assert "'X' rises from row to row" in capsys.readouterr().err
+    assert "'X' looks like an id" in capsys.readouterr().err
 
 
 def test_one_letter_in_two_encodings_is_one_label_and_other_lookalikes_are_warned_about(capsys):

@@ -4,6 +4,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,18 @@ from scipy import sparse
 from fedrun.config.schema import Data
 from fedrun.data import cache, files, labels
 from fedrun.data.augment import ImageInput
-from fedrun.data.examples import Examples, Matrix, Source, client_numbers
+from fedrun.data.examples import Examples, Matrix, Source, numbered, shaped
 from fedrun.errors import UsageError, nearest
 from fedrun.parts import build
 from fedrun.support import seeds
 
-_NAMES = [f"{part}_{split}" for split in ("train", "test") for part in ("x", "y", "client")]
+_SPLITS = ("train", "test", "val")
+_NAMES = [f"{part}_{split}" for split in _SPLITS for part in ("x", "y", "client")]
+_ALIASES = {  # MedMNIST's, and scikit-learn's habit
+    alias.format(split): f"{part}_{split}"
+    for split in _SPLITS
+    for alias, part in {"{}_images": "x", "{}_labels": "y", "X_{}": "x", "Y_{}": "y"}.items()
+}
 
 
 def digits() -> Source:
@@ -31,11 +38,31 @@ def digits() -> Source:
 
 def arrays(config: Data) -> Source:
     path = files.given_path(config)
+    if path.is_dir():
+        raise UsageError(
+            f"{path} is a folder, and data=arrays reads one .npz file. Join the clients' arrays in "
+            "one, with client_train naming each row's client, or load them with data=custom. Files "
+            "that hold pickled objects, as PFLlib's do, are never opened: they can run code."
+        )
+    return from_arrays(saved_arrays(path), config, str(path))
+
+
+def saved_arrays(path: Path) -> dict[str, np.ndarray]:
     with files.reading(path, "an .npz file of plain arrays", zipfile.BadZipFile, zlib.error):
         if not zipfile.is_zipfile(path):
             raise ValueError("save it with numpy.savez(file, x_train=..., y_train=...)")
+        arrays = {}
         with np.load(path) as saved:
-            return from_arrays(saved, config, str(path))
+            for name in saved:
+                try:
+                    arrays[name] = saved[name]
+                except ValueError:
+                    if _ALIASES.get(name, name) in _NAMES or len(saved) == 1:
+                        raise ValueError(
+                            f"{name} holds pickled objects, which could run code. Save it as "
+                            "numbers or with astype(str), or load it with data=custom"
+                        ) from None
+        return arrays
 
 
 def from_loader(config: Data, seed: int) -> Source:
@@ -51,7 +78,7 @@ def from_loader(config: Data, seed: int) -> Source:
 
 def leaf(config: Data) -> Source:
     root = files.given_path(config)
-    folders = {split: root / split for split in ("train", "test") if (root / split).is_dir()}
+    folders = {split: root / split for split in _SPLITS if (root / split).is_dir()}
     listed = {
         split: [path for path in sorted(folder.glob("*.json")) if not files.is_hidden(path)]
         for split, folder in (folders or {"train": root}).items()
@@ -93,7 +120,9 @@ def _leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
 
 
 def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
-    splits = ["train", "test"] if "x_test" in named or "y_test" in named else ["train"]
+    named = {k if _ALIASES.get(k, k) in named else _ALIASES[k]: v for k, v in named.items()}
+    splits = [own for own in _SPLITS if own == "train" or {f"x_{own}", f"y_{own}"} & set(named)]
+    shape = config.shape if "shape" in config.declaration.settings else None
     for name in (f"{part}_{split}" for split in splits for part in "xy"):
         if name not in named:
             raise UsageError(f"{where} has no {name}. It holds: {', '.join(named) or 'nothing'}.")
@@ -103,9 +132,9 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
         if name not in _NAMES
     ]
 
-    xs, ys, clients = [], [], []
+    xs, ys, clients, client_names = [], [], {}, {}
     for split in splits:
-        x = _features(named[f"x_{split}"], f"{where}: x_{split}")
+        x = features_of(named[f"x_{split}"], f"{where}: x_{split}", shape)
         y = _plain(named[f"y_{split}"])
         ids = _plain(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
         for name, values in {"y": y, "client": ids}.items():
@@ -122,16 +151,26 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
             raise UsageError(f"{where}: x_{split} has no rows.")
         xs.append(x)
         ys.append(y[:, 0] if y.shape[1:] == (1,) and config.task != "multilabel" else y)
-        clients.append(None if ids is None else client_numbers(ids))
+        if ids is not None:
+            client_names[split], clients[split] = numbered(ids)
 
     forms = {(x.shape[1:], x.dtype == np.uint8, sparse.issparse(x)) for x in xs}
     if len(forms) > 1 or len({(y.shape[1:], y.dtype.kind == "U") for y in ys}) > 1:
         found = ", ".join(f"{a.dtype}{list(a.shape)}" for a in [*xs, *ys])
-        raise UsageError(f"{where}: the training and test arrays differ in kind: {found}.")
+        raise UsageError(f"{where}: the splits' arrays differ in kind: {found}.")
     task, names, targets = labels.encode(np.concatenate(ys), config.task, f"{where}: y")
-    train, *test = map(Examples, xs, np.split(targets, [len(ys[0])]), clients)
+    parts = np.split(targets, np.cumsum([len(y) for y in ys])[:-1])
+    given = dict(zip(splits, map(Examples, xs, parts, map(clients.get, splits)), strict=True))
     images = ImageInput() if xs[0].dtype == np.uint8 else None
-    return Source(task, names, train, test[0] if test else None, images=images, warnings=warnings)
+    source = Source(task, names, given["train"], given.get("test"), images=images)
+    # The first release read no validation arrays, so they have a fingerprint of their own.
+    return replace(
+        source,
+        val=given.get("val"),
+        identity=source.fingerprint,
+        client_names=client_names,
+        warnings=warnings,
+    )
 
 
 def _plain(values: Any) -> np.ndarray:
@@ -141,7 +180,8 @@ def _plain(values: Any) -> np.ndarray:
     return array.astype(str) if array.dtype.kind == "S" else array
 
 
-def _features(values: Any, where: str) -> Matrix:
+def features_of(values: Any, where: str, shape: list[int] | None) -> Matrix:
+    values = shaped(values if sparse.issparse(values) else np.asarray(values), shape)
     if sparse.issparse(values):
         x = sparse.csr_array(values).astype(np.float64)
         if len(bad := np.flatnonzero(~np.isfinite(x.data))):

@@ -13,7 +13,8 @@ from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
 from fedrun.data.download import Remote, download
 from fedrun.data.examples import Examples, Source
-from fedrun.data.readers.images import decode, read_folders
+from fedrun.data.pixels import decode
+from fedrun.data.readers.images import read_folders
 from fedrun.errors import UsageError
 
 _HOME = "https://www.cs.toronto.edu/~kriz/"
@@ -161,7 +162,9 @@ def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
 
 
 def _from_folders(root: Path, classes: int) -> dict[str, Examples]:
-    found, splits, _ = read_folders(root)
+    source = read_folders(root)
+    found = source.labels or []
+    splits: dict[str, Any] = source.splits
     known = _NAMES[classes].split()
     if unknown := set(found) - set(known):
         raise UsageError(

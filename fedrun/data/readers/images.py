@@ -1,21 +1,20 @@
-"""Image files, one folder per class."""
+"""Image files, in one folder per class or listed in a file of labels."""
 
-from collections.abc import Sequence
+import re
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, files
+from fedrun.data import cache, files, pixels
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Source
+from fedrun.data.sheets import formats
+from fedrun.data.sheets.labelled import Labelled, as_source
 from fedrun.errors import UsageError
-from fedrun.support import console, limits
 
-_MOST_BYTES = 8e9
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _SPLITS = (
     dict.fromkeys(["train", "training"], "train")
     | dict.fromkeys(["test", "testing"], "test")
@@ -24,88 +23,148 @@ _SPLITS = (
 
 
 def images(config: Data) -> Source:
-    names, splits, warnings = read_folders(files.given_path(config), config.image_size)
-    return Source("multiclass", names, **splits, images=ImageInput(), warnings=warnings)
+    path = files.given_path(config)
+    listing = _labels_file(path, config)
+    source = _listed(listing, config) if listing else read_folders(path, config.image_size)
+    return replace(source, images=ImageInput())
 
 
-def read_folders(
-    root: Path, side: int | None = None
-) -> tuple[list[str], dict[str, Any], list[str]]:
-    """The class names, the examples of each split, and warnings."""
+def read_folders(root: Path, side: int | None = None) -> Source:
     if not root.is_dir():
         raise UsageError(f"{root} must be a folder that holds one folder per class.")
-    above = {_SPLITS[p.name.lower()]: p for p in _visible(root) if p.name.lower() in _SPLITS}
     listed: dict[str, list[tuple[str, Path]]] = {}
-    beside = [path for path in _visible(root) if path not in above.values() and path.is_dir()]
-    skipped = [path for folder in beside if "train" in above for path in _files_below(folder)]
-    for split, folder in (above if "train" in above else {"train": root}).items():
-        for child in _visible(folder):
-            for path in _files_below(child):
-                if child.is_dir() and path.suffix.lower() in _SUFFIXES:
-                    listed.setdefault(split, []).append((child.name, path))
-                else:
-                    skipped.append(path)
+    for split, folder in _split_folders(root).items():
+        for child in _folders_in(folder / folder.name if _is_doubled(folder) else folder):
+            if own := images_below(child):
+                listed.setdefault(split, []).extend((child.name, path) for path in own)
     names = sorted({name for items in listed.values() for name, _ in items})
     if "train" not in listed or len(names) < 2:
-        raise UsageError(f"{root} must hold CLASS/image files for two classes or more.")
-
+        raise UsageError(
+            f"{root} must hold CLASS/image files for two classes or more. For images whose labels "
+            "are in a table, give that table as data.path."
+        )
     for name in set(names) - {name for name, _ in listed["train"]}:
         raise UsageError(f"{root}: the class {name} has no training images. Rename or remove it.")
 
     paths = [path for split in sorted(listed) for _, path in listed[split]]
-    key = [cache.content(paths), side]
-    pixels = cache.cached("images", key, lambda: {"x": decode(paths, root, side)})["x"]
-    splits, number, start = {}, {name: i for i, name in enumerate(names)}, 0
+    found = _decoded(paths, root, side)
+    splits: dict[str, Any] = {}
+    number, start = {name: i for i, name in enumerate(names)}, 0
     for split in sorted(listed):
         y = np.array([number[name] for name, _ in listed[split]])
-        splits[split], start = Examples(pixels[start : start + len(y)], y), start + len(y)
+        splits[split], start = Examples(found["x"][start : start + len(y)], y), start + len(y)
+    skipped = sorted(set(_files_below(root)) - set(paths))
     warning = f"Skipped {len(skipped):,} files that are not images in a class's folder, such as "
-    return names, splits, [warning + f"{path}." for path in skipped[:1]]
+    warnings = [warning + f"{path}." for path in skipped[:1]] + found["warnings"]
+    preparation = {"bits": found["bits"]}
+    return Source("multiclass", names, **splits, preparation=preparation, warnings=warnings)
 
 
-def decode(
-    sources: Sequence[Path | IO[bytes]], origin: Path, side: int | None = None
-) -> np.ndarray:
-    """[images, height, width, channels], with one channel if every image is grey."""
-    pixels: np.ndarray = np.empty((0, 0, 0, 3), np.uint8)
-    colour = False
-    if side:
-        _check_size(origin, len(sources), side, side)
-    for row, source in enumerate(console.track(sources, "reading images", len(sources))):
-        name = source if isinstance(source, Path) else origin
-        with files.reading(name, "an image", SyntaxError), Image.open(source) as stored:
-            colour |= Image.getmodebase(stored.mode) != "L"
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # Pillow would clip these to white.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            elif image.mode in ("I", "F"):
-                raise ValueError("it has 32 bits per pixel; save it with 8 or 16")
-            image = image.convert("RGB")
-            array = np.asarray(ImageOps.fit(image, (side, side)) if side else image)
-        if row == 0:
-            _check_size(origin, len(sources), *array.shape[:2])
-            pixels = np.empty((len(sources), *array.shape), np.uint8)
-        if array.shape != pixels.shape[1:]:
-            raise UsageError(
-                f"{name} is {array.shape[0]}×{array.shape[1]}, and earlier images are "
-                f"{pixels.shape[1]}×{pixels.shape[2]}. Resize all with data.image_size=."
-            )
-        pixels[row] = array
-    return pixels if colour else pixels[..., :1].copy()
+def images_below(path: Path) -> list[Path]:
+    return [own for own in _files_below(path) if own.suffix.lower() in pixels.SUFFIXES]
 
 
-def _check_size(origin: Path, count: int, height: int, width: int) -> None:
-    size, what = 3 * count * height * width, f"{origin}: {count:,} images of {height}×{width}"
-    if size > _MOST_BYTES:
+def _split_folders(root: Path) -> dict[str, Path]:
+    """train/ and its like, or names such as seg_train/ if they hold classes; else the root."""
+    root = _unwrapped(root)
+    folders = _folders_in(root)
+    exact = {_SPLITS[own.name.lower()]: own for own in folders if own.name.lower() in _SPLITS}
+    if "train" in exact:
+        return exact
+    found: dict[str, Path] = {}
+    for folder in folders:
+        words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", folder.name)
+        for split in {_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS}:
+            if found.setdefault(split, folder) != folder and _folders_in(folder):
+                raise UsageError(f"{found[split]} and {folder} both look like the {split} split.")
+    if "train" in found and _folders_in(found["train"]):
+        return found
+    if "train" in found and len(found) > 1:
         raise UsageError(
-            f"{what} pass the limit of {console.size(_MOST_BYTES)}. Shrink them with "
-            "data.image_size=."
+            f"{root} holds splits, such as {found['train'].name}, with no folder per class in "
+            "them. If the labels are in a table, give that table as data.path."
         )
-    limits.check_fits(2 * size, f"{what} (see data.image_size)")
+    return {"train": root}
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Archives often unpack to a folder inside a folder."""
+    inner = _folders_in(folder)
+    is_wrapper = len(inner) == 1 and len(_folders_in(inner[0])) > 1
+    return inner[0] if is_wrapper else folder
+
+
+def _is_doubled(folder: Path) -> bool:
+    return _folders_in(folder) == [folder / folder.name]
+
+
+def _labels_file(path: Path, config: Data) -> Path | None:
+    if path.is_file():
+        return path
+    tables = [own for own in _visible(path) if own.suffix.lower() in formats.SUFFIXES - {".txt"}]
+    has_classes = len(_folders_in(_unwrapped(path))) > 1
+    return tables[0] if len(tables) == 1 and (config.label or not has_classes) else None
+
+
+def _listed(listing: Path, config: Data) -> Source:
+    rows, present = Labelled([listing], config), images_below(listing.parent)
+    sheet, known = rows.sheet, _by_name(present, listing.parent)
+
+    def paths_in(column: str) -> list[Path | None]:
+        names = (
+            own.replace("\\", "/").removeprefix("./") for own in sheet.text(column).to_pylist()
+        )
+        return [known.get(name) for name in names]
+
+    columns = [sheet.find(config.file, "data.file")] if config.file else sheet.columns
+    listed = {name: paths_in(name) for name in columns if name not in rows.special}
+    column = max(listed, key=lambda name: len(set(listed[name]) - {None}), default=rows.label)
+    paths = listed.get(column) or paths_in(column)
+    if None in paths:
+        rows.findings.problem(
+            f"{sheet.cite(column, np.array([own is None for own in paths]))}, which names no "
+            f"single image below {listing.parent}. data.file is the column of the files' names."
+        )
+    found = rows.encoded()
+    if unlisted := len(set(present) - set(paths)):
+        rows.findings.warn(f"{unlisted:,} images below {listing.parent} have no label.")
+    if repeated := len(paths) - len(set(paths)):
+        rows.findings.warn(
+            f"{listing}: {repeated:,} rows repeat an image, which may then be both trained and "
+            "tested on. Give each one row, with its tags as a|b."
+        )
+    found |= _decoded([own for own in paths if own], listing, config.image_size)
+    source = as_source(found | {"warnings": rows.findings.warnings + found["warnings"]}, config)
+    return replace(source, preparation=source.preparation | {"bits": found["bits"]})
+
+
+def _by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
+    """Each image under its path and every end of it, with or without the suffix; none if shared."""
+    known: dict[str, Path | None] = {}
+    for path in paths:
+        parts = path.relative_to(root).parts
+        for end in [str(path), *("/".join(parts[start:]) for start in range(len(parts)))]:
+            for name in (end, end.removesuffix(path.suffix)):
+                known[name] = None if name in known else path
+    return known | {path.relative_to(root).as_posix(): path for path in paths}
+
+
+def _decoded(paths: list[Path], origin: Path, side: int | None) -> dict[str, Any]:
+    def decode() -> dict[str, Any]:
+        bits = pixels.bit_depth(paths)
+        return {"x": pixels.decode(paths, origin, side, bits), "bits": bits}
+
+    found = cache.cached("images", [cache.content(paths), side], decode)
+    note = f"{origin}: its 16-bit images use {found['bits']} bits, and are scaled by that range."
+    return found | {"warnings": [note] * (found["bits"] < 16)}
 
 
 def _visible(folder: Path) -> list[Path]:
     return sorted((p for p in folder.iterdir() if not files.is_hidden(p)), key=lambda p: p.name)
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    return [path for path in _visible(folder) if path.is_dir()]
 
 
 def _files_below(path: Path) -> list[Path]:

@@ -1,99 +1,125 @@
-"""A table: numeric columns are standardised, and text columns are one-hot encoded."""
+"""A table: numbers and dates are standardised, and text columns are one-hot encoded."""
 
-import re
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Encoder, Examples, Source
-from fedrun.data.sheets.columns import (
-    lookalikes,
-    names_in,
-    numbers_of,
-    read_labelled,
-    refuse_missing,
-    text_of,
-)
-from fedrun.data.sheets.sheet import Sheet
+from fedrun.data.examples import Encoder, Examples, Source, shaped
+from fedrun.data.sheets import leaks, scaling
+from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, matrix
+from fedrun.data.sheets.labelled import Labelled, read_labelled
+from fedrun.data.sheets.sheet import among
 from fedrun.errors import UsageError
 
-MOST_CATEGORIES = 200
 MOST_VALUES = 2.5e8
-_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.\d+")
-_COUNTER = re.compile(
-    r"index|idx|(.*[ _])?id|level_0|row([ _]?(no|number))?|n[or]\.?|#", re.IGNORECASE
-)
 
 
 def table(config: Data) -> Source:
-    source, found = read_labelled(config, partial(_features, config))
-    numeric = np.array([feature["value"] is None for feature in found["features"]])
+    source, found = read_labelled(config, _parsed)
+    features, names = found["features"], found["client_names"]
+    if config.scale == "client" and not names:
+        raise UsageError("data.scale=client needs clients: set data.client, or give a folder.")
 
-    def standardise(train: Examples) -> tuple[Encoder, dict[str, Any]]:
-        mean = np.where(numeric, train.x.mean(0), 0)
-        std = np.where(numeric & (np.ptp(train.x, axis=0) > 0), train.x.std(0), 1)
-        learnt = {"features": found["features"], "mean": mean.tolist(), "std": std.tolist()}
-        return lambda rows: replace(rows, x=(rows.x - mean) / std), learnt
+    def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
+        learnt = scaling.learn(train, features, names if config.scale == "client" else None)
 
-    remark = f"{numeric.sum()} numeric and {(~numeric).sum()} one-hot features"
-    return replace(source, fits=[*source.fits, standardise], remark=remark)
+        def encode(rows: Examples) -> Examples:
+            x = scaling.apply(learnt, rows.x, rows.client, names)
+            return replace(rows, x=shaped(x, config.shape))
 
+        return encode, {"features": features, "columns": found["columns"], **learnt}
 
-def _features(
-    config: Data, sheet: Sheet, special: list[str], warnings: list[str]
-) -> dict[str, Any]:
-    chosen = [sheet.find(name, "data.features") for name in names_in(config.features)]
-    categorical = [sheet.find(name, "data.categorical") for name in names_in(config.categorical)]
-    for name in set(chosen) & set(special):
-        raise UsageError(f"'{name}' is the label or the client. Take it out of data.features.")
-
-    blocks = []
-    features: list[dict[str, str | None]] = []
-    for name in chosen or [name for name in sheet.table.column_names if name not in special]:
-        if not chosen and _UNNAMED.fullmatch(name):
-            if any(text_of(sheet, name).to_pylist()):
-                warnings.append(f"{sheet.where(name)} has no name, and is left out as an index.")
-            continue
-        values = None if name in categorical else numbers_of(sheet, name, config.decimal)
-        if values is None:
-            names, codes = _categories(sheet, name, name in categorical)
-            warnings += lookalikes(sheet, name, names)
-            features += [{"column": name, "value": value} for value in names]
-        elif not chosen and _COUNTER.fullmatch(name) and len(np.unique(values)) == len(values):
-            warnings.append(f"{sheet.where(name)} numbers the rows, and is left out.")
-            continue
-        else:
-            if not chosen and (values % 1 == 0).all() and (np.diff(values) > 0).all():
-                warnings.append(
-                    f"{sheet.where(name)} rises from row to row like an index, which in a sorted "
-                    "file gives the label away. Choose the columns with data.features=[a,b]."
-                )
-            features.append({"column": name, "value": None})
-        if len(features) * len(sheet) > MOST_VALUES:
-            raise UsageError(
-                f"{sheet.path}: {len(sheet):,} rows of {len(features):,} features or more pass the "
-                f"limit of {MOST_VALUES:,.0f} values. Choose columns with data.features=[a,b]."
-            )
-        blocks.append(
-            codes[:, None] == np.arange(len(names)) if values is None else values[:, None]
-        )
-    if not blocks:
-        raise UsageError(f"{sheet.path} has no column left to learn from.")
-    return {"x": np.hstack(blocks, dtype=np.float64), "features": features}
+    values = [feature["value"] for feature in features]
+    numeric, marks = values.count(None), values.count(WAS_MISSING)
+    remark = f"{numeric} numeric and {len(values) - numeric - marks} one-hot features"
+    remark += f", and {marks} for missing cells" * bool(marks)
+    return replace(source, fits=[*source.fits, fit], remark=remark)
 
 
-def _categories(sheet: Sheet, name: str, asked: bool) -> tuple[list[str], np.ndarray]:
-    values = np.array(text_of(sheet, name).to_pylist(), object)
-    refuse_missing(sheet, name, values == "")
-    names, codes = np.unique(values, return_inverse=True)
-    if not asked and len(names) > min(MOST_CATEGORIES, max(20, len(values) // 2)):
+def _parsed(rows: Labelled) -> dict[str, Any]:
+    columns, left_out = _columns(rows)
+    report = {name: {"kind": "left out", "note": why} for name, why in left_out.items()}
+    report |= {
+        name: {"kind": kind} for name, kind in zip(rows.special, ("label", "client"), strict=False)
+    }
+    report |= {
+        own.name: {"kind": own.kind, "form": own.form, "missing": own.missing.mean()}
+        for own in columns
+    }
+    columns = _with_missing_handled(rows, columns)
+    found, sheet = rows.encoded(), rows.sheet
+
+    features = [feature for column in columns for feature in column.features()]
+    if not features:
+        raise UsageError(f"{sheet.title} has no column left to learn from.")
+    if len(features) * len(sheet) > MOST_VALUES:
         raise UsageError(
-            f"{sheet.where(name)} has {len(names):,} different texts in {len(values):,} rows, such "
-            f"as '{names[0][:40]}', and each would become a feature. If it is an id or a date, "
-            "list the other columns in data.features=[a,b]; if it names clients, set data.client; "
-            "to encode it anyway, name it in data.categorical."
+            f"{sheet.title}: {len(sheet):,} rows of {len(features):,} features pass the limit of "
+            f"{MOST_VALUES:,.0f} values. Choose columns with data.features or data.exclude."
         )
-    return names.tolist(), codes
+    for column in columns:
+        signs = {
+            "looks like an id": leaks.is_like_id(column) and not rows.config.features,
+            "gives the label away": leaks.gives_away(column, found["task"], found["y"]),
+        }
+        if note := " and ".join(filter(signs.get, signs)):
+            report[column.name]["note"] = note
+            rows.findings.warn(
+                f"{sheet.where(column.name)} {note}, so scores may be too good. If a new case "
+                "would not have it, name it in data.exclude."
+            )
+    in_order = {name: report[name] for name in sheet.columns}
+    return found | {"x": matrix(columns, features), "features": features, "columns": in_order}
+
+
+def _columns(rows: Labelled) -> tuple[list[Column], dict[str, str]]:
+    """Those to learn from, and why each other one is left out."""
+    sheet, config, findings = rows.sheet, rows.config, rows.findings
+    chosen = sheet.find_all(config.features, "data.features")
+    for name in set(chosen) & set(rows.special):
+        findings.problem(f"'{name}' is the label or the client. Take it out of data.features.")
+    left_out = dict.fromkeys(
+        sheet.columns.keys() - set(chosen or sheet.columns), "not in data.features"
+    )
+    left_out |= dict.fromkeys(sheet.find_all(config.exclude, "data.exclude"), "in data.exclude")
+
+    reader, columns = ColumnReader(sheet, config), []
+    for name in dict.fromkeys(chosen or sheet.columns):
+        if name in left_out or name in rows.special:
+            continue
+        if not chosen and leaks.UNNAMED.fullmatch(name):
+            left_out[name] = "has no name"
+            if not among(sheet.text(name), [""]).all():
+                findings.warn(f"{sheet.where(name)} has no name, and is left out as an index.")
+            continue
+        with findings.gathering():
+            column = reader.recognised(name)
+            if column and not chosen and leaks.numbers_the_rows(column):
+                left_out[name] = "numbers the rows"
+                findings.warn(f"{sheet.where(name)} numbers the rows, and is left out.")
+            elif column:
+                columns.append(column)
+    return columns, left_out
+
+
+def _with_missing_handled(rows: Labelled, columns: list[Column]) -> list[Column]:
+    gaps = {column.name: missing for column in columns if (missing := column.missing).any()}
+    if not gaps:
+        return columns
+    counts = [f"{missing.sum():,} in '{name}'" for name, missing in gaps.items()]
+    counted = ", ".join(counts[:20]) + ", …" * (len(counts) > 20)
+    if rows.config.missing == "drop":
+        incomplete = np.any(list(gaps.values()), axis=0)
+        rows.drop(incomplete, f"a missing cell ({counted})")
+        return [column.filter(~incomplete) for column in columns]
+    if rows.config.missing == "fill":
+        rows.findings.warn(f"{rows.sheet.title}: missing cells are filled and marked: {counted}.")
+    else:
+        rows.findings.problem(
+            f"{rows.sheet.cite(*next(iter(gaps.items())))}. Missing cells: {counted}. "
+            "data.missing=fill fills them from the training rows, and drop drops their rows.",
+            missing="fill",
+        )
+    return columns

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -31,13 +32,14 @@ _FORM = "TensorFlow Federated's HDF5"
 
 
 def fed_cifar100(config: Data) -> Source:
-    return cifar.as_source(config, 100, _images(config, "fed_cifar100", "image", lambda x: x))
+    splits, names = _images(config, "fed_cifar100", "image", lambda x: x)
+    return replace(cifar.as_source(config, 100, splits), client_names=names)
 
 
 def femnist(config: Data) -> Source:
     # The pixels are 8-bit values divided by 255, so bytes hold them in a quarter of the memory.
-    splits = _images(config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round())
-    return Source("multiclass", list(range(62)), **splits, images=ImageInput())
+    splits, names = _images(config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round())
+    return Source("multiclass", list(range(62)), **splits, images=ImageInput(), client_names=names)
 
 
 def stackoverflow(config: Data) -> Source:
@@ -73,8 +75,10 @@ def _unpacked(
 
 def _images(
     config: Data, archive: str, feature: str, to_bytes: Callable[[np.ndarray], np.ndarray]
-) -> dict[str, Any]:
-    def read(path: Path) -> Examples:
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """The examples and the clients' names, by split."""
+
+    def read(path: Path) -> dict[str, Any]:
         def parse() -> dict[str, Any]:
             x, y = [], []
             with files.reading(path, _FORM, KeyError), h5py.File(path, locking=False) as file:
@@ -83,12 +87,19 @@ def _images(
                     x.append(to_bytes(file["examples"][client][feature][()]).astype(np.uint8))
                     y.append(file["examples"][client]["label"][()].astype(np.int64))
                 owner = np.repeat(np.arange(len(y)), [len(labels) for labels in y])
-                return {"x": np.concatenate(x), "y": np.concatenate(y), "client": owner}
+                return {
+                    "x": np.concatenate(x),
+                    "y": np.concatenate(y),
+                    "client": owner,
+                    "names": clients,
+                }
 
-        return Examples(**cache.cached(archive, cache.content([path]), parse))
+        return cache.cached(archive, cache.content([path]), parse)
 
     train, test = _unpacked(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"])
-    return {"train": read(train), "test": read(test)}
+    found = {"train": read(train), "test": read(test)}
+    names = {split: own.pop("names") for split, own in found.items()}
+    return {split: Examples(**own) for split, own in found.items()}, names
 
 
 def _questions(path: Path, config: Data, words: list[str], tags: list[str]) -> LazyExamples:

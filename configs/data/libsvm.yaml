@@ -1,0 +1,12 @@
+# @package _global_
+data:
+  name: libsvm
+  _target_: fedrun.data.readers.libsvm.libsvm
+  _settings_:
+    max_tags: table
+    task: arrays
+    positive: arrays
+    test_fraction: arrays
+    min_client_size: arrays
+    max_client_size: arrays
+client: {lr: 0.05}

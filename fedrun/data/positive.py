@@ -1,0 +1,43 @@
+"""data.positive: two classes made of many."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedrun.data.examples import Source
+from fedrun.errors import UsageError
+
+
+def with_positive(source: Source, setting: Any) -> Source:
+    """The chosen labels become 1, and all others 0."""
+    names = source.preparation.get("labels", source.labels) or []
+    if source.task != "multiclass":
+        raise UsageError(f"data.positive needs one class per row, and this data is {source.task}.")
+    chosen = np.zeros(len(names), np.bool_)
+    warnings = list(source.warnings)
+    for value in setting if isinstance(setting, list) else [setting]:
+        exact = [str(name) == str(value) for name in names]
+        matching = exact if any(exact) else [_plain(name) == _plain(value) for name in names]
+        if not any(matching):
+            warnings.append(f"data.positive names {value}, which no row has as its label.")
+        chosen |= matching
+    if chosen.all() or not chosen.any():
+        raise UsageError(
+            f"data.positive must name some of the labels, and not all: "
+            f"{', '.join(map(str, names[:60]))}."
+        )
+    positive = [name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen]
+    splits: dict[str, Any] = source.splits
+    return replace(
+        source,
+        **{name: replace(own, y=chosen[own.y].astype(np.int64)) for name, own in splits.items()},
+        labels=[0, 1],
+        identity=None,
+        preparation=source.preparation | {"labels": [0, 1], "positive": positive},
+        warnings=warnings,
+    )
+
+
+def _plain(label: Any) -> str:
+    return str(label).casefold().removesuffix(".0")
