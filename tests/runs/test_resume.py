@@ -234,3 +234,12 @@ def test_metrics_that_were_cut_after_the_end_are_restored():
     path.write_bytes(path.read_bytes()[:-400])
     assert cli("resume outputs/run") == 0
     assert metrics_of("outputs/run") == whole
+
+
+def test_a_released_run_on_a_table_goes_on_with_the_features_that_it_began_with():
+    """Its dates were one-hot features, and its ? a category."""
+    shutil.copytree(TESTS / "runs/format1_table", ".", dirs_exist_ok=True)
+    stored = metrics_of("run")
+    assert cli("resume run rounds=4") == 0
+    assert metrics_of("run")[:3] == stored and len(metrics_of("run")) == 5
+    assert model_of("run")["weight"].shape == (2, 1 + 25 + 3)

@@ -67,7 +67,8 @@ def _word_pattern(texts: list[str]) -> str:
     """Python's word characters lack the combining marks that Indic scripts write vowels with."""
     letters = set().union(*(own.lower() for own in texts if not own.isascii()))
     marks = "".join(sorted(own for own in letters if unicodedata.category(own) in ("Mn", "Mc")))
-    return rf"\w[\w{marks}]*" if marks else r"\w+"
+    cuts_words = marks and any(re.search(rf"\w[{marks}]+\w", own.lower()) for own in texts)
+    return rf"\w[\w{marks}]*" if cuts_words else r"\w+"
 
 
 def _word_counts(rows: Labelled) -> dict[str, Any]:
