@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fedrun.contracts.server import Server
     from fedrun.contracts.stage import Sender, Stage
     from fedrun.contracts.task import Task
-    from fedrun.runs.folder import Result
+    from fedrun.runs.result import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,7 +47,7 @@ _HOMES = {
     "contracts.stage": ["Sender", "Stage"],
     "contracts.task": ["Task"],
     "config.schema": ["Settings"],
-    "runs.folder": ["Result"],
+    "runs.result": ["Result"],
     "commands.train": ["run"],
 }
 

@@ -20,7 +20,8 @@ fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
        fedrun -m KEY=A,B ...            sweep over every combination
        fedrun inspect [KEY=VALUE ...]   show the split, the model and the cost; train nothing
        fedrun resume DIR [rounds=N]     continue a run, or the unfinished runs of a sweep
-       fedrun report DIR ...            average over seeds, as a table and a plot (has a --help)"""
+       fedrun report DIR ...            average over seeds, as a table and a plot (has a --help)
+       fedrun predict RUN FILE          a run's predictions for new rows, as CSV (has a --help)"""
 
 _EXAMPLES = """\
 examples:
@@ -35,7 +36,8 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with signals.interruptible():
-            return _report(arguments[1:]) if arguments[:1] == ["report"] else _train(arguments)
+            own_options = {"report": _report, "predict": _predict}.get("".join(arguments[:1]))
+            return own_options(arguments[1:]) if own_options else _train(arguments)
     except FedrunError as error:
         console.warn(f"{error}{_mended(arguments, error)}", "error")
         return error.exit_status
@@ -85,7 +87,7 @@ def _train(arguments: list[str]) -> int:
         print(f"\n{_EXAMPLES}")
     elif options.shell_completion:
         line = os.environ.get("COMP_LINE", "")
-        if not re.match(r"\S+\s+(report|resume)\s", line):  # These take folders.
+        if not re.match(r"\S+\s+(predict|report|resume)\s", line):  # These take folders.
             os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+inspect(?=\s)", r"\1", line)
             composer.complete(" ".join(words))
     elif options.multirun and (command != "train" or options.cfg):
@@ -123,6 +125,22 @@ def _work(command: str, composer: "Composer", words: list[str], is_sweep: bool) 
     return 0
 
 
+def _predict(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("fedrun predict", description="Predict for new rows, as CSV.")
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run's folder")
+    add("file", type=Path, metavar="FILE", help="a table, arrays, an image or a folder of images")
+    add("settings", nargs="*", metavar="KEY=VALUE", help="how to read it, as data.decimal=comma")
+    add("--output", type=Path, metavar="FILE", help="in place of standard output")
+    add("--client", metavar="NAME", help="use that client's own model and scaling")
+    add("--best", action="store_true", help="use the model of the best validation round")
+    options = parser.parse_intermixed_args(arguments)
+    from fedrun.commands.predict import predict
+
+    predict(**vars(options))
+    return 0
+
+
 def _report(arguments: list[str]) -> int:
     from fedrun.report.report import report
 
@@ -142,6 +160,7 @@ def _report(arguments: list[str]) -> int:
     add("--last", type=int, default=1, metavar="K", help="average each run's last K rounds (1)")
     add("--target", type=float, metavar="X", help="add the rounds needed to reach this value")
     add("--better", choices=["lower", "higher"], help="the metrics' direction; else by their names")
+    add("--by", choices=["client"], help="a row for each client, and a column for each method")
     add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
     add("--log", action="store_true", help="a logarithmic y axis")

@@ -10,30 +10,6 @@ import fedrun
 from fedrun.tasks import Multiclass
 
 
-class Ditto(fedrun.Algorithm):
-    def __init__(self, mu=0.1):
-        self.mu = mu
-
-    def first_client_state(self, start):
-        return {"v": start}
-
-    def client_update(self, clients):
-        clients.restart(clients.state["v"])
-        clients.state["v"] = clients.train(correction=lambda v: self.mu * (v - clients.start))
-        clients.restart(clients.start)
-        return {"delta": clients.start - clients.train()}
-
-
-class OwnHead(fedrun.Algorithm):
-    def local_parameters(self, model, head):
-        return [head]
-
-
-class OwnNorms(fedrun.Algorithm):
-    def local_parameters(self, model, head):
-        return [name for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm1d)]
-
-
 class NoisyServer(fedrun.Algorithm):
     def first_server_state(self, start):
         return {"anchor": start, "turns": torch.zeros(2, 3, device=start.device)}

@@ -61,6 +61,9 @@ def of_test(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]
         figure.colorbar(axes.imshow(shares, "Blues", vmin=0), label="share of the true class")
         _name_ticks(axes.xaxis, data.labels, rotation=90)
         _name_ticks(axes.yaxis, data.labels)
+        for (true, predicted), count in np.ndenumerate(confusion if len(confusion) <= 15 else []):
+            colour = "white" if shares[true, predicted] > shares.max() / 2 else "black"
+            axes.text(predicted, true, f"{count:,.0f}", ha="center", va="center", c=colour, size=8)
         return {"test/confusion": figure}
     if "hits" in counts:
         return {"test/f1_by_tag": _f1_by_tag(data.labels or [], counts)}

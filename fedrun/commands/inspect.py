@@ -97,7 +97,8 @@ def _costs(experiment: Experiment, engine: Engine, workers: int) -> dict[str, st
     total = settings.rounds * (training + evaluating / settings.eval.every)
 
     unit = 1 if sys.platform == "darwin" else 1024
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit + needs.client_state_bytes
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    host += needs.client_state_bytes * (not needs.spills(hardware.allowance(settings), workers))
     plan, typical = engine.trainer.chunks.plan, int(np.median(experiment.data.sizes))
     chunk = min(needs.cohort, plan.at_once(typical)) * plan.bytes_per_client(typical)[1]
     on_device = chunk + needs.gathered_bytes

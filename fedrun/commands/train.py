@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from fedrun.config.compose import Composer, hydra_left_as_found
 from fedrun.errors import UsageError
 from fedrun.runs.entry import run_job, with_ranks
-from fedrun.runs.folder import Job, Result, new_folder
+from fedrun.runs.folder import Job, new_folder
+from fedrun.runs.result import Result
 from fedrun.runs.upgrades import as_it_began
 from fedrun.support.limits import check_platform
 

@@ -58,7 +58,7 @@ def as_text(override: str) -> str:
     """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
-        hint = nearest(key, ["inspect", "resume", "report"])
+        hint = nearest(key, ["inspect", "predict", "resume", "report"])
         raise UsageError(f"'{key}' is neither KEY=VALUE nor a command.{hint}")
     try:
         OverridesParser.create().parse_override(override)

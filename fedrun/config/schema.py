@@ -69,6 +69,9 @@ class ClientSettings:
     )
     batch_size: int | Literal["full"] = setting(20, "`full` takes the whole client.", above=0)
     reduction: Literal["mean", "sum"] = setting("mean", "Of the loss over a batch.")
+    class_weight: Literal["none", "balanced"] = setting(
+        "none", "`balanced` gives each of a client's classes the same weight in training."
+    )
     clip_norm: float | None = setting(None, "Largest norm of a batch's gradient.", above=0)
     schedule: Literal["constant", "exponential", "cosine"] = setting("constant", "By round.")
     lr_decay: float = setting(
@@ -129,6 +132,21 @@ class EvalSettings:
     train: bool = setting(False, "Add `train/global_loss`.", free=True)
     max_examples: int | None = setting(None, "One fixed subset of each split.", above=0)
     final: bool = setting(False, "End with the whole splits, as `final/...`.", free=True)
+    clients: bool | Literal["auto"] = setting(
+        "auto",
+        "Score each client; `auto` for personal models and up to 50 natural clients.",
+        free=True,
+    )
+    finetune_epochs: int = setting(
+        0, "Each client tunes a copy before it is scored.", at_least=0, at_most=10**6
+    )
+
+
+@dataclass(frozen=True)
+class StopSettings:
+    patience: int | None = setting(None, "Rounds without a better value.", above=0)
+    target: float | None = setting(None, "A value that is good enough.")
+    metric: str | None = setting(None, "A tag; else the validation macro-F1, or loss.")
 
 
 @dataclass(frozen=True)
@@ -173,6 +191,7 @@ class Settings:
     partition: Partition = field(default_factory=Partition)
     model: Choice = _choice("model", "lr")
     eval: EvalSettings = field(default_factory=EvalSettings)
+    stop: StopSettings = field(default_factory=StopSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
     ntk: NtkSettings = field(default_factory=NtkSettings)

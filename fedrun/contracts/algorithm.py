@@ -119,6 +119,10 @@ class Algorithm(StatefulPart):
         """
         return ()
 
+    def personal_weights(self, weights: Tensor, state: Named) -> Tensor:
+        """What one client predicts with, given θ with its local parameters, and its state."""
+        return weights
+
     def client_update(self, clients: Clients) -> Update:
         """Train, and return named values with one row per client; one of them is "delta".
 

@@ -45,6 +45,10 @@ class Task(Part, ABC):
         """Statistics of one batch that add up over batches and processes."""
         return {}
 
+    def samples(self, outputs: Tensor, targets: Tensor) -> Named:
+        """Values of each row, for metrics that need all rows at once, as a ranking does."""
+        return {}
+
     def metrics(self, counts: Named) -> dict[str, float]:
-        """From the counts of a whole split."""
+        """From the counts and the samples of a whole split. NaN means undefined."""
         return {}

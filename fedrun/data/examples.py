@@ -98,19 +98,30 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Owners:
+    """The clients that train, in their order, and then those with held-out rows only."""
+
+    names: list[str]
+    sizes: np.ndarray  # training rows
+    of_rows: dict[str, np.ndarray]  # by held-out split, each row's client
+
+
+@dataclass(frozen=True)
 class FederatedData:
     task: str
     train: Split
     held_out: dict[str, Split]  # "test" and "val", where they exist
     offsets: np.ndarray  # client i owns positions offsets[i] to offsets[i + 1] of `indices`
-    indices: np.ndarray | None  # training rows, client after client; none if already so ordered
     images: ImageInput | None
     preparation: dict[str, Any]  # labels, vocabulary, scaling: all that new data must go through
-    source_rows: dict[str, np.ndarray]  # where the splits' rows stood before splitting
     partition: Partition  # with `auto` resolved
     remark: str
-    fingerprints: dict[str, str]
-    client_names: list[str] | None  # as in the user's file, where the clients are its own
+    indices: np.ndarray | None = None  # training rows, client after client; else already in order
+    source_rows: dict[str, np.ndarray] = field(default_factory=dict)  # before they were split
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    client_names: list[str] | None = None  # as in the user's file, where the clients are its own
+    natural_clients: int = 0  # how many the data brings itself, if the partition goes by them
+    find_owners: Callable[[], Owners] | None = None  # not for data that is read client by client
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -129,9 +140,12 @@ class FederatedData:
         return bool(self.images and self.images.augment)
 
     @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(map(int, self._first.x.shape[1:]))
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
-        shape = self._first.x.shape[1:]
-        return self.images.output_shape(shape) if self.images else tuple(shape)
+        return self.images.output_shape(self.stored_shape) if self.images else self.stored_shape
 
     @property
     def labels(self) -> list[Any] | None:

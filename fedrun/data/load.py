@@ -1,15 +1,16 @@
 """From settings to clients: read, split, encode and partition."""
 
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from fedrun.config.schema import Data, Settings
+from fedrun.config.schema import Data, Partition, Settings
 from fedrun.data import partition
 from fedrun.data.cache import fingerprint
-from fedrun.data.examples import Examples, FederatedData, LazyExamples, Source
+from fedrun.data.examples import Examples, FederatedData, LazyExamples, Owners, Source, offsets_of
 from fedrun.data.labels import strata
+from fedrun.data.owners import Dealt, owners_of
 from fedrun.data.positive import with_positive
 from fedrun.data.split import split_rows
 from fedrun.data.unit_norm import with_binary_targets, with_unit_norm
@@ -24,55 +25,83 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     source = _read(config, seed)
     for warning in source.warnings:
         console.warn(warning)
-    identity, names = source.fingerprint, None
-    preparation = {"task": source.task, "labels": source.labels, **source.preparation}
-    if source.images:
-        preparation["images"] = asdict(source.images)
-
-    dealing = settings.partition
+    identity = source.fingerprint
     if isinstance(source.train, LazyExamples):
         _check_lazy(settings, pooled)
-        dealing, rows, splits = replace(dealing, name="natural"), {}, source.splits
-        indices, offsets = None, source.train.offsets
+        data = _as_given(source, replace(settings.partition, name="natural"))
     else:
-        pool = source.train
-        if config.val_fraction and source.val is not None:
-            console.warn("data.val_fraction cuts a validation split in place of the given one.")
-        source = with_unit_norm(source) if config.unit_norm else source
-        source = with_binary_targets(source) if config.binary else source
-        classes = strata(pool.y, source.task)
-        rows = split_rows(config, pool, classes, source.test is None, seed)
-        splits = _encoded(source, rows, preparation)
-        if pooled:
-            dealing = replace(dealing, name="iid", clients=1)
-        elif dealing.name == "auto":
-            dealing = replace(dealing, name="dirichlet" if pool.client is None else "natural")
-        kept = rows["train"]
-        ids = None if pool.client is None else pool.client[kept]
-        indices, offsets = partition.deal(dealing, classes[kept], ids, source.coarse, seed)
-        if dealing.name == "natural" and ids is not None and source.client_names:
-            names = [source.client_names["train"][client] for client in np.unique(ids)]
-            preparation["clients"] = names
+        data = _dealt(source, settings, pooled)
+    fingerprints = {
+        "source": identity,
+        "split": fingerprint(identity, *data.source_rows.values()),
+        "partition": fingerprint(data.indices, data.offsets),
+    }
+    if isinstance(source.val, Examples):
+        fingerprints["val"] = fingerprint(*vars(source.val).values())
+    shapes = {"stored_shape": data.stored_shape, "input_shape": data.input_shape}
+    preparation = data.preparation | shapes | {"outputs": data.outputs}
+    return replace(data, fingerprints=fingerprints, preparation=preparation)
 
-    val = source.val
+
+def _as_given(source: Source, dealing: Partition) -> FederatedData:
+    train, images = source.train, {"images": asdict(source.images)} if source.images else {}
     return FederatedData(
-        task=preparation["task"],
-        train=splits["train"],
-        held_out={name: split for name, split in splits.items() if name != "train"},
-        offsets=offsets,
-        indices=indices,
+        task=source.task,
+        train=train,
+        held_out={name: split for name, split in source.splits.items() if name != "train"},
+        offsets=train.offsets if isinstance(train, LazyExamples) else offsets_of([len(train)]),
         images=source.images,
-        preparation=preparation,
-        source_rows=rows,
+        preparation={"task": source.task, "labels": source.labels, **source.preparation, **images},
         partition=dealing,
         remark=source.remark,
-        fingerprints={
-            "source": identity,
-            "split": fingerprint(identity, *rows.values()),
-            "partition": fingerprint(indices, offsets),
-            **({"val": fingerprint(*vars(val).values())} if isinstance(val, Examples) else {}),
-        },
-        client_names=names,
+    )
+
+
+def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
+    config, seed, dealing = settings.data, settings.data_seed, settings.partition
+    pool = cast(Examples, source.train)
+    preparation = _as_given(source, dealing).preparation
+    if config.val_fraction and source.val is not None:
+        console.warn("data.val_fraction cuts a validation split in place of the given one.")
+    source = with_unit_norm(source) if config.unit_norm else source
+    source = with_binary_targets(source) if config.binary else source
+    classes = strata(pool.y, source.task)
+    rows = split_rows(config, pool, classes, source.test is None, seed)
+    held_out = _encoded(source, rows, preparation)
+    train = held_out.pop("train")
+
+    if dealing.name == "auto":
+        dealing = replace(dealing, name="dirichlet" if pool.client is None else "natural")
+    is_natural = dealing.name == "natural" and train.client is not None
+    names = source.client_names
+    names = names | (dict.fromkeys(rows, names["train"]) if "train" in names else {})
+    natural: list[int] = np.unique(train.client).tolist() if is_natural else []
+    if is_natural and "train" in names:
+        preparation["clients"] = [names["train"][client] for client in natural]
+
+    def deal(how: Partition) -> tuple[np.ndarray, np.ndarray]:
+        return partition.deal(how, classes[rows["train"]], train.client, source.coarse, seed)
+
+    as_one = replace(dealing, name="iid", clients=1)
+    indices, offsets = deal(as_one if pooled else dealing)
+
+    def find_owners() -> Owners:
+        """A pooled model is scored on the clients that the other algorithms have."""
+        dealt = Dealt(train, *(deal(dealing) if pooled else (indices, offsets)), is_natural)
+        return owners_of(dealt, held_out, names, preparation["task"], seed)
+
+    return replace(
+        _as_given(source, as_one if pooled else dealing),
+        task=preparation["task"],
+        train=train,
+        held_out=held_out,
+        offsets=offsets,
+        indices=indices,
+        preparation=preparation,
+        source_rows=rows,
+        client_names=None if pooled else preparation.get("clients"),
+        natural_clients=len(natural),
+        find_owners=find_owners,
     )
 
 

@@ -10,13 +10,14 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Members
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.pipeline import Pipeline, place_row
+from fedrun.engine.spill import Keep
 from fedrun.engine.sums import Sums, squared_norms
 
 
 class Arrivals:
-    def __init__(self, members: Members, pipeline: Pipeline, inputs: Inputs) -> None:
+    def __init__(self, members: Members, pipeline: Pipeline, inputs: Inputs, keep: Keep) -> None:
         self._members, self._pipeline, self._stages = members, pipeline, pipeline.stages
-        self._device = inputs.device
+        self._device, self._keep = inputs.device, keep
         self._rows: Named = {}  # zero for the clients of other ranks
         self.sums = Sums(inputs)
         self.client_states: dict[int, Named] = {}
@@ -27,7 +28,7 @@ class Arrivals:
         self.sums.add_tags(chunk.tags, shares)
         for name, rows in chunk.state.items():
             for client, row in zip(ids, rows, strict=True):
-                self.client_states.setdefault(client, {})[name] = row.to("cpu", copy=True)
+                self.client_states.setdefault(client, {})[name] = self._keep(row)
         if self._stages.sending or self._stages.need_all_rows:
             for row, client in enumerate(ids):
                 self._add_one(client, chunk.update_of(row))

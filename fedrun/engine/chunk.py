@@ -17,7 +17,7 @@ from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
 from fedrun.engine.gradients.objective import Objective, Problem
 from fedrun.engine.gradients.subspace import SubspaceObjective
 from fedrun.engine.gradients.workspace import Workspace
-from fedrun.engine.local.batches import Batches, Work
+from fedrun.engine.local.batches import Batches, Work, balanced
 from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.kept import Kept
 from fedrun.engine.plan import Plan
@@ -107,12 +107,16 @@ class ChunkTrainer:
             )
         )
         is_sized = overrides(self._task, Task, "sizes")
+        is_weighted = plan.settings.client.class_weight == "balanced"
         batches = Batches(
             plan.settings,
             network.inputs,
             work,
             keyed=bool(network.dropout or plan.data.is_augmented),
             row_sizes=self._task.sizes(targets).double().cpu().numpy() if is_sized else None,
+            row_weights=balanced(targets.argmax(1).cpu().numpy(), work.sizes)
+            if is_weighted
+            else None,
         )
         return LocalClients(
             plan.settings,

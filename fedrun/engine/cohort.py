@@ -18,6 +18,7 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Members
 from fedrun.engine.pipeline import Pipeline, Stages
 from fedrun.engine.plan import share_of
+from fedrun.engine.spill import Keep
 from fedrun.engine.state import State
 from fedrun.engine.sums import squared_norms
 
@@ -41,14 +42,21 @@ class Trainer:
     sizes: np.ndarray  # of all clients, as the task counts them
     ranks: Ranks
     has_client_state: bool
+    keep: Keep
 
     @torch.no_grad()
     def train(self, state: State, members: Members) -> Trained:
         plan, theta = self.chunks.plan, self.kept.narrowed(state.weights)
         pipeline = Pipeline(
-            plan.settings, self.stages, state, start=theta, members=members, sizes=self.sizes
+            plan.settings,
+            self.stages,
+            state,
+            start=theta,
+            members=members,
+            sizes=self.sizes,
+            keep=self.keep,
         )
-        arrivals = Arrivals(members, pipeline, plan.network.inputs)
+        arrivals = Arrivals(members, pipeline, plan.network.inputs, self.keep)
         for start, work in self._own_work(state, members):
             examples = plan.data.of_clients(work.ids)
             arrivals.add(work.ids, self.chunks.train(start, work, examples, pipeline.relabel))

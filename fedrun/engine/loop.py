@@ -19,10 +19,12 @@ Metrics = dict[str, float]
 def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metrics]]:
     """Each round's state and metrics, from the engine's state to the last round."""
     settings, state = experiment.settings, engine.state
-    if state.round in (0, settings.rounds):
-        yield state, _evaluated(experiment, engine, state)
+    if state.round == 0 or state.is_last(settings):
+        metrics = _evaluated(experiment, engine, state)
+        state = experiment.stopping.judged(state, metrics, was_evaluated=False)
+        yield state, metrics
 
-    while state.round < settings.rounds:
+    while not state.is_last(settings):
         began = time.perf_counter()
         members = experiment.roster.draw(state)
         trained = engine.trainer.train(state, members)
@@ -33,8 +35,13 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
         metrics["train/lr"] = client_lr(settings.client, state.round, settings.rounds)
         _check_finite(experiment, state.round, {"a weight": state.weights.sum().item(), **metrics})
         metrics["time/train_s"] = time.perf_counter() - began
-        if engine.evaluator.is_due(state.round):
+        is_due = state.round % settings.eval.every == 0 or state.round == settings.rounds
+        if is_due:
             metrics |= _evaluated(experiment, engine, state)
+        state = experiment.stopping.judged(state, metrics, is_due)
+        if state.has_stopped and state.round < settings.rounds:  # A last round is scored in full.
+            metrics |= _evaluated(experiment, engine, state)
+            state = experiment.stopping.judged(state, metrics, is_due)
         yield state, metrics
 
 

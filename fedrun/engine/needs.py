@@ -68,14 +68,21 @@ class Needs:
                 f"workers={processes} need {console.size(_LEAST_PER_WORKER)} each, and the limit "
                 f"is the {console.size(limits.memory())} of memory. Use fewer."
             )
-        state, rows = self.client_state_bytes, self.gathered_bytes
-        if (state + rows) * processes <= allowance.memory / 2:
-            return
-        cause, remedy = "Each client that has trained keeps state", "fewer clients or rounds"
-        if rows > state:
-            cause, remedy = "A stage needs all the cohort's updates at once", "a smaller cohort"
-        raise UsageError(
-            f"{cause}: up to {console.size(state + rows)} in each of {processes} processes, more "
-            f"than half of the {console.size(allowance.memory)} of memory. "
-            f"Use {remedy}, fewer workers or a smaller model."
-        )
+        if self.gathered_bytes * processes > allowance.memory / 2:
+            raise UsageError(
+                "A stage needs all the cohort's updates at once: up to "
+                f"{console.size(self.gathered_bytes)} in each of {processes} processes, more than "
+                f"half of the {console.size(allowance.memory)} of memory. Use a smaller cohort, "
+                "fewer workers or a smaller model."
+            )
+        if processes > 1 and self.spills(allowance, processes):
+            raise UsageError(
+                f"Each client that has trained keeps state, up to "
+                f"{console.size(self.client_state_bytes)}, and every worker holds all of it. That "
+                "is too much for memory, and only a lone worker keeps it on disk. Set workers=1.",
+                {"workers": 1},
+            )
+
+    def spills(self, allowance: Allowance, processes: int) -> bool:
+        """Whether the clients' state is kept on disk."""
+        return (self.client_state_bytes + self.gathered_bytes) * processes > allowance.memory / 2

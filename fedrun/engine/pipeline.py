@@ -15,6 +15,7 @@ from fedrun.engine import checks
 from fedrun.engine.local.batches import Work
 from fedrun.engine.members import Members
 from fedrun.engine.server import server_for
+from fedrun.engine.spill import Keep
 from fedrun.engine.state import State, cloned
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides, unknown_hooks
@@ -63,9 +64,10 @@ class Pipeline:
         start: Tensor,
         members: Members,
         sizes: np.ndarray,
+        keep: Keep,
     ) -> None:
         self._settings, self.stages, self._state = settings, stages, state
-        self._start, self._members, self._sizes = start, members, sizes
+        self._start, self._members, self._sizes, self._keep = start, members, sizes, keep
         self.servers: dict[str, Server] = {
             group: server_for(group, settings, members, start, state.parts[group])
             for group in stages.by_group
@@ -92,7 +94,7 @@ class Pipeline:
             self._check(sent, update, (), self._name(group, "send"))
             for name, value in state.items():
                 kept = self.client_states.setdefault(client, {})
-                kept[f"{group}/{name}"] = value.to("cpu", copy=True)
+                kept[f"{group}/{name}"] = self._keep(value)
             update, tags = self._apart_from_tags(sent)
             [share] = self._members.shares[self._members.places([client])]
             for name, value in tags.items():

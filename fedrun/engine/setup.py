@@ -22,7 +22,6 @@ from fedrun.data.load import load_data
 from fedrun.engine import checks, trial
 from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.cohort import Trainer
-from fedrun.engine.evaluator import Evaluator
 from fedrun.engine.local.kept import Kept
 from fedrun.engine.machine import process
 from fedrun.engine.machine.hardware import Allowance
@@ -32,7 +31,11 @@ from fedrun.engine.needs import Needs
 from fedrun.engine.network.network import Network
 from fedrun.engine.pipeline import Stages
 from fedrun.engine.plan import Plan, first_plan
+from fedrun.engine.scoring.evaluator import Evaluator
+from fedrun.engine.scoring.personal import Personal, is_personal, scored_owners
+from fedrun.engine.spill import Keep, Spill, in_memory
 from fedrun.engine.state import State
+from fedrun.engine.stopping import Stopping
 from fedrun.errors import UsageError
 from fedrun.parts import build, usercode
 from fedrun.parts.hooks import overrides, unknown_hooks
@@ -43,6 +46,7 @@ from fedrun.support import console, seeds
 class Engine:
     trainer: Trainer
     evaluator: Evaluator
+    personal: Personal
     state: State  # to start from
     placement: dict[str, Any]  # what rounding depends on
 
@@ -61,13 +65,17 @@ class Experiment:
         for choice in [settings.model, settings.participation, *settings.stages]:
             build.load(choice)  # A mistyped name should not wait for the data.
         self.task, self.data = self._task_and_data()
+        if settings.client.class_weight != "none" and self.data.task != "multiclass":
+            raise UsageError(
+                f"client.class_weight needs classes, and the task is {self.data.task}."
+            )
 
         seeds.seed_globally(self.model_seed, "model")
         shapes = {"input_shape": self.data.input_shape, "outputs": self.data.outputs}
         module = build.build(settings.model, nn.Module, **shapes)
         trusted = settings.model.is_built_in
         self.network = Network(module, self.data, settings.precision, trusted=trusted)
-        self.kept = Kept(self.network, self.algorithm.local_parameters(module, self.network.head))
+        self.kept = Kept(module, self.algorithm.local_parameters(module, self.network.head))
         self.warnings += self._model_warnings()
         if not settings.task.is_built_in:
             rows = self.data.train.take(np.arange(5) % len(self.data.train))
@@ -79,6 +87,14 @@ class Experiment:
         self.roster = Roster(settings, participation, self.data.sizes, sizes)
         self.stages = Stages(
             {own.group: self.build(own, Stage, **offered) for own in settings.stages}
+        )
+        self.owners = scored_owners(settings, self.algorithm, self.data)
+        self.stopping = Stopping(
+            settings,
+            self.data,
+            self.metric_directions,
+            is_personal=self.owners is not None and is_personal(settings, self.algorithm),
+            has_global_model=not self.kept,
         )
 
     @cached_property
@@ -135,6 +151,8 @@ class Experiment:
         with process.configured(device, settings.precision, threads):
             network.move_to(device)
             plan = self._plan(allowance.chunk_memory(device))
+            spills = self.needs.spills(allowance, ranks.local_size)
+            keep = Spill(self.needs.client_state_bytes) if spills else in_memory
             trainer = Trainer(
                 ChunkTrainer(plan, self.algorithm, self.task, self.kept),
                 stages=self.stages,
@@ -142,19 +160,17 @@ class Experiment:
                 sizes=self.roster.sizes,
                 ranks=ranks,
                 has_client_state=self.needs.bytes_per_client > 0,
+                keep=keep,
             )
-            splits = self.data.held_out | (
-                {"train": self.data.train} if settings.eval.train else {}
-            )
-            # Where part of the model stays with the clients, there is no global model to score.
-            evaluator = Evaluator(plan, self.task, {} if self.kept else splits, ranks)
+            personal = Personal(plan, self.algorithm, self.task, self.kept)
+            evaluator = Evaluator(personal, self.owners, ranks)
             placement = {
                 "device": torch.cuda.get_device_name(device) if allowance.gpus else "cpu",
                 "workers": ranks.size,
                 "threads": threads,
                 "path": plan.describe(self.roster.cohort),
             }
-            yield Engine(trainer, evaluator, self._state(stored), placement)
+            yield Engine(trainer, evaluator, personal, self._state(stored, keep), placement)
 
     def _task_and_data(self) -> tuple[Task, FederatedData]:
         """Either may decide the other."""
@@ -180,6 +196,14 @@ class Experiment:
             yield (
                 f"The model ends in {habits.last_function}, which the loss applies again, so it "
                 "will learn poorly. Remove that step, and return logits."
+            )
+        name = type(self.algorithm).__name__
+        if overrides(self.algorithm, Algorithm, "local_parameters") and not self.kept:
+            yield f"{name} finds nothing in this model to keep on the clients, so all is sent."
+        if overrides(self.algorithm, Algorithm, "personal_weights") and self.network.has_batch_norm:
+            yield (
+                f"{name}'s personal weights are scored with the global model's BatchNorm "
+                "statistics, which may not fit them. Prefer a model with GroupNorm or LayerNorm."
             )
         if habits.changing:
             yield (
@@ -218,11 +242,11 @@ class Experiment:
         # From the initial state, so that a resumed run takes the same path.
         return trial.tried(plan, algorithm, self.task, self.kept, self._state(None))
 
-    def _state(self, stored: dict | None) -> State:
+    def _state(self, stored: dict | None, keep: Keep = in_memory) -> State:
         """On the device, with first values for whatever state the parts do not have yet."""
         layout, inputs = self.network.layout, self.network.inputs
         stored = stored or self.initial.stored(layout)
-        state = State.restored(stored, layout, inputs.device, inputs.dtype)
+        state = State.restored(stored, layout, inputs.device, inputs.dtype, keep)
         # The first release stored only the real part of a complex buffer.
         for name, first in self.initial.buffers.items():
             if first.is_complex() and not state.buffers[name].is_complex():

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedrun.config.schema import Settings
 from fedrun.contracts.part import Named
 from fedrun.engine.network.layout import Layout
+from fedrun.engine.spill import Keep, in_memory
 
 
 @dataclass(frozen=True)
@@ -24,31 +26,40 @@ class State:
     clients: dict[int, Named] = field(default_factory=dict)  # always in host memory
     parts: dict[str, Named] = field(default_factory=dict)  # the server's for other parts, by group
     past: dict[int, "State"] = field(default_factory=dict)  # what pending rounds sent to clients
+    records: dict[str, tuple[int, float]] = field(default_factory=dict)  # best round and value
+    best: "State | None" = None  # the global model of the best validation round
+    has_stopped: bool = False  # early
+
+    def is_last(self, settings: Settings) -> bool:
+        return self.has_stopped or self.round == settings.rounds
 
     def stored(self, layout: Layout) -> dict[str, Any]:
         """Plain values. Vectors are split by parameter name, so the flat order may change."""
-
-        def store(value: Tensor) -> Any:
-            value = value.detach().cpu().contiguous()
-            if value.shape != (layout.size,):
-                return value
-            # Copies, because pickle would write the whole vector once for each view of it.
-            return _each(Tensor.clone, layout.views(value))
-
+        store = partial(_stored, layout)
         return {
             "round": self.round,
             "weights": store(self.weights),
             "buffers": _each(Tensor.cpu, self.buffers),
             "optimizer": _each(store, self.optimizer),
             "server": _each(store, self.server),
-            "clients": _each(partial(_each, store), self.clients),
+            "clients": {client: self.stored_client(layout, client) for client in self.clients},
             "parts": _each(partial(_each, store), self.parts),
             "past": {round: state.stored(layout) for round, state in self.past.items()},
+            "records": self.records,
+            "best": self.best and self.best.stored(layout),
+            "has_stopped": self.has_stopped,
         }
+
+    def stored_client(self, layout: Layout, client: int) -> dict[str, Any]:
+        return _each(partial(_stored, layout), self.clients[client])
 
     @staticmethod
     def restored(
-        plain: dict[str, Any], layout: Layout, device: torch.device, dtype: torch.dtype
+        plain: dict[str, Any],
+        layout: Layout,
+        device: torch.device,
+        dtype: torch.dtype,
+        keep: Keep = in_memory,
     ) -> "State":
         stored_type = next(iter(plain["weights"].values())).dtype
 
@@ -60,19 +71,34 @@ class State:
         def restore(value: Any) -> Tensor:
             return on_host(value).to(device)
 
+        def of_client(value: Any) -> Tensor:
+            """A copy, since the stored one maps a file that a later checkpoint deletes."""
+            return keep(on_host(value))
+
+        def nested(own: dict[str, Any]) -> State:
+            return State.restored(own, layout, device, dtype)
+
         return State(
             round=plain["round"],
             weights=restore(plain["weights"]),
             buffers=_each(restore, plain["buffers"]),
-            optimizer=_each(restore, plain["optimizer"]),
-            server=_each(restore, plain["server"]),
-            clients=_each(partial(_each, on_host), plain["clients"]),
+            optimizer=_each(restore, plain.get("optimizer", {})),
+            server=_each(restore, plain.get("server", {})),
+            clients=_each(partial(_each, of_client), plain.get("clients", {})),
             parts=_each(partial(_each, restore), plain.get("parts", {})),
-            past={
-                round: State.restored(own, layout, device, dtype)
-                for round, own in plain.get("past", {}).items()
-            },
+            past=_each(nested, plain.get("past", {})),
+            records=plain.get("records", {}),
+            best=nested(plain["best"]) if plain.get("best") else None,
+            has_stopped=plain.get("has_stopped", False),
         )
+
+
+def _stored(layout: Layout, value: Tensor) -> Any:
+    value = value.detach().cpu().contiguous()
+    if value.shape != (layout.size,):
+        return value
+    # Copies, because pickle would write the whole vector once for each view of it.
+    return _each(Tensor.clone, layout.views(value))
 
 
 def cloned(named: Named) -> Named:

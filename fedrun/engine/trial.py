@@ -66,7 +66,7 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     plan = _dense(plan, network=network, padded=True)
 
     def of_others(distance: float) -> Named:
-        trainer = ChunkTrainer(plan, _WithStray(algorithm, distance), task, Kept(network, ()))
+        trainer = ChunkTrainer(plan, _WithStray(algorithm, distance), task, Kept(module, ()))
         theta = network.initial_weights
         state = State(0, theta, {}, server=algorithm.first_server_state(theta.clone()))
         return {name: rows[1:] for name, rows in _outcomes(trainer, state, _CLIENTS)}

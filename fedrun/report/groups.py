@@ -29,9 +29,8 @@ class Run:
     def status(self) -> str:
         status = str(self.record.get("status", "failed" if self.job.failed else "not started"))
         # Its sweep is being extended, or its metrics were cut short.
-        return (
-            "stopped" if status == "finished" and self.round != self.job.settings.rounds else status
-        )
+        is_short = self.round != run_folder.last_round(self.job, self.record)
+        return "stopped" if status == "finished" and is_short else status
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -47,6 +46,10 @@ class Group:
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.varied.items())
+
+    @property
+    def short_label(self) -> str:
+        return self.label.removeprefix("algo=")
 
     @property
     def counted(self) -> list[Run]:

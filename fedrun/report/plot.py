@@ -1,5 +1,6 @@
 """Mean curves with a band of one standard deviation over seeds."""
 
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from fedrun.report.by_client import ClientTable
 from fedrun.report.groups import Group
 from fedrun.runs.storage import writing
 from fedrun.support import drawing
+from fedrun.support.tags import metric_of
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, less its faint yellow.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+_MOST_NAMED = 30
 _DASHES: list[Any] = ["-", "--", ":", "-."]
 _STYLE: Any = {
     "font.size": 9,
@@ -49,9 +53,45 @@ def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool, si
         )
         for text in box.get_texts():
             text.set_parse_math(False)
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            drawing.save(figure, path, dpi=200)
+        _save(figure, path)
+
+
+def plot_clients(table: ClientTable, path: Path) -> None:
+    """A few clients by name, and many as each method's scores in order."""
+    is_few, count = len(table.clients) <= _MOST_NAMED, len(table.methods)
+    with matplotlib.rc_context(_STYLE):
+        height = 1.4 + len(table.clients) * (0.15 + 0.1 * count) if is_few else 3.6
+        figure = Figure(figsize=(5.6, height), layout="constrained")
+        axes = figure.add_subplot()
+        for method, label in enumerate(table.methods):
+            means, stds, _ = np.array(
+                [table.summary(method, own) for own in table.clients], float
+            ).T
+            style: dict[str, Any] = {"color": _COLOURS[method % len(_COLOURS)], "label": label}
+            if is_few:
+                places = np.arange(len(means)) + 0.7 * ((method + 0.5) / count - 0.5)
+                axes.errorbar(
+                    means, places, xerr=stds, fmt="os^vD"[method % 5], ms=4, lw=1, **style
+                )
+            else:
+                known = np.sort(means[~np.isnan(means)])
+                axes.plot(np.linspace(0, 100, len(known)), known, lw=1.2, **style)
+        if is_few:
+            axes.set_yticks(range(len(table.clients)), table.clients, parse_math=False)
+            axes.set(xlabel=_axis_name(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
+        else:
+            axes.set(xlabel="clients, from the lowest score (%)", ylabel=_axis_name(table.metric))
+        axes.grid(axis="x" if is_few else "both", alpha=0.25, linewidth=0.5)
+        columns = max(1, min(4, 70 // (max(map(len, table.methods)) + 8)))
+        for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).texts:
+            text.set_parse_math(False)
+        _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        drawing.save(figure, path, dpi=200)
 
 
 def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: int) -> list[Line2D]:
@@ -95,7 +135,8 @@ def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: i
         for end in filter(None, ends)
     ]
     axes.set_xlabel("round")
-    axes.set_ylabel(_axis_name(tags[0]), parse_math=False)
+    is_one_metric = len(tags) > 1 and len({*map(metric_of, tags)}) == 1
+    axes.set_ylabel(_axis_name(metric_of(tags[0]) if is_one_metric else tags[0]), parse_math=False)
     axes.set_yscale("log" if log else "linear")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.25, linewidth=0.5)
@@ -114,4 +155,5 @@ def _fit_later_rounds(axes: Axes) -> None:
 
 def _axis_name(tag: str) -> str:
     special = {"optimum/distance": "distance to the optimum", "ntk/error": "squared training error"}
+    tag = re.sub(r"\bau(roc|prc)\b", lambda match: match[0].upper(), tag)
     return special.get(tag) or tag.replace("_f1", "-F1").replace("/", " ").replace("_", " ")

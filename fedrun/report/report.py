@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedrun.errors import UsageError, nearest
-from fedrun.report.groups import Run, grouped, read_runs
+from fedrun.report import by_client
+from fedrun.report.groups import Group, Run, grouped, read_runs
 from fedrun.report.summary import best_by_validation, summarise, validation_tag
 from fedrun.report.tables import render
 from fedrun.runs import versions
 from fedrun.support import console
-from fedrun.support.tags import HEADLINES
+from fedrun.support.tags import HEADLINES, metric_of, personal_twin
 
 
 def report(
@@ -23,23 +24,35 @@ def report(
     log: bool = False,
     since: int = 0,
     better: str | None = None,
+    by: str | None = None,
 ) -> None:
     if last < 1:
         raise UsageError(f"--last {last} must be 1 or more.")
     if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UsageError(f"--plot {plot} must end in .png, .pdf or .svg.")
-    panels = [metric.split(",") for metric in metrics]
-    tags = [tag for panel in panels for tag in panel] or list(reversed(HEADLINES))
-    runs, logged = read_runs(folders, sorted({*tags, *map(validation_tag, tags)}))
-    found = [tag for tag in tags if any(run.curves[tag] for run in runs)]
-    if not panels:
-        tags = found[:1] or ["test/loss"]
-        panels = [tags]
-    elif logged and (missing := [tag for tag in tags if tag not in found]):
+    if by:
+        return _by_client(folders, metrics, form, plot, is_windowed=last > 1 or target is not None)
+    asked = [metric.split(",") for metric in metrics]
+    wanted = [tag for panel in asked for tag in panel] or list(reversed(HEADLINES))
+    twins = {*wanted, *map(personal_twin, wanted)}
+    runs, logged = read_runs(folders, sorted({*twins, *map(validation_tag, twins)}))
+
+    def with_twin(tag: str) -> list[str]:
+        """Personal scores stand beside the global ones, and in for those that a run lacks."""
+        own = dict.fromkeys([tag, personal_twin(tag)])
+        return [one for one in own if any(run.curves[one] for run in runs)]
+
+    if asked and logged and (missing := [tag for tag in wanted if not with_twin(tag)]):
         raise UsageError(
             f"No run has logged {missing[0]}.{nearest(missing[0], logged)} "
             f"The tags: {', '.join(sorted(logged))}."
         )
+    asked = asked or [[next(filter(with_twin, wanted), "test/loss")]]
+    panels = [
+        list(dict.fromkeys(one for tag in panel for one in with_twin(tag) or [tag]))
+        for panel in asked
+    ]
+    tags = list(dict.fromkeys(tag for panel in panels for tag in panel))
 
     if since and not (plot and 0 < since <= max(run.round for run in runs)):
         raise UsageError(f"--since {since} needs --plot, and a round that a run has reached.")
@@ -49,7 +62,12 @@ def report(
         given |= {validation_tag(tag): better for tag in tags if validation_tag(tag) != "val/loss"}
         runs = [replace(run, directions=run.directions | given) for run in runs]
     groups = grouped(runs)
-    rows = [summarise(group, tag, last, target) for tag in tags for group in groups]
+    rows = [
+        summarise(group, tag, last, target)
+        for tag in tags
+        for group in groups
+        if _shows(group, tag, tags)
+    ]
     notes = [*_mixed_inputs(runs), *best_by_validation(rows)]
     window = "the last round" if last == 1 else f"each run's mean over its last {last} rounds"
     print(
@@ -61,6 +79,29 @@ def report(
         from fedrun.report.plot import plot as draw
 
         draw(groups, panels, plot, log, since)
+        console.warn(f"the plot is in {plot}", "note")
+
+
+def _shows(group: Group, tag: str, tags: list[str]) -> bool:
+    """Of a global score and its personal twin, a group gets a row for those that it has."""
+    pair = [own for own in tags if personal_twin(own) == personal_twin(tag)]
+    logged = [own for own in pair if any(run.curves[own] for run in group.runs)]
+    return tag in (logged or pair[:1])
+
+
+def _by_client(
+    folders: Sequence[Path], metrics: Sequence[str], form: str, plot: Path | None, is_windowed: bool
+) -> None:
+    if len(metrics) > 1 or is_windowed or any("val/" in own for own in metrics):
+        raise UsageError("--by client shows one test metric of the last round. Drop the others.")
+    runs, _ = read_runs(folders, [])
+    table = by_client.client_table(grouped(runs), metric_of(metrics[0]) if metrics else None)
+    table.notes.extend(_mixed_inputs(runs))
+    print(by_client.render(form, table))
+    if plot:
+        from fedrun.report.plot import plot_clients
+
+        plot_clients(table, plot)
         console.warn(f"the plot is in {plot}", "note")
 
 

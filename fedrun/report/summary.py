@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fedrun.config.values import key_of
 from fedrun.report.groups import Curve, Group, Run
-from fedrun.support.tags import lower_is_better
+from fedrun.support.tags import lower_is_better, metric_of
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,9 @@ class Row:
 
 def validation_tag(tag: str) -> str:
     """The validation split's twin of a tag, or its loss where there is no twin."""
-    split, _, name = tag.partition("/")
-    return f"val/{name.removeprefix('val/')}" if split in ("test", "val", "final") else "val/loss"
+    if tag.partition("/")[0] not in ("test", "val", "final", "personal"):
+        return "val/loss"
+    return f"{'personal/' * ('personal/' in tag)}val/{metric_of(tag)}"
 
 
 def summarise(group: Group, metric: str, last: int, target: float | None) -> Row:
@@ -39,12 +40,14 @@ def summarise(group: Group, metric: str, last: int, target: float | None) -> Row
     counted = {run.job.folder for run in group.counted}
     notes = [_note(run, metric, last) for run in group.runs if run.job.folder not in counted]
     notes += sorted({note for run in group.runs for note in run.record.get("corrections", [])})
+    if stops := [run.round for run in group.counted if run.record.get("stopped_at")]:
+        notes.append(f"stopped early in round {', '.join(map(str, stops))}")
     if len(scores) < len(counted):
         notes.append(f"{len(counted) - len(scores)} without {metric}")
     windows = {
         tuple(r for r in run.curves[metric] if r > run.round - last) for run in group.counted
     }
-    if len(windows - {()}) > 1:
+    if len(windows - {()}) > 1 and not stops:
         notes.append("the runs were evaluated in different rounds")
     if last > 1 and any(0 in window for window in windows):
         notes.append("the mean includes round 0, before any training")
@@ -67,7 +70,7 @@ def best_by_validation(rows: list[Row]) -> list[str]:
     sound = [
         row
         for row in rows
-        if row.metric == rows[0].metric
+        if metric_of(row.metric) == metric_of(rows[0].metric)
         and row.validation is not None
         and not any(run.status in ("diverged", "failed") for run in row.group.runs)
     ]
@@ -78,12 +81,14 @@ def best_by_validation(rows: list[Row]) -> list[str]:
     falling = not lower_is_better(tag, directions)
     for row in sorted(sound, key=lambda row: row.validation or 0, reverse=falling):
         job = row.group.runs[0].job
-        kind = job.settings.algo.title, job.settings.data.name
+        kind = job.settings.algo.title, job.settings.data.name, "personal/" in row.metric
         counted, listed = len(row.group.counted), len(row.group.runs)
         score = f"{row.validation:.4g}"
         if counted < listed:
             score += f", from {counted} of {listed} runs"
-        lines.setdefault(kind, f"Best by {tag} ({score}): {_to_paste(row.group)}")
+        lines.setdefault(
+            kind, f"Best by {validation_tag(row.metric)} ({score}): {_to_paste(row.group)}"
+        )
     return list(lines.values())
 
 

@@ -1,6 +1,5 @@
 """A report's rows in each format. Users' text stays text in all of them."""
 
-import csv
 import io
 import math
 import re
@@ -10,6 +9,7 @@ from collections.abc import Callable
 
 from fedrun.report.summary import Row, validation_tag
 from fedrun.support.console import printable
+from fedrun.support.spreadsheet import as_csv
 
 Cells = list[list[str]]  # the header, then the rows
 
@@ -29,7 +29,11 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 def render(form: str, rows: list[Row], target: float | None, remarks: list[str]) -> str:
     if form == "csv":
         return _csv(rows, target)
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in _cells(rows, target)]
+    return laid_out(form, _cells(rows, target), remarks)
+
+
+def laid_out(form: str, cells: Cells, remarks: list[str]) -> str:
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in cells]
     renderers: dict[str, Callable[[Cells, list[str]], str]] = {
         "table": _terminal,
         "markdown": _markdown,
@@ -44,11 +48,11 @@ def _cells(rows: list[Row], target: float | None) -> Cells:
     columns = {key: [row.group.varied.get(key, "") for row in rows] for key in keys}
     if several:
         columns["metric"] = [row.metric for row in rows]
-    columns["mean ± std" if several else rows[0].metric] = [_spread(r.mean, r.std) for r in rows]
+    columns["mean ± std" if several else rows[0].metric] = [spread(r.mean, r.std) for r in rows]
     columns["runs"] = [str(row.runs) for row in rows]
     if any(row.validation is not None for row in rows) and not rows[0].metric.startswith("val/"):
         name = "validation" if several else validation_tag(rows[0].metric)
-        columns[name] = [_spread(row.validation, None) for row in rows]
+        columns[name] = [spread(row.validation, None) for row in rows]
     if target is not None:
         columns[f"rounds to {target:g}"] = [_rounds(row) for row in rows]
     if any(row.notes for row in rows):
@@ -60,7 +64,7 @@ def _keys(rows: list[Row]) -> list[str]:
     return list({key: None for row in rows for key in row.group.varied})
 
 
-def _spread(mean: float | None, std: float | None) -> str:
+def spread(mean: float | None, std: float | None) -> str:
     """Four significant digits, with the deviation to the same decimal place."""
     if mean is None:
         return "-"
@@ -116,21 +120,13 @@ def _latex(cells: Cells, remarks: list[str]) -> str:
 
 
 def _csv(rows: list[Row], target: float | None) -> str:
-    def inert(cell: object) -> object:
-        is_formula = isinstance(cell, str) and re.match(r"\s*[=+@-]|[\t\r]", cell)
-        is_number = re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", str(cell))
-        return f"'{cell}" if is_formula and not is_number else cell
-
-    text, keys = io.StringIO(), _keys(rows)
-    writer = csv.writer(text, lineterminator="\n")
+    keys = _keys(rows)
     to_target = ["rounds_to_target", "reached"] * (target is not None)
-    writer.writerow(
-        map(inert, [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "notes"])
-    )
+    lines: list[list] = [
+        [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "notes"]
+    ]
     for row in rows:
         numbers = [row.mean, row.std, row.runs, row.validation, row.to_target, row.reached]
         varied = [row.group.varied.get(key) for key in keys]
-        writer.writerow(
-            map(inert, [*varied, row.metric, *numbers[: 4 + len(to_target)], row.notes])
-        )
-    return text.getvalue().removesuffix("\n")
+        lines.append([*varied, row.metric, *numbers[: 4 + len(to_target)], row.notes])
+    return as_csv(lines).removesuffix("\n")

@@ -63,7 +63,8 @@ def branched(experiment: Experiment, initial: dict[str, Any]) -> tuple[Checkpoin
                 f"{where} had another {choice.group}, weighting or partition; its state is dropped."
             )
     shared = {k: v for k, v in values.decisive(theirs).items() if k not in NOT_OF_A_GROUP}
-    return found, {"round": state["round"], "settings": shared, "origin": record["origin"]}
+    begin = Checkpoint(experiment.stopping.rebased(state, found.history), found.history, {})
+    return begin, {"round": state["round"], "settings": shared, "origin": record["origin"]}
 
 
 def _data_draw(settings: Settings) -> dict[str, Any]:

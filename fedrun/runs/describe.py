@@ -1,18 +1,24 @@
 """What a run says about itself: its header, its warnings and its line of progress."""
 
+import re
 from dataclasses import replace
 from typing import Any
+
+from torch import Tensor
 
 from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
+from fedrun.contracts.part import Named
 from fedrun.data import partition
 from fedrun.data.examples import FederatedData
 from fedrun.engine.local.batches import batch_rows
+from fedrun.engine.scoring.personal import has_own_models
 from fedrun.engine.setup import Experiment
+from fedrun.engine.state import State
 from fedrun.parts import build
 from fedrun.support import console
-from fedrun.support.tags import HEADLINES, Row
+from fedrun.support.tags import HEADLINES, Row, personal_twin
 
 
 def introduce(
@@ -24,10 +30,42 @@ def introduce(
 
 
 def headline(settings: Settings, latest: Row) -> str:
-    words = [f"{tag} {latest[tag]:.4g}" for tag in HEADLINES if tag in latest]
+    tags = dict.fromkeys([*HEADLINES, *map(personal_twin, HEADLINES)])
+    words = [f"{tag} {latest[tag]:.4g}" for tag in tags if tag in latest]
     if settings.burn_in_rounds is not None and latest["round"] > 0:
         words.insert(0, "burn-in" if latest["round"] <= settings.burn_in_rounds else "sampling")
     return "  ".join(words)
+
+
+def conclude(experiment: Experiment, state: State, test_counts: Named) -> None:
+    if state.has_stopped:
+        console.say(f"Stopped early, by {experiment.stopping.tag}.")
+    if state.best and state.round:
+        tag = experiment.stopping.best_tag
+        console.say(f"best.pt is of round {state.best.round:,}: {tag} {state.records[tag][1]:.4g}")
+    untrained = len(experiment.data.sizes) - len(state.clients)
+    if has_own_models(experiment.algorithm) and state.clients and untrained:
+        console.warn(
+            f"{untrained:,} of {len(experiment.data.sizes):,} clients were never drawn, and are "
+            "scored with untrained personal parts. Raise cohort or rounds."
+        )
+    if state.round and "confusion" in test_counts:
+        _warn_of_rare_class(experiment, test_counts["confusion"])
+
+
+def _warn_of_rare_class(experiment: Experiment, confusion: Tensor) -> None:
+    actual, predicted = confusion.sum(1), confusion.sum(0)
+    is_rare = (actual >= 5) & (actual < actual.sum() / len(actual) / 2)
+    neglected = (is_rare & (predicted < actual / 4)).nonzero().flatten().tolist()
+    if neglected and experiment.data.task == "multiclass":
+        first, labels = neglected[0], experiment.data.labels or []
+        advice = " Try client.class_weight=balanced." * (
+            experiment.settings.client.class_weight == "none"
+        )
+        console.warn(
+            f"The model predicts class '{labels[first]}' for {predicted[first]:,.0f} test rows, "
+            f"and {actual[first]:,.0f} have it, so accuracy flatters it.{advice}"
+        )
 
 
 def attributes(experiment: Experiment) -> dict[str, str]:
@@ -65,6 +103,9 @@ def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]
         f"{placement['device']}, {precision}, workers={placement['workers']}, "
         f"threads={placement['threads']}; {placement['path']}"
     )
+    if experiment.stopping.is_on:
+        rules = (f"{key}={own}" for key, own in vars(settings.stop).items() if own is not None)
+        lines["stop"] = f"by {experiment.stopping.tag}; {' '.join(rules)}"
     if size := experiment.needs.client_state_bytes:
         lines["state"] = f"up to {console.size(size)} of client state per worker"
     return lines
@@ -120,9 +161,11 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     typed = [key for key in map(values.key_of, overrides) if key.count(".") == 1]
     if unused := ", ".join(key for key in typed if key not in in_use and "/" not in key):
         found.append(f"Unused with the parts and optimisers that are chosen: {unused}.")
-    if experiment.kept:
-        found.append("Part of the model stays with the clients, so no global model is scored.")
-    elif "test" not in data.held_out:
+    if experiment.kept and settings.eval.clients is False:
+        found.append("There is no global model, and eval.clients=false, so nothing is scored.")
+    if experiment.stopping.is_on and re.match("test/|personal/(?!val/)", experiment.stopping.tag):
+        found.append("Stopping by a test score makes that score too good. Use a val/ tag.")
+    if "test" not in data.held_out:
         found.append("There is no test split, so no test/ tags. Set data.test_fraction.")
 
     # The recipe for text has a step that suits a loss averaged over hundreds of tags.

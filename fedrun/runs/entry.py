@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from fedrun.errors import Diverged, Interrupted
-from fedrun.runs.folder import Job, Result, read_metrics, shown
+from fedrun.runs.folder import Job, read_metrics, shown
+from fedrun.runs.result import Result
 from fedrun.support import console
 
 if TYPE_CHECKING:

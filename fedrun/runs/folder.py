@@ -20,7 +20,7 @@ from fedrun import __version__
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.config.setting import spelled
-from fedrun.errors import Diverged, UsageError
+from fedrun.errors import UsageError
 from fedrun.parts import usercode
 from fedrun.runs.storage import FORMAT, is_sound_archive, read_json, writing
 from fedrun.support import console
@@ -28,6 +28,7 @@ from fedrun.support.tags import History
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
 MODEL, PREPARATION, EVENTS = "model.pt", "preparation.json", "events.out.tfevents.*"
+BEST, CLIENT_SCORES = "best.pt", "clients.csv"
 MANIFEST = "sweep.json"  # marks the folder of a sweep
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
 # the path in start_from.
@@ -43,17 +44,6 @@ class Job:
     workdir: Path  # where the user's own code is
     siblings: tuple[Path, ...] = ()  # the folders of the jobs that one command listed with it
     failed: bool = False  # as its sweep last saw it; a job that is refused writes no record
-
-
-@dataclass(frozen=True)
-class Result:
-    folder: Path
-    status: str
-    metrics: History  # one dict per round, as in metrics.jsonl
-
-    @property
-    def exit_status(self) -> int:
-        return Diverged.exit_status if self.status == "diverged" else 0
 
 
 def new_folder(settings: Settings, chosen: str | None, label: str) -> Path:
@@ -109,16 +99,28 @@ def is_finished(job: Job) -> bool:
         return False
     asked, had = job.settings.eval, record["settings"]["eval"]
     return (
-        [row["round"] for row in rows] == list(range(job.settings.rounds + 1))
+        [row["round"] for row in rows] == list(range(last_round(job, record) + 1))
         and not (asked.final and not had["final"])
         and not (asked.train and not had["train"])
+        and not (asked.clients is True and had.get("clients") is not True)
         and is_sound_archive(job.folder / MODEL)
         and any(path.stat().st_size for path in job.folder.glob(EVENTS))
     )
 
 
+def last_round(job: Job, record: dict[str, Any]) -> int:
+    """The one that the job ends with, which may be early."""
+    return record.get("stopped_at") or job.settings.rounds
+
+
 def say_finished(folder: Path) -> None:
-    console.say(f"{shown(folder)} is already finished. A higher rounds= extends it.")
+    stopped = (read_record(folder) or {}).get("stopped_at")
+    more = (
+        "To go past its early stop, branch with start_from=."
+        if stopped
+        else "A higher rounds= extends it."
+    )
+    console.say(f"{shown(folder)} is already finished. {more}")
 
 
 def metrics_lines(history: History) -> str:

@@ -14,15 +14,17 @@ from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.machine.ranks import Ranks, started
+from fedrun.engine.scoring import by_client
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import usercode
-from fedrun.runs import checkpoint, describe, start, upgrades, versions
+from fedrun.runs import checkpoint, client_scores, describe, start, upgrades, versions
 from fedrun.runs import folder as run_folder
-from fedrun.runs.folder import Job, Result
+from fedrun.runs.folder import Job
 from fedrun.runs.loggers.guarded import Guarded
 from fedrun.runs.loggers.tensorboard import TensorBoard
 from fedrun.runs.recorder import Recorder
+from fedrun.runs.result import Result
 from fedrun.runs.storage import locked
 from fedrun.support import console, signals
 from fedrun.support.tags import History, Row
@@ -60,21 +62,24 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         if begin.history:
             console.say(f"Going on from round {state.round}.")
         record = start.with_placement(record, old, engine.placement)
+        saver = checkpoint.Saver(folder, network, begin.client_files)
         with signals.uninterrupted():
             start.write_setup(job, experiment.data, record, code)
             # A branch gets a checkpoint of its own at once, since its origin may move on.
             if begin.history and not (folder / checkpoint.LATEST).exists():
-                checkpoint.save(folder, begin, network.state_dict(state.weights, state.buffers))
+                saver.save(state, begin.history)
 
-        history, repeated = _standing(begin.history, state.round in (0, settings.rounds))
+        history, repeated = _standing(begin.history, state.round == 0 or state.is_last(settings))
         with Recorder(
-            job, record, network, state=state, history=history, loggers=loggers
+            job, record, saver, state=state, history=history, loggers=loggers
         ) as recorder:
             recorder.picture("partition", 0, figures.partition(experiment.data))
             _record_rounds(experiment, engine, observer, recorder, repeated)
             pictures = figures.of_test(experiment.data, engine.evaluator.test_counts)
             for tag, figure in (pictures | observer.figures(recorder.history)).items():
-                recorder.picture(tag, settings.rounds, figure)
+                recorder.picture(tag, recorder.state.round, figure)
+            client_scores.write(folder, engine.evaluator.client_rows)
+        describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
         if remark := observer.conclusion(recorder.history):
             console.say(remark)
     return Result(folder, "finished", recorder.history)
@@ -95,12 +100,12 @@ def _record_rounds(
             recorder.log(state, {"round": state.round, **repeated, **metrics})
             repeated = {}
             latest |= recorder.history[-1]
-            if state.round < settings.rounds:
+            if not state.is_last(settings):
                 show(state.round, describe.headline(settings, latest))
             if state.round == engine.state.round + 1:
                 describe.warn_of_changes(attributes, describe.attributes(experiment))
     console.say(
-        f"round {settings.rounds:,}/{settings.rounds:,}  {describe.headline(settings, latest)}"
+        f"round {latest['round']:,}/{settings.rounds:,}  {describe.headline(settings, latest)}"
     )
 
 
@@ -111,10 +116,14 @@ def _standing(history: History, is_last_repeated: bool) -> tuple[History, Row]:
 
 
 def _loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
-    overview = {"loss": ["(train|val|test)/(global_)?loss"]}
+    overview = {"loss": ["(train|val|test|personal)/(global_)?loss"]}
     if experiment.data.task != "regression":
-        overview["macro-F1"] = ["(val|test)/macro_f1"]
+        overview["macro-F1"] = ["(val|test|personal)/macro_f1"]
     charts = {"Overview": overview, **observer.charts, "Updates": {"norm and drift": ["update/.*"]}}
+    if experiment.owners and len(experiment.owners.names) <= by_client.FEW:
+        is_binary, has_classes = experiment.data.outputs == 2, experiment.data.task == "multiclass"
+        names = by_client.CHARTED[: 1 + has_classes + (has_classes and is_binary)]
+        charts["By client"] = {name: [f"clients/{name}/.*"] for name in names}
     return [TensorBoard(charts), Guarded(experiment.build(experiment.settings.logger, Logger))]
 
 

@@ -9,11 +9,9 @@ from typing import Any, Self
 
 from fedrun.config import values
 from fedrun.contracts.logger import Logger, RunInfo
-from fedrun.engine.network.network import Network
 from fedrun.engine.state import State
 from fedrun.errors import Diverged, FedrunError, UsageError
-from fedrun.runs import checkpoint
-from fedrun.runs.checkpoint import Checkpoint
+from fedrun.runs.checkpoint import Saver
 from fedrun.runs.folder import METRICS, RECORD, Job, metrics_lines
 from fedrun.runs.storage import write_atomically, write_json, writing
 from fedrun.support import signals
@@ -30,13 +28,13 @@ class Recorder:
         self,
         job: Job,
         record: dict[str, Any],
-        network: Network,
+        saver: Saver,
         *,
         state: State,
         history: History,
         loggers: Sequence[Logger],
     ) -> None:
-        self._job, self._record, self._network, self._loggers = job, record, network, loggers
+        self._job, self._record, self._saver, self._loggers = job, record, saver, loggers
         self.state, self.history, self._is_saved = state, history, True
         self._due_at = time.monotonic() + _SHORTEST_INTERVAL_S
         self._closing = ExitStack()
@@ -72,19 +70,20 @@ class Recorder:
             with writing(self._job.folder / METRICS):
                 self._metrics.write(json.dumps(row) + "\n")
                 self._metrics.flush()
+            self._saver.note(self.state, state)
             self.state, self._is_saved = state, False
             for logger in self._loggers:
                 logger.log(dict(row))
-            if self._is_checkpoint_due(state.round):
+            if self._is_checkpoint_due(state):
                 self._save()
 
     def picture(self, tag: str, round: int, figure: Any) -> None:
         for logger in self._loggers:
             logger.picture(tag, round, figure)
 
-    def _is_checkpoint_due(self, round: int) -> bool:
-        every = self._job.settings.checkpoint.every
-        if round in (0, self._job.settings.rounds):
+    def _is_checkpoint_due(self, state: State) -> bool:
+        every, round = self._job.settings.checkpoint.every, state.round
+        if round == 0 or state.is_last(self._job.settings):
             return True
         return round % every == 0 if isinstance(every, int) else time.monotonic() >= self._due_at
 
@@ -93,9 +92,12 @@ class Recorder:
         with writing(folder / METRICS):
             os.fsync(self._metrics.fileno())
         rows = [row for row in self.history if row["round"] <= state.round]
-        model = self._network.state_dict(state.weights, state.buffers)
-        checkpoint.save(folder, Checkpoint(state.stored(self._network.layout), rows), model)
-        self._record["round"] = state.round
+        self._saver.save(state, rows)
+        self._record |= {
+            "round": state.round,
+            "stopped_at": state.round if state.has_stopped else None,
+            "best_round": state.best and state.best.round,
+        }
         self._set_status("running")
         now = time.monotonic()
         self._is_saved = True

@@ -36,6 +36,8 @@ def checked_record(job: Job, code: dict[str, str]) -> Record | None:
         run_folder.CODE,
         checkpoint.LATEST,
         run_folder.MODEL,
+        run_folder.BEST,
+        run_folder.CLIENT_SCORES,
     ]
     for pattern in [*ours, _PARTITION, run_folder.PREPARATION, run_folder.EVENTS]:
         if path := next(job.folder.glob(pattern), None):
@@ -96,6 +98,9 @@ def new_record(
         "began_in_revision": old.get("began_in_revision", 1) if old else upgrades.REVISION,
         "corrections": [*(old or {}).get("corrections", []), *corrections],
         "metric_directions": experiment.metric_directions,
+        "clients": len(experiment.data.sizes),
+        "head": experiment.network.head,
+        "keeps_parameters": bool(experiment.kept),
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
         "settings": values.nested(job.settings),
@@ -135,6 +140,8 @@ def starting_point(
             console.warn(
                 f"{run_folder.METRICS} had {torn} torn lines; it is restored from the checkpoint."
             )
+        if "records" not in found.state:  # format 1
+            found = found._replace(state=experiment.stopping.rebased(found.state, found.history))
         return found, record["origin"]
     # A run that stopped before its first checkpoint has lost nothing, and starts again.
     if record and record["round"] > (record["origin"]["round"] if record["origin"] else 0):
@@ -144,5 +151,5 @@ def starting_point(
         )
     initial = experiment.initial.stored(experiment.network.layout)
     if job.settings.start_from is None:
-        return Checkpoint(initial, []), None
+        return Checkpoint(initial, [], {}), None
     return branched(experiment, initial)

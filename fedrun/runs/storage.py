@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from fedrun.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 
 
 @contextmanager

@@ -11,9 +11,19 @@ History = list[Row]
 HEADLINES = ("train/loss", "test/loss", "test/macro_f1", "optimum/distance", "ntk/error")
 
 
+def personal_twin(tag: str) -> str:
+    """The tag of the same score under the clients' own models."""
+    return re.sub(r"^test/|^(?=val/)", "personal/", tag)
+
+
+def metric_of(tag: str) -> str:
+    """Without the split that it was measured on."""
+    return re.sub(r"^((test|val|final|personal|unseen)/)+", "", tag)
+
+
 def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
     """As a part has declared for the tag or for its metric, or else by its name."""
-    metric = re.sub(r"^((test|val|final)/)+(client_(median|worst_tenth)_)?", "", tag)
+    metric = re.sub(r"^client_(median|worst_tenth)_", "", metric_of(tag))
     if declared := directions.get(tag) or directions.get(metric):
         return declared == "lower"
     return bool(

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
-from fedrun.tasks.scores import f1
+from fedrun.tasks.scores import f1, ranking
 
 
 class Multiclass(Task):
@@ -25,10 +25,21 @@ class Multiclass(Task):
         cells = targets.argmax(-1) * classes + outputs.argmax(-1)
         return {"confusion": cells.bincount(minlength=classes**2).view(classes, classes)}
 
+    def samples(self, outputs: Tensor, targets: Tensor) -> Named:
+        if outputs.shape[-1] != 2:
+            return {}
+        # The margin ranks as the probability does, and does not saturate.
+        return {
+            "margin": outputs[:, 1].double() - outputs[:, 0],
+            "is_positive": targets[:, 1] > 0.5,
+        }
+
     def metrics(self, counts: Named) -> dict[str, float]:
         confusion = counts["confusion"]
         hits, actual, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
         return {
             "macro_f1": f1(hits, predicted, actual)[actual + predicted > 0].mean().item(),
             "micro_f1": f1(hits.sum(), predicted.sum(), actual.sum()).item(),
+            "balanced_accuracy": (hits / actual)[actual > 0].mean().item(),
+            **(ranking(counts["margin"], counts["is_positive"]) if "margin" in counts else {}),
         }

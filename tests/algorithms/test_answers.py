@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from support import arrays, assert_close, refused, simulate, uneven
 
 from fedrun.algorithms.fedpa import posterior_delta
@@ -23,8 +22,11 @@ AS_OWN_CODE = {
     "compress=topk": "compress=custom compress._target_=toy_parts.TopK",
     "compress.fraction=": "+compress.fraction=",
     "compress.error_feedback=True": "",
-    "algo=ditto": "algo=custom algo._target_=toy_parts.Ditto",
 }
+
+
+def as_test(problem):
+    return {f"{name}_test": problem[name] for name in ("x", "y", "client")}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])
@@ -34,16 +36,12 @@ def test_known_answers(name, precision):
     line = " ".join(f"{key}={value}" for key, value in case["settings"].items())
     for method, own in AS_OWN_CODE.items():
         line = line.replace(method, own)
-    data = arrays(problem["x"], problem["y"], problem["client"])
+    data = arrays(problem["x"], problem["y"], problem["client"], **as_test(problem))
     run = simulate(f"{data} client.batch_size=full precision={precision} {line}")
-    for part in ("weight", "bias"):
+    for part in case.keys() & {"weight", "bias"}:
         np.testing.assert_allclose(run.model[part], case[part], rtol=0, atol=1e-5)
     if "personal/loss" in case:
-        own = [run.states[-1].clients[client]["v"].view(4, 3) for client in problem["client"]]
-        x = F.pad(torch.tensor(problem["x"]), (0, 1), value=1).to(own[0])
-        outputs = torch.einsum("nf,nfo->no", x, torch.stack(own))
-        loss = F.cross_entropy(outputs, torch.tensor(problem["y"]))
-        assert loss.item() == pytest.approx(case["personal/loss"], abs=1e-5)
+        assert run.metrics[-1]["personal/loss"] == pytest.approx(case["personal/loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 40])

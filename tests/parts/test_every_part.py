@@ -30,8 +30,8 @@ def toy(group, name):
 STAGES = toy("compress", "TopK") | toy("attack", "Colluding") | toy("privacy", "Private")
 MORE = [
     {"client.optimizer": "adamw", "client.lr": 0.01},
-    *(toy("algo", name) for name in ("Ditto", "OwnHead", "NoisyServer")),
-    toy("algo", "OwnNorms") | toy("model", "normed") | toy("compress", "TopK"),
+    toy("algo", "NoisyServer"),
+    {"algo": "fedbn"} | toy("model", "normed") | toy("compress", "TopK"),
     toy("task", "Repeated"),
     toy("participation", "Late") | {"algo": "scaffold"},
     toy("participation", "Unreliable") | {"algo": "fedpa"},
@@ -55,7 +55,8 @@ every_part = pytest.mark.parametrize("part", FOUND + MORE, ids=typed)
 @pytest.mark.parametrize("part", FOUND, ids=typed)
 def test_it_learns_the_digits_with_its_defaults_and_has_no_unknown_hook(part):
     run = simulate(f"{typed(part)} rounds=40 eval.every=40")
-    assert run.metrics[-1]["test/macro_f1"] > 0.8
+    last = run.metrics[-1]
+    assert last.get("test/macro_f1", last.get("personal/macro_f1")) > 0.8
     assert not [warning for warning in run.experiment.warnings if "no effect" in warning]
 
 

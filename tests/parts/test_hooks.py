@@ -137,21 +137,9 @@ def test_a_row_that_counts_as_several_equals_those_rows():
         assert sized.metrics[-1][tag] == pytest.approx(plain.metrics[-1][tag])
 
 
-@alone_and_batched
-@pytest.mark.parametrize(("algo", "layer"), [("OwnHead", "4."), ("OwnNorms", "2.")])
-def test_local_parameters_stay_with_the_client(algo, layer, at_once):
-    kind = type("Personal", (Loop,), {"local": layer})
-    line = line_of(f"{toy('algo', algo)} {NORMED}", at_once)
-    run, loop = assert_equals_a_plain_loop(line, kind, rounds=3, tolerance=1e-11)
-    for client, own in loop.previous.items():
-        kept = {f"local/{k}": v for k, v in own.state_dict().items() if k.startswith(layer)}
-        assert_close(run.states[-1].clients[client], kept, 1e-11)
-    assert "test/loss" not in run.metrics[-1]
-
-
 def test_a_restart_leaves_no_trace_in_what_is_sent():
     line = line_of(f"{NORMED} rounds=2")
-    assert_close(simulate(f"{line} {toy('algo', 'Ditto')}").model, simulate(line).model)
+    assert_close(simulate(f"{line} algo=ditto").model, simulate(line).model)
 
 
 @alone_and_batched

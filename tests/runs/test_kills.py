@@ -22,7 +22,7 @@ CASES = [
     "algo=moon model=mlp model.width=8 workers=3",
     "algo=fedadam server.bias_correction=true client.optimizer=adamw model=mlp model.width=8",
     "data=custom data._target_=toys.tagged algo=fedpa",
-    "algo=custom algo._target_=toy_parts.OwnNorms model=custom model._target_=toy_parts.normed",
+    "algo=fedbn data.val_fraction=0.2 model=custom model._target_=toy_parts.normed",
     f"algo=scaffold {PARTS}",
     "-m algo=fedprox,fednova workers=2",
     "-m algo=fedyogi,fedadagrad seed=0,1 client.schedule=cosine",

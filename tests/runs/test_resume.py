@@ -224,7 +224,7 @@ def test_a_folder_of_format_1_resumes_and_a_later_format_is_refused(capsys):
     assert cli(" ".join([*record_of("old")["overrides"], "name=unbroken"])) == 0
     assert metrics_of("old")[:4] == stored
     assert_same_run("old", "outputs/unbroken", 1e-9)
-    Path("old/run.json").write_text('{"format": 2}')
+    Path("old/run.json").write_text('{"format": 3}')
     assert "Upgrade fedrun" in refused("resume old", capsys)
 
 

@@ -33,6 +33,7 @@ _FORM = "TensorFlow Federated's HDF5"
 
 def fed_cifar100(config: Data) -> Source:
     splits, names = _images(config, "fed_cifar100", "image", lambda x: x)
+    names["test"] = [f"test {name}" for name in names["test"]]  # other clients, numbered anew
     return replace(cifar.as_source(config, 100, splits), client_names=names)
 
 

@@ -18,6 +18,10 @@ class Findings:
     def warnings(self) -> list[str]:
         return _shortened(list(self._warnings), "warnings; fedrun inspect shows every column")
 
+    @property
+    def has_problems(self) -> bool:
+        return bool(self._problems)
+
     def warn(self, text: str) -> None:
         self._warnings[text] = None
 

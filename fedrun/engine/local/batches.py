@@ -35,13 +35,23 @@ def steps_per_epoch(config: ClientSettings, sizes: np.ndarray) -> np.ndarray:
     return -(-sizes // config.batch_size)
 
 
+def balanced(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Each row's weight, as scikit-learn's class_weight="balanced" gives it within each client."""
+    weights = []
+    for own in np.split(classes, sizes.cumsum()[:-1]):
+        counts = np.bincount(own)
+        weights.append(len(own) / (np.count_nonzero(counts) * counts[own]))
+    return np.concatenate(weights)
+
+
 def epoch_bytes(config: ClientSettings, size: int) -> int:
     """What `client.steps_per_epoch` batches take for one client, beyond its examples."""
     return 48 * (config.steps_per_epoch or 0) * batch_rows(config.batch_size, size)
 
 
 class Batches:
-    """If `keyed`, each row gets a random key. `row_sizes` are the task's, unless all are 1."""
+    """If `keyed`, each row gets a random key. `row_sizes` are the task's, and `row_weights` scale
+    the rows' gradients; either is none where all are 1."""
 
     def __init__(
         self,
@@ -51,7 +61,9 @@ class Batches:
         *,
         keyed: bool,
         row_sizes: np.ndarray | None,
+        row_weights: np.ndarray | None,
     ) -> None:
+        self._row_weights = row_weights
         self.work, self._inputs, self._keyed, self._row_sizes = work, inputs, keyed, row_sizes
         self._seed, self._averaged = settings.seed, settings.client.reduction == "mean"
         self._width = batch_rows(settings.client.batch_size, int(work.sizes[0]))
@@ -97,6 +109,8 @@ class Batches:
         scale = real = upload(is_real, dtype)
         if self._averaged:
             scale = upload(is_real / np.where(counts > 0, counts, 1)[..., None], dtype)
+        if self._row_weights is not None:
+            scale = scale * upload(self._row_weights[host_rows], dtype)
 
         def batch(step: int, part: slice, length: int) -> BatchRows:
             is_whole = (part.stop - part.start, length) == drawn.shape[1:]

@@ -3,30 +3,32 @@
 from collections.abc import Collection, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedrun.contracts.part import Named
-from fedrun.engine.network.network import Network
+from fedrun.engine.network.layout import Layout
+from fedrun.engine.network.network import dense_buffers
 from fedrun.errors import UsageError, nearest
 
 _PREFIX = "local/"  # of their names in a client's state
 
 
 class Kept:
-    def __init__(self, network: Network, chosen: Collection[str]) -> None:
-        self._layout = network.layout
-        views = network.layout.views(network.initial_weights)
-        names = _tensor_names(network, [chosen] if isinstance(chosen, str) else chosen)
+    def __init__(self, module: nn.Module, chosen: Collection[str]) -> None:
+        self._layout = Layout(module)
+        views = {name: own for name, own in module.named_parameters() if own.requires_grad}
+        buffers = dense_buffers(module)
+        names = _tensor_names(module, [chosen] if isinstance(chosen, str) else chosen)
         self.parameters = [name for name in views if name in names]
-        self.buffers = [name for name in network.initial_buffers if name in names]
-        initial = views | network.initial_buffers
+        self.buffers = [name for name in buffers if name in names]
+        initial = views | buffers
         self.bytes = sum(initial[name].nbytes for name in self.parameters + self.buffers)
         self._sent = torch.empty(0, dtype=torch.int64)  # places in the flat weights
         if self.parameters:
             is_sent = {
                 name: torch.full(own.shape, name not in names) for name, own in views.items()
             }
-            self._sent = network.layout.flatten(is_sent).nonzero().flatten()
+            self._sent = self._layout.flatten(is_sent).nonzero().flatten()
 
     def __bool__(self) -> bool:
         return bool(self.parameters or self.buffers)
@@ -70,9 +72,8 @@ class Kept:
         return {_PREFIX + name: tensors[name] for name in self.parameters + self.buffers}
 
 
-def _tensor_names(network: Network, chosen: Collection[str]) -> set[str]:
+def _tensor_names(module: nn.Module, chosen: Collection[str]) -> set[str]:
     """A tied tensor is chosen by any of its names, and goes by the first."""
-    module = network.module
     first_names = {
         id(own): name for name, own in [*module.named_parameters(), *module.named_buffers()]
     }

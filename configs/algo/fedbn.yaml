@@ -1,0 +1,2 @@
+name: fedbn
+_target_: fedrun.algorithms.fedbn.FedBN

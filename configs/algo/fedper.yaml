@@ -1,0 +1,2 @@
+name: fedper
+_target_: fedrun.algorithms.fedper.FedPer

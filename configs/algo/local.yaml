@@ -1,0 +1,2 @@
+name: local
+_target_: fedrun.algorithms.local.Local

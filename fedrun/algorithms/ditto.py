@@ -1,0 +1,27 @@
+"""Ditto: Li et al., Fair and Robust Federated Learning Through Personalization, ICML 2021."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedrun import Algorithm, Clients, Update
+
+
+@dataclass
+class Ditto(Algorithm):
+    """FedAvg. Each client also trains a model v of its own, with μ(v − θ) added to the gradient."""
+
+    mu: float
+
+    def first_client_state(self, start: Tensor) -> dict[str, Tensor]:
+        return {"v": start}
+
+    def personal_weights(self, weights: Tensor, state: dict[str, Tensor]) -> Tensor:
+        return state["v"]
+
+    def client_update(self, clients: Clients) -> Update:
+        theta = clients.start
+        clients.restart(clients.state["v"])
+        clients.state["v"] = clients.train(correction=lambda v: self.mu * (v - theta))
+        clients.restart(theta)
+        return {"delta": theta - clients.train()}

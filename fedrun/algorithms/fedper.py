@@ -1,0 +1,17 @@
+"""FedPer: Arivazhagan et al., Federated Learning with Personalization Layers, 2019."""
+
+from torch import nn
+
+from fedrun import Algorithm, Settings
+
+
+class FedPer(Algorithm):
+    """FedAvg, but the last layer stays with the client."""
+
+    def local_parameters(self, model: nn.Module, head: str) -> list[str]:
+        return [head]
+
+    def check(self, settings: Settings) -> list[str]:
+        if settings.model.name == "lr":
+            return ["model=lr has one layer only, so FedPer is algo=local here. Try model=mlp."]
+        return []

@@ -1,0 +1,37 @@
+"""clients.csv: each client's last scores on its own test rows."""
+
+import csv
+from pathlib import Path
+from typing import Any
+
+from fedrun.errors import UsageError
+from fedrun.runs.folder import CLIENT_SCORES
+from fedrun.runs.storage import write_atomically, writing
+from fedrun.support.spreadsheet import as_csv, as_written
+
+
+def write(folder: Path, rows: list[dict[str, Any]]) -> None:
+    path = folder / CLIENT_SCORES
+    if not rows:
+        with writing(path):
+            path.unlink(missing_ok=True)  # It would be of an earlier round.
+        return
+    metrics = {name: None for row in rows for name in row if name != "train_examples"}
+    names = [*metrics, "train_examples"]
+    write_atomically(path, as_csv([names, *([row.get(name) for name in names] for row in rows)]))
+
+
+def read(folder: Path) -> dict[str, dict[str, float]]:
+    """By client, the scores that are defined."""
+    path = folder / CLIENT_SCORES
+    if not path.exists():
+        return {}
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows = {as_written(row.pop("client")): row for row in csv.DictReader(file)}
+        return {name: {k: float(v) for k, v in row.items() if v} for name, row in rows.items()}
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"{path} has been changed ({error}). Restore it, or delete it with model.pt and "
+            "resume the run."
+        ) from None

@@ -1,0 +1,28 @@
+"""What a run gives back to Python."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedrun.errors import Diverged
+from fedrun.support.tags import History
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    status: str
+    metrics: History  # one dict per round, as in metrics.jsonl
+
+    @property
+    def exit_status(self) -> int:
+        return Diverged.exit_status if self.status == "diverged" else 0
+
+    def model(self, client: str | int | None = None, best: bool = False) -> "nn.Module":
+        """The global model, the best validation round's, or a client's own, ready to evaluate."""
+        from fedrun.runs.trained import Trained
+
+        return Trained(self.folder).model(None if client is None else str(client), best)

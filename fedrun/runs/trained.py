@@ -1,0 +1,150 @@
+"""A stored run's models, without training anything and mostly without its data."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedrun.config import values
+from fedrun.contracts.algorithm import Algorithm
+from fedrun.data.load import load_data
+from fedrun.engine.local.kept import Kept
+from fedrun.engine.machine import hardware, process
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.network.layout import Layout
+from fedrun.engine.scoring.personal import Model, has_own_models, own_model
+from fedrun.engine.setup import Experiment
+from fedrun.engine.state import State
+from fedrun.errors import UsageError, nearest
+from fedrun.parts import build, usercode
+from fedrun.runs import checkpoint, start, upgrades
+from fedrun.runs import folder as run_folder
+from fedrun.runs.folder import Job, shown
+from fedrun.runs.storage import is_sound_archive, read_json
+from fedrun.support import console, seeds
+
+
+class Trained:
+    def __init__(self, folder: Path) -> None:
+        record = run_folder.read_record(folder)
+        if record is None:
+            hint = (
+                " It is a sweep's; name one of its jobs." * (folder / run_folder.MANIFEST).exists()
+            )
+            raise UsageError(f"{shown(folder)} is not a run's folder.{hint}")
+        self.folder, self._record = folder.resolve(), record
+        self._job = Job(self.folder, values.parse(record["settings"]), [], Path(record["workdir"]))
+        self.settings = upgrades.reading_as_it_began(self._job, record)
+        if record["status"] != "finished":
+            console.warn(f"{shown(folder)} is {record['status']}, at round {record['round']}.")
+
+    @cached_property
+    def preparation(self) -> dict[str, Any]:
+        stored = read_json(self.folder / run_folder.PREPARATION)
+        if "input_shape" in stored:
+            return stored
+        # Format 1 has no shapes. Those of a table or text follow; others need the data.
+        if names := stored.get("features") or stored.get("vocabulary"):
+            shapes = dict.fromkeys(["input_shape", "stored_shape"], (len(names),))
+            return stored | shapes | {"outputs": len(stored["labels"] or [0])}
+        with run_folder.working_in(self._job.workdir), process.left_as_found():
+            return load_data(self.settings).preparation | stored
+
+    @property
+    def has_global_model(self) -> bool:
+        return not self._record.get("keeps_parameters")
+
+    def model(self, client: str | None = None, best: bool = False) -> nn.Module:
+        """Where clients have no models of their own, each has the global one."""
+        if client is None and not self.has_global_model:
+            raise UsageError(
+                f"Part of {shown(self.folder)}'s model stays with the clients, so there is no "
+                f"global one. Name a client: {', '.join(self._names[:20])}."
+            )
+        with run_folder.working_in(self._job.workdir), process.left_as_found():
+            number = None if client is None else self._number(client)
+            module = self._built()
+            module.load_state_dict(self._state_dict(run_folder.BEST if best else run_folder.MODEL))
+            if number is not None and (own := self._own(module, number)):
+                if best:
+                    raise UsageError("The clients' own models are kept for the last round only.")
+                tensors = Layout(module).views(own.weights) | own.buffers
+                with torch.no_grad():
+                    for name, place in [*module.named_parameters(), *module.named_buffers()]:
+                        if name in tensors:
+                            place.copy_(tensors[name])
+        return module.eval()
+
+    @property
+    def _names(self) -> list[str]:
+        count = self._record.get("clients") or self.settings.partition.clients
+        return self.preparation.get("clients") or [*map(str, range(count))]
+
+    def _number(self, client: str) -> int:
+        if client not in self._names:
+            raise UsageError(
+                f"No client '{client}' has trained in {shown(self.folder)}."
+                f"{nearest(client, self._names)} The clients: {', '.join(self._names[:20])}."
+            )
+        return self._names.index(client)
+
+    def _built(self) -> nn.Module:
+        settings, preparation = self.settings, self.preparation
+        if not settings.model.is_built_in:
+            stored = read_json(self.folder / run_folder.CODE)["sources"]
+            now = usercode.sources(settings.model.target)
+            if any(stored.get(name, text) != text for name, text in now.items()):
+                console.warn(f"The code of {settings.model.target} has changed since the run.")
+        seeds.seed_globally(start.model_seed(self._job, self._record), "model")
+        shapes = {
+            "input_shape": tuple(preparation["input_shape"]),
+            "outputs": preparation["outputs"],
+        }
+        module = build.build(settings.model, nn.Module, **shapes)
+        return module.double() if settings.precision == "fp64" else module.float()
+
+    def _state_dict(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        if name == run_folder.BEST and not path.exists():
+            raise UsageError(
+                f"{shown(self.folder)} has no {name}, which needs a validation split and a global "
+                "model. Train with data.val_fraction."
+            )
+        if not is_sound_archive(path):
+            raise UsageError(f"{shown(path)} is damaged or missing. Resume the run to restore it.")
+        return torch.load(path, "cpu", weights_only=True)
+
+    @cached_property
+    def _stored(self) -> dict[str, Any]:
+        found = checkpoint.load(self.folder)[0]
+        if found is None:
+            raise UsageError(
+                f"{shown(self.folder)} has no checkpoint, which holds clients' models."
+            )
+        return found.state
+
+    def _own(self, module: nn.Module, client: int) -> Model | None:
+        if self.settings.eval.finetune_epochs:
+            return self._tuned(client)
+        algorithm = build.build(self.settings.algo, Algorithm)
+        if not has_own_models(algorithm):
+            return None
+        layout, dtype = Layout(module), next(module.parameters()).dtype
+        state = State.restored(self._of_client(client), layout, torch.device("cpu"), dtype)
+        chosen = algorithm.local_parameters(module, self._record["head"])
+        return own_model(algorithm, Kept(module, chosen), state, client)
+
+    def _tuned(self, client: int) -> Model:
+        """The tuned copies are not stored, so this needs the client's training rows."""
+        experiment = Experiment(self.settings, start.model_seed(self._job, self._record))
+        start.check_inputs(self._job, self._record, experiment)
+        allowance = hardware.allowance(self.settings)
+        with experiment.engine(allowance, Ranks(), self._of_client(client)) as engine:
+            [(_, model)] = engine.personal.models(engine.state, [client])
+        return model
+
+    def _of_client(self, client: int) -> dict[str, Any]:
+        states = self._stored["clients"]
+        return self._stored | {"clients": {client: states[client]} if client in states else {}}
