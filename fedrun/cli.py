@@ -163,6 +163,9 @@ def _report(arguments: list[str]) -> int:
     add("--by", choices=["client"], help="a row for each client, and a column for each method")
     add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
+    add(
+        "--x", metavar="TAG", help="plot against this tag, such as comm/up_bytes, and add its total"
+    )
     add("--log", action="store_true", help="a logarithmic y axis")
     add("--since", type=int, default=0, metavar="ROUND", help="start the plot at this round")
     report(**vars(parser.parse_intermixed_args(arguments)))

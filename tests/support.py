@@ -11,7 +11,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +27,6 @@ from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Experiment
-from fedrun.participation.uniform import Uniform
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -66,8 +64,7 @@ def simulate(line):
 
 def trained(experiment, engine, ids):
     """What these clients send in the first round."""
-    with patch.object(Uniform, "draw", lambda *_: Cohort(ids)):
-        return engine.trainer.train(engine.state, experiment.roster.draw(engine.state))
+    return engine.trainer.train(engine.state, experiment.roster.members(engine.state, Cohort(ids)))
 
 
 def cli(line):

@@ -6,20 +6,28 @@ from torch import Tensor
 
 from fedrun import Algorithm, Clients, Server, Settings, Update, UsageError
 
+_IDLE = ("none", "mean")
+
 
 class FedNova(Algorithm):
     """Δ = (Σ qᵢaᵢ) Σ qᵢ(θ − wᵢ)/aᵢ, where aᵢ counts the gradients in client i's update."""
 
     subspace = True
+    _has_stages = False
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._has_stages = bool(settings and any(own.name not in _IDLE for own in settings.stages))
 
     def client_update(self, clients: Clients) -> Update:
         delta = clients.start - clients.train()
         k, beta = clients.steps, clients.momentum
         a = (k - beta * (1 - beta**k) / (1 - beta)) / (1 - beta)
+        if self._has_stages:  # They act on "delta", which must then be what really travels.
+            return {"delta": delta / a, "a": a}
         return {"delta": delta, "normalized": delta / a, "a": a}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
-        return mean["a"] * mean["normalized"]
+        return mean["a"] * mean["delta" if self._has_stages else "normalized"]
 
     def check(self, settings: Settings) -> list[str]:
         if settings.client.optimizer != "sgd":

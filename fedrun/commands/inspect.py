@@ -4,6 +4,7 @@ import resource
 import sys
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from scipy.stats import entropy
 
 from fedrun.analysis import figures, observer_for
 from fedrun.config.compose import Composed
+from fedrun.contracts.participation import Cohort
 from fedrun.engine.local.batches import Work
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Engine, Experiment
+from fedrun.engine.step import server_step
 from fedrun.runs import describe
 from fedrun.runs.folder import shown
 from fedrun.runs.storage import writing
@@ -36,8 +39,8 @@ def inspect(composed: Composed) -> None:
     experiment.needs.check_memory(allowance, workers)
     # One worker's part of the machine is timed, and the others are taken to keep pace with it.
     with experiment.engine(allowance, Ranks(local_size=workers), None) as engine:
-        placement = engine.placement | {"workers": workers}
-        describe.introduce(experiment, placement, observer, composed.overrides)
+        shared = replace(engine, placement=engine.placement | {"workers": workers})
+        describe.introduce(experiment, shared, observer, composed.overrides)
         counts = figures.label_counts(data)
         console.fields({"sizes": _sizes(data.sizes), "skew": _skew(counts, len(data.sizes))})
         console.fields(_costs(experiment, engine, workers))
@@ -91,7 +94,6 @@ def _skew(counts: np.ndarray, clients: int) -> str:
 def _costs(experiment: Experiment, engine: Engine, workers: int) -> dict[str, str]:
     settings, state, needs = experiment.settings, engine.state, experiment.needs
     model = sum(own.nbytes for own in [state.weights, *state.buffers.values()])
-    each_way = model - experiment.kept.bytes + sum(own.nbytes for own in state.server.values())
     training = _round_seconds(experiment, engine) / min(workers, needs.cohort)
     evaluating = engine.evaluator.estimated_seconds(state) / workers
     total = settings.rounds * (training + evaluating / settings.eval.every)
@@ -105,13 +107,24 @@ def _costs(experiment: Experiment, engine: Engine, workers: int) -> dict[str, st
     memory = console.size(workers * (host + on_device))
     if state.weights.is_cuda:
         memory = f"{console.size(workers * host)}, and {console.size(on_device)} per GPU"
+    if needs.gathered_bytes:
+        memory += f", of which {console.size(needs.gathered_bytes)} a worker for gathered updates"
+    up, down = (console.size(needs.cohort * own) for own in _bytes_per_client(experiment, engine))
     return {
-        "traffic": f"the model is {console.size(model)}; a round sends "
-        f"{console.size(needs.cohort * each_way)} down and as much up",
+        "traffic": f"the model is {console.size(model)}; a round sends {down} down and {up} up",
         "time": f"about {console.duration(training)} to train a round and "
         f"{console.duration(evaluating)} to evaluate; {console.duration(total)} in all",
         "memory": f"about {memory}",
     }
+
+
+def _bytes_per_client(experiment: Experiment, engine: Engine) -> tuple[float, float]:
+    """Up and down, from a round in which the smallest client alone takes one step."""
+    cohort = Cohort([experiment.data.sizes.argmin()], steps=[1])
+    members = experiment.roster.members(engine.state, cohort)
+    trained = engine.trainer.train(engine.state, members)
+    state, _ = server_step(experiment, replace(engine.state, traffic=(0, 0)), members, trained)
+    return state.traffic if state.traffic and not experiment.algorithm.pools_clients else (0, 0)
 
 
 def _round_seconds(experiment: Experiment, engine: Engine) -> float:

@@ -118,7 +118,8 @@ def is_free(key: str) -> bool:
 def decisive(settings: Settings) -> dict[str, Any]:
     """The settings that results depend on, beyond rounding."""
     values = {key: value for key, value in used(settings).items() if not is_free(key)}
-    if settings.client.schedule == "cosine":  # Its every step depends on the run's length.
+    # Every step depends on the run's length under these.
+    if settings.client.schedule == "cosine" or values.get("privacy.epsilon"):
         values["rounds"] = settings.rounds
     return values
 

@@ -38,6 +38,7 @@ class Cohort:
     staleness: ArrayLike | None = None  # how many rounds ago each client got its θ; else 0
     pending: Collection[int] = ()  # the rounds whose θ later cohorts will start from
     clock: float | None = None  # the simulated time at the round's end
+    contacted: int | None = None  # how many clients were sent θ in this round; else `ids`
 
 
 class Participation(Part, ABC):

@@ -4,8 +4,8 @@ An update holds all that the algorithm returned, less its tags, and the change i
 buffers as "model.buffers". Parameters that stay with the client are not in it.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Sender:
     state: Named  # what it keeps for this stage; changes in `send` are kept
     server_state: Named  # this stage's, as the round began; read only
     rng: np.random.Generator  # keyed by round and client
+    bytes: dict[str, float] = field(default_factory=dict)  # of values that travel compressed
 
     def noise(self, like: Tensor) -> Tensor:
         """Fresh standard normal draws from `rng`."""
@@ -38,6 +39,20 @@ class Stage(StatefulPart):
 
     acts_on_empty_rounds: ClassVar[bool] = False
     """Whether `adjust` and the server's step run, on a zero delta, when no update has arrived."""
+
+    hides_cohort: ClassVar[bool] = False
+    """Whether the result of `adjust` is all that the server's step may know of the clients. It then
+    gets the expected cohort in place of the real one, and no other stage may act on the server."""
+
+    def check_start(self, update: Named, server: Server) -> None:
+        """Raise `UsageError` before any training, given a sample of what the algorithm sends.
+
+        `server` has the round and the state that the run starts from.
+        """
+
+    def describe(self, server: Server) -> dict[str, Any]:
+        """Facts for GROUP.json in the run's folder. A "summary" goes into the header too."""
+        return {}
 
     def relabel(self, targets: Tensor, client: Sender) -> Tensor:
         """The targets that one client trains on, [rows, outputs]."""

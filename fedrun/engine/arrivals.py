@@ -31,8 +31,9 @@ class Arrivals:
                 self.client_states.setdefault(client, {})[name] = self._keep(row)
         if self._stages.sending or self._stages.need_all_rows:
             for row, client in enumerate(ids):
-                self._add_one(client, chunk.update_of(row))
+                self._add_one(client, chunk.update_of(row), dict(chunk.up_bytes))
         else:
+            self.sums.add_bytes(chunk.up_bytes, len(ids))
             self.sums.add_update(chunk.update, shares, chunk.objective.weighted_sum)
 
     def joined(self, ranks: Ranks) -> Named:
@@ -61,8 +62,9 @@ class Arrivals:
             **{name: self.sums.tags[name].item() for name in sorted(self.sums.tags)},
         }
 
-    def _add_one(self, client: int, update: Named) -> None:
-        update = self._pipeline.send(self._stages.early, update, client)
+    def _add_one(self, client: int, update: Named, sizes: dict[str, float]) -> None:
+        update = self._pipeline.send(self._stages.early, update, client, sizes)
+        self.sums.add_bytes({name: sizes.get(name, own.nbytes) for name, own in update.items()})
         places = self._members.places([client])
         if self._stages.need_all_rows:
             place_row(self._rows, update, places[0], len(self._members.ids))

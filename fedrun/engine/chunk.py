@@ -22,6 +22,7 @@ from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.kept import Kept
 from fedrun.engine.plan import Plan
 from fedrun.engine.state import State
+from fedrun.engine.traffic import Watched
 from fedrun.parts.hooks import overrides
 from fedrun.parts.usercode import seed_own_code
 
@@ -36,6 +37,8 @@ class Chunk:
     loss: Tensor  # summed over the examples
     examples: float
     objective: Objective
+    up_bytes: dict[str, int]  # of each value in one client's update, before any stage
+    state_bytes: int  # of the server's state that a client reads
 
     def update_of(self, row: int) -> Named:
         """One client's, in the model's own coordinates."""
@@ -64,6 +67,7 @@ class ChunkTrainer:
         clients = self._clients(
             state, work, examples, relabel(targets, work) if relabel else targets
         )
+        server_state = clients.server_state = Watched(state.server)
         declared = checks.shapes(clients.state)
         seed_own_code(self.plan.settings, "client", work.round, work.ids[0])
         complaint = "client_update changed clients.start or clients.server_state in place."
@@ -87,7 +91,18 @@ class ChunkTrainer:
             loss=clients.loss,
             examples=clients.batches.examples,
             objective=objective,
+            up_bytes={name: self._bytes(name, update, state) for name in update},
+            state_bytes=sum(
+                state.server[name].nbytes for name in server_state.read & {*state.server}
+            ),
         )
+
+    def _bytes(self, name: str, update: Named, state: State) -> int:
+        if name == BUFFERS:
+            return sum(own.nbytes for own in self._kept.sent_buffers(state.buffers).values())
+        if is_vector(name, update):  # It may be in a subspace here.
+            return self._kept.sent_size * update[name].element_size()
+        return update[name][0].nbytes
 
     def _clients(
         self, state: State, work: Work, examples: Examples, targets: Tensor

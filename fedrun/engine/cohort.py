@@ -1,5 +1,6 @@
 """Training a cohort: this rank's chunks, then the stages, up to what reaches the server."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -21,6 +22,7 @@ from fedrun.engine.plan import share_of
 from fedrun.engine.spill import Keep
 from fedrun.engine.state import State
 from fedrun.engine.sums import squared_norms
+from fedrun.engine.traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Trained:
     clients: dict[int, Named]  # all that the cohort's clients now keep
     stage_states: dict[str, Named]
     metrics: dict[str, float]
+    traffic: Traffic
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,18 @@ class Trainer:
             buffers = buffers | changed(self.kept.sent_buffers(buffers), mean.pop(BUFFERS))
         for server in pipeline.servers.values():
             metrics |= {tag: float(value) for tag, value in server.log.items()}
+        if self.stages.by_group and mean and mean["delta"].sum().isfinite():
+            # A stage has dropped a client that diverged, which these would still show.
+            metrics = {tag: value for tag, value in metrics.items() if math.isfinite(value)}
+        model_bytes = sum(own.nbytes for own in [theta, *self.kept.sent_buffers(buffers).values()])
+        down = members.contacted * (model_bytes + arrivals.sums.state_bytes)
         return Trained(
-            mean=self._widened(mean) | arrivals.sums.tags,
+            mean=self._widened(mean) | ({} if self.stages.hiding else arrivals.sums.tags),
             buffers=buffers,
             clients=self._client_states(state, arrivals.client_states, pipeline.client_states),
             stage_states={group: server.state for group, server in pipeline.servers.items()},
             metrics=metrics,
+            traffic=Traffic(arrivals.sums.up_bytes, down),
         )
 
     def _widened(self, mean: Named) -> Named:

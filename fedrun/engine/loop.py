@@ -20,7 +20,7 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
     """Each round's state and metrics, from the engine's state to the last round."""
     settings, state = experiment.settings, engine.state
     if state.round == 0 or state.is_last(settings):
-        metrics = _evaluated(experiment, engine, state)
+        metrics = _traffic(experiment, state) | _evaluated(experiment, engine, state)
         state = experiment.stopping.judged(state, metrics, was_evaluated=False)
         yield state, metrics
 
@@ -31,7 +31,7 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
         state = _advanced(state, members, trained)
         state, logged = server_step(experiment, state, members, trained)
 
-        metrics = members.metrics | trained.metrics | logged
+        metrics = members.metrics | trained.metrics | logged | _traffic(experiment, state)
         metrics["train/lr"] = client_lr(settings.client, state.round, settings.rounds)
         _check_finite(experiment, state.round, {"a weight": state.weights.sum().item(), **metrics})
         metrics["time/train_s"] = time.perf_counter() - began
@@ -56,6 +56,13 @@ def _advanced(state: State, members: Members, trained: Trained) -> State:
         parts=trained.stage_states | {GROUP: members.state},
         past={round: state.past.get(round, sent_now) for round in sorted(members.pending)},
     )
+
+
+def _traffic(experiment: Experiment, state: State) -> Metrics:
+    if state.traffic is None and state.round:
+        return {}
+    up, down = state.traffic if state.traffic and not experiment.algorithm.pools_clients else (0, 0)
+    return {"comm/up_bytes": float(up), "comm/down_bytes": float(down)}
 
 
 def _evaluated(experiment: Experiment, engine: Engine, state: State) -> Metrics:

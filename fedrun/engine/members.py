@@ -1,7 +1,7 @@
 """Asking the participation who is in a round, and putting its answer into one form."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,7 @@ class Members:
     steps: np.ndarray  # that each will take in `client.epochs` epochs
     is_cut_short: bool  # whether the participation has set those
     started: np.ndarray  # the round whose θ each has
+    contacted: int  # the clients that were sent θ
     pending: frozenset[int]  # the rounds whose θ will still be needed
     state: Named  # the participation's, after the draw
     metrics: dict[str, float]
@@ -61,22 +62,28 @@ class Roster:
 
     def draw(self, state: State) -> Members:
         """For the round after the state's."""
-        round = state.round + 1
-        population = Population(
-            round=round,
-            cohort=self.cohort,
-            sizes=self.sizes,
-            weights=self._weights,
-            steps=self._steps,
-            rng=seeds.generator(self._settings.seed, "cohort", round),
-            state={k: v.to("cpu", copy=True) for k, v in state.parts.get(GROUP, {}).items()},
-        )
-        seed_own_code(self._settings, GROUP, round)
+        population = self._population(state)
+        seed_own_code(self._settings, GROUP, population.round)
         cohort = self._participation.draw(population)
         checks.check_lasting(population.state, "population.state")
         if not isinstance(cohort, Cohort):
             raise UsageError("A participation's draw must return a fedrun.Cohort.")
-        return self._members(cohort, population, {round, *state.past})
+        return self._members(cohort, population, {population.round, *state.past})
+
+    def members(self, state: State, cohort: Cohort) -> Members:
+        """As if this cohort had been drawn."""
+        return self._members(cohort, self._population(state), {state.round + 1})
+
+    def _population(self, state: State) -> Population:
+        return Population(
+            round=state.round + 1,
+            cohort=self.cohort,
+            sizes=self.sizes,
+            weights=self._weights,
+            steps=self._steps,
+            rng=seeds.generator(self._settings.seed, "cohort", state.round + 1),
+            state={k: v.to("cpu", copy=True) for k, v in state.parts.get(GROUP, {}).items()},
+        )
 
     def _members(self, cohort: Cohort, population: Population, known_rounds: set[int]) -> Members:
         drawn = _whole_numbers(cohort.ids, "ids")
@@ -110,6 +117,7 @@ class Roster:
             )
 
         metrics = {tag: float(value) for tag, value in population.log.items()}
+        metrics["cohort/size"] = len(ids)
         if cohort.clock is not None:
             metrics["async/clock"] = float(cohort.clock)
         if cohort.staleness is not None and len(ids):
@@ -123,10 +131,17 @@ class Roster:
             steps=steps,
             is_cut_short=cohort.steps is not None,
             started=started,
+            contacted=len(ids) if cohort.contacted is None else int(cohort.contacted),
             pending=pending,
             state=population.state,
             metrics=metrics,
         )
+
+
+def expected(members: Members, cohort: int, clients: int) -> Members:
+    """A stand-in that says nothing of who came."""
+    shares = np.full(cohort, 1 / cohort)
+    return replace(members, ids=np.arange(cohort), shares=shares, share=cohort / clients)
 
 
 def _whole_numbers(given: ArrayLike, name: str) -> np.ndarray:

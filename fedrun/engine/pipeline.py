@@ -40,6 +40,18 @@ class Stages:
         for group in self.by_group.keys() - acting:
             if strangers := unknown_hooks(self.by_group[group], Stage):
                 raise UsageError(strangers[0])  # Nothing is left of the stage.
+        self.hiding = [group for group, own in self.by_group.items() if own.hides_cohort]
+        on_server = [
+            own
+            for own in [*self.gathering, *aggregating, *self.adjusting]
+            if own not in self.hiding
+        ]
+        if self.hiding and on_server:
+            raise UsageError(
+                f"{self.hiding[0]}= bounds what one client can change. The stage in "
+                f"{on_server[0]}= acts on several clients' updates, through which one could "
+                "change more. Drop either."
+            )
         self.aggregates = bool(aggregating)
         self.need_all_rows = bool(self.gathering or aggregating)
         self.act_on_empty_rounds = any(own.acts_on_empty_rounds for own in stages.values())
@@ -87,12 +99,15 @@ class Pipeline:
             targets = torch.cat(relabelled)
         return targets
 
-    def send(self, groups: Sequence[str], update: Named, client: int) -> Named:
-        """One client's update after those of these stages that act on it."""
+    def send(
+        self, groups: Sequence[str], update: Named, client: int, sizes: dict[str, float]
+    ) -> Named:
+        """One client's update after those of these stages that act on it. They update `sizes`."""
         for group in [group for group in groups if group in self.stages.sending]:
-            sent, state = self._on_client(group, "send", cloned(update), client)
+            sent, sender = self._on_client(group, "send", cloned(update), client)
+            sizes |= sender.bytes
             self._check(sent, update, (), self._name(group, "send"))
-            for name, value in state.items():
+            for name, value in sender.state.items():
                 kept = self.client_states.setdefault(client, {})
                 kept[f"{group}/{name}"] = self._keep(value)
             update, tags = self._apart_from_tags(sent)
@@ -108,7 +123,7 @@ class Pipeline:
             if group in self.stages.late and group in self.stages.sending:
                 given, updates = updates, {}
                 for row, client in enumerate(ids):
-                    sent = self.send([group], {k: v[row] for k, v in given.items()}, client)
+                    sent = self.send([group], {k: v[row] for k, v in given.items()}, client, {})
                     place_row(updates, sent, row, len(ids))
             if group in self.stages.gathering:
                 updates = self._on_server(group, "gather", updates, (len(ids),))
@@ -122,8 +137,8 @@ class Pipeline:
             mean = self._on_server(group, "adjust", mean)
         return mean
 
-    def _on_client(self, group: str, hook: str, given: Any, client: int) -> tuple[Any, Named]:
-        """The hook's result, and the client's state after it."""
+    def _on_client(self, group: str, hook: str, given: Any, client: int) -> tuple[Any, Sender]:
+        """The hook's result, and the client after it."""
         stage, round, name = (
             self.stages.by_group[group],
             self._members.round,
@@ -145,7 +160,7 @@ class Pipeline:
         with checks.read_only(sender.server_state.values(), complaint):
             result = getattr(stage, hook)(given, sender)
         checks.check_client_state(sender.state, checks.shapes(first), "client.state")
-        return result, sender.state
+        return result, sender
 
     def _on_server(self, group: str, hook: str, given: Named, rows: tuple[int, ...] = ()) -> Named:
         server, name = self.servers[group], self._name(group, hook)

@@ -34,6 +34,7 @@ from fedrun.engine.plan import Plan, first_plan
 from fedrun.engine.scoring.evaluator import Evaluator
 from fedrun.engine.scoring.personal import Personal, is_personal, scored_owners
 from fedrun.engine.spill import Keep, Spill, in_memory
+from fedrun.engine.stage_checks import check_stages, stage_facts
 from fedrun.engine.state import State
 from fedrun.engine.stopping import Stopping
 from fedrun.errors import UsageError
@@ -49,6 +50,7 @@ class Engine:
     personal: Personal
     state: State  # to start from
     placement: dict[str, Any]  # what rounding depends on
+    facts: dict[str, dict[str, Any]]  # what the stages say of themselves, by group
 
 
 class Experiment:
@@ -61,7 +63,7 @@ class Experiment:
         self.warnings: list[str] = []
         usercode.forget()
         seeds.seed_globally(settings.data_seed, "import")
-        self.algorithm: Algorithm = self.build(settings.algo, Algorithm)
+        self.algorithm: Algorithm = self.build(settings.algo, Algorithm, settings=settings)
         for choice in [settings.model, settings.participation, *settings.stages]:
             build.load(choice)  # A mistyped name should not wait for the data.
         self.task, self.data = self._task_and_data()
@@ -82,12 +84,18 @@ class Experiment:
             checks.check_task(self.task, self.network.inputs.targets(rows.y))
 
         sizes = self._client_sizes()
-        offered = {"settings": settings, "sizes": sizes}
+        offered = {
+            "settings": settings,
+            "sizes": sizes,
+            "names": self.data.client_names,
+            "task": self.data.task,
+        }
         participation = self.build(settings.participation, Participation, **offered)
         self.roster = Roster(settings, participation, self.data.sizes, sizes)
         self.stages = Stages(
             {own.group: self.build(own, Stage, **offered) for own in settings.stages}
         )
+        check_stages(self.stages, self.algorithm, self.network, self.kept)
         self.owners = scored_owners(settings, self.algorithm, self.data)
         self.stopping = Stopping(
             settings,
@@ -170,7 +178,9 @@ class Experiment:
                 "threads": threads,
                 "path": plan.describe(self.roster.cohort),
             }
-            yield Engine(trainer, evaluator, personal, self._state(stored, keep), placement)
+            state = self._state(stored, keep)
+            facts = stage_facts(self.stages, trainer.chunks, self.kept, state)
+            yield Engine(trainer, evaluator, personal, state, placement, facts)
 
     def _task_and_data(self) -> tuple[Task, FederatedData]:
         """Either may decide the other."""

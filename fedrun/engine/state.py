@@ -29,6 +29,7 @@ class State:
     records: dict[str, tuple[int, float]] = field(default_factory=dict)  # best round and value
     best: "State | None" = None  # the global model of the best validation round
     has_stopped: bool = False  # early
+    traffic: tuple[float, float] | None = None  # bytes so far, up and down
 
     def is_last(self, settings: Settings) -> bool:
         return self.has_stopped or self.round == settings.rounds
@@ -48,6 +49,7 @@ class State:
             "records": self.records,
             "best": self.best and self.best.stored(layout),
             "has_stopped": self.has_stopped,
+            "traffic": self.traffic,
         }
 
     def stored_client(self, layout: Layout, client: int) -> dict[str, Any]:
@@ -90,6 +92,7 @@ class State:
             records=plain.get("records", {}),
             best=nested(plain["best"]) if plain.get("best") else None,
             has_stopped=plain.get("has_stopped", False),
+            traffic=plain.get("traffic"),
         )
 
 

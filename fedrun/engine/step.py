@@ -9,27 +9,31 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.server import Server
 from fedrun.engine import checks
 from fedrun.engine.cohort import Trained
-from fedrun.engine.members import Members
+from fedrun.engine.members import Members, expected
 from fedrun.engine.server import optimizer_step, server_for
 from fedrun.engine.setup import Experiment
 from fedrun.engine.state import State
+from fedrun.engine.traffic import Watched
 from fedrun.errors import UsageError
 from fedrun.parts.usercode import seed_own_code
 
 
-class _Mean(dict[str, Tensor]):
-    """Notes which of its values are read. Where no update has arrived, any value is zero."""
+class _Mean(Watched):
+    """Where no update has arrived, any value is zero."""
 
     def __init__(self, values: Named, is_empty: bool) -> None:
         super().__init__(values)
-        self.read: set[str] = set()
         self._is_empty = is_empty
 
-    def __getitem__(self, name: str) -> Tensor:
-        if self._is_empty and name not in self:
-            return super().__getitem__("delta").new_zeros(())
-        self.read.add(name)
-        return super().__getitem__(name)
+    def __missing__(self, name: str) -> Tensor:
+        if not self._is_empty:
+            raise KeyError(name)
+        return self["delta"].new_zeros(())
+
+    @property
+    def unused(self) -> list[str]:
+        """A delta that the server does not step on is only there for the logs."""
+        return ["delta"] if self.read and "delta" not in self.read else []
 
 
 @torch.no_grad()
@@ -37,8 +41,10 @@ def server_step(
     experiment: Experiment, state: State, members: Members, trained: Trained
 ) -> tuple[State, dict[str, float]]:
     if not trained.mean:
-        return state, {}
+        return replace(state, traffic=trained.traffic.added_to(state, ())), {}
     settings, theta, kept = experiment.settings, state.weights, experiment.kept
+    if experiment.stages.hiding:
+        members = expected(members, experiment.roster.cohort, len(experiment.data.sizes))
     server = server_for("algo", settings, members, theta, state.server)
     mean = _Mean(trained.mean, is_empty=not server.cohort)
     seed_own_code(settings, "server", members.round)
@@ -51,24 +57,25 @@ def server_step(
 
     gradient = kept.widened(kept.narrowed(gradient.to(theta)))  # Local parameters stay as they are.
     theta, optimizer = optimizer_step(settings.server, theta, gradient, state.optimizer)
-    stepped = replace(state, weights=theta, optimizer=optimizer, server=server.state)
+    traffic = trained.traffic.added_to(state, mean.unused)
+    stepped = replace(
+        state, weights=theta, optimizer=optimizer, server=server.state, traffic=traffic
+    )
     return stepped, {tag: float(value) for tag, value in server.log.items()}
 
 
 def _warn_of_clashes(experiment: Experiment, members: Members, mean: _Mean, server: Server) -> None:
     """Combinations that run, and do not do what they seem to."""
     name, stages = type(experiment.algorithm).__name__, experiment.stages
-    if (
-        (stages.sending or stages.gathering or stages.adjusting)
-        and mean.read
-        and "delta" not in mean.read
-    ):
+    if (stages.sending or stages.gathering or stages.adjusting) and mean.unused:
         experiment.warn_once(
             f"{name}'s server step uses {' and '.join(sorted(mean.read))}, and not delta. "
             "A stage that changes only delta has no effect on it."
         )
-    if members.is_reweighted and server.state and experiment.needs.bytes_per_client:
+    is_reweighted = members.is_reweighted or stages.aggregates
+    if is_reweighted and server.state and experiment.needs.bytes_per_client:
         experiment.warn_once(
-            f"The participation sets its own weights, and server.share goes by server.weighting. "
+            f"The {'aggregator' if stages.aggregates else 'participation'} sets its own weights, "
+            "and server.share goes by server.weighting. "
             f"If {name} keeps the mean of its clients' state on the server, the two drift apart."
         )

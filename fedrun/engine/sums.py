@@ -1,6 +1,6 @@
 """Weighted sums over a cohort, which grow chunk by chunk and are joined across the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -20,10 +20,17 @@ class Sums:
         self.update: Named = {}
         self.tags: Named = {}
         self.training: Named = {}  # the loss, the examples, and the deltas' squared norms
+        self.up_bytes: dict[str, float] = {}
+        self.state_bytes = 0  # of the server's state that any one client has read
 
     def add_training(self, chunk: Chunk) -> None:
         _add(self.training, "loss", chunk.loss)
         _add(self.training, "examples", self._inputs.upload(np.array(chunk.examples)))
+        self.state_bytes = max(self.state_bytes, chunk.state_bytes)
+
+    def add_bytes(self, sizes: Mapping[str, float], clients: int = 1) -> None:
+        for name, size in sizes.items():
+            self.up_bytes[name] = self.up_bytes.get(name, 0) + clients * size
 
     def add_tags(self, tags: Named, shares: np.ndarray) -> None:
         for name, rows in tags.items():
@@ -48,6 +55,10 @@ class Sums:
     def join(self, ranks: Ranks) -> None:
         own = self.update, self.tags, self.training
         self.update, self.tags, self.training = ranks.sum(own, self._inputs.device)
+        counted = ranks.gather((self.up_bytes, self.state_bytes))
+        self.up_bytes, self.state_bytes = {}, max(state for _, state in counted)
+        for sizes, _ in counted:
+            self.add_bytes(sizes)
 
 
 def squared_norms(vectors: Tensor) -> Tensor:

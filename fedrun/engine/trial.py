@@ -80,6 +80,12 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     return False
 
 
+def sample_update(trainer: ChunkTrainer, state: State) -> Named:
+    """What a small client would send in the next round."""
+    rows = trainer.plan.data.train.take(np.arange(4) % len(trainer.plan.data.train))
+    return trainer.train(state, Work(state.round + 1, [0], np.array([4])), rows).update_of(0)
+
+
 class _WithStray(Algorithm):
     """Starts client 0 far off, so that mixing shows even if it begins only past a threshold."""
 

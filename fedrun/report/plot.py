@@ -30,7 +30,9 @@ _STYLE: Any = {
 }
 
 
-def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool, since: int) -> None:
+def plot(
+    groups: list[Group], panels: list[list[str]], path: Path, log: bool, since: int, x: str
+) -> None:
     """One panel for each list of tags."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(1.6 + 3.6 * len(panels), 3.2), layout="constrained")
@@ -38,9 +40,9 @@ def plot(groups: list[Group], panels: list[list[str]], path: Path, log: bool, si
         for axes, tags in zip(
             figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
         ):
-            drawn = _panel(axes, groups, tags, log, since)
+            drawn = _panel(axes, groups, tags, log, since, x)
             handles |= {handle.get_label(): handle for handle in drawn}
-            if not log:
+            if not log and x == "round":
                 _fit_later_rounds(axes)
         legend = list(handles.values())
         longest = max(
@@ -94,7 +96,9 @@ def _save(figure: Figure, path: Path) -> None:
         drawing.save(figure, path, dpi=200)
 
 
-def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: int) -> list[Line2D]:
+def _panel(
+    axes: Axes, groups: list[Group], tags: list[str], log: bool, since: int, x: str
+) -> list[Line2D]:
     legend = []
     for number, group in enumerate(groups):
         # A group with nothing finished shows what it has so far, and says so.
@@ -106,20 +110,23 @@ def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: i
             label += f" ({len(runs)} of {len(group.runs)} runs)"
         colour, lap = _COLOURS[number % len(_COLOURS)], number // len(_COLOURS)
         for position, tag in enumerate(tags):
-            curves = [run.curves[tag] for run in runs if run.curves[tag]]
-            shared = set.intersection(*map(set, curves)) if curves else set()
+            curves, xs = ([run.curves[own] for run in runs if run.curves[tag]] for own in (tag, x))
+            shared = set.intersection(*map(set, curves + xs)) if curves else set()
             rounds = sorted(round for round in shared if round >= since)
             if not rounds:
                 continue
             scores = np.array([[curve[round] for round in rounds] for curve in curves])
+            places = np.mean([[own[round] for round in rounds] for own in xs], 0)
             mean, marker = scores.mean(0), "o" * (len(rounds) == 1)
             dashes = _DASHES[(position + lap) % len(_DASHES)]
-            axes.plot(rounds, mean, linestyle=dashes, marker=marker, color=colour, linewidth=1.2)
+            axes.plot(places, mean, linestyle=dashes, marker=marker, color=colour, linewidth=1.2)
             if len(curves) > 1:
                 std = scores.std(0, ddof=1)
                 low = np.where(mean > std, mean - std, scores.min(0)) if log else mean - std
-                axes.fill_between(rounds, low, mean + std, color=colour, alpha=0.18, linewidth=0)
+                axes.fill_between(places, low, mean + std, color=colour, alpha=0.18, linewidth=0)
         dashes = _DASHES[lap % len(_DASHES)]
+        if not any(run.curves[x] for run in runs):
+            label += f" (no {x})"
         legend.append(
             Line2D([], [], color=colour, linestyle=dashes, label=textwrap.fill(label, 70))
         )
@@ -132,13 +139,17 @@ def _panel(axes: Axes, groups: list[Group], tags: list[str], log: bool, since: i
     }
     marks = [
         axes.axvline(end, color="grey", linestyle=":", lw=0.9, label="end of burn-in")
-        for end in filter(None, ends)
+        for end in filter(None, ends if x == "round" else ())
     ]
-    axes.set_xlabel("round")
+    axes.set_xlabel(_axis_name(x), parse_math=False)
     is_one_metric = len(tags) > 1 and len({*map(metric_of, tags)}) == 1
     axes.set_ylabel(_axis_name(metric_of(tags[0]) if is_one_metric else tags[0]), parse_math=False)
     axes.set_yscale("log" if log else "linear")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    lasts = [np.max(line.get_xdata()) for line in axes.lines]
+    if x == "round":
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    elif lasts and max(lasts) > 10 * min(lasts) > 0:  # or the shortest curve would be a dot
+        axes.set_xscale("log", nonpositive="mask")
     axes.grid(alpha=0.25, linewidth=0.5)
     return legend + marks[:1]
 
@@ -154,6 +165,13 @@ def _fit_later_rounds(axes: Axes) -> None:
 
 
 def _axis_name(tag: str) -> str:
-    special = {"optimum/distance": "distance to the optimum", "ntk/error": "squared training error"}
+    special = {
+        "optimum/distance": "distance to the optimum",
+        "ntk/error": "squared training error",
+        "comm/up_bytes": "bytes sent by clients",
+        "comm/down_bytes": "bytes sent to clients",
+        "privacy/epsilon": "ε",
+        "async/clock": "simulated time",
+    }
     tag = re.sub(r"\bau(roc|prc)\b", lambda match: match[0].upper(), tag)
     return special.get(tag) or tag.replace("_f1", "-F1").replace("/", " ").replace("_", " ")

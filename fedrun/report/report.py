@@ -25,6 +25,7 @@ def report(
     since: int = 0,
     better: str | None = None,
     by: str | None = None,
+    x: str | None = None,
 ) -> None:
     if last < 1:
         raise UsageError(f"--last {last} must be 1 or more.")
@@ -35,7 +36,9 @@ def report(
     asked = [metric.split(",") for metric in metrics]
     wanted = [tag for panel in asked for tag in panel] or list(reversed(HEADLINES))
     twins = {*wanted, *map(personal_twin, wanted)}
-    runs, logged = read_runs(folders, sorted({*twins, *map(validation_tag, twins)}))
+    runs, logged = read_runs(folders, sorted({*twins, *map(validation_tag, twins), x or "round"}))
+    if x and logged and not any(run.curves[x] for run in runs):
+        raise UsageError(f"No run has logged {x}.{nearest(x, logged)}")
 
     def with_twin(tag: str) -> list[str]:
         """Personal scores stand beside the global ones, and in for those that a run lacks."""
@@ -63,7 +66,7 @@ def report(
         runs = [replace(run, directions=run.directions | given) for run in runs]
     groups = grouped(runs)
     rows = [
-        summarise(group, tag, last, target)
+        summarise(group, tag, last, target, x)
         for tag in tags
         for group in groups
         if _shows(group, tag, tags)
@@ -71,14 +74,16 @@ def report(
     notes = [*_mixed_inputs(runs), *best_by_validation(rows)]
     window = "the last round" if last == 1 else f"each run's mean over its last {last} rounds"
     print(
-        render(form, rows, target, [f"Mean ± standard deviation over seeds of {window}.", *notes])
+        render(
+            form, rows, target, x, [f"Mean ± standard deviation over seeds of {window}.", *notes]
+        )
     )
     for line in notes if form == "csv" else ():
         console.warn(line, "note")
     if plot:
         from fedrun.report.plot import plot as draw
 
-        draw(groups, panels, plot, log, since)
+        draw(groups, panels, plot, log, since, x or "round")
         console.warn(f"the plot is in {plot}", "note")
 
 

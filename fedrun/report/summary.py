@@ -20,6 +20,7 @@ class Row:
     to_target: float | None  # mean rounds, over the runs that reached it
     reached: int
     notes: str
+    x: float | None  # the mean last value of the tag that --x names
 
 
 def validation_tag(tag: str) -> str:
@@ -29,12 +30,13 @@ def validation_tag(tag: str) -> str:
     return f"{'personal/' * ('personal/' in tag)}val/{metric_of(tag)}"
 
 
-def summarise(group: Group, metric: str, last: int, target: float | None) -> Row:
+def summarise(group: Group, metric: str, last: int, target: float | None, x: str | None) -> Row:
     def means(tag: str) -> list[float]:
         found = (_last_mean(run.curves[tag], run.round, last) for run in group.counted)
         return [value for value in found if value is not None]
 
     scores, validation = means(metric), means(validation_tag(metric))
+    ends = [run.curves[x][run.round] for run in group.counted if x and run.round in run.curves[x]]
     firsts = [] if target is None else [_reaches(run, metric, target) for run in group.counted]
     reached = [round for round in firsts if round is not None]
     counted = {run.job.folder for run in group.counted}
@@ -61,6 +63,7 @@ def summarise(group: Group, metric: str, last: int, target: float | None) -> Row
         statistics.fmean(reached) if reached else None,
         len(reached),
         "; ".join(notes),
+        statistics.fmean(ends) if ends else None,
     )
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 
 from fedrun.report.summary import Row, validation_tag
-from fedrun.support.console import printable
+from fedrun.support.console import printable, size
 from fedrun.support.spreadsheet import as_csv
 
 Cells = list[list[str]]  # the header, then the rows
@@ -26,10 +26,12 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 
 
-def render(form: str, rows: list[Row], target: float | None, remarks: list[str]) -> str:
+def render(
+    form: str, rows: list[Row], target: float | None, x: str | None, remarks: list[str]
+) -> str:
     if form == "csv":
-        return _csv(rows, target)
-    return laid_out(form, _cells(rows, target), remarks)
+        return _csv(rows, target, x)
+    return laid_out(form, _cells(rows, target, x), remarks)
 
 
 def laid_out(form: str, cells: Cells, remarks: list[str]) -> str:
@@ -42,7 +44,7 @@ def laid_out(form: str, cells: Cells, remarks: list[str]) -> str:
     return renderers[form](cells, [printable(remark).replace("\n", " ") for remark in remarks])
 
 
-def _cells(rows: list[Row], target: float | None) -> Cells:
+def _cells(rows: list[Row], target: float | None, x: str | None) -> Cells:
     several = len({row.metric for row in rows}) > 1
     keys = _keys(rows)
     columns = {key: [row.group.varied.get(key, "") for row in rows] for key in keys}
@@ -53,6 +55,10 @@ def _cells(rows: list[Row], target: float | None) -> Cells:
     if any(row.validation is not None for row in rows) and not rows[0].metric.startswith("val/"):
         name = "validation" if several else validation_tag(rows[0].metric)
         columns[name] = [spread(row.validation, None) for row in rows]
+    if x:
+        columns[x] = [
+            size(r.x) if r.x and x.endswith("_bytes") else spread(r.x, None) for r in rows
+        ]
     if target is not None:
         columns[f"rounds to {target:g}"] = [_rounds(row) for row in rows]
     if any(row.notes for row in rows):
@@ -119,14 +125,16 @@ def _latex(cells: Cells, remarks: list[str]) -> str:
     )
 
 
-def _csv(rows: list[Row], target: float | None) -> str:
+def _csv(rows: list[Row], target: float | None, x: str | None) -> str:
     keys = _keys(rows)
     to_target = ["rounds_to_target", "reached"] * (target is not None)
     lines: list[list] = [
-        [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "notes"]
+        [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "notes", *[x] * bool(x)]
     ]
     for row in rows:
         numbers = [row.mean, row.std, row.runs, row.validation, row.to_target, row.reached]
         varied = [row.group.varied.get(key) for key in keys]
-        lines.append([*varied, row.metric, *numbers[: 4 + len(to_target)], row.notes])
+        lines.append(
+            [*varied, row.metric, *numbers[: 4 + len(to_target)], row.notes, *[row.x] * bool(x)]
+        )
     return as_csv(lines).removesuffix("\n")

@@ -9,12 +9,13 @@ from torch import Tensor
 from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
+from fedrun.config.setting import spelled
 from fedrun.contracts.part import Named
 from fedrun.data import partition
 from fedrun.data.examples import FederatedData
 from fedrun.engine.local.batches import batch_rows
 from fedrun.engine.scoring.personal import has_own_models
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup import Engine, Experiment
 from fedrun.engine.state import State
 from fedrun.parts import build
 from fedrun.support import console
@@ -22,9 +23,10 @@ from fedrun.support.tags import HEADLINES, Row, personal_twin
 
 
 def introduce(
-    experiment: Experiment, placement: dict[str, Any], observer: Observer, overrides: list[str]
+    experiment: Experiment, engine: Engine, observer: Observer, overrides: list[str]
 ) -> None:
-    console.fields(_header(experiment, placement) | observer.header)
+    summaries = {group: own["summary"] for group, own in engine.facts.items() if "summary" in own}
+    console.fields(_header(experiment, engine.placement) | summaries | observer.header)
     for warning in _warnings(experiment, overrides):
         console.warn(warning)
 
@@ -97,7 +99,13 @@ def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]
     }
     defaults = Settings()
     others = [settings.task, settings.participation, *settings.stages, settings.logger]
-    if chosen := [own for own in others if own.name != getattr(defaults, own.group).name]:
+    usual = {own.group: (own.name, own.declaration.defaults) for own in defaults.choices}
+
+    def is_usual(choice: Choice) -> bool:
+        name, options = usual[choice.group]
+        return choice.name == name and options.items() <= choice.options.items()
+
+    if chosen := [own for own in others if not is_usual(own)]:
         lines["with"] = "; ".join(f"{own.group} {_with_settings(own)}" for own in chosen)
     lines["device"] = (
         f"{placement['device']}, {precision}, workers={placement['workers']}, "
@@ -150,7 +158,16 @@ def _with_settings(choice: Choice) -> str:
     keys = choice.declaration.settings if choice.is_built_in else choice.options
     unused = build.not_taken(choice)
     used = [key for key in keys if f"{choice.group}.{key}" not in unused]
-    return " ".join([choice.title, *(f"{key}={choice.options[key]}" for key in used)])
+    return " ".join(
+        [
+            choice.title,
+            *(
+                f"{key}={spelled(choice.options[key])}"
+                for key in used
+                if choice.options[key] is not None
+            ),
+        ]
+    )
 
 
 def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:

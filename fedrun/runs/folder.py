@@ -156,7 +156,7 @@ def check_settings(folder: Path, record: dict[str, Any], settings: Settings) -> 
     if changed:
         lines = [f"{key}: {spelled(old.get(key))} -> {spelled(new.get(key))}" for key in shown_keys]
         if "rounds" in shown_keys:
-            lines.append("(client.schedule=cosine depends on rounds)")
+            lines.append("(client.schedule=cosine and privacy.epsilon depend on rounds)")
         raise refusal(folder, "other settings", lines)
     if settings.rounds < record["round"]:
         raise UsageError(

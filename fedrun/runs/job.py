@@ -25,7 +25,7 @@ from fedrun.runs.loggers.guarded import Guarded
 from fedrun.runs.loggers.tensorboard import TensorBoard
 from fedrun.runs.recorder import Recorder
 from fedrun.runs.result import Result
-from fedrun.runs.storage import locked
+from fedrun.runs.storage import locked, write_json
 from fedrun.support import console, signals
 from fedrun.support.tags import History, Row
 
@@ -58,13 +58,15 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         engine = stack.enter_context(_leading(experiment, allowance, ranks, begin.state))
         state = engine.state
 
-        describe.introduce(experiment, engine.placement, observer, job.overrides)
+        describe.introduce(experiment, engine, observer, job.overrides)
         if begin.history:
             console.say(f"Going on from round {state.round}.")
         record = start.with_placement(record, old, engine.placement)
         saver = checkpoint.Saver(folder, network, begin.client_files)
         with signals.uninterrupted():
             start.write_setup(job, experiment.data, record, code)
+            for group, facts in engine.facts.items():
+                write_json(folder / f"{group}.json", facts)
             # A branch gets a checkpoint of its own at once, since its origin may move on.
             if begin.history and not (folder / checkpoint.LATEST).exists():
                 saver.save(state, begin.history)

@@ -16,13 +16,6 @@ CASES = {
     for problem in [json.loads(path.read_text())]
     for name, case in problem["cases"].items()
 }
-# These methods are not built in, and so prove that a user could write them.
-AS_OWN_CODE = {
-    "aggregate=median": "aggregate=middle",
-    "compress=topk": "compress=custom compress._target_=toy_parts.TopK",
-    "compress.fraction=": "+compress.fraction=",
-    "compress.error_feedback=True": "",
-}
 
 
 def as_test(problem):
@@ -34,8 +27,6 @@ def as_test(problem):
 def test_known_answers(name, precision):
     problem, case = CASES[name]
     line = " ".join(f"{key}={value}" for key, value in case["settings"].items())
-    for method, own in AS_OWN_CODE.items():
-        line = line.replace(method, own)
     data = arrays(problem["x"], problem["y"], problem["client"], **as_test(problem))
     run = simulate(f"{data} client.batch_size=full precision={precision} {line}")
     for part in case.keys() & {"weight", "bias"}:

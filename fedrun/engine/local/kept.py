@@ -23,6 +23,7 @@ class Kept:
         self.buffers = [name for name in buffers if name in names]
         initial = views | buffers
         self.bytes = sum(initial[name].nbytes for name in self.parameters + self.buffers)
+        self.sent_size = self._layout.size - sum(views[name].numel() for name in self.parameters)
         self._sent = torch.empty(0, dtype=torch.int64)  # places in the flat weights
         if self.parameters:
             is_sent = {

@@ -1,0 +1,2 @@
+name: geometric_median
+_target_: fedrun.stages.geometric_median.GeometricMedian

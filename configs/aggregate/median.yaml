@@ -1,0 +1,2 @@
+name: median
+_target_: fedrun.stages.median.Median

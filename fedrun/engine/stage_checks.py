@@ -1,0 +1,43 @@
+"""Whether the stages make sense with the rest of the run, found out before it trains."""
+
+from typing import Any
+
+from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.server import Server
+from fedrun.contracts.stage import Stage
+from fedrun.engine import trial
+from fedrun.engine.chunk import ChunkTrainer
+from fedrun.engine.local.kept import Kept
+from fedrun.engine.network.network import Network
+from fedrun.engine.pipeline import Stages
+from fedrun.engine.state import State, cloned
+from fedrun.errors import UsageError
+from fedrun.parts.hooks import overrides
+
+
+def check_stages(stages: Stages, algorithm: Algorithm, network: Network, kept: Kept) -> None:
+    acting = [group for group in stages.by_group if stages.sending or stages.need_all_rows]
+    if acting and (algorithm.pools_clients or not kept.sent_size):
+        raise UsageError(
+            f"{type(algorithm).__name__} sends no update from clients to a server, so {acting[0]}= "
+            "has nothing to act on. Run that baseline by itself."
+        )
+    if stages.hiding and network.habits.changing:
+        raise UsageError(
+            f"The model changes {network.habits.changing[0]} as it runs, through which one "
+            f"client's data would reach the others past {stages.hiding[0]}=. Keep it constant."
+        )
+
+
+def stage_facts(
+    stages: Stages, trainer: ChunkTrainer, kept: Kept, state: State
+) -> dict[str, dict[str, Any]]:
+    """Let each stage check the start, and then describe itself."""
+    facts = {}
+    for group, stage in stages.by_group.items():
+        own, start = cloned(state.parts[group]), kept.narrowed(state.weights)
+        server = Server(round=state.round, share=0.0, state=own, start=start)
+        if overrides(stage, Stage, "check_start"):
+            stage.check_start(trial.sample_update(trainer, state), server)
+        facts[group] = stage.describe(server)
+    return {group: own for group, own in facts.items() if own}

@@ -1,0 +1,152 @@
+"""User-level central differential privacy: McMahan et al., Learning Differentially Private
+Recurrent Language Models, ICLR 2018; with the adaptive clipping of Andrew et al., NeurIPS 2021.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrun import Sender, Server, Settings, Stage, UsageError
+from fedrun.contracts.stage import BUFFERS
+from fedrun.stages import accounting
+from fedrun.stages.arithmetic import norm
+
+_ADAPTING_RATE = 0.2
+
+
+@dataclass
+class Gaussian(Stage):
+    """Each Δ is clipped to the norm C. Their sum gets N(0, (zC)²), and is divided by the expected
+    cohort."""
+
+    settings: Settings
+    sizes: np.ndarray
+    clip: float
+    noise: float | None
+    epsilon: float | None
+    delta: float
+    adaptive: bool
+
+    hides_cohort = True
+    acts_on_empty_rounds = True
+
+    def __post_init__(self) -> None:
+        if (self.noise is None) == (self.epsilon is None):
+            raise UsageError("privacy=gaussian needs one of privacy.noise and privacy.epsilon.")
+        clients, cohort = len(self.sizes), self.settings.cohort
+        self._cohort = clients if cohort == "all" else min(cohort, clients)
+        self._sampling, rounds = self._cohort / clients, max(self.settings.rounds, 1)
+        self._z = self.noise or 0.0
+        if self.epsilon:
+            self._z = accounting.noise_for(self.epsilon, self.delta, self._sampling, rounds)
+        self._cost = accounting.cost_of_a_round(self._sampling, self._z)
+        self._count_noise = self._cohort / 20 if self._z else 0.0  # σ
+
+    def check(self, settings: Settings) -> list[str]:
+        if settings.participation.name != "poisson" or settings.server.weighting != "uniform":
+            raise UsageError(
+                "The ε of privacy=gaussian holds for clients that join by their own coins and "
+                "count alike. It needs participation=poisson and server.weighting=uniform."
+            )
+        if self.adaptive and self._z and self._z >= 2 * self._count_noise:
+            raise UsageError(
+                f"privacy.adaptive needs a noise below a tenth of the cohort, and it is "
+                f"{self._z:.3g}. Raise cohort to {math.floor(10 * self._z) + 1} or more."
+            )
+        warnings = {
+            "privacy.noise=0 only clips, and gives no privacy.": not self._z,
+            f"privacy.delta={self.delta:g} is weak for {len(self.sizes):,} clients. Keep it below "
+            "one over their number.": self.delta * len(self.sizes) >= 1,
+            "The round in which the run stops depends on scores that ε does not cover.": (
+                settings.stop.patience or settings.stop.target is not None
+            ),
+        }
+        return [text for text, applies in warnings.items() if applies]
+
+    def check_start(self, update: dict[str, Tensor], server: Server) -> None:
+        self._refuse_other_values(update)
+        if BUFFERS in update and update[BUFFERS].any():
+            raise UsageError(
+                "The model's buffers, such as BatchNorm's statistics, would reach the server "
+                "without noise. Use a model with GroupNorm or LayerNorm, or algo=fedbn."
+            )
+        if server.state["rounds"] != server.round:
+            raise UsageError(
+                f"The first {server.round} rounds were not accounted for on these clients, so no ε "
+                "would hold. Branch from a private run with the same partition, or drop start_from."
+            )
+        if self.epsilon and (final := self._final_epsilon(server)) > self.epsilon * (1 + 1e-6):
+            raise UsageError(
+                f"With what the first {server.round} rounds spent, the run would end at "
+                f"ε = {final:.3g}, past privacy.epsilon. Give privacy.noise instead."
+            )
+
+    def describe(self, server: Server) -> dict[str, Any]:
+        if not self._z:
+            return {"summary": "clipping without noise"}
+        final = self._final_epsilon(server)
+        summary = (
+            f"noise multiplier {self._z:.4g}; ε = {final:.4g} at δ = {self.delta:g} after "
+            f"{self.settings.rounds:,} rounds, with Poisson sampling at {self._sampling:.3g} and "
+            "uniform weights. ε covers the global weights alone: not the logged tags, clients' own "
+            "models and scores, the choice of best.pt, the vocabulary or the scaling. The noise is "
+            "seeded, so it is for simulation only"
+        )
+        return {"summary": summary, "noise": self._z, "epsilon": final, "delta": self.delta}
+
+    def first_server_state(self, start: Tensor) -> dict[str, Tensor]:
+        return {
+            "cost": torch.zeros(len(self._cost), dtype=torch.float64, device=start.device),
+            "rounds": torch.tensor(0, device=start.device),
+            "log_growth": torch.zeros((), dtype=torch.float64, device=start.device),  # of C
+        }
+
+    def send(self, update: dict[str, Tensor], client: Sender) -> dict[str, Tensor]:
+        self._refuse_other_values(update)
+        clip, length = self._clip(client.server_state), norm(update["delta"]).item()
+        if not math.isfinite(length):
+            update["delta"].zero_()
+        elif length > clip:
+            update["delta"].div_(length / clip)
+        if BUFFERS in update:  # They did not change in the sample, and may not change now.
+            update[BUFFERS].zero_()
+        # Centred, so that one client moves the count by a half at most.
+        vote = update["delta"].new_tensor(0.5 if length <= clip else -0.5)
+        return update | ({"vote": vote} if self.adaptive else {"privacy/clipped": 0.5 - vote})
+
+    def adjust(self, mean: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
+        state, z = server.state, self._z
+        clip = server.log["privacy/clip"] = self._clip(state)
+        if self.adaptive:
+            votes = server.cohort * float(mean.get("vote", 0))
+            excess = (votes + self._count_noise * server.rng.normal()) / self._cohort
+            state["log_growth"] -= _ADAPTING_RATE * excess
+            server.log["privacy/clipped"] = 0.5 - excess
+            mean |= {"vote": mean["delta"].new_tensor(excess)}
+            z = z and (z**-2 - (2 * self._count_noise) ** -2) ** -0.5
+        state["cost"] += torch.tensor(self._cost).to(state["cost"])
+        state["rounds"] += 1
+        if math.isfinite(spent := accounting.epsilon_of(state["cost"].cpu().numpy(), self.delta)):
+            server.log["privacy/epsilon"] = spent
+        noise = server.noise().mul_(z * clip / self._cohort)
+        return mean | {"delta": noise.add_(mean["delta"], alpha=server.cohort / self._cohort)}
+
+    def _clip(self, state: dict[str, Tensor]) -> float:
+        return self.clip * math.exp(state["log_growth"])
+
+    def _final_epsilon(self, server: Server) -> float:
+        left = self.settings.rounds - server.round
+        cost = server.state["cost"].cpu().numpy() + (left * self._cost if left else 0)
+        return accounting.epsilon_of(cost, self.delta)
+
+    def _refuse_other_values(self, update: dict[str, Tensor]) -> None:
+        if others := sorted(update.keys() - {"delta", BUFFERS}):
+            raise UsageError(
+                f"Clients send {' and '.join(others)} beside their delta under "
+                f"algo={self.settings.algo.title}, which would reach the server without noise. "
+                "With privacy, choose an algorithm that sends only a delta."
+            )

@@ -1,0 +1,24 @@
+"""Krum: Blanchard et al., Machine Learning with Adversaries, NeurIPS 2017."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedrun.stages.arithmetic import gram, portion
+from fedrun.stages.robust import Robust
+
+
+@dataclass
+class Krum(Robust):
+    """The update with the least summed squared distance to its n − f − 2 nearest."""
+
+    faulty: float
+
+    def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+        products = gram(updates["delta"])
+        n, squares = len(products), products.diagonal()
+        distances = (squares[:, None] + squares - 2 * products).fill_diagonal_(math.inf)
+        nearest = max(1, n - math.floor(portion(self.faulty, n)) - 2)
+        scores = distances.sort().values[:, :nearest].sum(1).nan_to_num(math.inf, math.inf)
+        return {name: rows[scores.argmin()].clone() for name, rows in updates.items()}

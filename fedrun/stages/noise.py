@@ -1,0 +1,18 @@
+"""Faulty clients send normal draws with the deviation `scale`."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedrun import Sender
+from fedrun.stages.faulty import Faulty
+
+
+@dataclass
+class Noise(Faulty):
+    scale: float
+
+    def send(self, update: dict[str, Tensor], client: Sender) -> dict[str, Tensor]:
+        if client.id not in self.faulty:
+            return update
+        return update | {"delta": self.scale * client.noise(update["delta"])}

@@ -1,0 +1,18 @@
+"""Faulty clients send −scale·Δ."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedrun import Sender
+from fedrun.stages.faulty import Faulty
+
+
+@dataclass
+class SignFlip(Faulty):
+    scale: float
+
+    def send(self, update: dict[str, Tensor], client: Sender) -> dict[str, Tensor]:
+        if client.id not in self.faulty:
+            return update
+        return update | {"delta": -self.scale * update["delta"]}
