@@ -166,6 +166,7 @@ def _report(arguments: list[str]) -> int:
     add(
         "--x", metavar="TAG", help="plot against this tag, such as comm/up_bytes, and add its total"
     )
+    add("--panels", dest="panels_by", metavar="KEY", help="a panel for each value of this setting")
     add("--log", action="store_true", help="a logarithmic y axis")
     add("--since", type=int, default=0, metavar="ROUND", help="start the plot at this round")
     report(**vars(parser.parse_intermixed_args(arguments)))

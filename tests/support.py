@@ -79,10 +79,10 @@ def refused(line, capsys):
     return message
 
 
-def torchrun(ranks, line):
+def torchrun(ranks, line, module="fedrun"):
     launcher = f"-m torch.distributed.run --nproc-per-node={ranks} --rdzv-backend=c10d"
     where = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    command = [sys.executable, *f"{launcher} {where} -m -- fedrun {line}".split()]
+    command = [sys.executable, *f"{launcher} {where} -m -- {module} {line}".split()]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     return subprocess.Popen(
         command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fedrun.report.report import report
 from fedrun.runs.entry import say_how_to_resume, say_where
@@ -11,9 +10,6 @@ from fedrun.runs.folder import Job
 from fedrun.support import console
 from fedrun.sweeps.jobs import Outcome
 from fedrun.sweeps.manifest import MANIFEST, add_jobs
-
-if TYPE_CHECKING:
-    pass
 
 
 def conclude(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> int:

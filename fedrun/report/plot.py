@@ -1,7 +1,9 @@
 """Mean curves with a band of one standard deviation over seeds."""
 
+import math
 import re
 import textwrap
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from fedrun.report.by_client import ClientTable
 from fedrun.report.groups import Group
@@ -30,26 +32,35 @@ _STYLE: Any = {
 }
 
 
-def plot(
-    groups: list[Group], panels: list[list[str]], path: Path, log: bool, since: int, x: str
-) -> None:
-    """One panel for each list of tags."""
+@dataclass(frozen=True)
+class Panel:
+    groups: list[Group]
+    tags: list[str]
+    title: str = ""
+
+
+def plot(panels: list[Panel], path: Path, log: bool, since: int, x: str) -> None:
+    """A label has one colour in all panels."""
+    labels = list(dict.fromkeys(group.label for panel in panels for group in panel.groups))
+    rows = math.ceil(len(panels) / 3)
+    across = math.ceil(len(panels) / rows)
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(1.6 + 3.6 * len(panels), 3.2), layout="constrained")
+        figure = Figure(figsize=(1.6 + 3.6 * across, 3.2 * rows), layout="constrained")
         handles: dict[object, Line2D] = {}
-        for axes, tags in zip(
-            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-        ):
-            drawn = _panel(axes, groups, tags, log, since, x)
+        for number, panel in enumerate(panels, 1):
+            alike = (a for a, p in zip(figure.axes, panels, strict=False) if p.tags == panel.tags)
+            axes = figure.add_subplot(rows, across, number, sharey=next(alike, None))
+            axes.set_title(panel.title, fontsize=9, parse_math=False)
+            drawn = _panel(axes, panel, labels, log, since, x)
             handles |= {handle.get_label(): handle for handle in drawn}
-            if not log and x == "round":
+            if not log and x == "round" and not panel.title:
                 _fit_later_rounds(axes)
         legend = list(handles.values())
         longest = max(
             len(line) for handle in legend for line in str(handle.get_label()).split("\n")
         )
         columns = max(1, min(4, len(legend), int(figure.get_figwidth() * 14 / (longest + 8))))
-        figure.set_figheight(3.2 + 0.2 * np.ceil(len(legend) / columns))
+        figure.set_figheight(3.2 * rows + 0.2 * np.ceil(len(legend) / columns))
         box = figure.legend(
             handles=legend, loc="outside lower center", ncols=columns, frameon=False
         )
@@ -97,10 +108,10 @@ def _save(figure: Figure, path: Path) -> None:
 
 
 def _panel(
-    axes: Axes, groups: list[Group], tags: list[str], log: bool, since: int, x: str
+    axes: Axes, panel: Panel, labels: list[str], log: bool, since: int, x: str
 ) -> list[Line2D]:
-    legend = []
-    for number, group in enumerate(groups):
+    legend, groups, tags = [], panel.groups, panel.tags
+    for group in groups:
         # A group with nothing finished shows what it has so far, and says so.
         runs = group.counted or [run for run in group.runs if run.record]
         label = group.label
@@ -108,7 +119,8 @@ def _panel(
             label += f" ({', '.join(sorted({run.status for run in group.runs}))})"
         elif len(runs) < len(group.runs):
             label += f" ({len(runs)} of {len(group.runs)} runs)"
-        colour, lap = _COLOURS[number % len(_COLOURS)], number // len(_COLOURS)
+        lap, number = divmod(labels.index(group.label), len(_COLOURS))
+        colour = _COLOURS[number]
         for position, tag in enumerate(tags):
             curves, xs = ([run.curves[own] for run in runs if run.curves[tag]] for own in (tag, x))
             shared = set.intersection(*map(set, curves + xs)) if curves else set()
@@ -150,6 +162,10 @@ def _panel(
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     elif lasts and max(lasts) > 10 * min(lasts) > 0:  # or the shortest curve would be a dot
         axes.set_xscale("log", nonpositive="mask")
+        if max(lasts) < 1000:
+            axes.xaxis.set_major_locator(LogLocator(subs=[1, 2, 5]))
+            axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
     axes.grid(alpha=0.25, linewidth=0.5)
     return legend + marks[:1]
 

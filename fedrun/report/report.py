@@ -26,6 +26,7 @@ def report(
     better: str | None = None,
     by: str | None = None,
     x: str | None = None,
+    panels_by: str | None = None,
 ) -> None:
     if last < 1:
         raise UsageError(f"--last {last} must be 1 or more.")
@@ -65,6 +66,7 @@ def report(
         given |= {validation_tag(tag): better for tag in tags if validation_tag(tag) != "val/loss"}
         runs = [replace(run, directions=run.directions | given) for run in runs]
     groups = grouped(runs)
+    titled = _titled(groups, panels_by) if panels_by else {"": groups}
     rows = [
         summarise(group, tag, last, target, x)
         for tag in tags
@@ -81,10 +83,24 @@ def report(
     for line in notes if form == "csv" else ():
         console.warn(line, "note")
     if plot:
+        from fedrun.report.plot import Panel
         from fedrun.report.plot import plot as draw
 
-        draw(groups, panels, plot, log, since, x or "round")
+        parts = [Panel(own, tags, title) for tags in panels for title, own in titled.items()]
+        draw(parts, plot, log, since, x or "round")
         console.warn(f"the plot is in {plot}", "note")
+
+
+def _titled(groups: list[Group], key: str) -> dict[str, list[Group]]:
+    """The groups by their value of a setting, which their labels then leave out."""
+    varied = {name for group in groups for name in group.varied}
+    if key not in varied:
+        raise UsageError(f"--panels {key}: the runs differ in {', '.join(sorted(varied))} only.")
+    titled: dict[str, list[Group]] = {}
+    for group in groups:
+        rest = dict(group.varied)
+        titled.setdefault(f"{key}={rest.pop(key, '-')}", []).append(replace(group, varied=rest))
+    return titled
 
 
 def _shows(group: Group, tag: str, tags: list[str]) -> bool:

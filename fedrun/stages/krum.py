@@ -18,7 +18,8 @@ class Krum(Robust):
     def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
         products = gram(updates["delta"])
         n, squares = len(products), products.diagonal()
-        distances = (squares[:, None] + squares - 2 * products).fill_diagonal_(math.inf)
+        # Exactly symmetric, so that of two updates that are nearest to each other the first wins.
+        distances = (squares[:, None] + squares - (products + products.T)).fill_diagonal_(math.inf)
         nearest = max(1, n - math.floor(portion(self.faulty, n)) - 2)
         scores = distances.sort().values[:, :nearest].sum(1).nan_to_num(math.inf, math.inf)
         return {name: rows[scores.argmin()].clone() for name, rows in updates.items()}

@@ -122,7 +122,7 @@ def test_help_shows_the_groups_without_importing_torch():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("fedrun algo=fedp", "algo=fedpa algo=fedprox"),
+        ("fedrun algo=fedp", "algo=fedpa algo=fedper algo=fedprox"),
         ("fedrun inspect client.ep", "client.epochs="),
     ],
 )
@@ -212,7 +212,7 @@ def test_other_text_passes_without_a_warning(typed, capsys):
         ("strategy.proximal_mu", "algo.mu"),
         ("clinet.momentum", "client.momentum"),
         ("dataset", "data"),
-        ("dp.epsilon", None),
+        ("dp.epsilon", "privacy.epsilon"),
         ("client.epsilon", None),
         ("client.nesterov", None),
     ],

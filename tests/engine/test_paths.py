@@ -190,6 +190,6 @@ def test_client_state_is_announced_or_refused_before_round_1(monkeypatch, capsys
     run = simulate("algo=scaffold rounds=1")
     assert run.experiment.needs.client_state_bytes == 10 * 650 * 4
     assert sorted(run.states[1].clients) == run.experiment.roster.draw(run.states[0]).ids.tolist()
-    monkeypatch.setattr(limits, "memory", lambda: 1e5)
-    assert "52 kB" in refused("algo=scaffold", capsys)
+    monkeypatch.setattr(limits, "memory", lambda: 5e8)
+    assert "workers=1" in refused("algo=scaffold model=mlp model.width=1500 workers=2", capsys)
     assert "undeclared" in refused("algo=custom algo._target_=toys.Forgetful", capsys)

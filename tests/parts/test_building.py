@@ -6,11 +6,11 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-import torch
 from support import EXAMPLES, cli, metrics_of, record_of, refused, simulate, uneven
 
 from fedrun.config.compose import Composer
 from fedrun.engine.setup import Experiment
+from fedrun.runs import checkpoint
 
 
 def own(group, source):
@@ -193,7 +193,7 @@ def test_a_branch_drops_only_the_state_of_the_parts_that_it_changes(capsys):
     for change, kept in {"algo=fedavg": "compress/error", "compress=none": "c"}.items():
         assert cli(f"{line} {change} rounds=1 start_from=outputs/first hydra.run.dir={kept}") == 0
         assert "its state is dropped" in capsys.readouterr().err
-        assert list(torch.load(f"{kept}/checkpoint.pt")["clients"][0]) == [kept]
+        assert list(checkpoint.load(Path(kept))[0].state["clients"][0]) == [kept]
 
 
 @pytest.mark.parametrize(

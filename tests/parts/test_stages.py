@@ -196,3 +196,14 @@ def test_report_plots_against_bytes(capsys):
     assert cli("report outputs/s --x comm/up_bytes --plot p.svg") == 0
     assert "840 B" in capsys.readouterr().out and "bytes sent" in Path("p.svg").read_text()
     assert "comm/up_bytes?" in refused("report outputs/s --x comm/up_byte", capsys)
+
+
+def test_report_draws_a_panel_for_each_value_of_a_setting(capsys, monkeypatch):
+    figures = []
+    monkeypatch.setattr("fedrun.support.drawing.save", lambda own, *_, **__: figures.append(own))
+    monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
+    assert cli("-m attack=none,noise aggregate=mean,median rounds=1 name=s") == 0
+    assert cli("report outputs/s --panels attack --plot p.png") == 0
+    assert [axes.get_title() for axes in figures[-1].axes] == ["attack=none", "attack=noise"]
+    assert [len(axes.lines) for axes in figures[-1].axes] == [2, 2]
+    assert "differ in aggregate, attack" in refused("report outputs/s --panels seed", capsys)

@@ -25,6 +25,8 @@ CASES = [
     "algo=fedbn data.val_fraction=0.2 model=custom model._target_=toy_parts.normed",
     f"algo=scaffold {PARTS}",
     "-m algo=fedprox,fednova workers=2",
+    "algo=ditto privacy=gaussian privacy.epsilon=8 compress=topk participation.dropout=0.3",
+    "participation=fedbuff attack=alie aggregate=krum compress=qsgd workers=2",
     "-m algo=fedyogi,fedadagrad seed=0,1 client.schedule=cosine",
 ]
 TOTAL = int(os.environ.get("FEDRUN_TEST_KILLS", 0))

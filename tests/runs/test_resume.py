@@ -103,7 +103,9 @@ def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys, monkeypatch)
     )
     branch = f"{line} algo=fedpa rounds=7 name=branch start_from=outputs/burn"
     with monkeypatch.context() as patch:  # Stopped between its record and its first checkpoint.
-        patch.setattr("fedrun.runs.checkpoint.save", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(
+            "fedrun.runs.checkpoint.Saver.save", lambda *_: signal.raise_signal(signal.SIGINT)
+        )
         assert cli(branch) == 130
     assert cli(branch) == 0
     assert "partition.seed=0" in refused(f"{line} seed=1 start_from=outputs/burn", capsys)
@@ -166,7 +168,7 @@ def test_a_run_resumed_from_elsewhere_gives_paths_that_work_there(monkeypatch, c
 
 def test_a_cosine_run_cannot_be_extended(capsys):
     assert cli(f"{uneven()} client.schedule=cosine rounds=2 name=run") == 0
-    assert "cosine depends on rounds" in refused("resume outputs/run rounds=3", capsys)
+    assert "depend on rounds" in refused("resume outputs/run rounds=3", capsys)
 
 
 def test_runs_get_separate_folders_and_a_folder_in_use_is_refused(capsys):
@@ -223,7 +225,10 @@ def test_a_folder_of_format_1_resumes_and_a_later_format_is_refused(capsys):
     assert cli("resume old rounds=6") == cli("report old") == 0
     assert cli(" ".join([*record_of("old")["overrides"], "name=unbroken"])) == 0
     assert metrics_of("old")[:4] == stored
-    assert_same_run("old", "outputs/unbroken", 1e-9)
+    assert_close(model_of("old"), model_of("outputs/unbroken"), 1e-9)
+    for ours, unbroken in zip(metrics_of("old"), metrics_of("outputs/unbroken"), strict=True):
+        assert ours == pytest.approx({tag: unbroken[tag] for tag in ours}, abs=1e-9)
+    assert unbroken.keys() - ours.keys() == {"async/clock"}  # whose earlier rounds are unknown
     Path("old/run.json").write_text('{"format": 3}')
     assert "Upgrade fedrun" in refused("resume old", capsys)
 
