@@ -1,10 +1,11 @@
-# Later wins: the defaults, the data set's recipe, the other groups' choices, values tuned for that
-# algorithm on that data, the experiment, and then the command line.
+# Later wins: the defaults, the data set's recipe, the model's, the other groups' choices, values
+# tuned for that algorithm on that data, the experiment, and then the command line.
 defaults:
   - schema
   - _self_
   - data: digits
   - model: null
+  - model_recipe: null  # chosen by fedrun/config/recipes.py
   - partition: null
   - algo: fedavg
   - task: null

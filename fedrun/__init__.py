@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedrun.contracts.server import Server
     from fedrun.contracts.stage import Sender, Stage
     from fedrun.contracts.task import Task
+    from fedrun.contracts.tokens import TokenSpec
     from fedrun.runs.result import Result
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "Settings",
     "Stage",
     "Task",
+    "TokenSpec",
     "Update",
     "UsageError",
     "run",
@@ -46,6 +48,7 @@ _HOMES = {
     "contracts.server": ["Server"],
     "contracts.stage": ["Sender", "Stage"],
     "contracts.task": ["Task"],
+    "contracts.tokens": ["TokenSpec"],
     "config.schema": ["Settings"],
     "runs.result": ["Result"],
     "commands.train": ["run"],

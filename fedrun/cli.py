@@ -21,7 +21,8 @@ fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
        fedrun inspect [KEY=VALUE ...]   show the split, the model and the cost; train nothing
        fedrun resume DIR [rounds=N]     continue a run, or the unfinished runs of a sweep
        fedrun report DIR ...            average over seeds, as a table and a plot (has a --help)
-       fedrun predict RUN FILE          a run's predictions for new rows, as CSV (has a --help)"""
+       fedrun predict RUN FILE          a run's predictions for new rows, as CSV (has a --help)
+       fedrun export RUN FOLDER         a tuned pretrained model, in its library's form"""
 
 _EXAMPLES = """\
 examples:
@@ -36,7 +37,8 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with signals.interruptible():
-            own_options = {"report": _report, "predict": _predict}.get("".join(arguments[:1]))
+            commands = {"report": _report, "predict": _predict, "export": _export}
+            own_options = commands.get("".join(arguments[:1]))
             return own_options(arguments[1:]) if own_options else _train(arguments)
     except FedrunError as error:
         console.warn(f"{error}{_mended(arguments, error)}", "error")
@@ -87,7 +89,7 @@ def _train(arguments: list[str]) -> int:
         print(f"\n{_EXAMPLES}")
     elif options.shell_completion:
         line = os.environ.get("COMP_LINE", "")
-        if not re.match(r"\S+\s+(predict|report|resume)\s", line):  # These take folders.
+        if not re.match(r"\S+\s+(export|predict|report|resume)\s", line):  # These take folders.
             os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+inspect(?=\s)", r"\1", line)
             composer.complete(" ".join(words))
     elif options.multirun and (command != "train" or options.cfg):
@@ -125,15 +127,31 @@ def _work(command: str, composer: "Composer", words: list[str], is_sweep: bool) 
     return 0
 
 
-def _predict(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("fedrun predict", description="Predict for new rows, as CSV.")
+def _parser_for_a_model(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"fedrun {command}", description=description)
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's folder")
+    add("--client", metavar="NAME", help="use that client's own model")
+    add("--best", action="store_true", help="use the model of the best validation round")
+    return parser
+
+
+def _export(arguments: list[str]) -> int:
+    parser = _parser_for_a_model("export", "Save a peft adapter, or a model for transformers.")
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new one")
+    options = parser.parse_intermixed_args(arguments)
+    from fedrun.commands.export import export
+
+    export(**vars(options))
+    return 0
+
+
+def _predict(arguments: list[str]) -> int:
+    parser = _parser_for_a_model("predict", "Predict for new rows, as CSV.")
+    add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="a table, arrays, an image or a folder of images")
     add("settings", nargs="*", metavar="KEY=VALUE", help="how to read it, as data.decimal=comma")
     add("--output", type=Path, metavar="FILE", help="in place of standard output")
-    add("--client", metavar="NAME", help="use that client's own model and scaling")
-    add("--best", action="store_true", help="use the model of the best validation round")
     options = parser.parse_intermixed_args(arguments)
     from fedrun.commands.predict import predict
 

@@ -5,13 +5,21 @@ data:
   _settings_:
     task:
       default: auto
-      choices: [auto, multiclass, multilabel, regression]
+      choices: [auto, multiclass, multilabel, regression, next_token]
       doc: "`auto` goes by the labels. `custom` is the same as `task=custom`."
     positive:
       default: null
       type: [str, list, bool]
       doc: The labels that count as 1; all others are 0.
     shape: {default: null, type: list, doc: "Gives flat rows a shape, such as `[1,28,28]`."}
+    padding:
+      default: auto
+      type: [int, "null"]
+      choices: [auto]
+      doc: "The id that pads rows of tokens; `auto` is 0, unless 0 occurs between other ids."
+    tokenizer: text
+    max_length: text
+    max_words: text
     test_fraction: {default: 0.2, at_least: 0, below: 1, doc: Where no test split is given.}
     min_client_size: {default: 1, above: 0, doc: Smaller clients are dropped.}
     max_client_size: {default: null, type: int, above: 0, doc: A client's first rows kept.}

@@ -6,6 +6,10 @@ data:
     task: arrays
     positive: arrays
     shape: arrays
+    padding: arrays
+    tokenizer: text
+    max_length: text
+    max_words: text
     test_fraction: arrays
     min_client_size: arrays
     max_client_size: arrays

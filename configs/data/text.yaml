@@ -6,7 +6,17 @@ data:
   test_fraction: 0.1
   _settings_:
     text: {default: null, type: [str, list], doc: The text columns; else `text`.}
-    max_words: {default: 10000, above: 0, doc: Most frequent words kept.}
+    max_words: {default: 10000, above: 0, doc: Most frequent words or tokens kept.}
+    tokenizer:
+      default: bag
+      choices: [bag, chars, words]
+      doc: "Where the order counts, `bag` becomes `chars` for the next token, else `words`."
+    max_length:
+      default: null
+      type: int
+      at_least: 2
+      at_most: 100000
+      doc: Tokens in a row; else 80 for the next token, and 128.
     label: table
     client: table
     decimal: table

@@ -29,6 +29,9 @@ def label_counts(data: FederatedData) -> np.ndarray:
     ys = [data.targets_of(client) for client in clients]
     if data.task == "multilabel":
         return np.stack([np.asarray(y.sum(axis=0)).ravel() for y in ys])
+    if data.task == "next_token":
+        counts = np.stack([np.bincount(y[y >= 0], minlength=data.outputs) for y in ys])
+        return counts[:, np.argsort(-counts.sum(0), kind="stable")[: counts.any(0).sum()]]
     classes = strata(np.concatenate(ys), data.task)
     own = np.split(classes, np.cumsum([len(y) for y in ys])[:-1])
     width = data.outputs if data.labels else classes.max() + 1
@@ -38,9 +41,8 @@ def label_counts(data: FederatedData) -> np.ndarray:
 def partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
     counts = label_counts(data) if counts is None else counts
     shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[:, :_MOST_LABELS]
-    noun = {"multiclass": "class", "multilabel": "tag", "regression": "target, low to high"}[
-        data.task
-    ]
+    nouns = {"multiclass": "class", "multilabel": "tag", "next_token": "token, by frequency"}
+    noun = nouns.get(data.task, "target, low to high")
     noun += f" (the first {_MOST_LABELS})" * (counts.shape[1] > _MOST_LABELS)
     some = f" ({len(counts)} of {len(data.sizes):,})" * (len(counts) < len(data.sizes))
     figure, axes = blank(f"Labels by client: {data.partition.name}", f"client{some}", noun)

@@ -23,6 +23,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 SETTINGS_KEY = "_settings_"
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in (int, float, bool, str, list)}
+_TYPES["null"] = NoneType
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ def _setting(default: Any, type: Any = (), choices: Any = (), **rest: Any) -> Se
     types = [_TYPES[name] for name in ([type] if isinstance(type, str) else type)]
     if default is None:
         types = [*(types or ([] if choices else _TYPES.values())), NoneType]
+        types = list(dict.fromkeys(types))
     elif not types and default not in choices:
         types = [default.__class__]
     return Setting(default, types=tuple(types), choices=tuple(choices), **rest)

@@ -30,7 +30,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from fedrun.config import catalog, values
+from fedrun.config import catalog, recipes, values
 from fedrun.config.own import OwnConfigs
 from fedrun.config.schema import Settings
 from fedrun.config.setting import spelled
@@ -58,7 +58,7 @@ def as_text(override: str) -> str:
     """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
-        hint = nearest(key, ["inspect", "predict", "resume", "report"])
+        hint = nearest(key, ["export", "inspect", "predict", "resume", "report"])
         raise UsageError(f"'{key}' is neither KEY=VALUE nor a command.{hint}")
     try:
         OverridesParser.create().parse_override(override)
@@ -100,10 +100,12 @@ def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
 class _Loaded(NamedTuple):
     config: DictConfig
     added: set[str]  # keys that were typed without the + that Hydra needs
+    appended: int = 0  # overrides at the end that were not typed
 
     @property
     def typed(self) -> list[str]:
         lines = _as_typed(self.config.hydra.overrides.task)
+        lines = lines[: len(lines) - self.appended]
         return [own.lstrip("+") if values.key_of(own) in self.added else own for own in lines]
 
 
@@ -157,7 +159,7 @@ class Composer:
             _check_job_count(parsed)
             jobs, lines = [], BasicSweeper.split_arguments(parsed, None)[0]
             for number, line in enumerate(console.track(lines, "checking jobs", len(lines))):
-                job = self._with_own_keys(partial(self.loader.load_sweep_config, master), line)
+                job = self._with_recipe(partial(self.loader.load_sweep_config, master), line)
                 job.config.hydra.job.num = number
                 jobs.append(self._composed(job, job.config.hydra.sweep.subdir))
             if not jobs:
@@ -167,7 +169,8 @@ class Composer:
 
     def _load(self, overrides: Sequence[str], mode: RunMode) -> _Loaded:
         load = partial(self.loader.load_configuration, self.config_name, run_mode=mode)
-        loaded = self._with_own_keys(load, [self._own.for_hydra(as_text(own)) for own in overrides])
+        compose = self._with_recipe if mode == RunMode.RUN else self._with_own_keys
+        loaded = compose(load, [self._own.for_hydra(as_text(own)) for own in overrides])
         for override in overrides:
             _warn_if_respelled(override)
         hydra = loaded.config.hydra
@@ -177,6 +180,17 @@ class Composer:
         if hydra.job.env_set.keys() - hydra.job.env_copy and not is_launched:
             console.warn("hydra.job.env_set acts only under a launcher. Export the variables.")
         return loaded
+
+    def _with_recipe(
+        self, load: Callable[[list[str]], DictConfig], overrides: Sequence[str]
+    ) -> _Loaded:
+        """A model's recipe also drops the values that were tuned for the data's own model."""
+        loaded = self._with_own_keys(load, overrides)
+        choices, name = loaded.config.hydra.runtime.choices, recipes.recipe_for(loaded.config)
+        if name is None or choices.get(recipes.GROUP, "absent") is not None:
+            return loaded
+        more = [f"{recipes.GROUP}={name}", *["~tuned"] * ("tuned" in choices)]
+        return self._with_own_keys(load, [*overrides, *more])._replace(appended=len(more))
 
     def _with_own_keys(
         self, load: Callable[[list[str]], DictConfig], overrides: Sequence[str]

@@ -101,6 +101,8 @@ def used(settings: Settings) -> dict[str, Any]:
 
     def is_used(key: str) -> bool:
         group, _, name = key.partition(".")
+        if key == "data.image_size" and settings.model.name == "pretrained":
+            return True
         if key not in SCHEMA:
             choice = getattr(settings, group)
             return name in choice.declaration.settings or not choice.is_built_in

@@ -10,9 +10,10 @@ from fedrun.contracts.part import Named, Part
 
 
 class Task(Part, ABC):
-    """Outputs and targets both have the shape [rows, outputs]; a class is a one-hot row."""
+    """Outputs and targets both have the shape [rows, outputs]; a class is a one-hot row.
+    `NextToken` has shapes of its own."""
 
-    kind: ClassVar[Literal["auto", "multiclass", "multilabel", "regression"]] = "auto"
+    kind: ClassVar[Literal["auto", "multiclass", "multilabel", "regression", "next_token"]] = "auto"
     """How the labels must be read."""
 
     def __init_subclass__(cls, **options: Any) -> None:

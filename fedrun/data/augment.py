@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ImageInput:
-    """Scale to [0, 1], crop, flip and standardise."""
+    """Scale to [0, 1], crop, flip, resize and standardise."""
 
     crop: int | None = None  # side of the square that the model sees
     padding: int = 0  # black border added before cropping
@@ -18,8 +18,13 @@ class ImageInput:
     mean: tuple[float, ...] | None = None  # per channel
     std: tuple[float, ...] | None = None
     per_image: bool = False  # standardise each image by its own mean and deviation
+    side: int | None = None  # of the three-channel square that a pretrained model sees
+    short_side: int | None = None  # to resize to before that square is cut out; else it is squashed
+    interpolation: str = "bilinear"
 
     def output_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        if self.side:
+            return 3, self.side, self.side
         height, width, channels = stored
         return channels, self.crop or height, self.crop or width
 
@@ -28,6 +33,8 @@ class ImageInput:
         if self.crop:
             images = self._cropped(images, self.crop, keys if self.augment else None)
         x = images.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format).div_(255)
+        if self.side:
+            x = self._resized(x, self.side)
         if self.per_image:
             x -= x.mean((1, 2, 3), keepdim=True)
             # TensorFlow's floor on the deviation, which keeps a flat image finite.
@@ -36,6 +43,14 @@ class ImageInput:
         elif self.mean and self.std:
             x.sub_(_constant(self.mean, dtype, x.device)).div_(_constant(self.std, dtype, x.device))
         return x
+
+    def _resized(self, x: Tensor, side: int) -> Tensor:
+        height, width = sides = x.shape[2:]
+        scale = self.short_side and self.short_side / min(height, width)
+        size = [int(own * scale + 1e-6) if scale else side for own in sides]
+        x = F.interpolate(x[:, :3], size, mode=self.interpolation, antialias=True).clamp_(0, 1)
+        top, left = (round((own - side) / 2) for own in size)
+        return x[:, :, top : top + side, left : left + side].expand(-1, 3, -1, -1).contiguous()
 
     def _cropped(self, images: Tensor, side: int, keys: Tensor | None) -> Tensor:
         if self.padding:

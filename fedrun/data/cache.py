@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +56,21 @@ def content(files: Sequence[Path]) -> str:
     return str(cached("digest", [[*map(str, files)], stamps], read)["digest"])
 
 
-def cached(kind: str, key: Any, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The result of `build`: arrays, CSR arrays and plain values by name."""
+def cached(
+    kind: str, key: Any, build: Callable[[], dict[str, Any]], in_turn: bool = False
+) -> dict[str, Any]:
+    """The result of `build`: arrays, CSR arrays and plain values by name.
+
+    If `in_turn`, other processes wait for this one's result and do not build it too.
+    """
     folder = entry(kind, key)
     with suppress(OSError, ValueError, EOFError):  # absent or damaged
         return _load(folder)
+    if in_turn:
+        with ExitStack() as turn:
+            with suppress(OSError):  # The cache cannot be written, which is reported below.
+                turn.enter_context(lock(folder.with_suffix(".turn")))
+            return cached(kind, key, build)
     values = build()
     try:
         with staging(folder) as staged:

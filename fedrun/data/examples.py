@@ -11,6 +11,7 @@ import torch
 from scipy import sparse
 
 from fedrun.config.schema import Partition
+from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
 from fedrun.data.cache import fingerprint
 from fedrun.errors import UsageError
@@ -20,8 +21,8 @@ Matrix = Any  # a NumPy array or a SciPy CSR array, with one example per row
 
 @dataclass(frozen=True)
 class Examples:
-    x: Matrix  # floats, or uint8 images as [rows, height, width, channels]
-    y: Matrix  # class numbers, or [rows, outputs]
+    x: Matrix  # floats, token ids, or uint8 images as [rows, height, width, channels]
+    y: Matrix  # class numbers, [rows, outputs], or the next tokens' ids
     client: np.ndarray | None = None  # whole numbers from 0
 
     def __len__(self) -> int:
@@ -78,6 +79,7 @@ class Source:
     test: Split | None = None
     val: Split | None = None
     images: ImageInput | None = None
+    texts: list[str] | None = None  # With them, x holds each row's place in this list.
     fits: Sequence[Fit] = ()
     coarse: np.ndarray | None = None  # each class's coarse label
     client_names: dict[str, list[str]] = field(default_factory=dict)  # by split, by client number
@@ -122,6 +124,7 @@ class FederatedData:
     client_names: list[str] | None = None  # as in the user's file, where the clients are its own
     natural_clients: int = 0  # how many the data brings itself, if the partition goes by them
     find_owners: Callable[[], Owners] | None = None  # not for data that is read client by client
+    is_past_trunk: bool = False  # whether the rows are a frozen trunk's outputs
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -152,7 +155,19 @@ class FederatedData:
         return self.preparation["labels"]
 
     @property
+    def tokens(self) -> TokenSpec | None:
+        """If the rows could be token ids."""
+        return None if self.is_past_trunk else token_spec(self.preparation)
+
+    @property
+    def are_ids(self) -> bool:
+        """Whether the rows can be nothing but token ids."""
+        return bool(self.tokens) and (self.task == "next_token" or "tokenizer" in self.preparation)
+
+    @property
     def outputs(self) -> int:
+        if self.tokens and self.tokens.per_position:
+            return self.tokens.count
         return len(self.labels) if self.labels else int(self._first.y.shape[1])
 
     def of_clients(self, clients: Sequence[int]) -> Examples:
@@ -164,6 +179,10 @@ class FederatedData:
         if isinstance(self.train, LazyExamples) or self.indices is None:
             return self.of_clients([client]).y
         return self.train.y[self.indices[slice(*self.offsets[client : client + 2])]]
+
+
+def token_spec(preparation: dict[str, Any]) -> TokenSpec | None:
+    return TokenSpec(**preparation["tokens"]) if "tokens" in preparation else None
 
 
 def offsets_of(sizes: Any) -> np.ndarray:

@@ -97,6 +97,8 @@ def strata(y: Matrix, task: str) -> np.ndarray:
     """One class per row, to split and partition by: its rarest tag, or its target's decile."""
     if task == "multiclass":
         return np.asarray(y)
+    if task == "next_token":
+        return np.zeros(len(y), np.int64)
     if task == "multilabel":
         tags = sparse.csr_array(y)
         by_rarity = np.argsort(-tags.sum(axis=0), kind="stable")

@@ -9,9 +9,11 @@ from fedrun.config.schema import Data, Partition, Settings
 from fedrun.data import partition
 from fedrun.data.cache import fingerprint
 from fedrun.data.examples import Examples, FederatedData, LazyExamples, Owners, Source, offsets_of
+from fedrun.data.for_pretrained import content_of, for_pretrained
 from fedrun.data.labels import strata
 from fedrun.data.owners import Dealt, owners_of
 from fedrun.data.positive import with_positive
+from fedrun.data.sequences import tokenizer_for, with_tokens
 from fedrun.data.split import split_rows
 from fedrun.data.unit_norm import with_binary_targets, with_unit_norm
 from fedrun.errors import UsageError
@@ -22,7 +24,13 @@ from fedrun.support import console
 def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     """If `pooled`, one client gets all the training rows."""
     config, seed = settings.data, settings.data_seed
-    source = _read(config, seed)
+    _check_sequences(settings)
+    is_text = config.is_built_in and "text" in config.declaration.settings
+    source = _read(config.having(tokenizer=tokenizer_for(settings)) if is_text else config, seed)
+    pretrained = None
+    if settings.model.name == "pretrained":
+        source, pretrained = for_pretrained(source, settings)
+    source = with_tokens(source, settings, pretrained)
     for warning in source.warnings:
         console.warn(warning)
     identity = source.fingerprint
@@ -38,8 +46,11 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     }
     if isinstance(source.val, Examples):
         fingerprints["val"] = fingerprint(*vars(source.val).values())
+    if pretrained:
+        fingerprints["pretrained"] = content_of(pretrained)
     shapes = {"stored_shape": data.stored_shape, "input_shape": data.input_shape}
     preparation = data.preparation | shapes | {"outputs": data.outputs}
+    preparation |= {"pretrained": pretrained} if pretrained else {}
     return replace(data, fingerprints=fingerprints, preparation=preparation)
 
 
@@ -70,8 +81,17 @@ def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
     held_out = _encoded(source, rows, preparation)
     train = held_out.pop("train")
 
+    has_labels = source.task != "next_token"
+    classes = classes[rows["train"]] if has_labels else strata(train.y, source.task)
+
     if dealing.name == "auto":
-        dealing = replace(dealing, name="dirichlet" if pool.client is None else "natural")
+        dealing = replace(dealing, name="dirichlet" if has_labels else "iid")
+        dealing = dealing if pool.client is None else replace(dealing, name="natural")
+    if not has_labels and dealing.name not in ("natural", "iid"):
+        raise UsageError(
+            f"partition={dealing.name} goes by labels, and next-token data has none.",
+            {"partition": "auto"},
+        )
     is_natural = dealing.name == "natural" and train.client is not None
     names = source.client_names
     names = names | (dict.fromkeys(rows, names["train"]) if "train" in names else {})
@@ -80,7 +100,7 @@ def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
         preparation["clients"] = [names["train"][client] for client in natural]
 
     def deal(how: Partition) -> tuple[np.ndarray, np.ndarray]:
-        return partition.deal(how, classes[rows["train"]], train.client, source.coarse, seed)
+        return partition.deal(how, classes, train.client, source.coarse, seed)
 
     as_one = replace(dealing, name="iid", clients=1)
     indices, offsets = deal(as_one if pooled else dealing)
@@ -128,6 +148,16 @@ def _read(config: Data, seed: int) -> Source:
     from fedrun.data.readers.arrays import from_loader
 
     return from_loader(config, seed)
+
+
+def _check_sequences(settings: Settings) -> None:
+    config = settings.data
+    has_sequences = not config.is_built_in or "tokenizer" in config.declaration.settings
+    if config.task == "next_token" and not has_sequences:
+        raise UsageError(f"data={config.name} has no sequences. Use data=text or data=arrays.")
+    is_ordered = config.task == "next_token" or settings.model.name == "pretrained"
+    if is_ordered and (config.unit_norm or (config.binary and config.task == "next_token")):
+        raise UsageError("data.unit_norm and data.binary are for FL-NTK's models. Drop them.")
 
 
 def _check_lazy(settings: Settings, pooled: bool) -> None:

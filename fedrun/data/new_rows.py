@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data import files, labels, pixels
+from fedrun.data import files, labels, pixels, sequences, tokenizers, words
 from fedrun.data.examples import Matrix, numbered, shaped
+from fedrun.data.for_pretrained import as_bytes
 from fedrun.data.readers import arrays, libsvm, text
 from fedrun.data.readers.images import images_below
 from fedrun.data.sheets import scaling
@@ -35,20 +36,26 @@ class NewRows:
 def read(path: Path, config: Data, preparation: Preparation, client: str | None) -> NewRows:
     if not path.exists():
         raise UsageError(f"{path} does not exist.")
-    if "features" in preparation or "vocabulary" in preparation:
+    if {"features", "vocabulary", "tokenizer"} & preparation.keys():
         return _from_sheet(path, config, preparation, client)
     if "first_index" in preparation:
         x = libsvm.rows_of(path)[0][:, preparation["first_index"] :]
         x.resize(x.shape[0], *preparation["input_shape"])  # Features that are new have no weight.
         rows = NewRows(x)
     elif path.suffix.lower() in (".npz", ".npy"):
-        rows = NewRows(arrays.features_of(_saved_rows(path), str(path), config.shape))
+        rows = NewRows(_from_array(path, config, preparation))
     elif "images" in preparation:
         rows = _from_images(path, config, preparation)
     else:
         raise UsageError(f"{path} must be an .npy file, or an .npz file with the rows as x.")
     _check_form(path, rows.x, preparation)
     return replace(rows, clients=None if client is None else [client] * rows.x.shape[0])
+
+
+def _from_array(path: Path, config: Data, preparation: Preparation) -> Matrix:
+    x = arrays.features_of(_saved_rows(path), str(path), config.shape)
+    is_of_floats = "pretrained" in preparation and x.dtype != np.uint8
+    return x if not is_of_floats or (images := as_bytes(x)) is None else images
 
 
 def _saved_rows(path: Path) -> np.ndarray:
@@ -75,6 +82,8 @@ def _from_images(path: Path, config: Data, preparation: Preparation) -> NewRows:
 
 def _check_form(path: Path, x: Matrix, preparation: Preparation) -> None:
     are_bytes, shape = "images" in preparation, list(preparation["stored_shape"])
+    if preparation["task"] == "next_token" and x.ndim == 2:  # of any length
+        return
     is_flattened = "unit_norm_centre" in preparation and np.prod(x.shape[1:]) == np.prod(shape)
     if (x.dtype == np.uint8) != are_bytes or not (list(x.shape[1:]) == shape or is_flattened):
         raise UsageError(
@@ -102,7 +111,8 @@ def _from_sheet(path: Path, config: Data, preparation: Preparation, client: str 
     if "features" in preparation:
         x = _table(sheet, found, config, preparation, clients)
     else:
-        x = _bag_of_words(text.texts_of(sheet, list(found.values())), preparation)
+        texts = text.texts_of(sheet, list(found.values()))
+        x = (_token_ids if "tokenizer" in preparation else _bag_of_words)(texts, preparation)
     for warning in sheet.findings.warnings:
         console.warn(warning)
     unused = [name for name in sheet.columns if name not in set(found.values())]
@@ -178,9 +188,18 @@ def _categories(sheet: Sheet, name: str, known: list[str]) -> Column:
     return Column(name, "category", values)
 
 
+def _token_ids(texts: list[str], preparation: Preparation) -> np.ndarray:
+    tokenizer, [length] = tokenizers.restored(preparation["tokenizer"]), preparation["stored_shape"]
+    if preparation["task"] == "next_token":  # What follows a text depends on its end.
+        ids = [own[:-1][-length:] for own in tokenizer.framed(texts)]
+    else:
+        ids = tokenizer.cut(texts, length)
+    return sequences.padded(ids, length, tokenizer.padding)
+
+
 def _bag_of_words(texts: list[str], preparation: Preparation) -> sparse.csr_array:
     is_split = not preparation["lower_case"]  # TensorFlow Federated's, on white space
     pattern = preparation["token_pattern"]
-    tokens = [own.split() for own in texts] if is_split else text.words_of(texts, pattern)
+    tokens = [own.split() for own in texts] if is_split else words.words_of(texts, pattern)
     columns = {word: column for column, word in enumerate(preparation["vocabulary"])}
     return labels.shares(labels.count_matrix(tokens, columns), [*map(len, tokens)])

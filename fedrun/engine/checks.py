@@ -72,15 +72,16 @@ def rows_of(update: dict, count: int, start: Tensor) -> Named:
     return checked
 
 
-def check_task(task: Task, targets: Tensor) -> None:
+def check_task(task: Task, targets: Tensor, tokens: int | None) -> None:
     """On a few rows. A mean in place of rows, or a wrong closed form, would train in silence."""
     name, generator = type(task).__name__, torch.Generator().manual_seed(0)
-    outputs = torch.randn(targets.shape, generator=generator, dtype=targets.dtype)
+    shape, dtype = ((*targets.shape, tokens), None) if tokens else (targets.shape, targets.dtype)
+    outputs = torch.randn(shape, generator=generator, dtype=dtype)
     per_row = {"loss": task.loss(outputs, targets), "sizes": task.sizes(targets)}
-    for key, shape in shapes(per_row | task.row_metrics(outputs, targets)).items():
-        if shape != [len(targets)]:
+    for key, found in shapes(per_row | task.row_metrics(outputs, targets)).items():
+        if found != [len(targets)]:
             raise UsageError(
-                f"{name}'s {key} has the shape {shape} for {len(targets)} rows. It needs one "
+                f"{name}'s {key} has the shape {found} for {len(targets)} rows. It needs one "
                 "number for each row, as reduction='none' gives."
             )
     by_autograd = Task.gradient(task, outputs, targets)

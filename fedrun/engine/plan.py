@@ -64,7 +64,8 @@ class Plan:
             weights, features, row = size * outputs, size, 3 * row + 6 * size
         rows = batch_rows(self.settings.client.batch_size, size)
         step = 3 * weights + rows * (features + 3 * network.cost.activations)
-        held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * outputs)
+        targets = features if network.inputs.per_position else outputs
+        held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * targets)
         return step * network.inputs.dtype.itemsize, held * network.inputs.dtype.itemsize
 
     def chunks(self, clients: Sequence[int]) -> Iterator[list[int]]:

@@ -17,8 +17,9 @@ from fedrun.contracts.participation import Participation
 from fedrun.contracts.stage import Stage
 from fedrun.contracts.task import Task
 from fedrun.data.cache import fingerprint
-from fedrun.data.examples import FederatedData
+from fedrun.data.examples import FederatedData, token_spec
 from fedrun.data.load import load_data
+from fedrun.data.sequences import SEQUENCE_MODELS
 from fedrun.engine import checks, trial
 from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.cohort import Trainer
@@ -29,6 +30,7 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Roster
 from fedrun.engine.needs import Needs
 from fedrun.engine.network.network import Network
+from fedrun.engine.network.trunk import without_trunk
 from fedrun.engine.pipeline import Stages
 from fedrun.engine.plan import Plan, first_plan
 from fedrun.engine.scoring.evaluator import Evaluator
@@ -38,6 +40,7 @@ from fedrun.engine.stage_checks import check_stages, stage_facts
 from fedrun.engine.state import State
 from fedrun.engine.stopping import Stopping
 from fedrun.errors import UsageError
+from fedrun.models.pretrained import OnTrunk, Tuned
 from fedrun.parts import build, usercode
 from fedrun.parts.hooks import overrides, unknown_hooks
 from fedrun.support import console, seeds
@@ -51,6 +54,25 @@ class Engine:
     state: State  # to start from
     placement: dict[str, Any]  # what rounding depends on
     facts: dict[str, dict[str, Any]]  # what the stages say of themselves, by group
+
+
+def built_model(settings: Settings, preparation: dict[str, Any], seed: int) -> nn.Module:
+    seeds.seed_globally(seed, "model")
+    return build.build(
+        settings.model,
+        nn.Module,
+        input_shape=tuple(preparation["input_shape"]),
+        outputs=preparation["outputs"],
+        token_spec=token_spec(preparation),
+    )
+
+
+def _check_model_fits(settings: Settings, data: FederatedData) -> None:
+    name = settings.model.name
+    if data.are_ids and name not in (*SEQUENCE_MODELS, "pretrained", "custom"):
+        raise UsageError(f"model={name} cannot read token ids.", {"model": "lstm"})
+    if data.is_sparse and name in SEQUENCE_MODELS:
+        raise UsageError(f"model={name} needs sequences, and this data's rows have no order.")
 
 
 class Experiment:
@@ -72,16 +94,20 @@ class Experiment:
                 f"client.class_weight needs classes, and the task is {self.data.task}."
             )
 
-        seeds.seed_globally(self.model_seed, "model")
-        shapes = {"input_shape": self.data.input_shape, "outputs": self.data.outputs}
-        module = build.build(settings.model, nn.Module, **shapes)
-        trusted = settings.model.is_built_in
+        _check_model_fits(settings, self.data)
+        module = built_model(settings, self.data.preparation, self.model_seed)
+        if isinstance(module, OnTrunk) and not self.data.is_augmented:
+            module, self.data = without_trunk(module, self.data, settings)
+        trusted = settings.model.is_built_in and not isinstance(module, Tuned | OnTrunk)
         self.network = Network(module, self.data, settings.precision, trusted=trusted)
         self.kept = Kept(module, self.algorithm.local_parameters(module, self.network.head))
         self.warnings += self._model_warnings()
         if not settings.task.is_built_in:
             rows = self.data.train.take(np.arange(5) % len(self.data.train))
-            checks.check_task(self.task, self.network.inputs.targets(rows.y))
+            inputs = self.network.inputs
+            checks.check_task(
+                self.task, inputs.targets(rows.y), inputs.per_position * inputs.outputs
+            )
 
         sizes = self._client_sizes()
         offered = {
@@ -129,6 +155,8 @@ class Experiment:
     def frozen_fingerprint(self) -> str | None:
         """Of the parameters that are not trained, and so are in no checkpoint."""
         frozen = [own.detach().cpu() for own in self.network.frozen.values()]
+        if self.settings.model.name == "pretrained":  # Its files have a fingerprint.
+            return None
         # In single precision, which a branch in another precision has in common with its origin.
         values = [(own.float() if own.is_floating_point() else own).numpy() for own in frozen]
         return fingerprint(*values) if values else None
@@ -247,7 +275,7 @@ class Experiment:
                 "fedrun.Stage's aggregate, chosen with aggregate=custom."
             )
             return replace(plan, why_alone="client_update combines clients")
-        if all(choice.is_built_in for choice in (settings.algo, settings.model, settings.task)):
+        if settings.algo.is_built_in and settings.task.is_built_in and self.network.is_trusted:
             return plan  # The tests vouch for these.
         # From the initial state, so that a resumed run takes the same path.
         return trial.tried(plan, algorithm, self.task, self.kept, self._state(None))

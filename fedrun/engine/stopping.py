@@ -25,7 +25,7 @@ class Stopping:
     ) -> None:
         self._config, self._directions = settings.stop, directions
         self.is_on = self._config.patience is not None or self._config.target is not None
-        is_classes = data.task != "regression" and settings.task.is_built_in
+        is_classes = data.task in ("multiclass", "multilabel") and settings.task.is_built_in
         usual = "val/macro_f1" if is_classes else "val/loss"
         self.tag = self._config.metric or (personal_twin(usual) if is_personal else usual)
         # The tag that chooses best.pt, which is the global model.

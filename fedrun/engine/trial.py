@@ -61,6 +61,8 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     A linear model stands in for the real one, which may be too large or too odd to batch.
     """
     data = plan.data
+    if data.are_ids:  # `tried` judges it on the real model.
+        return False
     module = Linear(math.prod(data.input_shape), data.outputs, bias=True)
     network = Network(module, data, plan.settings.precision, trusted=True)
     plan = _dense(plan, network=network, padded=True)

@@ -26,12 +26,12 @@ class Linear(nn.Module):
 
 
 def linear(input_shape: tuple[int, ...], outputs: int, bias: bool) -> nn.Module:
-    _check_size(math.prod(input_shape) * outputs, "model=lr on this data")
+    check_size(math.prod(input_shape) * outputs, "model=lr on this data")
     return Linear(math.prod(input_shape), outputs, bias)
 
 
 def mlp(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
-    _check_size((math.prod(input_shape) + width + outputs) * width, f"model.width={width:,}")
+    check_size((math.prod(input_shape) + width + outputs) * width, f"model.width={width:,}")
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(math.prod(input_shape), width),
@@ -55,7 +55,7 @@ class TwoLayer(nn.Module):
 
 
 def two_layer(input_shape: tuple[int, ...], outputs: int, width: int, scale: float) -> nn.Module:
-    _check_size((math.prod(input_shape) + outputs) * width, f"model.width={width:,}")
+    check_size((math.prod(input_shape) + outputs) * width, f"model.width={width:,}")
     return TwoLayer(math.prod(input_shape), width, outputs, scale)
 
 
@@ -83,10 +83,10 @@ def cnn(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
         raise UsageError(
             f"model=cnn needs 6×6 pixels or more, not {height}×{width}. Use model=mlp."
         )
-    _check_size(16 * 128 * height * width, f"model=cnn on {height}×{width} pixels")
+    check_size(16 * 128 * height * width, f"model=cnn on {height}×{width} pixels")
     return channels_last(CNN(shape, outputs))
 
 
-def _check_size(weights: int, what: str) -> None:
+def check_size(weights: int, what: str) -> None:
     """A round holds about eight copies of the weights, at four bytes each."""
     limits.check_fits(32 * weights, f"{what}, with {weights:,} weights,")

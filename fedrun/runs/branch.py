@@ -34,7 +34,8 @@ def branched(experiment: Experiment, initial: dict[str, Any]) -> tuple[Checkpoin
         )
     if shapes(state) != shapes(initial) or theirs.model.name != settings.model.name:
         raise UsageError(f"{where} has another model. Use its model settings.")
-    if not checkpoint.has_same_frozen(parent, record, experiment):
+    is_same_source = data.get("pretrained") == record["data"].get("pretrained")
+    if not (is_same_source and checkpoint.has_same_frozen(parent, record, experiment)):
         raise UsageError(f"{where} has other frozen weights. Use its model settings and files.")
     if state["round"] > settings.rounds:
         raise UsageError(

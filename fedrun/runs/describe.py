@@ -94,7 +94,7 @@ def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]
         "data": _data(settings.data.name, data),
         "split": f"{partition.describe(data.partition)}; {_clients(data)}",
         "model": f"{settings.model.title}: {network.layout.size:,} trained parameters, "
-        f"input {list(data.input_shape)}",
+        f"input {list(data.input_shape)}{_kind_of_input(experiment)}",
         "algorithm": _algorithm(experiment),
     }
     defaults = Settings()
@@ -119,12 +119,23 @@ def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]
     return lines
 
 
+def _kind_of_input(experiment: Experiment) -> str:
+    source, tokens = experiment.data.preparation.get("pretrained"), experiment.network.inputs.tokens
+    if source:
+        return f", from {source}" + "'s frozen trunk" * experiment.data.is_past_trunk
+    if not tokens:
+        return ""
+    return f" of token ids, padded with {'nothing' if tokens.padding is None else tokens.padding}"
+
+
 def _data(name: str, data: FederatedData) -> str:
     splits = {"train": data.train, **data.held_out}
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in splits.items())
     remark = f" ({data.remark})" if data.remark else ""
     noun = "classes" if data.task == "multiclass" else "tags"
     outputs = f", {data.outputs:,} {noun}{_named(data.labels)}" if data.labels else ""
+    if data.are_ids and data.tokens:
+        outputs += f", {data.tokens.count:,} tokens"
     if positive := data.preparation.get("positive"):
         outputs += f", positive{_listed(positive)}"
     return f"{name}{remark}: {counts}; {data.task}{outputs}"
@@ -174,6 +185,10 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     settings, data, found = experiment.settings, experiment.data, list(experiment.warnings)
     in_use = set(values.used(replace(settings, partition=data.partition)))
     in_use -= {key for choice in settings.choices for key in build.not_taken(choice)}
+    if data.tokens and not settings.data.is_built_in:  # fedrun applies these, not the loader.
+        in_use |= {"data.padding", "data.tokenizer", "data.max_length", "data.max_words"}
+    if "pretrained" in data.preparation:
+        in_use = in_use - {"data.tokenizer", "data.max_words"} | {"data.image_size"}
     # Deeper keys are those of the user's own arguments, such as algo.schedule.warmup.
     typed = [key for key in map(values.key_of, overrides) if key.count(".") == 1]
     if unused := ", ".join(key for key in typed if key not in in_use and "/" not in key):
@@ -189,7 +204,7 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     client = settings.client
     rows = batch_rows(client.batch_size, int(data.sizes.max())) if client.reduction == "sum" else 1
     fitting = 10 * (data.outputs if data.task == "multilabel" else 1) / rows
-    if settings.data.name == "text" and experiment.network.is_linear and client.lr > 10 * fitting:
+    if settings.data.name == "text" and settings.model.name == "lr" and client.lr > 10 * fitting:
         found.append(
             f"client.lr={client.lr:g} suits hundreds of tags, and is likely far too large for this "
             f"task. Try client.lr={fitting:.2g}."

@@ -26,6 +26,7 @@ from fedrun.runs.loggers.tensorboard import TensorBoard
 from fedrun.runs.recorder import Recorder
 from fedrun.runs.result import Result
 from fedrun.runs.storage import locked, write_json
+from fedrun.runs.trained import save_adapter
 from fedrun.support import console, signals
 from fedrun.support.tags import History, Row
 
@@ -81,6 +82,8 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
             for tag, figure in (pictures | observer.figures(recorder.history)).items():
                 recorder.picture(tag, recorder.state.round, figure)
             client_scores.write(folder, engine.evaluator.client_rows)
+        if settings.model.name == "pretrained":
+            save_adapter(folder)
         describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
         if remark := observer.conclusion(recorder.history):
             console.say(remark)
@@ -119,7 +122,7 @@ def _standing(history: History, is_last_repeated: bool) -> tuple[History, Row]:
 
 def _loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
     overview = {"loss": ["(train|val|test|personal)/(global_)?loss"]}
-    if experiment.data.task != "regression":
+    if experiment.data.task in ("multiclass", "multilabel"):
         overview["macro-F1"] = ["(val|test|personal)/macro_f1"]
     charts = {"Overview": overview, **observer.charts, "Updates": {"norm and drift": ["update/.*"]}}
     if experiment.owners and len(experiment.owners.names) <= by_client.FEW:

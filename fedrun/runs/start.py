@@ -55,7 +55,8 @@ def check_inputs(job: Job, record: Record | None, experiment: Experiment) -> Non
             lines = [f"{key} fingerprint: {record['data'][key]} -> {now}"]
             if record.get("revision", 1) < upgrades.REVISION:
                 lines.append("(If the data is as it was, see docs/upgrading.md on misread files.)")
-            raise run_folder.refusal(job.folder, "other data", lines)
+            what = "another pretrained model" if key == "pretrained" else "other data"
+            raise run_folder.refusal(job.folder, what, lines)
     if not checkpoint.has_same_frozen(job.folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
         raise run_folder.refusal(job.folder, "other frozen weights", [line])
@@ -100,6 +101,7 @@ def new_record(
         "metric_directions": experiment.metric_directions,
         "clients": len(experiment.data.sizes),
         "head": experiment.network.head,
+        "takes_ids": bool(experiment.network.inputs.tokens),
         "keeps_parameters": bool(experiment.kept),
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,

@@ -1,5 +1,7 @@
 """A stored run's models, without training anything and mostly without its data."""
 
+import re
+import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,21 +11,25 @@ from torch import nn
 
 from fedrun.config import values
 from fedrun.contracts.algorithm import Algorithm
+from fedrun.data.for_pretrained import content_of
 from fedrun.data.load import load_data
 from fedrun.engine.local.kept import Kept
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.network.layout import Layout
 from fedrun.engine.scoring.personal import Model, has_own_models, own_model
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup import Experiment, built_model
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, nearest
+from fedrun.models.pretrained import OnTrunk, Tuned
 from fedrun.parts import build, usercode
 from fedrun.runs import checkpoint, start, upgrades
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job, shown
-from fedrun.runs.storage import is_sound_archive, read_json
-from fedrun.support import console, seeds
+from fedrun.runs.storage import is_sound_archive, read_json, writing
+from fedrun.support import console, hub
+
+_PREPROCESSING = re.compile(r"tokenizer|vocab|merges|special_tokens|preprocessor|.*\.model$")
 
 
 class Trained:
@@ -75,7 +81,25 @@ class Trained:
                     for name, place in [*module.named_parameters(), *module.named_buffers()]:
                         if name in tensors:
                             place.copy_(tensors[name])
+        if isinstance(module, OnTrunk) and "trunk" in self.preparation:
+            module.absorb(**self.preparation["trunk"])
         return module.eval()
+
+    @property
+    def takes_ids(self) -> bool:
+        return bool(self._record.get("takes_ids")) or "tokenizer" in self.preparation
+
+    def export(self, folder: Path, client: str | None = None, best: bool = False) -> None:
+        """In the form of the library that the model came from."""
+        module, preparation = self.model(client, best), self.preparation
+        if not isinstance(module, Tuned | OnTrunk):
+            raise UsageError("Only model=pretrained has another form. model.pt is a state_dict.")
+        with writing(folder):
+            module.export(folder, preparation["labels"], preparation["task"])
+            with run_folder.working_in(self._job.workdir):
+                for path in hub.files_of(preparation["pretrained"]):
+                    if _PREPROCESSING.match(path.name):
+                        shutil.copyfile(path, folder / path.name)
 
     @property
     def _names(self) -> list[str]:
@@ -97,12 +121,10 @@ class Trained:
             now = usercode.sources(settings.model.target)
             if any(stored.get(name, text) != text for name, text in now.items()):
                 console.warn(f"The code of {settings.model.target} has changed since the run.")
-        seeds.seed_globally(start.model_seed(self._job, self._record), "model")
-        shapes = {
-            "input_shape": tuple(preparation["input_shape"]),
-            "outputs": preparation["outputs"],
-        }
-        module = build.build(settings.model, nn.Module, **shapes)
+        source = preparation.get("pretrained")
+        if source and content_of(source) != self._record["data"]["pretrained"]:
+            raise UsageError(f"model.source={source} has changed since the run. Restore its files.")
+        module = built_model(settings, preparation, start.model_seed(self._job, self._record))
         return module.double() if settings.precision == "fp64" else module.float()
 
     def _state_dict(self, name: str) -> dict[str, Any]:
@@ -148,3 +170,11 @@ class Trained:
     def _of_client(self, client: int) -> dict[str, Any]:
         states = self._stored["clients"]
         return self._stored | {"clients": {client: states[client]} if client in states else {}}
+
+
+def save_adapter(folder: Path) -> None:
+    """A finished LoRA run's folder holds its global adapter, which is small."""
+    trained = Trained(folder)
+    tune, task = trained.settings.model.tune, trained.preparation["task"]
+    if trained.has_global_model and (tune == "lora" or (tune, task) == ("auto", "next_token")):
+        trained.export(folder / "adapter")

@@ -8,7 +8,14 @@ Row = dict[str, Any]  # "round", and that round's value of each tag
 History = list[Row]
 
 # The tags that sum a run up, from the most general to the most telling.
-HEADLINES = ("train/loss", "test/loss", "test/macro_f1", "optimum/distance", "ntk/error")
+HEADLINES = (
+    "train/loss",
+    "test/loss",
+    "test/perplexity",
+    "test/macro_f1",
+    "optimum/distance",
+    "ntk/error",
+)
 
 
 def personal_twin(tag: str) -> str:

@@ -2,6 +2,7 @@
 
 from fedrun.tasks.multiclass import Multiclass
 from fedrun.tasks.multilabel import Multilabel
+from fedrun.tasks.next_token import NextToken
 from fedrun.tasks.regression import Regression
 
-__all__ = ["Multiclass", "Multilabel", "Regression"]
+__all__ = ["Multiclass", "Multilabel", "NextToken", "Regression"]

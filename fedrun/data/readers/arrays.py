@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,7 @@ def _leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
     parts: dict[str, list[np.ndarray]] = {"x": [], "y": [], "client": []}
     for path in paths:
         files.refuse_above(path, 2e9, "Split it into several files in one folder.")
-        form = "LEAF's JSON, with numeric x and y for each user in user_data"
+        form = "LEAF's JSON, with x and y for each user in user_data"
         with files.reading(path, form, KeyError, TypeError, AttributeError):
             # num_samples is often wrong, so it is not consulted.
             for user, own in json.loads(path.read_bytes())["user_data"].items():
@@ -112,19 +113,51 @@ def _leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
                 if None in own["y"]:
                     raise ValueError(f"y of user {user} is missing in row {own['y'].index(None)}")
                 if own["y"]:
-                    parts["x"].append(np.array(own["x"], np.float32))
+                    parts["x"].append(_leaf_rows(own["x"]))
                     parts["y"].append(np.array(own["y"]))
                     parts["client"].append(np.full(len(own["y"]), user))
     with files.reading(paths[0].parent, "LEAF data with rows of one shape"):
         return {name: np.concatenate(values) for name, values in parts.items()}
 
 
+def _leaf_rows(rows: list[Any]) -> np.ndarray:
+    """Sent140's rows have five fields, of which the last is the text."""
+    try:
+        return np.array(rows, np.float32)
+    except ValueError:
+        if not all(isinstance(part, str) for row in rows for part in row):
+            raise
+        are_fields = all(isinstance(row, list) and len(row) == 5 for row in rows)
+        return np.array([row[-1] if are_fields else _joined(row) for row in rows])
+
+
+def _joined(row: Any) -> str:
+    return row if isinstance(row, str) else " ".join(row)
+
+
+def _taken_texts(named: dict[str, Any], splits: list[str], where: str) -> list[str] | None:
+    """If x holds strings, they are returned, and their places in that list stand in for them."""
+    first = named["x_train"]
+    is_listed = not sparse.issparse(first) and np.iterable(first)
+    if not is_listed or not any(isinstance(own, str | bytes) for own in islice(first, 1)):
+        return None
+    texts: list[str] = []
+    for name in (f"x_{split}" for split in splits):
+        own = [row.decode() if isinstance(row, bytes) else row for row in named[name]]
+        if others := [row for row, text in enumerate(own) if not isinstance(text, str)]:
+            raise UsageError(f"{where}: {name}, row {others[0]} is no text, and others are.")
+        named[name] = np.arange(len(texts), len(texts) + len(own))
+        texts += map(str, own)
+    return texts
+
+
 def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     named = {k if _ALIASES.get(k, k) in named else _ALIASES[k]: v for k, v in named.items()}
     splits = [own for own in _SPLITS if own == "train" or {f"x_{own}", f"y_{own}"} & set(named)]
     shape = config.shape if "shape" in config.declaration.settings else None
+    is_unlabelled = config.task == "next_token"
     for name in (f"{part}_{split}" for split in splits for part in "xy"):
-        if name not in named:
+        if name not in named and not (is_unlabelled and name[0] == "y"):
             raise UsageError(f"{where} has no {name}. It holds: {', '.join(named) or 'nothing'}.")
     warnings = [
         f"{where}: {name} is not used.{nearest(name, _NAMES)}"
@@ -132,10 +165,14 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
         if name not in _NAMES
     ]
 
+    texts = _taken_texts(named, splits, where)
+    if texts is not None and is_unlabelled and "y_train" in named:
+        warnings.append(f"{where}: y is not used, since each token's target is the next one.")
+        named = {name: own for name, own in named.items() if not name.startswith("y_")}
     xs, ys, clients, client_names = [], [], {}, {}
     for split in splits:
         x = features_of(named[f"x_{split}"], f"{where}: x_{split}", shape)
-        y = _plain(named[f"y_{split}"])
+        y = _plain(named.get(f"y_{split}", np.empty((x.shape[0], 0))))
         ids = _plain(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
         for name, values in {"y": y, "client": ids}.items():
             if values is not None and (values.ndim == 0 or len(values) != x.shape[0]):
@@ -158,11 +195,13 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     if len(forms) > 1 or len({(y.shape[1:], y.dtype.kind == "U") for y in ys}) > 1:
         found = ", ".join(f"{a.dtype}{list(a.shape)}" for a in [*xs, *ys])
         raise UsageError(f"{where}: the splits' arrays differ in kind: {found}.")
-    task, names, targets = labels.encode(np.concatenate(ys), config.task, f"{where}: y")
+    task, names, targets = config.task, None, np.concatenate(ys)
+    if not is_unlabelled:
+        task, names, targets = labels.encode(targets, task, f"{where}: y")
     parts = np.split(targets, np.cumsum([len(y) for y in ys])[:-1])
     given = dict(zip(splits, map(Examples, xs, parts, map(clients.get, splits)), strict=True))
     images = ImageInput() if xs[0].dtype == np.uint8 else None
-    source = Source(task, names, given["train"], given.get("test"), images=images)
+    source = Source(task, names, given["train"], given.get("test"), images=images, texts=texts)
     # The first release read no validation arrays, so they have a fingerprint of their own.
     return replace(
         source,
@@ -181,7 +220,10 @@ def _plain(values: Any) -> np.ndarray:
 
 
 def features_of(values: Any, where: str, shape: list[int] | None) -> Matrix:
-    values = shaped(values if sparse.issparse(values) else np.asarray(values), shape)
+    try:
+        values = shaped(values if sparse.issparse(values) else np.asarray(values), shape)
+    except ValueError:
+        raise UsageError(f"{where} has rows of different lengths. Pad them, with 0.") from None
     if sparse.issparse(values):
         x = sparse.csr_array(values).astype(np.float64)
         if len(bad := np.flatnonzero(~np.isfinite(x.data))):

@@ -17,6 +17,7 @@ from fedrun.data.download import Remote
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
 from fedrun.data.labels import count_matrix, shares
 from fedrun.data.readers import cifar
+from fedrun.data.readers.text import text
 from fedrun.data.split import clients_within_limits
 from fedrun.support import console
 
@@ -24,6 +25,7 @@ HOME = "https://storage.googleapis.com/tff-datasets-public/"
 SHA256 = {
     "fed_cifar100": "e8575e22c038ecef1ce6c7d492d7abee7da13b1e1ba9b70a7fc18531ba7590de",
     "fed_emnist": "fe1ed5a502cea3a952eb105920bff8cffb32836b5173cb18a57a32c3606f3ea0",
+    "shakespeare": "0285be9906cb5f268092eee4edeeacfc2af4574f2941f7cc2f08a321d7f5c707",
     "stackoverflow": "99eca2f8b8327a09e5fc123979df2d237acbc5e52322f6d86bf523ee47b961a2",
     "stackoverflow.word_count": "1dc00256d6e527c54b9756d968118378ae14e6692c0b3b6cad470cdd3f0c519c",
     "stackoverflow.tag_count": "6fe281cec490d9384a290d560072438e7e2b377bbb823876ce7bd6f82696772d",
@@ -41,6 +43,27 @@ def femnist(config: Data) -> Source:
     # The pixels are 8-bit values divided by 255, so bytes hold them in a quarter of the memory.
     splits, names = _images(config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round())
     return Source("multiclass", list(range(62)), **splits, images=ImageInput(), client_names=names)
+
+
+def shakespeare(config: Data) -> Source:
+    """Also from a table of roles and their speeches."""
+    given = Path(config.path or "")
+    if given.is_file() and not {".h5", ".tar"} & set(given.suffixes):
+        return text(config.having(text=config.text or "text", client=config.client or "role"))
+
+    texts: list[str] = []
+    splits: dict[str, Any] = {}
+    names = {}
+    paths = _unpacked(config, "shakespeare", ["shakespeare_train.h5", "shakespeare_test.h5"])
+    for split, path in zip(("train", "test"), paths, strict=True):
+        with files.reading(path, _FORM, KeyError), h5py.File(path, locking=False) as file:
+            names[split] = sorted(file["examples"])
+            speeches = [file["examples"][role]["snippets"].asstr()[()] for role in names[split]]
+        owner = np.repeat(np.arange(len(speeches)), [*map(len, speeches)])
+        places = len(texts) + np.arange(len(owner))[:, None]
+        splits[split] = Examples(places, np.empty((len(owner), 0)), owner)
+        texts += [speech for own in speeches for speech in own]
+    return Source("next_token", None, **splits, texts=texts, client_names=names)
 
 
 def stackoverflow(config: Data) -> Source:

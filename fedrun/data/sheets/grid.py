@@ -32,6 +32,7 @@ class Grid:
     def _wanted(self) -> set[str]:
         config = self.config
         names = [config.label or "label", *names_in(config.client), *names_in(config.text)]
+        names += ["text"] * (config.task == "next_token")
         return set(map(folded, names))
 
     def named_row(self, sample: list[list[str]]) -> int | None:

@@ -21,7 +21,7 @@ from fedrun.errors import UsageError
 
 # The settings that a parse depends on.
 _SHAPING = """header columns sheet encoding label client text features exclude categorical decimal
-    date_format missing missing_values task""".split()  # noqa: SIM905
+    date_format missing missing_values task tokenizer""".split()  # noqa: SIM905
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|average|mean|gesamt|summe):?")
 
 
@@ -29,12 +29,14 @@ class Labelled:
     def __init__(self, paths: list[Path], config: Data, has_file_clients: bool = False) -> None:
         self.config, self.findings = config, Findings()
         self.sheet = read_sheet(paths, config, self.findings)
-        self.label = self._label_column()
+        self.label = "" if config.task == "next_token" else self._label_column()
         self.client = next(iter(self.sheet.find_all(config.client, "data.client")), None)
         self._has_file_clients = has_file_clients
         self._warn_of_totals()
         if self.client:
             self.drop(~self._owned(self.client), "no client id")
+        if not self.label:
+            return
         missing = missing_labels(self.sheet, self.label, config)
         if missing.any() and config.missing == "refuse":
             self.findings.problem(
@@ -47,7 +49,7 @@ class Labelled:
     @property
     def special(self) -> list[str]:
         """The columns that are never features."""
-        return [self.label, self.client] if self.client else [self.label]
+        return [name for name in (self.label, self.client) if name]
 
     def drop(self, rows: np.ndarray, what_they_have: str) -> None:
         if rows.all():
@@ -61,8 +63,10 @@ class Labelled:
 
     def encoded(self) -> dict[str, Any]:
         """The targets and the clients. All the problems that were found are refused here."""
+        nothing = np.empty((len(self.sheet), 0))
+        found = {"task": "next_token", "labels": None, "written": None, "y": nothing}
         with self.findings.gathering():
-            found = targets(self.sheet, self.label, self.config)
+            found = targets(self.sheet, self.label, self.config) if self.label else found
         self.findings.refuse_if_any()
         names, client = None, None
         if self.client:

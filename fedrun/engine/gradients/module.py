@@ -53,7 +53,8 @@ class ModuleObjective(DenseObjective):
     def _arguments(self, batch: BatchRows) -> tuple[Tensor, ...]:
         # Without dropout the keys are not read, and the rows only fill their place.
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        return self._inputs(batch), keys, batch.of(self.problem.targets), batch.scale
+        x, targets = self.network.trimmed(self._inputs(batch), batch.of(self.problem.targets))
+        return x, keys, targets, batch.scale
 
     def _gradient(
         self,
@@ -105,7 +106,9 @@ class ModuleObjective(DenseObjective):
         found = torch.autograd.grad(ends, wrt, errors, allow_unused=True)
         pieces: Pieces = {place: own for place, own in enumerate(found) if own is not None}
         for place, (inputs, _) in wide.items():
-            pieces[place] = Product(found[place].T, inputs.detach(), views.rooms[place])
+            pieces[place] = Product(
+                found[place].flatten(0, -2).T, inputs.detach(), views.rooms[place]
+            )
         self.network.wide_calls.clear()
         return pieces
 

@@ -98,7 +98,9 @@ class Objective(ABC):
     def _errors(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
         """The gradient of the batches' losses with respect to the outputs."""
         errors = self.problem.task.gradient(outputs.flatten(0, 1), targets.flatten(0, 1))
-        return errors.reshape(outputs.shape).mul_(scale.unsqueeze(2))
+        return errors.reshape(outputs.shape).mul_(
+            scale.view(*scale.shape, *[1] * (errors.ndim - 1))
+        )
 
 
 class DenseObjective(Objective):

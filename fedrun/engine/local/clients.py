@@ -57,7 +57,11 @@ class LocalClients:
     @property
     def label_counts(self) -> Tensor:
         by_client = self.objective.problem.targets.split(self.batches.work.sizes.tolist())
-        return torch.stack([targets.sum(0) for targets in by_client])
+        inputs = self.objective.network.inputs
+        if not inputs.per_position:
+            return torch.stack([targets.sum(0) for targets in by_client])
+        counts = [own[own >= 0].bincount(minlength=inputs.outputs) for own in by_client]
+        return torch.stack(counts).to(inputs.dtype)
 
     @property
     def steps(self) -> Tensor:

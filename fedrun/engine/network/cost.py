@@ -27,11 +27,19 @@ class Cost(TorchFunctionMode):
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         self.functions.add(name := getattr(function, "__name__", ""))
+        if name == "lstm":  # Every weight is used at every position, and four gates are kept.
+            self._products += (
+                args[0].numel() // args[0].shape[-1] // self._rows * sum(map(Tensor.numel, args[2]))
+            )
+            self.activations += 6 * args[4] * result[0].numel() // self._rows
+            self.widest = max(self.widest, result[0].numel() // self._rows)
         if not isinstance(result, Tensor) or not result.requires_grad:
             return result
         values = result.numel() // self._rows
         if len(args) > 1 and name.startswith(("linear", "conv")):
             self._products += values * math.prod(args[1].shape[1:])
+        elif len(args) > 1 and name == "addmm":
+            self._products += values * args[1].shape[-1]
         elif args and name.strip("_") in ("matmul", "mm", "bmm"):
             self._products += values * args[0].shape[-1]
         elif result._base is not None or any(result is given for given in args):

@@ -12,9 +12,10 @@ from torch.nn.parameter import is_lazy
 from fedrun.errors import UsageError
 
 _ADVICE = "Give it the arguments input_shape and outputs, which fedrun fills in."
+_ADVICE_FOR_IDS = "The arguments outputs and token_spec, if the model has them, give the sizes."
 
 
-def checked_head(module: nn.Module, x: Tensor, outputs: int) -> str:
+def checked_head(module: nn.Module, x: Tensor, wanted: list[int]) -> str:
     """The name of the last layer that is called, of those with a matrix of weights."""
     called = [""]
 
@@ -28,22 +29,23 @@ def checked_head(module: nn.Module, x: Tensor, outputs: int) -> str:
             matrices = [p for p in layer.parameters(False) if is_lazy(p) or p.ndim > 1]
             if matrices and takes_hooks:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
-        _check_outputs(module, x, [len(x), outputs])
+        _check_outputs(module, x, wanted)
     return called[-1]
 
 
 def _check_outputs(module: nn.Module, x: Tensor, wanted: list[int]) -> None:
     problem = f"The model does not fit the data: a batch of the shape {list(x.shape)}"
+    advice = _ADVICE if x.is_floating_point() else f"It holds token ids. {_ADVICE_FOR_IDS}"
     try:
         with torch.no_grad():
             outputs = module.eval()(x.clone())
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, IndexError) as error:
         theirs = Path(torch.__file__).parent
         frames = traceback.extract_tb(error.__traceback__)
         last = [frame for frame in frames if not Path(frame.filename).is_relative_to(theirs)][-1]
         raise UsageError(
-            f"{problem} fails in {last.filename}, line {last.lineno}: {error}\n{_ADVICE}"
+            f"{problem} fails in {last.filename}, line {last.lineno}: {error}\n{advice}"
         ) from None
     shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
     if wanted not in (shape, [*shape, 1]):
-        raise UsageError(f"{problem} gives {shape}, and the labels need {wanted}.\n{_ADVICE}")
+        raise UsageError(f"{problem} gives {shape}, and the labels need {wanted}.\n{advice}")

@@ -71,8 +71,8 @@ def _python_generators() -> bytes:
 
 
 def _last_function(outputs: Tensor) -> str:
-    sums = outputs.detach().sum(1)
-    if outputs.shape[1] > 1 and outputs.min() >= 0 and sums.allclose(torch.ones_like(sums)):
+    sums = outputs.detach().sum(-1)
+    if outputs.shape[-1] > 1 and outputs.min() >= 0 and sums.allclose(torch.ones_like(sums)):
         return "Softmax"
     node: Any = outputs.grad_fn
     while node and node.name().startswith(_RESHAPING):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
+from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Matrix
 
@@ -32,6 +33,11 @@ class Inputs:
     dtype: torch.dtype
     images: ImageInput | None
     outputs: int
+    tokens: TokenSpec | None = None  # if the model gets ids
+
+    @property
+    def per_position(self) -> bool:
+        return bool(self.tokens and self.tokens.per_position)
 
     def upload(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -41,6 +47,8 @@ class Inputs:
     def stored(self, x: Matrix) -> Tensor:
         """Dense rows. Images stay bytes until `features` is applied to a batch of them."""
         dense = x.toarray() if sparse.issparse(x) else x
+        if self.tokens:
+            return self.upload(dense, torch.int64)
         return self.upload(dense, None if self.images else self.dtype)
 
     def sparse(self, x: Matrix) -> SparseRows:
@@ -51,6 +59,8 @@ class Inputs:
         return self.images(stored, self.dtype, keys) if self.images else stored
 
     def targets(self, y: Matrix) -> Tensor:
+        if self.per_position:
+            return self.upload(y, torch.int64)
         if y.ndim == 1:
             classes = torch.arange(self.outputs, device=self.device)
             return (self.upload(y)[:, None] == classes).to(self.dtype)

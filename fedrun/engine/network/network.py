@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedrun.contracts.part import Named
-from fedrun.data.examples import FederatedData
+from fedrun.data.examples import FederatedData, Matrix
 from fedrun.engine.network.cost import Cost
 from fedrun.engine.network.fit import checked_head
 from fedrun.engine.network.habits import Habits, observe
@@ -39,8 +39,7 @@ class Network:
         self.is_linear = type(module) is Linear
 
         rows = data.train.take(np.arange(3) % len(data.train))
-        x = self.inputs.features(self.inputs.stored(rows.x))
-        self.head = checked_head(module, x, data.outputs)
+        x, self.head = self._fitted(rows.x, data)
         self.dropout = key_dropout(module)
         self.has_batch_norm = guard_batch_norm(module)
         self.layout = Layout(module)
@@ -93,6 +92,14 @@ class Network:
         """The bound module's outputs, exactly as plain PyTorch would run it."""
         return self._outputs(self.module, x, key)
 
+    def trimmed(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Without the last positions, where all rows are padding and the module ignores that."""
+        tokens = self.inputs.tokens
+        if not (tokens and x.is_cpu and getattr(self.module, "ignores_padding", False)):
+            return x, targets
+        length = used_length(x, tokens.padding)
+        return x[..., :length], targets[..., :length] if tokens.per_position else targets
+
     def settle(self) -> None:
         """Take in whatever the module has replaced and not changed in place."""
         for name, tensor in self._bound.items():
@@ -143,7 +150,29 @@ class Network:
         if self.dropout:
             self.dropout.value, self.dropout.uses = key, 0
         with torch.autocast(x.device.type, torch.bfloat16) if self.bf16 else nullcontext():
-            return call(x).reshape(len(x), -1).to(self.inputs.dtype)
+            return (
+                call(x).reshape(*x.shape[: 1 + self.inputs.per_position], -1).to(self.inputs.dtype)
+            )
+
+    def _fitted(self, rows: Matrix, data: FederatedData) -> tuple[Tensor, str]:
+        """These rows as the module takes them, and its head. Whole numbers are features, unless
+        they can only be ids or the module fails on floats."""
+        as_ids = replace(self.inputs, tokens=data.tokens)
+        forms = (
+            [as_ids] if data.are_ids else [self.inputs, as_ids] if data.tokens else [self.inputs]
+        )
+        errors = []
+        for self.inputs in forms:
+            x = self.inputs.features(self.inputs.stored(rows))
+            wanted = [*x.shape[: 1 + self.inputs.per_position], data.outputs]
+            try:
+                return x, checked_head(self.module, x, wanted)
+            except UsageError as error:
+                errors.append(error)
+        embeds = any(
+            isinstance(own, nn.Embedding | nn.EmbeddingBag) for own in self.module.modules()
+        )
+        raise errors[-1 if embeds else 0]
 
     def _observed(self, x: Tensor) -> Habits:
         def step() -> Tensor:
@@ -166,7 +195,7 @@ class Network:
         places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
 
         def keep(place: int, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            self.wide_calls[place] = inputs[0], output
+            self.wide_calls[place] = inputs[0].flatten(0, -2), output
 
         for layer in self.module.modules():
             if type(layer) is nn.Linear and layer.weight.numel() >= _WIDE:
@@ -180,8 +209,16 @@ class Network:
 
 
 def dense_buffers(module: nn.Module) -> Named:
-    """A sparse one, such as a graph's edges, is taken to be a constant."""
-    return {name: own for name, own in module.named_buffers() if own.layout == torch.strided}
+    """Those that may change. A sparse one, such as a graph's edges, is taken to be a constant."""
+    constant: set[str] = getattr(module, "constant_buffers", set)()
+    buffers = module.named_buffers()
+    return {k: v for k, v in buffers if v.layout == torch.strided and k not in constant}
+
+
+def used_length(ids: Tensor, padding: int | None) -> int:
+    if padding is None:
+        return ids.shape[-1]
+    return int((ids != padding).flatten(0, -2).any(0).cumsum(0).argmax()) + 1
 
 
 def _take_in(name: str, replacement: Tensor, place: Tensor) -> None:

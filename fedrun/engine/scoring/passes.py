@@ -31,11 +31,12 @@ class Runner:
         self._features = 0 if self._stays_sparse else math.prod(data.input_shape)
         values = 1e6 if plan.network.inputs.device.type == "cpu" else 64e6
         widest = max(plan.network.cost.widest, self._features, 1)
-        self.batch_rows = int(np.clip(values / widest, 32, 8192))
+        self.batch_rows = int(np.clip(values / widest, np.clip(32e6 / widest, 1, 32), 8192))
 
     def can_keep(self, rows: int) -> bool:
         inputs = self._network.inputs
-        return rows * (self._features + inputs.outputs) * inputs.dtype.itemsize <= _MOST_KEPT_BYTES
+        targets = self._features if inputs.per_position else inputs.outputs
+        return rows * (self._features + targets) * inputs.dtype.itemsize <= _MOST_KEPT_BYTES
 
     def use(self, weights: Tensor, buffers: Named) -> None:
         """The model of the passes that follow."""
@@ -59,7 +60,10 @@ class Runner:
         def read(start: int) -> _Batch:
             examples = one.split.take(one.rows[start : start + self.batch_rows])
             x = inputs.sparse(examples.x) if self._stays_sparse else inputs.stored(examples.x)
-            return x, inputs.targets(examples.y), examples.client
+            targets = inputs.targets(examples.y)
+            if isinstance(x, Tensor):
+                x, targets = self._network.trimmed(x, targets)
+            return x, targets, examples.client
 
         batches = map(read, range(0, len(one.rows), self.batch_rows))
         if one.batches is None and one.is_kept:

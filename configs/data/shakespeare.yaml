@@ -1,0 +1,17 @@
+# @package _global_
+data:
+  name: shakespeare
+  _target_: fedrun.data.readers.tff.shakespeare
+  task: next_token
+  _settings_:
+    task: {default: next_token, choices: [next_token], doc: There are no labels.}
+    text: text
+    client: table
+    tokenizer: text
+    max_length: text
+    max_words: text
+    test_fraction: arrays
+    min_client_size: arrays
+    max_client_size: arrays
+model: {name: lstm}
+eval: {every: 10}

@@ -1,0 +1,6 @@
+name: lstm
+_target_: fedrun.models.sequences.lstm
+_settings_:
+  width: {default: 256, above: 0, doc: Of each layer's state.}
+  depth: {default: 2, above: 0, at_most: 100, doc: Layers.}
+  embedding: {default: 8, above: 0, doc: Size of a token's vector.}

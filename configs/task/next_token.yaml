@@ -1,0 +1,2 @@
+name: next_token
+_target_: fedrun.tasks.next_token.NextToken

@@ -1,0 +1,14 @@
+"""fedrun export: a tuned pretrained model, for use without fedrun."""
+
+from pathlib import Path
+
+from fedrun.errors import UsageError
+from fedrun.runs.trained import Trained
+from fedrun.support import console
+
+
+def export(run: Path, folder: Path, client: str | None, best: bool) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not an empty folder. Choose another.")
+    Trained(run).export(folder.resolve(), client, best)
+    console.fields({"exported": str(folder)})

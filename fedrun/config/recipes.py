@@ -1,0 +1,23 @@
+"""Which file of configs/model_recipe/ a model needs, where the data's recipe would not train it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+GROUP = "model_recipe"
+
+
+def recipe_for(config: Mapping[str, Any]) -> str | None:
+    """It depends on other settings than the group's choice, so a defaults list cannot say it."""
+    model, data, task = (config.get(group) or {} for group in ("model", "data", "task"))
+    if not all(isinstance(own, Mapping) for own in (model, data, task)):
+        return None
+    if model.get("name") in ("lstm", "transformer"):
+        return "sequences"
+    if model.get("name") != "pretrained":
+        return None
+    if model.get("tune") == "full":
+        return "full"
+    is_next_token = "next_token" in (data.get("task"), task.get("name"))
+    if model.get("tune") == "lora" or is_next_token:
+        return "lora"
+    return "text_head" if data.get("name") == "text" else None

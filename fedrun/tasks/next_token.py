@@ -1,0 +1,38 @@
+"""The next token at every position, by softmax cross-entropy. A row counts as its tokens."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedrun.contracts.part import Named
+from fedrun.contracts.task import Task
+from fedrun.contracts.tokens import NO_TARGET
+
+
+class NextToken(Task):
+    """Outputs are [rows, positions, tokens], and targets are ids, [rows, positions]."""
+
+    kind = "next_token"
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        losses = F.cross_entropy(
+            outputs.flatten(0, 1), targets.flatten(), ignore_index=NO_TARGET, reduction="none"
+        )
+        return losses.view(targets.shape).sum(1)
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        targets, errors = targets.unsqueeze(2), outputs.softmax(2)
+        errors.scatter_add_(2, targets.clamp(min=0), errors.new_full(targets.shape, -1))
+        return errors.mul_(targets != NO_TARGET)
+
+    def sizes(self, targets: Tensor) -> Tensor:
+        return (targets != NO_TARGET).sum(1)
+
+    def row_metrics(self, outputs: Tensor, targets: Tensor) -> Named:
+        return {"accuracy": (outputs.argmax(2) == targets).sum(1)}
+
+    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+        surprise = NextToken.loss(self, outputs, targets)  # A subclass may train on another loss.
+        return {"surprise": surprise.double().sum(), "tokens": self.sizes(targets).sum()}
+
+    def metrics(self, counts: Named) -> dict[str, float]:
+        return {"perplexity": (counts["surprise"] / counts["tokens"]).clamp(max=700).exp().item()}
