@@ -60,9 +60,12 @@ class Loop:
             optimizer.step()
         return own
 
+    def weights(self):
+        return self.data.sizes
+
     def round(self, round):
         trained = {client: self.train(round, client) for client in range(len(self.data.sizes))}
-        shares = self.data.sizes / self.data.sizes.sum()
+        shares = self.weights() / self.weights().sum()
         states = [own.state_dict() for own in trained.values()]
         for name, value in self.model.state_dict().items():
             if not name.startswith(self.local) and not all(

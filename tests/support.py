@@ -182,6 +182,14 @@ def uneven(sizes=(23, 9, 16, 1, 5), shape=(6,), classes=3):
     return arrays(x, y, client, x_test=x[::2], y_test=y[::2])
 
 
+def speeches():
+    """A table of roles, texts and labels."""
+    rng, words = np.random.default_rng(0), ["to", "be", "or", "not", "that", "is"]
+    rows = [f"{'abc'[n % 3]},{' '.join(rng.choice(words, 1 + n % 5))},{n % 2}" for n in range(24)]
+    Path("speeches.csv").write_text("\n".join(["role,text,label", *rows]))
+    return Path("speeches.csv").resolve()
+
+
 def png(pixels):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "png")

@@ -218,3 +218,12 @@ def _half_save(content, file):
     file.write(b"PK half a file")
     file.flush()
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Embedded(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.table, self.head = nn.Embedding(9, 4), nn.Linear(4, outputs)
+
+    def forward(self, x):
+        return self.head(self.table(x).mean(1))

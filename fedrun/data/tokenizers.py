@@ -82,11 +82,11 @@ class ModelsOwn:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        if not any(hub.folder_of(self.source).glob("tokenizer*")):
-            raise UsageError(f"model.source={self.source} has no tokenizer, and this data is text.")
         return self._loaded(hub.transformers().AutoTokenizer)
 
     def _loaded(self, kind: Any) -> Any:
+        if not any(hub.folder_of(self.source).glob("tokenizer*")):
+            raise UsageError(f"model.source={self.source} has no tokenizer, and this data is text.")
         try:
             return kind.from_pretrained(hub.folder_of(self.source), trust_remote_code=False)
         except (OSError, ValueError) as error:

@@ -25,6 +25,8 @@ def separator_of(text: str, grid: Grid) -> str:
 
     if re.match(r"[-+\d.,]+( +\d+:[-+\d.eE]+){2}", start):
         raise ValueError("it looks like LIBSVM's format. Use data=libsvm")
+    if grid.is_wanted(start.partition("\n")[0].strip('" ')):  # one column, which may hold spaces
+        return "\t"
     return max("\t;,| ", key=merit)
 
 

@@ -35,12 +35,14 @@ class Grid:
         names += ["text"] * (config.task == "next_token")
         return set(map(folded, names))
 
+    def is_wanted(self, cell: str) -> bool:
+        return folded(cell) in self._wanted and not _NUMBER.fullmatch(cell)
+
     def named_row(self, sample: list[list[str]]) -> int | None:
         """The first full row that names a column which the settings ask for."""
         for at in full_rows(sample):
             for place, cell in enumerate(sample[at]):
-                is_wanted = folded(cell) in self._wanted and not _NUMBER.fullmatch(cell)
-                if is_wanted and _votes(sample[at], sample)[place] >= 0:
+                if self.is_wanted(cell) and _votes(sample[at], sample)[place] >= 0:
                     return at
         return None
 
