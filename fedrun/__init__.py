@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedrun.errors import Interrupted, UsageError
 
 if TYPE_CHECKING:
-    from fedrun.commands.train import run
+    from fedrun.api import load, run, sweep
     from fedrun.config.schema import Settings
     from fedrun.contracts.algorithm import Algorithm, Batch, Clients, Update
     from fedrun.contracts.logger import Logger, RunInfo
@@ -37,7 +37,9 @@ __all__ = [
     "TokenSpec",
     "Update",
     "UsageError",
+    "load",
     "run",
+    "sweep",
 ]
 
 # Imported on first use, so that --help and report start without torch.
@@ -51,7 +53,7 @@ _HOMES = {
     "contracts.tokens": ["TokenSpec"],
     "config.schema": ["Settings"],
     "runs.result": ["Result"],
-    "commands.train": ["run"],
+    "api": ["load", "run", "sweep"],
 }
 
 

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 _USAGE = """\
 fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
        fedrun -m KEY=A,B ...            sweep over every combination
+       fedrun tune KEY=RANGE ...        search each method's settings equally (has a --help)
        fedrun inspect [KEY=VALUE ...]   show the split, the model and the cost; train nothing
        fedrun resume DIR [rounds=N]     continue a run, or the unfinished runs of a sweep
        fedrun report DIR ...            average over seeds, as a table and a plot (has a --help)
        fedrun predict RUN FILE          a run's predictions for new rows, as CSV (has a --help)
-       fedrun export RUN FOLDER         a tuned pretrained model, in its library's form"""
+       fedrun export RUN FOLDER         a tuned pretrained model, in its library's form
+       fedrun --help KEY                explain a setting, a group or a choice"""
 
 _EXAMPLES = """\
 examples:
@@ -37,7 +39,7 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with signals.interruptible():
-            commands = {"report": _report, "predict": _predict, "export": _export}
+            commands = {"report": _report, "predict": _predict, "export": _export, "tune": _tune}
             own_options = commands.get("".join(arguments[:1]))
             return own_options(arguments[1:]) if own_options else _train(arguments)
     except FedrunError as error:
@@ -82,7 +84,12 @@ def _train(arguments: list[str]) -> int:
     composer, words = Composer(options.config_dir, options.config_name), options.words
     command = words.pop(0) if words[:1] in (["inspect"], ["resume"]) else "train"
 
-    if options.help:
+    if options.help and words and command == "train":
+        from fedrun.commands.explain import explain
+
+        for word in words:
+            explain(composer, word)
+    elif options.help:
         print(f"{parser.format_help()}\ngroups:")
         for group in GROUPS:
             print(f"  {group:<15}{', '.join(composer.options(group))}")
@@ -90,14 +97,14 @@ def _train(arguments: list[str]) -> int:
     elif options.shell_completion:
         line = os.environ.get("COMP_LINE", "")
         if not re.match(r"\S+\s+(export|predict|report|resume)\s", line):  # These take folders.
-            os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+inspect(?=\s)", r"\1", line)
+            os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+(inspect|tune)(?=\s)", r"\1", line)
             composer.complete(" ".join(words))
-    elif options.multirun and (command != "train" or options.cfg):
+    elif options.multirun and command != "train":
         raise UsageError("-m sweeps training runs only. Drop it, and give each setting one value.")
     elif options.cfg:
-        from fedrun.commands.show import show
+        from fedrun.commands.show import show, show_sweep
 
-        show(composer, words, options.cfg, options.package)
+        (show_sweep if options.multirun else show)(composer, words, options.cfg, options.package)
     else:
         return _work(command, composer, words, options.multirun)
     return 0
@@ -119,12 +126,32 @@ def _work(command: str, composer: "Composer", words: list[str], is_sweep: bool) 
     elif is_sweep:
         from fedrun.commands.sweep import sweep
 
-        return sweep(composer, words)
+        return sweep(composer, words)[0]
     else:
         from fedrun.commands.train import run_composed
 
         return run_composed(composer, words).exit_status
     return 0
+
+
+def _tune(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "fedrun tune",
+        description="Search ranges on validation data, and run the winners on fresh seeds.",
+        epilog="example: fedrun tune algo=fedavg,fedpa 'client.lr=tag(log,interval(1e-3,1))'",
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="interval(A,B) is searched; A,B are rows")
+    add("--trials", type=int, default=20, metavar="N", help="for each row (20)")
+    add("--seeds", type=int, default=3, metavar="N", help="runs of each winner (3)")
+    add("--batch", type=int, default=2, metavar="N", help="a row's trials that start together (2)")
+    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
+    add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
+    options = parser.parse_intermixed_args(arguments)
+    limits.check_platform()
+    from fedrun.tuning.tuning import Command, tune
+
+    return tune(Command(**vars(options)))
 
 
 def _parser_for_a_model(command: str, description: str) -> argparse.ArgumentParser:
@@ -178,6 +205,8 @@ def _report(arguments: list[str]) -> int:
     add("--last", type=int, default=1, metavar="K", help="average each run's last K rounds (1)")
     add("--target", type=float, metavar="X", help="add the rounds needed to reach this value")
     add("--better", choices=["lower", "higher"], help="the metrics' direction; else by their names")
+    add("--best", action="store_true", help="keep each method's best settings by validation")
+    add("--wide", action="store_true", help="a column for each metric, with its winner marked")
     add("--by", choices=["client"], help="a row for each client, and a column for each method")
     add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")

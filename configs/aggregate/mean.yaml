@@ -1,2 +1,3 @@
+# The weighted mean.
 name: mean
 _target_: fedrun.Stage

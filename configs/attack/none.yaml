@@ -1,2 +1,3 @@
+# All clients are honest.
 name: none
 _target_: fedrun.Stage

@@ -1,2 +1,3 @@
+# Whole updates are sent.
 name: none
 _target_: fedrun.Stage

@@ -1,4 +1,5 @@
 # @package _global_
+# An .npz file with x_train and y_train.
 data:
   name: arrays
   _target_: fedrun.data.readers.arrays.arrays

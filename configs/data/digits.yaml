@@ -1,4 +1,5 @@
 # @package _global_
+# scikit-learn's 1,797 handwritten digits, which need no download.
 data:
   name: digits
   _target_: fedrun.data.readers.arrays.digits

@@ -1,4 +1,5 @@
 # @package _global_
+# CIFAR-100 in TensorFlow Federated's 500 clients.
 defaults:
   - cifar100
   - _self_

@@ -1,4 +1,5 @@
 # @package _global_
+# Handwritten characters, with their writers as clients.
 data:
   name: femnist
   _target_: fedrun.data.readers.tff.femnist

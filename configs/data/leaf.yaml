@@ -1,4 +1,5 @@
 # @package _global_
+# LEAF's JSON files.
 data:
   name: leaf
   _target_: fedrun.data.readers.arrays.leaf

@@ -1,4 +1,5 @@
 # @package _global_
+# FedPA's quadratic clients, whose optimum is known.
 data:
   name: least_squares
   _target_: fedrun.data.readers.generated.least_squares

@@ -1,4 +1,5 @@
 # @package _global_
+# The next character of Shakespeare's speeches, with the roles as clients.
 data:
   name: shakespeare
   _target_: fedrun.data.readers.tff.shakespeare

@@ -1,4 +1,5 @@
 # @package _global_
+# The tags of Stack Overflow questions, with their authors as clients.
 defaults:
   - text
   - _self_

@@ -1,4 +1,5 @@
 # @package _global_
+# Generated data in the shape of Stack Overflow.
 defaults:
   - stackoverflow
   - _self_

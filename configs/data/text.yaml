@@ -1,5 +1,5 @@
 # @package _global_
-# FedPA's recipe for Stack Overflow tags.
+# Texts with labels or tags. The recipe is FedPA's for Stack Overflow tags.
 data:
   name: text
   _target_: fedrun.data.readers.text.text

@@ -1,2 +1,3 @@
+# TensorBoard alone.
 name: none
 _target_: fedrun.Logger

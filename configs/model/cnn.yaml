@@ -1,2 +1,3 @@
+# Two convolutions and two dense layers, with dropout.
 name: cnn
 _target_: fedrun.models.small.cnn

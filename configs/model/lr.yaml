@@ -1,3 +1,4 @@
+# One linear layer that starts at zero.
 name: lr
 _target_: fedrun.models.small.linear
 _settings_:

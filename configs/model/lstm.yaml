@@ -1,3 +1,4 @@
+# LEAF's and TensorFlow Federated's Shakespeare model.
 name: lstm
 _target_: fedrun.models.sequences.lstm
 _settings_:

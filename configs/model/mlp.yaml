@@ -1,3 +1,4 @@
+# Two hidden ReLU layers.
 name: mlp
 _target_: fedrun.models.small.mlp
 _settings_:

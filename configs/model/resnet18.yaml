@@ -1,3 +1,4 @@
+# torchvision's ResNet-18, with GroupNorm.
 name: resnet18
 _target_: fedrun.models.resnet.resnet18
 _settings_:

@@ -1,3 +1,4 @@
+# The CIFAR ResNet, with BatchNorm.
 name: resnet56
 _target_: fedrun.models.resnet.resnet56
 _settings_:

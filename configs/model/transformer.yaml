@@ -1,3 +1,4 @@
+# A small causal transformer.
 name: transformer
 _target_: fedrun.models.sequences.transformer
 _settings_:

@@ -1,3 +1,4 @@
+# FL-NTK's ReLU network with fixed output signs.
 name: two_layer
 _target_: fedrun.models.small.two_layer
 width: 4096

@@ -1,6 +1,3 @@
 # @package _global_
 defaults:
   - sequences
-  - _self_
-
-client: {lr: 0.002}

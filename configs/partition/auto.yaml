@@ -1,1 +1,2 @@
+# natural where the data has client ids, else dirichlet.
 name: auto

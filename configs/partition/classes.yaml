@@ -1,1 +1,2 @@
+# Each client has exactly partition.classes classes.
 name: classes

@@ -1,1 +1,2 @@
+# Label skew; the smaller partition.alpha, the stronger.
 name: dirichlet

@@ -1,1 +1,2 @@
+# Shuffled, and of equal size.
 name: iid

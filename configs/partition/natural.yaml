@@ -1,1 +1,2 @@
+# The data's own clients.
 name: natural

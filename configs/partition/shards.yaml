@@ -1,1 +1,2 @@
+# Pieces of the rows sorted by label.
 name: shards

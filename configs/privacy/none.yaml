@@ -1,2 +1,3 @@
+# No clipping and no noise.
 name: none
 _target_: fedrun.Stage

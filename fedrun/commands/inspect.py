@@ -20,7 +20,7 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.engine.step import server_step
 from fedrun.runs import describe
-from fedrun.runs.folder import shown
+from fedrun.runs.folder import Job, shown
 from fedrun.runs.storage import writing
 from fedrun.support import console, drawing
 
@@ -40,7 +40,8 @@ def inspect(composed: Composed) -> None:
     # One worker's part of the machine is timed, and the others are taken to keep pace with it.
     with experiment.engine(allowance, Ranks(local_size=workers), None) as engine:
         shared = replace(engine, placement=engine.placement | {"workers": workers})
-        describe.introduce(experiment, shared, observer, composed.overrides)
+        job = Job(Path(), settings, composed.overrides, Path.cwd())
+        describe.introduce(experiment, shared, observer, job)
         counts = figures.label_counts(data)
         console.fields({"sizes": _sizes(data.sizes), "skew": _skew(counts, len(data.sizes))})
         console.fields(_costs(experiment, engine, workers))

@@ -16,9 +16,11 @@ from fedrun.report.outcomes import conclude
 from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import run_job, with_ranks
 from fedrun.runs.folder import Job, shown
+from fedrun.runs.shared import sharing
 from fedrun.runs.storage import locked
 from fedrun.sweeps.jobs import Outcome, check_jobs, one_by_one
 from fedrun.sweeps.manifest import MANIFEST, add_jobs, find_jobs
+from fedrun.tuning import tuning
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 def resume(folder: Path, overrides: Sequence[str]) -> int:
     folder = folder.expanduser().resolve()
+    if (folder / run_folder.TUNING).exists():
+        return tuning.resume(folder, overrides)
 
     def command(ranks: "Ranks | None") -> int:
         jobs = [_amended(job, overrides) for job in find_jobs(folder)]
@@ -37,7 +41,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
         if [job.folder for job in jobs] == [folder]:
             return run_job(jobs[0], ranks).exit_status
         is_sweep = (folder / MANIFEST).exists()
-        with locked(folder) if is_sweep else nullcontext():
+        with locked(folder) if is_sweep else nullcontext(), sharing(folder, waiting) as waiting:
             if is_sweep:
                 add_jobs(folder, jobs)
             outcomes = dict(

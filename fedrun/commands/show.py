@@ -9,6 +9,29 @@ from fedrun.config import values
 from fedrun.config.compose import Composer
 from fedrun.errors import UsageError, nearest
 from fedrun.runs.folder import config_text
+from fedrun.sweeps.manifest import job_names
+
+
+def show_sweep(
+    composer: Composer, overrides: Sequence[str], which: str, package: str | None
+) -> None:
+    """The settings that its jobs share, and then what is each job's own."""
+    composed = composer.sweep(overrides)
+    if which == "hydra":
+        single = [own for own in overrides if values.key_of(own).startswith("hydra")]
+        return show(composer, single, which, package)
+    names, jobs = job_names(composed), [values.used(job.settings) for job in composed.jobs]
+    if package not in (None, "_global_"):
+        jobs = [{k: v for k, v in job.items() if f"{k}.".startswith(f"{package}.")} for job in jobs]
+        if not any(jobs):
+            raise values.unknown_key(str(package))
+    shared = {k: v for k, v in jobs[0].items() if all(k in job and job[k] == v for job in jobs)}
+    own = [{key: value for key, value in job.items() if key not in shared} for job in jobs]
+    shown = {"shared": shared, "jobs": dict(zip(names, own, strict=True))}
+    print(
+        f"# {len(jobs):,} jobs\n{yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)}",
+        end="",
+    )
 
 
 def show(composer: Composer, overrides: Sequence[str], which: str, package: str | None) -> None:

@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -38,6 +38,10 @@ from fedrun.errors import UsageError, nearest
 from fedrun.support import console
 
 MOST_JOBS = 10_000
+_NO_OTHER_SWEEPER = (
+    "Only Hydra's basic sweeper is supported; drop hydra/sweeper. To search with Optuna, use\n"
+    "  fedrun tune algo=fedavg,fedpa 'client.lr=tag(log,interval(1e-3,1))'"
+)
 _LAUNCHERS = {
     "BasicLauncher": "basic",
     "JoblibLauncher": "joblib",
@@ -58,7 +62,7 @@ def as_text(override: str) -> str:
     """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
-        hint = nearest(key, ["export", "inspect", "predict", "resume", "report"])
+        hint = nearest(key, ["export", "inspect", "predict", "resume", "report", "tune"])
         raise UsageError(f"'{key}' is neither KEY=VALUE nor a command.{hint}")
     try:
         OverridesParser.create().parse_override(override)
@@ -121,9 +125,24 @@ class Composer:
             search_path.prepend("command-line", f"file://{self._own.folder}")
         self.loader = ConfigLoaderImpl(search_path)
         self.config_name = config_name or "config"
+        given = {"--config-dir": self._own.folder, "--config-name": config_name}
+        self.flags = tuple(f"{flag}={value}" for flag, value in given.items() if value)
 
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group, ObjectType.CONFIG)
+
+    def add_option(self, group: str, name: str, target: str) -> str:
+        """Make the user's code a choice of its group, as a YAML file would. Returns its name."""
+        names = chain([name], (f"{name}_{number}" for number in count(2)))
+        name = next(own for own in names if own not in self.options(group))
+        node: Any = OmegaConf.load(catalog.CONFIGS / group / "custom.yaml")
+        node.get(group, node)["_target_"] = target
+        ConfigStore.instance().store(name, node, group, "_global_" if group in node else None)
+        return name
+
+    def declarations(self, group: str) -> dict[str, catalog.Declaration]:
+        """The built-in parts and the user's, by the names that choose them."""
+        return catalog.built_in(group) | self._own.parts[group]
 
     def complete(self, request: str) -> None:
         """Serve Hydra's shell completion: install=SHELL, uninstall=SHELL or query=SHELL."""
@@ -152,10 +171,12 @@ class Composer:
             loaded = self._load(overrides, RunMode.MULTIRUN)
             master = loaded.config
             if not master.hydra.sweeper._target_.endswith(".BasicSweeper"):
-                raise UsageError("Only Hydra's basic sweeper is supported; drop hydra/sweeper.")
+                raise UsageError(_NO_OTHER_SWEEPER)
             params = _as_typed(master.hydra.sweeper).get("params") or {}
             preset = [f"{k}={v}" for k, v in params.items()]
             parsed = OverridesParser.create(self.loader).parse_overrides([*preset, *loaded.typed])
+            if ranged := [own.key_or_group for own in parsed if own.is_interval_sweep()]:
+                raise UsageError(f"{ranged[0]} is a range. Search it with fedrun tune, without -m.")
             _check_job_count(parsed)
             jobs, lines = [], BasicSweeper.split_arguments(parsed, None)[0]
             for number, line in enumerate(console.track(lines, "checking jobs", len(lines))):
@@ -229,10 +250,13 @@ class Composer:
                 if option in ("joblib", "submitit_local", "submitit_slurm"):
                     hint = f" Install hydra-{option.partition('_')[0]}-launcher first."
                 text = f"There is no {group}={option}.{hint} The choices: {', '.join(known)}."
+                text = _NO_OTHER_SWEEPER if group == "hydra/sweeper" else text
             elif key := _refused_key(error):
                 raise values.unknown_key(key, self._own.keys) from None
             elif match := re.match(r"Ambiguous value for argument '(.+)'", text):
                 text = f"{match[1]} has several values. Add -m to sweep, or write a list as [a,b]."
+                if "interval(" in match[1]:
+                    text = f"{match[1]} is a range. Search it with fedrun tune."
             raise UsageError(text.split("\n\nConfig search path")[0].strip()) from None
 
 
@@ -293,7 +317,8 @@ class ComposedSweep:
 def hydra_left_as_found() -> Iterator[None]:
     """The caller may be a Hydra application itself."""
     store, runtime, base = ConfigStore.instance(), JobRuntime(), version.VersionBase.instance()
-    before = dict(store.repo), deepcopy(runtime.conf), base.version_base
+    groups = {name: copy(own) if isinstance(own, dict) else own for name, own in store.repo.items()}
+    before = groups, deepcopy(runtime.conf), base.version_base
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ class OwnConfigs:
 
     def __init__(self, config_dir: str | None) -> None:
         self.folder = None if config_dir is None else _checked_folder(config_dir)
-        self._parts = {
+        self.parts = {
             group: catalog.declared_in(self.folder, group) if self.folder else {}
             for group in PART_GROUPS
         }
@@ -25,7 +25,7 @@ class OwnConfigs:
         """Those that its files declare or set."""
         return [
             f"{group}.{name}"
-            for group, parts in self._parts.items()
+            for group, parts in self.parts.items()
             for part in parts.values()
             for name in [*part.settings, *part.plain_keys]
         ]
@@ -33,14 +33,14 @@ class OwnConfigs:
     def for_hydra(self, override: str) -> str:
         """+task=NAME still adds a file of the user's own group, though fedrun has that group."""
         key, _, name = override.partition("=")
-        is_added_group = key.startswith("+") and name in self._parts.get(key[1:], {})
+        is_added_group = key.startswith("+") and name in self.parts.get(key[1:], {})
         return f"{key}@_global_={name}" if is_added_group else override
 
     def complete(
         self, group: str, node: dict[str, Any], chosen: str, added: set[str], typed: set[str]
     ) -> None:
         """Finish a group's composed keys. `added` are those that only these files know."""
-        parts, inherited = self._parts[group], node.pop(catalog.SETTINGS_KEY, {})
+        parts, inherited = self.parts[group], node.pop(catalog.SETTINGS_KEY, {})
         declared: dict[str, Setting] = {}
         for part in [*parts.values(), parts[chosen]] if chosen in parts else []:
             declared |= {name: own for name, own in part.settings.items() if name in inherited}

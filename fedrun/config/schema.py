@@ -147,6 +147,7 @@ class StopSettings:
     patience: int | None = setting(None, "Rounds without a better value.", above=0)
     target: float | None = setting(None, "A value that is good enough.")
     metric: str | None = setting(None, "A tag; else the validation macro-F1, or loss.")
+    bars: list | None = setting(None, "`[[round,value],...]`: ends there if the score is worse.")
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,7 @@ class Settings:
     rounds: int = setting(100, "0 evaluates the initial model.", at_least=0, free=True)
     cohort: int | Literal["all"] = setting(10, "Clients per round.", above=0)
     name: str | None = setting(None, "Folder under `outputs/`.", free=True)
+    label: str | None = setting(None, "The method's name in tables and legends.", free=True)
     start_from: str | None = setting(None, "A run whose last checkpoint this one branches from.")
     device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", free=True)
     workers: int | Literal["auto"] = setting(

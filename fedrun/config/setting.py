@@ -53,6 +53,11 @@ class Setting:
         *others, last = [*map(self._described, self.types), *self.choices]
         return f"{', '.join(others)} or {last}" if others else last
 
+    def is_limit(self, value: float) -> bool:
+        """Whether the setting takes no number beyond this one, on one side."""
+        is_first_whole = float not in self.types and value - 1 == self.above
+        return is_first_whole or value in (self.at_least, self.at_most)
+
     def _is_in_range(self, value: float) -> bool:
         return (
             math.isfinite(value)

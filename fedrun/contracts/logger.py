@@ -17,6 +17,7 @@ class RunInfo:
     settings: dict[str, Any]  # those in use, by dotted key
     overrides: list[str]  # as the user typed them
     history: History  # the rounds that stand; any later ones from before a kill will come again
+    sweep: str | None = None  # the name of the sweep that the run belongs to
 
 
 class Logger(Part):

@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import softmax
 
 from fedrun.config.schema import Partition
 from fedrun.data.examples import offsets_of
@@ -97,7 +96,13 @@ def _log_gamma(alpha: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _shares(logits: np.ndarray, left: np.ndarray) -> np.ndarray:
-    return softmax(np.where(left, logits, -np.inf), axis=1)
+    return _softmax(np.where(left, logits, -np.inf))
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """SciPy's is a tenth of a short run to import."""
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
 
 
 def _pachinko(config: Partition, coarse: np.ndarray, rng: np.random.Generator) -> Shares:
@@ -166,7 +171,7 @@ def _by_classes(
 def _per_class(
     counts: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
 ) -> np.ndarray:
-    shares = softmax(_log_gamma(np.full((len(counts), clients), alpha), rng), axis=1)
+    shares = _softmax(_log_gamma(np.full((len(counts), clients), alpha), rng))
     table = rng.multinomial(counts, shares)  # [classes, clients]
     sizes = table.sum(0)
     largest_first = [(-size, client) for client, size in enumerate(sizes.tolist()) if size]

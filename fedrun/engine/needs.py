@@ -8,6 +8,7 @@ from fedrun.engine.local.batches import batch_rows, epoch_bytes
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.network.network import Network
 from fedrun.errors import UsageError
+from fedrun.parts import objects
 from fedrun.support import console, limits
 
 _LEAST_PER_WORKER = 2e8  # bytes, for Python and PyTorch alone
@@ -47,10 +48,14 @@ class Needs:
         return rows * self.network.initial_weights.nbytes
 
     def workers(self, allowance: Allowance) -> int:
-        in_script = any(target.startswith("__main__.") for target in self.settings.targets)
+        in_script = any(
+            own.startswith(("__main__.", objects.PREFIX)) for own in self.settings.targets
+        )
         if isinstance(self.settings.workers, int):
             if in_script and self.settings.workers > 1:
-                raise UsageError("Workers cannot import code from __main__. Move it into a module.")
+                raise UsageError(
+                    "Workers cannot import an object, or code from __main__. Move it into a module."
+                )
             allowance.device(self.settings.workers - 1)
             return self.settings.workers
         # A linear model's round is too short to repay the reduction and a server step in each.

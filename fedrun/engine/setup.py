@@ -64,6 +64,7 @@ def built_model(settings: Settings, preparation: dict[str, Any], seed: int) -> n
         input_shape=tuple(preparation["input_shape"]),
         outputs=preparation["outputs"],
         token_spec=token_spec(preparation),
+        is_multilabel=preparation["task"] == "multilabel",
     )
 
 

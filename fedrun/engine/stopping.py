@@ -24,7 +24,9 @@ class Stopping:
         has_global_model: bool,
     ) -> None:
         self._config, self._directions = settings.stop, directions
-        self.is_on = self._config.patience is not None or self._config.target is not None
+        self._bars = _by_round(self._config.bars or [])
+        rules = self._config.patience, self._config.target, self._config.bars
+        self.is_on = any(rule is not None for rule in rules)
         is_classes = data.task in ("multiclass", "multilabel") and settings.task.is_built_in
         usual = "val/macro_f1" if is_classes else "val/loss"
         self.tag = self._config.metric or (personal_twin(usual) if is_personal else usual)
@@ -76,7 +78,15 @@ class Stopping:
     def _is_over(self, round: int, value: float, best_round: int) -> bool:
         patience, target, sign = self._config.patience, self._config.target, self._sign(self.tag)
         is_reached = target is not None and sign * value >= sign * target
-        return is_reached or (patience is not None and round - best_round >= patience)
+        is_behind = sign * value < sign * self._bars.get(round, value)
+        return is_reached or is_behind or (patience is not None and round - best_round >= patience)
 
     def _sign(self, tag: str) -> int:
         return -1 if lower_is_better(tag, self._directions) else 1
+
+
+def _by_round(bars: list) -> dict[int, float]:
+    try:
+        return {int(round): float(value) for round, value in bars}
+    except (TypeError, ValueError):
+        raise UsageError("stop.bars takes pairs of a round and a value: [[10,0.5]].") from None

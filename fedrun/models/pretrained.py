@@ -3,6 +3,7 @@
 Their `state_dict` holds only what training changes, since the source has the rest.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -114,6 +115,7 @@ def pretrained(
     outputs: int,
     token_spec: TokenSpec | None,
     *,
+    is_multilabel: bool,
     source: str | None,
     tune: str,
     rank: int,
@@ -141,6 +143,9 @@ def pretrained(
         raise UsageError(f"model.source={source} does not end in a linear layer. Choose another.")
     if tune == "head":
         return OnTrunk(Tuned(model, token_spec), last[-1], outputs)
+    bias = model.get_submodule(last[-1]).bias
+    if is_multilabel and bias is not None:  # or training first saturates the trunk to say "no tag"
+        nn.init.constant_(bias, -math.log(outputs))
     if tune == "lora":
         model = _with_lora(model, new | {last[-1]}, rank, alpha, freeze_a)
     return Tuned(model, token_spec, trains_norms=tune == "full")

@@ -6,15 +6,32 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedrun.config import values
 from fedrun.config.setting import spelled
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
+from fedrun.runs.storage import read_json
 from fedrun.sweeps.manifest import find_jobs
 
 Curve = dict[int, float]  # by round
+
+
+# Settings that make the problem. Methods are compared, and settings chosen, only within one.
+_CONDITIONS = (
+    *("data.name", "data.path", "partition.", "attack.", "aggregate.name", "compress.name"),
+    *("privacy.name", "privacy.epsilon", "privacy.noise", "participation.name"),
+    *("participation.dropout", "participation.stragglers"),
+)
+_UNTITLED = ("data", "model")  # Without a YAML file, the user's own are called custom.
+
+
+class Tuned(NamedTuple):
+    """Of a run that `fedrun tune` has chosen."""
+
+    row: str
+    edges: list[str]
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,7 @@ class Run:
     curves: dict[str, Curve]
     round: int
     directions: dict[str, str]  # of the metrics, where they are declared
+    tuned: Tuned | None
 
     @property
     def status(self) -> str:
@@ -45,11 +63,19 @@ class Group:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.varied.items())
+        named = (
+            value if key == "method" else f"{key}={value}" for key, value in self.varied.items()
+        )
+        return " ".join(named)
 
     @property
     def short_label(self) -> str:
         return self.label.removeprefix("algo=")
+
+    @property
+    def conditions(self) -> str:
+        own = {key: value for key, value in self.settings.items() if key.startswith(_CONDITIONS)}
+        return json.dumps(own, sort_keys=True)
 
     @property
     def counted(self) -> list[Run]:
@@ -67,8 +93,16 @@ def read_runs(folders: Iterable[Path], tags: Sequence[str]) -> tuple[list[Run], 
         logged |= {tag for row in rows[:2] + rows[-1:] for tag in row}
         curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
         reached = rows[-1]["round"] if rows else 0
-        runs.append(Run(job, record, curves, reached, record.get("metric_directions", {})))
+        directions = record.get("metric_directions", {})
+        runs.append(Run(job, record, curves, reached, directions, _tuned(job.folder)))
     return runs, logged - {"round"}
+
+
+def _tuned(folder: Path) -> Tuned | None:
+    path = folder.parent / run_folder.TUNING
+    tuning = read_json(path) if path.exists() else {"final": {}}
+    row = tuning["final"].get(folder.name)
+    return row and Tuned(row, tuning["rows"][row].get("edges", []))
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
@@ -91,6 +125,12 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 
 def _experiment(run: Run) -> dict[str, Any]:
     settings = values.decisive(run.job.settings) | {"rounds": run.job.settings.rounds}
+    for choice in run.job.settings.choices:
+        title = run.job.title_of(choice)
+        is_named = title != choice.title or choice.group not in _UNTITLED
+        if is_named and f"{choice.group}.name" in settings:
+            settings[f"{choice.group}.name"] = title
+    settings["method"] = run.job.settings.label
     return {key: value for key, value in settings.items() if key not in run_folder.NOT_OF_A_GROUP}
 
 
@@ -141,16 +181,23 @@ def _label(groups: list[Group]) -> None:
     """By the varying settings that the user typed, and by any other needed to tell groups apart."""
     lines = [line for group in groups for run in group.runs for line in run.job.overrides]
     typed = set(map(values.key_of, lines))
+    first = "method" if any(group.settings["method"] for group in groups) else "algo.name"
+    typed -= {f"{group}._target_" for group in values.PART_GROUPS if group not in _UNTITLED}
+    typed -= {"algo"} if first == "method" else set()
+    if all(group.settings["method"] for group in groups):  # Labels say what the settings would.
+        typed = set()
+    for group in groups:
+        group.settings["method"] = group.settings["method"] or group.settings["algo.name"]
     keys = list({key: None for group in groups for key in group.settings})
-    keys.sort(key=lambda key: (key != "algo.name", not key.endswith(".name"), key not in typed))
+    keys.sort(key=lambda key: (key != first, not key.endswith(".name"), key not in typed))
 
     def distinct(chosen: list[str]) -> int:
         return len({repr([group.settings.get(key) for key in chosen]) for group in groups})
 
-    chosen: list[str] = []
-    for key in keys:
+    chosen = [first] if first == "method" else []
+    for key in [key for key in keys if key != "method"]:
         varies = len({repr(group.settings[key]) for group in groups if key in group.settings}) > 1
-        is_typed = key.removesuffix(".name") in typed and key != "data.path"
+        is_typed = key.removesuffix(".name") in typed - {"data.path"}
         if (varies and is_typed) or distinct([*chosen, key]) > distinct(chosen):
             chosen.append(key)
 
@@ -162,8 +209,6 @@ def _label(groups: list[Group]) -> None:
 
 def _shown(key: str, group: Group, groups: list[Group]) -> str:
     value = group.settings[key]
-    if value == "custom" and key.endswith(".name") and key not in ("data.name", "model.name"):
-        return str(group.settings[key.removesuffix("name") + "_target_"])
     if key != "data.path":
         return spelled(value)
 

@@ -1,7 +1,6 @@
 """Mean curves with a band of one standard deviation over seeds."""
 
 import math
-import re
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from fedrun.report.by_client import ClientTable
 from fedrun.report.groups import Group
 from fedrun.runs.storage import writing
 from fedrun.support import drawing
-from fedrun.support.tags import metric_of
+from fedrun.support.tags import in_words, metric_of
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, less its faint yellow.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -91,9 +90,9 @@ def plot_clients(table: ClientTable, path: Path) -> None:
                 axes.plot(np.linspace(0, 100, len(known)), known, lw=1.2, **style)
         if is_few:
             axes.set_yticks(range(len(table.clients)), table.clients, parse_math=False)
-            axes.set(xlabel=_axis_name(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
+            axes.set(xlabel=in_words(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
         else:
-            axes.set(xlabel="clients, from the lowest score (%)", ylabel=_axis_name(table.metric))
+            axes.set(xlabel="clients, from the lowest score (%)", ylabel=in_words(table.metric))
         axes.grid(axis="x" if is_few else "both", alpha=0.25, linewidth=0.5)
         columns = max(1, min(4, 70 // (max(map(len, table.methods)) + 8)))
         for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).texts:
@@ -153,9 +152,9 @@ def _panel(
         axes.axvline(end, color="grey", linestyle=":", lw=0.9, label="end of burn-in")
         for end in filter(None, ends if x == "round" else ())
     ]
-    axes.set_xlabel(_axis_name(x), parse_math=False)
+    axes.set_xlabel(in_words(x), parse_math=False)
     is_one_metric = len(tags) > 1 and len({*map(metric_of, tags)}) == 1
-    axes.set_ylabel(_axis_name(metric_of(tags[0]) if is_one_metric else tags[0]), parse_math=False)
+    axes.set_ylabel(in_words(metric_of(tags[0]) if is_one_metric else tags[0]), parse_math=False)
     axes.set_yscale("log" if log else "linear")
     lasts = [np.max(line.get_xdata()) for line in axes.lines]
     if x == "round":
@@ -178,16 +177,3 @@ def _fit_later_rounds(axes: Axes) -> None:
     later = scores[rounds >= rounds.max(initial=0) / 20]
     if len(later) and 0 < np.ptp(later) < 0.6 * np.ptp(scores):
         axes.set_ylim(later.min() - 0.15 * np.ptp(later), later.max() + 0.15 * np.ptp(later))
-
-
-def _axis_name(tag: str) -> str:
-    special = {
-        "optimum/distance": "distance to the optimum",
-        "ntk/error": "squared training error",
-        "comm/up_bytes": "bytes sent by clients",
-        "comm/down_bytes": "bytes sent to clients",
-        "privacy/epsilon": "ε",
-        "async/clock": "simulated time",
-    }
-    tag = re.sub(r"\bau(roc|prc)\b", lambda match: match[0].upper(), tag)
-    return special.get(tag) or tag.replace("_f1", "-F1").replace("/", " ").replace("_", " ")

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedrun.errors import UsageError, nearest
-from fedrun.report import by_client
+from fedrun.report import by_client, tables
+from fedrun.report import wide as wide_table
+from fedrun.report.best import best_line, contests, edges, method_of
 from fedrun.report.groups import Group, Run, grouped, read_runs
-from fedrun.report.summary import best_by_validation, summarise, validation_tag
-from fedrun.report.tables import render
+from fedrun.report.summary import Row, summarise, validation_tag
 from fedrun.runs import versions
 from fedrun.support import console
 from fedrun.support.tags import HEADLINES, metric_of, personal_twin
@@ -27,16 +28,21 @@ def report(
     by: str | None = None,
     x: str | None = None,
     panels_by: str | None = None,
+    best: bool = False,
+    wide: bool = False,
 ) -> None:
     if last < 1:
         raise UsageError(f"--last {last} must be 1 or more.")
     if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UsageError(f"--plot {plot} must end in .png, .pdf or .svg.")
+    if by and best:
+        raise UsageError("--by client shows every group. Drop --best, and name the best folders.")
     if by:
         return _by_client(folders, metrics, form, plot, is_windowed=last > 1 or target is not None)
     asked = [metric.split(",") for metric in metrics]
     wanted = [tag for panel in asked for tag in panel] or list(reversed(HEADLINES))
-    twins = {*wanted, *map(personal_twin, wanted)}
+    beside = ["test/accuracy", "test/loss"] if wide and not asked else []
+    twins = {*wanted, *beside, *map(personal_twin, wanted + beside)}
     runs, logged = read_runs(folders, sorted({*twins, *map(validation_tag, twins), x or "round"}))
     if x and logged and not any(run.curves[x] for run in runs):
         raise UsageError(f"No run has logged {x}.{nearest(x, logged)}")
@@ -51,7 +57,8 @@ def report(
             f"No run has logged {missing[0]}.{nearest(missing[0], logged)} "
             f"The tags: {', '.join(sorted(logged))}."
         )
-    asked = asked or [[next(filter(with_twin, wanted), "test/loss")]]
+    headline = next(filter(with_twin, wanted), "test/loss")
+    asked = asked or [[tag] for tag in dict.fromkeys([headline, *filter(with_twin, beside)])]
     panels = [
         list(dict.fromkeys(one for tag in panel for one in with_twin(tag) or [tag]))
         for panel in asked
@@ -65,21 +72,24 @@ def report(
         given = dict.fromkeys(tags, better)
         given |= {validation_tag(tag): better for tag in tags if validation_tag(tag) != "val/loss"}
         runs = [replace(run, directions=run.directions | given) for run in runs]
+
+    def summarised(groups: list[Group]) -> list[Row]:
+        pairs = [(group, tag) for tag in tags for group in groups if _shows(group, tag, tags)]
+        return [summarise(group, tag, last, target, x) for group, tag in pairs]
+
     groups = grouped(runs)
+    rows = summarised(groups)
+    winners = [contest[0] for contest in contests(rows)]
+    notes = [*_mixed_inputs(runs), *map(best_line, winners)]
+    for edge in dict.fromkeys(edge for row in winners for edge in edges(row.group, groups)):
+        console.warn(edge)
+    if best:
+        groups = grouped([run for group in _best(groups, winners) for run in group.runs])
+        rows = summarised(groups)
     titled = _titled(groups, panels_by) if panels_by else {"": groups}
-    rows = [
-        summarise(group, tag, last, target, x)
-        for tag in tags
-        for group in groups
-        if _shows(group, tag, tags)
-    ]
-    notes = [*_mixed_inputs(runs), *best_by_validation(rows)]
     window = "the last round" if last == 1 else f"each run's mean over its last {last} rounds"
-    print(
-        render(
-            form, rows, target, x, [f"Mean ± standard deviation over seeds of {window}.", *notes]
-        )
-    )
+    remarks = [f"Mean ± standard deviation over seeds of {window}.", *notes]
+    print((wide_table if wide else tables).render(form, rows, target, x, remarks))
     for line in notes if form == "csv" else ():
         console.warn(line, "note")
     if plot:
@@ -89,6 +99,17 @@ def report(
         parts = [Panel(own, tags, title) for tags in panels for title, own in titled.items()]
         draw(parts, plot, log, since, x or "round")
         console.warn(f"the plot is in {plot}", "note")
+
+
+def _best(groups: list[Group], winners: list[Row]) -> list[Group]:
+    """One group for each method. One without a winner stays whole, so that its failures show."""
+    chosen = {method_of(row.group): row.group for row in reversed(winners)}
+    if not chosen and len({*map(method_of, groups)}) < len(groups):
+        raise UsageError(
+            "--best chooses by validation, and no finished run has a validation score. Run them "
+            "with data.val_fraction=0.1, or use fedrun tune."
+        )
+    return [group for group in groups if chosen.get(method_of(group), group) is group]
 
 
 def _titled(groups: list[Group], key: str) -> dict[str, list[Group]]:

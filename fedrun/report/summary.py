@@ -1,10 +1,8 @@
 """The numbers of a report."""
 
-import shlex
 import statistics
 from dataclasses import dataclass
 
-from fedrun.config.values import key_of
 from fedrun.report.groups import Curve, Group, Run
 from fedrun.support.tags import lower_is_better, metric_of
 
@@ -21,6 +19,16 @@ class Row:
     reached: int
     notes: str
     x: float | None  # the mean last value of the tag that --x names
+    by_seed: dict[tuple[int, int], float]
+
+    def sign(self, tag: str) -> int:
+        """1 if higher is better, else −1."""
+        directions = {k: v for run in self.group.runs for k, v in run.directions.items()}
+        return -1 if lower_is_better(tag, directions) else 1
+
+    @property
+    def is_sound(self) -> bool:
+        return not any(run.status in ("diverged", "failed") for run in self.group.runs)
 
 
 def validation_tag(tag: str) -> str:
@@ -31,11 +39,12 @@ def validation_tag(tag: str) -> str:
 
 
 def summarise(group: Group, metric: str, last: int, target: float | None, x: str | None) -> Row:
-    def means(tag: str) -> list[float]:
-        found = (_last_mean(run.curves[tag], run.round, last) for run in group.counted)
-        return [value for value in found if value is not None]
+    def means(tag: str) -> dict[tuple[int, int], float]:
+        found = {run.seeds: _last_mean(run.curves[tag], run.round, last) for run in group.counted}
+        return {seeds: value for seeds, value in found.items() if value is not None}
 
-    scores, validation = means(metric), means(validation_tag(metric))
+    by_seed = means(metric)
+    scores, validation = list(by_seed.values()), means(validation_tag(metric)).values()
     ends = [run.curves[x][run.round] for run in group.counted if x and run.round in run.curves[x]]
     firsts = [] if target is None else [_reaches(run, metric, target) for run in group.counted]
     reached = [round for round in firsts if round is not None]
@@ -64,43 +73,8 @@ def summarise(group: Group, metric: str, last: int, target: float | None, x: str
         len(reached),
         "; ".join(notes),
         statistics.fmean(ends) if ends else None,
+        by_seed,
     )
-
-
-def best_by_validation(rows: list[Row]) -> list[str]:
-    """A line for each algorithm, the best first. Settings that broke a seed are left out."""
-    tag = validation_tag(rows[0].metric)
-    sound = [
-        row
-        for row in rows
-        if metric_of(row.metric) == metric_of(rows[0].metric)
-        and row.validation is not None
-        and not any(run.status in ("diverged", "failed") for run in row.group.runs)
-    ]
-    lines: dict[tuple, str] = {}
-    directions = {
-        k: v for row in sound for run in row.group.runs for k, v in run.directions.items()
-    }
-    falling = not lower_is_better(tag, directions)
-    for row in sorted(sound, key=lambda row: row.validation or 0, reverse=falling):
-        job = row.group.runs[0].job
-        kind = job.settings.algo.title, job.settings.data.name, "personal/" in row.metric
-        counted, listed = len(row.group.counted), len(row.group.runs)
-        score = f"{row.validation:.4g}"
-        if counted < listed:
-            score += f", from {counted} of {listed} runs"
-        lines.setdefault(
-            kind, f"Best by {validation_tag(row.metric)} ({score}): {_to_paste(row.group)}"
-        )
-    return list(lines.values())
-
-
-def _to_paste(group: Group) -> str:
-    """The typed settings, less what names one run. A split that all the runs shared stays."""
-    dropped = {"seed", "name"}
-    if len({run.job.settings.data_seed for run in group.runs}) > 1:
-        dropped.add("partition.seed")
-    return shlex.join(line for line in group.runs[0].job.overrides if key_of(line) not in dropped)
 
 
 def _last_mean(curve: Curve, end: int, last: int) -> float | None:

@@ -5,7 +5,8 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Collection
 
 from fedrun.report.summary import Row, validation_tag
 from fedrun.support.console import printable, size
@@ -23,6 +24,13 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
+    # pdfLaTeX has no Greek in text, and labels often do.
+    **{
+        letter: "$\\"
+        + unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+        + "$"
+        for letter in "αβγδεζηθικλμνξπρστυφχψω"
+    },
 }
 
 
@@ -34,14 +42,22 @@ def render(
     return laid_out(form, _cells(rows, target, x), remarks)
 
 
-def laid_out(form: str, cells: Cells, remarks: list[str]) -> str:
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in cells]
-    renderers: dict[str, Callable[[Cells, list[str]], str]] = {
-        "table": _terminal,
-        "markdown": _markdown,
-        "latex": _latex,
-    }
-    return renderers[form](cells, [printable(remark).replace("\n", " ") for remark in remarks])
+def laid_out(
+    form: str,
+    cells: Cells,
+    remarks: list[str],
+    marked: Collection[tuple[int, int]] = (),
+    legend: str = "",
+) -> str:
+    """`marked` are the rows and columns of the cells that stand out, which `legend` explains."""
+    escaped, mark, joined = _FORMS[form]
+
+    def cell(text: str, at: tuple[int, int]) -> str:
+        text = escaped(printable(text).replace("\n", " "))
+        return mark % text if at in marked else text
+
+    cells = [[cell(own, (r, c)) for c, own in enumerate(row)] for r, row in enumerate(cells)]
+    return joined(cells, [printable(remark).replace("\n", " ") for remark in remarks], legend)
 
 
 def _cells(rows: list[Row], target: float | None, x: str | None) -> Cells:
@@ -55,6 +71,12 @@ def _cells(rows: list[Row], target: float | None, x: str | None) -> Cells:
     if any(row.validation is not None for row in rows) and not rows[0].metric.startswith("val/"):
         name = "validation" if several else validation_tag(rows[0].metric)
         columns[name] = [spread(row.validation, None) for row in rows]
+    columns |= extra_columns(rows, target, x)
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def extra_columns(rows: list[Row], target: float | None, x: str | None) -> dict[str, list[str]]:
+    columns = {}
     if x:
         columns[x] = [
             size(r.x) if r.x and x.endswith("_bytes") else spread(r.x, None) for r in rows
@@ -63,7 +85,7 @@ def _cells(rows: list[Row], target: float | None, x: str | None) -> Cells:
         columns[f"rounds to {target:g}"] = [_rounds(row) for row in rows]
     if any(row.notes for row in rows):
         columns["notes"] = [row.notes for row in rows]
-    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+    return columns
 
 
 def _keys(rows: list[Row]) -> list[str]:
@@ -87,7 +109,7 @@ def _rounds(row: Row) -> str:
     return f"{row.to_target:.1f}" + f" ({row.reached} of {row.runs})" * (row.reached < row.runs)
 
 
-def _terminal(cells: Cells, remarks: list[str]) -> str:
+def _terminal(cells: Cells, remarks: list[str], legend: str) -> str:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -101,28 +123,40 @@ def _terminal(cells: Cells, remarks: list[str]) -> str:
     text = io.StringIO()
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
     Console(file=text, width=width).print(table)
-    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *remarks])
-
-
-def _markdown(cells: Cells, remarks: list[str]) -> str:
-    def escaped(text: str) -> str:
-        # An underscore inside a word is not emphasis.
-        return re.sub(r"([\\`*\[\]<>|~$&#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
-
-    lines = [f"| {' | '.join(map(escaped, row))} |" for row in cells]
-    lines.insert(1, "|" + " --- |" * len(cells[0]))
-    return "\n".join([*lines, *(f"\n{escaped(remark)}" for remark in remarks)])
-
-
-def _latex(cells: Cells, remarks: list[str]) -> str:
-    head, *body = (
-        " & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in cells
+    return "\n".join(
+        [*map(str.rstrip, text.getvalue().splitlines()), *filter(None, [legend, *remarks])]
     )
+
+
+def _for_markdown(text: str) -> str:
+    # An underscore inside a word is not emphasis.
+    return re.sub(r"([\\`*\[\]<>|~$&#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
+
+
+def _markdown(cells: Cells, remarks: list[str], legend: str) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in cells]
+    lines.insert(1, "|" + " --- |" * len(cells[0]))
+    return "\n".join([*lines, *(f"\n{_for_markdown(own)}" for own in [legend, *remarks] if own)])
+
+
+def _for_latex(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX))
+
+
+def _latex(cells: Cells, remarks: list[str], legend: str) -> str:
+    head, *body = (" & ".join(row) + r" \\" for row in cells)
     comments = [f"% {remark}" for remark in [*remarks, r"Needs \usepackage{booktabs}."]]
     begin = rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}"
-    return "\n".join(
-        [*comments, begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
-    )
+    foot = rf"\multicolumn{{{len(cells[0])}}}{{l}}{{\footnotesize {_for_latex(legend)}}} \\"
+    rules = [r"\toprule", head, r"\midrule", *body, r"\bottomrule", *[foot] * bool(legend)]
+    return "\n".join([*comments, begin, *rules, r"\end{tabular}"])
+
+
+_FORMS: dict[str, tuple[Callable[[str], str], str, Callable[[Cells, list[str], str], str]]] = {
+    "table": (str, "%s *", _terminal),
+    "markdown": (_for_markdown, "**%s**", _markdown),
+    "latex": (_for_latex, r"\textbf{%s}", _latex),
+}
 
 
 def _csv(rows: list[Row], target: float | None, x: str | None) -> str:

@@ -18,16 +18,15 @@ from fedrun.engine.scoring.personal import has_own_models
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.engine.state import State
 from fedrun.parts import build
+from fedrun.runs.folder import Job
 from fedrun.support import console
 from fedrun.support.tags import HEADLINES, Row, personal_twin
 
 
-def introduce(
-    experiment: Experiment, engine: Engine, observer: Observer, overrides: list[str]
-) -> None:
+def introduce(experiment: Experiment, engine: Engine, observer: Observer, job: Job) -> None:
     summaries = {group: own["summary"] for group, own in engine.facts.items() if "summary" in own}
-    console.fields(_header(experiment, engine.placement) | summaries | observer.header)
-    for warning in _warnings(experiment, overrides):
+    console.fields(_header(experiment, job, engine.placement) | summaries | observer.header)
+    for warning in _warnings(experiment, job.overrides):
         console.warn(warning)
 
 
@@ -85,7 +84,7 @@ def warn_of_changes(before: dict[str, str], after: dict[str, str]) -> None:
             )
 
 
-def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]:
+def _header(experiment: Experiment, job: Job, placement: dict[str, Any]) -> dict[str, str]:
     settings, data, network = experiment.settings, experiment.data, experiment.network
     precision: str = settings.precision
     if precision == "bf16" and not network.bf16:
@@ -93,9 +92,9 @@ def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]
     lines = {
         "data": _data(settings.data.name, data),
         "split": f"{partition.describe(data.partition)}; {_clients(data)}",
-        "model": f"{settings.model.title}: {network.layout.size:,} trained parameters, "
+        "model": f"{job.title_of(settings.model)}: {network.layout.size:,} trained parameters, "
         f"input {list(data.input_shape)}{_kind_of_input(experiment)}",
-        "algorithm": _algorithm(experiment),
+        "algorithm": _algorithm(experiment, job),
     }
     defaults = Settings()
     others = [settings.task, settings.participation, *settings.stages, settings.logger]
@@ -106,7 +105,7 @@ def _header(experiment: Experiment, placement: dict[str, Any]) -> dict[str, str]
         return choice.name == name and options.items() <= choice.options.items()
 
     if chosen := [own for own in others if not is_usual(own)]:
-        lines["with"] = "; ".join(f"{own.group} {_with_settings(own)}" for own in chosen)
+        lines["with"] = "; ".join(f"{own.group} {_with_settings(own, job)}" for own in chosen)
     lines["device"] = (
         f"{placement['device']}, {precision}, workers={placement['workers']}, "
         f"threads={placement['threads']}; {placement['path']}"
@@ -157,21 +156,21 @@ def _listed(names: list[Any]) -> str:
     return f" ({', '.join(shown)}{', …' * (len(names) > len(shown))})"
 
 
-def _algorithm(experiment: Experiment) -> str:
+def _algorithm(experiment: Experiment, job: Job) -> str:
     settings, cohort = experiment.settings, f"cohort {experiment.roster.cohort:,}"
     if settings.cohort not in ("all", experiment.roster.cohort):
         cohort += f" (shrunk from {settings.cohort:,} to all clients)"
-    name = _with_settings(settings.algo)
+    name = _with_settings(settings.algo, job)
     return f"{name}; {settings.rounds:,} rounds, {cohort}, server {settings.server.optimizer}"
 
 
-def _with_settings(choice: Choice) -> str:
+def _with_settings(choice: Choice, job: Job) -> str:
     keys = choice.declaration.settings if choice.is_built_in else choice.options
     unused = build.not_taken(choice)
     used = [key for key in keys if f"{choice.group}.{key}" not in unused]
     return " ".join(
         [
-            choice.title,
+            job.title_of(choice),
             *(
                 f"{key}={spelled(choice.options[key])}"
                 for key in used

@@ -18,7 +18,7 @@ import yaml
 
 from fedrun import __version__
 from fedrun.config import values
-from fedrun.config.schema import Settings
+from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import spelled
 from fedrun.errors import UsageError
 from fedrun.parts import usercode
@@ -29,7 +29,7 @@ from fedrun.support.tags import History
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
 MODEL, PREPARATION, EVENTS = "model.pt", "preparation.json", "events.out.tfevents.*"
 BEST, CLIENT_SCORES = "best.pt", "clients.csv"
-MANIFEST = "sweep.json"  # marks the folder of a sweep
+MANIFEST, TUNING = "sweep.json", "tune.json"  # mark the folders of a sweep and of a tuning
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
 # the path in start_from.
 NOT_OF_A_GROUP = ("seed", "partition.seed", "start_from")
@@ -44,6 +44,15 @@ class Job:
     workdir: Path  # where the user's own code is
     siblings: tuple[Path, ...] = ()  # the folders of the jobs that one command listed with it
     failed: bool = False  # as its sweep last saw it; a job that is refused writes no record
+    flags: tuple[str, ...] = ()  # of its command, such as --config-dir
+    forks: tuple[Path, ...] = ()  # see `shared`
+
+    def title_of(self, choice: Choice) -> str:
+        """The user's own part goes by the name of its YAML file, if it was chosen by one."""
+        typed = dict(line.lstrip("+").partition("=")[::2] for line in self.overrides)
+        name = typed.get(choice.group, "custom")
+        is_by_file = name != "custom" and f"{choice.group}._target_" not in typed
+        return name if is_by_file and not choice.is_built_in else choice.title
 
 
 def new_folder(settings: Settings, chosen: str | None, label: str) -> Path:
@@ -74,6 +83,14 @@ def working_in(workdir: Path) -> Iterator[None]:
 def shown(path: Path) -> str:
     here = _user_folder or Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def sweep_of(folder: Path) -> str | None:
+    """The name of the sweep that a run belongs to. A tuning's trials are one of their own."""
+    sweeps = [above.name for above in folder.parents[:3] if (above / MANIFEST).exists()]
+    if sweeps[:1] == ["trials"] and (folder.parents[2] / TUNING).exists():
+        return f"{folder.parents[2].name}/trials"
+    return sweeps[0] if sweeps else None
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

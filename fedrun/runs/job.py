@@ -25,6 +25,7 @@ from fedrun.runs.loggers.guarded import Guarded
 from fedrun.runs.loggers.tensorboard import TensorBoard
 from fedrun.runs.recorder import Recorder
 from fedrun.runs.result import Result
+from fedrun.runs.shared import SharedRounds
 from fedrun.runs.storage import locked, write_json
 from fedrun.runs.trained import save_adapter
 from fedrun.support import console, signals
@@ -56,10 +57,15 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         record = start.new_record(job, old, experiment, begin=begin, code=code, origin=origin)
         if old is None:
             versions.check_siblings(settings, record, job.siblings)
+        inputs = [record["data"], code, record["frozen"], record["versions"], allowance]
+        shared = SharedRounds(job, [*inputs, ranks and ranks.size])
+        is_borrowed = bool(begin.history) and not (folder / checkpoint.LATEST).exists()
+        if not begin.state["round"] and (found := shared.latest()):
+            begin, is_borrowed = found, True
         engine = stack.enter_context(_leading(experiment, allowance, ranks, begin.state))
         state = engine.state
 
-        describe.introduce(experiment, engine, observer, job.overrides)
+        describe.introduce(experiment, engine, observer, job)
         if begin.history:
             console.say(f"Going on from round {state.round}.")
         record = start.with_placement(record, old, engine.placement)
@@ -69,15 +75,16 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
             for group, facts in engine.facts.items():
                 write_json(folder / f"{group}.json", facts)
             # A branch gets a checkpoint of its own at once, since its origin may move on.
-            if begin.history and not (folder / checkpoint.LATEST).exists():
+            if is_borrowed:
                 saver.save(state, begin.history)
+                record["round"] = state.round
 
         history, repeated = _standing(begin.history, state.round == 0 or state.is_last(settings))
         with Recorder(
             job, record, saver, state=state, history=history, loggers=loggers
         ) as recorder:
             recorder.picture("partition", 0, figures.partition(experiment.data))
-            _record_rounds(experiment, engine, observer, recorder, repeated)
+            _record_rounds(experiment, engine, observer, recorder, shared, repeated)
             pictures = figures.of_test(experiment.data, engine.evaluator.test_counts)
             for tag, figure in (pictures | observer.figures(recorder.history)).items():
                 recorder.picture(tag, recorder.state.round, figure)
@@ -91,7 +98,12 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
 
 
 def _record_rounds(
-    experiment: Experiment, engine: Engine, observer: Observer, recorder: Recorder, repeated: Row
+    experiment: Experiment,
+    engine: Engine,
+    observer: Observer,
+    recorder: Recorder,
+    shared: SharedRounds,
+    repeated: Row,
 ) -> None:
     settings, views = experiment.settings, experiment.network.layout.views
     attributes = describe.attributes(experiment)
@@ -103,6 +115,7 @@ def _record_rounds(
                 seen = observer.measure(state.round, before, after, recorder.history)
                 metrics |= {tag: value for tag, value in seen.items() if math.isfinite(value)}
             recorder.log(state, {"round": state.round, **repeated, **metrics})
+            shared.offer(experiment.network, state, recorder.history)
             repeated = {}
             latest |= recorder.history[-1]
             if not state.is_last(settings):

@@ -12,7 +12,7 @@ from fedrun.contracts.logger import Logger, RunInfo
 from fedrun.engine.state import State
 from fedrun.errors import Diverged, FedrunError, UsageError
 from fedrun.runs.checkpoint import Saver
-from fedrun.runs.folder import METRICS, RECORD, Job, metrics_lines
+from fedrun.runs.folder import METRICS, RECORD, Job, metrics_lines, sweep_of
 from fedrun.runs.storage import write_atomically, write_json, writing
 from fedrun.support import signals
 from fedrun.support.tags import History, Row
@@ -49,8 +49,10 @@ class Recorder:
             self._closing.enter_context(suppress(OSError))  # A full disk has been reported already.
             self._closing.enter_context(self._metrics)
             for logger in self._loggers:
-                settings = values.used(job.settings)
-                logger.open(RunInfo(job.folder, settings, job.overrides, list(self.history)))
+                settings, history = values.used(job.settings), list(self.history)
+                logger.open(
+                    RunInfo(job.folder, settings, job.overrides, history, sweep_of(job.folder))
+                )
                 self._closing.callback(self._close, logger)
         except BaseException as error:
             self.__exit__(type(error), error, None)

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from fedrun.config import values
 from fedrun.errors import Diverged
+from fedrun.runs.folder import read_record
 from fedrun.support.tags import History
 
 if TYPE_CHECKING:
@@ -20,6 +22,12 @@ class Result:
     @property
     def exit_status(self) -> int:
         return Diverged.exit_status if self.status == "diverged" else 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those in use, by dotted key; none if the run never started."""
+        record = read_record(self.folder)
+        return values.used(values.parse(record["settings"])) if record else {}
 
     def model(self, client: str | int | None = None, best: bool = False) -> "nn.Module":
         """The global model, the best validation round's, or a client's own, ready to evaluate."""

@@ -36,3 +36,18 @@ def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
     return bool(
         re.search(r"loss|perplexity|error|distance|rmse|norm|drift|bound|forecast|_s$", tag)
     )
+
+
+def in_words(tag: str) -> str:
+    """For an axis or a column of a paper. It takes a setting's key too."""
+    special = {
+        "algo": "method",
+        "optimum/distance": "distance to the optimum",
+        "ntk/error": "squared training error",
+        "comm/up_bytes": "bytes sent by clients",
+        "comm/down_bytes": "bytes sent to clients",
+        "privacy/epsilon": "ε",
+        "async/clock": "simulated time",
+    }
+    tag = re.sub(r"\bau(roc|prc)\b", lambda match: match[0].upper(), tag)
+    return special.get(tag) or re.sub(r"[/_]|\.(?=\D)", " ", tag.replace("_f1", "-F1"))

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from filelock import FileLock, Timeout
@@ -22,12 +22,28 @@ from filelock import FileLock, Timeout
 from fedrun.config.compose import ComposedSweep
 from fedrun.errors import Interrupted, UsageError
 from fedrun.runs.folder import RECORD, Job, read_record
+from fedrun.runs.shared import sharing
 from fedrun.runs.storage import locked, write_atomically, write_json, writing
 from fedrun.support import console, limits, signals
-from fedrun.sweeps.jobs import Outcome, attempt
+from fedrun.sweeps.jobs import Outcome, attempt, one_by_one
+
+if TYPE_CHECKING:
+    from fedrun.engine.machine.ranks import Ranks
 
 
-def launched(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> list[Outcome]:
+def run_jobs(
+    composed: ComposedSweep, folder: Path, jobs: Sequence[Job], ranks: "Ranks | None"
+) -> list[Outcome]:
+    """In turn, unless the sweep has a launcher."""
+    if ranks and composed.launcher != "basic":
+        raise UsageError("Under torchrun the jobs run in turn. Drop hydra/launcher.")
+    with sharing(folder, jobs) as jobs:
+        if composed.launcher == "basic":
+            return one_by_one(jobs, ranks)
+        return _launched(composed, folder, jobs)
+
+
+def _launched(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> list[Outcome]:
     mailbox = folder / ".launch"
     shutil.rmtree(mailbox, ignore_errors=True)
     with writing(mailbox):

@@ -2,14 +2,16 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedrun.config import values
+from fedrun.config.compose import ComposedSweep
 from fedrun.errors import UsageError
-from fedrun.runs.folder import MANIFEST, RECORD, Job
+from fedrun.runs.folder import MANIFEST, RECORD, TUNING, Job
 from fedrun.runs.storage import read_json, write_json
 
 
@@ -22,6 +24,22 @@ def job_name(varied: dict[str, str]) -> str:
     # Characters were lost, so a digest keeps different values apart.
     kept = safe.encode()[:200].decode(errors="ignore")
     return f"{kept}_{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
+
+
+def job_names(composed: ComposedSweep) -> list[str]:
+    if "name" in composed.varied:
+        raise UsageError("name is the whole sweep's folder, so it cannot be swept.")
+    names = []
+    for job in composed.jobs:
+        lines = (line.partition("=") for line in job.overrides)
+        typed = {values.key_of(key): value.strip("'\"") for key, _, value in lines}
+        names.append(job.folder or job_name({key: typed[key] for key in composed.varied}))
+    for name, count in Counter(names).items():
+        if count > 1 or Path(name).is_absolute() or ".." in Path(name).parts or name == ".":
+            raise UsageError(
+                f"Each job needs its own folder inside the sweep's, and {name} is not."
+            )
+    return names
 
 
 def read_jobs(folder: Path) -> list[Job]:
@@ -38,6 +56,7 @@ def read_jobs(folder: Path) -> list[Job]:
             Path(job["workdir"]),
             siblings=siblings[job.get("command", 0)],
             failed=job.get("failed", False),
+            flags=tuple(job.get("flags", ())),
         )
         for name, job in listed.items()
     ]
@@ -55,6 +74,7 @@ def add_jobs(folder: Path, jobs: Sequence[Job], *, together: bool = False) -> No
             "settings": values.nested(job.settings),
             "command": new_command if together else listed.get(name, {}).get("command", 0),
             "failed": job.failed,
+            "flags": job.flags,
         }
     write_json(folder / MANIFEST, {"jobs": listed})
 
@@ -64,7 +84,10 @@ def _listed(folder: Path) -> dict[str, Any]:
 
 
 def find_jobs(root: Path) -> list[Job]:
-    """Every run at or below `root`, and every job that a sweep there has yet to start."""
+    """Every run at or below `root`, and every job that a sweep there has yet to start.
+
+    Of a tuning, only the winners' runs on fresh seeds count.
+    """
     root = root.expanduser().resolve()
     jobs = {
         job.folder: job for path in sorted(root.rglob(MANIFEST)) for job in read_jobs(path.parent)
@@ -74,7 +97,13 @@ def find_jobs(root: Path) -> list[Job]:
         settings = values.parse(record["settings"])
         if listed := jobs.get(path.parent):  # An extension of its sweep may not have reached it.
             settings = replace(settings, rounds=max(settings.rounds, listed.settings.rounds))
-        jobs[path.parent] = Job(path.parent, settings, record["overrides"], Path(record["workdir"]))
+        workdir, flags = Path(record["workdir"]), tuple(record.get("flags", ()))
+        jobs[path.parent] = Job(path.parent, settings, record["overrides"], workdir, flags=flags)
+    for path in root.rglob(TUNING):
+        final = {path.parent / name for name in read_json(path)["final"]}
+        jobs = {at: job for at, job in jobs.items() if at in final or path.parent not in at.parents}
+        if not jobs:
+            raise UsageError(f"{path.parent} has no winners yet. Its trials are in trials/.")
     if not jobs:
         raise UsageError(f"{root} {'holds no runs' if root.is_dir() else 'is not a folder'}.")
     return list(jobs.values())

@@ -5,9 +5,10 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.metadata import distribution
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
@@ -30,10 +31,10 @@ _ALIASES = {  # MedMNIST's, and scikit-learn's habit
 
 
 def digits() -> Source:
-    from sklearn.datasets import load_digits
-
-    bunch = load_digits()
-    examples = Examples(bunch.images[:, None] / 16, bunch.target.astype(np.int64))
+    """From scikit-learn's file, since importing it takes longer than the whole run."""
+    package = cast(Path, distribution("scikit-learn").locate_file("sklearn"))
+    rows = np.loadtxt(package / "datasets/data/digits.csv.gz", delimiter=",")
+    examples = Examples(rows[:, :-1].reshape(-1, 1, 8, 8) / 16, rows[:, -1].astype(np.int64))
     return Source("multiclass", list(range(10)), examples)
 
 

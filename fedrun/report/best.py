@@ -1,0 +1,90 @@
+"""Each method's best settings by validation, and whether the seeds support a winner."""
+
+import shlex
+import warnings
+from collections.abc import Iterator, Sequence
+
+from fedrun.config import values
+from fedrun.report.groups import Group
+from fedrun.report.summary import Row, validation_tag
+from fedrun.support.tags import metric_of
+
+_LEVEL = 0.05
+
+
+def contests(rows: Sequence[Row]) -> list[list[Row]]:
+    """Each method's rows, the best first. Settings that broke a seed do not compete."""
+    alike = [row for row in rows if metric_of(row.metric) == metric_of(rows[0].metric)]
+    scored = [row for row in alike if row.validation is not None and row.is_sound]
+    scored.sort(key=lambda row: -row.sign(validation_tag(row.metric)) * (row.validation or 0))
+    found: dict[tuple, list[Row]] = {}
+    for row in scored:
+        found.setdefault((*method_of(row.group), "personal/" in row.metric), []).append(row)
+    return list(found.values())
+
+
+def method_of(group: Group) -> tuple:
+    return group.settings["method"], group.conditions, getattr(group.runs[0].tuned, "row", None)
+
+
+def best_line(row: Row) -> str:
+    counted, listed = len(row.group.counted), len(row.group.runs)
+    score = f"{row.validation:.4g}" + f", from {counted} of {listed} runs" * (counted < listed)
+    return f"Best by {validation_tag(row.metric)} ({score}): {_command(row.group)}"
+
+
+def edges(best: Group, groups: Sequence[Group]) -> Iterator[str]:
+    """Where a wider search might do better."""
+    method, tuned = best.settings["method"], best.runs[0].tuned
+    if tuned:
+        yield from (f"The best of {tuned.row}: {edge}. Widen it." for edge in tuned.edges)
+    rivals = [group for group in groups if method_of(group) == method_of(best)]
+    for key, value in best.settings.items():
+        tried = {group.settings[key] for group in rivals if key in group.settings}
+        if len(tried) > 1 and key != "rounds" and all(type(own) in (int, float) for own in tried):
+            setting = values.known().get(key)
+            if value in (min(tried), max(tried)) and not (setting and setting.is_limit(value)):
+                yield (
+                    f"The best of {method}: {key}={value} is at the edge of what was tried, "
+                    f"{min(tried):g} to {max(tried):g}. Widen it."
+                )
+
+
+def winner(rows: Sequence[Row]) -> tuple[Row, str] | None:
+    """The row that beats each other one, and the test that says so.
+
+    It must pass every comparison, so their number needs no correction.
+    """
+    from scipy import stats
+
+    rows = [row for row in rows if row.mean is not None]
+    if len(rows) < 2 or any(row.runs < 2 for row in rows):
+        return None
+    best = max(rows, key=lambda row: row.sign(row.metric) * (row.mean or 0))
+    is_paired = all(row.by_seed.keys() == best.by_seed.keys() for row in rows)
+    ours, *others = (
+        [row.by_seed[seeds] for seeds in sorted(row.by_seed)]
+        for row in sorted(rows, key=lambda row: row is not best)
+    )
+    with warnings.catch_warnings(action="ignore"):  # of scores that hardly vary
+        is_ahead = all(
+            (
+                stats.ttest_rel(ours, own)
+                if is_paired
+                else stats.ttest_ind(ours, own, equal_var=False)
+            ).pvalue
+            < _LEVEL
+            for own in others
+        )
+    test = f"{'paired' if is_paired else 'Welch'} t-test over seeds, p < {_LEVEL}"
+    return (best, test) if is_ahead and best.is_sound else None
+
+
+def _command(group: Group) -> str:
+    """It repeats the group's runs, or the first if each has its own typed split."""
+    job, seeds = group.counted[0].job, [run.seeds for run in group.counted]
+    lines = [line for line in job.overrides if values.key_of(line) not in ("seed", "name")]
+    has_splits = "partition.seed" in map(values.key_of, lines) and len({s[1] for s in seeds}) > 1
+    chosen = [str(seed) for seed, _ in seeds[: 1 if has_splits else None]]
+    flags = ["-m"] * (len(chosen) > 1) + list(job.flags)
+    return shlex.join(["fedrun", *flags, *lines, f"seed={','.join(chosen)}"])

@@ -1,0 +1,57 @@
+"""report --wide: a row for each method and a column for each metric, as in a paper."""
+
+from collections.abc import Sequence
+
+from fedrun.report.best import winner
+from fedrun.report.summary import Row
+from fedrun.report.tables import extra_columns, laid_out, spread
+from fedrun.support.spreadsheet import as_csv
+from fedrun.support.tags import in_words
+
+
+def render(
+    form: str, rows: Sequence[Row], target: float | None, x: str | None, remarks: list[str]
+) -> str:
+    by_group: dict[int, dict[str, Row]] = {}
+    for row in rows:
+        by_group.setdefault(id(row.group), {})[row.metric] = row
+    lines, tags = list(by_group.values()), list(dict.fromkeys(row.metric for row in rows))
+    firsts = [next(iter(line.values())) for line in lines]
+    keys = list({key: None for row in firsts for key in row.group.varied})
+    varied = [[row.group.varied.get(key, "") for key in keys] for row in firsts]
+
+    rivals: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        rivals.setdefault((row.metric, row.group.conditions), []).append(row)
+    tests = {id(row): test for row, test in filter(None, map(winner, rivals.values()))}
+
+    if form == "csv":
+        header = [*keys, *(f"{tag} {part}" for tag in tags for part in ("mean", "std", "wins"))]
+        body = [
+            [
+                *own,
+                *(n for tag in tags for n in _numbers(line.get(tag), tests)),
+                first.runs,
+                first.notes,
+            ]
+            for own, line, first in zip(varied, lines, firsts, strict=True)
+        ]
+        return as_csv([[*header, "runs", "notes"], *body]).removesuffix("\n")
+
+    extra = {"runs": [str(row.runs) for row in firsts]} | extra_columns(firsts, target, x)
+    names = [*keys, *tags]
+    cells = [[*(map(in_words, names) if form == "latex" else names), *extra]]
+    marked = set()
+    for number, (own, line) in enumerate(zip(varied, lines, strict=True)):
+        scores = [spread(line[tag].mean, line[tag].std) if tag in line else "-" for tag in tags]
+        cells.append([*own, *scores, *(column[number] for column in extra.values())])
+        marked |= {(number + 1, names.index(tag)) for tag in line if id(line[tag]) in tests}
+    mark = "*" if form == "table" else "Bold"
+    legend = f"{mark}: ahead of each other method ({' or '.join(sorted({*tests.values()}))})."
+    if not tests:
+        legend = "No method is ahead of all others (t-test over seeds, p < 0.05)."
+    return laid_out(form, cells, remarks, marked, legend if len(lines) > 1 else "")
+
+
+def _numbers(row: Row | None, tests: dict[int, str]) -> list:
+    return [row.mean, row.std, int(id(row) in tests)] if row else [None] * 3

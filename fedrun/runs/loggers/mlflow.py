@@ -1,0 +1,92 @@
+"""MLflow. Its own variables, such as MLFLOW_TRACKING_URI, apply."""
+
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fedrun import Logger, RunInfo
+from fedrun.runs.storage import read_json, write_json
+from fedrun.support.extras import require
+from fedrun.support.tags import Row
+
+_SECONDS_BETWEEN_CALLS = 5  # A call takes longer than a small round.
+
+
+@dataclass
+class MLflow(Logger):
+    project: str | None
+    uri: str | None
+
+    def __post_init__(self) -> None:
+        require("logger=mlflow", "mlflow", "mlflow")
+
+    def open(self, run: RunInfo) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        # By default it would try a server that is down for minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+        self._client = client = MlflowClient(self.uri)
+        path, store = run.folder / "mlflow.json", client.tracking_uri
+        if not path.exists() or read_json(path)["store"] != store:
+            tags = {"fedrun.folder": str(run.folder), "fedrun.sweep": run.sweep or ""}
+            experiment = self._experiment(self.project or run.sweep or "fedrun")
+            created = client.create_run(experiment, tags=tags, run_name=run.folder.name)
+            write_json(path, {"id": created.info.run_id, "store": store})
+        self._id = read_json(path)["id"]
+        client.update_run(self._id, "RUNNING")
+
+        had = client.get_run(self._id).data
+        # MLflow lets no parameter change, so an extended run keeps its first `rounds`.
+        new = {_key(key): str(value) for key, value in run.settings.items()}
+        client.log_batch(self._id, params=[Param(k, new[k]) for k in new if k not in had.params])
+        self._sent = {
+            (key, own.step)
+            for key in had.metrics
+            for own in client.get_metric_history(self._id, key)
+        }
+        self._waiting: list[Any] = []
+        self._due = time.monotonic() + _SECONDS_BETWEEN_CALLS
+        for row in run.history:
+            self.log(row)
+
+    def log(self, row: Row) -> None:
+        from mlflow.entities import Metric
+
+        now, round = int(1000 * time.time()), row["round"]
+        self._waiting += [
+            Metric(_key(tag), value, now, round)
+            for tag, value in row.items()
+            if tag != "round" and (_key(tag), round) not in self._sent
+        ]
+        if time.monotonic() >= self._due:
+            self._send()
+
+    def picture(self, tag: str, round: int, figure: Any) -> None:
+        self._client.log_figure(self._id, figure, f"{tag}.png")
+
+    def close(self, status: str) -> None:
+        self._send()
+        statuses = {"finished": "FINISHED", "interrupted": "KILLED"}
+        self._client.set_terminated(self._id, statuses.get(status, "FAILED"))
+
+    def _send(self) -> None:
+        self._client.log_batch(self._id, self._waiting)
+        self._waiting, self._due = [], time.monotonic() + _SECONDS_BETWEEN_CALLS
+
+    def _experiment(self, name: str) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if self._client.get_experiment_by_name(name) is None:
+            with suppress(MlflowException):  # A job beside this one was first.
+                self._client.create_experiment(name)
+        return self._client.get_experiment_by_name(name).experiment_id
+
+
+def _key(tag: str) -> str:
+    """Clients' names are in some tags, and MLflow takes few characters."""
+    return re.sub(r"[^\w./ -]", lambda match: f"_{ord(match[0]):x}_", tag)

@@ -1,0 +1,60 @@
+"""Weights & Biases. Its own variables, such as WANDB_MODE and WANDB_ENTITY, apply."""
+
+import os
+import secrets
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+from fedrun import Logger, RunInfo
+from fedrun.runs.storage import read_json, write_json
+from fedrun.support.extras import require
+from fedrun.support.tags import Row
+
+
+@dataclass
+class WandB(Logger):
+    project: str | None
+
+    def __post_init__(self) -> None:
+        require("logger=wandb", "wandb", "wandb")
+
+    def open(self, run: RunInfo) -> None:
+        import wandb
+
+        if not (path := run.folder / "wandb.json").exists():
+            write_json(path, {"id": secrets.token_hex(8)})
+        self._run = wandb.init(
+            id=read_json(path)["id"],
+            project=self.project or os.environ.get("WANDB_PROJECT", "fedrun"),
+            group=run.sweep,
+            name=run.folder.name,
+            config=run.settings,
+            dir=run.folder,
+            resume="allow",
+            reinit="create_new",
+            allow_val_change=True,
+            settings=wandb.Settings(init_timeout=30, console="off", quiet=True),
+        )
+        # Offline there is nothing to resume. The new record gets all rounds, and replaces the old.
+        for old in run.folder.glob("wandb/offline-run-*"):
+            if not os.path.realpath(self._run.dir).startswith(str(old.resolve())):
+                shutil.rmtree(old)
+        self._first = self._run.starting_step if self._run.resumed else 0
+        for row in run.history:
+            self.log(row)
+
+    def log(self, row: Row) -> None:
+        if row["round"] >= self._first:
+            self._run.log(row, step=row["round"])
+        else:  # It has this round, which may have gained its final/ tags since.
+            self._run.summary.update({tag: row[tag] for tag in row if tag.startswith("final/")})
+
+    def picture(self, tag: str, round: int, figure: Any) -> None:
+        import wandb
+
+        self._run.summary[tag] = wandb.Image(figure)
+
+    def close(self, status: str) -> None:
+        self._run.summary["status"] = status
+        self._run.finish(exit_code=int(status != "finished"))

@@ -1,0 +1,91 @@
+import json
+import socket
+from pathlib import Path
+
+import pytest
+from support import cli, exit_status, metrics_of, record_of, start, wait_for_round
+
+STORE = "sqlite:///{}/mlflow.db"
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaves_the_machine(monkeypatch, tmp_path):
+    variables = {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        **{f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")},
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+
+def losses(folder):
+    return [(row["round"], row["test/loss"]) for row in metrics_of(folder)]
+
+
+def test_mlflow_has_one_run_for_each_with_every_round_once(capsys):
+    from mlflow import MlflowClient
+
+    uri = STORE.format(Path.cwd())
+    assert cli(f"-m logger=mlflow logger.uri={uri} seed=0,1 rounds=2 name=s") == 0
+    # As after a kill, the tracker is ahead of the checkpoint.
+    Path("outputs/s/seed=0/checkpoint.previous.pt").replace("outputs/s/seed=0/checkpoint.pt")
+    assert cli("resume outputs/s rounds=4") == 0
+    assert "without that logger" not in capsys.readouterr().err
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
+    assert sorted(run.data.params["seed"] for run in runs) == ["0", "1"]
+    for run in runs:
+        points = client.get_metric_history(run.info.run_id, "test/loss")
+        expected = losses(f"outputs/s/{run.info.run_name}")
+        assert sorted((own.step, own.value) for own in points) == expected
+        assert run.info.status == "FINISHED"
+        assert "partition.png" in [own.path for own in client.list_artifacts(run.info.run_id)]
+
+
+def test_wandb_has_one_run_with_every_round_once_after_a_kill():
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    process = start("-m logger=wandb seed=0 rounds=100000 checkpoint.every=3 name=s")
+    wait_for_round("outputs/s/run", 5)
+    process.kill()
+    exit_status(process)
+    folder = Path("outputs/s/run")
+    last, first_id = record_of(folder)["round"] + 4, (folder / "wandb.json").read_text()
+    assert exit_status(start(f"resume {folder} rounds={last}")) == 0
+    assert "without that logger" not in Path("stderr.txt").read_text()
+
+    [path] = folder.glob("wandb/offline-run-*/*.wandb")
+    records = [Record.FromString(own) for own in log_records(path.read_bytes())]
+    [run] = [own.run for own in records if own.HasField("run")]
+    assert (run.run_id, run.run_group) == (json.loads(first_id)["id"], "s")
+    points = [
+        (own.history.step.num, json.loads(item.value_json))
+        for own in records
+        for item in own.history.item
+        if "test/loss" in (item.key, *item.nested_key)
+    ]
+    assert points == losses(folder)
+
+
+def log_records(content):
+    """LevelDB's log, after a header of 7 bytes. A record is split where a block of 32 kB ends."""
+    at, record = 7, b""
+    while at + 7 <= len(content):
+        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        record += content[at + 7 : at + 7 + size]
+        at += 7 + size
+        at += left if (left := -at % 2**15) < 7 else 0
+        if kind in (1, 4):
+            yield record
+            record = b""
+
+
+def test_a_tracker_that_is_down_costs_a_warning(capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert cli(f"logger=mlflow logger.uri={uri} rounds=2 name=r") == 0
+    assert capsys.readouterr().err.count("without that logger") == 1
+    assert len(metrics_of("outputs/r")) == 3

@@ -1,0 +1,157 @@
+import json
+import math
+import shlex
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_same_run, cli, exit_status, metrics_of, record_of, refused, start
+
+from fedrun.cli import main
+from fedrun.tuning.ranges import split_off_ranges
+from fedrun.tuning.search import Trial, proposed
+
+RATE = "client.lr=tag(log,interval(1e-4,10))"
+SMALL = "rounds=8 client.epochs=2 cohort=3"
+
+
+def table(folder, capsys):
+    capsys.readouterr()
+    assert cli(f"report {folder} --best --wide --format csv") == 0
+    return capsys.readouterr().out
+
+
+def tuning(name):
+    return json.loads(Path("outputs", name, "tune.json").read_text())
+
+
+def test_each_row_gets_the_same_trials_and_only_fresh_seeds_count(capsys):
+    rows = "algo=fedavg,fedprox algo.mu=interval(0,1)"
+    assert cli(f"tune {rows} {RATE} {SMALL} --trials 8 --seeds 2 name=t") == 0
+    for row, searched in [("algo=fedavg", 1), ("algo=fedprox", 2)]:
+        trials = [Path("outputs/t/trials", row, str(number)) for number in range(1, 9)]
+        assert sorted(trials[0].parent.iterdir()) == trials
+        assert len(tuning("t")["rows"][row]["tried"][0]) == searched
+        whole = [own for own in trials if len(metrics_of(own)) == 9]
+        assert 0 < len(whole) < len(trials)
+        best = max(whole, key=lambda own: metrics_of(own)[-1]["val/macro_f1"])
+        finals = [record_of(own)["settings"] for own in sorted(Path("outputs/t").glob(f"{row},*"))]
+        assert [(own["seed"], own["partition"]["seed"]) for own in finals] == [(1, 0), (2, 0)]
+        assert all(own["client"] == record_of(best)["settings"]["client"] for own in finals)
+        assert not any(own["stop"]["bars"] for own in finals)
+    _, *lines = table("outputs/t", capsys).splitlines()
+    assert [line.split(",")[-2] for line in lines] == ["2", "2"]
+
+
+def test_a_tuning_killed_three_times_or_extended_ends_as_an_unbroken_one(capsys):
+    line = f"tune {RATE} {SMALL} --seeds 2"
+    assert cli(f"{line} --trials 9 name=whole") == 0
+    for number, begun in enumerate(["trials/run/2", "trials/run/7", "run,trial=*,seed=1"]):
+        process = start("resume outputs/killed" if number else f"{line} --trials 9 name=killed")
+        while not any(Path("outputs/killed").glob(f"{begun}/metrics.jsonl")):
+            assert process.is_alive(), Path("stderr.txt").read_text()
+            time.sleep(0.005)
+        process.kill()
+        assert exit_status(process) == -signal.SIGKILL
+    assert cli("resume outputs/killed") == 0
+    assert cli(f"{line} --trials 3 name=longer") == cli(f"{line} --trials 9 name=longer") == 0
+    for name in ("killed", "longer"):
+        assert tuning(name)["rows"] == tuning("whole")["rows"]
+        assert table(f"outputs/{name}", capsys) == table("outputs/whole", capsys)
+
+
+def test_a_launcher_gives_the_same_table(capsys):
+    line = f"tune {RATE} {SMALL} --trials 3 --seeds 1 threads=1"
+    assert cli(f"{line} name=plain") == 0
+    assert cli(f"{line} name=spread hydra/launcher=joblib hydra.launcher.n_jobs=2") == 0
+    assert table("outputs/spread", capsys) == table("outputs/plain", capsys)
+
+
+def test_the_test_split_cannot_affect_the_choice():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 5))
+    y = (x[:, 0] + rng.normal(size=300) > 0.5).astype(int)
+    for name, answers in {"true": y[200:], "flipped": 1 - y[200:]}.items():
+        np.savez(name, x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=answers)
+        data = f"data=arrays data.path={name}.npz"
+        assert cli(f"tune {data} {RATE} {SMALL} --trials 8 --seeds 1 name={name}") == 0
+    assert tuning("true")["rows"] == tuning("flipped")["rows"]
+    assert tuning("true")["final"] == tuning("flipped")["final"]
+    [final] = tuning("true")["final"]
+    ours, theirs = (metrics_of(f"outputs/{name}/{final}")[-1] for name in ("true", "flipped"))
+    assert ours["test/accuracy"] == pytest.approx(1 - theirs["test/accuracy"])
+
+
+def test_diverged_trials_are_results_and_a_loss_is_minimised(capsys):
+    line = "tune data=least_squares client.lr=tag(log,interval(1e-3,1e6)) rounds=16"
+    assert cli(f"{line} precision=fp32 --trials 6 --seeds 1 name=t") == 0
+    assert "diverged" in capsys.readouterr().out
+    trials = [
+        own for own in Path("outputs/t/trials/run").iterdir() if record_of(own)["round"] == 16
+    ]
+    best = min(trials, key=lambda own: sum(row["val/loss"] for row in metrics_of(own)[-2:]))
+    assert list(tuning("t")["final"]) == [f"run,trial={best.name},seed=1"]
+
+
+def test_a_winner_at_the_edge_gets_a_warning_and_a_command_that_repeats_it(capsys):
+    rate = "client.lr=tag(log,interval(1e-4,1e-2))"
+    assert cli(f"tune {rate} {SMALL} stop.metric=val/loss --trials 8 --seeds 1 name=t") == 0
+    assert "at the edge of its range, 0.0001 to 0.01" in capsys.readouterr().err
+    assert cli("report outputs/t") == 0
+    shown = capsys.readouterr()
+    assert "at the edge" in shown.err
+    command = shlex.split(shown.out.splitlines()[-1].partition("): fedrun ")[2])
+    assert main([*command, "name=again"]) == 0
+    assert_same_run("outputs/again", Path("outputs/t", *tuning("t")["final"]))
+
+
+def test_the_search_finds_a_smooth_peak():
+    trials = []
+    while len(trials) < 18:
+        for x, y in proposed(trials, 2, 2, seed=0):
+            trials.append(Trial([x, y], {1: -math.hypot(x - 0.3, y - 0.8)}, "finished"))
+    assert max(trial.score for trial in trials) > -0.05
+
+
+@pytest.mark.parametrize(
+    ("line", "values"),
+    [
+        ("client.lr=tag(log,interval(0.01,100))", [0.01, 1, 100]),
+        ("client.epochs=interval(1,9)", [1, 5, 9]),
+        ("server.beta2=interval(0.999,0.9999)", [0.999, 0.99945, 0.9999]),
+        ("+algo.shift=interval(-2,0)", [-2, -1, 0]),
+    ],
+)
+def test_ranges(line, values):
+    [own], _ = split_off_ranges([line])
+    assert [own.value(place) for place in (0, 0.5, 1)] == values
+    assert [own.place(value) for value in values] == pytest.approx([0, 0.5, 1])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("tune algo=fedavg,fedpa", "needs a range"),
+        ("tune client.lr=tag(log,interval(0,1))", "from above 0"),
+        ("tune client.momentum=interval(0,2)", "client.momentum=2"),
+        ("tune algo.mu=interval(0,1)", "algo.mu is unused"),
+        (f"tune {RATE} seed=0,1", "--seeds"),
+        (f"tune {RATE} stop.metric=test/loss", "val/"),
+        (f"tune {RATE} --trials 0", "--trials"),
+        (f"-m {RATE}", "fedrun tune"),
+        (RATE, "fedrun tune"),
+        (f"-m hydra/sweeper=optuna {RATE}", "fedrun tune"),
+    ],
+)
+def test_refusals(line, cause, capsys):
+    assert cause in refused(line, capsys)
+    assert not Path("outputs").exists() or not any(Path("outputs").iterdir())
+
+
+def test_a_folder_keeps_its_search(capsys):
+    assert cli(f"tune {RATE} rounds=1 --trials 1 --seeds 1 name=t") == 0
+    assert "another search" in refused("tune client.lr=interval(1,2) rounds=1 name=t", capsys)
+    assert "other settings" in refused(f"tune {RATE} rounds=1 cohort=2 name=t", capsys)
+    assert "holds a tuning" in refused("-m seed=0,1 name=t", capsys)
