@@ -24,7 +24,7 @@ from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import nn
 from torchvision.models.resnet import BasicBlock
-from workloads import LEARNING_RATE, WORKLOADS, Workload, arrays
+from workloads import LEARNING_RATE, MINILM, WORKLOADS, Workload, arrays
 
 
 def resnet56(outputs: int) -> nn.Module:
@@ -46,12 +46,61 @@ def cnn(outputs: int) -> nn.Module:
     return nn.Sequential(*convolutions, *pooling, *dense)
 
 
+def mlp(outputs: int) -> nn.Module:
+    hidden = [nn.Linear(784, 200), nn.ReLU(True), nn.Linear(200, 200), nn.ReLU(True)]
+    return nn.Sequential(*hidden, nn.Linear(200, outputs))
+
+
+def lenet(outputs: int) -> nn.Module:
+    first = [nn.Conv2d(1, 6, 5), nn.ReLU(True), nn.MaxPool2d(2)]
+    second = [nn.Conv2d(6, 16, 5), nn.ReLU(True), nn.MaxPool2d(2), nn.Flatten()]
+    dense = [nn.Linear(256, 120), nn.ReLU(True), nn.Linear(120, 84), nn.ReLU(True)]
+    return nn.Sequential(*first, *second, *dense, nn.Linear(84, outputs))
+
+
+class Characters(nn.Module):
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(tokens, 8), nn.Linear(256, tokens)
+        self.lstm = nn.LSTM(8, 256, 2, batch_first=True)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(self.embedding(x.long()))[0]).flatten(0, 1)
+
+
+class Lora(nn.Module):
+    """Without dropout, as in fedrun."""
+
+    def __init__(self, outputs: int) -> None:
+        import peft
+        import transformers
+
+        super().__init__()
+        base = transformers.AutoModelForSequenceClassification.from_pretrained(
+            MINILM, num_labels=outputs, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+        )
+        self.model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=8))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=x.long()).logits
+
+
+def tokenized(texts: list[str]) -> list[list[int]]:
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(MINILM)(texts).input_ids
+
+
 class Network(nn.Module):
     def __init__(self, own: Workload) -> None:
         super().__init__()
-        self.criterion = F.binary_cross_entropy_with_logits if own.multilabel else F.cross_entropy
+        self.multilabel = own.multilabel
         self.layers = {
             "lr": partial(nn.Linear, own.shape[0]),
+            "mlp": mlp,
+            "lenet": lenet,
+            "lstm": Characters,
+            "pretrained": Lora,
             "cnn": cnn,
             "resnet56": resnet56,
             "resnet18": lambda outputs: torchvision.models.resnet18(
@@ -60,7 +109,9 @@ class Network(nn.Module):
         }[own.model](own.outputs)
 
     def loss(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return self.criterion(self.layers(x), y if y.ndim == 2 else y.long())
+        if self.multilabel:
+            return F.binary_cross_entropy_with_logits(self.layers(x), y)
+        return F.cross_entropy(self.layers(x), y.long().flatten())
 
     @torch.no_grad()
     def metrics(self, x: torch.Tensor, y: torch.Tensor) -> dict:
@@ -84,6 +135,7 @@ def main(workload: str, result: str) -> None:
     torch.backends.cudnn.allow_tf32 = False
     # Dense, because pfl's data sets are sliced tensors. They are made once, outside the timing.
     x = data["x_train"].toarray() if own.multilabel else data["x_train"]
+    x = tokenized(x) if own.model == "pretrained" else x
     columns = (torch.tensor(a, device=device).split(own.examples) for a in (x, data["y_train"]))
     users = list(zip(*columns, strict=True))
     sampler = get_user_sampler("minimize_reuse", list(range(len(users))))
@@ -91,6 +143,7 @@ def main(workload: str, result: str) -> None:
 
     network, stopwatch = Network(own), Stopwatch()
     local = partial(torch.optim.SGD, momentum=own.momentum)
+    local = partial(torch.optim.AdamW, weight_decay=0) if own.model == "pretrained" else local
     FederatedAveraging().run(
         # pfl evaluates in its first round only, which is the warm-up.
         NNAlgorithmParams(own.rounds + 1, 10**6, own.cohort, val_cohort_size=None),

@@ -1,4 +1,4 @@
-"""The five workloads. Both simulators get the same arrays; fedrun reads them as `data=custom`."""
+"""The workloads. Both simulators get the same arrays; fedrun reads them as `data=custom`."""
 
 from dataclasses import dataclass
 
@@ -18,14 +18,23 @@ class Workload:
     momentum: float
     rounds: int  # timed in each launch, after one to warm up
     multilabel: bool = False
+    settings: tuple[str, ...] = ()
 
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_NEXT_TOKEN = ("data.task=next_token", "data.padding=null", "client.optimizer=sgd")
+_LORA = (f"model.source={MINILM}", "model.tune=lora", "model.rank=8", "data.max_length=32")
 
 WORKLOADS = {
+    "mlp": Workload("mlp", (784,), 10, 10, 600, 1, 10, 0.0, 6, settings=("model.width=200",)),
     "lr_dense": Workload("lr", (784,), 10, 100, 60, 5, 10, 0.0, 6),
     "lr_tags": Workload("lr", (10_000,), 500, 10, 300, 5, 100, 0.9, 3, multilabel=True),
     "resnet18": Workload("resnet18", (3, 24, 24), 100, 4, 100, 2, 20, 0.9, 3),
     "cnn": Workload("cnn", (3, 32, 32), 10, 20, 50, 1, 10, 0.0, 3),
     "resnet56": Workload("resnet56", (3, 32, 32), 10, 2, 256, 1, 64, 0.0, 3),
+    "lenet": Workload("lenet", (1, 28, 28), 10, 10, 640, 1, 64, 0.9, 4),
+    "lstm": Workload("lstm", (80,), 90, 4, 50, 1, 10, 0.0, 3, settings=_NEXT_TOKEN),
+    "lora": Workload("pretrained", (32,), 4, 8, 16, 1, 4, 0.0, 3, settings=_LORA),
 }
 LEARNING_RATE = 0.01
 
@@ -35,6 +44,13 @@ def arrays(workload: str) -> dict:
     own, rng = WORKLOADS[workload], np.random.default_rng(0)
     rows = 2 * own.cohort * own.examples
     client = np.arange(rows) // own.examples
+    if own.model == "lstm":
+        ids = rng.integers(own.outputs, size=(rows, own.shape[0] + 1))
+        return {"x_train": ids[:, :-1], "y_train": ids[:, 1:], "client_train": client}
+    if own.model == "pretrained":  # Each word is one token, and the tokenizer adds two.
+        words = rng.choice(["light", "mass", "wave", "field", "spin"], (rows, own.shape[0] - 2))
+        texts = list(map(" ".join, words))
+        return {"x_train": texts, "y_train": np.arange(rows) % own.outputs, "client_train": client}
     if not own.multilabel:
         x = rng.normal(size=(rows, *own.shape)).astype(np.float32)
         return {"x_train": x, "y_train": np.arange(rows) % own.outputs, "client_train": client}
@@ -61,4 +77,5 @@ def overrides(workload: str) -> list[str]:
         f"client.momentum={own.momentum}",
         f"client.epochs={own.epochs}",
         f"client.batch_size={own.batch}",
+        *own.settings,
     ]

@@ -53,6 +53,7 @@ class Clients(Protocol):
     lr: float  # this round's
     epochs: int
     momentum: float
+    cohort: int  # how many clients a round is meant to have
     start: Tensor  # θ, [parameters]; read only
     state: Named  # what each client keeps, [clients, ...]; changes are kept
     server_state: Named  # `Server.state`; read only
@@ -64,6 +65,10 @@ class Clients(Protocol):
     @property
     def sizes(self) -> Tensor:
         """Each client's number of examples, [clients, 1]."""
+
+    @property
+    def shares(self) -> Tensor:
+        """Each client's part of all clients' rows, [clients, 1]."""
 
     @property
     def label_counts(self) -> Tensor:

@@ -138,6 +138,7 @@ class ChunkTrainer:
             objective,
             batches,
             self._workspace,
+            all_sizes=plan.data.sizes,
             padded=plan.padded,
             first_weights=weights if self._kept else objective.start,
             state=self._algorithm_state(work.ids, states, state.weights),

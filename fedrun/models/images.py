@@ -6,7 +6,7 @@ from torch import nn
 from fedrun.errors import UsageError
 
 
-def image_shape(model: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
+def image_shape(model: str, shape: tuple[int, ...], least: int = 1) -> tuple[int, int, int]:
     """Channels, height and width."""
     if len(shape) not in (2, 3):
         raise UsageError(
@@ -18,6 +18,11 @@ def image_shape(model: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
         raise UsageError(
             f"model={model} needs the channels first, and this data's float examples have the "
             f"shape {list(shape)}. Save them as x.transpose(0, 3, 1, 2), or as uint8."
+        )
+    if min(height, width) < least:
+        raise UsageError(
+            f"model={model} needs {least}×{least} pixels or more, not {height}×{width}. "
+            "Use model=mlp."
         )
     return channels, height, width
 

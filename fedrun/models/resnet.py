@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedrun.errors import UsageError
 from fedrun.models.images import channels_last, image_shape
 from fedrun.models.kernels.patch_conv import PatchConv, SmallMapConv, output_size
 from fedrun.support.private_torch import is_under_vmap
@@ -92,15 +93,15 @@ class ResNet18(nn.Module):
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
 
 
-class ResNet56(nn.Module):
-    def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str) -> None:
+class CifarResNet(nn.Module):
+    def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str, blocks: int) -> None:
         super().__init__()
         self.shape, size = shape, shape[1:]
         self.conv1 = convolution(shape[0], 16, 3, 1, size)
         self.bn1 = normalization(norm, 16)
-        self.layer1, size = _stage(16, 16, 9, size, norm)
-        self.layer2, size = _stage(16, 32, 9, size, norm)
-        self.layer3, size = _stage(32, 64, 9, size, norm)
+        self.layer1, size = _stage(16, 16, blocks, size, norm)
+        self.layer2, size = _stage(16, 32, blocks, size, norm)
+        self.layer3, size = _stage(32, 64, blocks, size, norm)
         self.fc = nn.Linear(64, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -113,6 +114,8 @@ def resnet18(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module
     return channels_last(ResNet18(shape, outputs, "group" if norm == "auto" else norm))
 
 
-def resnet56(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module:
-    shape = image_shape("resnet56", input_shape)
-    return channels_last(ResNet56(shape, outputs, "batch" if norm == "auto" else norm))
+def resnet56(input_shape: tuple[int, ...], outputs: int, norm: str, depth: int = 56) -> nn.Module:
+    if depth % 6 != 2:
+        raise UsageError(f"model.depth={depth} must be 6n + 2, such as 8, 20 or 56.")
+    shape, norm = image_shape("resnet56", input_shape), "batch" if norm == "auto" else norm
+    return channels_last(CifarResNet(shape, outputs, norm, depth // 6))

@@ -1,4 +1,4 @@
-"""The linear model, the perceptrons and the small convolutional network."""
+"""The linear model, the perceptrons and the small convolutional networks."""
 
 import math
 
@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedrun.errors import UsageError
 from fedrun.models.images import channels_last, image_shape
 from fedrun.models.kernels.winograd import convolve_and_pool
 from fedrun.support import limits
@@ -28,6 +27,14 @@ class Linear(nn.Module):
 def linear(input_shape: tuple[int, ...], outputs: int, bias: bool) -> nn.Module:
     check_size(math.prod(input_shape) * outputs, "model=lr on this data")
     return Linear(math.prod(input_shape), outputs, bias)
+
+
+class Logit(nn.Linear):
+    def __init__(self, input_shape: tuple[int, ...], outputs: int) -> None:
+        super().__init__(math.prod(input_shape), max(outputs - 1, 1))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pad(super().forward(input.flatten(1)), (1, 0))
 
 
 def mlp(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
@@ -78,13 +85,31 @@ class CNN(nn.Module):
 
 
 def cnn(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    _, height, width = shape = image_shape("cnn", input_shape)
-    if min(height, width) < 6:
-        raise UsageError(
-            f"model=cnn needs 6×6 pixels or more, not {height}×{width}. Use model=mlp."
-        )
+    _, height, width = shape = image_shape("cnn", input_shape, least=6)
     check_size(16 * 128 * height * width, f"model=cnn on {height}×{width} pixels")
     return channels_last(CNN(shape, outputs))
+
+
+class LeNet(nn.Module):
+    def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
+        super().__init__()
+        channels, height, width = self.shape = shape
+        self.conv1 = nn.Conv2d(channels, 6, 5)
+        self.conv2 = nn.Conv2d(6, 16, 5)
+        self.fc1 = nn.Linear(16 * (height // 4 - 3) * (width // 4 - 3), 120)
+        self.fc2 = nn.Linear(120, 84)
+        self.fc3 = nn.Linear(84, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.max_pool2d(self.conv1(x.view(-1, *self.shape)), 2).relu()
+        x = F.max_pool2d(self.conv2(x), 2).relu()
+        return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
+
+
+def lenet(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    _, height, width = shape = image_shape("lenet", input_shape, least=16)
+    check_size(120 * height * width, f"model=lenet on {height}×{width} pixels")
+    return channels_last(LeNet(shape, outputs))
 
 
 def check_size(weights: int, what: str) -> None:

@@ -30,7 +30,7 @@ def metric_of(tag: str) -> str:
 
 def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
     """As a part has declared for the tag or for its metric, or else by its name."""
-    metric = re.sub(r"^client_(median|worst_tenth)_", "", metric_of(tag))
+    metric = re.sub(r"^client_(mean|median|worst_tenth)_", "", metric_of(tag))
     if declared := directions.get(tag) or directions.get(metric):
         return declared == "lower"
     return bool(

@@ -1,4 +1,6 @@
+import importlib
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -6,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from mine import Clipped
 from support import EXAMPLES, assert_close, assert_same_run, cli, refused
 
 import fedrun
+
+Clipped = runpy.run_path(EXAMPLES / "mine.py")["Clipped"]
 
 
 def test_a_dict_is_the_command_line_and_load_gives_the_result_back():
@@ -26,9 +29,10 @@ def test_a_class_an_object_and_a_local_class_equal_the_target():
         pass
 
     typed = fedrun.run(["algo=custom", "algo._target_=mine.Clipped", "+algo.tau=0.1", "rounds=2"])
+    imported = importlib.import_module("mine").Clipped
     for part in [
         {"algo": Clipped(0.1)},
-        *({"algo": own, "algo.tau": 0.1} for own in (Clipped, Local)),
+        *({"algo": own, "algo.tau": 0.1} for own in (imported, Local)),
     ]:
         assert_same_run(fedrun.run(part | {"rounds": 2}).folder, typed.folder)
 

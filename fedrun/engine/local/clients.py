@@ -30,6 +30,7 @@ class LocalClients:
         batches: Batches,
         workspace: Workspace,
         *,
+        all_sizes: np.ndarray,
         padded: bool,
         first_weights: Tensor,
         state: Named,
@@ -39,6 +40,8 @@ class LocalClients:
         self._settings, self._workspace, self._padded = settings, workspace, padded
         self.ids, self.round = batches.work.ids, batches.work.round
         self.start, self.state, self.server_state = objective.start, state, server_state
+        self._all_sizes, count = all_sizes, len(all_sizes)
+        self.cohort = count if settings.cohort == "all" else min(settings.cohort, count)
         config = settings.client
         self.lr, self.epochs = client_lr(config, self.round, settings.rounds), config.epochs
         self._optimizer = OPTIMIZERS[config.optimizer](config, self.lr, objective, workspace)
@@ -53,6 +56,10 @@ class LocalClients:
     @property
     def sizes(self) -> Tensor:
         return self._uploaded(self.batches.sizes[:, None])
+
+    @property
+    def shares(self) -> Tensor:
+        return self._uploaded(self.batches.work.sizes[:, None] / self._all_sizes.sum())
 
     @property
     def label_counts(self) -> Tensor:

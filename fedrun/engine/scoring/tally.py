@@ -78,6 +78,7 @@ class Tally:
 def across_clients(name: str, values: Sequence[float], directions: Mapping[str, str]) -> Scores:
     worst_first = np.sort(values)[:: -1 if lower_is_better(name, directions) else 1]
     return {
+        f"client_mean_{name}": float(np.mean(values)),
         f"client_median_{name}": float(np.median(values)),
         f"client_worst_tenth_{name}": float(worst_first[: math.ceil(len(values) / 10)].mean()),
     }

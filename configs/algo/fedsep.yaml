@@ -1,0 +1,8 @@
+# @package _global_
+algo:
+  name: fedsep
+  _target_: fedrun.algorithms.fedep.FedSEP
+  _settings_:
+    burn_in_rounds: fedpa
+    precision: fedep
+server: {weighting: uniform}
