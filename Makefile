@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test lint bench compare kills slurm
+.PHONY: demo test lint bench gpu compare kills slurm
 
 demo: $(VENV)/.has-base
 	$(BIN)/fedrun -m algo=fedavg,fedpa 'seed=range(3)' name=demo
@@ -20,6 +20,11 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/bench.py
+
+gpu: $(VENV)/.has-dev $(VENV)/.has-bench
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -m cuda -n 4
+	$(BIN)/python benchmarks/bench.py pfl --repeats 1
 
 compare: $(VENV)/.has-base
 	$(BIN)/python checks/compare.py $(COMMIT)

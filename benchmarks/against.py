@@ -16,9 +16,8 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import psutil
+from measuring import HERE, unpack
 from workloads import WORKLOADS, overrides
-
-HERE = Path(__file__).resolve().parent
 
 
 class Run:
@@ -71,8 +70,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
-        archive = subprocess.check_output(["git", "archive", options.commit], cwd=HERE.parent)
-        subprocess.run(["tar", "-x", "-C", work], input=archive, check=True)
+        unpack(options.commit, work)
         for name in options.workloads or WORKLOADS:
             with (
                 closing(Run(work, name, work / f"old-{name}")) as old,

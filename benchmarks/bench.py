@@ -5,23 +5,19 @@ python benchmarks/bench.py [--repeats N] [PART ...]
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import chdir, suppress
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
-import psutil
 import torch
+from measuring import HERE, Sample, alternating, compared, fedrun, launch, row, spread, table
 from torch.utils.flop_counter import FlopCounterMode
+from whole_job import whole_job
 from workloads import WORKLOADS, overrides
 
 from fedrun.config.compose import Composer
@@ -32,49 +28,13 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup import Experiment
 from fedrun.support import limits
 
-HERE = Path(__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROCESSES = torch.cuda.device_count() or limits.cores()
 
 
-class Sample(NamedTuple):
-    seconds: list[float]  # of each round
-    megabytes: float  # the peak resident memory of all its processes together
-
-
-def launch(command: list[str], threads: int | None = None) -> float:
-    """Run a command to its end, and return its peak memory."""
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(
-            [sys.executable, *command],
-            cwd=HERE,
-            env=environment,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-        )
-        peak = 0
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.25)
-        if process.returncode:
-            log.seek(0)
-            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
-    return peak / 1e6
-
-
-def fedrun(settings: list[str]) -> Sample:
-    with tempfile.TemporaryDirectory() as folder:
-        peak = launch(["-m", "fedrun", *settings, f"hydra.run.dir={folder}"])
-        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-        return Sample([row["time/train_s"] for row in rows if row["round"] > 1], peak)
-
-
 def fedrun_on(workload: str, *settings: str) -> Sample:
     # Rounds of milliseconds need more of them for a steady median.
-    count = WORKLOADS[workload].rounds * (8 if workload.startswith("lr") else 2)
+    count = WORKLOADS[workload].rounds * (8 if workload.startswith(("lr", "mlp")) else 2)
     return fedrun([*overrides(workload), f"rounds={count + 1}", *settings])
 
 
@@ -90,20 +50,6 @@ def pfl_on(workload: str, processes: int) -> Sample:
         threads = max(1, limits.cores() // processes)
         peak = launch(torchrun * (processes > 1) + script, threads)
         return Sample(json.loads(Path(result.name).read_text()), peak)
-
-
-def alternating(repeats: int, *sides: Callable[[], Sample]) -> list[Sample]:
-    """The sides in turn, so that a busy spell of the machine hits all of them."""
-    turns = [[side() for side in sides] for _ in range(repeats)]
-    return [
-        Sample([s for one in own for s in one.seconds], max(one.megabytes for one in own))
-        for own in zip(*turns, strict=True)
-    ]
-
-
-def spread(sample: Sample) -> str:
-    low, middle, high = np.quantile(sample.seconds, [0.25, 0.5, 0.75])
-    return f"{middle:.3g} s ±{(high - low) / 2 / middle:.0%}"
 
 
 def matrix_rate() -> float:
@@ -136,16 +82,6 @@ def arithmetic(workload: str) -> int:
     return counter.get_total_flops()
 
 
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def table(*names: str) -> None:
-    print()
-    row(*names)
-    row(*["---"] * len(names))
-
-
 def beside_pfl(workloads: list[str], repeats: int) -> None:
     rate = matrix_rate()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
@@ -175,7 +111,14 @@ def beside_itself(repeats: int) -> None:
     resnet = partial(fedrun_on, "resnet18")
     fedpa, long = ["algo=fedpa", "algo.burn_in_rounds=0"], ["client.epochs=10", "rounds=3"]
     tags = ["data=synthetic_tags", "rounds=40", "eval.every=40"]
+    mlp = partial(fedrun_on, "mlp")
     comparisons = {
+        "momentum / plain SGD on `mlp`": (partial(mlp, "client.momentum=0.9"), mlp),
+        "FedProx / FedAvg on `mlp`": (partial(mlp, "algo=fedprox"), mlp),
+        "FedPA / FedAvg on `mlp`, with 3 epochs": (
+            partial(mlp, *fedpa, "client.epochs=3"),
+            partial(mlp, "client.epochs=3"),
+        ),
         "FedPA / FedAvg on `resnet18`": (partial(resnet, *fedpa), resnet),
         "the same with 10 epochs (9 samples)": (
             partial(resnet, *fedpa, *long),
@@ -190,10 +133,22 @@ def beside_itself(repeats: int) -> None:
             partial(fedrun, tags),
         ),
     }
-    table("seconds per round", "first", "second", "ratio")
-    for name, sides in comparisons.items():
-        a, b = alternating(repeats, *sides)
-        row(name, spread(a), spread(b), f"{median(a.seconds) / median(b.seconds):.2f}")
+    compared("seconds per round", repeats, comparisons)
+
+
+def stages(repeats: int) -> None:
+    settings = {
+        "privacy": ["privacy=gaussian", "privacy.noise=1"],
+        "top-k": ["compress=topk"],
+        "median": ["aggregate=median"],
+    }
+    table("a round's time, over that without the stage", *settings)
+    for name in ("cnn", "lr_tags"):
+        # With all clients in every round, privacy's Poisson sampling does the same work.
+        plain = partial(fedrun_on, name, "+data.cohorts=1")
+        sides = [partial(plain, *own) for own in settings.values()]
+        base, *staged = (median(own.seconds) for own in alternating(repeats, plain, *sides))
+        row(f"`{name}`", *(f"{seconds / base:.2f}" for seconds in staged))
 
 
 def memory() -> None:
@@ -208,7 +163,7 @@ def memory() -> None:
 
 
 def main() -> None:
-    known = [*WORKLOADS, "itself", "memory"]
+    known = [*WORKLOADS, "pfl", "job", "stages", "itself", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(known)}; by default all")
     parser.add_argument("--repeats", type=int, default=2, help="launches of each side")
@@ -216,10 +171,11 @@ def main() -> None:
     parts = options.parts or known
     if unknown := set(parts) - set(known):
         parser.error(f"unknown parts: {', '.join(unknown)}")
-    if workloads := [part for part in parts if part in WORKLOADS]:
+    if workloads := [name for name in WORKLOADS if {name, "pfl"} & set(parts)]:
         beside_pfl(workloads, options.repeats)
-    if "itself" in parts:
-        beside_itself(options.repeats)
+    for name, part in {"job": whole_job, "stages": stages, "itself": beside_itself}.items():
+        if name in parts:
+            part(options.repeats)
     if "memory" in parts:
         memory()
 

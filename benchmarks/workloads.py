@@ -39,10 +39,10 @@ WORKLOADS = {
 LEARNING_RATE = 0.01
 
 
-def arrays(workload: str) -> dict:
-    """Random rows for twice the cohort's clients."""
+def arrays(workload: str, cohorts: int = 2) -> dict:
+    """Random rows for so many times the cohort's clients."""
     own, rng = WORKLOADS[workload], np.random.default_rng(0)
-    rows = 2 * own.cohort * own.examples
+    rows = cohorts * own.cohort * own.examples
     client = np.arange(rows) // own.examples
     if own.model == "lstm":
         ids = rng.integers(own.outputs, size=(rows, own.shape[0] + 1))

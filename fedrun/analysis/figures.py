@@ -16,8 +16,9 @@ from fedrun.tasks.scores import f1
 _MOST_CLIENTS, _MOST_LABELS, _MOST_NAMED = 200, 100, 30
 
 
-def blank(title: str, x: str, y: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(6.4, 4.8), dpi=110, layout="constrained")
+def blank(title: str, x: str, y: str, is_fitted: bool = True) -> tuple[Figure, Axes]:
+    """Fitting the margins to the ticks' names doubles the time to draw."""
+    figure = Figure(figsize=(6.4, 4.8), dpi=110, layout="constrained" if is_fitted else None)
     axes = figure.add_subplot(xlabel=x, ylabel=y, title=title)
     return figure, axes
 
@@ -45,7 +46,9 @@ def partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
     noun = nouns.get(data.task, "target, low to high")
     noun += f" (the first {_MOST_LABELS})" * (counts.shape[1] > _MOST_LABELS)
     some = f" ({len(counts)} of {len(data.sizes):,})" * (len(counts) < len(data.sizes))
-    figure, axes = blank(f"Labels by client: {data.partition.name}", f"client{some}", noun)
+    is_fitted = _has_long(data.client_names) or _has_long(data.labels)
+    title = f"Labels by client: {data.partition.name}"
+    figure, axes = blank(title, f"client{some}", noun, is_fitted)
     # The cap keeps a few one-label clients from washing the rest out.
     cap = float(np.quantile(shares[shares > 0], 0.99)) if shares.any() else 1
     image = axes.imshow(shares.T, aspect="auto", interpolation="nearest", vmin=0, vmax=cap)
@@ -58,12 +61,14 @@ def partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
 def of_test(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]:
     if "confusion" in counts:
         confusion = counts["confusion"].numpy()
-        figure, axes = blank("Confusion on the test split", "predicted class", "true class")
+        title = "Confusion on the test split"
+        figure, axes = blank(title, "predicted class", "true class", _has_long(data.labels))
         shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
         figure.colorbar(axes.imshow(shares, "Blues", vmin=0), label="share of the true class")
         _name_ticks(axes.xaxis, data.labels, rotation=90)
         _name_ticks(axes.yaxis, data.labels)
-        for (true, predicted), count in np.ndenumerate(confusion if len(confusion) <= 15 else []):
+        for true, predicted in np.argwhere(confusion) if len(confusion) <= 15 else []:
+            count = confusion[true, predicted]
             colour = "white" if shares[true, predicted] > shares.max() / 2 else "black"
             axes.text(predicted, true, f"{count:,.0f}", ha="center", va="center", c=colour, size=8)
         return {"test/confusion": figure}
@@ -86,10 +91,16 @@ def _f1_by_tag(labels: list[Any], counts: dict[str, Tensor]) -> Figure:
     return figure
 
 
+def _has_long(labels: list[Any] | None) -> bool:
+    if labels is None or len(labels) > _MOST_NAMED:
+        return False
+    return any(len(str(label)) > 2 for label in labels)
+
+
 def _name_ticks(axis: Any, labels: list[Any] | None, rotation: int = 0) -> None:
     if labels is None or len(labels) > _MOST_NAMED:
         axis.set_major_locator(MaxNLocator(integer=True))
         return
     names = [printable(str(label))[:28] for label in labels]
-    rotation *= max(map(len, names)) > 2
+    rotation *= _has_long(labels)
     axis.set_ticks(range(len(names)), names, fontsize=8, rotation=rotation, parse_math=False)

@@ -170,10 +170,13 @@ class FederatedData:
             return self.tokens.count
         return len(self.labels) if self.labels else int(self._first.y.shape[1])
 
-    def of_clients(self, clients: Sequence[int]) -> Examples:
-        """The examples of these clients, one client after another."""
+    def rows_of(self, clients: Sequence[int]) -> np.ndarray:
+        """The training rows of these clients, one client after another."""
         rows = np.concatenate([np.arange(*self.offsets[c : c + 2]) for c in clients])
-        return self.train.take(rows if self.indices is None else self.indices[rows])
+        return rows if self.indices is None else self.indices[rows]
+
+    def of_clients(self, clients: Sequence[int]) -> Examples:
+        return self.train.take(self.rows_of(clients))
 
     def targets_of(self, client: int) -> Matrix:
         if isinstance(self.train, LazyExamples) or self.indices is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from fedrun.engine import buffers, checks
 from fedrun.engine.gradients.linear import LinearObjective
 from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
 from fedrun.engine.gradients.objective import Objective, Problem
+from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.subspace import SubspaceObjective
 from fedrun.engine.gradients.workspace import Workspace
 from fedrun.engine.local.batches import Batches, Work, balanced
@@ -54,6 +56,20 @@ class ChunkTrainer:
     def __init__(self, plan: Plan, algorithm: Algorithm, task: Task, kept: Kept) -> None:
         self.plan, self._algorithm, self._task, self._kept = plan, algorithm, task, kept
         self._workspace = Workspace()
+
+    def examples_of(self, clients: Sequence[int]) -> Examples:
+        if self._held is None:
+            return self.plan.data.of_clients(clients)
+        rows = self.plan.data.rows_of(clients)
+        x = self._held.x.index_select(0, self.plan.network.inputs.upload(rows))
+        return Examples(x, self._held.y[rows])
+
+    @cached_property
+    def _held(self) -> Examples | None:
+        train = self.plan.data.train
+        if not (self.plan.holds_data and isinstance(train, Examples)):
+            return None
+        return Examples(self.plan.network.inputs.stored(train.x), train.y)
 
     @torch.no_grad()
     def train(
@@ -161,6 +177,8 @@ class ChunkTrainer:
             return SubspaceObjective(problem)
         if problem.network.is_linear:
             return LinearObjective(problem)
+        if self.plan.has_closed_form:
+            return PerceptronObjective(problem, self._workspace)
         kind = ReplayedObjective if self.plan.is_replayed else ModuleObjective
         return kind(problem, self._workspace)
 

@@ -61,7 +61,7 @@ class Trainer:
         )
         arrivals = Arrivals(members, pipeline, plan.network.inputs, self.keep)
         for start, work in self._own_work(state, members):
-            examples = plan.data.of_clients(work.ids)
+            examples = self.chunks.examples_of(work.ids)
             arrivals.add(work.ids, self.chunks.train(start, work, examples, pipeline.relabel))
         mean = arrivals.joined(self.ranks)
         if not mean and self.stages.act_on_empty_rounds:

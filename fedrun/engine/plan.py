@@ -11,6 +11,7 @@ from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 from fedrun.engine.local.batches import batch_rows, epoch_bytes
 from fedrun.engine.network.network import Network
+from fedrun.models.small import Perceptron
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
 _LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
@@ -41,6 +42,21 @@ class Plan:
     def is_replayed(self) -> bool:
         """A graph would freeze whatever a user's module does in Python, so it gets none."""
         return self.network.inputs.device.type == "cuda" and self.network.is_trusted
+
+    @property
+    def holds_data(self) -> bool:
+        """Whether the training rows stay on the GPU, where they may take half a chunk's memory."""
+        data, inputs = self.data, self.network.inputs
+        if inputs.device.type != "cuda" or data.is_sparse:
+            return False
+        width = 8 if inputs.tokens else 1 if data.images else inputs.dtype.itemsize
+        return len(data.train) * math.prod(data.stored_shape) * width <= self.memory / 2
+
+    @property
+    def has_closed_form(self) -> bool:
+        network = self.network
+        is_on_cpu = network.inputs.device.type == "cpu"
+        return type(network.module) is Perceptron and is_on_cpu and not network.bf16
 
     def at_once(self, size: int) -> int:
         """How many clients of this size train as one model."""
@@ -96,6 +112,8 @@ class Plan:
         parts = [f"up to {most} clients batched" if most > 1 else "one client at a time"]
         if self.why_alone:
             parts[0] += f" ({self.why_alone})"
+        if self.has_closed_form:
+            parts.append("in closed form")
         share = float(np.mean(sizes <= self.subspace_rows))
         if share == 1:
             parts.append("each in its subspace")

@@ -37,9 +37,13 @@ class Logit(nn.Linear):
         return F.pad(super().forward(input.flatten(1)), (1, 0))
 
 
+class Perceptron(nn.Sequential):
+    """Dense layers with ReLUs between them. The engine knows this form's gradient."""
+
+
 def mlp(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
     check_size((math.prod(input_shape) + width + outputs) * width, f"model.width={width:,}")
-    return nn.Sequential(
+    return Perceptron(
         nn.Flatten(),
         nn.Linear(math.prod(input_shape), width),
         nn.ReLU(),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from fedrun.errors import Diverged, Interrupted
 from fedrun.runs.folder import Job, read_metrics, shown
 from fedrun.runs.result import Result
-from fedrun.support import console
+from fedrun.support import console, startup
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
@@ -33,8 +33,10 @@ def run_job(job: Job, ranks: "Ranks | None") -> Result:
 
 def with_ranks(command: Callable[["Ranks | None"], T]) -> T:
     """Run the command, which under torchrun happens on rank 0 while the others serve it."""
-    from fedrun.engine.machine.ranks import under_torchrun
-    from fedrun.engine.worker import on_rank_zero
+    with startup.importing_torch():
+        import fedrun.runs.job  # noqa: F401
+        from fedrun.engine.machine.ranks import under_torchrun
+        from fedrun.engine.worker import on_rank_zero
 
     return on_rank_zero(command) if under_torchrun() else command(None)
 

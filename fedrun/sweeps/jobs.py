@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fedrun.errors import Diverged, FedrunError, Interrupted
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
-from fedrun.support import console
+from fedrun.support import console, startup
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
@@ -40,7 +40,8 @@ def one_by_one(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:
 
 
 def attempt(job: Job, ranks: "Ranks | None" = None, slot: int = 0, slots: int = 1) -> Outcome:
-    from fedrun.runs.job import train
+    with startup.importing_torch():  # In a launcher's process, this is the first time.
+        from fedrun.runs.job import train
 
     try:
         return Outcome(train(job, ranks, slot, slots).status)

@@ -105,8 +105,38 @@ def test_the_step_that_a_gpu_replays_equals_the_plain_one(model, monkeypatch):
     line += " client.lr=1e-3 client.momentum=0.5"
     plain = simulate(f"{line} engine.batch_clients=1")
     monkeypatch.setattr(Plan, "is_replayed", True)
+    monkeypatch.setattr(Plan, "has_closed_form", False)
     monkeypatch.setattr(Replays, "__call__", lambda _, _key, step, *arguments: step(*arguments))
     assert_same_results(simulate(f"{line} engine.batch_clients=3"), plain, 1e-9)
+
+
+@pytest.mark.parametrize("model", ["lr", "cnn", "custom model._target_=toys.InPlace"])
+def test_rows_that_stay_on_the_device_change_no_bit(model, monkeypatch):
+    data = small_cifar() + " partition.clients=4" if model == "cnn" else uneven(shape=(70,))
+    line = f"{data} model={model} rounds=2 client.epochs=1"
+    plain = simulate(line)
+    monkeypatch.setattr(Plan, "holds_data", True)
+    assert_same_results(simulate(line), plain, 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "client.batch_size=7",
+        "client.batch_size=150 client.class_weight=balanced",
+        "client.batch_size=7 participation.stragglers=0.5 client.reduction=sum client.lr=0.01",
+        "client.batch_size=30 data.task=regression client.lr=0.01 engine.batch_clients=1",
+        f"client.batch_size=30 {FEDPA}",
+        "client.batch_size=30 algo=ditto",
+    ],
+)
+def test_the_perceptron_with_its_delayed_first_layer_equals_autograd(options, monkeypatch):
+    data = uneven(sizes=(230, 101, 100, 9, 1))
+    line = f"{data} model=mlp model.width=7 precision=fp64 rounds=2 client.epochs=3 {options}"
+    fast = simulate(line)
+    assert "closed form" in fast.path
+    monkeypatch.setattr(Plan, "has_closed_form", False)
+    assert_same_results(fast, simulate(line), 1e-10)
 
 
 def test_a_module_that_changes_its_input_does_not_change_the_test_split():

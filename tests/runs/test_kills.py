@@ -52,12 +52,18 @@ def kill_at_random(process, folder, rng):
     return exit_status(process)
 
 
-@pytest.mark.parametrize("case", CASES if TOTAL else CASES[:2])
-def test_random_kills_change_no_bit(case):
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [
+        *((case, "cpu") for case in (CASES if TOTAL else CASES[:2])),
+        pytest.param(CASES[2], "cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_random_kills_change_no_bit(case, device):
     rng, rounds = np.random.default_rng(CASES.index(case)), 3 * KILLS + 12
     data = small_cifar() if "CIFAR" in case else "" if "data=" in case else uneven()
     line = (
-        f"{data} {case.replace('CIFAR', '')} device=cpu cohort=4 server.momentum=0.5 "
+        f"{data} {case.replace('CIFAR', '')} device={device} cohort=4 server.momentum=0.5 "
         f"algo.burn_in_rounds={rounds // 2} checkpoint.every=2 rounds={rounds}"
     )
     assert exit_status(start(f"{line} name=unbroken")) == 0

@@ -24,7 +24,7 @@ def heart_disease(config: Data) -> Source:
         Examples(*map(np.concatenate, zip(*parts, strict=True)))
         for parts in zip(*hospitals, strict=True)
     )
-    names = dict.fromkeys(["train", "test"], list(MD5))
+    names = {"train": list(MD5), "test": list(MD5)}
     return Source("multiclass", [0, 1], train, test, client_names=names, remark="FLamby's split")
 
 

@@ -26,6 +26,19 @@ class BatchRows(NamedTuple):
     real: Tensor  # 0 where a row only pads a shorter batch, else 1
     scale: Tensor  # each row's weight in the gradient
 
+    @staticmethod
+    def joined(batches: list["BatchRows"]) -> "BatchRows":
+        """The same clients' batches, one after another."""
+        parts, rows, host_rows, keys, real, scale = zip(*batches, strict=True)
+        return BatchRows(
+            parts[0],
+            torch.cat(rows, 1),
+            np.concatenate(host_rows, 1),
+            None if keys[0] is None else torch.cat(keys, 1),
+            torch.cat(real, 1),
+            torch.cat(scale, 1),
+        )
+
     def of(self, table: Tensor) -> Tensor:
         """These rows of a [rows, columns] table, as [clients, rows, columns]."""
         return torch.embedding(table, self.rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from fedrun.contracts.algorithm import Loss, OfWeights
 from fedrun.contracts.part import Named
 from fedrun.engine.gradients.objective import BatchRows, Gradient, Objective, Pieces
 from fedrun.engine.gradients.own_loss import OwnLoss
+from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.workspace import Workspace
 from fedrun.engine.local.batches import Batches
 from fedrun.engine.local.optimizers import OPTIMIZERS, client_lr
@@ -94,10 +96,17 @@ class LocalClients:
         references: Mapping[str, Tensor] | None = None,
         gradient: Callable[[Tensor, OfWeights], Tensor] | None = None,
     ) -> Tensor:
+        epochs = self.epochs if epochs is None else epochs
+        is_plain = self._has_plain_steps and not (correction or average or loss or gradient)
+        if is_plain and isinstance(self.objective, PerceptronObjective):
+            steps = (step for _ in range(epochs) for step in self.batches.epoch(self._padded))
+            self.loss += self.objective.descend(self.iterates, chain.from_iterable(steps), self.lr)
+            return self.weights
+
         own_loss = self._own_loss(loss, references or {}) if loss else None
         before = self.batches.steps.copy()
         total = torch.zeros_like(self.iterates) if average else None
-        for _ in range(self.epochs if epochs is None else epochs):
+        for _ in range(epochs):
             # An algorithm's own loss may relate a batch's rows, so it must see no padding.
             for batches in self.batches.epoch(self._padded and not own_loss):
                 term = correction(self.iterates).expand_as(self.iterates) if correction else None
@@ -109,6 +118,12 @@ class LocalClients:
                     for batch in batches:
                         total[batch.part].add_(self.iterates[batch.part])
         return self.weights if total is None else self._mean(total, self.batches.steps - before)
+
+    @property
+    def _has_plain_steps(self) -> bool:
+        config = self._settings.client
+        extras = config.momentum, config.weight_decay, config.clip_norm
+        return config.optimizer == "sgd" and not any(extras)
 
     def _begin(self, weights: Tensor) -> None:
         self.iterates.copy_(weights)

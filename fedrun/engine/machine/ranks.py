@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from fedrun.contracts.part import Named
 from fedrun.errors import UsageError, WorkerLost
-from fedrun.support import private_torch, signals
+from fedrun.support import private_torch, signals, startup
 
 # A dead rank closes its sockets and is noticed at once. This only bounds a silent network failure.
 _TIMEOUT = timedelta(hours=6)
@@ -159,6 +159,7 @@ def started(size: int) -> Iterator[Ranks]:
         stack.callback(stop)
         stack.enter_context(signals.handling(signal.SIGCHLD, check))
         environment = os.environ | {
+            **startup.thread_variables(),
             "WORLD_SIZE": str(size),
             "LOCAL_WORLD_SIZE": str(size),  # A torchrun of one rank has set it to 1.
             "PYTHONPATH": os.pathsep.join(sys.path),

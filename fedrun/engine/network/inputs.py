@@ -46,6 +46,8 @@ class Inputs:
 
     def stored(self, x: Matrix) -> Tensor:
         """Dense rows. Images stay bytes until `features` is applied to a batch of them."""
+        if isinstance(x, Tensor):  # They have been on the device all along.
+            return x
         dense = x.toarray() if sparse.issparse(x) else x
         if self.tokens:
             return self.upload(dense, torch.int64)

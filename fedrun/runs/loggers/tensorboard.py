@@ -61,7 +61,7 @@ class TensorBoard(Logger):
 
     def picture(self, tag: str, round: int, figure: Any) -> None:
         png = io.BytesIO()
-        drawing.save(figure, png, format="png")
+        drawing.save(figure, png, format="png", pil_kwargs={"compress_level": 3})
         width, height = map(int, figure.bbox.size)
         image = Summary.Image(height=height, width=width, colorspace=4)
         image.encoded_image_string = png.getvalue()
