@@ -37,6 +37,15 @@ class Remembering(fedrun.Algorithm):
         return mean["delta"].mul_(0.5) if self.in_place else mean["delta"] * 0.5
 
 
+class Signs(fedrun.Algorithm):
+    def client_update(self, clients):
+        delta = clients.start - clients.train()
+        return {"delta": delta, "signs": delta.sign()}
+
+    def server_gradient(self, mean, server):
+        return 0.01 * mean["signs"]
+
+
 class Smoothing(fedrun.Stage):
     server_state = "m"
 

@@ -6,4 +6,5 @@ data:
 model: {name: logit}
 rounds: 15
 cohort: all
-client: {lr: 0.001, epochs: 1, steps_per_epoch: 100, batch_size: 4}
+algo: {burn_in_rounds: 5}
+client: {lr: 0.001, epochs: 5, steps_per_epoch: 20, batch_size: 4}  # 100 steps

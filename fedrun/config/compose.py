@@ -255,8 +255,8 @@ class Composer:
                 raise values.unknown_key(key, self._own.keys) from None
             elif match := re.match(r"Ambiguous value for argument '(.+)'", text):
                 text = f"{match[1]} has several values. Add -m to sweep, or write a list as [a,b]."
-                if "interval(" in match[1]:
-                    text = f"{match[1]} is a range. Search it with fedrun tune."
+            elif match := re.match(r"Sweep parameters '(.*interval\(.+)' requires", text):
+                text = f"{match[1]} is a range. Search it with fedrun tune."
             raise UsageError(text.split("\n\nConfig search path")[0].strip()) from None
 
 
@@ -364,9 +364,18 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
             for key in catalog.settings_of(group):
                 if node.get(key) == MISSING:
                     del node[key]
-    if missing := OmegaConf.missing_keys(plain):
-        raise UsageError(f"{min(missing)} has no value. Give it as {min(missing)}=VALUE.")
+    if missing := min(_missing_keys(plain), default=None):
+        raise UsageError(f"{missing} has no value. Give it as {missing}=VALUE.")
     return plain
+
+
+def _missing_keys(node: dict[str, Any]) -> Iterator[str]:
+    """OmegaConf's own would read a ${ in the resolved texts once more."""
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _missing_keys(value))
+        elif value == MISSING:
+            yield key
 
 
 def _refused_key(error: Exception) -> str | None:

@@ -1,5 +1,6 @@
 """Saving a figure that holds users' text."""
 
+import io
 import warnings
 from functools import cache
 from typing import Any
@@ -22,6 +23,12 @@ def save(figure: Figure, target: Any, **options: Any) -> None:
         figure.savefig(target, **options)
     if any("missing from" in str(warning.message) for warning in caught):
         _say_that_a_font_is_missing()
+
+
+def png(figure: Figure) -> io.BytesIO:
+    file = io.BytesIO()
+    save(figure, file, format="png", pil_kwargs={"compress_level": 3})
+    return file
 
 
 @cache

@@ -132,10 +132,8 @@ def test_classes_that_cannot_be_shared_out_are_refused(capsys):
 
 def test_the_work_for_many_classes_grows_with_the_rows(monkeypatch):
     """And not with the classes that run out, each of which ends a run of draws."""
-    shared, softmax = [], partition.softmax
-    monkeypatch.setattr(
-        partition, "softmax", lambda x, axis: shared.append(len(x)) or softmax(x, axis)
-    )
+    shared, softmax = [], partition._softmax
+    monkeypatch.setattr(partition, "_softmax", lambda x: shared.append(len(x)) or softmax(x))
     clients_of(np.arange(12_000) % 300, clients=3000)
     assert sum(shared) < 3 * 12_000
 

@@ -211,7 +211,7 @@ def test_a_logger_gets_each_round_once_and_may_be_added_on_resuming(capsys):
 @pytest.mark.parametrize(
     ("line", "warning"),
     [
-        (f"algo=fednova {toy('compress', 'TopK')}", "uses a and normalized, and not delta"),
+        (f"{toy('algo', 'Signs')} compress=topk", "uses signs, and not delta"),
         ("algo=scaffold participation=by_size", "sets its own weights"),
     ],
 )

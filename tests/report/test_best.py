@@ -32,7 +32,7 @@ def test_best_keeps_each_methods_winner_within_each_condition(capsys):
 
 
 def test_only_a_winner_at_an_end_that_could_move_gets_a_warning(capsys):
-    assert cli(f"-m client.lr=1e-3,0.5,1e3 client.weight_decay=0,1 {QUICK} name=g") == 0
+    assert cli(f"-m client.lr=1e-3,0.5,1e3 client.weight_decay=0,1e-3 {QUICK} name=g") == 0
     assert "edge" not in report("outputs/g --metric test/loss", capsys).err
     low = " ".join(map(str, Path("outputs/g").glob("client.lr=0.*")))
     assert "client.lr=0.5 is at the edge" in report(f"{low} --metric test/loss", capsys).err

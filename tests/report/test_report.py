@@ -109,14 +109,14 @@ def test_the_best_settings_are_chosen_by_validation_alone(capsys):
     write_run("b", "client.lr=0.2 seed=0 name=x", [0.1] * 4, validation=0.6)
     write_run("c", "client.lr=9 seed=0", [0.9] * 4, validation=0.9)
     write_run("d", "client.lr=9 seed=1", [0.9], "diverged")
-    assert report(capsys).endswith("Best by val/macro_f1 (0.6): client.lr=0.2\n")
+    assert report(capsys).endswith("Best by val/macro_f1 (0.6): fedrun client.lr=0.2 seed=0\n")
 
 
 @pytest.mark.parametrize(("second", "kept"), [(0, " partition.seed=0"), (1, "")])
 def test_the_best_settings_keep_a_split_that_was_fixed(second, kept, capsys):
     write_run("a", "client.lr=0.1 seed=0 partition.seed=0", [0.9] * 4, validation=0.5)
     write_run("b", f"client.lr=0.1 seed=1 partition.seed={second}", [0.9] * 4, validation=0.5)
-    assert report(capsys).endswith(f": client.lr=0.1{kept}\n")
+    assert report(capsys).endswith(f": fedrun -m client.lr=0.1{kept} seed=0,1\n")
 
 
 def test_users_text_stays_text(capsys):

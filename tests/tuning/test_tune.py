@@ -73,14 +73,14 @@ def test_the_test_split_cannot_affect_the_choice():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 5))
     y = (x[:, 0] + rng.normal(size=300) > 0.5).astype(int)
-    for name, answers in {"true": y[200:], "flipped": 1 - y[200:]}.items():
+    for name, answers in {"kept": y[200:], "flipped": 1 - y[200:]}.items():
         np.savez(name, x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=answers)
         data = f"data=arrays data.path={name}.npz"
         assert cli(f"tune {data} {RATE} {SMALL} --trials 8 --seeds 1 name={name}") == 0
-    assert tuning("true")["rows"] == tuning("flipped")["rows"]
-    assert tuning("true")["final"] == tuning("flipped")["final"]
-    [final] = tuning("true")["final"]
-    ours, theirs = (metrics_of(f"outputs/{name}/{final}")[-1] for name in ("true", "flipped"))
+    assert tuning("kept")["rows"] == tuning("flipped")["rows"]
+    assert tuning("kept")["final"] == tuning("flipped")["final"]
+    [final] = tuning("kept")["final"]
+    ours, theirs = (metrics_of(f"outputs/{name}/{final}")[-1] for name in ("kept", "flipped"))
     assert ours["test/accuracy"] == pytest.approx(1 - theirs["test/accuracy"])
 
 

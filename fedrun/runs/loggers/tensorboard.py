@@ -1,6 +1,5 @@
 """TensorBoard's event file. It is derived from the metrics, and written anew at every start."""
 
-import io
 import os
 import time
 from typing import Any
@@ -60,11 +59,9 @@ class TensorBoard(Logger):
         self._write(Event(step=row["round"], summary=Summary(value=tags)), clock)
 
     def picture(self, tag: str, round: int, figure: Any) -> None:
-        png = io.BytesIO()
-        drawing.save(figure, png, format="png", pil_kwargs={"compress_level": 3})
         width, height = map(int, figure.bbox.size)
         image = Summary.Image(height=height, width=width, colorspace=4)
-        image.encoded_image_string = png.getvalue()
+        image.encoded_image_string = drawing.png(figure).getvalue()
         self._value(round, tag=tag, image=image)
 
     def close(self, status: str) -> None:

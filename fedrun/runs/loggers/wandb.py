@@ -6,8 +6,11 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 from fedrun import Logger, RunInfo
 from fedrun.runs.storage import read_json, write_json
+from fedrun.support import drawing
 from fedrun.support.extras import require
 from fedrun.support.tags import Row
 
@@ -53,7 +56,7 @@ class WandB(Logger):
     def picture(self, tag: str, round: int, figure: Any) -> None:
         import wandb
 
-        self._run.summary[tag] = wandb.Image(figure)
+        self._run.summary[tag] = wandb.Image(Image.open(drawing.png(figure)))
 
     def close(self, status: str) -> None:
         self._run.summary["status"] = status
