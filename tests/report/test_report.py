@@ -112,11 +112,17 @@ def test_the_best_settings_are_chosen_by_validation_alone(capsys):
     assert report(capsys).endswith("Best by val/macro_f1 (0.6): fedrun client.lr=0.2 seed=0\n")
 
 
-@pytest.mark.parametrize(("second", "kept"), [(0, " partition.seed=0"), (1, "")])
-def test_the_best_settings_keep_a_split_that_was_fixed(second, kept, capsys):
+@pytest.mark.parametrize(
+    ("second", "command"),
+    [
+        (0, "-m client.lr=0.1 partition.seed=0 seed=0,1"),
+        (1, "client.lr=0.1 partition.seed=0 seed=0"),
+    ],
+)
+def test_the_best_settings_keep_a_split_that_was_fixed(second, command, capsys):
     write_run("a", "client.lr=0.1 seed=0 partition.seed=0", [0.9] * 4, validation=0.5)
     write_run("b", f"client.lr=0.1 seed=1 partition.seed={second}", [0.9] * 4, validation=0.5)
-    assert report(capsys).endswith(f": fedrun -m client.lr=0.1{kept} seed=0,1\n")
+    assert report(capsys).endswith(f": fedrun {command}\n")
 
 
 def test_users_text_stays_text(capsys):
