@@ -27,7 +27,7 @@ gpu: $(VENV)/.has-dev $(VENV)/.has-bench
 	$(BIN)/python benchmarks/bench.py pfl --repeats 1
 
 compare: $(VENV)/.has-base
-	$(BIN)/python checks/compare.py $(COMMIT)
+	$(BIN)/python checks/compare.py $(COMMIT) $(if $(FP64),--fp64)
 
 kills: $(VENV)/.has-dev
 	FEDRUN_TEST_KILLS=300 $(BIN)/pytest -n auto --maxprocesses 4 tests/runs/test_kills.py

@@ -2,12 +2,14 @@
 
 Each case must equal the commit's bit for bit, both when it runs from the start and when it resumes
 the commit's own folder, and `report` must put the two sides in one group. The plug-ins are the
-commit's too. FEDRUN_TEST_DATA adds the cases on real data.
+commit's too. FEDRUN_TEST_DATA adds the cases on real data. With --fp64 the cases run in that
+precision and may differ by 1e-8, which suits a commit that rounds otherwise.
 """
 
 import argparse
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -15,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -37,20 +40,21 @@ def prepare(commit: str, work: Path) -> None:
     write_files(work)
 
 
-def start(side: str, source: Path, work: Path, pattern: str) -> subprocess.Popen:
+def start(side: str, source: Path, work: Path, options: argparse.Namespace) -> subprocess.Popen:
     """This script again, importing that side's fedrun."""
     environment = os.environ | {"PYTHONPATH": str(source), "FEDRUN_DATA": f"{work}/{side}-cache"}
     with (work / f"{side}.log").open("w") as log:
-        command = [sys.executable, __file__, "--side", side, "--only", pattern]
+        command = [sys.executable, __file__, "--side", side, "--only", options.only]
+        command += ["--fp64"] * options.fp64
         return subprocess.Popen(command, cwd=work, env=environment, stdout=log, stderr=log)
 
 
-def train_side(side: str, chosen: dict[str, str]) -> None:
+def train_side(side: str, chosen: dict[str, str], fp64: bool) -> None:
     from fedrun.cli import main as fedrun
 
     def train(name: str, line: str) -> None:
         settings = f"device=cpu workers=1 threads=1 {line} hydra.run.dir={side}/{name}"
-        fedrun(settings.replace("SIDE", side).split())
+        fedrun(settings.replace("SIDE", side).split() + ["precision=fp64"] * fp64)
 
     if side != "resumed":
         train("origin", ORIGIN)
@@ -65,8 +69,9 @@ def train_side(side: str, chosen: dict[str, str]) -> None:
             train(name, f"{line} rounds={ROUNDS}")
 
 
-def differences(old: Path, new: Path, rounds: int = ROUNDS) -> list[str]:
+def differences(old: Path, new: Path, rounds: int = ROUNDS, tolerance: float = 0) -> list[str]:
     """Tags that only the new side logs are no difference, and neither are timings."""
+    is_close = partial(math.isclose, rel_tol=tolerance, abs_tol=tolerance)
     old_rows, new_rows = metrics_of(old), metrics_of(new)
     if not len(old_rows) == len(new_rows) == rounds + 1:
         return ["did not finish"]
@@ -74,11 +79,11 @@ def differences(old: Path, new: Path, rounds: int = ROUNDS) -> list[str]:
         tag
         for old_row, new_row in zip(old_rows, new_rows, strict=True)
         for tag in old_row
-        if old_row[tag] != new_row.get(tag) and not tag.startswith("time/")
+        if not tag.startswith("time/") and not is_close(old_row[tag], new_row.get(tag, math.nan))
     }
     old_model, new_model = (torch.load(side / "model.pt") for side in (old, new))
     same_weights = old_model.keys() == new_model.keys() and all(
-        torch.equal(old_model[name], new_model[name]) for name in old_model
+        torch.allclose(old_model[name], new_model[name], 0, tolerance) for name in old_model
     )
     return sorted(tags) if same_weights else ["weights", *sorted(tags)]
 
@@ -96,14 +101,15 @@ def is_one_group(old: Path, new: Path) -> bool:
     return status == 0 and len(table.getvalue().splitlines()) == 2
 
 
-def compare(commit: str, work: Path, pattern: str, names: list[str]) -> int:
+def compare(options: argparse.Namespace, work: Path, names: list[str]) -> int:
+    commit, tolerance = options.commit, 1e-8 * options.fp64
     if not (work / "source").exists():
         prepare(commit, work)
     for side in ("new", "resumed"):
         shutil.rmtree(work / side, ignore_errors=True)
-    old, new = start("old", work / "source", work, pattern), start("new", ROOT, work, pattern)
+    old, new = start("old", work / "source", work, options), start("new", ROOT, work, options)
     old.wait()
-    start("resumed", ROOT, work, pattern).wait()
+    start("resumed", ROOT, work, options).wait()
     new.wait()
 
     failed = 0
@@ -111,7 +117,7 @@ def compare(commit: str, work: Path, pattern: str, names: list[str]) -> int:
         problems = [
             f"{side}: {', '.join(found)}"
             for side in ("new", "resumed")
-            if (found := differences(work / "old" / name, work / side / name))
+            if (found := differences(work / "old" / name, work / side / name, ROUNDS, tolerance))
         ]
         if not problems and not is_one_group(work / "old" / name, work / "new" / name):
             problems.append("report splits the two sides")
@@ -126,16 +132,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", nargs="?", default="HEAD")
     parser.add_argument("--only", default="", metavar="REGEX", help="of the cases' names")
+    parser.add_argument("--fp64", action="store_true", help="compare to 1e-8 in that precision")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     chosen = {name: line for name, line in cases().items() if re.search(options.only, name)}
     if options.side:
-        train_side(options.side, chosen)
+        train_side(options.side, chosen, options.fp64)
         return 0
     # The commit's runs are kept, so that a second comparison trains only the working tree's.
     commit = subprocess.check_output(["git", "rev-parse", "--short", options.commit], cwd=ROOT)
-    work = Path(tempfile.gettempdir(), f"fedrun-compare-{commit.decode().strip()}")
-    return compare(options.commit, work, options.only, list(chosen))
+    work = Path(
+        tempfile.gettempdir(), f"fedrun-compare-{commit.decode().strip()}{'-fp64' * options.fp64}"
+    )
+    return compare(options, work, list(chosen))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
+from fedrun.support.private_torch import is_under_vmap
 from fedrun.tasks.scores import f1
 
 
@@ -13,9 +14,13 @@ class Multilabel(Task):
     kind = "multilabel"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        most = torch.finfo(outputs.dtype).max  # PyTorch gives NaN for a logit of ±∞.
+        most = torch.finfo(outputs.dtype).max  # A logit of ±∞ would give NaN.
         outputs = outputs.clamp(-most, most)
-        return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(-1)
+        if outputs.requires_grad or is_under_vmap(outputs):
+            return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(-1)
+        # The same in a fifth of the time, but with a wrong derivative at 0.
+        wrong_side = outputs.relu().addcmul_(outputs, targets, value=-1)
+        return wrong_side.sub_(outputs.abs().sigmoid_().log_()).mean(-1)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.sigmoid().sub_(targets).div_(outputs.shape[-1])

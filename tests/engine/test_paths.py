@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    arrays,
     assert_same_results,
     engine_of,
     refused,
@@ -46,6 +47,18 @@ def test_dense_features_use_the_subspace_for_small_clients(precision, tolerance)
     fast = simulate(line)
     assert "subspace up to 17 examples, else dense" in fast.path
     assert_same_results(fast, simulate(f"{line} engine.subspace=false"), tolerance)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-4, 1e-2, 0.15, 1])
+def test_the_subspace_in_fp32_is_as_exact_as_dense_steps_on_rows_that_nearly_repeat(spread):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=200) + spread * rng.normal(size=(60, 200))
+    data = arrays(x, np.arange(60) % 3, np.arange(60) // 30)
+    line = f"{data} client.epochs=5 client.batch_size=10 client.lr=0.005 rounds=3"
+    fast = simulate(line)
+    assert "each in its subspace" in fast.path
+    exact = simulate(f"{line} engine.subspace=false precision=fp64").model["weight"]
+    assert (fast.model["weight"] - exact).norm() < 2e-5 * exact.norm()
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from fedrun.engine.network.inputs import SparseRows
 # Lets rows that repeat or depend on others be factored without pivoting. It acts like one more
 # feature per row, a millionth of the row's length, and so moves outputs by about 1e-12.
 _JITTER = 1e-12
+# If this much of each row lies outside the span of those before it, float32 will do for XXᵀ.
+_INDEPENDENT = 0.1
 
 
 class SubspaceObjective(Objective):
@@ -28,6 +30,7 @@ class SubspaceObjective(Objective):
         super().__init__(problem, problem.weights.new_zeros(rank * inputs.outputs))
         is_real = np.arange(rank) < sizes[:, None]
         self._places = inputs.upload(np.flatnonzero(is_real))  # of the rows in [clients × rank]
+        self._ones = inputs.upload(is_real, torch.float64)  # the bias's feature
 
         matrix = problem.weights.view(-1, inputs.outputs)
         self._has_bias = problem.network.module.bias is not None
@@ -35,23 +38,15 @@ class SubspaceObjective(Objective):
         if sparse.issparse(x):
             self._offsets = inputs.sparse(x) @ matrix
             self._rows = self._transposed(x)
-            gram = inputs.upload(_sparse_gram(x, sizes, is_real))
+            factor, is_empty = self._factored(inputs.upload(_sparse_gram(x, sizes, is_real)))
         else:
             self._rows = rows = inputs.features(inputs.stored(x)).flatten(1)
             # BLAS is twice as fast on such thin products with the small matrix transposed.
             self._offsets = rows @ matrix[: rows.shape[1]].T.contiguous().T
-            gram = self._dense_gram(rows, *is_real.shape)
+            factor, is_empty = self._dense_factor(rows, *is_real.shape)
         if self._has_bias:
             self._offsets += matrix[-1]
-            ones = inputs.upload(is_real, torch.float64)
-            gram.addcmul_(ones[:, :, None], ones[:, None, :])
-
-        diagonal = gram.diagonal(dim1=1, dim2=2)
-        is_empty = diagonal == 0
-        diagonal.mul_(1 + _JITTER).add_(is_empty)
-        factor, failure = torch.linalg.cholesky_ex(gram)
-        # Asking whether it failed would wait for the device; a NaN ends the run just as surely.
-        self._factor = factor.to(inputs.dtype).masked_fill_(failure[:, None, None] != 0, torch.nan)
+        self._factor = factor.to(inputs.dtype)
         self._inputs = (self._factor * ~is_empty[:, :, None]).reshape(-1, rank)[self._places]
 
     def gradient(
@@ -89,19 +84,36 @@ class SubspaceObjective(Objective):
         ones = sparse.csr_array(np.ones((int(self._has_bias), x.shape[0])))
         return self.network.inputs.sparse(sparse.vstack([x.T.tocsr(), ones], format="csr"))
 
-    def _dense_gram(self, rows: Tensor, clients: int, rank: int) -> Tensor:
+    def _dense_factor(self, rows: Tensor, clients: int, rank: int) -> tuple[Tensor, Tensor]:
         if len(rows) < clients * rank:
             rows = rows.new_zeros(clients * rank, rows.shape[1]).index_copy_(0, self._places, rows)
+        by_client = rows.view(clients, rank, -1)
+        if rows.is_cpu:  # A GPU would have to be waited for.
+            factor, is_empty = self._factored((by_client @ by_client.mT).double())
+            new_parts = factor.diagonal(dim1=1, dim2=2) / factor.norm(dim=2)
+            if rows.dtype == torch.float64 or (new_parts > _INDEPENDENT).all():
+                return factor, is_empty
         # In float64, because a Gram matrix squares the rows' condition number.
         at_once = 4 if rows.is_cpu else clients  # few enough for the copy to stay in the cache
-        blocks = map(Tensor.double, rows.view(clients, rank, -1).split(at_once))
-        return torch.cat([block @ block.mT for block in blocks])
+        blocks = map(Tensor.double, by_client.split(at_once))
+        return self._factored(torch.cat([block @ block.mT for block in blocks]))
+
+    def _factored(self, gram: Tensor) -> tuple[Tensor, Tensor]:
+        """L, and which of the [clients, rank] rows are empty."""
+        if self._has_bias:
+            gram.addcmul_(self._ones[:, :, None], self._ones[:, None, :])
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        is_empty = diagonal == 0
+        diagonal.mul_(1 + _JITTER).add_(is_empty)
+        factor, failure = torch.linalg.cholesky_ex(gram)
+        # Asking whether it failed would wait for the device; a NaN ends the run just as surely.
+        return factor.masked_fill_(failure[:, None, None] != 0, torch.nan), is_empty
 
 
 def _per_row(factors: Tensor, vectors: Tensor) -> Tensor:
     """L⁻ᵀZ, [clients, rows, outputs]: the coefficients of the rows in QᵀZ = XᵀL⁻ᵀZ."""
     z = vectors.view(*factors.shape[:2], -1)
-    return torch.linalg.solve_triangular(factors, z.mT, upper=False, left=False).mT
+    return torch.linalg.solve_triangular(factors.mT, z, upper=True)
 
 
 def _sparse_gram(x: Matrix, sizes: np.ndarray, is_real: np.ndarray) -> np.ndarray:
