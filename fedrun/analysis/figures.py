@@ -64,10 +64,12 @@ def of_test(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]
         title = "Confusion on the test split"
         figure, axes = blank(title, "predicted class", "true class", _has_long(data.labels))
         shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
-        figure.colorbar(axes.imshow(shares, "Blues", vmin=0), label="share of the true class")
+        image, has_counts = axes.imshow(shares, "Blues", vmin=0), len(confusion) <= 15
+        if not has_counts:
+            figure.colorbar(image, label="share of the true class")
         _name_ticks(axes.xaxis, data.labels, rotation=90)
         _name_ticks(axes.yaxis, data.labels)
-        for true, predicted in np.argwhere(confusion) if len(confusion) <= 15 else []:
+        for true, predicted in np.argwhere(confusion) if has_counts else []:
             count = confusion[true, predicted]
             colour = "white" if shares[true, predicted] > shares.max() / 2 else "black"
             axes.text(predicted, true, f"{count:,.0f}", ha="center", va="center", c=colour, size=8)

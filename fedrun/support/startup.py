@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 # By default an idle thread spins for milliseconds. Beside another busy process it then holds the
 # core that its partner needs, in every operation, and a run takes over ten times as long.
-_SPINS = "10000"
+_SPINS = "1000"
 
 
 def thread_variables() -> dict[str, str]:

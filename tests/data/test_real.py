@@ -63,3 +63,13 @@ def test_real_files_train(real_data, line, train):
     assert run.experiment.data.partition.name == "natural"
     assert 0.25 * train < len(run.experiment.data.train) <= train
     assert run.metrics[-1]["test/loss"] < run.metrics[0]["test/loss"]
+
+
+def test_flamby_heart_disease_has_its_split_and_lands_near_its_figure(real_data):
+    line = f"data=heart_disease data.path={real_data}/heart_disease algo=fedadam"
+    runs = [simulate(f"{line} seed={seed}") for seed in (42, 43, 44)]
+    data = runs[0].experiment.data
+    assert data.sizes.tolist() == [199, 172, 30, 85]
+    assert np.bincount(data.held_out["test"].client).tolist() == [104, 89, 16, 45]
+    scores = [run.metrics[-1]["test/client_mean_accuracy"] for run in runs]
+    assert np.mean(scores) == pytest.approx(0.726, abs=2 * 0.014)
