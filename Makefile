@@ -6,8 +6,8 @@ COMMIT ?= HEAD
 .PHONY: demo test lint bench gpu compare kills slurm
 
 demo: $(VENV)/.has-base
-	$(BIN)/fedrun -m algo=fedavg,fedpa 'seed=range(3)' name=demo
-	$(BIN)/fedrun report outputs/demo --last 10 --plot outputs/demo/macro_f1.png
+	$(BIN)/fedrun -m attack=none,noise aggregate=mean,geometric_median 'seed=range(3)' rounds=60 name=demo
+	$(BIN)/fedrun report outputs/demo --last 10 --panels attack --plot outputs/demo/macro_f1.png
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n auto --maxprocesses 4
