@@ -50,7 +50,18 @@ def render(
     legend = f"{mark}: ahead of each other method ({' or '.join(sorted({*tests.values()}))})."
     if not tests:
         legend = "No method is ahead of all others (t-test over seeds, p < 0.05)."
-    return laid_out(form, cells, remarks, marked, legend if len(lines) > 1 else "")
+    table = laid_out(form, cells, remarks, marked, legend if len(lines) > 1 else "")
+    return _within_the_line(table) if form == "latex" else table
+
+
+def _within_the_line(latex: str) -> str:
+    comments, begin, rest = latex.partition("\n\\begin{tabular}")
+    opening = [
+        r"% With \usepackage{graphicx}, it shrinks to the width of the line.",
+        r"\providecommand{\resizebox}[3]{#3}%",
+        r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+    ]
+    return "\n".join([comments, *opening]) + f"{begin}{rest}}}"
 
 
 def _numbers(row: Row | None, tests: dict[int, str]) -> list:
