@@ -316,6 +316,7 @@ class ComposedSweep:
 @contextmanager
 def hydra_left_as_found() -> Iterator[None]:
     """The caller may be a Hydra application itself."""
+    Plugins.instance()  # They store their configs once only, so those must stay.
     store, runtime, base = ConfigStore.instance(), JobRuntime(), version.VersionBase.instance()
     groups = {name: copy(own) if isinstance(own, dict) else own for name, own in store.repo.items()}
     before = groups, deepcopy(runtime.conf), base.version_base
