@@ -68,8 +68,16 @@ def arithmetic(workload: str) -> int:
     def in_place_product(_into: tuple, a: tuple, b: tuple, **_: object) -> int:
         return 2 * int(np.prod(a)) * b[-1]
 
+    def lstm_layer(x: tuple, of_input: tuple, of_state: tuple, *_: object, **__: object) -> int:
+        return 2 * x[0] * x[1] * of_input[0] * (of_input[1] + of_state[1])
+
     aten = torch.ops.aten
-    counted = {aten.baddbmm_: in_place_product, aten.addmm_: in_place_product}
+    counted = {
+        aten.baddbmm_: in_place_product,
+        aten.addmm_: in_place_product,
+        aten.mkldnn_rnn_layer: lstm_layer,
+        aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * lstm_layer(*shapes),
+    }
     settings = Composer().run([*overrides(workload), "rounds=1"]).settings
     with chdir(HERE):
         experiment = Experiment(settings)

@@ -14,6 +14,7 @@ from fedrun.engine.network.network import Network
 from fedrun.models.small import Perceptron
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
+_CONVOLUTION_BYTES = 2e6  # Past this step, grouped convolutions lose more than batching saves.
 _LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
 
 
@@ -69,6 +70,8 @@ class Plan:
         most = self.memory / max(held, epoch_bytes(config.client, size))
         if network.inputs.device.type == "cpu":
             most = min(most, _CACHE_BYTES / step)
+            if "conv2d" in network.cost.functions and step > _CONVOLUTION_BYTES:
+                return 1
         return max(1, int(most))
 
     def bytes_per_client(self, size: int) -> tuple[float, float]:

@@ -31,5 +31,6 @@ def channels_last(model: nn.Module) -> nn.Module:
     """Always, since a rule that timed both formats would make two runs differ."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+            # Not `contiguous`, which leaves the strides of a one-channel layer as they are.
+            module.weight.data = module.weight.data.clone(memory_format=torch.channels_last)
     return model

@@ -11,7 +11,7 @@ from fedrun.errors import UsageError
 from fedrun.support import console, limits, private_torch
 
 # Arithmetic per round below which one more process, or one more thread, costs more than it saves.
-_FLOPS_PER_WORKER = {"cpu": 1e10, "cuda": 1e12}
+_FLOPS_PER_WORKER = {"cpu": 5e9, "cuda": 1e12}
 _FLOPS_PER_THREAD = 1e8
 _BYTES_PER_WORKER = 1.5e9
 

@@ -1,0 +1,2 @@
+# @package _global_
+algo: {precision: 0.5}
