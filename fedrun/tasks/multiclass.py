@@ -1,5 +1,7 @@
 """One class per row, by softmax cross-entropy."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from fedrun.contracts.part import Named
@@ -12,10 +14,11 @@ class Multiclass(Task):
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # A logit of −∞ rules a class out, and must not meet its target of 0.
-        return -(outputs.log_softmax(-1).masked_fill(targets == 0, 0) * targets).sum(-1)
+        logs = _over_classes(Tensor.log_softmax, outputs)
+        return -(logs.masked_fill(targets == 0, 0) * targets).sum(-1)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return outputs.softmax(-1).sub_(targets)
+        return _over_classes(Tensor.softmax, outputs).sub_(targets)
 
     def row_metrics(self, outputs: Tensor, targets: Tensor) -> Named:
         return {"accuracy": outputs.argmax(-1) == targets.argmax(-1)}
@@ -43,3 +46,10 @@ class Multiclass(Task):
             "balanced_accuracy": (hits / actual)[actual > 0].mean().item(),
             **(ranking(counts["margin"], counts["is_positive"]) if "margin" in counts else {}),
         }
+
+
+def _over_classes(function: Callable[[Tensor, int], Tensor], outputs: Tensor) -> Tensor:
+    """Few classes leave a CPU's vectors half empty, so there they run along the rows."""
+    if outputs.is_cpu and outputs.shape[-1] < 16:
+        return function(outputs.movedim(-1, 0), 0).movedim(0, -1).contiguous()
+    return function(outputs, -1)

@@ -89,8 +89,9 @@ class SubspaceObjective(Objective):
             rows = rows.new_zeros(clients * rank, rows.shape[1]).index_copy_(0, self._places, rows)
         by_client = rows.view(clients, rank, -1)
         if rows.is_cpu:  # A GPU would have to be waited for.
-            factor, is_empty = self._factored((by_client @ by_client.mT).double())
-            new_parts = factor.diagonal(dim1=1, dim2=2) / factor.norm(dim=2)
+            gram = (by_client @ by_client.mT).double()
+            factor, is_empty = self._factored(gram)
+            new_parts = factor.diagonal(dim1=1, dim2=2) / gram.diagonal(dim1=1, dim2=2).sqrt()
             if rows.dtype == torch.float64 or (new_parts > _INDEPENDENT).all():
                 return factor, is_empty
         # In float64, because a Gram matrix squares the rows' condition number.
@@ -99,7 +100,7 @@ class SubspaceObjective(Objective):
         return self._factored(torch.cat([block @ block.mT for block in blocks]))
 
     def _factored(self, gram: Tensor) -> tuple[Tensor, Tensor]:
-        """L, and which of the [clients, rank] rows are empty."""
+        """L, and which of the [clients, rank] rows are empty. Makes `gram` equal LLᵀ."""
         if self._has_bias:
             gram.addcmul_(self._ones[:, :, None], self._ones[:, None, :])
         diagonal = gram.diagonal(dim1=1, dim2=2)
