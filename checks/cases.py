@@ -66,7 +66,8 @@ OTHERS = {
     "femnist": "data=femnist data.path=tff client.epochs=1",
     "fed_cifar100": "data=fed_cifar100 data.path=tff model=lr",
     "stackoverflow": "data=stackoverflow data.path=tff client.lr=1",
-    "synthetic_tags": "data=synthetic_tags data.clients=50 data.max_words=300 data.max_tags=20",
+    "synthetic_tags": "data=synthetic_tags data.clients=50 data.max_words=300 data.max_tags=20 "
+    "client.lr=1",  # A rate that is too large would amplify rounding past any tolerance.
     "least_squares": "data=least_squares algo=fedpa",
     "branch": f"{PATHS['batched']} algo=fedprox start_from=SIDE/origin",
 }
@@ -74,7 +75,7 @@ ORIGIN = f"{PATHS['batched']} server.momentum=0.5 rounds=1"
 ON_REAL_DATA = {
     "real-cifar100": "algo=fedpa data=cifar100 data.path=DATA/cifar100 cohort=4 "
     "algo.burn_in_rounds=1 workers=auto threads=auto",
-    "real-femnist": "data=arrays data.path=DATA/femnist.npz",
+    "real-femnist": "data=arrays data.path=DATA/femnist.npz client.lr=0.01",
     "real-leaf": "data=leaf data.path=DATA/leaf_synthetic/all_data.json",
     "real-posts": "data=text data.path=DATA/stackexchange/coffee/Posts.xml",
     "real-physics": "data=text data.path=DATA/physics_questions.parquet data.text=title "
