@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import numpy as np
 import torch
@@ -95,11 +94,18 @@ class Trainer:
 
     def _client_states(self, state: State, *changes: dict[int, Named]) -> dict[int, Named]:
         """From the changes that each rank has seen."""
+        own: dict[tuple[int, str], torch.Tensor] = {}
+        for by_client in changes:
+            for client, values in by_client.items():
+                own |= {(client, name): value for name, value in values.items()}
+        if self.has_client_state and self.ranks.size > 1:
+            own = {
+                key: value if value is own.get(key) else self.keep(value)
+                for key, value in self.ranks.each_rank(own)
+            }
         merged: dict[int, Named] = {}
-        if self.has_client_state:
-            for by_client in chain.from_iterable(self.ranks.gather(changes)):
-                for client, values in by_client.items():
-                    merged[client] = merged.get(client, state.clients.get(client, {})) | values
+        for (client, name), value in own.items():
+            merged[client] = merged.get(client, state.clients.get(client, {})) | {name: value}
         return merged
 
     def _own_work(self, state: State, members: Members) -> Iterator[tuple[State, Work]]:

@@ -40,6 +40,14 @@ class Plan:
         return min(features // 4, repays_gram, _LARGEST_SUBSPACE)
 
     @property
+    def flops_per_example(self) -> float:
+        """In their subspace, sparse rows meet only as many weights as their client has rows."""
+        size = float(self.data.sizes.mean())
+        if self.data.is_sparse and size <= self.subspace_rows:
+            return 6 * size * self.data.outputs
+        return self.network.cost.flops
+
+    @property
     def is_replayed(self) -> bool:
         """A graph would freeze whatever a user's module does in Python, so it gets none."""
         return self.network.inputs.device.type == "cuda" and self.network.is_trusted

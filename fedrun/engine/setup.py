@@ -183,11 +183,13 @@ class Experiment:
         """Set this rank up to go on from a `State.stored`, or from the start."""
         settings, network = self.settings, self.network
         device, threads = allowance.device(ranks.local_rank), settings.threads
+        plan = self._first_plan(allowance.chunk_memory(device))
         if threads == "auto":
-            threads = allowance.threads(self.needs.flops_per_round, ranks.local_size)
+            flops = self.needs.examples_per_round * plan.flops_per_example
+            threads = allowance.threads(flops, ranks.local_size)
         with process.configured(device, settings.precision, threads):
             network.move_to(device)
-            plan = self._plan(allowance.chunk_memory(device))
+            plan = self._tried(plan)
             spills = self.needs.spills(allowance, ranks.local_size)
             keep = Spill(self.needs.client_state_bytes) if spills else in_memory
             trainer = Trainer(
@@ -257,17 +259,20 @@ class Experiment:
         encode = self.network.inputs.targets
         return np.array([self.task.sizes(encode(own)).double().sum().item() for own in targets])
 
-    def _plan(self, memory: float) -> Plan:
-        settings, algorithm, theta = self.settings, self.algorithm, self.initial.weights
+    def _first_plan(self, memory: float) -> Plan:
+        algorithm, theta = self.algorithm, self.initial.weights
         has_state = algorithm.first_client_state(theta) or algorithm.first_server_state(theta)
-        plan = first_plan(
-            settings,
+        return first_plan(
+            self.settings,
             self.data,
             self.network,
             memory=memory,
             claims_subspace=bool(vars(type(algorithm)).get("subspace")),  # never inherited
             keeps_state=bool(has_state or self.kept),
         )
+
+    def _tried(self, plan: Plan) -> Plan:
+        settings, algorithm = self.settings, self.algorithm
         if not settings.algo.is_built_in and trial.mixes_clients(plan, algorithm, self.task):
             self.warnings.append(
                 "client_update combines the rows of several clients. Which clients share a call is "

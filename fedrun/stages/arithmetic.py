@@ -1,10 +1,13 @@
 """Sums that several stages need."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 _BLOCK = 2**14  # columns that stay in the cache
+_FEW_ROWS = 32
 
 
 def portion(share: float, count: int) -> float:
@@ -28,13 +31,39 @@ def middle_mean(rows: Tensor, cut: int) -> Tensor:
     kept = slice(cut, len(rows) - cut)
     if not rows.is_cpu:
         return rows.sort(0).values[kept].mean(0)
-    columns = rows.reshape(len(rows), -1).split(_BLOCK, dim=1)
-    means = [torch.from_numpy(np.sort(own.numpy(), axis=0)[kept]).mean(0) for own in columns]
+    flat = rows.reshape(len(rows), -1).numpy()
+    blocks = np.split(flat, range(_BLOCK, flat.shape[1], _BLOCK), axis=1)
+    means = [torch.from_numpy(_sorted(block)[kept]).mean(0) for block in blocks]
     return torch.cat(means).view(rows.shape[1:])
+
+
+def _sorted(block: np.ndarray) -> np.ndarray:
+    """Each column of finite values. A few rows are sorted faster by comparing them whole."""
+    if len(block) > _FEW_ROWS:
+        return np.sort(block, axis=0)
+    rows = list(block)
+    for low, high in _comparisons(len(rows)):
+        rows[low], rows[high] = np.minimum(rows[low], rows[high]), np.maximum(rows[low], rows[high])
+    return np.stack(rows)
+
+
+def _comparisons(count: int) -> Iterator[tuple[int, int]]:
+    """Batcher's odd-even merge sort."""
+    for level in range((count - 1).bit_length()):
+        run = 2**level
+        for gap in (run >> halvings for halvings in range(level + 1)):
+            for first in range(gap % run, count - gap, 2 * gap):
+                for low in range(first, min(first + gap, count - gap)):
+                    if low // (2 * run) == (low + gap) // (2 * run):
+                        yield low, low + gap
 
 
 def least_of_largest(sizes: Tensor, count: int) -> Tensor:
     """The smallest of the `count` largest values. NumPy's selection is ten times torch's."""
     if not sizes.is_cpu:
         return sizes.topk(count, sorted=False).values.min()
-    return torch.tensor(np.partition(sizes.numpy(), -count)[-count])
+    values = sizes.numpy()
+    if np.count_nonzero(is_used := values != 0) < count:
+        return sizes.new_zeros(())
+    # The zeros of a sparse model's update would slow the selection a hundredfold.
+    return torch.tensor(np.partition(values[is_used], -count)[-count])

@@ -53,6 +53,14 @@ def test_all_ways_to_spread_the_work_agree_and_each_repeats_itself():
     assert len(list(Path("outputs").glob("*/*/model.pt"))) == 14
 
 
+def test_large_client_states_reach_every_rank():
+    line = (
+        "algo=scaffold compress=topk model=mlp model.width=100 rounds=3 precision=fp64 device=cpu"
+    )
+    assert cli(f"{line} workers=1 name=one") == cli(f"{line} workers=2 name=two") == 0
+    assert_same_run("outputs/one", "outputs/two", 1e-8)
+
+
 def test_f1_is_pooled_over_two_ranks():
     x, y = np.eye(2)[[0, 0, 1, 0]], [0, 0, 1, 1]
     line = (

@@ -11,6 +11,7 @@ from scipy import optimize, stats
 from support import arrays, assert_close, cli, engine_of, refused, simulate, trained, uneven
 
 from fedrun import Sender, Server
+from fedrun.stages.arithmetic import middle_mean
 from fedrun.stages.geometric_median import GeometricMedian
 from fedrun.stages.krum import Krum
 from fedrun.stages.median import Median
@@ -207,3 +208,13 @@ def test_report_draws_a_panel_for_each_value_of_a_setting(capsys, monkeypatch):
     assert [axes.get_title() for axes in figures[-1].axes] == ["attack=none", "attack=noise"]
     assert [len(axes.lines) for axes in figures[-1].axes] == [2, 2]
     assert "differ in aggregate, attack" in refused("report outputs/s --panels seed", capsys)
+
+
+@pytest.mark.parametrize("count", range(1, 35))
+def test_the_middle_of_any_number_of_rows_is_that_of_a_sort(count):
+    rows = torch.randn(count, 20_000, generator=torch.Generator().manual_seed(count)).round(
+        decimals=1
+    )
+    for cut in {count // 5, (count - 1) // 2}:
+        expected = rows.sort(0).values[cut : count - cut].mean(0)
+        assert torch.allclose(middle_mean(rows, cut), expected, atol=1e-6)

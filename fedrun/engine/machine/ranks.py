@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fedrun.contracts.part import Named
 from fedrun.errors import UsageError, WorkerLost
@@ -25,6 +26,7 @@ from fedrun.support import private_torch, signals, startup
 
 # A dead rank closes its sockets and is noticed at once. This only bounds a silent network failure.
 _TIMEOUT = timedelta(hours=6)
+_PICKLED_BYTES = 2**16
 
 
 @dataclass
@@ -50,6 +52,19 @@ class Ranks:
             with self._together():
                 dist.all_gather_object(values, value)
         return values
+
+    def each_rank(self, tensors: dict[Any, Tensor]) -> Iterator[tuple[Any, Tensor]]:
+        """All ranks' host tensors. Large ones go as they are, which pickling would copy thrice."""
+        forms = {k: v.to("meta") if v.nbytes > _PICKLED_BYTES else v for k, v in tensors.items()}
+        for rank, of_rank in enumerate(self.gather(forms)):
+            for key, form in of_rank.items():
+                value = tensors[key] if rank == self.rank else form
+                if form.is_meta:
+                    value = torch.empty_like(form, device="cpu") if value.is_meta else value
+                    value = value.contiguous()
+                    with _lost_rank_explained():
+                        dist.broadcast(value.view(-1).view(torch.uint8), rank)
+                yield key, value
 
     def sum(self, groups: Sequence[Named], device: torch.device) -> list[Named]:
         """Add up each group's tensors by name. A rank that had no work holds none of them."""
