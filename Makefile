@@ -3,14 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test lint bench gpu compare kills slurm
+.PHONY: demo test slow lint bench gpu compare kills slurm
 
 demo: $(VENV)/.has-base
 	$(BIN)/fedrun -m attack=none,noise aggregate=mean,geometric_median 'seed=range(3)' rounds=60 name=demo
 	$(BIN)/fedrun report outputs/demo --last 10 --panels attack --plot outputs/demo/macro_f1.png
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not slow'
+
+slow: $(VENV)/.has-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -40,5 +43,5 @@ $(BIN)/pip:
 
 # One marker for each set of extras, so that pip runs again only when pyproject.toml changes.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.$(if $(filter base,$*),,[$*])'
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(EXAMPLES)])
 torch.set_num_threads(1)
 
+# Drawing is a fifth of a tiny run's time. The tests of data and commands do draw.
+UNDRAWN = {"algorithms", "config", "engine", "models", "parts", "report", "sweeps", "tuning"}
+UNDRAWN_FILES = {"test_identity.py", "test_kills.py", "test_resume.py"}
+
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
@@ -17,11 +22,21 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
+@pytest.fixture(autouse=True)
+def without_pictures(request, monkeypatch):
+    if request.path.parent.name in UNDRAWN or request.path.name in UNDRAWN_FILES:
+        monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
+
+
 @pytest.fixture
 def real_data():
     if "FEDRUN_TEST_DATA" not in os.environ:
         pytest.skip("FEDRUN_TEST_DATA is not set")
     return Path(os.environ["FEDRUN_TEST_DATA"])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the imported libraries
 
 
 def pytest_runtest_setup(item):

@@ -34,6 +34,7 @@ def test_fedavg_settles_at_its_closed_form_ever_further_from_the_optimum():
     assert distances[0] < 1e-8 and 1 < distances[1] < distances[2]
 
 
+@pytest.mark.slow
 def test_fedpa_ends_nearer_with_more_samples():
     """Three seeds and fewer rounds; docs/results.md has the whole experiment."""
     lines = ["client.epochs=1 client.steps_per_epoch=100", "algo=fedpa client.epochs=11"]

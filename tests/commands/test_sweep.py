@@ -171,6 +171,7 @@ def test_each_job_resolves_its_own_interpolations_and_branches_group_by_seed(cap
     assert capsys.readouterr().out.splitlines()[1].split(",")[4] == "2"
 
 
+@pytest.mark.slow
 def test_one_killed_job_of_submitit_leaves_the_others_their_own_outcome_and_their_gpus(monkeypatch):
     Path("own.py").write_text(
         "import os, time, fedrun\n"
