@@ -94,18 +94,19 @@ class Trainer:
 
     def _client_states(self, state: State, *changes: dict[int, Named]) -> dict[int, Named]:
         """From the changes that each rank has seen."""
-        own: dict[tuple[int, str], torch.Tensor] = {}
-        for by_client in changes:
-            for client, values in by_client.items():
-                own |= {(client, name): value for name, value in values.items()}
-        if self.has_client_state and self.ranks.size > 1:
-            own = {
-                key: value if value is own.get(key) else self.keep(value)
-                for key, value in self.ranks.each_rank(own)
-            }
+        if not self.has_client_state:
+            return {}
+        own = {
+            (client, name): value
+            for by_client in changes
+            for client, values in by_client.items()
+            for name, value in values.items()
+        }
         merged: dict[int, Named] = {}
-        for (client, name), value in own.items():
-            merged[client] = merged.get(client, state.clients.get(client, {})) | {name: value}
+        for (client, name), value in self.ranks.each_rank(own):
+            is_kept = value is own.get((client, name))
+            before = merged.get(client, state.clients.get(client, {}))
+            merged[client] = before | {name: value if is_kept else self.keep(value)}
         return merged
 
     def _own_work(self, state: State, members: Members) -> Iterator[tuple[State, Work]]:

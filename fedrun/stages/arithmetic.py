@@ -31,9 +31,8 @@ def middle_mean(rows: Tensor, cut: int) -> Tensor:
     kept = slice(cut, len(rows) - cut)
     if not rows.is_cpu:
         return rows.sort(0).values[kept].mean(0)
-    flat = rows.reshape(len(rows), -1).numpy()
-    blocks = np.split(flat, range(_BLOCK, flat.shape[1], _BLOCK), axis=1)
-    means = [torch.from_numpy(_sorted(block)[kept]).mean(0) for block in blocks]
+    columns = rows.reshape(len(rows), -1).split(_BLOCK, dim=1)
+    means = [torch.from_numpy(_sorted(own.numpy())[kept]).mean(0) for own in columns]
     return torch.cat(means).view(rows.shape[1:])
 
 
@@ -65,5 +64,5 @@ def least_of_largest(sizes: Tensor, count: int) -> Tensor:
     values = sizes.numpy()
     if np.count_nonzero(is_used := values != 0) < count:
         return sizes.new_zeros(())
-    # The zeros of a sparse model's update would slow the selection a hundredfold.
+    # The zeros of a sparse model's update would make the selection very slow.
     return torch.tensor(np.partition(values[is_used], -count)[-count])

@@ -55,16 +55,22 @@ class Ranks:
 
     def each_rank(self, tensors: dict[Any, Tensor]) -> Iterator[tuple[Any, Tensor]]:
         """All ranks' host tensors. Large ones go as they are, which pickling would copy thrice."""
+        if self.size == 1:
+            yield from tensors.items()
+            return
         forms = {k: v.to("meta") if v.nbytes > _PICKLED_BYTES else v for k, v in tensors.items()}
         for rank, of_rank in enumerate(self.gather(forms)):
             for key, form in of_rank.items():
                 value = tensors[key] if rank == self.rank else form
-                if form.is_meta:
-                    value = torch.empty_like(form, device="cpu") if value.is_meta else value
-                    value = value.contiguous()
-                    with _lost_rank_explained():
-                        dist.broadcast(value.view(-1).view(torch.uint8), rank)
-                yield key, value
+                yield key, self._sent_by(rank, value) if form.is_meta else value
+
+    def _sent_by(self, rank: int, value: Tensor) -> Tensor:
+        """That rank's tensor, of which the others give only the shape and type."""
+        is_own = rank == self.rank
+        value = value.contiguous() if is_own else torch.empty(value.shape, dtype=value.dtype)
+        with _lost_rank_explained():
+            dist.broadcast(value.view(-1).view(torch.uint8), rank)
+        return value
 
     def sum(self, groups: Sequence[Named], device: torch.device) -> list[Named]:
         """Add up each group's tensors by name. A rank that had no work holds none of them."""
