@@ -21,7 +21,8 @@ class FedDyn(Algorithm):
 
     def client_update(self, clients: Clients) -> Update:
         theta, g = clients.start, clients.state["g"]
-        delta = theta - clients.train(correction=lambda w: self.alpha * (w - theta) - g)
+        offset = -self.alpha * theta - g
+        delta = theta - clients.train(correction=lambda w: offset.add(w, alpha=self.alpha))
         g += self.alpha * delta
         return {"delta": delta}
 
