@@ -19,7 +19,8 @@ class GroupNorm(nn.GroupNorm):
         pixels = input.permute(0, 2, 3, 1)
         groups = pixels.flatten(1, 2).unflatten(2, (self.num_groups, -1)).transpose(1, 2)
         normal = F.layer_norm(groups, groups.shape[2:], eps=self.eps).transpose(1, 2)
-        return self.bias.addcmul(normal.reshape(pixels.shape), self.weight).permute(0, 3, 1, 2)
+        maps = normal.reshape(pixels.shape).permute(0, 3, 1, 2)
+        return maps.mul(self.weight[:, None, None]).add_(self.bias[:, None, None])
 
 
 class BatchNorm(nn.BatchNorm2d):

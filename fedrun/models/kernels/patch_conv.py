@@ -58,18 +58,20 @@ class PatchConv(nn.Module):
 
         padding = size[0] * size[1]
         self.taps = [t for t in range(kernel**2) if any(pixel(p, t) < padding for p in positions)]
-        self.pixels = [pixel(p, tap) for p in positions for tap in self.taps]
-        self.is_identity = self.pixels == list(range(padding))
-        self.index: Tensor | None = None
+        pixels = torch.tensor([pixel(p, tap) for p in positions for tap in self.taps])
+        self.is_identity = pixels.tolist() == list(range(padding))
+        # A product picks the pixels: on a GPU, indexing's deterministic gradient has to sort.
+        self.picks = F.one_hot(pixels, padding + 1)[:, :padding].contiguous()
         self.weight = nn.Parameter(self._live(conv.weight.data))
 
     def forward(self, x: Tensor) -> Tensor:
         patches = x.permute(0, 2, 3, 1).flatten(1, 2)
         if not self.is_identity:
-            if self.index is None or self.index.device != x.device:
-                self.index = torch.tensor(self.pixels, device=x.device)
-            patches = F.pad(patches, (0, 0, 0, 1)).index_select(1, self.index)
-        y = F.linear(patches.reshape(-1, self.weight.shape[1]), self.weight)
+            self.picks = self.picks.to(self.weight.device, self.weight.dtype)
+            patches = self.picks.expand(len(x), -1, -1) @ patches
+        rows = patches.reshape(-1, self.weight.shape[1])
+        # Under vmap, the usual order would give the weight's gradient transposed.
+        y = (self.weight @ rows.T).T if is_under_vmap(x) else F.linear(rows, self.weight)
         return y.view(len(x), *self.output_size, -1).permute(0, 3, 1, 2)
 
     def _live(self, full: Tensor) -> Tensor:
