@@ -8,7 +8,8 @@ from typing import Any
 from fedrun.commands import sweep as sweep_command
 from fedrun.commands.train import run_composed
 from fedrun.config import values
-from fedrun.config.compose import Composer, as_value, hydra_left_as_found
+from fedrun.config.compose import Composer, hydra_left_as_found
+from fedrun.config.overrides import as_value
 from fedrun.errors import Interrupted, UsageError
 from fedrun.parts import objects
 from fedrun.runs import folder as run_folder

@@ -56,7 +56,7 @@ def _mended(arguments: list[str], error: FedrunError) -> str:
     """The same command with the error's remedy, where it has one."""
     if not isinstance(error, UsageError) or not error.remedy or "resume" in arguments:
         return ""
-    from fedrun.config.compose import as_value
+    from fedrun.config.overrides import as_value
     from fedrun.config.values import key_of
 
     kept = [word for word in arguments if key_of(word) not in error.remedy]

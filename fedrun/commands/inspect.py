@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import entropy
 
 from fedrun.analysis import figures, observer_for
-from fedrun.config.compose import Composed
+from fedrun.config.composed import Composed
 from fedrun.contracts.participation import Cohort
 from fedrun.engine.local.batches import Work
 from fedrun.engine.machine import hardware, process

@@ -11,7 +11,7 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedrun.config import values
-from fedrun.config.compose import amended
+from fedrun.config.overrides import amended
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data import new_rows, sequences, tokenizers
 from fedrun.data.augment import ImageInput

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from fedrun.config import values
-from fedrun.config.compose import amended
+from fedrun.config.overrides import amended
 from fedrun.config.values import key_of
 from fedrun.errors import UsageError
 from fedrun.report.outcomes import conclude

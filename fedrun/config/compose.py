@@ -1,18 +1,15 @@
-"""Hydra's part: from a command line to checked settings. No other module sees a DictConfig."""
+"""From a command line to checked settings, through Hydra. No DictConfig leaves this package."""
 
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from hydra import version
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import create_config_search_path
@@ -20,20 +17,21 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.completion_plugin import CompletionPlugin
-from hydra.types import HydraContext, RunMode
+from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fedrun.config import catalog, recipes, values
+from fedrun.config.composed import Composed, ComposedSweep, launcher_of
+from fedrun.config.overrides import as_text, warn_if_respelled
 from fedrun.config.own import OwnConfigs
 from fedrun.config.schema import Settings
-from fedrun.config.setting import spelled
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
 
@@ -42,63 +40,6 @@ _NO_OTHER_SWEEPER = (
     "Only Hydra's basic sweeper is supported; drop hydra/sweeper. To search with Optuna, use\n"
     "  fedrun tune algo=fedavg,fedpa 'client.lr=tag(log,interval(1e-3,1))'"
 )
-_LAUNCHERS = {
-    "BasicLauncher": "basic",
-    "JoblibLauncher": "joblib",
-    "LocalLauncher": "submitit_local",
-    "SlurmLauncher": "submitit_slurm",
-}
-
-
-@dataclass(frozen=True)
-class Composed:
-    settings: Settings
-    overrides: list[str]  # as typed, without Hydra's own
-    folder: str | None  # hydra.run.dir, or hydra.sweep.subdir for a job of a sweep
-    for_hydra: list[str]  # the overrides in the form that composes
-
-
-def as_text(override: str) -> str:
-    """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
-    key, equals, value = override.partition("=")
-    if not equals and not key.startswith("~"):
-        hint = nearest(key, ["export", "inspect", "predict", "resume", "report", "tune"])
-        raise UsageError(f"'{key}' is neither KEY=VALUE nor a command.{hint}")
-    try:
-        OverridesParser.create().parse_override(override)
-    except HydraException:
-        setting = values.known().get(values.key_of(key))
-        if setting and list in setting.types and re.fullmatch(r"\[.+\]", value):
-            return f"{key}={as_value([item.strip() for item in value[1:-1].split(',')])}"
-        return _quoted(key, value)
-    return override
-
-
-def as_value(value: Any) -> str:
-    """In the form that Hydra reads back as the same value."""
-    if isinstance(value, list):
-        return f"[{','.join(map(as_value, value))}]"
-    is_word = re.fullmatch(r"(?ai)(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", str(value))
-    if is_word or not isinstance(value, str):
-        return spelled(value)
-    return QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
-
-
-def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
-    """Stored settings with some of them overridden. No recipe is applied again."""
-    for line in overrides:
-        try:
-            override = OverridesParser.create().parse_override(as_text(line))
-        except HydraException:  # as_text has quoted the value, so the key is at fault
-            raise values.unknown_key(values.key_of(line)) from None
-        if override.is_sweep_override():
-            raise UsageError(f"{line}: a run that goes on takes one value for a setting.")
-        key = override.key_or_group
-        *groups, leaf = [key, "name"] if key in values.GROUPS else key.split(".")
-        if len(groups) > 1 or (groups and not isinstance(plain.get(groups[0]), dict)):
-            raise values.unknown_key(key)
-        (plain[groups[0]] if groups else plain)[leaf] = override.value()
-    return values.parse(plain)
 
 
 class _Loaded(NamedTuple):
@@ -193,11 +134,11 @@ class Composer:
         compose = self._with_recipe if mode == RunMode.RUN else self._with_own_keys
         loaded = compose(load, [self._own.for_hydra(as_text(own)) for own in overrides])
         for override in overrides:
-            _warn_if_respelled(override)
+            warn_if_respelled(override)
         hydra = loaded.config.hydra
         if hydra.callbacks or hydra.job.chdir:
             raise UsageError("hydra.callbacks and hydra.job.chdir are not supported; drop them.")
-        is_launched = mode == RunMode.MULTIRUN and _launcher(loaded.config) != "basic"
+        is_launched = mode == RunMode.MULTIRUN and launcher_of(loaded.config) != "basic"
         if hydra.job.env_set.keys() - hydra.job.env_copy and not is_launched:
             console.warn("hydra.job.env_set acts only under a launcher. Export the variables.")
         return loaded
@@ -258,59 +199,6 @@ class Composer:
             elif match := re.match(r"Sweep parameters '(.*interval\(.+)' requires", text):
                 text = f"{match[1]} is a range. Search it with fedrun tune."
             raise UsageError(text.split("\n\nConfig search path")[0].strip()) from None
-
-
-@dataclass(frozen=True)
-class ComposedSweep:
-    jobs: list[Composed]
-    varied: list[str]
-    folder: str  # hydra.sweep.dir, or empty
-    _master: DictConfig
-    _loader: ConfigLoaderImpl
-
-    @property
-    def launcher(self) -> str:
-        return _launcher(self._master)
-
-    def side_by_side(self, cores: int) -> int:
-        """How many jobs the launcher runs at once on this machine."""
-        most = min(len(self.jobs), self._batch_size)
-        if self.launcher == "joblib":
-            asked = self._master.hydra.launcher.n_jobs or 1
-            return min(most, asked if asked > 0 else max(1, cores + 1 + asked))
-        return most if self.launcher == "submitit_local" else 1
-
-    def batches(self) -> list[range]:
-        """The numbers of the jobs that are launched together."""
-        numbers, size = range(len(self.jobs)), self._batch_size
-        return [numbers[first : first + size] for first in numbers[::size]]
-
-    def launch(self, task: Callable[[int], None], folder: Path, numbers: range) -> None:
-        """Have the launcher call `task` with each of these jobs' numbers."""
-        master = deepcopy(self._master)
-        master.hydra.sweep.dir = path = str(folder).replace("${", r"\${")
-        # Jobs make their own folders, so the launcher must leave no numbered ones.
-        master.hydra.overrides.hydra += [_quoted("hydra.sweep.dir", path), "hydra.sweep.subdir=."]
-        if self.launcher == "joblib":
-            master.hydra.launcher.batch_size = "1"
-
-        def call(_config: DictConfig) -> None:
-            task(int(HydraConfig.get().job.num))
-
-        context = HydraContext(self._loader, Callbacks(master))
-        launcher = Plugins.instance().instantiate_launcher(
-            hydra_context=context, task_function=call, config=master
-        )
-        overrides = [self.jobs[number].for_hydra for number in numbers]
-        for result in launcher.launch(overrides, initial_job_idx=numbers[0]):
-            _ = result.return_value  # raises what the task raised
-
-    @property
-    def _batch_size(self) -> int:
-        size = self._master.hydra.sweeper.max_batch_size
-        if size is not None and size < 1:
-            raise UsageError(f"hydra.sweeper.max_batch_size={size} must be 1 or more, or null.")
-        return size or len(self.jobs)
 
 
 @contextmanager
@@ -382,33 +270,6 @@ def _missing_keys(node: dict[str, Any]) -> Iterator[str]:
 def _refused_key(error: Exception) -> str | None:
     match = re.match(r"Could not override '(?!hydra)([^']+)'", str(error))
     return match[1] if match else None
-
-
-def _launcher(config: DictConfig) -> str:
-    """By its class, since a config of the user's own may have any name."""
-    kind = config.hydra.launcher._target_.rpartition(".")[2]
-    return _LAUNCHERS.get(kind, kind)
-
-
-def _warn_if_respelled(line: str) -> None:
-    """Hydra reads 1.10 and 2026_01_05 as numbers, which a setting that takes text spells anew."""
-    key = values.key_of(line)
-    setting = values.known().get(key)
-    if setting is None or str not in setting.types:
-        return
-    texts = line.partition("=")[2]
-    if not re.fullmatch(r"[-+.\w]+(,[-+.\w]+)*", texts, re.ASCII):  # Anything else stays text.
-        return
-    for typed in texts.split(","):
-        read = OverridesParser.create().parse_override(f"{key}={typed}").value()
-        if type(read) in (int, float) and str(read) != typed:
-            console.warn(
-                f"{key}={typed} is read as {read}. For the text, type \"{key}='{typed}'\"."
-            )
-
-
-def _quoted(key: str, value: str) -> str:
-    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
 def _as_typed(node: Any) -> Any:

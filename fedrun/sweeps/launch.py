@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 from filelock import FileLock, Timeout
 
-from fedrun.config.compose import ComposedSweep
+from fedrun.config.composed import ComposedSweep
 from fedrun.errors import Interrupted, UsageError
 from fedrun.runs.folder import RECORD, Job, read_record
 from fedrun.runs.shared import sharing

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrun.config import values
-from fedrun.config.compose import ComposedSweep
+from fedrun.config.composed import ComposedSweep
 from fedrun.errors import UsageError
 from fedrun.runs.folder import MANIFEST, RECORD, TUNING, Job
 from fedrun.runs.storage import read_json, write_json

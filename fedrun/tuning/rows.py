@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedrun.config import values
-from fedrun.config.compose import ComposedSweep, Composer
+from fedrun.config.compose import Composer
+from fedrun.config.composed import ComposedSweep
 from fedrun.config.schema import Settings
 from fedrun.config.values import key_of
 from fedrun.errors import UsageError

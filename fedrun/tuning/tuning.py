@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedrun.config.compose import MOST_JOBS, Composed, ComposedSweep, Composer
+from fedrun.config.compose import MOST_JOBS, Composer
+from fedrun.config.composed import Composed, ComposedSweep
 from fedrun.config.values import key_of
 from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError
 from fedrun.report.outcomes import conclude

@@ -11,7 +11,8 @@ from packaging.requirements import Requirement
 from support import EXAMPLES, ROOT, cli, refused, settings_of
 
 from fedrun.config import catalog, values
-from fedrun.config.compose import Composer, amended
+from fedrun.config.compose import Composer
+from fedrun.config.overrides import amended
 from fedrun.config.schema import Settings
 from fedrun.config.setting import spelled
 from fedrun.config.values import GROUPS
