@@ -99,3 +99,13 @@ def test_a_model_that_does_not_fit_is_reported_before_training(capsys):
     assert "channels first" in refused(f"{uneven(shape=(8, 8, 3))} model=cnn", capsys)
     assert "[3, 1, 8, 8] fails" in refused("model=custom model._target_=toys.too_narrow", capsys)
     assert "need [3, 10]" in refused("model=custom model._target_=toys.too_few_outputs", capsys)
+
+
+def test_batched_clients_of_resnet18_scatter_nothing():
+    """To scatter deterministically, a GPU has to sort."""
+    batched = torch.vmap(build_model("resnet18", (3, 24, 24), 10))
+    with torch.profiler.profile() as profile:
+        batched(torch.randn(2, 2, 3, 24, 24)).sum().backward()
+    operations = {event.key for event in profile.key_averages()}
+    assert "aten::bmm" in operations
+    assert not operations & {"aten::scatter_add", "aten::index_add", "aten::index_add_"}
