@@ -202,8 +202,10 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     # The recipe for text has a step that suits a loss averaged over hundreds of tags.
     client = settings.client
     rows = batch_rows(client.batch_size, int(data.sizes.max())) if client.reduction == "sum" else 1
-    fitting = 10 * (data.outputs if data.task == "multilabel" else 1) / rows
-    if settings.data.name == "text" and settings.model.name == "lr" and client.lr > 10 * fitting:
+    tags = data.outputs if data.task == "multilabel" else 1
+    fitting = 10 * tags / rows
+    has_recipe = settings.data.name == "text" and settings.model.name == "lr"
+    if has_recipe and tags < 100 and client.lr > 10 * fitting:
         found.append(
             f"client.lr={client.lr:g} suits hundreds of tags, and is likely far too large for this "
             f"task. Try client.lr={fitting:.2g}."
