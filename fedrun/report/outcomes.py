@@ -26,6 +26,6 @@ def conclude(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> 
         say_how_to_resume(folder)
         return max(statuses)
     console.say()
-    report([folder])
+    report([folder], beside=["train/global_loss"])
     say_where(folder)
     return min(statuses, default=0)

@@ -30,7 +30,9 @@ def report(
     panels_by: str | None = None,
     best: bool = False,
     wide: bool = False,
+    beside: Sequence[str] = (),
 ) -> None:
+    """The tags `beside` follow the headline, if the runs have logged them."""
     if last < 1:
         raise UsageError(f"--last {last} must be 1 or more.")
     if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -41,7 +43,7 @@ def report(
         return _by_client(folders, metrics, form, plot, is_windowed=last > 1 or target is not None)
     asked = [metric.split(",") for metric in metrics]
     wanted = [tag for panel in asked for tag in panel] or list(reversed(HEADLINES))
-    beside = ["test/accuracy", "test/loss"] if wide and not asked else []
+    beside = ["test/accuracy", "test/loss"] if wide and not asked else list(beside)
     twins = {*wanted, *beside, *map(personal_twin, wanted + beside)}
     runs, logged = read_runs(folders, sorted({*twins, *map(validation_tag, twins), x or "round"}))
     if x and logged and not any(run.curves[x] for run in runs):

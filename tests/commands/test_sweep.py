@@ -192,3 +192,11 @@ def test_one_killed_job_of_submitit_leaves_the_others_their_own_outcome_and_thei
     )
     assert record_of("outputs/s/algo.dies=1")["status"] == "failed"
     assert metrics_of("outputs/s/algo.dies=0")[1]["gpus/visible"] == 3
+
+
+def test_a_sweep_that_scores_its_training_rows_ends_with_their_loss(capsys):
+    assert cli(f"-m {uneven()} eval.train=true rounds=2 client.epochs=1,2 name=s") == 0
+    loss = metrics_of("outputs/s/client.epochs=2")[-1]["train/global_loss"]
+    last_row = capsys.readouterr().out.partition("Mean ±")[0].splitlines()[-1]
+    assert last_row.split()[:2] == ["2", "train/global_loss"]
+    assert float(last_row.split()[2]) == pytest.approx(loss, rel=1e-3)
