@@ -2,4 +2,4 @@
 name: mlp
 _target_: fedrun.models.small.mlp
 _settings_:
-  width: {default: 200, above: 0, doc: Neurons per hidden layer.}
+  width: {default: 200, above: 0, doc: "Neurons per hidden layer; `two_layer` sets 4,096."}
