@@ -4,10 +4,11 @@ Each gets a name in this module that holds a digest of its code and state. So a 
 object counts as one with other settings, and the same object in a later process resumes it.
 """
 
+import dis
 import hashlib
 import inspect
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from types import CodeType
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from fedrun.errors import UsageError
 
 PREFIX = f"{__name__}."
+_PYTHONS_OWN = ("__", "_abc_")  # how such members of a class begin
 _given: dict[str, Callable[..., Any]] = {}
 
 
@@ -85,15 +87,27 @@ def _code_of(code: Any) -> Any:
     if _is_importable(code) or code.__module__ == "builtins":
         return code.__qualname__, sources(f"{code.__module__}.{code.__name__}")
     if inspect.isclass(code):
-        own = {k: v for k, v in vars(code).items() if inspect.isfunction(v) or k[0] != "_"}
+        members = vars(code).items()
+        own = {k: v for k, v in members if inspect.isfunction(v) or not k.startswith(_PYTHONS_OWN)}
         return code.__bases__, {
             k: getattr(v, "fget", getattr(v, "__func__", v)) for k, v in own.items()
         }
     seen = inspect.getclosurevars(code)
+    known = {name: own for name, own in code.__globals__.items() if not inspect.ismodule(own)}
+    inner = {name: known[name] for name in _globals_read(code.__code__) if name in known}
     return (
         code.__code__,
         code.__defaults__,
         code.__kwdefaults__,
         seen.nonlocals,
-        sorted(seen.globals.items()),
+        sorted({**seen.globals, **inner}.items()),
     )
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    """In the lambdas and comprehensions within it too, which `getclosurevars` leaves out."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _globals_read(instruction.argval)

@@ -150,7 +150,7 @@ class Trained:
     def _own(self, module: nn.Module, client: int) -> Model | None:
         if self.settings.eval.finetune_epochs:
             return self._tuned(client)
-        algorithm = build.build(self.settings.algo, Algorithm)
+        algorithm = build.build(self.settings.algo, Algorithm, settings=self.settings)
         if not has_own_models(algorithm):
             return None
         layout, dtype = Layout(module), next(module.parameters()).dtype

@@ -11,6 +11,7 @@ import torch
 from support import EXAMPLES, assert_close, assert_same_run, cli, refused
 
 import fedrun
+from fedrun.parts.objects import target_for
 
 Clipped = runpy.run_path(EXAMPLES / "mine.py")["Clipped"]
 
@@ -105,3 +106,26 @@ def test_the_notebook_runs():
         exec("".join(cell["source"]), names)
     assert [own.status for own in names["results"]] == ["finished"] * 6
     assert names["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "MU = {}\nclass A:\n  def f(self): return lambda w: MU * w",
+        "MU = {}\nclass A:\n  def f(self): return [MU for _ in 'ab']",
+        "class A:\n  _tau = {}",
+        "class A:\n  @staticmethod\n  def _f(): return {}",
+        "class A:\n  @property\n  def _f(self): return {}",
+    ],
+)
+def test_an_edit_anywhere_in_a_notebooks_class_makes_it_another(code):
+    def target(value):
+        exec(code.format(value), names := {"__name__": "__main__"})
+        return target_for(names["A"], "algo")
+
+    assert target(1) == target(1) != target(2)
+
+
+def test_an_algorithm_that_needs_the_settings_gives_a_client_its_model():
+    result = fedrun.run(["algo=fedep", "rounds=1"])
+    assert_close(result.model(client=0).state_dict(), result.model().state_dict())
