@@ -9,7 +9,7 @@ from fedrun.report.groups import Group
 from fedrun.report.summary import Row, validation_tag
 from fedrun.support.tags import metric_of
 
-_LEVEL = 0.05
+LEVEL = 0.05
 
 
 def contests(rows: Sequence[Row]) -> list[list[Row]]:
@@ -73,10 +73,10 @@ def winner(rows: Sequence[Row]) -> tuple[Row, str] | None:
                 if is_paired
                 else stats.ttest_ind(ours, own, equal_var=False)
             ).pvalue
-            < _LEVEL
+            < LEVEL
             for own in others
         )
-    test = f"{'paired' if is_paired else 'Welch'} t-test over seeds, p < {_LEVEL}"
+    test = f"{'paired' if is_paired else 'Welch'} t-test over seeds, p < {LEVEL}"
     return (best, test) if is_ahead and best.is_sound else None
 
 

@@ -22,7 +22,10 @@ Curve = dict[int, float]  # by round
 _CONDITIONS = (
     *("data.name", "data.path", "partition.", "attack.", "aggregate.name", "compress.name"),
     *("privacy.name", "privacy.epsilon", "privacy.noise", "participation.name"),
-    *("participation.dropout", "participation.stragglers"),
+    *("participation.dropout", "participation.stragglers", "privacy.delta"),
+    *("data.train_size", "data.test_fraction", "data.val_fraction", "data.split_by", "data.binary"),
+    *("data.label", "data.positive", "data.max_tags", "data.min_client_", "data.max_client_"),
+    *("data.client", "data.rows", "data.dimensions", "data.noise"),
 )
 _UNTITLED = ("data", "model")  # Without a YAML file, the user's own are called custom.
 

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from fedrun.report.groups import Curve, Group, Run
-from fedrun.support.tags import lower_is_better, metric_of
+from fedrun.support.tags import is_cost, lower_is_better, metric_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Row:
     def sign(self, tag: str) -> int:
         """1 if higher is better, else −1."""
         directions = {k: v for run in self.group.runs for k, v in run.directions.items()}
-        return -1 if lower_is_better(tag, directions) else 1
+        is_lower = lower_is_better(tag, directions) or (is_cost(tag) and tag not in directions)
+        return -1 if is_lower else 1
 
     @property
     def is_sound(self) -> bool:

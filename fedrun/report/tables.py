@@ -62,7 +62,7 @@ def laid_out(
 
 def _cells(rows: list[Row], target: float | None, x: str | None) -> Cells:
     several = len({row.metric for row in rows}) > 1
-    keys = _keys(rows)
+    keys = varied_keys(rows)
     columns = {key: [row.group.varied.get(key, "") for row in rows] for key in keys}
     if several:
         columns["metric"] = [row.metric for row in rows]
@@ -88,7 +88,7 @@ def extra_columns(rows: list[Row], target: float | None, x: str | None) -> dict[
     return columns
 
 
-def _keys(rows: list[Row]) -> list[str]:
+def varied_keys(rows: list[Row]) -> list[str]:
     return list({key: None for row in rows for key in row.group.varied})
 
 
@@ -160,7 +160,7 @@ _FORMS: dict[str, tuple[Callable[[str], str], str, Callable[[Cells, list[str], s
 
 
 def _csv(rows: list[Row], target: float | None, x: str | None) -> str:
-    keys = _keys(rows)
+    keys = varied_keys(rows)
     to_target = ["rounds_to_target", "reached"] * (target is not None)
     lines: list[list] = [
         [*keys, "metric", "mean", "std", "runs", "validation", *to_target, "notes", *[x] * bool(x)]

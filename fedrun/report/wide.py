@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from fedrun.report.best import winner
+from fedrun.report.best import LEVEL, winner
 from fedrun.report.summary import Row
-from fedrun.report.tables import extra_columns, laid_out, spread
+from fedrun.report.tables import extra_columns, laid_out, spread, varied_keys
 from fedrun.support.spreadsheet import as_csv
 from fedrun.support.tags import in_words
 
@@ -17,7 +17,7 @@ def render(
         by_group.setdefault(id(row.group), {})[row.metric] = row
     lines, tags = list(by_group.values()), list(dict.fromkeys(row.metric for row in rows))
     firsts = [next(iter(line.values())) for line in lines]
-    keys = list({key: None for row in firsts for key in row.group.varied})
+    keys = varied_keys(firsts)
     varied = [[row.group.varied.get(key, "") for key in keys] for row in firsts]
 
     rivals: dict[tuple[str, str], list[Row]] = {}
@@ -49,7 +49,7 @@ def render(
     mark = "*" if form == "table" else "Bold"
     legend = f"{mark}: ahead of each other method ({' or '.join(sorted({*tests.values()}))})."
     if not tests:
-        legend = "No method is ahead of all others (t-test over seeds, p < 0.05)."
+        legend = f"No method is ahead of all others (t-test over seeds, p < {LEVEL})."
     table = laid_out(form, cells, remarks, marked, legend if len(lines) > 1 else "")
     return _within_the_line(table) if form == "latex" else table
 

@@ -31,11 +31,17 @@ def metric_of(tag: str) -> str:
 def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
     """As a part has declared for the tag or for its metric, or else by its name."""
     metric = re.sub(r"^client_(mean|median|worst_tenth)_", "", metric_of(tag))
+    tag = re.sub(r"^clients/([^/]+)/.*", r"\1", tag)  # A client's name says nothing.
     if declared := directions.get(tag) or directions.get(metric):
         return declared == "lower"
     return bool(
         re.search(r"loss|perplexity|error|distance|rmse|norm|drift|bound|forecast|_s$", tag)
     )
+
+
+def is_cost(tag: str) -> bool:
+    """A running total: it rises to a target, yet the less the better."""
+    return tag.startswith(("comm/", "privacy/epsilon", "async/clock"))
 
 
 def in_words(tag: str) -> str:

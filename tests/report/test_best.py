@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 from scipy import stats
-from support import EXAMPLES, assert_same_run, cli, metrics_of, refused
+from support import EXAMPLES, assert_same_run, cli, metrics_of, refused, uneven
 
 from fedrun.cli import main
+from fedrun.support.tags import lower_is_better
 
 QUICK = "rounds=2 client.epochs=2 data.val_fraction=0.2"
 
@@ -72,3 +73,23 @@ def test_the_users_algorithm_has_its_files_name_and_a_command_that_repeats_it(ca
     [best] = [own for own in report("outputs/g", capsys).out.splitlines() if "=adjusted" in own]
     assert main([*shlex.split(best.partition("): fedrun ")[2]), "name=again"]) == 0
     assert_same_run("outputs/again/seed=1", "outputs/g/algo=adjusted,seed=1")
+
+
+def test_fewer_bytes_win_and_a_target_of_bytes_is_reached_from_below(capsys):
+    assert cli("-m algo=fedavg,scaffold seed=0,1 rounds=3 name=g") == 0
+    found = rows("outputs/g --wide --metric comm/up_bytes", capsys)
+    assert [row["comm/up_bytes wins"] for row in found] == ["1", "0"]
+    sent = metrics_of("outputs/g/algo=fedavg,seed=0")[2]["comm/up_bytes"]
+    found = rows(f"outputs/g --metric comm/up_bytes --target {sent}", capsys)
+    assert [float(row["rounds_to_target"]) for row in found] == [2, 1]
+
+
+def test_a_clients_name_does_not_turn_its_score_around():
+    assert not lower_is_better("clients/accuracy/normandy", {})
+    assert lower_is_better("clients/loss/paris", {})
+
+
+@pytest.mark.parametrize("sizes", ["data.train_size=100,1000", "data.test_fraction=0.1,0.3"])
+def test_best_does_not_choose_among_amounts_of_data(sizes, capsys):
+    assert cli(f"-m {uneven(sizes=(700, 700, 700))} {sizes} {QUICK} name=g") == 0
+    assert len(rows("outputs/g --best", capsys)) == 2
