@@ -1,13 +1,13 @@
 """The rows of a tuning's table: each is a method with its own trials."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fedrun.config import values
 from fedrun.config.compose import Composer
 from fedrun.config.composed import ComposedSweep
-from fedrun.config.schema import Settings
+from fedrun.config.schema import Settings, StopSettings
 from fedrun.config.values import key_of
 from fedrun.errors import UsageError
 from fedrun.runs import folder as run_folder
@@ -72,7 +72,7 @@ def rows_of(composer: Composer, overrides: Sequence[str]) -> tuple[list[Row], Co
 
 def _with_split(settings: Settings, overrides: list[str]) -> list[str]:
     """One split for all seeds, or their test rows would be among those that chose the winner."""
-    from fedrun.data.load import load_data
+    from fedrun.engine.setup import Experiment
 
     if settings.stop.bars or "val/" not in (settings.stop.metric or "val/"):
         raise UsageError("fedrun tune sets stop.bars itself, and takes a val/ tag as stop.metric.")
@@ -81,7 +81,8 @@ def _with_split(settings: Settings, overrides: list[str]) -> list[str]:
     if "partition.seed" not in map(key_of, overrides):
         overrides = [*overrides, f"partition.seed={settings.data_seed}"]
     with console.quiet(warnings=False):
-        if settings.data.val_fraction or "val" in load_data(settings).held_out:
+        unstopped = replace(settings, stop=StopSettings())  # Stopping would demand the split.
+        if settings.data.val_fraction or "val" in Experiment(unstopped).data.held_out:
             return overrides
     kept = [line for line in overrides if key_of(line) != "data.val_fraction"]
     return [*kept, f"data.val_fraction={_HELD_OUT}"]

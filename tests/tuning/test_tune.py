@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_run, cli, exit_status, metrics_of, record_of, refused, start
+from support import arrays, assert_same_run, cli, exit_status, metrics_of, record_of, refused, start
 
 from fedrun.cli import main
 from fedrun.tuning.ranges import split_off_ranges
@@ -155,3 +155,10 @@ def test_a_folder_keeps_its_search(capsys):
     assert "another search" in refused("tune client.lr=interval(1,2) rounds=1 name=t", capsys)
     assert "other settings" in refused(f"tune {RATE} rounds=1 cohort=2 name=t", capsys)
     assert "holds a tuning" in refused("-m seed=0,1 name=t", capsys)
+
+
+def test_the_task_decides_how_the_data_is_read(capsys):
+    data = arrays(np.random.default_rng(0).normal(size=(3000, 2)), np.arange(3000))
+    line = f"{data} task=regression rounds=1 client.epochs=1 client.lr=interval(1e-4,1e-3)"
+    assert cli(f"tune {line} --trials 1 --seeds 1") == 0
+    assert "300 val; regression" in capsys.readouterr().out
