@@ -3,6 +3,9 @@
 data:
   name: heart_disease
   _target_: fedrun.data.readers.heart.heart_disease
+  _settings_:
+    min_client_size: arrays
+    max_client_size: arrays
 model: {name: logit}
 rounds: 15
 cohort: all

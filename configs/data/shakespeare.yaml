@@ -8,6 +8,11 @@ data:
     task: {default: next_token, choices: [next_token], doc: There are no labels.}
     text: text
     client: table
+    missing_values: table
+    header: table
+    columns: table
+    sheet: table
+    encoding: table
     tokenizer: text
     max_length: text
     max_words: text

@@ -38,19 +38,13 @@ class FedPA(Algorithm):
                 f"client.epochs={settings.client.epochs} leaves FedPA no sample after "
                 f"algo.burn_in_epochs={self.burn_in_epochs}. Raise the first or lower the second."
             )
-        warnings = []
-        if 0 < settings.rounds <= self.burn_in_rounds:
-            warnings.append(
-                f"FedPA never samples: all {settings.rounds} rounds lie within "
-                f"algo.burn_in_rounds={self.burn_in_rounds}, so this run is FedAvg."
-            )
         gain = 1 + (samples - 1) * self.shrinkage
         if gain > 2 and gain * settings.server.lr > 2 and settings.server.optimizer == "sgd":
-            warnings.append(
+            return [
                 f"With {samples} samples and algo.shrinkage={self.shrinkage:g}, a delta can be "
                 f"{gain:.3g} times FedAvg's. If the run is unstable, lower server.lr."
-            )
-        return warnings
+            ]
+        return []
 
 
 def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:

@@ -12,6 +12,6 @@ class FedPer(Algorithm):
         return [head]
 
     def check(self, settings: Settings) -> list[str]:
-        if settings.model.name == "lr":
-            return ["model=lr has one layer only, so FedPer is algo=local here. Try model=mlp."]
+        if (name := settings.model.name) in ("lr", "logit"):
+            return [f"model={name} has one layer only, so FedPer is algo=local. Try model=mlp."]
         return []

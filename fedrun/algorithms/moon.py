@@ -35,7 +35,7 @@ class Moon(Algorithm):
         return batch.loss() + self.mu * contrast
 
     def check(self, settings: Settings) -> list[str]:
-        if settings.model.name in ("lr", "two_layer"):
+        if settings.model.name in ("lr", "logit", "two_layer"):
             return [
                 f"model={settings.model.name} has no trained layer before its last, so MOON is "
                 "FedAvg here. Try model=mlp."

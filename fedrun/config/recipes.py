@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 GROUP = "model_recipe"
+SEQUENCE_MODELS = ("lstm", "transformer")
 
 
 def recipe_for(config: Mapping[str, Any]) -> str | None:
@@ -11,7 +12,7 @@ def recipe_for(config: Mapping[str, Any]) -> str | None:
     model, data, task = (config.get(group) or {} for group in ("model", "data", "task"))
     if not all(isinstance(own, Mapping) for own in (model, data, task)):
         return None
-    if model.get("name") in ("lstm", "transformer"):
+    if model.get("name") in SEQUENCE_MODELS:
         return "sequences"
     if model.get("name") != "pretrained":
         return None

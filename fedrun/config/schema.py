@@ -209,6 +209,9 @@ class Settings:
     def data_seed(self) -> int:
         return self.seed if self.partition.seed is None else self.partition.seed
 
+    def cohort_of(self, clients: int) -> int:
+        return clients if self.cohort == "all" else min(self.cohort, clients)
+
     @property
     def choices(self) -> list[Choice]:
         values = (getattr(self, own.name) for own in fields(self))

@@ -1,1 +1,1 @@
-"""What each kind of part is given and returns. `fedrun` exports all of these."""
+"""What each kind of part is given and returns."""

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 from scipy import sparse
 
+from fedrun.config.recipes import SEQUENCE_MODELS
 from fedrun.config.schema import Data, Settings
 from fedrun.contracts.tokens import NO_TARGET, TokenSpec
 from fedrun.data import words
@@ -15,7 +16,6 @@ from fedrun.data.tokenizers import UNKNOWN, ModelsOwn, Tokenizer, Vocabulary
 from fedrun.errors import UsageError
 from fedrun.support import console, limits
 
-SEQUENCE_MODELS = ("lstm", "transformer")
 _WINDOW, _LONGEST = 80, 128  # tokens, for the next token and for a whole text
 
 

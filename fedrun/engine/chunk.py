@@ -1,7 +1,7 @@
 """Running the algorithm on some clients at once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -80,10 +80,9 @@ class ChunkTrainer:
         relabel: Callable[[Tensor, Work], Tensor] | None = None,
     ) -> Chunk:
         targets = self.plan.network.inputs.targets(examples.y)
-        clients = self._clients(
-            state, work, examples, relabel(targets, work) if relabel else targets
-        )
-        server_state = clients.server_state = Watched(state.server)
+        targets = relabel(targets, work) if relabel else targets
+        server_state = Watched(state.server)
+        clients = self._clients(replace(state, server=server_state), work, examples, targets)
         declared = checks.shapes(clients.state)
         seed_own_code(self.plan.settings, "client", work.round, work.ids[0])
         complaint = "client_update changed clients.start or clients.server_state in place."

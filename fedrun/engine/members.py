@@ -53,7 +53,7 @@ class Roster:
             sizes if settings.server.weighting == "size" else np.ones_like(rows)
         )
         self._total_weight = float(self._weights.sum())
-        self.cohort = len(rows) if settings.cohort == "all" else min(settings.cohort, len(rows))
+        self.cohort = settings.cohort_of(len(rows))
 
     @cached_property
     def _steps(self) -> np.ndarray:

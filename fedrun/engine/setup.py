@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedrun.config.recipes import SEQUENCE_MODELS
 from fedrun.config.schema import Choice, Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.part import Part
@@ -19,7 +20,6 @@ from fedrun.contracts.task import Task
 from fedrun.data.cache import fingerprint
 from fedrun.data.examples import FederatedData, token_spec
 from fedrun.data.load import load_data
-from fedrun.data.sequences import SEQUENCE_MODELS
 from fedrun.engine import checks, trial
 from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.cohort import Trainer
@@ -72,6 +72,11 @@ def _check_model_fits(settings: Settings, data: FederatedData) -> None:
     name = settings.model.name
     if data.are_ids and name not in (*SEQUENCE_MODELS, "pretrained", "custom"):
         raise UsageError(f"model={name} cannot read token ids.", {"model": "lstm"})
+    if name == "logit" and data.task != "multiclass":
+        raise UsageError(
+            f"model=logit holds its first output at 0, which is wrong for a {data.task} task.",
+            {"model": "lr"},
+        )
     if data.is_sparse and name in SEQUENCE_MODELS:
         raise UsageError(f"model={name} needs sequences, and this data's rows have no order.")
 

@@ -13,10 +13,11 @@ from fedrun.engine.pipeline import Stages
 from fedrun.engine.state import State, cloned
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
+from fedrun.support import seeds
 
 
 def check_stages(stages: Stages, algorithm: Algorithm, network: Network, kept: Kept) -> None:
-    acting = [group for group in stages.by_group if stages.sending or stages.need_all_rows]
+    acting = [*stages.sending, *stages.gathering, *["aggregate"] * stages.aggregates]
     if acting and (algorithm.pools_clients or not kept.sent_size):
         raise UsageError(
             f"{type(algorithm).__name__} sends no update from clients to a server, so {acting[0]}= "
@@ -36,7 +37,8 @@ def stage_facts(
     facts = {}
     for group, stage in stages.by_group.items():
         own, start = cloned(state.parts[group]), kept.narrowed(state.weights)
-        server = Server(round=state.round, share=0.0, state=own, start=start)
+        rng = seeds.generator(trainer.plan.settings.seed, f"{group} start", state.round)
+        server = Server(round=state.round, share=0.0, state=own, start=start, rng=rng)
         if overrides(stage, Stage, "check_start"):
             stage.check_start(trial.sample_update(trainer, state), server)
         facts[group] = stage.describe(server)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named
-from fedrun.contracts.stage import BUFFERS
 from fedrun.engine.chunk import Chunk, is_vector
 from fedrun.engine.gradients.objective import weighted_sum
 from fedrun.engine.machine.ranks import Ranks
@@ -47,8 +46,6 @@ class Sums:
         for name, rows in update.items():
             if is_vector(name, update):
                 self.update[name] = add_vectors(q.to(rows.dtype), rows, self.update.get(name))
-            elif name == BUFFERS:
-                _add(self.update, name, q @ rows.double())
             else:
                 _add(self.update, name, torch.tensordot(q, rows.double(), 1))
 

@@ -123,6 +123,7 @@ def pretrained(
     freeze_a: bool,
 ) -> nn.Module:
     kind = "images" if token_spec is None else "next_token" if token_spec.per_position else "text"
+    source = source or hub.DEFAULTS[kind]
     if tune == "auto":
         tune = "lora" if kind == "next_token" else "head"
     if tune == "head" and kind == "next_token":
@@ -131,7 +132,7 @@ def pretrained(
     with torch.random.fork_rng([], enabled=tune == "head"):
         if tune == "head":
             torch.default_generator.manual_seed(0)
-        model, new = _loaded(source or hub.DEFAULTS[kind], kind, outputs)
+        model, new = _loaded(source, kind, outputs)
     if kind == "next_token":
         return Tuned(
             _with_lora(model, new, rank, alpha, freeze_a) if tune == "lora" else model, token_spec

@@ -1,1 +1,1 @@
-"""What a run and a sweep keep on disk. Only `checkpoint` imports torch."""
+"""What a run and a sweep keep on disk."""

@@ -187,11 +187,16 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     if data.tokens and not settings.data.is_built_in:  # fedrun applies these, not the loader.
         in_use |= {"data.padding", "data.tokenizer", "data.max_length", "data.max_words"}
     if "pretrained" in data.preparation:
-        in_use = in_use - {"data.tokenizer", "data.max_words"} | {"data.image_size"}
+        in_use -= {"data.tokenizer", "data.max_words"}
     # Deeper keys are those of the user's own arguments, such as algo.schedule.warmup.
     typed = [key for key in map(values.key_of, overrides) if key.count(".") == 1]
     if unused := ", ".join(key for key in typed if key not in in_use and "/" not in key):
         found.append(f"Unused with the parts and optimisers that are chosen: {unused}.")
+    if settings.algo.is_built_in and 0 < settings.rounds <= (settings.burn_in_rounds or 0):
+        found.append(
+            f"{type(experiment.algorithm).__name__} never samples: all {settings.rounds} rounds "
+            f"lie within algo.burn_in_rounds={settings.burn_in_rounds}, so this run is FedAvg."
+        )
     if experiment.kept and settings.eval.clients is False:
         found.append("There is no global model, and eval.clients=false, so nothing is scored.")
     if experiment.stopping.is_on and re.match("test/|personal/(?!val/)", experiment.stopping.tag):

@@ -37,8 +37,8 @@ class Gaussian(Stage):
     def __post_init__(self) -> None:
         if (self.noise is None) == (self.epsilon is None):
             raise UsageError("privacy=gaussian needs one of privacy.noise and privacy.epsilon.")
-        clients, cohort = len(self.sizes), self.settings.cohort
-        self._cohort = clients if cohort == "all" else min(cohort, clients)
+        clients = len(self.sizes)
+        self._cohort = self.settings.cohort_of(clients)
         self._sampling, rounds = self._cohort / clients, max(self.settings.rounds, 1)
         self._z = self.noise or 0.0
         if self.epsilon:

@@ -61,6 +61,15 @@ def adamw_step(
     )
 
 
+def through_relu(errors: Tensor, outputs: Tensor) -> Tensor:
+    """The errors at a ReLU's inputs, in one pass."""
+    return torch.ops.aten.threshold_backward(errors, outputs, 0)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def changes_in_place(tensor: Tensor) -> int:
     """How many the tensor has had."""
     return tensor._version

@@ -70,13 +70,9 @@ def test_settings_that_cannot_work_are_refused(capsys):
         assert "client.optimizer=sgd" in refused(f"algo={algo} client.optimizer=adamw", capsys)
 
 
-@pytest.mark.parametrize(
-    ("line", "warning"),
-    [("rounds=1", "never samples"), ("rounds=0 algo.shrinkage=5", "16 times FedAvg's")],
-)
-def test_fedpa_warns(line, warning):
-    [found] = simulate(f"algo=fedpa {line}").experiment.warnings
-    assert warning in found
+def test_fedpa_warns_of_long_deltas():
+    [found] = simulate("algo=fedpa rounds=0 algo.shrinkage=5").experiment.warnings
+    assert "16 times FedAvg's" in found
 
 
 QUADRATIC = "data.task=regression model.bias=false precision=fp64 client.batch_size=full"

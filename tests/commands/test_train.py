@@ -118,3 +118,16 @@ def test_the_text_recipes_rate_gets_a_warning_only_for_few_tags(tags, warns, cap
     line = "data=text data.path=texts.csv data.text=text data.label=tags partition=iid"
     assert cli(f"{line} client.lr=150 rounds=0") == 0
     assert ("suits hundreds of tags" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        *((f"algo={algo}", "so this run is FedAvg") for algo in ("fedpa", "fedep", "fedsep")),
+        ("algo=fedper model=logit", "FedPer is algo=local"),
+        ("algo=moon model=logit", "MOON is FedAvg"),
+    ],
+)
+def test_a_method_that_comes_down_to_another_says_so(line, warning, capsys):
+    assert cli(f"{line} rounds=1") == 0
+    assert warning in " ".join(capsys.readouterr().err.split())

@@ -54,3 +54,13 @@ def test_a_group_can_be_aborted(monkeypatch):
     monkeypatch.setattr(c10d, "_abort_process_group", lambda *a: calls.append(signature.bind(*a)))
     private_torch.abort_group("ours")
     assert calls[0].arguments == {"group": "ours"}
+
+
+def test_errors_pass_a_relu_where_it_was_open():
+    errors, outputs = torch.tensor([[1.0, 2.0], [0.0, 3.0]])
+    assert private_torch.through_relu(errors, outputs).tolist() == [0, 2]
+
+
+def test_a_view_is_noticed():
+    tensor = torch.zeros(3)
+    assert private_torch.is_view(tensor[1:]) and not private_torch.is_view(tensor)

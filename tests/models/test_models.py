@@ -109,3 +109,9 @@ def test_batched_clients_of_resnet18_scatter_nothing():
     operations = {event.key for event in profile.key_averages()}
     assert "aten::bmm" in operations
     assert not operations & {"aten::scatter_add", "aten::index_add", "aten::index_add_"}
+
+
+def test_logit_is_refused_for_tags(capsys):
+    assert "first output at 0" in refused(
+        "data=custom data._target_=toys.tagged model=logit", capsys
+    )

@@ -1,1 +1,1 @@
-"""One reader per format. Each takes the data settings and a seed, and yields a `Source`."""
+"""One reader per format. Each yields a `Source`."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from fedrun.engine.gradients.module import ModuleObjective
 from fedrun.engine.gradients.objective import BatchRows, Gradient
 from fedrun.engine.gradients.own_loss import OwnLoss
+from fedrun.support.private_torch import through_relu
 
 _BLOCK_ROWS = 100  # XXᵀ grows with their square.
 
@@ -99,7 +100,7 @@ def _backward(last: Tensor, layers: list[Layer], hidden: list[Tensor]) -> list[T
     """The errors at every layer's outputs, from those at the last one's."""
     errors = [last]
     for (weight, _), inputs in zip(reversed(layers), reversed(hidden), strict=True):
-        errors.insert(0, torch.ops.aten.threshold_backward(errors[0].bmm(weight), inputs, 0))
+        errors.insert(0, through_relu(errors[0].bmm(weight), inputs))
     return errors
 
 

@@ -42,8 +42,7 @@ class LocalClients:
         self._settings, self._workspace, self._padded = settings, workspace, padded
         self.ids, self.round = batches.work.ids, batches.work.round
         self.start, self.state, self.server_state = objective.start, state, server_state
-        self._all_sizes, count = all_sizes, len(all_sizes)
-        self.cohort = count if settings.cohort == "all" else min(settings.cohort, count)
+        self._all_sizes, self.cohort = all_sizes, settings.cohort_of(len(all_sizes))
         config = settings.client
         self.lr, self.epochs = client_lr(config, self.round, settings.rounds), config.epochs
         self._optimizer = OPTIMIZERS[config.optimizer](config, self.lr, objective, workspace)

@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fedrun.support.private_torch import is_view
+
 
 class Cost(TorchFunctionMode):
     """Adds up what the operations of a forward pass cost for each example."""
@@ -42,7 +44,7 @@ class Cost(TorchFunctionMode):
             self._products += values * args[1].shape[-1]
         elif args and name.strip("_") in ("matmul", "mm", "bmm"):
             self._products += values * args[0].shape[-1]
-        elif result._base is not None or any(result is given for given in args):
+        elif is_view(result) or any(result is given for given in args):
             return result  # a view, or a change in place
         self.activations += values
         self.widest = max(self.widest, values)
