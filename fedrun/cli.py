@@ -145,6 +145,7 @@ def _tune(arguments: list[str]) -> int:
     add("--trials", type=int, default=20, metavar="N", help="for each row (20)")
     add("--seeds", type=int, default=3, metavar="N", help="runs of each winner (3)")
     add("--batch", type=int, default=2, metavar="N", help="a row's trials that start together (2)")
+    add("--no-pruning", dest="pruning", action="store_false", help="run every trial to its end")
     add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
     add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
     options = parser.parse_intermixed_args(arguments)

@@ -33,6 +33,13 @@ class Trial:
         reached = {"finished": math.inf, "pruned": max(self.curve, default=0), "diverged": -1}
         return reached[self.ending], 0 if self.ending == "diverged" else self.score
 
+    def might_overtake(self, winner: "Trial") -> bool:
+        """Whether a pruned trial would, if it gained as much again as in its second half."""
+        if self.ending != "pruned":
+            return False
+        halfway = self.curve[max(at for at in self.curve if 2 * at <= max(self.curve))]
+        return self.score + max(0, self.score - halfway) > winner.score
+
 
 def proposed(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) -> list[list[float]]:
     """The places of the next trials. They depend on nothing but these arguments."""

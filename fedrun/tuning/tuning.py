@@ -37,6 +37,7 @@ class Command:
     trials: int
     seeds: int
     batch: int
+    pruning: bool = True
 
 
 def resume(folder: Path, overrides: Sequence[str]) -> int:
@@ -91,9 +92,12 @@ class _Tuning:
         )
         for row in self.rows:
             search = {"ranges": [asdict(own) for own in row.ranges], "batch": self.command.batch}
+            search |= {} if self.command.pruning else {"pruning": False}
             had = self.stored["rows"].setdefault(row.name, {"search": search, "tried": []})
             if had["search"] != search:
-                line = f"{row.name} was searched in other ranges, or with another --batch"
+                line = (
+                    f"{row.name} was searched in other ranges, or with another --batch or pruning"
+                )
                 raise run_folder.refusal(self.folder, "another search", [line])
 
     def run_wave(self, numbers: range) -> None:
@@ -111,7 +115,7 @@ class _Tuning:
                     [own.value(at) for own, at in zip(row.ranges, one, strict=True)]
                     for one in places
                 ]
-            bars = search.bars(row.trials, row.settings)
+            bars = search.bars(row.trials, row.settings) if self.command.pruning else {}
             rule = ",".join(f"[{round},{row.sign * bar!r}]" for round, bar in bars.items())
             for number in numbers:
                 folder = self.folder / "trials" / row.name / str(number + 1)
@@ -159,6 +163,11 @@ class _Tuning:
             for own, value in zip(row.ranges, chosen, strict=True)
             if own.is_at_edge(value)
         ]
+        if rising := sum(own.might_overtake(row.trials[best]) for own in row.trials):
+            console.warn(
+                f"{row.name}: {rising} of the pruned trials rose fast enough to overtake the "
+                "winner. Tune again with --no-pruning."
+            )
         return None if row.trials[best].ending == "diverged" else (best + 1, chosen)
 
     def _run(self, folder: Path, lines: dict[Path, list[str]]) -> tuple[list[Job], list[Outcome]]:

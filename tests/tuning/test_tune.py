@@ -162,3 +162,24 @@ def test_the_task_decides_how_the_data_is_read(capsys):
     line = f"{data} task=regression rounds=1 client.epochs=1 client.lr=interval(1e-4,1e-3)"
     assert cli(f"tune {line} --trials 1 --seeds 1") == 0
     assert "300 val; regression" in capsys.readouterr().out
+
+
+def test_without_pruning_every_trial_runs_to_its_end_and_a_resume_keeps_to_that(capsys):
+    line = f"tune {RATE} {SMALL} --trials 6 --seeds 1 name=t"
+    assert cli(f"{line} --no-pruning") == cli("resume outputs/t") == 0
+    assert [len(metrics_of(own)) for own in Path("outputs/t/trials/run").iterdir()] == [9] * 6
+    assert "--no-pruning" not in capsys.readouterr().err
+    assert "another search" in refused(line, capsys)
+
+
+@pytest.mark.parametrize(
+    ("curve", "ending", "might"),
+    [
+        ({0: 0, 1: 0.22, 2: 0.27}, "pruned", True),
+        ({0: 0, 1: 0.26, 2: 0.27}, "pruned", False),
+        ({0: 0, 1: 0.35, 2: 0.30}, "pruned", True),
+        ({0: 0, 1: 0.22, 2: 0.27}, "finished", False),
+    ],
+)
+def test_a_pruned_trial_that_is_still_rising_might_overtake(curve, ending, might):
+    assert Trial([], curve, ending).might_overtake(Trial([], {8: 0.29}, "finished")) == might
