@@ -37,7 +37,7 @@ class Trial:
         """Whether a pruned trial would, if it gained as much again as in its second half."""
         if self.ending != "pruned":
             return False
-        halfway = self.curve[max(at for at in self.curve if 2 * at <= max(self.curve))]
+        halfway = self.curve[min(self.curve, key=lambda at: abs(2 * at - max(self.curve)))]
         return self.score + max(0, self.score - halfway) > winner.score
 
 
