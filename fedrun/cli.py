@@ -70,7 +70,7 @@ def _train(arguments: list[str]) -> int:
 
     parser = argparse.ArgumentParser("fedrun", _USAGE, add_help=False, allow_abbrev=False)
     add = parser.add_argument
-    add("words", nargs="*", help=argparse.SUPPRESS)
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
     add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
@@ -81,7 +81,7 @@ def _train(arguments: list[str]) -> int:
     add("--version", action="version", version=f"fedrun {__version__}")
     add("-h", "--help", action="store_true", help="show this text")
     options = parser.parse_intermixed_args(arguments)
-    composer, words = Composer(options.config_dir, options.config_name), options.words
+    composer, words = Composer(options.config_dir, options.config_name), options.overrides
     command = words.pop(0) if words[:1] in (["inspect"], ["resume"]) else "train"
 
     if options.help and words and command == "train":
@@ -98,7 +98,7 @@ def _train(arguments: list[str]) -> int:
         line = os.environ.get("COMP_LINE", "")
         if not re.match(r"\S+\s+(export|predict|report|resume)\s", line):  # These take folders.
             os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+(inspect|tune)(?=\s)", r"\1", line)
-            composer.complete(" ".join(words))
+            composer.complete(" ".join(words), parser.parse_intermixed_args)
     elif options.multirun and command != "train":
         raise UsageError("-m sweeps training runs only. Drop it, and give each setting one value.")
     elif options.cfg:

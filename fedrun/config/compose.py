@@ -2,6 +2,7 @@
 
 import math
 import re
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
@@ -85,15 +86,21 @@ class Composer:
         """The built-in parts and the user's, by the names that choose them."""
         return catalog.built_in(group) | self._own.parts[group]
 
-    def complete(self, request: str) -> None:
-        """Serve Hydra's shell completion: install=SHELL, uninstall=SHELL or query=SHELL."""
+    def complete(self, request: str, parse: Callable[[list[str]], Namespace]) -> None:
+        """Serve Hydra's shell completion: install=SHELL, uninstall=SHELL or query=SHELL.
+
+        `parse` stands in for Hydra's own parser of arguments, which fails from Python 3.14 on.
+        """
+        from unittest.mock import patch
+
         action, _, shell = request.partition("=")
         kinds: list[Any] = Plugins.instance().discover(CompletionPlugin)
         shells = {kind.provides(): kind for kind in kinds}
         if shell not in shells or action not in ("install", "uninstall", "query"):
             raise UsageError(f"Give -sc install=SHELL, with SHELL one of: {', '.join(shells)}.")
         plugin = shells[shell](self.loader)
-        plugin.query(self.config_name) if action == "query" else getattr(plugin, action)()
+        with patch("hydra._internal.utils.get_args", parse):
+            plugin.query(self.config_name) if action == "query" else getattr(plugin, action)()
 
     def run(self, overrides: Sequence[str]) -> Composed:
         with self._explained():

@@ -125,6 +125,7 @@ def test_help_shows_the_groups_without_importing_torch():
     [
         ("fedrun algo=fedp", "algo=fedpa algo=fedper algo=fedprox"),
         ("fedrun inspect client.ep", "client.epochs="),
+        ("fedrun -m seed=0,1 client.ep", "client.epochs="),
     ],
 )
 def test_shell_completion(line, expected, monkeypatch, capsys):
