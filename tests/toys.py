@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fedrun
 from fedrun.algorithms.fedavg import FedAvg
 from fedrun.algorithms.fedpa import FedPA
+from fedrun.models.small import Logit
 
 seen = []
 
@@ -227,3 +228,8 @@ class Embedded(nn.Module):
 
     def forward(self, x):
         return self.head(self.table(x).mean(1))
+
+
+def flambys_start(input_shape, outputs, start):
+    torch.manual_seed(start)
+    return Logit(input_shape, outputs)

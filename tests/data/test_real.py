@@ -65,11 +65,21 @@ def test_real_files_train(real_data, line, train):
     assert run.metrics[-1]["test/loss"] < run.metrics[0]["test/loss"]
 
 
-def test_flamby_heart_disease_has_its_split_and_lands_near_its_figure(real_data):
-    line = f"data=heart_disease data.path={real_data}/heart_disease algo=fedadam"
-    runs = [simulate(f"{line} seed={seed}") for seed in (42, 43, 44)]
+@pytest.mark.parametrize(
+    ("algo", "published"),
+    [
+        ("fedavg", [0.6915, 0.7198, 0.6427, 0.6943, 0.6765]),
+        pytest.param("fedadam", [0.7212, 0.7115, 0.7461, 0.7322, 0.7167], marks=pytest.mark.slow),
+        pytest.param("fedyogi", [0.7240, 0.7194, 0.7513, 0.7350, 0.7271], marks=pytest.mark.slow),
+    ],
+)
+def test_flambys_starting_weights_give_its_heart_disease_figures(algo, published, real_data):
+    line = f"data=heart_disease data.path={real_data}/heart_disease algo={algo}"
+    start = "model=custom model._target_=toys.flambys_start +model.start="
+    runs = [simulate(f"{line} {start}{seed}") for seed in range(42, 47)]
     data = runs[0].experiment.data
     assert data.sizes.tolist() == [199, 172, 30, 85]
     assert np.bincount(data.held_out["test"].client).tolist() == [104, 89, 16, 45]
     scores = [run.metrics[-1]["test/client_mean_accuracy"] for run in runs]
-    assert np.mean(scores) == pytest.approx(0.726, abs=2 * 0.014)
+    assert scores == pytest.approx(published, abs=0.016)  # One row of the smallest hospital
+    assert np.mean(scores) == pytest.approx(np.mean(published), abs=0.004)
