@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 from scipy import stats
 
 from fedrun.config.schema import Settings
 
 _FIRST = 6  # trials that cover the ranges evenly, before any follows from the others
+_SAME = 0.005  # places nearer than this part of the ranges would repeat a trial
 # After this part of its rounds, a trial goes on if it is among that best part of the earlier ones.
 _RUNGS = {1 / 8: 1 / 2, 1 / 4: 1 / 3, 1 / 2: 1 / 4}
 
@@ -71,7 +73,12 @@ def proposed(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) -
             asked = [study.ask(space).params for _ in range(count)]
     finally:
         optuna.logging.set_verbosity(verbosity)
-    return [[own[name] for name in names] for own in asked]
+    taken, rng = [trial.places for trial in earlier], np.random.default_rng([seed, len(earlier)])
+    for own in asked:
+        places = [own[name] for name in names]
+        is_repeat = any(math.dist(places, other) < _SAME for other in taken)
+        taken.append(rng.random(dimensions).tolist() if is_repeat else places)
+    return taken[len(earlier) :]
 
 
 def bars(earlier: Sequence[Trial], settings: Settings) -> dict[int, float]:

@@ -115,6 +115,13 @@ def test_the_search_finds_a_smooth_peak():
     assert max(trial.score for trial in trials) > -0.05
 
 
+def test_a_best_corner_is_tried_only_once():
+    trials = []
+    while len(trials) < 14:
+        trials += [Trial([x, y], {1: x - y}, "finished") for x, y in proposed(trials, 2, 2, seed=0)]
+    assert [trial.score > 0.999 for trial in trials].count(True) == 1
+
+
 @pytest.mark.parametrize(
     ("line", "values"),
     [
