@@ -72,4 +72,10 @@ class FedEP(FedSEP):
                 "algo=fedsep takes any server.",
                 {"server.optimizer": "sgd", "server.weighting": "uniform", "server.lr": 1.0},
             )
+        if settings.server.momentum and settings.cohort != "all":
+            return [
+                "A FedEP client's momentum moves its factor only in the rounds that it joins, so "
+                "the factors lag behind the server, and a long run can drift away. If update/norm "
+                "keeps growing, use server.momentum=0 with a higher server.lr."
+            ]
         return []

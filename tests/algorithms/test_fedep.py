@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import arrays, simulate
+from support import arrays, cli, metrics_of, simulate
 
 SIZES, PRECISION = [12, 5, 8], 0.3
 
@@ -45,3 +45,18 @@ def test_its_fixed_point_is_the_pooled_optimum(clients):
     run = simulate(f"{line} algo=fedep algo.precision=0.5 algo.burn_in_rounds=3 client.epochs=20")
     optimum = np.linalg.lstsq(np.vstack(xs), np.concatenate(ys), rcond=None)[0]
     assert run.model["weight"][0].numpy() == pytest.approx(optimum, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("server", "drifts"), [("0.9 server.lr=0.5", True), ("0 server.lr=5", False)]
+)
+def test_it_warns_where_lagging_factors_drift_away(server, drifts, capsys):
+    rng = np.random.default_rng(0)
+    x = 0.05 * rng.normal(size=(200, 2))  # a loss that is flatter than the precision
+    data = arrays(x, x @ [1.0, -1.0], np.arange(200) // 5)
+    line = "algo=fedep algo.precision=0.2 algo.burn_in_rounds=0 model.bias=false cohort=4"
+    more = "client.batch_size=full client.lr=0.1 client.epochs=2 rounds=200 eval.every=200"
+    assert cli(f"{data} {line} {more} server.momentum={server} name=run") == 0
+    norms = [row["update/norm"] for row in metrics_of("outputs/run")[1:]]
+    assert (norms[-1] > 100 * norms[0]) == drifts
+    assert ("drift away" in capsys.readouterr().err) == drifts
