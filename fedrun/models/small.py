@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedrun.models.images import channels_last, image_shape
-from fedrun.models.kernels.winograd import convolve_and_pool
+from fedrun.models.kernels import side_by_side, winograd
 from fedrun.support import limits
 
 
@@ -82,7 +82,7 @@ class CNN(nn.Module):
         self.fc2 = nn.Linear(128, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = convolve_and_pool(self.conv1(x.view(-1, *self.shape)).relu_(), self.conv2)
+        x = winograd.convolve_and_pool(self.conv1(x.view(-1, *self.shape)).relu_(), self.conv2)
         # ReLU commutes with max-pooling, and has a quarter of the work after it.
         x = self.dropout1(x.flatten(1).relu())
         return self.fc2(self.dropout2(self.fc1(x).relu()))
@@ -105,8 +105,8 @@ class LeNet(nn.Module):
         self.fc3 = nn.Linear(84, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.max_pool2d(self.conv1(x.view(-1, *self.shape)), 2).relu()
-        x = F.max_pool2d(self.conv2(x), 2).relu()
+        x = side_by_side.convolve_and_pool(x.view(-1, *self.shape), self.conv1).relu()
+        x = side_by_side.convolve_and_pool(x, self.conv2).relu()
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
 
 

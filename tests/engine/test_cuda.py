@@ -48,7 +48,7 @@ def test_small_models_equal_the_cpu(line):
 
 
 @pytest.mark.parametrize(
-    "model", ["cnn", "resnet18", "resnet18 model.norm=batch", "resnet18_tff", "resnet56"]
+    "model", ["lenet", "cnn", "resnet18", "resnet18 model.norm=batch", "resnet18_tff", "resnet56"]
 )
 def test_convolutional_models_equal_the_cpu(model):
     line = f"{images(model)} rounds=2 precision=fp64"

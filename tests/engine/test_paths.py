@@ -75,7 +75,7 @@ def test_the_header_says_why_the_path_is_dense(line, reason):
 
 @pytest.mark.parametrize(
     "model",
-    ["cnn", "resnet18", "resnet18 model.norm=batch", "resnet56"],
+    ["lenet", "lenet algo=moon", "cnn", "resnet18", "resnet18 model.norm=batch", "resnet56"],
 )
 def test_convolutional_models_batch_with_augmentation_on_uneven_clients(model):
     split = "partition.clients=3 client.batch_size=4 client.epochs=1 client.lr=1e-3"
