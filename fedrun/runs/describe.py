@@ -33,6 +33,8 @@ def introduce(experiment: Experiment, engine: Engine, observer: Observer, job: J
 def headline(settings: Settings, latest: Row) -> str:
     tags = dict.fromkeys([*HEADLINES, *map(personal_twin, HEADLINES)])
     words = [f"{tag} {latest[tag]:.4g}" for tag in tags if tag in latest]
+    if latest.get("scored_in", latest["round"]) < latest["round"]:
+        words.append(f"(scores of round {latest['scored_in']:,})")
     if settings.burn_in_rounds is not None and latest["round"] > 0:
         words.insert(0, "burn-in" if latest["round"] <= settings.burn_in_rounds else "sampling")
     return "  ".join(words)

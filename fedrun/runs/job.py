@@ -118,6 +118,8 @@ def _record_rounds(
             shared.offer(experiment.network, state, recorder.history)
             repeated = {}
             latest |= recorder.history[-1]
+            if "time/eval_s" in recorder.history[-1]:
+                latest["scored_in"] = state.round
             if not state.is_last(settings):
                 show(state.round, describe.headline(settings, latest))
             if state.round == engine.state.round + 1:

@@ -30,6 +30,16 @@ def test_a_plain_run_learns_and_fills_its_folder(capsys):
         assert sorted(saved["indices"]) == list(range(1438)) and len(saved["offsets"]) == 21
 
 
+def test_a_line_of_progress_says_when_its_scores_are_older(capsys, monkeypatch):
+    monkeypatch.setattr("fedrun.support.console._SECONDS_BETWEEN_LINES", -1)
+    assert cli("rounds=4 eval.every=2") == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("round ")]
+    dated = {
+        line.split()[1]: line.split("(scores of round ")[1][0] for line in lines if "(" in line
+    }
+    assert dated == {"1/4": "0", "3/4": "2"}
+
+
 def test_the_header_tells_of_a_shrunk_cohort_unused_settings_and_client_state(capsys):
     assert cli(f"{uneven()} algo=scaffold cohort=50 algo.mu=1 partition.clients=3 rounds=1") == 0
     output = capsys.readouterr()
