@@ -62,8 +62,12 @@ class ImageInput:
         line = torch.arange(side, device=images.device)
         ys = keys // 2 % (slack + 1) + line
         xs = keys // 2 // (slack + 1) % (slack + 1) + torch.where(keys % 2 == 1, line.flip(0), line)
-        each = torch.arange(len(images), device=images.device)
-        return images[each[:, None, None], ys[:, :, None], xs[:, None, :]]
+        count, height, _, channels = images.shape
+        # Whole rows and then columns, which is faster than indexing each pixel.
+        firsts = height * torch.arange(count, device=images.device)[:, None]
+        rows = images.flatten(0, 1).index_select(0, (firsts + ys).flatten())
+        planes = rows.unflatten(0, (count, side)).movedim(3, 1)
+        return planes.gather(3, xs[:, None, None].expand(-1, channels, side, -1)).movedim(1, 3)
 
 
 @cache
