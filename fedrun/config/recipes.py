@@ -7,6 +7,13 @@ GROUP = "model_recipe"
 SEQUENCE_MODELS = ("lstm", "transformer")
 
 
+def what_trains(tune: str, is_next_token: bool) -> str:
+    """`model.tune`, with `auto` settled."""
+    if tune != "auto":
+        return tune
+    return "lora" if is_next_token else "head"
+
+
 def recipe_for(config: Mapping[str, Any]) -> str | None:
     """It depends on other settings than the group's choice, so a defaults list cannot say it."""
     model, data, task = (config.get(group) or {} for group in ("model", "data", "task"))
@@ -16,9 +23,8 @@ def recipe_for(config: Mapping[str, Any]) -> str | None:
         return "sequences"
     if model.get("name") != "pretrained":
         return None
-    if model.get("tune") == "full":
-        return "full"
     is_next_token = "next_token" in (data.get("task"), task.get("name"))
-    if model.get("tune") == "lora" or is_next_token:
-        return "lora"
+    tune = what_trains(model.get("tune", "auto"), is_next_token)
+    if tune in ("full", "lora"):
+        return tune
     return "text_head" if data.get("name") == "text" else None

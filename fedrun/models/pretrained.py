@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedrun.config.recipes import what_trains
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
@@ -124,8 +125,7 @@ def pretrained(
 ) -> nn.Module:
     kind = "images" if token_spec is None else "next_token" if token_spec.per_position else "text"
     source = source or hub.DEFAULTS[kind]
-    if tune == "auto":
-        tune = "lora" if kind == "next_token" else "head"
+    tune = what_trains(tune, kind == "next_token")
     if tune == "head" and kind == "next_token":
         raise UsageError("A language model has its head already.", {"model.tune": "lora"})
     # Other new layers than the last stay frozen under the head, so all seeds can share a trunk.

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fedrun.config import values
+from fedrun.config.recipes import what_trains
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.data.for_pretrained import content_of
 from fedrun.data.load import load_data
@@ -176,5 +177,5 @@ def save_adapter(folder: Path) -> None:
     """A finished LoRA run's folder holds its global adapter, which is small."""
     trained = Trained(folder)
     tune, task = trained.settings.model.tune, trained.preparation["task"]
-    if trained.has_global_model and (tune == "lora" or (tune, task) == ("auto", "next_token")):
+    if trained.has_global_model and what_trains(tune, task == "next_token") == "lora":
         trained.export(folder / "adapter")
