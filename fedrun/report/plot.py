@@ -153,8 +153,9 @@ def _panel(
         for end in filter(None, ends if x == "round" else ())
     ]
     axes.set_xlabel(in_words(x), parse_math=False)
-    is_one_metric = len(tags) > 1 and len({*map(metric_of, tags)}) == 1
-    axes.set_ylabel(in_words(metric_of(tags[0]) if is_one_metric else tags[0]), parse_math=False)
+    # With several tags, the legend tells their splits apart.
+    metrics = dict.fromkeys(map(metric_of, tags)) if len(tags) > 1 else tags
+    axes.set_ylabel(textwrap.fill(", ".join(map(in_words, metrics)), 45), parse_math=False)
     axes.set_yscale("log" if log else "linear")
     lasts = [np.max(line.get_xdata()) for line in axes.lines]
     if x == "round":

@@ -153,6 +153,22 @@ def test_a_plot_can_leave_out_the_first_rounds(capsys, monkeypatch):
     assert curve.get_xydata().tolist() == [[2, 0.8], [3, 0.9]]
 
 
+@pytest.mark.parametrize(
+    ("tags", "label"),
+    [
+        ("test/macro_f1", "test macro-F1"),
+        ("test/macro_f1,val/macro_f1", "macro-F1"),
+        ("test/macro_f1,val/macro_f1,test/loss", "macro-F1, loss"),
+    ],
+)
+def test_the_y_axis_names_every_metric_on_it(tags, label, capsys, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    write_run("a", "", [0, 0.1, 0.8, 0.9], validation=0.5)
+    report(capsys, f"--plot plot.png --metric {tags}")
+    assert figures[0].axes[0].get_ylabel() == label
+
+
 @pytest.mark.parametrize("options", [[], ["--plot", "plot.png"]])
 def test_it_does_not_import_torch(options):
     write_run("a", "", [0.5] * 4)
