@@ -50,6 +50,11 @@ def edges(best: Group, groups: Sequence[Group]) -> Iterator[str]:
                 )
 
 
+def can_be_tested(rows: Sequence[Row]) -> bool:
+    runs = [row.runs for row in rows if row.mean is not None]
+    return len(runs) > 1 and min(runs) > 1
+
+
 def winner(rows: Sequence[Row]) -> tuple[Row, str] | None:
     """The row that beats each other one, and the test that says so.
 
@@ -57,9 +62,9 @@ def winner(rows: Sequence[Row]) -> tuple[Row, str] | None:
     """
     from scipy import stats
 
-    rows = [row for row in rows if row.mean is not None]
-    if len(rows) < 2 or any(row.runs < 2 for row in rows):
+    if not can_be_tested(rows):
         return None
+    rows = [row for row in rows if row.mean is not None]
     best = max(rows, key=lambda row: row.sign(row.metric) * (row.mean or 0))
     is_paired = all(row.by_seed.keys() == best.by_seed.keys() for row in rows)
     ours, *others = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedrun.report.best import LEVEL, winner
+from fedrun.report.best import LEVEL, can_be_tested, winner
 from fedrun.report.summary import Row
 from fedrun.report.tables import extra_columns, laid_out, spread, varied_keys
 from fedrun.support.spreadsheet import as_csv
@@ -47,9 +47,12 @@ def render(
         cells.append([*own, *scores, *(column[number] for column in extra.values())])
         marked |= {(number + 1, names.index(tag)) for tag in line if id(line[tag]) in tests}
     mark = "*" if form == "table" else "Bold"
-    legend = f"{mark}: ahead of each other method ({' or '.join(sorted({*tests.values()}))})."
-    if not tests:
+    if tests:
+        legend = f"{mark}: ahead of each other method ({' or '.join(sorted({*tests.values()}))})."
+    elif any(map(can_be_tested, rivals.values())):
         legend = f"No method is ahead of all others (t-test over seeds, p < {LEVEL})."
+    else:
+        legend = "Not tested: that takes several methods and seeds under the same conditions."
     table = laid_out(form, cells, remarks, marked, legend if len(lines) > 1 else "")
     return _within_the_line(table) if form == "latex" else table
 

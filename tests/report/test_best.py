@@ -60,7 +60,16 @@ def test_a_winner_is_marked_only_where_a_paired_test_supports_it(rates, is_clear
     assert (first["test/macro_f1 wins"], second["test/macro_f1 wins"]) == (str(int(is_clear)), "0")
     latex = report("outputs/g --wide --format latex --metric test/macro_f1", capsys).out
     assert ("\\textbf" in latex) == ("paired t-test" in latex) == is_clear
+    assert ("No method is ahead" in latex) != is_clear
     assert first["test/loss wins"] == "1" or not is_clear
+
+
+@pytest.mark.parametrize("sweep", ["algo=fedavg,fedprox", "partition.clients=10,20 seed=0,1"])
+def test_no_verdict_is_given_without_rivals_and_seeds_to_test(sweep, capsys):
+    assert cli(f"-m {sweep} rounds=1 name=g") == 0
+    table = report("outputs/g --wide", capsys).out
+    assert "No method is ahead" not in table
+    assert "Not tested" in table
 
 
 def test_the_users_algorithm_has_its_files_name_and_a_command_that_repeats_it(capsys):
