@@ -7,7 +7,7 @@ from fedrun.errors import Interrupted, UsageError
 
 if TYPE_CHECKING:
     from fedrun.api import load, run, sweep
-    from fedrun.config.schema import Settings
+    from fedrun.config.schema import ServerSettings, Settings
     from fedrun.contracts.algorithm import Algorithm, Batch, Clients, Update
     from fedrun.contracts.logger import Logger, RunInfo
     from fedrun.contracts.participation import Cohort, Participation, Population
@@ -31,6 +31,7 @@ __all__ = [
     "RunInfo",
     "Sender",
     "Server",
+    "ServerSettings",
     "Settings",
     "Stage",
     "Task",
@@ -51,7 +52,7 @@ _HOMES = {
     "contracts.stage": ["Sender", "Stage"],
     "contracts.task": ["Task"],
     "contracts.tokens": ["TokenSpec"],
-    "config.schema": ["Settings"],
+    "config.schema": ["ServerSettings", "Settings"],
     "runs.result": ["Result"],
     "api": ["load", "run", "sweep"],
 }

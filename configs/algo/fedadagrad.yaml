@@ -3,4 +3,4 @@
 algo:
   name: fedadagrad
   _target_: fedrun.algorithms.fedavg.FedAvg
-server: {optimizer: adagrad, lr: 0.3, momentum: 0.0, epsilon: 1.0e-2}
+server: {optimizer: adagrad, lr: "${adaptable:0.3}", momentum: 0.0, epsilon: 1.0e-2}

@@ -2,10 +2,11 @@
 algo:
   name: fedep
   _target_: fedrun.algorithms.fedep.FedEP
+  precision: "${adaptable:0.05}"
   _settings_:
     burn_in_rounds: fedpa
     precision:
       default: 0.05
       above: 0
-      doc: λ, for each example. Times the clients and `client.lr`, it should stay below 1.
+      doc: λ, for each example. Unless you set it, it is halved until the smallest client is stable.
 server: {weighting: uniform}

@@ -3,7 +3,12 @@
 data:
   name: arrays
   _target_: fedrun.data.readers.arrays.arrays
+  tokenizer: "${adaptable:bag}"
   _settings_:
+    scale:
+      default: auto
+      choices: [auto, none, pooled, log]
+      doc: How numbers are scaled; `auto` is `pooled` if they are far from order 1.
     task:
       default: auto
       choices: [auto, multiclass, multilabel, regression, next_token]
@@ -24,4 +29,4 @@ data:
     test_fraction: {default: 0.2, at_least: 0, below: 1, doc: Where no test split is given.}
     min_client_size: {default: 1, above: 0, doc: Smaller clients are dropped.}
     max_client_size: {default: null, type: int, above: 0, doc: A client's first rows kept.}
-client: {lr: 0.05}
+client: {lr: "${adaptable:0.05}"}

@@ -6,4 +6,4 @@ data:
     test_fraction: arrays
     min_client_size: arrays
     max_client_size: arrays
-client: {lr: 0.05}
+client: {lr: "${adaptable:0.05}"}

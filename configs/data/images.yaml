@@ -21,4 +21,4 @@ data:
     min_client_size: arrays
     max_client_size: arrays
 model: {name: cnn}
-client: {lr: 0.05}
+client: {lr: "${adaptable:0.05}"}

@@ -3,7 +3,9 @@
 data:
   name: leaf
   _target_: fedrun.data.readers.arrays.leaf
+  tokenizer: "${adaptable:bag}"
   _settings_:
+    scale: arrays
     task: arrays
     positive: arrays
     shape: arrays
@@ -14,4 +16,4 @@ data:
     test_fraction: arrays
     min_client_size: arrays
     max_client_size: arrays
-client: {lr: 0.05}
+client: {lr: "${adaptable:0.05}"}

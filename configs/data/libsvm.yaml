@@ -3,10 +3,11 @@ data:
   name: libsvm
   _target_: fedrun.data.readers.libsvm.libsvm
   _settings_:
+    scale: arrays
     max_tags: table
     task: arrays
     positive: arrays
     test_fraction: arrays
     min_client_size: arrays
     max_client_size: arrays
-client: {lr: 0.05}
+client: {lr: "${adaptable:0.05}"}

@@ -7,6 +7,7 @@ defaults:
 data:
   name: stackoverflow
   _target_: fedrun.data.readers.tff.stackoverflow
+  tokenizer: bag
   max_client_size: 1000
   _settings_:
     max_words: text
@@ -14,3 +15,6 @@ data:
     min_client_size: arrays
     max_client_size: arrays
 eval: {max_examples: 10000}
+# The paper's rates, which are not adapted here.
+client: {lr: 50.0}
+server: {lr: 5.0}

@@ -2,6 +2,7 @@
 data:
   name: table
   _target_: fedrun.data.readers.table.table
+  scale: "${adaptable:pooled}"
   _settings_:
     label: {default: null, type: str, doc: The label column; else `label`.}
     client: {default: null, type: str, doc: The column of client ids.}
@@ -20,8 +21,8 @@ data:
     missing_values: {default: null, type: [str, list], doc: "More values that mean missing, as -999."}
     scale:
       default: pooled
-      choices: [pooled, client]
-      doc: Whose training rows standardise the numbers.
+      choices: [auto, none, pooled, client, log]
+      doc: How numbers are scaled. Under privacy it is `log`.
     header: {default: auto, type: bool, choices: [auto], doc: Whether a row names the columns.}
     columns: {default: null, type: [str, list], doc: "The columns' names; else `c1`, `c2`, …"}
     sheet: {default: null, type: str, doc: Of a workbook.}
@@ -33,4 +34,4 @@ data:
     test_fraction: arrays
     min_client_size: arrays
     max_client_size: arrays
-client: {lr: 0.05}
+client: {lr: "${adaptable:0.05}"}

@@ -4,6 +4,7 @@ data:
   name: text
   _target_: fedrun.data.readers.text.text
   test_fraction: 0.1
+  tokenizer: "${adaptable:bag}"
   _settings_:
     text: {default: null, type: [str, list], doc: The text columns; else `text`.}
     max_words: {default: 10000, above: 0, doc: Most frequent words or tokens kept.}
@@ -33,6 +34,6 @@ data:
     min_client_size: arrays
     max_client_size: arrays
 rounds: 1500
-client: {lr: 50.0, momentum: 0.9, batch_size: 100, reduction: sum}
-server: {optimizer: adagrad, lr: 5.0, epsilon: 1.0e-5}
+client: {lr: "${adaptable:50.0}", momentum: 0.9, batch_size: 100, reduction: sum}
+server: {optimizer: adagrad, lr: "${adaptable:5.0}", epsilon: 1.0e-5}
 algo: {burn_in_rounds: 800}

@@ -10,4 +10,5 @@ privacy:
     epsilon: {default: null, type: float, above: 0, doc: Finds the noise that spends it in `rounds`.}
     delta: {default: 1.0e-5, above: 0, below: 1, doc: δ.}
     adaptive: {default: false, doc: "`clip` moves towards the median norm."}
+    accountant: {default: pld, choices: [pld, rdp], doc: "`rdp` gives a looser bound on ε."}
 server: {weighting: uniform}

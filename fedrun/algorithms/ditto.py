@@ -13,6 +13,8 @@ class Ditto(Algorithm):
 
     mu: float
 
+    hooks_keep_nothing = True
+
     def first_client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {"v": start}
 

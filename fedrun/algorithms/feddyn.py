@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
-from fedrun import Algorithm, Clients, Server, Update
+from fedrun import Algorithm, Clients, Server, Settings, Update
 
 
 @dataclass
@@ -18,6 +19,7 @@ class FedDyn(Algorithm):
 
     client_state = ("g",)
     server_state = ("h",)
+    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         theta, g = clients.start, clients.state["g"]
@@ -27,5 +29,12 @@ class FedDyn(Algorithm):
         return {"delta": delta}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
-        server.state["h"] += server.share * mean["delta"]
+        server.state["h"] += server.share * server.population_mean["delta"]
         return mean["delta"] + server.state["h"]
+
+    def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, float]:
+        """Beside a large rate, a strong pull makes the clients and the server oscillate."""
+        alpha = self.alpha
+        while alpha * settings.client.lr / (1 - settings.client.momentum) > 0.025:
+            alpha /= 2
+        return {"algo.alpha": alpha}

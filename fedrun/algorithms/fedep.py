@@ -5,11 +5,13 @@ Each example has the precision λ. So q = N(θ, 1/nλ), client i's factor is N(m
 the means change. Per example, −log(q/qᵢ) has the gradient λ[(n/nᵢ − 1)(w − θ) + mᵢ − θ].
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from fedrun import Algorithm, Clients, Server, Settings, Update, UsageError
+from fedrun import Algorithm, Clients, Server, ServerSettings, Settings, Update, UsageError
 
 
 @dataclass
@@ -20,6 +22,7 @@ class FedSEP(Algorithm):
     precision: float
 
     subspace = True
+    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         if clients.round <= self.burn_in_rounds:
@@ -27,23 +30,37 @@ class FedSEP(Algorithm):
         return {"delta": self.tilted_delta(clients, factor=clients.start)}
 
     def tilted_delta(self, clients: Clients, factor: Tensor) -> Tensor:
-        """θ less the tilted mean, which is that of the weights after each epoch."""
-        stiffness = self.precision * (1 / clients.shares - 1)
-        offset = self.precision * (factor - clients.start) - stiffness * clients.start
-        ends = (
-            clients.train(1, correction=lambda w: offset.addcmul(stiffness, w))
-            for _ in range(clients.epochs)
-        )
-        return clients.start - sum(ends) / clients.epochs
+        """θ less the tilted mean, which is that of the weights after each epoch that was begun."""
+        precision = self.precision * clients.loss_scale
+        stiffness = precision * (1 / clients.shares - 1)
+        offset = precision * (factor - clients.start) - stiffness * clients.start
+        total, count = torch.zeros_like(offset), torch.zeros_like(stiffness)
+        for _ in range(clients.epochs):
+            steps = clients.steps
+            end = clients.train(1, correction=lambda w: offset.addcmul(stiffness, w))
+            is_begun = clients.steps > steps
+            total, count = total + is_begun * end, count + is_begun
+        return clients.start - total / count
+
+    def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, float]:
+        """A step must not carry any client past θ. The smallest is pulled there hardest."""
+        client, pull, precision = settings.client, sizes.sum() / sizes - 1, self.precision
+        if client.reduction == "sum":
+            pull *= sizes if client.batch_size == "full" else np.minimum(sizes, client.batch_size)
+        while client.optimizer == "sgd" and client.lr * precision * pull.max() > 1:
+            precision /= 2
+        return {"algo.precision": precision}
 
 
 @dataclass
 class FedEP(FedSEP):
-    """A factor starts at the burn-in's last θ, and moves by the server's own optimiser."""
+    """A factor starts at the burn-in's last θ, and takes its share of each step of the server."""
 
     settings: Settings
 
-    client_state = ("moved", "momentum")
+    client_state = ("moved",)
+    sent_once = ("origin", "has_begun")
+    hooks_keep_nothing = True
 
     def first_server_state(self, start: Tensor) -> dict[str, Tensor]:
         return {"origin": start, "has_begun": start.new_zeros(()).bool()}
@@ -53,29 +70,34 @@ class FedEP(FedSEP):
             return super().client_update(clients)
         origin = clients.server_state["origin"]
         origin = origin.where(clients.server_state["has_begun"], clients.start)
-        moved, momentum = clients.state["moved"], clients.state["momentum"]
-        delta = self.tilted_delta(clients, origin + moved)
-        momentum.mul_(self.settings.server.momentum).add_(delta / (clients.shares * clients.cohort))
-        moved -= self.settings.server.lr * momentum
+        delta = self.tilted_delta(clients, origin + clients.state["moved"])
+        lr = self.server_optimizer(clients.round, self.settings.server).lr
+        clients.state["moved"] -= lr * (delta / (clients.shares * clients.cohort))
         return {"delta": delta}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
-        if server.round > self.burn_in_rounds and not server.state["has_begun"]:
+        if server.round <= self.burn_in_rounds:
+            return mean["delta"]
+        if not server.state["has_begun"]:
             server.state["origin"].copy_(server.start)
             server.state["has_begun"].fill_(True)
-        return mean["delta"]
+        # The factors have moved for a cohort of the usual size, and fewer or more may have come.
+        return server.population_mean["delta"] * (server.cohort / server.usual_cohort)
+
+    def server_optimizer(self, round: int, usual: ServerSettings) -> ServerSettings:
+        """θ stays the mean of the factors only under plain steps. A rate of 1 is a whole step."""
+        if round <= self.burn_in_rounds or (usual.optimizer == "sgd" and not usual.momentum):
+            return usual
+        lr = min(1.0, usual.lr / (1 - usual.momentum)) if usual.optimizer == "sgd" else 1.0
+        return replace(usual, optimizer="sgd", lr=lr, momentum=0.0)
+
+    def depends_on(self) -> tuple[str, ...]:
+        return ()
 
     def check(self, settings: Settings) -> list[str]:
-        if (settings.server.optimizer, settings.server.weighting) != ("sgd", "uniform"):
+        if settings.server.weighting != "uniform":
             raise UsageError(
-                "FedEP's factors add up to q only under plain steps on the uniform mean. "
-                "algo=fedsep takes any server.",
-                {"server.optimizer": "sgd", "server.weighting": "uniform", "server.lr": 1.0},
+                "FedEP's factors add up to q only under the uniform mean.",
+                {"server.weighting": "uniform"},
             )
-        if settings.server.momentum and settings.cohort != "all":
-            return [
-                "A FedEP client's momentum moves its factor only in the rounds that it joins, so "
-                "the factors lag behind the server, and a long run can drift away. If update/norm "
-                "keeps growing, use server.momentum=0 with a higher server.lr."
-            ]
         return []

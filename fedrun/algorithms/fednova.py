@@ -23,11 +23,14 @@ class FedNova(Algorithm):
         k, beta = clients.steps, clients.momentum
         a = (k - beta * (1 - beta**k) / (1 - beta)) / (1 - beta)
         if self._has_stages:  # They act on "delta", which must then be what really travels.
-            return {"delta": delta / a, "a": a}
-        return {"delta": delta, "normalized": delta / a, "a": a}
+            return {"delta": delta / a, "a": a.double()}
+        return {"delta": delta, "normalized": delta / a, "a": a.double()}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         return mean["a"] * mean["delta" if self._has_stages else "normalized"]
+
+    def depends_on(self) -> tuple[str, ...]:
+        return ()
 
     def check(self, settings: Settings) -> list[str]:
         if settings.client.optimizer != "sgd":

@@ -25,9 +25,15 @@ class FedPA(Algorithm):
 
         w = clients.train(self.burn_in_epochs)
         samples = w.new_empty(len(w), clients.epochs - self.burn_in_epochs, w.shape[1])
+        steps = [clients.steps]
         for sample in samples.unbind(1):
             sample.copy_(clients.train(1, average=True))
-        delta = posterior_delta(theta, samples, self.shrinkage)
+            steps.append(clients.steps)
+        if clients.may_stop_early:
+            is_taken = torch.cat(steps, 1).diff() > 0
+            delta = delta_of_taken(theta, samples, is_taken, self.shrinkage)
+        else:
+            delta = posterior_delta(theta, samples, self.shrinkage)
         beyond_fedavg = clients.weights.sub_(theta).add_(delta)
         return {"delta": delta, "fedpa/sampling": 1, "fedpa/correction": beyond_fedavg.norm(dim=1)}
 
@@ -64,3 +70,18 @@ def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:
     solution = torch.linalg.solve_ex(system, (r @ c.mT).double().mT).result
     gain = 1 + (count - 1) * rho
     return r.baddbmm_(solution.mT.to(c.dtype), c, beta=gain, alpha=-gain * rho).squeeze(1)
+
+
+def delta_of_taken(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float) -> Tensor:
+    """The same for clients that took only some of the samples, [clients, ℓ].
+
+    A client that stopped before its first sample has its last iterate there, and sends θ less that.
+    """
+    is_taken[:, 0] = True
+    count = is_taken.sum(1, keepdim=True).to(samples.dtype)
+    mean = is_taken[:, None].to(samples.dtype) @ samples / count[:, None]
+    # A sample at the mean changes neither the mean nor CCᵀ, but only the factor 1 + (ℓ−1)ρ.
+    delta = posterior_delta(
+        theta, torch.where(is_taken[:, :, None], samples, mean, out=samples), rho
+    )
+    return delta * (1 + (count - 1) * rho) / (1 + (samples.shape[1] - 1) * rho)

@@ -12,6 +12,7 @@ class FedProx(Algorithm):
     mu: float
 
     subspace = True
+    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         theta = clients.start

@@ -16,6 +16,7 @@ class FedSAM(Algorithm):
     radius: float  # ρ
 
     subspace = True
+    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         return {"delta": clients.start - clients.train(gradient=self._uphill_gradient)}

@@ -19,6 +19,8 @@ class Moon(Algorithm):
     mu: float
     temperature: float  # τ
 
+    hooks_keep_nothing = True
+
     def first_client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {"previous": start}
 

@@ -12,6 +12,7 @@ class Scaffold(Algorithm):
 
     client_state = ("c",)
     server_state = ("c",)
+    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         c, c_i = clients.server_state["c"], clients.state["c"]
@@ -23,7 +24,7 @@ class Scaffold(Algorithm):
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         # This keeps c the weighted mean of cᵢ over all clients, drawn or not.
-        server.state["c"] += server.share * mean["change"]
+        server.state["c"] += server.share * server.population_mean["change"]
         return mean["delta"]
 
     def check(self, settings: Settings) -> list[str]:

@@ -37,6 +37,7 @@ from fedrun.errors import UsageError, nearest
 from fedrun.support import console
 
 MOST_JOBS = 10_000
+_ADAPTABLE = "adaptable"  # ${adaptable:0.05} in a recipe: a value that may be fitted to the data
 _NO_OTHER_SWEEPER = (
     "Only Hydra's basic sweeper is supported; drop hydra/sweeper. To search with Optuna, use\n"
     "  fedrun tune algo=fedavg,fedpa 'client.lr=tag(log,interval(1e-3,1))'"
@@ -59,6 +60,7 @@ class Composer:
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         version.setbase("1.3")
         setup_globals()
+        OmegaConf.register_new_resolver(_ADAPTABLE, lambda value: value, replace=True)
         JobRuntime().set("name", "fedrun")
         ConfigStore.instance().store("schema", _template())
         search_path = create_config_search_path(str(catalog.CONFIGS))
@@ -183,7 +185,9 @@ class Composer:
             if isinstance(plain.get(group), dict):
                 self._own.complete(group, plain[group], choices.get(group), loaded.added, typed)
         for_hydra = _as_typed(loaded.config.hydra.overrides.task)
-        return Composed(values.parse(plain), loaded.typed, str(folder) or None, for_hydra)
+        if "adaptable" not in typed:
+            plain["adaptable"] = _adaptable_keys(loaded.config)
+        return Composed(values.parse_new(plain), loaded.typed, str(folder) or None, for_hydra)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -263,6 +267,17 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
     if missing := min(_missing_keys(plain), default=None):
         raise UsageError(f"{missing} has no value. Give it as {missing}=VALUE.")
     return plain
+
+
+def _adaptable_keys(config: DictConfig) -> list[str]:
+    """The settings that a recipe marks as adaptable, and that nothing has set since."""
+    return [
+        f"{group}.{name}"
+        for group in ("algo", "client", "data", "server")
+        if isinstance(config[group], DictConfig)
+        for name, value in _as_typed(config[group]).items()
+        if str(value).startswith(f"${{{_ADAPTABLE}:")
+    ]
 
 
 def _missing_keys(node: dict[str, Any]) -> Iterator[str]:

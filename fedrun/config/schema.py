@@ -104,6 +104,15 @@ class Data(Choice):
     train_size: int | None = setting(None, "A seeded, stratified subset.", above=0)
     unit_norm: bool = setting(False, "Flatten, centre, and scale each row to norm 1.")
     binary: bool = setting(False, "Regress on +1 for odd classes and −1 for even ones.")
+    scale_targets: bool | Literal["auto"] = setting(
+        "auto", "Train a regression on standardised targets; `auto` if they are far from order 1."
+    )
+    protect: bool | Literal["auto"] = setting(
+        "auto", "Prepare the data without learning from clients' rows; `auto` under privacy."
+    )
+    public_fraction: float = setting(
+        0.0, "Share of the clients that are public and only prepare the data.", at_least=0, below=1
+    )
 
 
 @dataclass(frozen=True)
@@ -184,6 +193,9 @@ class Settings:
     )
     threads: int | Literal["auto"] = setting(
         "auto", "Threads per worker.", above=0, at_most=1024, free=True
+    )
+    adaptable: list | None = setting(
+        None, "Keys that may be fitted to the data; else those that a recipe marks.", free=True
     )
     precision: Literal["fp32", "tf32", "bf16", "fp64"] = setting("fp32", "Of the arithmetic.")
     algo: Choice = _choice("algo", "fedavg")

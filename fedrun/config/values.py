@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
 from fedrun.config import catalog
+from fedrun.config.former import with_former_values
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import Setting
 from fedrun.config.synonyms import meant_by
@@ -53,7 +54,12 @@ def known() -> dict[str, Setting]:
     }
 
 
-def parse(values: Mapping[str, Any]) -> Settings:
+def parse(stored: dict[str, Any]) -> Settings:
+    """Settings that were stored, by this release or an earlier one."""
+    return parse_new(with_former_values(stored))
+
+
+def parse_new(values: Mapping[str, Any]) -> Settings:
     """Check nested plain values. Paths become absolute, so that a run resumes from anywhere."""
     settings: Settings = _build(_DEFAULTS, _with_task_chosen(values), "")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", settings.device):
@@ -71,6 +77,15 @@ def parse(values: Mapping[str, Any]) -> Settings:
         data=replace(settings.data, path=_absolute(settings.data.path)),
         partition=replace(settings.partition, seed=settings.data_seed),
     )
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """The settings with new values for some dotted keys."""
+    values = nested(settings)
+    for key, value in changes.items():
+        group, _, name = key.rpartition(".")
+        (values[group] if group else values)[name] = value
+    return parse_new(values)
 
 
 def flat(settings: Settings) -> dict[str, Any]:

@@ -7,11 +7,13 @@ batched, in a subspace, on several ranks and on a GPU.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedrun.config.schema import ServerSettings, Settings
 from fedrun.contracts.part import Named, StatefulPart
 from fedrun.contracts.server import Server
 from fedrun.contracts.task import Task
@@ -38,7 +40,7 @@ class Batch:
 
     def loss(self, outputs: Tensor | None = None) -> Tensor:
         """The task's loss for each row, of the model's outputs or of those given."""
-        return self.task.loss(self.outputs if outputs is None else outputs, self.targets)
+        return self.task.training_loss(self.outputs if outputs is None else outputs, self.targets)
 
 
 Loss = Callable[[Batch], Tensor]
@@ -54,6 +56,7 @@ class Clients(Protocol):
     epochs: int
     momentum: float
     cohort: int  # how many clients a round is meant to have
+    may_stop_early: bool  # whether some may stop before their last epoch, as stragglers do
     start: Tensor  # θ, [parameters]; read only
     state: Named  # what each client keeps, [clients, ...]; changes are kept
     server_state: Named  # `Server.state`; read only
@@ -68,7 +71,14 @@ class Clients(Protocol):
 
     @property
     def shares(self) -> Tensor:
-        """Each client's part of all clients' rows, [clients, 1]."""
+        """Each client's part of all clients' rows, [clients, 1]. Under privacy it is refused."""
+
+    @property
+    def loss_scale(self) -> Tensor:
+        """A step's loss in units of the mean loss, [clients, 1].
+
+        That is 1, or under `client.reduction=sum` the mean size of the client's batches.
+        """
 
     @property
     def label_counts(self) -> Tensor:
@@ -116,6 +126,24 @@ class Algorithm(StatefulPart):
 
     pools_clients: ClassVar[bool] = False
     """Whether all training rows go to one client, whatever the partition."""
+
+    sent_once: ClassVar[tuple[str, ...]] = ()
+    """Names in the server's state that a client needs only once, and so are no round's traffic."""
+
+    hooks_keep_nothing: ClassVar[bool] = False
+    """Whether the functions given to `clients.train` remember nothing from call to call. Only then
+    can clients with different numbers of steps share those calls. Each class must claim it."""
+
+    def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, Any]:
+        """Values that suit clients of these sizes, by dotted key.
+
+        Only the keys that a YAML file marks as adaptable, and the user has not set, are changed.
+        """
+        return {}
+
+    def server_optimizer(self, round: int, usual: ServerSettings) -> ServerSettings:
+        """The server's optimiser in this round."""
+        return usual
 
     def local_parameters(self, model: nn.Module, head: str) -> Collection[str]:
         """The layers, parameters or buffers that stay with each client, by name.

@@ -16,6 +16,15 @@ class Part:
     metric_directions: ClassVar[dict[str, Literal["lower", "higher"]]] = {}
     """Which way is better, for each tag or metric that this part adds."""
 
+    def depends_on(self) -> tuple[str, ...]:
+        """Which of "rounds" and "algo" this part's work depends on, through `settings`.
+
+        A run that depends on `rounds` cannot be extended, and a sweep shares no rounds between
+        jobs that differ in either. A part whose constructor takes `settings` is taken to depend on
+        both, unless its own package defines this method for it.
+        """
+        return ()
+
     def check(self, settings: Settings) -> list[str]:
         """Raise `UsageError` for settings that cannot work, and return warnings."""
         return []

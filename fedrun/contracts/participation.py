@@ -39,6 +39,7 @@ class Cohort:
     pending: Collection[int] = ()  # the rounds whose θ later cohorts will start from
     clock: float | None = None  # the simulated time at the round's end
     contacted: int | None = None  # how many clients were sent θ in this round; else `ids`
+    scale: float = 1.0  # multiplies the mean update, for weights that do not add up to 1
 
 
 class Participation(Part, ABC):

@@ -19,6 +19,10 @@ class Server:
     ids: list[int] = field(default_factory=list)  # the clients whose updates arrived, ascending
     shares: Tensor = field(default_factory=Tensor)  # their weights in the mean, which add up to 1
     rng: np.random.Generator = field(default_factory=np.random.default_rng)  # keyed by round
+    usual_cohort: int = 0  # the setting, as a number; more or fewer updates may arrive
+    # For an algorithm: the updates' mean as `server.weighting` weights them, whatever weights the
+    # participation has set. Times `share`, it keeps a mean over all clients up to date.
+    population_mean: Named = field(default_factory=dict)
 
     @property
     def cohort(self) -> int:

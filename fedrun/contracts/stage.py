@@ -42,12 +42,14 @@ class Stage(StatefulPart):
 
     hides_cohort: ClassVar[bool] = False
     """Whether the result of `adjust` is all that the server's step may know of the clients. It then
-    gets the expected cohort in place of the real one, and no other stage may act on the server."""
+    gets the expected cohort in place of the real one, and no other stage may act on the server.
+    The data is then prepared without learning from the clients' rows."""
 
     def check_start(self, update: Named, server: Server) -> None:
         """Raise `UsageError` before any training, given a sample of what the algorithm sends.
 
-        `server` has the round and the state that the run starts from.
+        `server` has the round and the state that the run starts from, and a cohort of the usual
+        size.
         """
 
     def describe(self, server: Server) -> dict[str, Any]:

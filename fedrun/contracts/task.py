@@ -16,10 +16,15 @@ class Task(Part, ABC):
     kind: ClassVar[Literal["auto", "multiclass", "multilabel", "regression", "next_token"]] = "auto"
     """How the labels must be read."""
 
+    couples_rows: bool = False
+    """Whether a row's loss depends on the other rows of its batch, as Cox's does. A trial on a few
+    rows usually finds that out; declare it if it shows only in rare batches."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         """A closed-form gradient belongs to its own loss, so a new loss does not inherit it."""
         super().__init_subclass__(**options)
-        nearest = next(own for own in map(vars, cls.__mro__) if "loss" in own or "gradient" in own)
+        hooks = {"loss", "training_loss", "gradient"}
+        nearest = next(members for members in map(vars, cls.__mro__) if hooks & members.keys())
         if "gradient" not in nearest:
             cls.gradient = Task.gradient  # type: ignore[method-assign]
 
@@ -27,11 +32,15 @@ class Task(Part, ABC):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each row, [rows]."""
 
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What training minimises, [rows], if that is not the loss that is logged."""
+        return self.loss(outputs, targets)
+
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Of each row's loss with respect to its outputs. A closed form is faster."""
+        """Of each row's training loss with respect to its outputs. A closed form is faster."""
         with torch.enable_grad():
             outputs = outputs.detach().requires_grad_()
-            [gradient] = torch.autograd.grad(self.loss(outputs, targets).sum(), outputs)
+            [gradient] = torch.autograd.grad(self.training_loss(outputs, targets).sum(), outputs)
         return gradient.contiguous()
 
     def sizes(self, targets: Tensor) -> Tensor:

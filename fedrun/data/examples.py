@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from fedrun.config.schema import Partition
+from fedrun.config.schema import Data, Partition
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
 from fedrun.data.cache import fingerprint
@@ -65,7 +65,8 @@ class LazyExamples:
 
 Split = Examples | LazyExamples
 Encoder = Callable[[Examples], Examples]
-# Learns from the training split alone. Gives the encoder and, for the run's folder, what it learnt.
+# Learns from the public split if there is one, and else from the training split, though nothing
+# across clients if `learns_nothing`. Gives the encoder and, for the run's folder, what it learnt.
 Fit = Callable[[Examples], tuple[Encoder, dict[str, Any]]]
 
 
@@ -125,6 +126,7 @@ class FederatedData:
     natural_clients: int = 0  # how many the data brings itself, if the partition goes by them
     find_owners: Callable[[], Owners] | None = None  # not for data that is read client by client
     is_past_trunk: bool = False  # whether the rows are a frozen trunk's outputs
+    public: Split | None = None  # the rows that anything may be learnt from, if there are any
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -184,6 +186,11 @@ class FederatedData:
         return self.train.y[self.indices[slice(*self.offsets[client : client + 2])]]
 
 
+def learns_nothing(config: Data) -> bool:
+    """Whether the clients' rows are protected, and there are no public ones to prepare them by."""
+    return config.protect is True and not config.public_fraction
+
+
 def token_spec(preparation: dict[str, Any]) -> TokenSpec | None:
     return TokenSpec(**preparation["tokens"]) if "tokens" in preparation else None
 
@@ -197,6 +204,12 @@ def numbered(ids: Any) -> tuple[list[str], np.ndarray]:
     names, numbers = np.unique(ids, return_inverse=True)
     is_float = names.dtype.kind == "f"
     return [str(own).removesuffix(".0" * is_float) for own in names.tolist()], numbers
+
+
+def rows_by_client(client: np.ndarray) -> dict[int, np.ndarray]:
+    numbers, counts = np.unique(client, return_counts=True)
+    rows = np.split(np.argsort(client, kind="stable"), counts.cumsum()[:-1])
+    return dict(zip(numbers.tolist(), rows, strict=True))
 
 
 def shaped(x: Matrix, shape: list[Any] | None) -> Matrix:

@@ -9,6 +9,7 @@ from scipy import sparse
 from fedrun.data.examples import Matrix
 from fedrun.errors import UsageError
 
+_FEW_CLASSES = 20
 MOST_CLASSES = 1000  # without data.task=multiclass
 MOST_CLASSES_ASKED = 5000  # the confusion matrix grows with the square
 
@@ -48,13 +49,28 @@ def encode(values: np.ndarray, task: str, where: str) -> tuple[str, list[Any] | 
     whole = numeric and not fractional
     names, classes = np.unique(values.astype(np.int64) if whole else values, return_inverse=True)
     _check_class_count(len(names), len(values), task, where, numeric)
+    if task == "auto" and whole and not _are_class_numbers(names, np.bincount(classes)):
+        raise UsageError(
+            f"{where} holds {len(names):,} different whole numbers from {names[0]:,} to "
+            f"{names[-1]:,}, which look like a quantity. For a quantity, set data.task=regression, "
+            "and for classes data.task=multiclass.",
+            {"data.task": "regression"},
+        )
     return chosen, names.tolist(), classes
+
+
+def _are_class_numbers(values: np.ndarray, counts: np.ndarray) -> bool:
+    """A few values are classes. Many must count up from 0 or 1, and lack a quantity's rare tail."""
+    if len(values) <= _FEW_CLASSES:
+        return True
+    is_numbering = values[0] in (0, 1) and values[-1] <= len(values)
+    return bool(is_numbering and counts.min() * 10 > np.median(counts) and counts.min() > 1)
 
 
 def _check_class_count(count: int, rows: int, task: str, where: str, numeric: bool) -> None:
     if count < 2:
         raise UsageError(f"{where} has one value only, so there is nothing to tell apart.")
-    most = min(MOST_CLASSES, max(20, rows // 2)) if task == "auto" else MOST_CLASSES_ASKED
+    most = min(MOST_CLASSES, max(_FEW_CLASSES, rows // 2)) if task == "auto" else MOST_CLASSES_ASKED
     if count > most:
         raise UsageError(
             f"{where} has {count:,} different values in {rows:,} rows, too many to be classes. "
@@ -64,14 +80,16 @@ def _check_class_count(count: int, rows: int, task: str, where: str, numeric: bo
         )
 
 
-def count_matrix(rows: Iterable[Sequence[Any]], columns: dict[Any, int]) -> Matrix:
+def count_matrix(
+    rows: Iterable[Sequence[Any]], columns: dict[Any, int], width: int | None = None
+) -> Matrix:
     """How often each of the known `columns` occurs in each row."""
     indices, ends = [], [0]
     for row in rows:
         indices += [columns[item] for item in row if item in columns]
         ends.append(len(indices))
     parts = np.ones(len(indices)), np.array(indices, np.int32), np.array(ends, np.int32)
-    counts = sparse.csr_array(parts, shape=(len(ends) - 1, len(columns)))
+    counts = sparse.csr_array(parts, shape=(len(ends) - 1, width or len(columns)))
     counts.sum_duplicates()
     return counts
 

@@ -8,7 +8,15 @@ import numpy as np
 from fedrun.config.schema import Data, Partition, Settings
 from fedrun.data import partition
 from fedrun.data.cache import fingerprint
-from fedrun.data.examples import Examples, FederatedData, LazyExamples, Owners, Source, offsets_of
+from fedrun.data.examples import (
+    Examples,
+    FederatedData,
+    LazyExamples,
+    Owners,
+    Source,
+    learns_nothing,
+    offsets_of,
+)
 from fedrun.data.for_pretrained import content_of, for_pretrained
 from fedrun.data.labels import strata
 from fedrun.data.owners import Dealt, owners_of
@@ -26,7 +34,14 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     config, seed = settings.data, settings.data_seed
     _check_sequences(settings)
     is_text = config.is_built_in and "text" in config.declaration.settings
-    source = _read(config.having(tokenizer=tokenizer_for(settings)) if is_text else config, seed)
+    source = _read(
+        config.having(tokenizer=_reader_tokenizer(settings)) if is_text else config, seed
+    )
+    if config.protect is True and source.preparation.get("bits", 16) < 16:
+        raise UsageError(
+            "These 16-bit images would be scaled by the brightest pixel of all clients, which "
+            "privacy does not allow. Save them with 8 bits, or with the whole range of 16."
+        )
     pretrained = None
     if settings.model.name == "pretrained":
         source, pretrained = for_pretrained(source, settings)
@@ -37,6 +52,7 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     if isinstance(source.train, LazyExamples):
         _check_lazy(settings, pooled)
         data = _as_given(source, replace(settings.partition, name="natural"))
+        data = data if config.protect is True else replace(data, public=data.train)
     else:
         data = _dealt(source, settings, pooled)
     fingerprints = {
@@ -52,6 +68,12 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     preparation = data.preparation | shapes | {"outputs": data.outputs}
     preparation |= {"pretrained": pretrained} if pretrained else {}
     return replace(data, fingerprints=fingerprints, preparation=preparation)
+
+
+def _reader_tokenizer(settings: Settings) -> str:
+    """For a bag, the reader finds the words by a pattern that it learns from all the texts."""
+    tokenizer = tokenizer_for(settings)
+    return "words" if tokenizer == "bag" and settings.data.protect is True else tokenizer
 
 
 def _as_given(source: Source, dealing: Partition) -> FederatedData:
@@ -74,12 +96,15 @@ def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
     preparation = _as_given(source, dealing).preparation
     if config.val_fraction and source.val is not None:
         console.warn("data.val_fraction cuts a validation split in place of the given one.")
-    source = with_unit_norm(source) if config.unit_norm else source
+    source = (
+        with_unit_norm(source, centred=not learns_nothing(config)) if config.unit_norm else source
+    )
     source = with_binary_targets(source) if config.binary else source
     classes = strata(pool.y, source.task)
     rows = split_rows(config, pool, classes, source.test is None, seed)
     held_out = _encoded(source, rows, preparation)
     train = held_out.pop("train")
+    public = held_out.pop("public", None if config.protect is True else train)
 
     has_labels = source.task != "next_token"
     classes = classes[rows["train"]] if has_labels else strata(train.y, source.task)
@@ -115,6 +140,7 @@ def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
         task=preparation["task"],
         train=train,
         held_out=held_out,
+        public=public,
         offsets=offsets,
         indices=indices,
         preparation=preparation,
@@ -128,12 +154,12 @@ def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
 def _encoded(
     source: Source, rows: dict[str, np.ndarray], preparation: dict[str, Any]
 ) -> dict[str, Any]:
-    """The final splits. What the encoders learn from the training rows joins `preparation`."""
+    """The final splits. What the encoders learn joins `preparation`."""
     pool = source.train
     splits: dict[str, Any] = source.splits
     splits |= {name: pool.take(own) for name, own in rows.items() if len(own) < len(pool)}
     for fit in source.fits:
-        encode, learnt = fit(splits["train"])
+        encode, learnt = fit(splits.get("public", splits["train"]))
         splits = {name: encode(split) for name, split in splits.items()}
         preparation |= learnt
     return splits
@@ -167,6 +193,7 @@ def _check_lazy(settings: Settings, pooled: bool) -> None:
         f"algo={settings.algo.title}": pooled,
         "data.train_size": config.train_size,
         "data.split_by=row": config.split_by == "row",
+        "data.public_fraction": config.public_fraction,
         "data.unit_norm": config.unit_norm,
         "data.binary": config.binary,
     }

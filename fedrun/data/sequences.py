@@ -9,9 +9,9 @@ from scipy import sparse
 from fedrun.config.recipes import SEQUENCE_MODELS
 from fedrun.config.schema import Data, Settings
 from fedrun.contracts.tokens import NO_TARGET, TokenSpec
-from fedrun.data import words
+from fedrun.data import hashing, words
 from fedrun.data.cache import fingerprint
-from fedrun.data.examples import Encoder, Examples, Source
+from fedrun.data.examples import Encoder, Examples, Source, learns_nothing
 from fedrun.data.tokenizers import UNKNOWN, ModelsOwn, Tokenizer, Vocabulary
 from fedrun.errors import UsageError
 from fedrun.support import console, limits
@@ -34,6 +34,14 @@ def with_tokens(source: Source, settings: Settings, pretrained: str | None) -> S
     if source.texts is not None:
         source = replace(source, identity=fingerprint(source.fingerprint, source.texts))
         kind = tokenizer_for(settings)
+        if "data.tokenizer" in (settings.adaptable or ()) and _are_letters(source):
+            if kind == "bag" or (kind == "words" and settings.data.protect is True):
+                raise UsageError(
+                    f"Texts such as '{source.texts[0][:40]}' are runs of letters, in which words "
+                    "tell nothing. To read them as words anyway, set data.tokenizer=bag.",
+                    {"model": "lstm", "data.tokenizer": "chars"},
+                )
+            kind = "chars" if kind == "words" else kind
         if kind == "bag":
             return _as_bag(source, settings.data)
         return _tokenized(source, settings.data, kind, pretrained)
@@ -45,6 +53,16 @@ def with_tokens(source: Source, settings: Settings, pretrained: str | None) -> S
             spec = TokenSpec(int(max(map(np.max, xs))) + 1, _padding(xs, settings.data), False)
             return replace(source, preparation=source.preparation | {"tokens": asdict(spec)})
     return source
+
+
+def _are_letters(source: Source) -> bool:
+    """Windows of one length with the next letter as their label, or single words that are new."""
+    texts, labels = source.texts or [], source.labels or []
+    are_windows = len(set(map(len, texts))) == 1 and len(labels) > 5
+    if are_windows and all(isinstance(label, str) and len(label) == 1 for label in labels):
+        return True
+    is_one_word = sum(text.isalnum() for text in texts) > 0.9 * len(texts)
+    return is_one_word and len(set(texts)) > 0.9 * len(texts)
 
 
 def are_ids(x: Any) -> bool:
@@ -65,8 +83,14 @@ def last_places(x: np.ndarray, padding: int | None) -> np.ndarray:
 
 
 def _as_bag(source: Source, config: Data) -> Source:
-    found = words.word_counts(source.texts or [])
-    splits: dict[str, Any] = source.splits
+    texts, splits = source.texts or [], cast(dict[str, Any], source.splits)
+    pattern = hashing.word_pattern() if config.protect is True else None
+    if pattern and learns_nothing(config):
+        x = hashing.word_shares(words.words_of(texts, pattern), config.max_words)
+        hashed = {k: replace(v, x=x[v.x[:, 0].astype(int)]) for k, v in splits.items()}
+        learnt = {"word_buckets": config.max_words, "token_pattern": pattern, "lower_case": True}
+        return replace(source, **hashed, preparation=source.preparation | learnt)
+    found = words.word_counts(texts, pattern)
     counted = {k: replace(v, x=found["x"][v.x[:, 0].astype(int)]) for k, v in splits.items()}
     return replace(source, **counted, fits=[*source.fits, words.top_words(found, config)])
 

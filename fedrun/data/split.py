@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Examples
+from fedrun.data.examples import Examples, rows_by_client
 from fedrun.errors import UsageError
 from fedrun.support import seeds
 
@@ -11,7 +11,7 @@ from fedrun.support import seeds
 def split_rows(
     config: Data, examples: Examples, classes: np.ndarray, needs_test: bool, seed: int
 ) -> dict[str, np.ndarray]:
-    """The rows of "train", and of "test" and "val" where they are cut from it."""
+    """The rows of "train", and of "public", "test" and "val" where they are cut from it."""
     client = examples.client
     if client is None:
         if config.split_by == "client" or config.min_client_size > 1 or config.max_client_size:
@@ -24,15 +24,28 @@ def split_rows(
         rows = _within_client_limits(config, client)
 
     by_client = config.split_by == "client" or (config.split_by == "auto" and config.name == "text")
+    is_protected = config.protect is True and client is not None
+    if is_protected and config.train_size is not None:
+        raise UsageError(
+            "data.train_size lets one client's rows crowd out another's, which privacy does not "
+            "allow. Use data.max_client_size."
+        )
+    by_client = by_client or (is_protected and config.split_by == "auto")
     parts = {}
-    fractions = {"test": config.test_fraction if needs_test else 0, "val": config.val_fraction}
+    fractions = {
+        "public": config.public_fraction,
+        "test": config.test_fraction if needs_test else 0,
+        "val": config.val_fraction,
+    }
     for name, fraction in fractions.items():
         if not fraction:
             continue
         rng = seeds.generator(seed, f"{name} split")
-        if by_client and client is not None:
+        if client is not None and (by_client or name == "public"):
             ids = np.unique(client[rows])
             held = np.isin(client[rows], rng.permutation(ids)[: max(1, round(fraction * len(ids)))])
+        elif client is not None and is_protected:
+            held = _within_each_client(client[rows], fraction, seed, f"{name} split")
         else:
             held = _stratified(classes[rows], max(1, round(fraction * len(rows))), rng)
         parts[name], rows = rows[held], rows[~held]
@@ -68,6 +81,18 @@ def _within_client_limits(config: Data, client: np.ndarray) -> np.ndarray:
     position = np.empty_like(order)
     position[order] = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
     return np.flatnonzero(position < clients_within_limits(config, sizes)[client])
+
+
+def _within_each_client(client: np.ndarray, fraction: float, seed: int, purpose: str) -> np.ndarray:
+    """A mask in which no client's part depends on another's rows. Each keeps a row to train on."""
+    mask = np.zeros(len(client), bool)
+    for number, rows in rows_by_client(client).items():
+        rng = seeds.generator(seed, purpose, client=number)
+        count = min(len(rows) - 1, int(fraction * len(rows) + rng.random()))
+        mask[rng.permutation(rows)[:count]] = True
+    if not mask.any():
+        raise UsageError("No client has a row to spare.", {"data.split_by": "client"})
+    return mask
 
 
 def _stratified(classes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

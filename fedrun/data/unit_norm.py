@@ -14,8 +14,8 @@ from fedrun.errors import UsageError
 _MOST_VALUES = 3e8
 
 
-def with_unit_norm(source: Source) -> Source:
-    return replace(source, images=None, fits=[*source.fits, _unit_norm(source.images)])
+def with_unit_norm(source: Source, centred: bool) -> Source:
+    return replace(source, images=None, fits=[*source.fits, _unit_norm(source.images, centred)])
 
 
 def with_binary_targets(source: Source) -> Source:
@@ -31,7 +31,7 @@ def with_binary_targets(source: Source) -> Source:
     return replace(source, fits=[*source.fits, lambda _train: (encode, learnt)])
 
 
-def _unit_norm(images: ImageInput | None) -> Fit:
+def _unit_norm(images: ImageInput | None, centred: bool) -> Fit:
     def flattened(x: Any) -> np.ndarray:
         if np.prod(x.shape, dtype=float) > _MOST_VALUES:
             raise UsageError("This data is too large for data.unit_norm. Set data.train_size.")
@@ -41,6 +41,7 @@ def _unit_norm(images: ImageInput | None) -> Fit:
 
     def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
         centre = flattened(train.x).mean(0)
+        centre = centre if centred else np.zeros_like(centre)
 
         def encode(examples: Examples) -> Examples:
             x = flattened(examples.x) - centre

@@ -28,8 +28,8 @@ def word_pattern(texts: list[str]) -> str:
     return rf"\w[\w{marks}]*" if cuts_words else r"\w+"
 
 
-def word_counts(texts: list[str]) -> dict[str, Any]:
-    pattern = word_pattern(texts)
+def word_counts(texts: list[str], pattern: str | None = None) -> dict[str, Any]:
+    pattern = pattern or word_pattern(texts)
     words, counts = labels.count_all(words_of(texts, pattern))
     return {"x": counts, "words": words, "token_pattern": pattern}
 

@@ -3,9 +3,11 @@ the cohort, unless a stage needs all of them at once.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from fedrun.contracts.part import Named
 from fedrun.engine.chunk import Chunk
+from fedrun.engine.gradients.objective import weighted_sum
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Members
 from fedrun.engine.network.inputs import Inputs
@@ -20,12 +22,16 @@ class Arrivals:
         self._device, self._keep = inputs.device, keep
         self._rows: Named = {}  # zero for the clients of other ranks
         self.sums = Sums(inputs)
+        # A stage's own mean is the only one that the server may see.
+        is_plain = not (self._stages.aggregates or self._stages.adjusting)
+        has_two_means = is_plain and members.population_shares is not None
+        self._by_population = Sums(inputs) if has_two_means else None
         self.client_states: dict[int, Named] = {}
 
     def add(self, ids: Sequence[int], chunk: Chunk) -> None:
-        shares = self._members.shares[self._members.places(ids)]
+        places = self._members.places(ids)
         self.sums.add_training(chunk)
-        self.sums.add_tags(chunk.tags, shares)
+        self.sums.add_tags(chunk.tags, self._members.shares[places])
         for name, rows in chunk.state.items():
             for client, row in zip(ids, rows, strict=True):
                 self.client_states.setdefault(client, {})[name] = self._keep(row)
@@ -34,20 +40,27 @@ class Arrivals:
                 self._add_one(client, chunk.update_of(row), dict(chunk.up_bytes))
         else:
             self.sums.add_bytes(chunk.up_bytes, len(ids))
-            self.sums.add_update(chunk.update, shares, chunk.objective.weighted_sum)
+            self._add_update(chunk.update, places, chunk.objective.weighted_sum)
 
     def joined(self, ranks: Ranks) -> Named:
         """All ranks' updates as one, or nothing if none has arrived."""
         self._take_stage_tags()
         self.sums.join(ranks)
+        if self._by_population:
+            self._by_population.join(ranks)
         if self._stages.need_all_rows and len(self._members.ids):
             [rows] = ranks.sum([self._rows], self._device)
             rows = self._pipeline.gathered(rows)  # Every rank does the same here.
             self._take_stage_tags()
-            self.sums.add_update(rows, self._members.shares)
+            self._add_update(rows, slice(None))
             if self._stages.aggregates:
                 return self._pipeline.aggregated(rows)
-        return dict(self.sums.update)
+        return self.sums.mean
+
+    @property
+    def population_mean(self) -> Named:
+        """See `Server`. It is empty where it is the same as the mean."""
+        return self._by_population.mean if self._by_population else {}
 
     def metrics(self) -> dict[str, float]:
         if not len(self._members.ids):
@@ -70,7 +83,12 @@ class Arrivals:
             place_row(self._rows, update, places[0], len(self._members.ids))
         else:
             rows = {name: value[None] for name, value in update.items()}
-            self.sums.add_update(rows, self._members.shares[places])
+            self._add_update(rows, places)
+
+    def _add_update(self, rows: Named, places: Any, add_vectors: Any = weighted_sum) -> None:
+        self.sums.add_update(rows, self._members.shares[places], add_vectors)
+        if self._by_population and (shares := self._members.population_shares) is not None:
+            self._by_population.add_update(rows, shares[places], add_vectors)
 
     def _take_stage_tags(self) -> None:
         self.sums.tags |= self._pipeline.tags

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +15,29 @@ from fedrun.support.private_torch import changes_in_place
 
 class NotPerClient(UsageError):
     """`client_update` returned something that has no row for each client."""
+
+
+class HiddenSizes:
+    """What a part gets under privacy in place of the clients' sizes: only their number."""
+
+    def __init__(self, clients: int) -> None:
+        self._clients = clients
+
+    def __len__(self) -> int:
+        return self._clients
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else sizes_are_private("sizes")
+
+    def __getitem__(self, _index: object) -> NoReturn:
+        raise sizes_are_private("sizes")
+
+
+def sizes_are_private(what: str) -> UsageError:
+    return UsageError(
+        f"A part of this run reads {what}, through which one client's number of rows would move "
+        "every update, past what privacy allows. Choose an algorithm and stages that do not."
+    )
 
 
 @contextmanager
@@ -68,15 +92,31 @@ def rows_of(update: dict, count: int, start: Tensor) -> Named:
                 f"client_update's '{name}' has the shape {list(value.shape)}. It needs a row for "
                 f"each of the {count} clients (reduce with dim=1); a tag's row is one number."
             )
-        checked[name] = value.to(start.dtype)
+        is_kept_double = value.dtype == torch.float64 and value.shape != (count, len(start))
+        checked[name] = value if is_kept_double else value.to(start.dtype)
     return checked
 
 
-def check_task(task: Task, targets: Tensor, tokens: int | None) -> None:
-    """On a few rows. A mean in place of rows, or a wrong closed form, would train in silence."""
-    name, generator = type(task).__name__, torch.Generator().manual_seed(0)
+def random_outputs(targets: Tensor, tokens: int | None) -> Tensor:
     shape, dtype = ((*targets.shape, tokens), None) if tokens else (targets.shape, targets.dtype)
-    outputs = torch.randn(shape, generator=generator, dtype=dtype)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
+
+
+def couples_rows(task: Task, outputs: Tensor, targets: Tensor) -> bool:
+    """Whether some rows' losses or gradients change when the other rows are taken away."""
+    half = len(targets) // 2
+    for function in (task.loss, task.gradient):
+        halves = [
+            function(outputs[part], targets[part]) for part in (slice(half), slice(half, None))
+        ]
+        if not torch.cat(halves).allclose(function(outputs, targets), 1e-4, 1e-6, equal_nan=True):
+            return True
+    return task.couples_rows
+
+
+def check_task(task: Task, outputs: Tensor, targets: Tensor) -> None:
+    """On a few rows. A mean in place of rows, or a wrong closed form, would train in silence."""
+    name = type(task).__name__
     per_row = {"loss": task.loss(outputs, targets), "sizes": task.sizes(targets)}
     for key, found in shapes(per_row | task.row_metrics(outputs, targets)).items():
         if found != [len(targets)]:

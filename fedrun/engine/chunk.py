@@ -53,7 +53,17 @@ class Chunk:
 
 
 class ChunkTrainer:
-    def __init__(self, plan: Plan, algorithm: Algorithm, task: Task, kept: Kept) -> None:
+    """If `may_count_calls`, `train` raises `OutOfStep` where clients cannot share a function."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        algorithm: Algorithm,
+        task: Task,
+        kept: Kept,
+        may_count_calls: bool = False,
+    ) -> None:
+        self._may_count_calls = may_count_calls
         self.plan, self._algorithm, self._task, self._kept = plan, algorithm, task, kept
         self._workspace = Workspace()
 
@@ -108,7 +118,9 @@ class ChunkTrainer:
             objective=objective,
             up_bytes={name: self._bytes(name, update, state) for name in update},
             state_bytes=sum(
-                state.server[name].nbytes for name in server_state.read & {*state.server}
+                value.nbytes
+                for name, value in state.server.items()
+                if name in server_state.read and name not in self._algorithm.sent_once
             ),
         )
 
@@ -117,7 +129,7 @@ class ChunkTrainer:
             return sum(own.nbytes for own in self._kept.sent_buffers(state.buffers).values())
         if is_vector(name, update):  # It may be in a subspace here.
             return self._kept.sent_size * update[name].element_size()
-        return update[name][0].nbytes
+        return update[name][0].numel() * state.weights.element_size()
 
     def _clients(
         self, state: State, work: Work, examples: Examples, targets: Tensor
@@ -155,6 +167,7 @@ class ChunkTrainer:
             self._workspace,
             all_sizes=plan.data.sizes,
             padded=plan.padded,
+            may_count_calls=self._may_count_calls,
             first_weights=weights if self._kept else objective.start,
             state=self._algorithm_state(work.ids, states, state.weights),
             server_state=state.server,
@@ -176,7 +189,7 @@ class ChunkTrainer:
             return SubspaceObjective(problem)
         if problem.network.is_linear:
             return LinearObjective(problem)
-        if self.plan.has_closed_form:
+        if self.plan.has_closed_form and not self._task.couples_rows:  # It joins batches.
             return PerceptronObjective(problem, self._workspace)
         kind = ReplayedObjective if self.plan.is_replayed else ModuleObjective
         return kind(problem, self._workspace)

@@ -1,7 +1,7 @@
 """Training a cohort: this rank's chunks, then the stages, up to what reaches the server."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,8 +11,9 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.stage import BUFFERS
 from fedrun.engine.arrivals import Arrivals
 from fedrun.engine.buffers import changed
-from fedrun.engine.chunk import ChunkTrainer, is_vector
+from fedrun.engine.chunk import Chunk, ChunkTrainer, is_vector
 from fedrun.engine.local.batches import Work
+from fedrun.engine.local.clients import OutOfStep
 from fedrun.engine.local.kept import Kept
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Members
@@ -29,6 +30,7 @@ class Trained:
     """What reaches the server."""
 
     mean: Named  # of each value that the algorithm returned; empty if there is nothing to step on
+    population_mean: Named  # see `Server`
     buffers: Named
     clients: dict[int, Named]  # all that the cohort's clients now keep
     stage_states: dict[str, Named]
@@ -60,8 +62,8 @@ class Trainer:
         )
         arrivals = Arrivals(members, pipeline, plan.network.inputs, self.keep)
         for start, work in self._own_work(state, members):
-            examples = self.chunks.examples_of(work.ids)
-            arrivals.add(work.ids, self.chunks.train(start, work, examples, pipeline.relabel))
+            for ids, chunk in self._trained(start, work, pipeline):
+                arrivals.add(ids, chunk)
         mean = arrivals.joined(self.ranks)
         if not mean and self.stages.act_on_empty_rounds:
             mean = {"delta": torch.zeros_like(theta)}
@@ -70,6 +72,9 @@ class Trainer:
         if mean and self.stages.by_group:
             mean = pipeline.adjusted(mean)
             metrics["update/norm"] = squared_norms(mean["delta"]).item() ** 0.5
+        population_mean = arrivals.population_mean or dict(mean)
+        if members.scale != 1:
+            mean |= {name: members.scale * mean[name] for name in mean if is_vector(name, mean)}
         if BUFFERS in mean:
             buffers = buffers | changed(self.kept.sent_buffers(buffers), mean.pop(BUFFERS))
         for server in pipeline.servers.values():
@@ -81,12 +86,25 @@ class Trainer:
         down = members.contacted * (model_bytes + arrivals.sums.state_bytes)
         return Trained(
             mean=self._widened(mean) | ({} if self.stages.hiding else arrivals.sums.tags),
+            population_mean=self._widened(population_mean),
             buffers=buffers,
             clients=self._client_states(state, arrivals.client_states, pipeline.client_states),
             stage_states={group: server.state for group, server in pipeline.servers.items()},
             metrics=metrics,
             traffic=Traffic(arrivals.sums.up_bytes, down),
         )
+
+    def _trained(
+        self, start: State, work: Work, pipeline: Pipeline
+    ) -> Iterator[tuple[Sequence[int], Chunk]]:
+        examples = self.chunks.examples_of(work.ids)
+        try:
+            chunk = self.chunks.train(start, work, examples, pipeline.relabel)
+        except OutOfStep as split:
+            for part in split.parts:
+                yield from self._trained(start, part, pipeline)
+        else:
+            yield work.ids, chunk
 
     def _widened(self, mean: Named) -> Named:
         vectors = [name for name in mean if is_vector(name, mean)]

@@ -15,6 +15,9 @@ from fedrun.errors import Diverged
 
 Metrics = dict[str, float]
 
+_BLOWN_UP = 1e6  # times the untrained model's loss
+_LOSSES = ("train/loss", "val/loss", "test/loss", "personal/loss")
+
 
 def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metrics]]:
     """Each round's state and metrics, from the engine's state to the last round."""
@@ -33,7 +36,8 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
 
         metrics = members.metrics | trained.metrics | logged | _traffic(experiment, state)
         metrics["train/lr"] = client_lr(settings.client, state.round, settings.rounds)
-        _check_finite(experiment, state.round, {"a weight": state.weights.sum().item(), **metrics})
+        weight = {"a weight": state.weights.sum().item()}
+        _check_sound(experiment, engine, state.round, weight | metrics)
         metrics["time/train_s"] = time.perf_counter() - began
         is_due = state.round % settings.eval.every == 0 or state.round == settings.rounds
         if is_due:
@@ -68,14 +72,22 @@ def _traffic(experiment: Experiment, state: State) -> Metrics:
 def _evaluated(experiment: Experiment, engine: Engine, state: State) -> Metrics:
     began = time.perf_counter()
     metrics = engine.evaluator.measure(state)
-    _check_finite(experiment, state.round, metrics)
+    _check_sound(experiment, engine, state.round, metrics)
     return metrics | {"time/eval_s": time.perf_counter() - began}
 
 
-def _check_finite(experiment: Experiment, round: int, values: Metrics) -> None:
+def _check_sound(experiment: Experiment, engine: Engine, round: int, values: Metrics) -> None:
+    """A run has diverged if a value is not finite, or if a loss has blown up."""
+    advice = "Lower client.lr or server.lr, or set client.clip_norm."
     for name, value in values.items():
+        if name in _LOSSES and _BLOWN_UP < value < math.inf:
+            first = engine.evaluator.first_loss(experiment.initial)
+            if value > _BLOWN_UP * first:
+                raise Diverged(
+                    f"Diverged in round {round}: {name} is {value:.3g}, and the untrained model's "
+                    f"loss is {first:.3g}. {advice}"
+                )
         if not math.isfinite(value):
-            advice = "Lower client.lr or server.lr, or set client.clip_norm."
             if own := experiment.settings.targets:
                 advice += f" Or {' or '.join(own)} gives a value that is not finite."
             raise Diverged(f"Diverged in round {round}: {name} is {value}. {advice}")

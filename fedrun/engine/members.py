@@ -28,7 +28,8 @@ class Members:
     ids: np.ndarray
     shares: np.ndarray  # in the mean
     share: float  # their part of all clients' weight
-    is_reweighted: bool  # whether the participation has set the weights
+    population_shares: np.ndarray | None  # by `server.weighting`, if the participation set others
+    scale: float  # of the mean update
     steps: np.ndarray  # that each will take in `client.epochs` epochs
     is_cut_short: bool  # whether the participation has set those
     started: np.ndarray  # the round whose θ each has
@@ -100,7 +101,8 @@ class Roster:
                 raise UsageError(f"A cohort's {name} must be one number, 0 or more, for each id.")
             return values[order]
 
-        weights, steps = column("weights", self._weights[ids]), column("steps", self._steps[ids])
+        usual = self._weights[ids]
+        weights, steps = column("weights", usual), column("steps", self._steps[ids])
         staleness = column("staleness", np.zeros_like(ids))
         started, pending = population.round - staleness, frozenset(map(int, cohort.pending))
         if len(ids) and not weights.sum() > 0:
@@ -126,8 +128,9 @@ class Roster:
             round=population.round,
             ids=ids,
             shares=weights / weights.sum(),
-            share=float(self._weights[ids].sum()) / self._total_weight,
-            is_reweighted=cohort.weights is not None,
+            share=float(usual.sum()) / self._total_weight,
+            population_shares=None if cohort.weights is None else usual / usual.sum(),
+            scale=float(cohort.scale),
             steps=steps,
             is_cut_short=cohort.steps is not None,
             started=started,

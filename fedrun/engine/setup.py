@@ -21,6 +21,9 @@ from fedrun.data.cache import fingerprint
 from fedrun.data.examples import FederatedData, token_spec
 from fedrun.data.load import load_data
 from fedrun.engine import checks, trial
+from fedrun.engine.adapt.choices import Choices
+from fedrun.engine.adapt.rates import adapt_rates
+from fedrun.engine.adapt.scales import choose_protection, scaled
 from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.cohort import Trainer
 from fedrun.engine.local.kept import Kept
@@ -42,8 +45,9 @@ from fedrun.engine.stopping import Stopping
 from fedrun.errors import UsageError
 from fedrun.models.pretrained import OnTrunk, Tuned
 from fedrun.parts import build, usercode
-from fedrun.parts.hooks import overrides, unknown_hooks
+from fedrun.parts.hooks import dependencies, overrides, unknown_hooks
 from fedrun.support import console, seeds
+from fedrun.tasks.regression import StandardizedRegression
 
 
 @dataclass(frozen=True)
@@ -85,15 +89,30 @@ class Experiment:
     """`model_seed` is for a branch, whose model is built as its origin's was."""
 
     def __init__(self, settings: Settings, model_seed: int | None = None) -> None:
-        self.settings = settings
         self.model_seed = settings.seed if model_seed is None else model_seed
-        self.parts: dict[str, Part] = {}  # by group
-        self.warnings: list[str] = []
         usercode.forget()
         seeds.seed_globally(settings.data_seed, "import")
-        self.algorithm: Algorithm = self.build(settings.algo, Algorithm, settings=settings)
-        for choice in [settings.model, settings.participation, *settings.stages]:
+        for choice in [settings.algo, settings.model, settings.participation]:
             build.load(choice)  # A mistyped name should not wait for the data.
+        stages = [build.load(choice) for choice in settings.stages]
+        self._set_up(settings, any(getattr(stage, "hides_cohort", False) for stage in stages))
+        if (
+            self.stages.hiding
+            and settings.data.protect == "auto"
+            and not self.settings.data.protect
+        ):
+            self._set_up(settings, is_private=True)  # A function has made that stage.
+
+    def _set_up(self, settings: Settings, is_private: bool) -> None:
+        self.settings = settings
+        self.parts: dict[str, Part] = {}  # by group
+        self.warnings: list[str] = []
+        self._dependencies: dict[str, tuple[str, ...]] = {}
+        self.algorithm: Algorithm = self.build(settings.algo, Algorithm, settings=settings)
+        self.warnings.clear()  # It is built again, once the settings are adapted.
+        choices = Choices(settings)
+        choose_protection(choices, is_private, is_personal(settings, self.algorithm))
+        self.settings = settings = choices.settings
         self.task, self.data = self._task_and_data()
         if settings.client.class_weight != "none" and self.data.task != "multiclass":
             raise UsageError(
@@ -106,19 +125,16 @@ class Experiment:
             module, self.data = without_trunk(module, self.data, settings)
         trusted = settings.model.is_built_in and not isinstance(module, Tuned | OnTrunk)
         self.network = Network(module, self.data, settings.precision, trusted=trusted)
-        self.kept = Kept(module, self.algorithm.local_parameters(module, self.network.head))
-        self.warnings += self._model_warnings()
         if not settings.task.is_built_in:
-            rows = self.data.train.take(np.arange(5) % len(self.data.train))
-            inputs = self.network.inputs
-            checks.check_task(
-                self.task, inputs.targets(rows.y), inputs.per_position * inputs.outputs
-            )
+            self._check_task()
+        self._adapt(choices)
+        settings = self.settings
+        self.kept = Kept(module, self.algorithm.local_parameters(module, self.network.head))
 
         sizes = self._client_sizes()
         offered = {
             "settings": settings,
-            "sizes": sizes,
+            "sizes": checks.HiddenSizes(len(sizes)) if settings.data.protect else sizes,
             "names": self.data.client_names,
             "task": self.data.task,
         }
@@ -136,6 +152,37 @@ class Experiment:
             is_personal=self.owners is not None and is_personal(settings, self.algorithm),
             has_global_model=not self.kept,
         )
+        self.warnings += self._model_warnings()
+
+    def _adapt(self, choices: Choices) -> None:
+        """Fit the open settings to the data, and build the algorithm again with their values."""
+        self.data = scaled(choices, self.data, self.network)
+        if targets := self.data.preparation.get("target_scale"):
+            self.task = self.parts["task"] = StandardizedRegression(targets["std"])
+        if self.settings.adaptable:
+            with process.configured(torch.device("cpu"), "fp32", threads=1):
+                adapt_rates(choices, self.data, self.network, self.task)
+            if not choices.settings.data.protect:
+                for key, value in self.algorithm.adapt(choices.settings, self.data.sizes).items():
+                    choices.adapt(key, value, "it suits these clients' sizes and rate")
+        self.adapted, self.settings = choices.changes, choices.settled()
+        self.algorithm = self.build(self.settings.algo, Algorithm, settings=self.settings)
+
+    def _check_task(self) -> None:
+        inputs, train = self.network.inputs, self.data.train
+        count = 6 if inputs.per_position else 64
+        targets = inputs.targets(train.take(np.linspace(0, len(train) - 1, count).astype(int)).y)
+        outputs = checks.random_outputs(targets, inputs.outputs if inputs.per_position else None)
+        checks.check_task(self.task, outputs, targets)
+        if checks.couples_rows(self.task, outputs, targets):
+            vars(self.task)["couples_rows"] = True
+
+    @property
+    def depends_on(self) -> set[str]:
+        """See `Part.depends_on`. A logger changes no result."""
+        return {
+            key for group, keys in self._dependencies.items() if group != "logger" for key in keys
+        }
 
     @cached_property
     def initial(self) -> State:
@@ -175,6 +222,7 @@ class Experiment:
         """A part, checked against its contract and the settings."""
         self.parts[choice.group] = part = build.build(choice, contract, **offered)
         self.warnings += [*unknown_hooks(part, contract), *(part.check(self.settings) or [])]
+        self._dependencies[choice.group] = dependencies(part, build.load(choice))
         return part
 
     def warn_once(self, warning: str) -> None:
@@ -197,8 +245,10 @@ class Experiment:
             plan = self._tried(plan)
             spills = self.needs.spills(allowance, ranks.local_size)
             keep = Spill(self.needs.client_state_bytes) if spills else in_memory
+            # Never inherited, since a subclass may give other functions.
+            may_count_calls = not vars(type(self.algorithm)).get("hooks_keep_nothing")
             trainer = Trainer(
-                ChunkTrainer(plan, self.algorithm, self.task, self.kept),
+                ChunkTrainer(plan, self.algorithm, self.task, self.kept, may_count_calls),
                 stages=self.stages,
                 kept=self.kept,
                 sizes=self.roster.sizes,
@@ -278,6 +328,8 @@ class Experiment:
 
     def _tried(self, plan: Plan) -> Plan:
         settings, algorithm = self.settings, self.algorithm
+        if self.task.couples_rows:
+            return replace(plan, why_alone="the loss couples a batch's rows")
         if not settings.algo.is_built_in and trial.mixes_clients(plan, algorithm, self.task):
             self.warnings.append(
                 "client_update combines the rows of several clients. Which clients share a call is "

@@ -38,8 +38,10 @@ def stage_facts(
     for group, stage in stages.by_group.items():
         own, start = cloned(state.parts[group]), kept.narrowed(state.weights)
         rng = seeds.generator(trainer.plan.settings.seed, f"{group} start", state.round)
-        server = Server(round=state.round, share=0.0, state=own, start=start, rng=rng)
+        ids = list(range(trainer.plan.settings.cohort_of(len(trainer.plan.data.sizes))))
+        server = Server(round=state.round, share=0.0, state=own, start=start, ids=ids, rng=rng)
         if overrides(stage, Stage, "check_start"):
-            stage.check_start(trial.sample_update(trainer, state), server)
+            for update in trial.sample_updates(trainer, state):
+                stage.check_start(update, server)
         facts[group] = stage.describe(server)
     return {group: own for group, own in facts.items() if own}

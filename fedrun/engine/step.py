@@ -47,16 +47,21 @@ def server_step(
         members = expected(members, experiment.roster.cohort, len(experiment.data.sizes))
     server = server_for("algo", settings, members, theta, state.server)
     mean = _Mean(trained.mean, is_empty=not server.cohort)
+    population_mean = _Mean(trained.population_mean, is_empty=not server.cohort)
+    server.population_mean, server.usual_cohort = population_mean, experiment.roster.cohort
     seed_own_code(settings, "server", members.round)
     with checks.read_only([theta], "server_gradient changed server.start in place."):
         gradient = experiment.algorithm.server_gradient(mean, server)
-    _warn_of_clashes(experiment, members, mean, server)
+    mean.read |= population_mean.read
+    is_reweighted = members.population_shares is not None and not population_mean.read
+    _warn_of_clashes(experiment, is_reweighted, mean, server)
     if getattr(gradient, "shape", None) != theta.shape:
         raise UsageError('server_gradient must return a tensor shaped like mean["delta"].')
     checks.check_lasting(server.state, "server.state")
 
     gradient = kept.widened(kept.narrowed(gradient.to(theta)))  # Local parameters stay as they are.
-    theta, optimizer = optimizer_step(settings.server, theta, gradient, state.optimizer)
+    config = experiment.algorithm.server_optimizer(members.round, settings.server)
+    theta, optimizer = optimizer_step(config, theta, gradient, state.optimizer)
     traffic = trained.traffic.added_to(state, mean.unused)
     stepped = replace(
         state, weights=theta, optimizer=optimizer, server=server.state, traffic=traffic
@@ -64,7 +69,9 @@ def server_step(
     return stepped, {tag: float(value) for tag, value in server.log.items()}
 
 
-def _warn_of_clashes(experiment: Experiment, members: Members, mean: _Mean, server: Server) -> None:
+def _warn_of_clashes(
+    experiment: Experiment, is_reweighted: bool, mean: _Mean, server: Server
+) -> None:
     """Combinations that run, and do not do what they seem to."""
     name, stages = type(experiment.algorithm).__name__, experiment.stages
     if (stages.sending or stages.gathering or stages.adjusting) and mean.unused:
@@ -72,10 +79,10 @@ def _warn_of_clashes(experiment: Experiment, members: Members, mean: _Mean, serv
             f"{name}'s server step uses {' and '.join(sorted(mean.read))}, and not delta. "
             "A stage that changes only delta has no effect on it."
         )
-    is_reweighted = members.is_reweighted or stages.aggregates
-    if is_reweighted and server.state and experiment.needs.bytes_per_client:
+    if (is_reweighted or stages.aggregates) and server.state and experiment.needs.bytes_per_client:
         experiment.warn_once(
             f"The {'aggregator' if stages.aggregates else 'participation'} sets its own weights, "
             "and server.share goes by server.weighting. "
             f"If {name} keeps the mean of its clients' state on the server, the two drift apart."
+            + ("" if stages.aggregates else " Take that mean from server.population_mean.")
         )

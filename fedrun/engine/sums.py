@@ -17,6 +17,7 @@ class Sums:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self.update: Named = {}
+        self._types: dict[str, torch.dtype] = {}
         self.tags: Named = {}
         self.training: Named = {}  # the loss, the examples, and the deltas' squared norms
         self.up_bytes: dict[str, float] = {}
@@ -48,13 +49,22 @@ class Sums:
                 self.update[name] = add_vectors(q.to(rows.dtype), rows, self.update.get(name))
             else:
                 _add(self.update, name, torch.tensordot(q, rows.double(), 1))
+                self._types[name] = rows.dtype
+
+    @property
+    def mean(self) -> Named:
+        """Each value in the type that the clients sent, though small ones are summed in float64."""
+        return self.update | {
+            name: self.update[name].to(kind) for name, kind in self._types.items()
+        }
 
     def join(self, ranks: Ranks) -> None:
         own = self.update, self.tags, self.training
         self.update, self.tags, self.training = ranks.sum(own, self._inputs.device)
-        counted = ranks.gather((self.up_bytes, self.state_bytes))
-        self.up_bytes, self.state_bytes = {}, max(state for _, state in counted)
-        for sizes, _ in counted:
+        counted = ranks.gather((self.up_bytes, self.state_bytes, self._types))
+        self.up_bytes, self.state_bytes = {}, max(state for _, state, _ in counted)
+        for sizes, _, types in counted:
+            self._types |= types
             self.add_bytes(sizes)
 
 

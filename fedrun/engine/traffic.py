@@ -1,6 +1,6 @@
 """The bytes that a round would send, if the clients were real."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,10 @@ class Watched(dict[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         self.read.add(name)
         return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        """With a method of its own here, `**`, `|` and `copy` fetch values by `__getitem__`."""
+        return super().__iter__()
 
     def get(self, name: str, default: Any = None) -> Any:
         self.read.add(name)

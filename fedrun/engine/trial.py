@@ -82,10 +82,11 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     return False
 
 
-def sample_update(trainer: ChunkTrainer, state: State) -> Named:
-    """What a small client would send in the next round."""
+def sample_updates(trainer: ChunkTrainer, state: State) -> Iterator[Named]:
+    """What a small client would send in the next round, and in the last."""
     rows = trainer.plan.data.train.take(np.arange(4) % len(trainer.plan.data.train))
-    return trainer.train(state, Work(state.round + 1, [0], np.array([4])), rows).update_of(0)
+    for round in sorted({state.round + 1, max(state.round + 1, trainer.plan.settings.rounds)}):
+        yield trainer.train(state, Work(round, [0], np.array([4])), rows).update_of(0)
 
 
 class _WithStray(Algorithm):

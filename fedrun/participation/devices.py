@@ -22,6 +22,9 @@ class Devices(Participation):
         rng = seeds.generator(self.settings.seed, "speeds")
         self._slowness = rng.lognormal(0, self.spread, _SPEEDS)
 
+    def depends_on(self) -> tuple[str, ...]:
+        return ()
+
     def effort(self, population: Population, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The steps that each of these clients takes, and whether its update arrives."""
         steps = population.steps[ids]

@@ -24,7 +24,7 @@ class _Job(NamedTuple):
 @dataclass
 class FedBuff(Devices):
     """`concurrency` clients are always at work, and the server steps when `cohort` updates have
-    arrived, each weighted by (1 + staleness)^(−1/2). A client is in the buffer at most once.
+    arrived, each multiplied by (1 + staleness)^(−1/2). A client is in the buffer at most once.
     """
 
     concurrency: int = 100
@@ -50,9 +50,11 @@ class FedBuff(Devices):
         state["jobs"] = torch.tensor([job[1:] for job in jobs], dtype=torch.int64)
         ids, rounds, steps, _ = np.array([job[1:] for job in arrived], np.int64).reshape(-1, 4).T
         staleness = population.round - rounds
+        weights = population.weights[ids] / np.sqrt(1 + staleness)
         return Cohort(
             ids,
-            weights=population.weights[ids] / np.sqrt(1 + staleness),
+            weights=weights,
+            scale=weights.sum() / population.weights[ids].sum() if len(ids) else 1.0,
             steps=steps if self.stragglers else None,
             staleness=staleness,
             pending={job.round for job in jobs if job.arrives},

@@ -48,6 +48,16 @@ def load(choice: Choice) -> Callable[..., Any]:
     return usercode.load(choice.target, f"{choice.group}._target_")
 
 
+def burn_in_rounds(choice: Choice) -> int | None:
+    """The algorithm's argument of that name, whether it is built in or the user's."""
+    if choice.is_built_in:
+        return choice.burn_in_rounds if "burn_in_rounds" in choice.declaration.settings else None
+    code = load(choice)
+    parameter = inspect.signature(code).parameters.get("burn_in_rounds")
+    default = parameter.default if parameter else None
+    return _arguments(choice, code).get("burn_in_rounds", default)
+
+
 def not_taken(choice: Choice) -> list[str]:
     """Built-in parts' settings that are set, and that the user's code has no argument for."""
     if choice.is_built_in:

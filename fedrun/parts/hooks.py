@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,14 @@ from fedrun.errors import nearest
 
 def overrides(part: object, contract: type, hook: str) -> bool:
     return getattr(getattr(part, hook), "__func__", None) is not getattr(contract, hook)
+
+
+def dependencies(part: Any, made_by: Callable[..., Any]) -> tuple[str, ...]:
+    """What `Part.depends_on` says, or the safe answer for a part that could read anything."""
+    is_declared = made_by.__module__.split(".")[0] == part.depends_on.__module__.split(".")[0]
+    if not is_declared and "settings" in inspect.signature(made_by).parameters:
+        return "rounds", "algo"
+    return tuple(part.depends_on())
 
 
 def unknown_hooks(part: object, contract: type) -> list[str]:

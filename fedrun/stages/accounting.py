@@ -1,18 +1,66 @@
-"""The privacy that Poisson-sampled Gaussian rounds spend, by dp-accounting's Rényi accountant."""
+"""The privacy that Poisson-sampled Gaussian rounds spend, by dp-accounting's accountants."""
 
 import logging
-from functools import cache
+import math
+from collections.abc import Sequence
+from functools import cache, lru_cache, reduce
+from typing import NamedTuple
 
 import dp_accounting
 import numpy as np
 from dp_accounting import rdp
+from dp_accounting.pld import privacy_loss_distribution as pld
 
-from fedrun import UsageError
+from fedrun.errors import UsageError
+
+_MOST_POINTS = 50_000  # in the grid of one round's privacy loss
+
+
+class Phase(NamedTuple):
+    """Rounds with one sampling rate and one noise multiplier."""
+
+    sampling: float
+    noise: float
+    rounds: int
+
+
+def pld_epsilon(phases: Sequence[Phase], delta: float) -> float:
+    """By the privacy loss distribution, which is tight but for a grid that can only raise ε."""
+    phases = [phase for phase in phases if phase.rounds]
+    if not phases:
+        return 0.0
+    if not all(phase.noise for phase in phases):
+        return math.inf
+    spacing = max(_spacing(phase.sampling, phase.noise) for phase in phases)
+    losses = [_privacy_loss(*phase, spacing) for phase in phases]
+    return float(reduce(pld.PrivacyLossDistribution.compose, losses).get_epsilon_for_delta(delta))
+
+
+def _spacing(sampling: float, noise: float) -> float:
+    """A tenth of the deviation of one round's loss, unless that makes the grid too long."""
+    deviation = min(sampling * math.sqrt(math.expm1(min(noise**-2, 50))), 1 / noise)
+    largest = math.log1p(sampling * math.expm1(min(10 / noise + noise**-2 / 2, 700)))
+    return max(deviation / 10, largest / _MOST_POINTS)
+
+
+@lru_cache(maxsize=64)
+def _privacy_loss(
+    sampling: float, noise: float, rounds: int, spacing: float
+) -> pld.PrivacyLossDistribution:
+    """Composed by powers of two, so that each further round costs one convolution."""
+    if rounds == 1:
+        return pld.from_gaussian_mechanism(
+            noise, sampling_prob=sampling, value_discretization_interval=spacing
+        )
+    lowest_bit = rounds & -rounds
+    last = lowest_bit if lowest_bit < rounds else rounds // 2
+    earlier = _privacy_loss(sampling, noise, rounds - last, spacing)
+    return earlier.compose(_privacy_loss(sampling, noise, last, spacing))
 
 
 @cache
-def cost_of_a_round(sampling: float, noise: float) -> np.ndarray:
-    """The Rényi divergence at each of the accountant's orders. Those of rounds add up."""
+def renyi_cost(sampling: float, noise: float) -> np.ndarray:
+    """One round's Rényi divergence at each of the accountant's orders. Those of rounds add up."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)  # It warns of each order that it leaves out, which is safe.
@@ -23,16 +71,18 @@ def cost_of_a_round(sampling: float, noise: float) -> np.ndarray:
         logger.setLevel(level)
 
 
-def epsilon_of(cost: np.ndarray, delta: float) -> float:
+def renyi_epsilon(cost: np.ndarray, delta: float) -> float:
     return float(rdp.compute_epsilon(rdp.RdpAccountant().orders, cost, delta)[0])
 
 
 @cache
-def noise_for(epsilon: float, delta: float, sampling: float, rounds: int) -> float:
+def noise_for(epsilon: float, delta: float, sampling: float, rounds: int, accountant: str) -> float:
     """The least multiplier, to four digits, with which so many rounds stay within ε."""
 
     def suffices(noise: float) -> bool:
-        return epsilon_of(rounds * cost_of_a_round(sampling, noise), delta) <= epsilon
+        if accountant == "pld":
+            return pld_epsilon([Phase(sampling, noise, rounds)], delta) <= epsilon
+        return renyi_epsilon(rounds * renyi_cost(sampling, noise), delta) <= epsilon
 
     low, high = 1e-2, 1e4
     if not suffices(high):

@@ -26,6 +26,9 @@ class Faulty(Stage):
         order = seeds.generator(self.settings.seed, "faulty").permutation(len(self.sizes))
         self.faulty = frozenset(order[:count].tolist())
 
+    def depends_on(self) -> tuple[str, ...]:
+        return ()
+
     def check(self, settings: Settings) -> list[str]:
         nobody = f"attack.share={self.share:g} of {len(self.sizes)} clients is nobody."
         return [nobody] if self.share and not self.faulty else []

@@ -30,9 +30,13 @@ class Gaussian(Stage):
     epsilon: float | None
     delta: float
     adaptive: bool
+    accountant: str
 
     hides_cohort = True
     acts_on_empty_rounds = True
+
+    def depends_on(self) -> tuple[str, ...]:
+        return ("rounds",) if self.epsilon else ()
 
     def __post_init__(self) -> None:
         if (self.noise is None) == (self.epsilon is None):
@@ -42,8 +46,10 @@ class Gaussian(Stage):
         self._sampling, rounds = self._cohort / clients, max(self.settings.rounds, 1)
         self._z = self.noise or 0.0
         if self.epsilon:
-            self._z = accounting.noise_for(self.epsilon, self.delta, self._sampling, rounds)
-        self._cost = accounting.cost_of_a_round(self._sampling, self._z)
+            self._z = accounting.noise_for(
+                self.epsilon, self.delta, self._sampling, rounds, self.accountant
+            )
+        self._cost = accounting.renyi_cost(self._sampling, self._z)
         self._count_noise = self._cohort / 20 if self._z else 0.0  # σ
 
     def check(self, settings: Settings) -> list[str]:
@@ -79,6 +85,11 @@ class Gaussian(Stage):
                 f"The first {server.round} rounds were not accounted for on these clients, so no ε "
                 "would hold. Branch from a private run with the same partition, or drop start_from."
             )
+        if self.accountant == "pld" and server.state["phases"][:, 2].sum() != server.round:
+            raise UsageError(
+                f"The first {server.round} rounds were accounted for by Rényi divergences alone.",
+                {"privacy.accountant": "rdp"},
+            )
         if self.epsilon and (final := self._final_epsilon(server)) > self.epsilon * (1 + 1e-6):
             raise UsageError(
                 f"With what the first {server.round} rounds spent, the run would end at "
@@ -89,12 +100,19 @@ class Gaussian(Stage):
         if not self._z:
             return {"summary": "clipping without noise"}
         final = self._final_epsilon(server)
+        if self.settings.data.protect:
+            preparation = (
+                "Only the columns and their kinds, the set of labels or token ids, and the number "
+                "of clients count as public."
+            )
+        else:
+            preparation = "With data.protect=false, ε does not cover the data's preparation."
         summary = (
             f"noise multiplier {self._z:.4g}; ε = {final:.4g} at δ = {self.delta:g} after "
             f"{self.settings.rounds:,} rounds, with Poisson sampling at {self._sampling:.3g} and "
             "uniform weights. ε covers the global weights alone: not the logged tags, clients' own "
-            "models and scores, the choice of best.pt, the vocabulary or the scaling. The noise is "
-            "seeded, so it is for simulation only"
+            f"models and scores, or the choice of best.pt. {preparation} The noise is seeded, so "
+            "it is for simulation only"
         )
         return {"summary": summary, "noise": self._z, "epsilon": final, "delta": self.delta}
 
@@ -102,6 +120,7 @@ class Gaussian(Stage):
         return {
             "cost": torch.zeros(len(self._cost), dtype=torch.float64, device=start.device),
             "rounds": torch.tensor(0, device=start.device),
+            "phases": torch.zeros(0, 3, dtype=torch.float64, device=start.device),
             "log_growth": torch.zeros((), dtype=torch.float64, device=start.device),  # of C
         }
 
@@ -128,10 +147,11 @@ class Gaussian(Stage):
             server.log["privacy/clipped"] = 0.5 - excess
             mean |= {"vote": mean["delta"].new_tensor(excess)}
             z = z and (z**-2 - (2 * self._count_noise) ** -2) ** -0.5
-        state["cost"] += torch.tensor(self._cost).to(state["cost"])
-        state["rounds"] += 1
-        if math.isfinite(spent := accounting.epsilon_of(state["cost"].cpu().numpy(), self.delta)):
+        if math.isfinite(spent := self._epsilon_after(state, 1)):
             server.log["privacy/epsilon"] = spent
+        state["cost"] += torch.tensor(self._cost).to(state["cost"])
+        state["phases"] = state["phases"].new_tensor(self._phases_after(state, 1))
+        state["rounds"] += 1
         noise = server.noise().mul_(z * clip / self._cohort)
         return mean | {"delta": noise.add_(mean["delta"], alpha=server.cohort / self._cohort)}
 
@@ -139,9 +159,21 @@ class Gaussian(Stage):
         return self.clip * math.exp(state["log_growth"])
 
     def _final_epsilon(self, server: Server) -> float:
-        left = self.settings.rounds - server.round
-        cost = server.state["cost"].cpu().numpy() + (left * self._cost if left else 0)
-        return accounting.epsilon_of(cost, self.delta)
+        return self._epsilon_after(server.state, self.settings.rounds - server.round)
+
+    def _epsilon_after(self, state: dict[str, Tensor], rounds: int) -> float:
+        """What has been spent once so many more rounds have passed."""
+        if self.accountant == "pld":
+            return accounting.pld_epsilon(self._phases_after(state, rounds), self.delta)
+        cost = state["cost"].cpu().numpy() + (rounds * self._cost if rounds else 0)
+        return accounting.renyi_epsilon(cost, self.delta)
+
+    def _phases_after(self, state: dict[str, Tensor], rounds: int) -> list[accounting.Phase]:
+        """A branch with another cohort or noise begins a new phase."""
+        phases = [accounting.Phase(q, z, int(count)) for q, z, count in state["phases"].tolist()]
+        if phases and phases[-1][:2] == (self._sampling, self._z):
+            rounds += phases.pop().rounds
+        return [*phases, accounting.Phase(self._sampling, self._z, rounds)]
 
     def _refuse_other_values(self, update: dict[str, Tensor]) -> None:
         if others := sorted(update.keys() - {"delta", BUFFERS}):

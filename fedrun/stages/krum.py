@@ -1,25 +1,21 @@
 """Krum: Blanchard et al., Machine Learning with Adversaries, NeurIPS 2017."""
 
 import math
-from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedrun.stages.arithmetic import gram, portion
-from fedrun.stages.robust import Robust
+from fedrun.stages.arithmetic import gram
+from fedrun.stages.robust import Guarding
 
 
-@dataclass
-class Krum(Robust):
+class Krum(Guarding):
     """The update with the least summed squared distance to its n − f − 2 nearest."""
-
-    faulty: float
 
     def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
         products = gram(updates["delta"])
         n, squares = len(products), products.diagonal()
         # Exactly symmetric, so that of two updates that are nearest to each other the first wins.
         distances = (squares[:, None] + squares - (products + products.T)).fill_diagonal_(math.inf)
-        nearest = max(1, n - math.floor(portion(self.faulty, n)) - 2)
+        nearest = max(1, n - self.faulty_count(n) - 2)
         scores = distances.sort().values[:, :nearest].sum(1).nan_to_num(math.inf, math.inf)
         return {name: rows[scores.argmin()].clone() for name, rows in updates.items()}

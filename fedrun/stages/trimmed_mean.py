@@ -1,18 +1,12 @@
 """The trimmed mean by coordinate: Yin et al., Byzantine-Robust Distributed Learning, ICML 2018."""
 
-import math
-from dataclasses import dataclass
-
 from torch import Tensor
 
-from fedrun.stages.arithmetic import middle_mean, portion
-from fedrun.stages.robust import Robust
+from fedrun.stages.arithmetic import middle_mean
+from fedrun.stages.robust import Guarding
 
 
-@dataclass
-class TrimmedMean(Robust):
-    faulty: float
-
+class TrimmedMean(Guarding):
     def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
-        cut = math.floor(portion(self.faulty, len(updates["delta"])))
+        cut = self.faulty_count(len(updates["delta"]))
         return {name: middle_mean(rows, cut) for name, rows in updates.items()}

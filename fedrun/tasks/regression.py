@@ -22,3 +22,26 @@ class Regression(Task):
 
     def metrics(self, counts: Named) -> dict[str, float]:
         return {"rmse": (counts["squares"] / counts["values"]).sqrt().item()}
+
+
+class StandardizedRegression(Regression):
+    """Trains on standardised targets, and reports the loss and RMSE in the targets' own unit."""
+
+    def __init__(self, std: list[float]) -> None:
+        self._std = std
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().loss(outputs, targets)
+
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs - targets
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().loss(self._unscaled(outputs), self._unscaled(targets))
+
+    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+        return super().counts(self._unscaled(outputs), self._unscaled(targets))
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        """Column by column, since a tensor of the factors would have to follow the device."""
+        return torch.stack([values[:, at] * std for at, std in enumerate(self._std)], 1)

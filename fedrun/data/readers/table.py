@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Encoder, Examples, Source, shaped
+from fedrun.data import hashing
+from fedrun.data.examples import Encoder, Examples, Source, learns_nothing, shaped
 from fedrun.data.sheets import leaks, scaling
-from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, matrix
+from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Feature, matrix
 from fedrun.data.sheets.labelled import Labelled, read_labelled
-from fedrun.data.sheets.sheet import among
+from fedrun.data.sheets.sheet import among, names_in
 from fedrun.errors import UsageError
 
 MOST_VALUES = 2.5e8
@@ -21,15 +22,24 @@ def table(config: Data) -> Source:
     features, names = found["features"], found["client_names"]
     if config.scale == "client" and not names:
         raise UsageError("data.scale=client needs clients: set data.client, or give a folder.")
+    if config.scale in ("pooled", "auto") and learns_nothing(config):
+        raise UsageError(
+            f"data.scale={config.scale} would carry each client's rows into every update, which "
+            "privacy does not allow. Set data.public_fraction, or another data.scale.",
+            {"data.scale": "log"},
+        )
+    if config.scale == "client" and config.public_fraction:
+        raise UsageError("data.scale=client has no use for data.public_fraction. Drop either.")
 
     def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
-        learnt = scaling.learn(train, features, names if config.scale == "client" else None)
+        learnt = scaling.learn(train, features, names, config)
 
         def encode(rows: Examples) -> Examples:
             x = scaling.apply(learnt, rows.x, rows.client, names)
             return replace(rows, x=shaped(x, config.shape))
 
-        return encode, {"features": features, "columns": found["columns"], **learnt}
+        hashed = {"hashed": True} if config.protect is True else {}
+        return encode, {"features": features, "columns": found["columns"], **learnt, **hashed}
 
     values = [feature["value"] for feature in features]
     numeric, marks = values.count(None), values.count(WAS_MISSING)
@@ -51,7 +61,11 @@ def _parsed(rows: Labelled) -> dict[str, Any]:
     columns = _with_missing_handled(rows, columns)
     found, sheet = rows.encoded(), rows.sheet
 
-    features = [feature for column in columns for feature in column.features()]
+    if rows.config.protect is True:
+        columns = [_hashed(column) for column in columns]
+        features = [feature for column in columns for feature in _fixed_features(column, rows)]
+    else:
+        features = [feature for column in columns for feature in column.features()]
     if not features:
         raise UsageError(f"{sheet.title} has no column left to learn from.")
     if len(features) * len(sheet) > MOST_VALUES:
@@ -60,15 +74,11 @@ def _parsed(rows: Labelled) -> dict[str, Any]:
             f"{MOST_VALUES:,.0f} values. Choose columns with data.features or data.exclude."
         )
     for column in columns:
-        signs = {
-            "looks like an id": leaks.is_like_id(column) and not rows.config.features,
-            "gives the label away": leaks.gives_away(column, found["task"], found["y"]),
-        }
-        if note := " and ".join(filter(signs.get, signs)):
-            report[column.name]["note"] = note
+        if leaks.gives_away(column, found["task"], found["y"]):
+            report[column.name]["note"] = "gives the label away"
             rows.findings.warn(
-                f"{sheet.where(column.name)} {note}, so scores may be too good. If a new case "
-                "would not have it, name it in data.exclude."
+                f"{sheet.where(column.name)} gives the label away, so scores may be too good. If "
+                "a new case would not have it, name it in data.exclude."
             )
     in_order = {name: report[name] for name in sheet.columns}
     return found | {"x": matrix(columns, features), "features": features, "columns": in_order}
@@ -99,9 +109,32 @@ def _columns(rows: Labelled) -> tuple[list[Column], dict[str, str]]:
             if column and not chosen and leaks.numbers_the_rows(column):
                 left_out[name] = "numbers the rows"
                 findings.warn(f"{sheet.where(name)} numbers the rows, and is left out.")
+            elif column and not chosen and leaks.is_like_id(column):
+                findings.problem(
+                    f"{sheet.where(name)} looks like an id, by which a model can score well and "
+                    "learn nothing. Leave it out or, if it is a quantity, list all the columns to "
+                    "learn from in data.features.",
+                    exclude=[*names_in(config.exclude), name],
+                )
             elif column:
                 columns.append(column)
     return columns, left_out
+
+
+def _hashed(column: Column) -> Column:
+    if column.kind != "category":
+        return column
+    return replace(column, values=np.array([*map(hashing.category, column.values)], object))
+
+
+def _fixed_features(column: Column, rows: Labelled) -> list[Feature]:
+    """Features that do not show which values occur in a column, or whether any is missing."""
+    values: list[str | None] = [None]
+    if column.kind == "category":
+        values = [f"#{bucket}" for bucket in range(hashing.CATEGORY_BUCKETS)]
+    if rows.config.missing == "fill":
+        values.append(WAS_MISSING)
+    return [{"column": column.name, "value": value} for value in values]
 
 
 def _with_missing_handled(rows: Labelled, columns: list[Column]) -> list[Column]:

@@ -1,34 +1,49 @@
-"""Filling and standardising a table's numbers, by what the training rows say."""
+"""Filling and scaling a table's numbers, as `data.scale` says."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fedrun.data.examples import Examples
+from fedrun.config.schema import Data
+from fedrun.data.examples import Examples, learns_nothing, rows_by_client
+from fedrun.data.scaling import signed_log
 from fedrun.data.sheets.columns import Feature
 
 
-def learn(train: Examples, features: list[Feature], clients: list[str] | None) -> dict[str, Any]:
-    """Plain values for `apply`. With `clients`, each is scaled by its own rows."""
+def learn(
+    train: Examples, features: list[Feature], clients: list[str] | None, config: Data
+) -> dict[str, Any]:
+    """Plain values for `apply`."""
     numeric = np.array([feature["value"] is None for feature in features])
-    fill = np.zeros(len(features))
-    for place in np.flatnonzero(numeric):
-        column = train.x[:, place]
-        known = column[~np.isnan(column)]
-        fill[place] = np.median(known) if len(known) else 0
-    x = _filled(train.x, fill)
+    zeros, ones = [0.0] * len(features), [1.0] * len(features)
 
-    def moments(rows: np.ndarray, std_if_constant: Any) -> dict[str, Any]:
+    def medians(rows: np.ndarray) -> list[float]:
+        known = (column[~np.isnan(column)] for column in rows.T)
+        return [
+            float(np.median(values)) if is_number and len(values) else 0.0
+            for values, is_number in zip(known, numeric, strict=True)
+        ]
+
+    def moments(rows: np.ndarray, fill: list[float], std_if_constant: Any) -> dict[str, Any]:
+        rows = _filled(rows, fill)
         std = np.where(numeric & (np.ptp(rows, axis=0) > 0), rows.std(0), std_if_constant)
         return {"mean": np.where(numeric, rows.mean(0), 0).tolist(), "std": std.tolist()}
 
-    learnt = {"fill": fill.tolist(), **moments(x, 1)}
-    if clients and train.client is not None:
-        learnt["by_client"] = {
-            clients[client]: moments(x[rows], learnt["std"])
-            for client, rows in _rows_by_client(train.client).items()
-        }
+    is_pooled = not learns_nothing(config)
+    learnt: dict[str, Any] = {"fill": medians(train.x) if is_pooled else zeros}
+    if is_pooled and config.scale not in ("none", "log"):
+        learnt |= moments(train.x, learnt["fill"], 1)
+    else:
+        learnt |= {"mean": zeros, "std": ones}
+    if config.scale == "log":
+        learnt["log"] = numeric.tolist()
+    if config.scale == "client" and clients and train.client is not None:
+        learnt["by_client"] = {}
+        for client, rows in rows_by_client(train.client).items():
+            fill = {} if is_pooled else {"fill": medians(train.x[rows])}
+            scale = moments(train.x[rows], (learnt | fill)["fill"], learnt["std"])
+            learnt["by_client"][clients[client]] = fill | scale
     return learnt
 
 
@@ -36,21 +51,19 @@ def apply(
     learnt: dict[str, Any], x: np.ndarray, client: np.ndarray | None, names: Sequence[str] | None
 ) -> np.ndarray:
     """A client that had no training rows is scaled by all the others' rows."""
-    x = _filled(x, learnt.get("fill", learnt["mean"]))  # The first release stored no medians.
-    scaled = (x - learnt["mean"]) / learnt["std"]
+
+    def scaled(rows: np.ndarray, by: dict[str, Any]) -> np.ndarray:
+        rows = _filled(rows, by.get("fill", by["mean"]))  # The first release stored no medians.
+        rows = np.where(by["log"], signed_log(rows), rows) if "log" in by else rows
+        return (rows - by["mean"]) / by["std"]
+
+    result = scaled(x, learnt)
     if "by_client" in learnt and client is not None and names:
-        for number, rows in _rows_by_client(client).items():
-            own = learnt["by_client"].get(names[number], learnt)
-            scaled[rows] = (x[rows] - own["mean"]) / own["std"]
-    return scaled
+        for number, rows in rows_by_client(client).items():
+            result[rows] = scaled(x[rows], learnt | learnt["by_client"].get(names[number], {}))
+    return result
 
 
 def _filled(x: np.ndarray, fill: Any) -> np.ndarray:
     missing = np.isnan(x)
     return np.where(missing, fill, x) if missing.any() else x
-
-
-def _rows_by_client(client: np.ndarray) -> dict[int, np.ndarray]:
-    numbers, counts = np.unique(client, return_counts=True)
-    rows = np.split(np.argsort(client, kind="stable"), counts.cumsum()[:-1])
-    return dict(zip(numbers.tolist(), rows, strict=True))

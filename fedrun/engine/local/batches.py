@@ -24,6 +24,20 @@ class Work:
     sizes: np.ndarray  # rows
     most_steps: np.ndarray | None = None
 
+    def in_step(self, keys: np.ndarray) -> list["Work"]:
+        """Split into runs of clients with the same key that stop after the same step."""
+        stops = keys if self.most_steps is None else self.most_steps
+        firsts = np.flatnonzero((np.diff(keys) != 0) | (np.diff(stops) != 0)) + 1
+        return [
+            Work(
+                self.round,
+                [self.ids[place] for place in run],
+                self.sizes[run],
+                None if self.most_steps is None else self.most_steps[run],
+            )
+            for run in np.split(np.arange(len(keys)), firsts)
+        ]
+
 
 def batch_rows(batch_size: int | str, size: int) -> int:
     return min(batch_size, size) if isinstance(batch_size, int) else size
@@ -78,6 +92,13 @@ class Batches:
         if self._row_sizes is None:
             return self.work.sizes
         return np.add.reduceat(self._row_sizes, self._starts[:, 0])
+
+    @property
+    def loss_scale(self) -> np.ndarray:
+        """The examples in each client's average batch, if their losses are summed; else 1."""
+        if self._averaged:
+            return np.ones(len(self.work.sizes))
+        return self.sizes / -(-self.work.sizes // self._width)
 
     def rewind(self) -> None:
         self._streams = list(map(self._passes, self.work.ids, self.work.sizes.tolist()))

@@ -11,15 +11,23 @@ from torch import Tensor
 from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Loss, OfWeights
 from fedrun.contracts.part import Named
+from fedrun.engine import checks
 from fedrun.engine.gradients.objective import BatchRows, Gradient, Objective, Pieces
 from fedrun.engine.gradients.own_loss import OwnLoss
 from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.workspace import Workspace
-from fedrun.engine.local.batches import Batches
+from fedrun.engine.local.batches import Batches, Work, steps_per_epoch
 from fedrun.engine.local.optimizers import OPTIMIZERS, client_lr
 from fedrun.engine.state import cloned
 from fedrun.errors import UsageError
 from fedrun.support import seeds
+
+
+class OutOfStep(Exception):
+    """The algorithm's function may count its calls, so the clients must train in these parts."""
+
+    def __init__(self, parts: list[Work]) -> None:
+        self.parts = parts
 
 
 class LocalClients:
@@ -34,13 +42,16 @@ class LocalClients:
         *,
         all_sizes: np.ndarray,
         padded: bool,
+        may_count_calls: bool,
         first_weights: Tensor,
         state: Named,
         server_state: Named,
     ) -> None:
         self.objective, self.batches = objective, batches
         self._settings, self._workspace, self._padded = settings, workspace, padded
+        self._may_count_calls = may_count_calls
         self.ids, self.round = batches.work.ids, batches.work.round
+        self.may_stop_early = batches.work.most_steps is not None
         self.start, self.state, self.server_state = objective.start, state, server_state
         self._all_sizes, self.cohort = all_sizes, settings.cohort_of(len(all_sizes))
         config = settings.client
@@ -60,7 +71,13 @@ class LocalClients:
 
     @property
     def shares(self) -> Tensor:
+        if self._settings.data.protect is True:
+            raise checks.sizes_are_private("clients.shares")
         return self._uploaded(self.batches.work.sizes[:, None] / self._all_sizes.sum())
+
+    @property
+    def loss_scale(self) -> Tensor:
+        return self._uploaded(self.batches.loss_scale[:, None])
 
     @property
     def label_counts(self) -> Tensor:
@@ -97,6 +114,8 @@ class LocalClients:
     ) -> Tensor:
         epochs = self.epochs if epochs is None else epochs
         is_plain = self._has_plain_steps and not (correction or average or loss or gradient)
+        if self._may_count_calls and (correction or loss or gradient):
+            self._check_in_step(by_batch=loss is not None)
         if is_plain and isinstance(self.objective, PerceptronObjective):
             steps = (step for _ in range(epochs) for step in self.batches.epoch(self._padded))
             self.loss += self.objective.descend(self.iterates, chain.from_iterable(steps), self.lr)
@@ -117,6 +136,13 @@ class LocalClients:
                     for batch in batches:
                         total[batch.part].add_(self.iterates[batch.part])
         return self.weights if total is None else self._mean(total, self.batches.steps - before)
+
+    def _check_in_step(self, by_batch: bool) -> None:
+        """A function is called once for each step, and a loss once for each length of batch."""
+        work = self.batches.work
+        keys = work.sizes if by_batch else steps_per_epoch(self._settings.client, work.sizes)
+        if len(parts := work.in_step(keys)) > 1:
+            raise OutOfStep(parts)
 
     @property
     def _has_plain_steps(self) -> bool:

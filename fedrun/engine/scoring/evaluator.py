@@ -1,5 +1,6 @@
 """A round's evaluation. Ranks share out the rows, or the clients, and pool their counts."""
 
+import math
 import time
 
 import numpy as np
@@ -9,12 +10,14 @@ from fedrun.contracts.part import Named
 from fedrun.data.examples import Owners, Split
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.by_client import ByClient, ClientRow
-from fedrun.engine.scoring.passes import Pass, Runner
+from fedrun.engine.scoring.passes import COUPLED_ROWS, Pass, Runner
 from fedrun.engine.scoring.personal import Personal
 from fedrun.engine.scoring.tally import Scores, Tally
 from fedrun.engine.state import State
 from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
+
+_MOST_FIRST_ROWS = 20_000
 
 
 class Evaluator:
@@ -22,7 +25,8 @@ class Evaluator:
         """The clients are scored if their rows' `owners` are given."""
         settings, data = personal.plan.settings, personal.plan.data
         self._settings, self._task, self._ranks = settings, personal.task, ranks
-        self._runner = Runner(personal.plan)
+        self._plan, self._runner = personal.plan, Runner(personal.plan, personal.task.couples_rows)
+        self._first_loss: float | None = None
         splits = data.held_out | ({"train": data.train} if settings.eval.train else {})
         self._splits = splits if personal.has_global_model else {}
         subsets = {name: self._subset(name, split) for name, split in splits.items()}
@@ -60,6 +64,20 @@ class Evaluator:
         return metrics
 
     @torch.no_grad()
+    def first_loss(self, initial: State) -> float:
+        """The size of the untrained model's loss, on the split where that is largest."""
+        if self._first_loss is None:
+            device, data = self._plan.network.inputs.device, self._plan.data
+            buffers = {name: buffer.to(device) for name, buffer in initial.buffers.items()}
+            state, losses = State(0, initial.weights.to(device), buffers), []
+            for split in [data.train, *data.held_out.values()]:
+                rows = np.arange(0, len(split), math.ceil(len(split) / _MOST_FIRST_ROWS))
+                tally = self._tally(state, Pass(split, rows, is_kept=False), 0)
+                losses.append(abs(tally.scores()["loss"]))
+            self._first_loss = max(losses)
+        return self._first_loss
+
+    @torch.no_grad()
     def estimated_seconds(self, state: State) -> float:
         """Of one evaluation, from the time that the first batches of each split take."""
         total = 0.0
@@ -83,7 +101,9 @@ class Evaluator:
     def _own(self, split: Split, rows: np.ndarray) -> Pass:
         """This rank's part of the rows."""
         rank, size = self._ranks.rank, self._ranks.size
-        own = rows[len(rows) * rank // size : len(rows) * (rank + 1) // size]
+        block = COUPLED_ROWS if self._task.couples_rows else 1
+        blocks = math.ceil(len(rows) / block)
+        own = rows[blocks * rank // size * block : blocks * (rank + 1) // size * block]
         return Pass(split, own, self._runner.can_keep(len(own)))
 
     def _subset(self, name: str, split: Split) -> np.ndarray:

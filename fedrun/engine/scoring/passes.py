@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named
@@ -12,6 +14,7 @@ from fedrun.data.examples import Split
 from fedrun.engine.network.inputs import SparseRows
 from fedrun.engine.plan import Plan
 
+COUPLED_ROWS = 4096  # A loss that couples rows is scored on so many at a time.
 _MOST_KEPT_BYTES = 1e9  # Up to this many rows stay on the device between evaluations.
 _Batch = tuple[Tensor | SparseRows, Tensor, np.ndarray | None]  # inputs, targets, clients
 
@@ -25,13 +28,16 @@ class Pass:
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, couples_rows: bool) -> None:
+        self._couples_rows = couples_rows
         data, self._network = plan.data, plan.network
         self._stays_sparse = data.is_sparse and plan.network.is_linear
         self._features = 0 if self._stays_sparse else math.prod(data.input_shape)
         values = 1e6 if plan.network.inputs.device.type == "cpu" else 64e6
         widest = max(plan.network.cost.widest, self._features, 1)
         self.batch_rows = int(np.clip(values / widest, np.clip(32e6 / widest, 1, 32), 8192))
+        if couples_rows:  # A whole number of batches must make a block.
+            self.batch_rows = math.gcd(COUPLED_ROWS, 2 ** int(math.log2(self.batch_rows)))
 
     def can_keep(self, rows: int) -> bool:
         inputs = self._network.inputs
@@ -46,7 +52,20 @@ class Runner:
             self._network.bind_copy(weights, buffers)
 
     def outputs(self, one: Pass) -> Iterator[tuple[Tensor, Tensor, np.ndarray | None]]:
-        """Each batch's outputs, targets and the data's own client numbers."""
+        """Each batch's outputs, targets and the data's own client numbers.
+
+        A loss that couples rows gets the same blocks of them, whatever the model and the device.
+        """
+        batches = self._outputs(one)
+        if not self._couples_rows:
+            yield from batches
+            return
+        while block := list(islice(batches, COUPLED_ROWS // self.batch_rows)):
+            outputs, targets, owners = zip(*block, strict=True)
+            owner = None if owners[0] is None else np.concatenate(owners)
+            yield torch.cat(outputs), torch.cat(targets), owner
+
+    def _outputs(self, one: Pass) -> Iterator[tuple[Tensor, Tensor, np.ndarray | None]]:
         network, tensors = self._network, self._tensors
         for x, targets, owner in self._batches(one):
             if isinstance(x, SparseRows):
@@ -61,7 +80,7 @@ class Runner:
             examples = one.split.take(one.rows[start : start + self.batch_rows])
             x = inputs.sparse(examples.x) if self._stays_sparse else inputs.stored(examples.x)
             targets = inputs.targets(examples.y)
-            if isinstance(x, Tensor):
+            if isinstance(x, Tensor) and not self._couples_rows:
                 x, targets = self._network.trimmed(x, targets)
             return x, targets, examples.client
 

@@ -1,0 +1,105 @@
+"""Learning rates that suit the data, where the user has set none."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from fedrun.config.schema import Settings
+from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.task import Task
+from fedrun.data.examples import Examples, FederatedData, offsets_of, rows_by_client
+from fedrun.engine.adapt.choices import Choices
+from fedrun.engine.chunk import ChunkTrainer
+from fedrun.engine.local.batches import Work, batch_rows
+from fedrun.engine.local.kept import Kept
+from fedrun.engine.network.network import Network
+from fedrun.engine.plan import first_plan
+from fedrun.engine.state import State
+
+_STEPS, _MOST_CLIENTS, _MOST_FLOPS = 30, 32, 1e11  # of one trial
+_MOST_HALVINGS = 60
+_MOST_ADAPTIVE_RATE = 0.03
+_TYPICAL_ROWS = 100  # stands in for the largest client's size, where that is private
+
+
+def adapt_rates(choices: Choices, data: FederatedData, network: Network, task: Task) -> None:
+    has_hidden_layers = len(network.layout) > 2
+    if has_hidden_layers and choices.settings.server.optimizer != "sgd":
+        # An adaptive optimiser's first steps move every weight by about its rate.
+        lr = min(choices.settings.server.lr, _MOST_ADAPTIVE_RATE)
+        choices.adapt("server.lr", lr, "a larger one would swamp the hidden layers' weights")
+    if "token_pattern" in data.preparation and "feature_scale" not in data.preparation:
+        _adapt_to_word_shares(choices, data, has_hidden_layers)
+    elif data.task == "multilabel" and choices.settings.client.reduction == "mean":
+        lr = choices.settings.client.lr * max(1, data.outputs // 10)
+        choices.adapt("client.lr", lr, "the loss is a mean over many tags")
+    if choices.is_open("client.lr") and data.public is not None:
+        lr = _stable_rate(choices.settings, data, network, task)
+        choices.adapt("client.lr", lr, "a larger one is unstable on this data")
+
+
+def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_layers: bool) -> None:
+    """The shares are small, and call for a rate of about 10 on one output's mean loss."""
+    client, rows = choices.settings.client, 1
+    if client.reduction == "sum":
+        largest = _TYPICAL_ROWS if choices.settings.data.protect else int(data.sizes.max())
+        rows = batch_rows(client.batch_size, largest)
+    unit = (data.outputs if data.task == "multilabel" else 1) / rows
+    lr = (1 - client.momentum if has_hidden_layers else 10) * unit
+    if not lr / 10 <= client.lr <= 10 * lr:
+        choices.adapt("client.lr", float(f"{lr:.2g}"), "it suits word shares and this many outputs")
+
+
+def _stable_rate(settings: Settings, data: FederatedData, network: Network, task: Task) -> float:
+    """Halve the rate while some clients' first steps, on average, double the untrained loss."""
+    lr = settings.client.lr
+    data = _public_clients(data)
+    rows = batch_rows(settings.client.batch_size, int(data.sizes.max()))
+    count = min(_MOST_CLIENTS, int(_MOST_FLOPS / (_STEPS * rows * network.cost.flops)))
+    if not count:  # The trial would take minutes.
+        return lr
+    clients = _hardest_clients(data, count)
+
+    def losses(lr: float) -> np.ndarray:
+        changes = {"lr": lr, "epochs": 1, "steps_per_epoch": _STEPS, "schedule": "constant"}
+        trial = replace(settings, client=replace(settings.client, **changes))
+        plan = first_plan(trial, data, network, memory=0, claims_subspace=True, keeps_state=False)
+        trainer = ChunkTrainer(plan, Algorithm(), task, Kept(network.module, ()))
+        state = State(0, network.initial_weights, network.initial_buffers)
+        works = (Work(1, [client], data.sizes[[client]]) for client in clients)
+        chunks = (trainer.train(state, work, data.of_clients(work.ids)) for work in works)
+        return np.array([chunk.loss.item() / (chunk.examples or 1) for chunk in chunks])
+
+    untrained = losses(0.0)
+    most = untrained + np.maximum(np.abs(untrained), np.abs(untrained).mean())
+    if not np.isfinite(most).all():  # No rate will help, and the run will say so.
+        return lr
+    for halvings in range(_MOST_HALVINGS):
+        if (losses(lr / 2**halvings) <= most).all():
+            return lr / 2**halvings
+    return lr
+
+
+def _public_clients(data: FederatedData) -> FederatedData:
+    if data.public is data.train:
+        return data
+    public = cast(Examples, data.public)
+    owner = np.zeros(len(public), int) if public.client is None else public.client
+    rows = list(rows_by_client(owner).values())
+    offsets = offsets_of([len(of_client) for of_client in rows])
+    return replace(data, train=public, indices=np.concatenate(rows), offsets=offsets)
+
+
+def _hardest_clients(data: FederatedData, count: int) -> list[int]:
+    """The largest client, those whose inputs are largest, and others from all over."""
+    chosen = [int(data.sizes.argmax())]
+    if isinstance(data.train, Examples) and not (data.images or data.are_ids):
+        x = data.train.x
+        flat = x if data.is_sparse else x.reshape(len(x), -1)
+        squares = flat.power(2).sum(axis=1) if data.is_sparse else np.einsum("ij,ij->i", flat, flat)
+        means = np.add.reduceat(squares[data.indices], data.offsets[:-1]) / data.sizes
+        chosen += np.argsort(-means, kind="stable")[: math.ceil(count / 2)].tolist()
+    chosen += np.linspace(0, len(data.sizes) - 1, count).astype(int).tolist()
+    return list(dict.fromkeys(chosen))[:count]

@@ -1,0 +1,114 @@
+"""Whether the features and the targets are scaled, and whether anything may be learnt for that."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedrun.data import scaling
+from fedrun.data.examples import Examples, FederatedData
+from fedrun.engine.adapt.choices import Choices
+from fedrun.engine.network.network import Network
+from fedrun.errors import UsageError
+
+_NOT_PUBLIC = "Under privacy, that takes public rows: set data.public_fraction"
+
+
+def choose_protection(choices: Choices, is_private: bool, is_personal: bool) -> None:
+    """Before the data is read."""
+    if choices.settings.data.protect == "auto":
+        choices.choose("data.protect", is_private)
+    config = choices.settings.data
+    if config.protect and not config.public_fraction:
+        choices.adapt("data.scale", "log", "no statistics may be taken of protected rows")
+    if config.protect and is_personal and config.split_by == "auto":
+        choices.choose("data.split_by", "row")
+
+
+def scaled(choices: Choices, data: FederatedData, network: Network) -> FederatedData:
+    config = choices.settings.data
+    tokens = network.inputs.tokens
+    if config.protect and tokens and tokens.padding is None and config.padding == "auto":
+        problem = "Under privacy, the rows must not decide which id pads them."
+        raise UsageError(problem, {"data.padding": None})
+    data = _with_targets_scaled(choices, data, network)
+    has_scale = config.is_built_in and "scale" in config.declaration.settings
+    is_table = "features" in data.preparation  # whose reader knows which features are numbers
+    return _with_features_scaled(choices, data, network) if has_scale and not is_table else data
+
+
+def _with_targets_scaled(choices: Choices, data: FederatedData, network: Network) -> FederatedData:
+    settings = choices.settings
+    # A user's loss would get other targets than it was written for.
+    is_possible = data.task == "regression" and settings.task.is_built_in
+    if settings.data.scale_targets == "auto":
+        is_wanted = (
+            is_possible
+            and not (settings.data.is_built_in and settings.data.scale == "none")
+            and (network.is_trusted or network.habits.last_function in ("Addmm", "Mm"))
+            and scaling.targets_are_far(_judged_rows(data).y)
+        )
+        reason = "the targets are far from order 1" if is_wanted else None
+        choices.choose("data.scale_targets", is_wanted, reason)
+    if not choices.settings.data.scale_targets:
+        return data
+    if not is_possible:
+        raise UsageError("data.scale_targets=true is for task=regression alone. Drop it.")
+    if data.public is None:
+        raise UsageError(
+            f"The targets need to be standardised. {_NOT_PUBLIC}. Or bring them to order 1 in the "
+            "file, or train on them as they are with data.scale_targets=false.",
+            {"data.public_fraction": 0.1},
+        )
+    return scaling.with_scaled_targets(data)
+
+
+def _with_features_scaled(choices: Choices, data: FederatedData, network: Network) -> FederatedData:
+    config = choices.settings.data
+    is_prepared = {"word_buckets", "unit_norm_centre", "pretrained"} & data.preparation.keys()
+    are_numbers = not (is_prepared or data.images or network.inputs.tokens)
+    if config.scale == "auto":
+        is_wanted = (
+            are_numbers
+            and scaling.features_are_far(_judged_rows(data).x)
+            and (network.is_trusted or _takes_rows_as_they_are(network, data))
+        )
+        reason = "the features are far from order 1" if is_wanted else None
+        choices.choose("data.scale", "pooled" if is_wanted else "none", reason)
+    scale = choices.settings.data.scale
+    if scale == "none":
+        return data
+    if not are_numbers:
+        raise UsageError(f"data.scale={scale} is for rows of plain numbers. Drop it.")
+    if scale == "pooled" and data.public is None:
+        raise UsageError(
+            f"The features need to be standardised. {_NOT_PUBLIC}. data.scale=log needs none, and "
+            "data.scale=none leaves the features as they are.",
+            {"data.scale": "log"},
+        )
+    return scaling.with_scaled_features(data, scale)
+
+
+def _judged_rows(data: FederatedData) -> Examples:
+    """Protected rows may only lead to a refusal, and never to another way of training."""
+    rows = data.public or data.train
+    return rows if isinstance(rows, Examples) else rows.take(np.arange(min(len(rows), 1000)))
+
+
+@torch.no_grad()
+def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
+    """A user's model may scale its input itself, or look some of its columns up as ids."""
+    x = network.inputs.stored(data.train.take(np.arange(3) % len(data.train)).x)
+    seen: list[Tensor] = []
+
+    def note(_layer: nn.Module, inputs: tuple) -> None:
+        seen.extend(value for value in inputs[:1] if isinstance(value, Tensor))
+
+    layers = [layer for layer in network.module.modules() if list(layer.parameters(recurse=False))]
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):  # It takes no hooks.
+        return False
+    hooks = [layer.register_forward_pre_hook(note) for layer in layers]
+    network.module.eval()
+    network(x.clone())
+    for hook in hooks:
+        hook.remove()
+    return bool(seen) and seen[0].flatten().sort().values.equal(x.flatten().sort().values)
