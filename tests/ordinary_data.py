@@ -34,18 +34,18 @@ def raw_features():
 
 def correlated_features():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(500, 1)) + 0.3 * rng.normal(size=(500, 60))
-    y = x @ rng.normal(0.02, 0.05, 60) + 0.1 * rng.normal(size=500)
-    rows = np.c_[np.arange(500) % 5, x, y].tolist()
+    x = rng.normal(size=(250, 1)) + 0.3 * rng.normal(size=(250, 60))
+    y = x @ rng.normal(0.02, 0.05, 60) + 0.1 * rng.normal(size=250)
+    rows = np.c_[np.arange(250) % 5, x, y].tolist()
     path = write_csv("spectra.csv", ["site", *(f"x{n}" for n in range(60)), "label"], rows)
     return f"data=table data.path={path} data.client=site", x, y, Ridge()
 
 
 def large_targets():
     rng = np.random.default_rng(0)
-    x = rng.normal([120, 3, 1980], [40, 1, 20], (400, 3))
-    y = 2e5 + (x - x.mean(0)) @ [1500, 9000, 800] + 8000 * rng.normal(size=400)
-    rows = np.c_[np.arange(400) % 4, x, y].tolist()
+    x = rng.normal([120, 3, 1980], [40, 1, 20], (200, 3))
+    y = 2e5 + (x - x.mean(0)) @ [1500, 9000, 800] + 8000 * rng.normal(size=200)
+    rows = np.c_[np.arange(200) % 4, x, y].tolist()
     path = write_csv("houses.csv", ["town", "area", "rooms", "built", "label"], rows)
     return f"data=table data.path={path} data.client=town", x, y, Ridge()
 
@@ -64,7 +64,7 @@ def _texts(topics):
 
 
 def single_label_text():
-    y = np.random.default_rng(0).integers(4, size=600)
+    y = np.random.default_rng(0).integers(4, size=300)
     texts, x = _texts(np.eye(4)[y])
     path = write_csv("posts.csv", ["text", "label"], zip(texts, y, strict=True))
     return f"data=text data.path={path}", x, y, LogisticRegression(max_iter=1000)
@@ -72,29 +72,34 @@ def single_label_text():
 
 def tags():
     rng = np.random.default_rng(0)
-    y = np.eye(12, dtype=int)[rng.integers(12, size=(800, 2))].max(1)
+    y = np.eye(12, dtype=int)[rng.integers(12, size=(400, 2))].max(1)
     texts, x = _texts(y)
     labels = ["|" + "|".join(f"t{tag}" for tag in np.flatnonzero(row)) + "|" for row in y]
     path = write_csv("tagged.csv", ["text", "label"], zip(texts, labels, strict=True))
-    return f"data=text data.path={path}", x, y, OneVsRestClassifier(LogisticRegression(C=10))
+    return (
+        f"data=text data.path={path} partition=iid partition.clients=4",
+        x,
+        y,
+        OneVsRestClassifier(LogisticRegression(C=10)),
+    )
 
 
 def images():
     """Dark ink on white paper, as scans are."""
     x, y = load_digits(return_X_y=True)
-    pixels = (255 - 15 * x[:800]).astype(np.uint8)
+    pixels = (255 - 15 * x[:500]).astype(np.uint8)
     return (
-        write_arrays("scans.npz", pixels.reshape(-1, 8, 8), y[:800]),
+        write_arrays("scans.npz", pixels.reshape(-1, 8, 8), y[:500]),
         pixels,
-        y[:800],
+        y[:500],
         classifier(),
     )
 
 
 def uneven_clients():
-    """From 1 to 400 rows, each client around a centre of its own."""
+    """From 1 to 100 rows, each client around a centre of its own."""
     rng = np.random.default_rng(0)
-    client = np.repeat(np.arange(14), [400, 150, 60, 30, 20, 10, 6, 4, 3, 2, 2, 1, 1, 1])
+    client = np.repeat(np.arange(14), [100, 80, 60, 30, 20, 10, 6, 4, 3, 2, 2, 1, 1, 1])
     x = rng.normal(size=(len(client), 8)) + 0.5 * rng.normal(size=(14, 8))[client]
     y = (x @ rng.normal(size=(8, 3)) + 0.3 * rng.normal(size=(len(client), 3))).argmax(1)
     return write_arrays("uneven.npz", x, y, client), x, y, classifier()

@@ -149,3 +149,13 @@ class Repeated(Multiclass):
 def normed(input_shape, outputs):
     first = nn.Linear(math.prod(input_shape), 5)
     return nn.Sequential(nn.Flatten(), first, nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, outputs))
+
+
+class BySize(fedrun.Stage):
+    """Weights each update by its client's part of all rows."""
+
+    def __init__(self, sizes):
+        self.total = sizes.sum()
+
+    def send(self, update, client):
+        return update | {"delta": update["delta"] * client.size / self.total}

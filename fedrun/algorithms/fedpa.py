@@ -81,7 +81,6 @@ def delta_of_taken(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float)
     count = is_taken.sum(1, keepdim=True).to(samples.dtype)
     mean = is_taken[:, None].to(samples.dtype) @ samples / count[:, None]
     # A sample at the mean changes neither the mean nor CCᵀ, but only the factor 1 + (ℓ−1)ρ.
-    delta = posterior_delta(
-        theta, torch.where(is_taken[:, :, None], samples, mean, out=samples), rho
-    )
+    torch.where(is_taken[:, :, None], samples, mean, out=samples)
+    delta = posterior_delta(theta, samples, rho)
     return delta * (1 + (count - 1) * rho) / (1 + (samples.shape[1] - 1) * rho)

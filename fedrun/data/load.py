@@ -96,9 +96,8 @@ def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
     preparation = _as_given(source, dealing).preparation
     if config.val_fraction and source.val is not None:
         console.warn("data.val_fraction cuts a validation split in place of the given one.")
-    source = (
-        with_unit_norm(source, centred=not learns_nothing(config)) if config.unit_norm else source
-    )
+    if config.unit_norm:
+        source = with_unit_norm(source, centred=not learns_nothing(config))
     source = with_binary_targets(source) if config.binary else source
     classes = strata(pool.y, source.task)
     rows = split_rows(config, pool, classes, source.test is None, seed)

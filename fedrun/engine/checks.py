@@ -104,11 +104,8 @@ def random_outputs(targets: Tensor, tokens: int | None) -> Tensor:
 
 def couples_rows(task: Task, outputs: Tensor, targets: Tensor) -> bool:
     """Whether some rows' losses or gradients change when the other rows are taken away."""
-    half = len(targets) // 2
     for function in (task.loss, task.gradient):
-        halves = [
-            function(outputs[part], targets[part]) for part in (slice(half), slice(half, None))
-        ]
+        halves = list(map(function, outputs.chunk(2), targets.chunk(2)))
         if not torch.cat(halves).allclose(function(outputs, targets), 1e-4, 1e-6, equal_nan=True):
             return True
     return task.couples_rows

@@ -165,7 +165,8 @@ class Experiment:
             if not choices.settings.data.protect:
                 for key, value in self.algorithm.adapt(choices.settings, self.data.sizes).items():
                     choices.adapt(key, value, "it suits these clients' sizes and rate")
-        self.adapted, self.settings = choices.changes, choices.settled()
+        self.settings, self.chosen = choices.settled(), choices.chosen
+        self.adapted, self.adaptable = choices.changes, choices.settings.adaptable or []
         self.algorithm = self.build(self.settings.algo, Algorithm, settings=self.settings)
 
     def _check_task(self) -> None:

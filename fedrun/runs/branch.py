@@ -8,6 +8,7 @@ from fedrun.config.schema import Settings
 from fedrun.engine.setup import Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
+from fedrun.runs.adapted import check_same_preparation
 from fedrun.runs.checkpoint import Checkpoint
 from fedrun.runs.folder import NOT_OF_A_GROUP, read_record, shown
 from fedrun.support import console
@@ -34,6 +35,7 @@ def branched(experiment: Experiment, initial: dict[str, Any]) -> tuple[Checkpoin
         )
     if shapes(state) != shapes(initial) or theirs.model.name != settings.model.name:
         raise UsageError(f"{where} has another model. Use its model settings.")
+    check_same_preparation(settings, theirs, parent)
     is_same_source = data.get("pretrained") == record["data"].get("pretrained")
     if not (is_same_source and checkpoint.has_same_frozen(parent, record, experiment)):
         raise UsageError(f"{where} has other frozen weights. Use its model settings and files.")

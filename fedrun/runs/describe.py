@@ -13,7 +13,6 @@ from fedrun.config.setting import spelled
 from fedrun.contracts.part import Named
 from fedrun.data import partition
 from fedrun.data.examples import FederatedData
-from fedrun.engine.local.batches import batch_rows
 from fedrun.engine.scoring.personal import has_own_models
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.engine.state import State
@@ -30,13 +29,13 @@ def introduce(experiment: Experiment, engine: Engine, observer: Observer, job: J
         console.warn(warning)
 
 
-def headline(settings: Settings, latest: Row) -> str:
+def headline(burn_in: int | None, latest: Row) -> str:
     tags = dict.fromkeys([*HEADLINES, *map(personal_twin, HEADLINES)])
     words = [f"{tag} {latest[tag]:.4g}" for tag in tags if tag in latest]
     if latest.get("scored_in", latest["round"]) < latest["round"]:
         words.append(f"(scores of round {latest['scored_in']:,})")
-    if settings.burn_in_rounds is not None and latest["round"] > 0:
-        words.insert(0, "burn-in" if latest["round"] <= settings.burn_in_rounds else "sampling")
+    if burn_in is not None and latest["round"] > 0:
+        words.insert(0, "burn-in" if latest["round"] <= burn_in else "sampling")
     return "  ".join(words)
 
 
@@ -98,6 +97,11 @@ def _header(experiment: Experiment, job: Job, placement: dict[str, Any]) -> dict
         f"input {list(data.input_shape)}{_kind_of_input(experiment)}",
         "algorithm": _algorithm(experiment, job),
     }
+    if experiment.adapted:
+        lines["adapted"] = "; ".join(
+            f"{key}={spelled(change['to'])}, since {change['reason']}"
+            for key, change in experiment.adapted.items()
+        )
     defaults = Settings()
     others = [settings.task, settings.participation, *settings.stages, settings.logger]
     usual = {own.group: (own.name, own.declaration.defaults) for own in defaults.choices}
@@ -163,7 +167,11 @@ def _algorithm(experiment: Experiment, job: Job) -> str:
     if settings.cohort not in ("all", experiment.roster.cohort):
         cohort += f" (shrunk from {settings.cohort:,} to all clients)"
     name = _with_settings(settings.algo, job)
-    return f"{name}; {settings.rounds:,} rounds, {cohort}, server {settings.server.optimizer}"
+    server = f"server {settings.server.optimizer}"
+    last = experiment.algorithm.server_optimizer(settings.rounds, settings.server)
+    if last != settings.server:
+        server += f", and later {last.optimizer} with lr={last.lr:g} momentum={last.momentum:g}"
+    return f"{name}; {settings.rounds:,} rounds, {cohort}, {server}"
 
 
 def _with_settings(choice: Choice, job: Job) -> str:
@@ -194,10 +202,10 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     typed = [key for key in map(values.key_of, overrides) if key.count(".") == 1]
     if unused := ", ".join(key for key in typed if key not in in_use and "/" not in key):
         found.append(f"Unused with the parts and optimisers that are chosen: {unused}.")
-    if settings.algo.is_built_in and 0 < settings.rounds <= (settings.burn_in_rounds or 0):
+    if 0 < settings.rounds <= (burn_in := build.burn_in_rounds(settings.algo) or 0):
         found.append(
             f"{type(experiment.algorithm).__name__} never samples: all {settings.rounds} rounds "
-            f"lie within algo.burn_in_rounds={settings.burn_in_rounds}, so this run is FedAvg."
+            f"lie within algo.burn_in_rounds={burn_in}, so this run is FedAvg."
         )
     if experiment.kept and settings.eval.clients is False:
         found.append("There is no global model, and eval.clients=false, so nothing is scored.")
@@ -206,15 +214,4 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     if "test" not in data.held_out:
         found.append("There is no test split, so no test/ tags. Set data.test_fraction.")
 
-    # The recipe for text has a step that suits a loss averaged over hundreds of tags.
-    client = settings.client
-    rows = batch_rows(client.batch_size, int(data.sizes.max())) if client.reduction == "sum" else 1
-    tags = data.outputs if data.task == "multilabel" else 1
-    fitting = 10 * tags / rows
-    has_recipe = settings.data.name == "text" and settings.model.name == "lr"
-    if has_recipe and tags < 100 and client.lr > 10 * fitting:
-        found.append(
-            f"client.lr={client.lr:g} suits hundreds of tags, and is likely far too large for this "
-            f"task. Try client.lr={fitting:.2g}."
-        )
     return found

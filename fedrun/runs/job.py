@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedrun.analysis import figures, observer_for
 from fedrun.analysis.observer import Observer
+from fedrun.config import values
 from fedrun.contracts.logger import Logger
 from fedrun.engine import worker
 from fedrun.engine.loop import rounds
@@ -17,8 +19,8 @@ from fedrun.engine.machine.ranks import Ranks, started
 from fedrun.engine.scoring import by_client
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import Diverged
-from fedrun.parts import usercode
-from fedrun.runs import checkpoint, client_scores, describe, start, upgrades, versions
+from fedrun.parts import build, usercode
+from fedrun.runs import adapted, checkpoint, client_scores, describe, start, upgrades, versions
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
 from fedrun.runs.loggers.guarded import Guarded
@@ -43,9 +45,13 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         stack.enter_context(process.shortage_explained())
         allowance = hardware.allowance(settings, slot, slots)
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
+        job = adapted.with_stored_values(job)
         old = start.checked_record(job, code)
         experiment = Experiment(upgrades.reading_as_it_began(job, old), start.model_seed(job, old))
         start.check_inputs(job, old, experiment)
+        start.check_extension(job, old, experiment)
+        settings = values.changed(job.settings, experiment.chosen)
+        job = replace(job, settings=settings)
         if run_folder.is_finished(job):
             run_folder.say_finished(folder)
             return Result(folder, "finished", run_folder.read_metrics(folder)[0])
@@ -58,7 +64,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         if old is None:
             versions.check_siblings(settings, record, job.siblings)
         inputs = [record["data"], code, record["frozen"], record["versions"], allowance]
-        shared = SharedRounds(job, [*inputs, ranks and ranks.size])
+        shared = SharedRounds(job, [*inputs, ranks and ranks.size], experiment.depends_on)
         is_borrowed = bool(begin.history) and not (folder / checkpoint.LATEST).exists()
         if not begin.state["round"] and (found := shared.latest()):
             begin, is_borrowed = found, True
@@ -107,6 +113,7 @@ def _record_rounds(
 ) -> None:
     settings, views = experiment.settings, experiment.network.layout.views
     attributes = describe.attributes(experiment)
+    burn_in = build.burn_in_rounds(settings.algo)
     latest: Row = {}
     with console.progress("round", settings.rounds, engine.state.round) as show:
         for state, metrics in rounds(experiment, engine):
@@ -121,11 +128,11 @@ def _record_rounds(
             if "time/eval_s" in recorder.history[-1]:
                 latest["scored_in"] = state.round
             if not state.is_last(settings):
-                show(state.round, describe.headline(settings, latest))
+                show(state.round, describe.headline(burn_in, latest))
             if state.round == engine.state.round + 1:
                 describe.warn_of_changes(attributes, describe.attributes(experiment))
     console.say(
-        f"round {latest['round']:,}/{settings.rounds:,}  {describe.headline(settings, latest)}"
+        f"round {latest['round']:,}/{settings.rounds:,}  {describe.headline(burn_in, latest)}"
     )
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fedrun.engine.state import State
     from fedrun.runs.checkpoint import Checkpoint
 
+_NOT_OF_A_ROUND = ("algo.", "logger.", "label", "adaptable")
 _BURN_IN_TAGS = {"fedpa/sampling": 0.0, "fedpa/correction": 0.0}
 
 
@@ -48,12 +49,14 @@ def sharing(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Job]]:
 
 
 class SharedRounds:
-    """`inputs` is whatever the results depend on besides the settings."""
+    """`inputs` is whatever the results depend on besides the settings, and `depends_on` is what
+    the job's parts read of those in which sharing jobs differ."""
 
-    def __init__(self, job: Job, inputs: list[Any]) -> None:
+    def __init__(self, job: Job, inputs: list[Any], depends_on: set[str]) -> None:
         from fedrun.data.cache import fingerprint
 
-        name = fingerprint(_key(job.settings), json.dumps(inputs, default=repr))
+        read = [getattr(job.settings, key) for key in sorted(depends_on)]
+        name = fingerprint(_key(job.settings), json.dumps([inputs, read], default=repr))
         self._folders = {int(fork.name): fork / name for fork in job.forks}
         self._tags = _BURN_IN_TAGS if job.settings.algo.name == "fedpa" else {}
 
@@ -88,4 +91,4 @@ def _as_fedavg(settings: Settings) -> int:
 def _key(settings: Settings) -> str:
     used = {key: own for key, own in values.used(settings).items() if key != "rounds"}
     used |= values.decisive(settings)
-    return repr({k: v for k, v in used.items() if not k.startswith(("algo.", "logger.", "label"))})
+    return repr({k: v for k, v in used.items() if not k.startswith(_NOT_OF_A_ROUND)})

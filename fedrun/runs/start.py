@@ -53,13 +53,23 @@ def check_inputs(job: Job, record: Record | None, experiment: Experiment) -> Non
     for key, now in experiment.data.fingerprints.items():
         if record["data"].get(key, now) != now:
             lines = [f"{key} fingerprint: {record['data'][key]} -> {now}"]
-            if record.get("revision", 1) < upgrades.REVISION:
-                lines.append("(If the data is as it was, see docs/upgrading.md on misread files.)")
+            if record.get("revision", 1) == 1:
+                lines.append("(If the data is as it was, see CHANGELOG.md on misread files.)")
             what = "another pretrained model" if key == "pretrained" else "other data"
             raise run_folder.refusal(job.folder, what, lines)
     if not checkpoint.has_same_frozen(job.folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
         raise run_folder.refusal(job.folder, "other frozen weights", [line])
+
+
+def check_extension(job: Job, record: Record | None, experiment: Experiment) -> None:
+    began_with = record["settings"]["rounds"] if record else job.settings.rounds
+    if began_with != job.settings.rounds and "rounds" in experiment.depends_on:
+        lines = [
+            f"rounds: {began_with} -> {job.settings.rounds}",
+            "(A part that takes `settings` may depend on rounds, unless its depends_on says not.)",
+        ]
+        raise run_folder.refusal(job.folder, "other settings", lines)
 
 
 def model_seed(job: Job, record: Record | None) -> int:
@@ -98,6 +108,8 @@ def new_record(
         "revision": upgrades.REVISION,
         "began_in_revision": old.get("began_in_revision", 1) if old else upgrades.REVISION,
         "corrections": [*(old or {}).get("corrections", []), *corrections],
+        "adapted": old.get("adapted", {}) if old else experiment.adapted,
+        "adaptable": old.get("adaptable", []) if old else experiment.adaptable,
         "metric_directions": experiment.metric_directions,
         "stop_metric": experiment.stopping.tag,
         "clients": len(experiment.data.sizes),

@@ -1,4 +1,4 @@
-"""Going on with a run that an earlier release began. docs/upgrading.md lists what changed."""
+"""Going on with a run that an earlier release began. CHANGELOG.md lists what changed."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from fedrun.runs.storage import read_json
 if TYPE_CHECKING:
     from fedrun.engine.setup import Experiment
 
-REVISION = 2  # of the arithmetic; a record without one is of revision 1
+REVISION = 3  # of the arithmetic; a record without one is of revision 1
 
 
 def as_it_began(job: Job) -> Job:
@@ -29,16 +29,21 @@ def as_it_began(job: Job) -> Job:
 
 
 def reading_as_it_began(job: Job, record: dict[str, Any] | None) -> Settings:
-    """A table keeps the features that the run's model was built for."""
+    """The data keeps the features and the classes that the run's model was built for."""
     settings, stored = job.settings, job.folder / PREPARATION
-    is_old = record is not None and record.get("began_in_revision", 1) == 1
-    if not (is_old and settings.data.name == "table" and stored.exists()):
+    revision = record.get("began_in_revision", 1) if record else REVISION
+    if revision == REVISION or not stored.exists():
         return settings
-    features = read_json(stored)["features"]
-    data = settings.data.having(
-        features=list(dict.fromkeys(own["column"] for own in features)),
-        categorical=sorted({own["column"] for own in features if own["value"] is not None}),
-    )
+    data, preparation = settings.data, read_json(stored)
+    labels = preparation["labels"] or []
+    if preparation["task"] == "multiclass" and len(labels) > 20 and type(labels[-1]) is int:
+        data = data.having(task="multiclass")  # Today they might be taken for a quantity.
+    if data.name == "table":
+        features = preparation["features"]
+        data = data.having(features=list(dict.fromkeys(feature["column"] for feature in features)))
+        if revision == 1:
+            marked = {feature["column"] for feature in features if feature["value"] is not None}
+            data = data.having(categorical=sorted(marked))
     return replace(settings, data=data)
 
 
@@ -50,7 +55,7 @@ def corrections(
 
     from fedrun.engine.network.layers import STRETCHES
 
-    if record.get("revision", 1) == REVISION or not stored["round"]:
+    if record.get("revision", 1) > 1 or not stored["round"]:
         return []
     network, layers = experiment.network, list(experiment.network.module.modules())
     embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import arrays, assert_close, refused, simulate, uneven
+from support import arrays, assert_close, engine_of, refused, simulate, uneven
 
+from fedrun import Cohort
 from fedrun.algorithms.fedpa import posterior_delta
 
 CASES = {
@@ -148,3 +149,20 @@ def test_the_schedule_goes_by_round_whoever_trains(schedule, rates):
     run = simulate(f"{data} {QUADRATIC} {line} rounds=3")
     gaps = np.array([1 - state.weights.item() for state in run.states])
     np.testing.assert_allclose(1 - gaps[1:] / gaps[:-1], rates)
+
+
+def test_fedpa_samples_only_the_epochs_that_a_straggler_began():
+    line = f"{uneven((20, 20, 20))} algo=fedpa algo.burn_in_rounds=0 algo.shrinkage=2"
+    line += " client.batch_size=10 precision=fp64"
+
+    def delta(more, client, steps=None):
+        with engine_of(f"{line} {more}") as (experiment, engine):
+            weights = None if steps is None else np.arange(3) == client
+            cohort = Cohort([client]) if steps is None else Cohort([0, 1, 2], weights, steps)
+            members = experiment.roster.members(engine.state, cohort)
+            return engine.trainer.train(engine.state, members).mean["delta"]
+
+    steps = [6, 12, 2]  # three epochs, all six, and only the one that is discarded
+    alone = ["client.epochs=3", "client.epochs=6", "algo=fedavg client.epochs=1"]
+    for client, more in enumerate(alone):
+        assert_close(delta("client.epochs=6", client, steps), delta(more, client), 1e-12)

@@ -22,7 +22,8 @@ OPTIONS = [
     for group in ("algo", "participation", "compress", "attack", "aggregate", "privacy")
 ]
 NOT_PRIVATE = [
-    *("algo=scaffold", "algo=fednova", "participation=uniform", "participation=fedbuff"),
+    *("algo=scaffold", "algo=fednova", "algo=fedep", "algo=fedsep"),
+    *("participation=uniform", "participation=fedbuff"),
     *("attack=alie", "attack=ipm", "aggregate=median", "aggregate=trimmed_mean"),
     *("aggregate=krum", "aggregate=geometric_median"),
 ]

@@ -22,9 +22,9 @@ def silent(clients=20, features=5000):
     return f"{arrays(x, client % 2, client)} model.bias=false precision=fp64 client.epochs=1"
 
 
-def test_epsilon_equals_a_renyi_bound_by_quadrature_and_lies_above_a_tight_accountants():
+def test_the_renyi_bound_equals_one_by_quadrature_and_lies_above_a_tight_accountants():
     q, z, rounds, delta = 0.1, 1.2, 50, 1e-5
-    stated = accounting.epsilon_of(rounds * accounting.cost_of_a_round(q, z), delta)
+    stated = accounting.renyi_epsilon(rounds * accounting.renyi_cost(q, z), delta)
 
     def by_order(a):
         def term(x):
@@ -37,6 +37,19 @@ def test_epsilon_equals_a_renyi_bound_by_quadrature_and_lies_above_a_tight_accou
     mechanism = PoissonSubsampledGaussianMechanism(q, z)
     tight = PRVAccountant([mechanism], 0.05, 1e-8, [rounds]).compute_epsilon(delta, [rounds])[2]
     assert tight < stated < 1.2 * tight
+
+
+def prv_bounds(phases):
+    mechanisms = [PoissonSubsampledGaussianMechanism(q, z) for q, z, _ in phases]
+    rounds = [count for *_, count in phases]
+    low, _, high = PRVAccountant(mechanisms, 0.02, 1e-8, rounds).compute_epsilon(1e-5, rounds)
+    return low, high
+
+
+@pytest.mark.parametrize("phase", [(0.1, 1.2, 50), (1.0, 8.0, 7), (10 / 342_477, 0.5, 1500)])
+def test_epsilon_lies_within_the_bounds_of_another_tight_accountant(phase):
+    low, high = prv_bounds([phase])
+    assert low < accounting.pld_epsilon([accounting.Phase(*phase)], 1e-5) < high
 
 
 @pytest.mark.parametrize(
@@ -82,7 +95,7 @@ COMBINATIONS = [
     "compress=qsgd compress.bits=2 attack=noise attack.share=1",
     "compress=topk client.optimizer=adamw privacy.adaptive=true",
 ]
-REFUSED = ("scaffold", "fednova", "algo=local", "centralized", "resnet56")
+REFUSED = ("scaffold", "fednova", "fedep", "fedsep", "algo=local", "centralized", "resnet56")
 
 
 @pytest.mark.parametrize("line", COMBINATIONS)
@@ -90,9 +103,12 @@ def test_one_extreme_client_moves_what_reaches_the_server_by_the_clipping_norm_a
     rng, client = np.random.default_rng(0), np.repeat(np.arange(5), [4, 4, 4, 4, 4])
     x = rng.normal(size=(20, 1, 8, 8)) * np.array([1, 1, 1, 1e4, 1e30])[client, None, None, None]
     line = f"{arrays(x, np.arange(20) % 3, client)} {line} algo.burn_in_rounds=0 client.epochs=3"
-    line += " privacy=gaussian privacy.noise=0 privacy.clip=0.01"
+    line += " privacy=gaussian privacy.noise=0 privacy.clip=0.01 data.scale=none"
     if any(name in line for name in REFUSED):
-        with pytest.raises(UsageError, match=r"without noise|nothing to act on"), engine_of(line):
+        with (
+            pytest.raises(UsageError, match=r"without noise|nothing to act on|clients.shares"),
+            engine_of(line),
+        ):
             pass
         return
     with engine_of(line) as (experiment, engine):
@@ -136,8 +152,8 @@ def test_epsilon_meets_its_target_and_carries_on_through_resumes_and_branches(ca
 
     assert cli(f"{line} privacy.noise=1 rounds=2 name=a") == cli("resume outputs/a rounds=3") == 0
     assert cli(f"{line} privacy.noise=2 cohort=4 rounds=5 start_from=outputs/a name=b") == 0
-    cost = 3 * accounting.cost_of_a_round(0.4, 1) + 2 * accounting.cost_of_a_round(0.8, 2)
-    assert spent("b") == pytest.approx(accounting.epsilon_of(cost, 1e-5))
+    low, high = prv_bounds([(0.4, 1, 3), (0.8, 2, 2)])
+    assert low < spent("b") < high
 
     assert cli(f"{uneven()} rounds=1 name=open") == 0
     assert "not accounted for" in refused(f"{line} privacy.noise=1 start_from=outputs/open", capsys)

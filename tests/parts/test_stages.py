@@ -23,7 +23,8 @@ WEIGHTS = 21  # of `uneven`'s linear model
 
 
 def joined(stage, rows):
-    return stage.aggregate({"delta": torch.tensor(rows)}, Server(1, 1.0, {}))["delta"].numpy()
+    server = Server(1, 1.0, {}, ids=list(range(len(rows))))
+    return stage.aggregate({"delta": torch.tensor(rows)}, server)["delta"].numpy()
 
 
 def sent(stage, delta, seed=0):
@@ -32,16 +33,18 @@ def sent(stage, delta, seed=0):
     return stage.send({"delta": delta.clone()}, client)["delta"]
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 6, 11, 20, 70])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 6, 11, 20, 70])
 def test_aggregators_equal_scipys_and_drop_what_is_not_finite(count):
     rng = np.random.default_rng(count)
     rows = rng.normal(size=(count, 7)) * rng.choice([1, 1, 30], (count, 1))
     spoilt = np.r_[rows, [[np.inf] * 7], [[np.nan, *[0] * 6]]]
     np.testing.assert_allclose(joined(Median(), spoilt), np.median(rows, 0))
-    np.testing.assert_allclose(joined(TrimmedMean(0.2), spoilt), stats.trim_mean(rows, 0.2))
+    faulty = max(count // 5, count > 2)
+    trimmed = stats.trim_mean(rows, (faulty + 0.1) / count)
+    np.testing.assert_allclose(joined(TrimmedMean(0.2), spoilt), trimmed)
 
     squares = np.sort(((rows[:, None] - rows) ** 2).sum(2))[:, 1:]
-    chosen = squares[:, : max(1, count - count // 5 - 2)].sum(1).argmin()
+    chosen = squares[:, : max(1, count - faulty - 2)].sum(1).argmin()
     np.testing.assert_array_equal(joined(Krum(0.2), spoilt), rows[chosen])
 
     def total(point):
@@ -51,13 +54,37 @@ def test_aggregators_equal_scipys_and_drop_what_is_not_finite(count):
     assert total(joined(GeometricMedian(), spoilt)) <= least + 1e-4
 
 
-def test_qsgd_is_unbiased_and_on_its_grid():
-    delta = torch.tensor([0.5, -0.03, 0.0, 2.0, -1.1], dtype=torch.float64)
-    draws = torch.stack([sent(QSGD(3), delta, seed) for seed in range(4000)])
-    levels = draws * 3 / delta.norm()
+@pytest.mark.parametrize("aggregator", ["trimmed_mean", "krum"])
+def test_one_noisy_site_in_four_is_kept_out_and_two_updates_are_refused(aggregator, capsys):
+    line = "partition=iid partition.clients=4 attack=noise attack.share=0.25 attack.scale=10"
+    line += f" aggregate={aggregator} rounds=5 eval.every=5"
+    assert simulate(line).metrics[-1]["test/accuracy"] > 0.9
+    assert simulate(f"{line} participation.dropout=0.4").metrics[-1]["test/accuracy"] > 0.85
+    assert "cohort of 3 or more" in refused(f"{line} cohort=2", capsys)
+
+
+@pytest.mark.parametrize(
+    ("bucket", "norm", "scales"), [(None, "l2", [5.4609**0.5] * 5), (3, "max", [0.5] * 3 + [2] * 2)]
+)
+def test_qsgd_is_unbiased_and_on_its_grid(bucket, norm, scales):
+    delta, stage = torch.tensor([0.5, -0.03, 0.0, 2.0, -1.1], dtype=float), QSGD(3, bucket, norm)
+    draws = torch.stack([sent(stage, delta, seed) for seed in range(2000)])
+    levels = draws * 3 / torch.tensor(scales, dtype=float)
     assert_close(levels, levels.round(), 1e-12)
-    assert ((draws.mean(0) - delta).abs() <= 4 * draws.std(0) / 4000**0.5).all()
-    assert not sent(QSGD(3), torch.zeros(5)).any()
+    assert ((draws.mean(0) - delta).abs() <= 4 * draws.std(0) / 2000**0.5 + 1e-12).all()
+    assert not sent(stage, torch.zeros(5)).any()
+
+
+def test_qsgd_with_two_bits_keeps_a_long_vector_and_counts_a_sparse_code():
+    stage, generator = QSGD(2, 512, "max"), torch.Generator().manual_seed(0)
+    delta = torch.randn(200_000, generator=generator)
+    assert (sent(stage, delta) - delta).square().sum() < 2 * delta.square().sum()
+
+    sparse = torch.zeros(1024).index_fill_(0, torch.tensor([0, 5, 700]), 1)
+    client = Sender(0, 1, 1, {}, {}, np.random.default_rng(0))
+    stage.send({"delta": sparse}, client)
+    codes = ["0" * (len(f"{gap:b}") - 1) + f"{gap:b}" + "+" + "1" for gap in (1, 5, 695)]
+    assert client.bytes["delta"] == 2 * 4 + -(-len("".join(codes)) // 8)
 
 
 def test_top_k_sends_exactly_k_entries_among_ties():
@@ -218,3 +245,13 @@ def test_the_middle_of_any_number_of_rows_is_that_of_a_sort(count):
     for cut in {count // 5, (count - 1) // 2}:
         expected = rows.sort(0).values[cut : count - cut].mean(0)
         assert torch.allclose(middle_mean(rows, cut), expected, atol=1e-6)
+
+
+def test_a_stale_update_counts_less_also_when_it_is_alone_in_the_buffer():
+    client = np.arange(12)
+    line = f"{arrays(np.ones((12, 1)), np.full(12, 0.5), client)} model.bias=false precision=fp64"
+    line += " participation=fedbuff participation.concurrency=12 participation.spread=0 cohort=1"
+    run = simulate(f"{line} client.epochs=1 client.lr=1 rounds=12")
+    steps = np.diff([state.weights.item() for state in run.states])
+    assert run.metrics[12]["async/staleness"] == 11
+    assert steps == pytest.approx(0.5 / np.sqrt(1 + client))  # All twelve started from 0.

@@ -10,6 +10,7 @@ class Choices:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.changes: dict[str, dict[str, Any]] = {}  # by key: "from", "to" and the "reason"
+        self.chosen: dict[str, Any] = {"adaptable": None}  # all that has been settled
 
     def is_open(self, key: str) -> bool:
         return key in (self.settings.adaptable or ())
@@ -24,10 +25,11 @@ class Choices:
         before = values.flat(self.settings)[key]
         if value != before:
             self.settings = values.changed(self.settings, {key: value})
+            self.chosen[key] = value
             if reason:
                 first = self.changes.get(key, {}).get("from", before)
                 self.changes[key] = {"from": first, "to": value, "reason": reason}
 
     def settled(self) -> Settings:
         """With nothing left open, so that workers and a resumed run take the same values."""
-        return values.changed(self.settings, {"adaptable": None})
+        return values.changed(self.settings, self.chosen)

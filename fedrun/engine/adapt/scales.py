@@ -30,6 +30,9 @@ def scaled(choices: Choices, data: FederatedData, network: Network) -> Federated
     if config.protect and tokens and tokens.padding is None and config.padding == "auto":
         problem = "Under privacy, the rows must not decide which id pads them."
         raise UsageError(problem, {"data.padding": None})
+    is_by_letter = data.preparation.get("tokenizer", {}).get("pattern", "") is None
+    if is_by_letter and data.task != "next_token":
+        choices.adapt("data.tokenizer", "chars", "the texts are runs of letters")
     data = _with_targets_scaled(choices, data, network)
     has_scale = config.is_built_in and "scale" in config.declaration.settings
     is_table = "features" in data.preparation  # whose reader knows which features are numbers
