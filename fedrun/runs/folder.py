@@ -1,6 +1,7 @@
 """A run's folder: its name, its record and its metrics."""
 
 import difflib
+import hashlib
 import json
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import yaml
 
 from fedrun import __version__
 from fedrun.config import values
+from fedrun.config.recipes import what_trains
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import spelled
 from fedrun.errors import UsageError
@@ -28,7 +30,8 @@ from fedrun.support.tags import History
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
 MODEL, PREPARATION, EVENTS = "model.pt", "preparation.json", "events.out.tfevents.*"
-BEST, CLIENT_SCORES = "best.pt", "clients.csv"
+BEST, CLIENT_SCORES, ADAPTER = "best.pt", "clients.csv", "adapter"
+PARTITION = "partition.npz"
 MANIFEST, TUNING = "sweep.json", "tune.json"  # mark the folders of a sweep and of a tuning
 # Runs that differ only in these are repeats of one experiment. A branch's origin stands in for
 # the path in start_from.
@@ -120,9 +123,54 @@ def is_finished(job: Job) -> bool:
         and not (asked.final and not had["final"])
         and not (asked.train and not had["train"])
         and not (asked.clients is True and had.get("clients") is not True)
-        and is_sound_archive(job.folder / MODEL)
-        and any(path.stat().st_size for path in job.folder.glob(EVENTS))
+        and _has_derived_files(job, record)
     )
+
+
+def _has_derived_files(job: Job, record: dict[str, Any]) -> bool:
+    """Whether the files that follow from the checkpoint and the data are there, and sound."""
+    folder = job.folder
+    try:
+        read_json(folder / CODE)
+        task = read_json(folder / PREPARATION)["task"]
+    except UsageError:
+        return False
+    return (
+        has_sound_models(folder, record)
+        and (not exports_adapter(job.settings, record, task) or _has_sound_adapter(folder, record))
+        and all(is_sound_archive(path) for path in folder.glob(PARTITION))
+        and (folder / CONFIG).exists()
+        and any(path.stat().st_size for path in folder.glob(EVENTS))
+    )
+
+
+def has_sound_models(folder: Path, record: dict[str, Any]) -> bool:
+    names = [MODEL] if record.get("best_round") is None else [MODEL, BEST]
+    return all(is_sound_archive(folder / name) for name in names)
+
+
+def exports_adapter(settings: Settings, record: dict[str, Any], task: str) -> bool:
+    """A LoRA run that has a global model does."""
+    if settings.model.name != "pretrained" or record.get("keeps_parameters"):
+        return False
+    return what_trains(settings.model.tune, task == "next_token") == "lora"
+
+
+def adapter_checksums(folder: Path) -> dict[str, str]:
+    """The adapter's formats have none themselves. Its model card is the user's to edit."""
+    paths = [path for path in (folder / ADAPTER).glob("*") if path.is_file()]
+    return {
+        path.name: hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in paths
+        if path.name != "README.md"
+    }
+
+
+def _has_sound_adapter(folder: Path, record: dict[str, Any]) -> bool:
+    found = adapter_checksums(folder)
+    if "adapter" not in record:  # Earlier releases stored no checksums.
+        return {"adapter_config.json", "adapter_model.safetensors"} <= found.keys()
+    return record["adapter"] is not None and record["adapter"].items() <= found.items()
 
 
 def last_round(job: Job, record: dict[str, Any]) -> int:
@@ -183,7 +231,14 @@ def check_settings(folder: Path, record: dict[str, Any], settings: Settings) -> 
 
 
 def check_code(folder: Path, code: dict[str, str]) -> None:
-    old = read_json(folder / CODE)["sources"] if (folder / CODE).exists() else code
+    try:
+        old = read_json(folder / CODE)["sources"]
+    except UsageError:
+        from fedrun.data.cache import fingerprint
+
+        if read_json(folder / RECORD).get("code") in (None, fingerprint(code)):
+            return
+        raise refusal(folder, "other code of yours", [f"{CODE} is damaged or missing"]) from None
     lines = [
         line
         for name in code  # One that is no longer imported shows in its importer.

@@ -11,8 +11,8 @@ from fedrun.config import values
 from fedrun.contracts.logger import Logger, RunInfo
 from fedrun.engine.state import State
 from fedrun.errors import Diverged, FedrunError, UsageError
-from fedrun.runs.checkpoint import Saver
-from fedrun.runs.folder import METRICS, RECORD, Job, metrics_lines, sweep_of
+from fedrun.runs.checkpoint import LATEST, Saver
+from fedrun.runs.folder import METRICS, RECORD, Job, has_sound_models, metrics_lines, sweep_of
 from fedrun.runs.storage import write_atomically, write_json, writing
 from fedrun.support import signals
 from fedrun.support.tags import History, Row
@@ -42,7 +42,13 @@ class Recorder:
     def __enter__(self) -> Self:
         job, path = self._job, self._job.folder / METRICS
         try:
+            best = self.state.best
+            self._record["best_round"] = best and best.round
             self._set_status("running")
+            has_checkpoint = (job.folder / LATEST).exists()
+            # At once, since a run that diverges again never reaches another checkpoint.
+            if has_checkpoint and not has_sound_models(job.folder, self._record):
+                self._saver.save_models(self.state)
             write_atomically(path, metrics_lines(self.history))
             with writing(path):
                 self._metrics = path.open("a")
@@ -99,6 +105,7 @@ class Recorder:
             "round": state.round,
             "stopped_at": state.round if state.has_stopped else None,
             "best_round": state.best and state.best.round,
+            "adapter": None,  # its checksums, once it is exported from this checkpoint
         }
         self._set_status("running")
         now = time.monotonic()

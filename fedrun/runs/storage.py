@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,6 +36,8 @@ def write_atomically(
     with writing(path):
         try:
             with staged.open("wb") as file:
+                with suppress(OSError):  # A file that its owner has made private stays so.
+                    shutil.copymode(path, staged)
                 file.write(content.encode()) if isinstance(content, str) else content(file)
                 file.flush()
                 os.fsync(file.fileno())
@@ -53,19 +57,17 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
     write_atomically(path, json.dumps({"format": FORMAT, **values}, indent=1) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, advice: str = "Restore it from a copy.") -> dict[str, Any]:
     try:
         return check_format(json.loads(path.read_bytes()), path)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(
-            f"{path} is damaged or missing ({error}). Restore it from a copy."
-        ) from None
+        raise UsageError(f"{path} is damaged or missing ({error}). {advice}") from None
 
 
 def is_sound_archive(path: Path) -> bool:
     """`torch.load` does not verify the checksums of the zip files that it reads."""
     with (
-        suppress(OSError, zipfile.BadZipFile, EOFError, ValueError, NotImplementedError),
+        suppress(OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError),
         zipfile.ZipFile(path) as archive,
     ):
         return archive.testzip() is None

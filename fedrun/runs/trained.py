@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from fedrun.config import values
-from fedrun.config.recipes import what_trains
+from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.data.for_pretrained import content_of
 from fedrun.data.load import load_data
@@ -27,10 +28,11 @@ from fedrun.parts import build, usercode
 from fedrun.runs import checkpoint, start, upgrades
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job, shown
-from fedrun.runs.storage import is_sound_archive, read_json, writing
+from fedrun.runs.storage import is_sound_archive, read_json, write_json, writing
 from fedrun.support import console, hub
 
 _PREPROCESSING = re.compile(r"tokenizer|vocab|merges|special_tokens|preprocessor|.*\.model$")
+_RESUME = "Resume the run to restore it."
 
 
 class Trained:
@@ -49,7 +51,7 @@ class Trained:
 
     @cached_property
     def preparation(self) -> dict[str, Any]:
-        stored = read_json(self.folder / run_folder.PREPARATION)
+        stored = read_json(self.folder / run_folder.PREPARATION, _RESUME)
         if "input_shape" in stored:
             return stored
         # Format 1 has no shapes. Those of a table or text follow; others need the data.
@@ -103,6 +105,17 @@ class Trained:
                         shutil.copyfile(path, folder / path.name)
 
     @property
+    def has_dealt_clients(self) -> bool:
+        """Whether a partition made the clients, whose numbers then mean nothing in the data."""
+        return "clients" not in self.preparation
+
+    @property
+    def data_path(self) -> Path | None:
+        """The file, folder or glob that the run was trained on."""
+        path = self.settings.data.path
+        return self._job.workdir / path if path else None
+
+    @property
     def _names(self) -> list[str]:
         count = self._record.get("clients") or self.settings.partition.clients
         return self.preparation.get("clients") or [*map(str, range(count))]
@@ -118,7 +131,7 @@ class Trained:
     def _built(self) -> nn.Module:
         settings, preparation = self.settings, self.preparation
         if not settings.model.is_built_in:
-            stored = read_json(self.folder / run_folder.CODE)["sources"]
+            stored = read_json(self.folder / run_folder.CODE, _RESUME)["sources"]
             now = usercode.sources(settings.model.target)
             if any(stored.get(name, text) != text for name, text in now.items()):
                 console.warn(f"The code of {settings.model.target} has changed since the run.")
@@ -130,21 +143,27 @@ class Trained:
 
     def _state_dict(self, name: str) -> dict[str, Any]:
         path = self.folder / name
-        if name == run_folder.BEST and not path.exists():
+        if name == run_folder.BEST and not path.exists() and self._record.get("best_round") is None:
             raise UsageError(
                 f"{shown(self.folder)} has no {name}, which needs a validation split and a global "
                 "model. Train with data.val_fraction."
             )
         if not is_sound_archive(path):
-            raise UsageError(f"{shown(path)} is damaged or missing. Resume the run to restore it.")
+            raise UsageError(f"{shown(path)} is damaged or missing. {_RESUME}")
         return torch.load(path, "cpu", weights_only=True)
 
     @cached_property
     def _stored(self) -> dict[str, Any]:
-        found = checkpoint.load(self.folder)[0]
+        with console.quiet(warnings=False):
+            found = checkpoint.load(self.folder)[0]
         if found is None:
             raise UsageError(
                 f"{shown(self.folder)} has no checkpoint, which holds clients' models."
+            )
+        if found.state["round"] < self._record["round"]:
+            raise UsageError(
+                f"The clients' models of round {self._record['round']} are damaged or missing in "
+                f"{shown(self.folder)}. Resume the run to restore them."
             )
         return found.state
 
@@ -161,9 +180,10 @@ class Trained:
 
     def _tuned(self, client: int) -> Model:
         """The tuned copies are not stored, so this needs the client's training rows."""
-        experiment = Experiment(self.settings, start.model_seed(self._job, self._record))
+        settings = _for_this_machine(self.settings)
+        experiment = Experiment(settings, start.model_seed(self._job, self._record))
         start.check_inputs(self._job, self._record, experiment)
-        allowance = hardware.allowance(self.settings)
+        allowance = hardware.allowance(settings)
         with experiment.engine(allowance, Ranks(), self._of_client(client)) as engine:
             [(_, model)] = engine.personal.models(engine.state, [client])
         return model
@@ -173,9 +193,21 @@ class Trained:
         return self._stored | {"clients": {client: states[client]} if client in states else {}}
 
 
+def _for_this_machine(settings: Settings) -> Settings:
+    """On the CPU, if the run's device or precision is not to be had here."""
+    try:
+        hardware.allowance(settings)
+    except UsageError:
+        return replace(
+            settings, device="cpu", precision="fp64" if settings.precision == "fp64" else "fp32"
+        )
+    return settings
+
+
 def save_adapter(folder: Path) -> None:
     """A finished LoRA run's folder holds its global adapter, which is small."""
-    trained = Trained(folder)
-    tune, task = trained.settings.model.tune, trained.preparation["task"]
-    if trained.has_global_model and what_trains(tune, task == "next_token") == "lora":
-        trained.export(folder / "adapter")
+    trained, record = Trained(folder), read_json(folder / run_folder.RECORD)
+    if run_folder.exports_adapter(trained.settings, record, trained.preparation["task"]):
+        trained.export(folder / run_folder.ADAPTER)
+        checksums = run_folder.adapter_checksums(folder)
+        write_json(folder / run_folder.RECORD, record | {"adapter": checksums})
