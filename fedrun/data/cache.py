@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,8 +16,9 @@ from scipy import sparse
 
 from fedrun.support import console
 
-_VERSION = 2  # Raise it when any parser's result changes.
+_VERSION = 3  # Raise it when any parser's result changes.
 _CSR_PARTS = ("data", "indices", "indptr")
+_PRIVATE = "-private"  # ends the name of an entry that only its owner may read
 
 
 def cache_folder() -> Path:
@@ -50,27 +52,32 @@ def content(files: Sequence[Path]) -> str:
         return {"digest": fingerprint(digests)}
 
     stats = [path.stat() for path in files]
-    if len(files) < 1000 and sum(stat.st_size for stat in stats) < 1e8:
+    if len(files) < 1000 and sum(status.st_size for status in stats) < 1e8:
         return str(read()["digest"])
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    return str(cached("digest", [[*map(str, files)], stamps], read)["digest"])
+    return str(cached("digest", [[*map(str, files)], stamps], read, files)["digest"])
 
 
 def cached(
-    kind: str, key: Any, build: Callable[[], dict[str, Any]], in_turn: bool = False
+    kind: str,
+    key: Any,
+    build: Callable[[], dict[str, Any]],
+    sources: Sequence[Path] | None = None,
+    in_turn: bool = False,
 ) -> dict[str, Any]:
     """The result of `build`: arrays, CSR arrays and plain values by name.
 
+    `sources` are the files that it is made from, as for `entry`.
     If `in_turn`, other processes wait for this one's result and do not build it too.
     """
-    folder = entry(kind, key)
+    folder = entry(kind, key, sources)
     with suppress(OSError, ValueError, EOFError):  # absent or damaged
         return _load(folder)
     if in_turn:
         with ExitStack() as turn:
             with suppress(OSError):  # The cache cannot be written, which is reported below.
                 turn.enter_context(lock(folder.with_suffix(".turn")))
-            return cached(kind, key, build)
+            return cached(kind, key, build, sources)
     values = build()
     try:
         with staging(folder) as staged:
@@ -83,8 +90,27 @@ def cached(
         return values
 
 
-def entry(kind: str, key: Any) -> Path:
-    return cache_folder() / "prepared" / f"{kind}-{fingerprint(_VERSION, key)}"
+def entry(kind: str, key: Any, sources: Sequence[Path] | None = None) -> Path:
+    """The folder for a result. It is private, unless anyone may read the files in `sources`."""
+    folder = cache_folder() / "prepared"
+    if sources is not None and _are_public(sources):
+        return folder / f"{kind}-{fingerprint(_VERSION, key)}"
+    return folder / f"{kind}-{fingerprint(_VERSION, key, os.getuid())}{_PRIVATE}"
+
+
+def _are_public(files: Sequence[Path]) -> bool:
+    """Whether everyone who can reach the cache can read these files."""
+    parents = {(path.resolve() if path.is_symlink() else path).parent for path in files}
+    # Not the folders above the cache, since they guard a copy as they guard the files.
+    folders = {folder for parent in parents for folder in _and_above(parent)}
+    folders -= _and_above(cache_folder())
+    return all(path.stat().st_mode & stat.S_IROTH for path in files) and all(
+        folder.stat().st_mode & stat.S_IXOTH for folder in folders
+    )
+
+
+def _and_above(folder: Path) -> set[Path]:
+    return {folder.resolve(), *folder.resolve().parents}
 
 
 def lock(path: Path) -> FileLock:
@@ -101,9 +127,13 @@ def staging(folder: Path) -> Iterator[Path]:
     staged = folder.with_suffix(".partial")
     with lock(folder):
         shutil.rmtree(staged, ignore_errors=True)
-        staged.mkdir()
+        is_private = folder.name.endswith(_PRIVATE)
+        staged.mkdir(0o700 if is_private else 0o777)
         try:
             yield staged
+            if is_private:
+                for path in staged.iterdir():
+                    path.chmod(0o600)
             if any(staged.iterdir()):
                 shutil.rmtree(folder, ignore_errors=True)
                 staged.rename(folder)

@@ -171,7 +171,8 @@ def unpacked(
             raise UsageError(f"data.path={config.path}: {root} holds {wanted}.{hint}")
 
     members = [*names, *(name for name in spare if name not in names)]
-    folder = cache.entry("unpacked", [cache.content([archive]) if archive else remote.url, members])
+    key = [cache.content([archive]) if archive else remote.url, members]
+    folder = cache.entry("unpacked", key, [archive] if archive else [])
     paths = [folder / name for name in names]
     if not all(path.is_file() for path in paths):
         archive = archive or download(remote, config.name)

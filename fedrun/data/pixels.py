@@ -27,19 +27,25 @@ def bit_depth(paths: Sequence[Path]) -> int:
 
 
 def decode(
-    sources: Sequence[Path | IO[bytes]], origin: Path, side: int | None = None, bits: int = 16
+    sources: Sequence[Path | IO[bytes]],
+    origin: Path,
+    size: tuple[int, int] | None = None,
+    bits: int = 16,
 ) -> np.ndarray:
-    """[images, height, width, channels], with one channel if every image is grey."""
+    """[images, height, width, channels], with one channel if every image is grey.
+
+    Each is resized and cropped to the height and width in `size`.
+    """
     pixels: np.ndarray = np.empty((0, 0, 0, 3), np.uint8)
     colour = False
-    if side:
-        _check_size(origin, len(sources), side, side)
+    if size:
+        _check_size(origin, len(sources), *size)
     for row, source in enumerate(console.track(sources, "reading images", len(sources))):
         name = source if isinstance(source, Path) else origin
         with files.reading(name, "an image", *_ERRORS), Image.open(source) as stored:
             colour |= Image.getmodebase(stored.mode) != "L"
             image = _as_rgb(ImageOps.exif_transpose(stored), bits)
-            array = np.asarray(ImageOps.fit(image, (side, side)) if side else image)
+            array = np.asarray(ImageOps.fit(image, size[::-1]) if size else image)
         if row == 0:
             _check_size(origin, len(sources), *array.shape[:2])
             pixels = np.empty((len(sources), *array.shape), np.uint8)
@@ -51,6 +57,17 @@ def decode(
             )
         pixels[row] = array
     return pixels if colour else pixels[..., :1].copy()
+
+
+def fitted(images: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Grey or RGB images in another height, width and number of channels, as `decode` fits them."""
+    height, width, channels = shape
+    fitted_images = np.empty((len(images), *shape), np.uint8)
+    for place, pixels in zip(fitted_images, images, strict=True):
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        image = ImageOps.fit(image, (width, height)).convert("L" if channels == 1 else "RGB")
+        place[:] = np.asarray(image).reshape(shape)
+    return fitted_images
 
 
 def _as_rgb(image: Image.Image, bits: int) -> Image.Image:

@@ -268,14 +268,15 @@ def test_a_column_that_counts_the_rows_is_left_out_or_warned_about(capsys):
     assert "'X' looks like an id" in capsys.readouterr().err
 
 
-def test_one_letter_in_two_encodings_is_one_label_and_other_lookalikes_are_warned_about(capsys):
+def test_one_letter_in_two_encodings_is_one_label_and_other_lookalikes_are_asked_about(capsys):
     save(
         written(
             [("踞咙晨厨 Köln", label) for label in ["é", "e\u0301", "ill", "ILL."]],
             ["text", "label"],
         )
     )
-    data = data_of(TEXT)
+    assert "'ILL.' and 'ill', which may be one class" in refused(TEXT, capsys)
+    data = data_of(f"{TEXT} data.verbatim=true")
     assert data.labels == ["ILL.", "ill", "é"] and data.preparation["vocabulary"] == [
         "köln",
         "踞咙晨厨",

@@ -125,17 +125,33 @@ def _listed(listing: Path, config: Data) -> Source:
             f"{sheet.cite(column, np.array([own is None for own in paths]))}, which names no "
             f"single image below {listing.parent}. data.file is the column of the files' names."
         )
+    elif not config.verbatim:
+        paths = _without_repeats(rows, column, paths)
     found = rows.encoded()
     if unlisted := len(set(present) - set(paths)):
         rows.findings.warn(f"{unlisted:,} images below {listing.parent} have no label.")
-    if repeated := len(paths) - len(set(paths)):
-        rows.findings.warn(
-            f"{listing}: {repeated:,} rows repeat an image, which may then be both trained and "
-            "tested on. Give each one row, with its tags as a|b."
-        )
     found |= _decoded([own for own in paths if own], listing, config.image_size)
     source = as_source(found | {"warnings": rows.findings.warnings + found["warnings"]}, config)
     return replace(source, preparation=source.preparation | {"bits": found["bits"]})
+
+
+def _without_repeats(rows: Labelled, column: str, paths: list[Path | None]) -> list[Path | None]:
+    """An image that is listed twice could be both trained and tested on."""
+    sheet = rows.sheet
+    examples = list(
+        zip(paths, *(sheet.text(name).to_pylist() for name in rows.special), strict=True)
+    )
+    firsts: dict[Path | None, int] = {}
+    first_rows = np.array([firsts.setdefault(path, row) for row, path in enumerate(paths)])
+    differing = np.array([examples[first] != examples[row] for row, first in enumerate(first_rows)])
+    if differing.any():
+        rows.findings.problem(
+            f"{sheet.cite(column, differing)}, which an earlier row gives another label or client. "
+            "Give each image one row, with its tags as a|b. data.verbatim=true keeps all the rows, "
+            "and may then test on images that it trained on."
+        )
+    rows.drop(~differing & (first_rows != np.arange(len(paths))), "an image that is listed already")
+    return [path for row, path in enumerate(paths) if first_rows[row] == row or differing[row]]
 
 
 def _by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
@@ -152,9 +168,12 @@ def _by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
 def _decoded(paths: list[Path], origin: Path, side: int | None) -> dict[str, Any]:
     def decode() -> dict[str, Any]:
         bits = pixels.bit_depth(paths)
-        return {"x": pixels.decode(paths, origin, side, bits), "bits": bits}
+        return {
+            "x": pixels.decode(paths, origin, (side, side) if side else None, bits),
+            "bits": bits,
+        }
 
-    found = cache.cached("images", [cache.content(paths), side], decode)
+    found = cache.cached("images", [cache.content(paths), side], decode, paths)
     note = f"{origin}: its 16-bit images use {found['bits']} bits, and are scaled by that range."
     return found | {"warnings": [note] * (found["bits"] < 16)}
 

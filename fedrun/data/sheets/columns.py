@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fedrun.config.schema import Data
-from fedrun.data.sheets import dates
+from fedrun.data.sheets import dates, signs
 from fedrun.data.sheets.numbers import Numbers, Reading, unit_of
 from fedrun.data.sheets.sheet import MISSING, NEVER_A_VALUE, Sheet, among, matches, names_in
 
@@ -26,6 +26,7 @@ class Column:
     kind: str  # "number", "date" or "category"
     values: np.ndarray  # floats with NaN, or texts with "", where a cell is missing
     form: str = ""  # a number's unit, or a date's format
+    notation: dict[str, str] = field(default_factory=dict)  # a number's decimal `mark` and `sign`
 
     @property
     def missing(self) -> np.ndarray:
@@ -53,12 +54,12 @@ class ColumnReader:
 
     def __init__(self, sheet: Sheet, config: Data) -> None:
         self._sheet, self._config = sheet, config
-        self._numbers = Numbers(sheet, config.decimal)
+        self._numbers = Numbers(sheet, config)
         self._categorical = set(sheet.find_all(config.categorical, "data.categorical"))
 
     def recognised(self, name: str) -> Column | None:
         if name in self._categorical:
-            return self.read_as(name, "category", "as written")
+            return self._category(name, "as written")
         reading = self._numbers.read(name)
         if reading.is_numeric:
             return self._numeric(name, reading)
@@ -71,36 +72,18 @@ class ColumnReader:
         forms = dates.formats_of(values, names_in(self._config.date_format)) if values else []
         if is_many and not forms:
             forms = dates.formats_of(values)
-        if len({tuple(dates.days(value, form) for value in values) for form in forms}) > 1:
+        if dates.are_ambiguous(values, forms):
             return self._unusable(
                 name,
                 f"{self._sheet.where(name)} holds dates such as '{values[-1]}', which may be "
                 f"{forms[0]} or {forms[1]}. Say which with data.date_format, or leave it out.",
             )
-        return self.read_as(name, "date", forms[0]) if forms else self._categories(name, values)
+        return date_column(self._sheet, name, forms[0]) if forms else self._categories(name, values)
 
-    def read_as(self, name: str, kind: str, form: str) -> Column:
-        sheet = self._sheet
-        if kind == "number":
-            reading = self._numbers.read(name, form)
-            values, stray = reading.values, reading.stray
-        else:
-            text = sheet.text(name)
-            missing = among(text, self._missing_words(kind, form))
-            values = np.where(missing, "", np.array(text.to_pylist(), object))
-            stray = np.zeros(len(values), bool)
-        if kind == "date":
-            days = {value: dates.days(value, form) for value in set(values)}
-            values = np.array([days[value] for value in values], float)
-            stray = np.isnan(values) & ~missing
-        if stray.any():
-            sheet.findings.problem(f"{sheet.cite(name, stray)}, which is no {kind} {form}".strip())
-        return Column(name, kind, values, form)
-
-    def _missing_words(self, kind: str, form: str) -> list[str]:
-        if form == "as written":
-            return [""]
-        return NEVER_A_VALUE if kind == "category" and self._config.missing == "refuse" else MISSING
+    def _category(self, name: str, form: str) -> Column:
+        missing_words = NEVER_A_VALUE if self._config.missing == "refuse" else MISSING
+        texts = texts_without(self._sheet, name, [""] if form == "as written" else missing_words)
+        return Column(name, "category", texts, form)
 
     def _numeric(self, name: str, reading: Reading, unit: str = "") -> Column | None:
         if reading.stray.any():
@@ -109,8 +92,10 @@ class ColumnReader:
                 f"{self._sheet.cite(name, reading.stray)} among numbers. Correct it, list it in "
                 "data.missing_values, name the column in data.categorical, or leave it out.",
             )
-        self._numbers.warn_of_mixed_signs(name, reading)
-        return Column(name, "number", reading.values, unit)
+        if self._config.verbatim:
+            return Column(name, "number", reading.values, unit, {"mark": reading.mark})
+        values, sign = signs.in_one_unit(self._sheet, name, reading.values)
+        return Column(name, "number", values, unit, {"mark": reading.mark, "sign": sign})
 
     def _categories(self, name: str, values: list[str]) -> Column | None:
         sheet, where = self._sheet, self._sheet.where(name)
@@ -122,7 +107,7 @@ class ColumnReader:
                 "clients with data.client, and a date's form with data.date_format; to encode it "
                 "anyway, name it in data.categorical.",
             )
-        column = self.read_as(name, "category", "")
+        column = self._category(name, "")
         kept = sorted(set(column.values))
         sheet.warn_of_lookalikes(name, kept)
         if doubtful := [value for value in kept if re.fullmatch("(?i)n/?a", value)]:
@@ -141,6 +126,21 @@ class ColumnReader:
 
     def _unusable(self, name: str, why: str) -> Any:
         self._sheet.findings.problem(why, exclude=[*names_in(self._config.exclude), name])
+
+
+def date_column(sheet: Sheet, name: str, form: str) -> Column:
+    texts = texts_without(sheet, name, MISSING)
+    days = {text: dates.days(text, form) for text in set(texts)}
+    values = np.array([days[text] for text in texts], float)
+    if (stray := np.isnan(values) & (texts != "")).any():
+        sheet.findings.problem(f"{sheet.cite(name, stray)}, which is no date {form}")
+    return Column(name, "date", values, form)
+
+
+def texts_without(sheet: Sheet, name: str, missing_words: list[str]) -> np.ndarray:
+    """A column's texts, with "" where a cell is missing."""
+    text = sheet.text(name)
+    return np.where(among(text, missing_words), "", np.array(text.to_pylist(), object))
 
 
 def matrix(columns: Sequence[Column], features: Sequence[Feature]) -> np.ndarray:

@@ -22,3 +22,8 @@ def days(text: str, form: str) -> float | None:
 def formats_of(values: list[str], candidates: Iterable[str] = FORMATS) -> list[str]:
     """Those that all the values are in."""
     return [form for form in candidates if all(days(own, form) is not None for own in values)]
+
+
+def are_ambiguous(values: list[str], forms: list[str]) -> bool:
+    """Whether the formats give different days, as when day and month could be swapped."""
+    return len({tuple(days(value, form) for value in values) for form in forms}) > 1

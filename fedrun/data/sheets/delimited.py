@@ -15,7 +15,8 @@ def separator_of(text: str, grid: Grid) -> str:
     start = "".join(islice(io.StringIO(text[: 2**24], newline=None), 10 * SAMPLE))
 
     def merit(separator: str) -> tuple[bool, bool, bool, int]:
-        sample = [cells for _, cells in islice(rows(start, separator, strict=False), SAMPLE)]
+        filled = (cells for _, cells in rows(start, separator, strict=False) if any(cells))
+        sample = list(islice(filled, SAMPLE))
         full = full_rows(sample)
         is_table = 2 * len(full) > len(sample)
         named = grid.named_row(sample)
@@ -25,13 +26,14 @@ def separator_of(text: str, grid: Grid) -> str:
 
     if re.match(r"[-+\d.,]+( +\d+:[-+\d.eE]+){2}", start):
         raise ValueError("it looks like LIBSVM's format. Use data=libsvm")
-    if grid.is_wanted(start.partition("\n")[0].strip('" ')):  # one column, which may hold spaces
-        return "\t"
+    first_line = start.partition("\n")[0]
+    if grid.is_wanted(first_line.rstrip(",;").strip('" ')):  # one column, which may hold spaces
+        return first_line[-1] if first_line.endswith((",", ";")) else "\t"
     return max("\t;,| ", key=merit)
 
 
 def rows(text: str, separator: str, strict: bool = True) -> Iterator[Row]:
-    """Those that hold anything."""
+    """A blank line is a row without cells."""
     csv.field_size_limit(2**30)
     lines = io.StringIO(text, newline=None).readlines()
     if separator == " ":
@@ -43,9 +45,7 @@ def rows(text: str, separator: str, strict: bool = True) -> Iterator[Row]:
         first, last = last + 1, reader.line_num
         if strict and last > first:
             _refuse_swallowed_rows(lines[first - 1 : last], cells, separator, first)
-        cells = [cell.strip() for cell in cells]
-        if any(cells):
-            yield first, cells
+        yield first, [cell.strip() for cell in cells] if lines[first - 1].strip(" \n") else []
 
 
 def _refuse_swallowed_rows(lines: list[str], cells: list[str], separator: str, row: int) -> None:

@@ -60,13 +60,13 @@ def _read(path: Path, config: Data, findings: Findings) -> Sheet:
     return grid.sheet(delimited.rows(text, separator), separator)
 
 
+def detected_encoding(content: bytes) -> str | None:
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    return found["encoding"]
+
+
 def _decoded(content: bytes, given: str | None, path: Path, findings: Findings) -> str:
-    encoding = (
-        given
-        or chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)[
-            "encoding"
-        ]
-    )
+    encoding = given or detected_encoding(content)
     if encoding is None:
         raise ValueError("it is not text. Give a workbook or an archive its usual suffix")
     try:

@@ -46,7 +46,9 @@ class Grid:
                     return at
         return None
 
-    def sheet(self, rows: Iterator[Row], separator: str = "") -> Sheet:
+    def sheet(self, all_rows: Iterator[Row], separator: str = "") -> Sheet:
+        empty: list[Row] = []
+        rows = _filled(all_rows, empty)
         sample = list(islice(rows, SAMPLE))
         if not sample:
             return Sheet.of_file(Origin(self.path), [], [])
@@ -62,7 +64,15 @@ class Grid:
             lines += [line for line, _ in block]
             blocks.append([*map(pa.array, zip(*(cells for _, cells in block), strict=True))])
         columns = map(pa.chunked_array, zip(*blocks, strict=True))
-        return Sheet.of_file(Origin(self.path, separator), zip(names, columns, strict=False), lines)
+        top, bottom = sample[start - 1][0] if start else 0, max(lines, default=0)
+        # A blank line is a row only within a table of one column, where it is an empty cell.
+        empty_rows = tuple(
+            line
+            for line, cells in empty
+            if line > top and (cells or (len(names) == 1 and line < bottom))
+        )
+        origin = Origin(self.path, separator, empty_rows)
+        return Sheet.of_file(origin, zip(names, columns, strict=False), lines)
 
     def _layout(self, sample: list[list[str]]) -> tuple[int, list[str], list[str]]:
         """The place of the first row of data, the header's cells if any, and the names."""
@@ -86,13 +96,27 @@ class Grid:
         else:
             width = _usual(map(len, sample))
             start = next(n for n, cells in enumerate(sample) if len(cells) == width)
-            start = next((n for n in range(start, at) if sum(map(bool, sample[n])) > 1), at)
+            start = next((n for n in range(start, at) if not self._is_title(sample[n])), at)
             while not any(cells[width - 1] for cells in sample if len(cells) >= width):
                 width -= 1  # a separator at the end of every row
             header, names = [], [f"c{n + 1}" for n in range(width)]
         if given and len(given) != len(names):
             raise ValueError(f"it has {len(names)} columns, and data.columns names {len(given)}")
         return start, header, given or names
+
+    def _is_title(self, cells: list[str]) -> bool:
+        """One value alone is a title, unless it is a number: then its row has gaps."""
+        first, *others = filter(None, cells)
+        return not others and (self.config.verbatim or not _NUMBER.fullmatch(first))
+
+
+def _filled(rows: Iterable[Row], empty: list[Row]) -> Iterator[Row]:
+    """The rows that hold anything. The others are added to `empty`."""
+    for row in rows:
+        if any(row[1]):
+            yield row
+        else:
+            empty.append(row)
 
 
 def full_rows(sample: list[list[str]]) -> list[int]:

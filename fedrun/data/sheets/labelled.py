@@ -1,7 +1,6 @@
 """A sheet's examples: the rows that have a label and a client, parsed once and then cached."""
 
 import difflib
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 from fedrun.config.schema import Data
 from fedrun.data import cache, files, labels
 from fedrun.data.examples import Encoder, Examples, Fit, Source, numbered
+from fedrun.data.sheets import totals
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import SUFFIXES, read_sheet
 from fedrun.data.sheets.sheet import MISSING, Sheet, among, matches
@@ -21,8 +21,7 @@ from fedrun.errors import UsageError
 
 # The settings that a parse depends on.
 _SHAPING = """header columns sheet encoding label client text features exclude categorical decimal
-    date_format missing missing_values task tokenizer""".split()  # noqa: SIM905
-_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|average|mean|gesamt|summe):?")
+    date_format missing missing_values task tokenizer verbatim""".split()  # noqa: SIM905
 
 
 class Labelled:
@@ -32,7 +31,8 @@ class Labelled:
         self.label = "" if config.task == "next_token" else self._label_column()
         self.client = next(iter(self.sheet.find_all(config.client, "data.client")), None)
         self._has_file_clients = has_file_clients
-        self._warn_of_totals()
+        if not config.verbatim:
+            self.sheet = totals.without_totals(self.sheet, config, self.special)
         if self.client:
             self.drop(~self._owned(self.client), "no client id")
         if not self.label:
@@ -97,17 +97,6 @@ class Labelled:
         is_named = not matches(ids, r"^[-+]?[\d.,]+$")[owned].all()
         return owned | (among(ids, ["na"]) & is_named)  # Among names, NA may be a region.
 
-    def _warn_of_totals(self) -> None:
-        sheet = self.sheet
-        for row in np.flatnonzero(np.diff(sheet.origin_of_row, append=-1)).tolist():
-            for name in dict.fromkeys([*list(sheet.columns)[:3], *self.special]):
-                cell = sheet.columns[name][row]
-                if _TOTAL.fullmatch(str(cell)) and sheet.columns[name].index(cell).as_py() == row:
-                    self.findings.warn(
-                        f"{sheet.where(name, row)} holds '{cell}', and is read as an example. "
-                        "If that row sums up the others, remove it."
-                    )
-
 
 def client_ids(sheet: Sheet, name: str) -> Any:
     return pc.replace_substring_regex(sheet.text(name), r"^(\d+)\.0$", r"\1")
@@ -125,7 +114,8 @@ def read_labelled(
         return parse(rows) | {"warnings": rows.findings.warnings}
 
     key = [cache.content(paths), [*map(str, paths)], has_file_clients]
-    found = cache.cached(config.name, key + [getattr(config, name) for name in _SHAPING], parsed)
+    key += [getattr(config, name) for name in _SHAPING]
+    found = cache.cached(config.name, key, parsed, paths)
     return as_source(found | {"warnings": warnings + found["warnings"]}, config), found
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedrun.config.schema import Data
 from fedrun.data.sheets.sheet import NO_NUMBER, Sheet, Text, among, matches
 from fedrun.errors import UsageError
 
@@ -24,8 +25,9 @@ _PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
 
 @dataclass(frozen=True)
 class Reading:
-    values: np.ndarray  # NaN where there is no number
+    values: np.ndarray  # NaN where there is no number; 45% is 45, and $3 is 3
     stray: np.ndarray  # the rows with text that does not stand for a missing value
+    mark: str = ""  # the decimal mark, if any value depends on it
 
     @property
     def missing(self) -> np.ndarray:
@@ -39,16 +41,16 @@ class Reading:
 class Numbers:
     """Reads a sheet's columns. Files with the same separator share their decimal mark."""
 
-    def __init__(self, sheet: Sheet, decimal: str) -> None:
-        self._sheet = sheet
-        self._marks = [mark for mark in _PATTERNS if decimal in ("auto", mark)]
+    def __init__(self, sheet: Sheet, config: Data) -> None:
+        self._sheet, self._verbatim = sheet, config.verbatim
+        self._marks = [mark for mark in _PATTERNS if config.decimal in ("auto", mark)]
         separators = np.array([origin.separator for origin in sheet.origins], object)
         self._rows = {own: (separators == own)[sheet.origin_of_row] for own in set(separators)}
 
     def read(self, name: str, unit: str = "") -> Reading:
         """`unit` may follow each number."""
         column = self._sheet.columns[name]
-        stray = np.zeros(len(column), bool)
+        stray, marks = np.zeros(len(column), bool), set()
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             values = np.asarray(column.cast(pa.float64(), safe=False))
         else:
@@ -56,22 +58,15 @@ class Numbers:
             blank, bare = among(text, NO_NUMBER), _bare(text, unit)
             values = np.full(len(text), np.nan)
             for separator, rows in self._rows.items():
-                values[rows] = self._parsed(name, bare.filter(rows), separator)
+                values[rows], mark = self._parsed(name, bare.filter(rows), separator)
+                if matches(bare.filter(rows & ~blank), "[.,]").any():
+                    marks.add(mark)
             stray = np.isnan(values) & ~blank
-        return Reading(np.where(np.isfinite(values), values, np.nan), stray)
+        mark = marks.pop() if len(marks) == 1 else ""
+        return Reading(np.where(np.isfinite(values), values, np.nan), stray, mark)
 
-    def warn_of_mixed_signs(self, name: str, reading: Reading) -> None:
-        """45% beside 0.45, or $3 beside €3: the signs are dropped, and nothing is converted."""
-        text = self._sheet.text(name).filter(np.nan_to_num(reading.values) != 0)
-        signs = pc.unique(pc.replace_substring_regex(text, r"[^%\p{Sc}]", "")).to_pylist()
-        if len(signs) > 1:
-            found = " and ".join(own or "no sign" for own in sorted(signs))
-            self._sheet.findings.warn(
-                f"{self._sheet.where(name)} mixes numbers with {found}. "
-                "The signs are dropped and nothing is converted, so write all in one way."
-            )
-
-    def _parsed(self, name: str, text: Text, separator: str) -> np.ndarray:
+    def _parsed(self, name: str, text: Text, separator: str) -> tuple[np.ndarray, str]:
+        """The numbers, and the decimal mark that they were read with."""
         readings = {mark: _numbers(text, mark) for mark in self._marks}
         counts = {mark: (~np.isnan(own)).sum() for mark, own in readings.items()}
         best, *tied = (mark for mark in counts if counts[mark] == max(counts.values()))
@@ -80,25 +75,27 @@ class Numbers:
             differ = np.abs(readings["point"] - readings["comma"]) > 0
             if differ.any():
                 row = np.flatnonzero(self._rows[separator])[differ.argmax()]
-                best = self._settled(name, int(row), separator)
-        return readings[best]
+                doubtful = {mark: values[differ] for mark, values in readings.items()}
+                best = self._settled(name, int(row), separator, doubtful)
+        return readings[best], best
 
-    def _settled(self, name: str, row: int, separator: str) -> str:
-        """The mark of a value like 1,234, by the file's other columns."""
-        sheet, marks = self._sheet, self._certain_marks[separator]
+    def _settled(self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]) -> str:
+        """The mark of values like 1,234, by the file's other columns. `readings` are by mark."""
+        marks = self._certain_marks[separator]
         if len(marks) == 1:
             return min(marks)
-        value = str(sheet.columns[name][row])
-        doubt = (
-            f"{sheet.where(name, row)} holds '{value}', whose mark may be decimal or may group "
-            "thousands. Set data.decimal=point or data.decimal=comma."
-        )
-        if marks or "." not in value or separator == ";":
-            likely = "comma" if separator == ";" else "point"
-            raise UsageError(doubt, {"data.decimal": likely})
-        if separator not in (",", ""):
-            sheet.findings.warn(f"{doubt} It is read as a decimal point.")
+        # Commas between the values, JSON and workbooks all go with a decimal point.
+        is_usual = separator in (",", "") or (self._verbatim and separator != ";")
+        if marks or "." not in str(self._sheet.columns[name][row]) or not is_usual:
+            raise self._doubt(name, row, "comma" if separator == ";" else "point")
         return "point"
+
+    def _doubt(self, name: str, row: int, likely_mark: str) -> UsageError:
+        return UsageError(
+            f"{self._sheet.where(name, row)} holds '{self._sheet.columns[name][row]}', whose mark "
+            "may be decimal or may group thousands. Set data.decimal=point or data.decimal=comma.",
+            {"data.decimal": likely_mark},
+        )
 
     @cached_property
     def _certain_marks(self) -> dict[str, set[str]]:

@@ -69,7 +69,9 @@ def _by_row(whole: dict[str, Any]) -> list[Any]:
 def _sheet(path: Path, records: Iterable[Record]) -> Sheet:
     """Every value becomes text, as in a CSV file, since one key may hold several types."""
     numbers: list[int] = []
+    empty_rows: list[int] = []
     columns: dict[str, list[str]] = {}
+    with_text: set[str] = set()
     for number, record in records:
         if not isinstance(record, dict):
             raise ValueError(f"row {number} is not an object with named values")
@@ -77,7 +79,9 @@ def _sheet(path: Path, records: Iterable[Record]) -> Sheet:
             column = columns.setdefault(name.strip(), [])
             column += [""] * (len(numbers) - len(column))
             column.append(spelled(value))
-        if record:
-            numbers.append(number)
+            if value and isinstance(value, str):
+                with_text.add(name.strip())
+        (numbers if record else empty_rows).append(number)
     padded = (pa.array(own + [""] * (len(numbers) - len(own))) for own in columns.values())
-    return Sheet.of_file(Origin(path), zip(columns, padded, strict=True), numbers)
+    origin = Origin(path, "", tuple(empty_rows), frozenset(columns.keys() - with_text))
+    return Sheet.of_file(origin, zip(columns, padded, strict=True), numbers)

@@ -27,6 +27,8 @@ NO_NUMBER = [*MISSING, "none", "-", "--", ".", "inf", "-inf", "infinity", "-infi
 class Origin:
     path: Path
     separator: str = ""  # of a delimited file
+    empty_rows: tuple[int, ...] = ()  # their numbers in the file; they are not in the sheet
+    number_columns: frozenset[str] = frozenset()  # those that JSON stores as numbers throughout
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,16 +98,22 @@ class Sheet:
             self, columns=columns, lines=self.lines[keep], origin_of_row=self.origin_of_row[keep]
         )
 
+    def with_empty_rows(self) -> "Sheet":
+        """The sheet of one file, with its rows that hold no value back in their places."""
+        [origin] = self.origins
+        lines = np.concatenate([self.lines, np.array(origin.empty_rows, int)])
+        order = np.argsort(lines, kind="stable")
+        places = pa.array(order, mask=order >= len(self))
+        columns = {name: column.take(places) for name, column in self.columns.items()}
+        return replace(
+            self, columns=columns, lines=lines[order], origin_of_row=np.zeros(len(lines), int)
+        )
+
     def warn_of_lookalikes(self, name: str, values: Iterable[Any]) -> None:
-        """Of two distinct values that may be one value spelled two ways."""
-        spellings: dict[str, Any] = {}
-        for value in values:
-            plain = folded(unicodedata.normalize("NFKC", str(value))).rstrip(".")
-            if (other := spellings.setdefault(plain.lstrip("0") or plain[:1], value)) != value:
-                self.findings.warn(
-                    f"{self.where(name)}: '{other}' and '{value}' count as different values."
-                )
-                return
+        if pair := lookalikes(values):
+            self.findings.warn(
+                f"{self.where(name)}: '{pair[0]}' and '{pair[1]}' count as different values."
+            )
 
     @cached_property
     def _by_folded(self) -> dict[str, list[str]]:
@@ -113,6 +121,21 @@ class Sheet:
         for name in self.columns:
             names.setdefault(folded(name), []).append(name)
         return names
+
+
+def lookalikes(values: Iterable[Any]) -> tuple[Any, Any] | None:
+    """Two distinct values that may be one value spelled two ways."""
+    spellings: dict[str, Any] = {}
+    for value in values:
+        if (other := spellings.setdefault(plain_spelling(value), value)) != value:
+            return other, value
+    return None
+
+
+def plain_spelling(value: Any) -> str:
+    """Without what typing or another program changes: case, spaces, a full stop, zeros in front."""
+    plain = folded(unicodedata.normalize("NFKC", str(value))).rstrip(".")
+    return plain.lstrip("0") or plain[:1]
 
 
 def as_text(column: Any) -> Text:

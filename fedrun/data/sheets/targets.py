@@ -13,8 +13,9 @@ from scipy import sparse
 
 from fedrun.config.schema import Data
 from fedrun.data import labels
+from fedrun.data.sheets import signs
 from fedrun.data.sheets.numbers import Numbers
-from fedrun.data.sheets.sheet import MISSING, Sheet, Text, among, matches
+from fedrun.data.sheets.sheet import MISSING, Sheet, Text, among, lookalikes, matches
 from fedrun.errors import UsageError
 
 Targets = tuple[str, list[Any] | None, Any]  # the task, the value of each output, and y
@@ -25,7 +26,7 @@ _EXACT = 2**53  # A float cannot tell larger whole numbers apart.
 def missing_labels(sheet: Sheet, name: str, config: Data) -> np.ndarray:
     missing = among(sheet.text(name), MISSING)
     if config.task != "multiclass":  # where a class may be called "none" or "-"
-        reading = Numbers(sheet, config.decimal).read(name)
+        reading = Numbers(sheet, config).read(name)
         missing = missing | (reading.missing & reading.is_numeric)
     return missing
 
@@ -45,19 +46,29 @@ def targets(sheet: Sheet, name: str, config: Data) -> dict[str, Any]:
     found = None
     if is_split or is_bracketed:
         rows = [_split(value, "[|]" if is_listed else "[,;]") for value in text.to_pylist()]
-        found = _vectors(sheet, name, rows, task) or (
+        found = _vectors(sheet, name, rows, config) or (
             _tags(sheet, name, rows) if is_split else None
         )
     task, names, y = found or _single(sheet, name, config)
+    if task == "multiclass" and not config.verbatim:
+        _refuse_lookalikes(sheet, name, names or [])
     sheet.warn_of_lookalikes(name, names or [])
     written = _as_written(text, names, y) if names and not found else names
     return {"task": task, "labels": names, "written": written, "y": y}
 
 
+def _refuse_lookalikes(sheet: Sheet, name: str, classes: list[Any]) -> None:
+    """Codes such as 003 and 3 are left alone, since they are told apart on purpose."""
+    if pair := lookalikes(text for text in map(str, classes) if re.search(r"[^\W\d]", text)):
+        raise UsageError(
+            f"{sheet.where(name)} holds '{pair[0]}' and '{pair[1]}', which may be one class. Spell "
+            "it in one way or, if they are different classes, set data.verbatim=true."
+        )
+
+
 def _single(sheet: Sheet, name: str, config: Data) -> Targets:
     text, task = sheet.text(name), config.task
-    numbers = Numbers(sheet, config.decimal)
-    reading = numbers.read(name)
+    reading = Numbers(sheet, config).read(name)
     if reading.is_numeric and reading.stray.any() and task != "multiclass":
         raise UsageError(
             f"{sheet.cite(name, reading.stray)} among numbers. Correct it, list it in "
@@ -69,17 +80,11 @@ def _single(sheet: Sheet, name: str, config: Data) -> Targets:
     if np.isnan(values).any():
         values = np.array(text.to_pylist(), object)
     elif task == "regression" or (task == "auto" and not is_whole):
-        numbers.warn_of_mixed_signs(name, reading)
+        values = values if config.verbatim else signs.in_one_unit(sheet, name, values)[0]
     elif _are_codes(text, values):
         values = np.array(_plain(text).to_pylist(), object)
         sheet.findings.warn(f"{sheet.where(name)} holds codes, which are told apart as written.")
-    chosen, names, y = labels.encode(values, task, sheet.where(name))
-    if task == "auto" and chosen == "multiclass" and values.dtype != object and y.max() > 20:
-        sheet.findings.warn(
-            f"{sheet.where(name)}: its whole numbers are taken as {y.max() + 1} classes. "
-            "For a quantity set data.task=regression, else data.task=multiclass."
-        )
-    return chosen, names, y
+    return labels.encode(values, task, sheet.where(name))
 
 
 def _plain(text: Text) -> Text:
@@ -100,8 +105,9 @@ def _as_written(text: Text, names: list[Any], y: np.ndarray) -> list[Any]:
     return [own if padded.fullmatch(own) else name for own, name in zip(firsts, names, strict=True)]
 
 
-def _vectors(sheet: Sheet, name: str, rows: list[list[str]], task: str) -> Targets | None:
+def _vectors(sheet: Sheet, name: str, rows: list[list[str]], config: Data) -> Targets | None:
     """Lists of one length whose values count by their place, as in [0, 1, 0]."""
+    task = config.task
     if len({len(row) for row in rows}) > 1 or not rows[0]:
         return None
     if len(rows[0]) > 1 and all(_BITS.keys() >= set(row) for row in rows):
@@ -120,10 +126,12 @@ def _vectors(sheet: Sheet, name: str, rows: list[list[str]], task: str) -> Targe
             "Soft labels are not supported: save the most likely class.",
             {"data.task": "regression"},
         )
-    if task == "auto":
-        sheet.findings.warn(
-            f"{sheet.where(name)}: lists such as [{', '.join(rows[0])[:60]}] are read as tags. For "
-            "quantities set data.task=regression, and for intervals data.task=multiclass."
+    if task == "auto" and not config.verbatim:
+        raise UsageError(
+            f"{sheet.where(name)} holds lists of whole numbers, such as "
+            f"[{', '.join(rows[0])[:60]}]. For tags set data.task=multilabel, for several "
+            "quantities data.task=regression, and for intervals data.task=multiclass.",
+            {"data.task": "multilabel"},
         )
     return None
 

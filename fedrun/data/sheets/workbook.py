@@ -25,7 +25,7 @@ def rows(content: bytes, grid: Grid, chosen: str | None) -> Iterator[Row]:
     named = [
         name
         for name, own in sheets.items()
-        if grid.named_row([cells for _, cells in own[:SAMPLE]]) is not None
+        if grid.named_row([cells for _, cells in own if any(cells)][:SAMPLE]) is not None
     ]
     first, *others = named or list(sheets) or [""]
     if others:
@@ -40,8 +40,8 @@ def rows(content: bytes, grid: Grid, chosen: str | None) -> Iterator[Row]:
 
 def _rows(sheet: Any) -> list[Row]:
     top = sheet.start[0] + 1 if sheet.start else 1
-    numbered = enumerate(([_cell(value) for value in row] for row in sheet.to_python()), top)
-    return [(line, cells) for line, cells in numbered if any(cells)]
+    rows = [[_cell(value) for value in row] for row in sheet.to_python()]
+    return list(enumerate(rows, top)) if any(map(any, rows)) else []
 
 
 def _cell(value: Any) -> str:

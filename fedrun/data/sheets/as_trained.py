@@ -1,0 +1,156 @@
+"""A new file's columns, read so that they mean what they meant in training.
+
+Another program may have saved the file, with other decimal marks, signs, dates and spellings.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedrun.config.schema import Data
+from fedrun.data.sheets import dates, signs
+from fedrun.data.sheets.columns import Column, date_column, texts_without
+from fedrun.data.sheets.numbers import Numbers
+from fedrun.data.sheets.sheet import MISSING, Sheet, among, names_in, plain_spelling
+
+
+@dataclass(frozen=True)
+class TrainedNumbers:
+    """What training knew of a column of numbers. Runs of earlier releases know less."""
+
+    unit: str
+    mark: str  # the decimal mark, or "" if no value depended on it
+    sign: str | None  # "%", a currency, or "" for neither
+    size: float | None  # the root mean square
+
+
+class NumbersAsTrained(Numbers):
+    """`run_decimal` is the run's data.decimal, and `config.decimal` the one given for this file."""
+
+    def __init__(
+        self, sheet: Sheet, config: Data, trained: dict[str, TrainedNumbers], run_decimal: str
+    ) -> None:
+        super().__init__(sheet, config)
+        self._trained, self._run_decimal = trained, run_decimal
+
+    def column(self, name: str) -> Column:
+        sheet, trained = self._sheet, self._trained[name]
+        reading = self.read(name, trained.unit)
+        if reading.stray.any():
+            what = f"number {trained.unit}".strip()
+            sheet.findings.problem(f"{sheet.cite(name, reading.stray)}, which is no {what}")
+        return Column(name, "number", self._in_trained_unit(name, reading.values))
+
+    def _settled(self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]) -> str:
+        """The file's own mark, or else training's, unless the numbers' size speaks against it."""
+        if name in self._sheet.origins[0].number_columns:
+            return "point"
+        marks = self._certain_marks[separator]
+        if len(marks) == 1 and self._run_decimal in ("auto", *marks):
+            return min(marks)
+
+        trained = self._trained[name]
+        as_decimal, as_thousands = sorted(readings, key=lambda mark: signs.size_of(readings[mark]))
+        ratio = signs.size_of(readings[as_thousands]) / trained.size if trained.size else None
+        mark = trained.mark if self._run_decimal == "auto" else self._run_decimal
+        if not mark:
+            if ratio is None:
+                return super()._settled(name, row, separator, readings)
+            if ratio <= 10:
+                raise self._doubt(name, row, as_thousands)
+            return as_decimal
+        if mark == as_thousands:
+            is_usual_decimal = separator == ";" and as_decimal == "comma"
+            if is_usual_decimal and self._run_decimal == "auto":
+                raise self._doubt(name, row, as_decimal)
+            if ratio is not None and ratio >= 100:
+                raise self._doubt(name, row, as_decimal)
+        elif ratio is not None and ratio <= 2 and len(readings[mark]) >= signs.ENOUGH_ROWS:
+            raise self._doubt(name, row, as_thousands)
+        return mark
+
+    def _in_trained_unit(self, name: str, values: np.ndarray) -> np.ndarray:
+        sheet, trained = self._sheet, self._trained[name]
+        rows_by_sign = signs.signs_of(sheet, name, values)
+        all_signs = sorted({*rows_by_sign, trained.sign or ""} - {""})
+        if trained.sign is not None and len(all_signs) > 1:
+            had = f"training's had {trained.sign}" if trained.sign else "they differ"
+            sheet.findings.problem(
+                f"{sheet.where(name)} has numbers with {' and '.join(filter(None, rows_by_sign))}, "
+                f"and {had}. Convert them to the unit of the training file."
+            )
+        elif trained.sign == "%" and "" in rows_by_sign:
+            return self._rescaled(name, values, rows_by_sign[""], 100 * values)
+        elif trained.sign != "%" and "%" in rows_by_sign:
+            return self._rescaled(name, values, rows_by_sign["%"], values / 100)
+        return values
+
+    def _rescaled(
+        self, name: str, values: np.ndarray, rows: np.ndarray, converted: np.ndarray
+    ) -> np.ndarray:
+        """A number without a sign may be 0.45 or 45 for 45%, and training's numbers say which."""
+        sheet, trained = self._sheet, self._trained[name]
+        small, large = sorted([values, converted], key=lambda numbers: signs.size_of(numbers[rows]))
+        is_large = signs.is_hundredfold_likely(large[rows], trained.size) if trained.size else None
+        if is_large is None:
+            if trained.sign is not None:
+                sheet.findings.problem(
+                    f"{sheet.cite(name, rows)}, and training's numbers had "
+                    f"{'a' if trained.sign else 'no'} percent sign, so it could be read in two "
+                    "ways. Write the column as the training file did."
+                )
+            return values
+        chosen = large if is_large else small
+        if chosen is converted:
+            example = f"{chosen[rows][0]:g}{trained.sign or ''}"
+            sheet.findings.warn(f"{sheet.cite(name, rows)}, which is read as training's {example}.")
+        return np.where(rows, chosen, values)
+
+
+def dates_as_trained(sheet: Sheet, name: str, form: str, config: Data) -> Column:
+    """In a format that is given for this file, else in training's, else in the one that fits."""
+    values = sorted(set(texts_without(sheet, name, MISSING)) - {""})
+    forms = dates.formats_of(values, [*names_in(config.date_format), form])[:1]
+    forms = forms or dates.formats_of(values)
+    if dates.are_ambiguous(values, forms):
+        sheet.findings.problem(
+            f"{sheet.where(name)} holds dates such as '{values[-1]}', which may be {forms[0]} or "
+            f"{forms[1]}. Say which with data.date_format."
+        )
+    return date_column(sheet, name, forms[0] if forms else form)
+
+
+def categories_as_trained(sheet: Sheet, name: str, known: list[str]) -> Column:
+    written = sheet.text(name)
+    values = np.array(as_known(written.to_pylist(), known), object)
+    is_new = ~np.isin(values, known)
+    values[is_new & among(written, MISSING)] = ""
+    if (unseen := is_new & (values != "")).any():
+        sheet.findings.warn(
+            f"{sheet.cite(name, unseen)}, which training never saw. It counts as no category."
+        )
+    return Column(name, "category", values)
+
+
+def as_known(texts: Sequence[str], known: Iterable[str]) -> list[str]:
+    """Each text in the spelling of the one known value that it stands for, as TRUE for True."""
+    exact = set(known)
+    by_meaning: dict[str | float, list[str]] = {}
+    for value in exact:
+        by_meaning.setdefault(_meaning(value), []).append(value)
+    spellings = {}
+    for text in set(texts) - exact:
+        if len(candidates := by_meaning.get(_meaning(text), [])) == 1:
+            spellings[text] = candidates[0]
+    return [spellings.get(text, text) for text in texts]
+
+
+def _meaning(text: str) -> str | float:
+    """What is left of a value once a spreadsheet or pandas has saved it again."""
+    if "-" in text and (day := dates.days(text, dates.ISO)) is not None:
+        return day
+    if number := re.fullmatch(r"(-?\d+)[.,](\d*?)0*", text):
+        text = f"{number[1]}.{number[2]}"
+    return plain_spelling(text)
