@@ -1,5 +1,6 @@
 """fedrun predict: a stored run's model on new rows."""
 
+import glob
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,12 +18,15 @@ from fedrun.data import new_rows, sequences, tokenizers
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Matrix, token_spec
 from fedrun.errors import UsageError
+from fedrun.runs import folder as run_folder
 from fedrun.runs.storage import write_atomically
 from fedrun.runs.trained import Trained
 from fedrun.support import console
 from fedrun.support.spreadsheet import as_csv
 
-_READING = ["data.decimal", "data.encoding", "data.missing_values", "data.sheet"]
+_READING = [
+    f"data.{name}" for name in ("date_format", "decimal", "encoding", "missing_values", "sheet")
+]
 _BATCH = 256
 
 
@@ -36,31 +40,71 @@ def predict(
 ) -> None:
     if others := [line for line in settings if values.key_of(line) not in _READING]:
         raise UsageError(f"predict takes no {others[0]}, only {', '.join(_READING)}.")
-    if output and output.resolve() == file.resolve():
-        raise UsageError(f"--output {output} would replace the file that is read.")
     with console.quiet():  # Standard output is for the predictions.
         trained = Trained(run)
-        config, preparation = (
-            amended(values.nested(trained.settings), settings).data,
-            trained.preparation,
-        )
-        rows = new_rows.read(file, config, preparation, client)
-        is_by_row = rows.clients is not None and not trained.has_global_model
+        if output:
+            _check_output(output, file, trained)
+        preparation = trained.preparation
+        # Client 1 of a partition is not the data's site 1, neither for its model nor for scaling.
+        site = None if trained.has_dealt_clients else client
+        rows = new_rows.read(file, trained.settings.data, _given(settings), preparation, site)
+        is_by_row = rows.clients and not (trained.has_global_model or trained.has_dealt_clients)
         owners = np.array(rows.clients if is_by_row else [client] * rows.x.shape[0], object)
         tokens = token_spec(preparation) if trained.takes_ids else None
         if tokens and "tokenizer" not in preparation:
             _check_ids(rows.x, tokens, file)
         width = 2 if preparation["task"] == "next_token" else preparation["outputs"]
-        outputs = torch.empty(len(owners), width, dtype=torch.float64)
-        for owner in dict.fromkeys(owners):
-            own = np.flatnonzero(owners == owner)
-            outputs[own] = _outputs(trained.model(owner, best), rows.x[own], preparation, tokens)
+        outputs = torch.zeros(len(owners), width, dtype=torch.float64)
+        has_model = owners != ""
+        for owner in dict.fromkeys(owners[has_model]):
+            places = np.flatnonzero(owners == owner)
+            model = trained.model(owner, best)
+            outputs[places] = _outputs(model, rows.x[places], preparation, tokens)
 
     predictions = _columns(outputs, preparation)
+    if not has_model.all():
+        console.warn(f"{file}: {(~has_model).sum():,} rows name no client, and get no prediction.")
+        for row in np.flatnonzero(~has_model):
+            for column in predictions.values():
+                column[row] = ""
     others_by_name = {f"input_{k}" if k in predictions else k: v for k, v in rows.others.items()}
     columns = others_by_name | predictions
     text = as_csv([list(columns), *zip(*columns.values(), strict=True)])
     write_atomically(output, text) if output else sys.stdout.write(text)
+
+
+def _given(settings: Sequence[str]) -> dict[str, Any]:
+    """The values of these data settings, checked as a table's are."""
+    table = amended({"data": {"name": "table"}}, settings).data
+    names = [values.key_of(line).removeprefix("data.") for line in settings]
+    return {name: getattr(table, name) for name in names}
+
+
+def _check_output(output: Path, file: Path, trained: Trained) -> None:
+    target, data = output.resolve(), trained.data_path
+    if _is_part_of(target, file.resolve()):
+        raise UsageError(f"--output {output} would replace a file that is read. Choose another.")
+    if data and _would_change_data(target, data, "label_column" in trained.preparation):
+        raise UsageError(
+            f"--output {output} would change the data that the run was trained on. Choose another."
+        )
+    if _is_part_of(target, trained.folder) or target == trained.folder / run_folder.CLIENT_SCORES:
+        raise UsageError(f"--output {output} would replace a file of the run. Choose another.")
+
+
+def _is_part_of(target: Path, path: Path) -> bool:
+    """A CSV file in a folder is taken for earlier predictions, which may be replaced."""
+    is_other_file = target.exists() and target.suffix.lower() != ".csv"
+    return target == path or (target.is_relative_to(path) and is_other_file)
+
+
+def _would_change_data(target: Path, data: Path, is_file_of_rows: bool) -> bool:
+    if not data.exists() and glob.has_magic(str(data)):
+        matches = glob.glob(str(data), recursive=True)  # noqa: PTH207
+        return target in {Path(match).resolve() for match in matches} or target.match(str(data))
+    # In a folder of tables, a new file would be one more client.
+    is_client = is_file_of_rows and target.parent == data.resolve()
+    return is_client or _is_part_of(target, data.resolve())
 
 
 def _check_ids(x: Matrix, tokens: TokenSpec, file: Path) -> None:

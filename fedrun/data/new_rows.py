@@ -1,5 +1,7 @@
 """Rows that a run has not seen, taken through that run's own preparation."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,17 +15,17 @@ from fedrun.data.examples import Matrix, numbered, shaped
 from fedrun.data.for_pretrained import as_bytes
 from fedrun.data.readers import arrays, libsvm, text
 from fedrun.data.readers.images import images_below
-from fedrun.data.sheets import scaling
-from fedrun.data.sheets.columns import Column, ColumnReader, matrix
+from fedrun.data.sheets import as_trained, scaling
+from fedrun.data.sheets.columns import Column, matrix
 from fedrun.data.sheets.findings import Findings
-from fedrun.data.sheets.formats import read_sheet
+from fedrun.data.sheets.formats import detected_encoding, read_sheet
 from fedrun.data.sheets.labelled import client_ids
-from fedrun.data.sheets.sheet import MISSING, Sheet, among, folded, names_in
+from fedrun.data.sheets.sheet import Sheet, folded, names_in
 from fedrun.errors import UsageError
 from fedrun.support import console
 
 Preparation = dict[str, Any]
-_ROW_NAMES = ["x", "x_test", "test_images"]
+_ROW_NAMES = ["x", "x_test", "X_test", "test_images"]
 
 
 @dataclass(frozen=True)
@@ -33,51 +35,97 @@ class NewRows:
     clients: list[str] | None = None  # of each row, if the file or the user names them
 
 
-def read(path: Path, config: Data, preparation: Preparation, client: str | None) -> NewRows:
+def read(
+    path: Path, config: Data, given: dict[str, Any], preparation: Preparation, client: str | None
+) -> NewRows:
+    """`config` is the run's, and `given` are the data settings that were given for this file."""
     if not path.exists():
         raise UsageError(f"{path} does not exist.")
-    if {"features", "vocabulary", "tokenizer"} & preparation.keys():
-        return _from_sheet(path, config, preparation, client)
+    has_texts = bool({"vocabulary", "tokenizer"} & preparation.keys())
+    if "features" in preparation:
+        return _from_sheet(path, config, given, preparation, client)
     if "first_index" in preparation:
-        x = libsvm.rows_of(path)[0][:, preparation["first_index"] :]
-        x.resize(x.shape[0], *preparation["input_shape"])  # Features that are new have no weight.
-        rows = NewRows(x)
+        rows = _from_libsvm(path, preparation)
     elif path.suffix.lower() in (".npz", ".npy"):
-        rows = NewRows(_from_array(path, config, preparation))
+        rows = _from_array(path, _saved_rows(path), config, preparation)
+    elif leaf_files := _leaf_files(path):
+        leaf = arrays.leaf_split(leaf_files)
+        users = leaf["client"].tolist()
+        rows = _from_array(path, NewRows(leaf["x"], {"user": users}, users), config, preparation)
+    elif has_texts:
+        return _from_sheet(path, config, given, preparation, client)
     elif "images" in preparation:
         rows = _from_images(path, config, preparation)
     else:
-        raise UsageError(f"{path} must be an .npy file, or an .npz file with the rows as x.")
-    _check_form(path, rows.x, preparation)
-    return replace(rows, clients=None if client is None else [client] * rows.x.shape[0])
+        raise UsageError(
+            f"{path} must be an .npy file, an .npz file with the rows as x, or LEAF's JSON."
+        )
+    if not has_texts:
+        _check_form(path, rows.x, preparation)
+    return rows if client is None else replace(rows, clients=[client] * rows.x.shape[0])
 
 
-def _from_array(path: Path, config: Data, preparation: Preparation) -> Matrix:
-    x = arrays.features_of(_saved_rows(path), str(path), config.shape)
-    is_of_floats = "pretrained" in preparation and x.dtype != np.uint8
-    return x if not is_of_floats or (images := as_bytes(x)) is None else images
+def _from_libsvm(path: Path, preparation: Preparation) -> NewRows:
+    x, first = libsvm.rows_of(path)[0], preparation["first_index"]
+    if x[:, :first].nnz:
+        raise UsageError(
+            f"{path} counts its features from 0, and the run's file counted from 1. Save it as "
+            "that one was, in scikit-learn with zero_based=False."
+        )
+    x = x[:, first:]
+    x.resize(x.shape[0], *preparation["input_shape"])  # Features that are new have no weight.
+    return NewRows(x)
 
 
-def _saved_rows(path: Path) -> np.ndarray:
+def _from_array(path: Path, saved: NewRows, config: Data, preparation: Preparation) -> NewRows:
+    if {"vocabulary", "tokenizer"} & preparation.keys():
+        if saved.x.dtype.kind not in "US" or saved.x.ndim != 1:
+            raise UsageError(f"{path} must hold one text for each row, as the run's data did.")
+        texts = [row.decode() if isinstance(row, bytes) else row for row in saved.x.tolist()]
+        return replace(saved, x=_encoded_texts(texts, preparation))
+    x = arrays.features_of(saved.x, str(path), config.shape)
+    if "pretrained" in preparation and x.dtype != np.uint8 and (images := as_bytes(x)) is not None:
+        x = images
+    return replace(saved, x=_as_stored_images(x, preparation))
+
+
+def _saved_rows(path: Path) -> NewRows:
     if path.suffix.lower() == ".npy":
         with files.reading(path, "an array of numbers"):
-            return np.load(path)
+            return NewRows(np.load(path))
     saved = arrays.saved_arrays(path)
     names = [name for name in _ROW_NAMES if name in saved][:1] or list(saved)
     if len(names) != 1:
         raise UsageError(f"{path} holds {', '.join(saved)}. Save the rows to predict as x.")
-    return saved[names[0]]
+    return NewRows(saved[names[0]])
+
+
+def _leaf_files(path: Path) -> list[Path]:
+    """The file, or a folder's files, if they are in LEAF's layout."""
+    paths = sorted(path.iterdir()) if path.is_dir() else [path]
+    paths = [file for file in paths if file.suffix.lower() == ".json" and not files.is_hidden(file)]
+    return paths if paths and b'"user_data"' in paths[0].read_bytes() else []
 
 
 def _from_images(path: Path, config: Data, preparation: Preparation) -> NewRows:
     paths = images_below(path)
     if not paths:
         raise UsageError(f"{path} is no image, and no folder with images.")
-    x = pixels.decode(paths, path, config.image_size, preparation.get("bits", 16))
-    if x.shape[-1] == 1 and preparation["stored_shape"][-1] == 3:
-        x = x.repeat(3, axis=-1)
-    names = [str(own.relative_to(path)) if path.is_dir() else own.name for own in paths]
-    return NewRows(x, {"file": names})
+    shape, side = preparation["stored_shape"], config.image_size
+    # data.unit_norm stores flat rows, whose shape no longer tells the images' size.
+    size = (shape[0], shape[1]) if len(shape) == 3 else (side, side) if side else None
+    x = pixels.decode(paths, path, size, preparation.get("bits", 16))
+    names = [str(file.relative_to(path)) if path.is_dir() else file.name for file in paths]
+    return NewRows(_as_stored_images(x, preparation), {"file": names})
+
+
+def _as_stored_images(x: Matrix, preparation: Preparation) -> Matrix:
+    """Grey or RGB images get the run's size and channels. Other rows stay as they are."""
+    shape = tuple(preparation["stored_shape"])
+    are_images = "images" in preparation and x.dtype == np.uint8 and x.ndim - 1 == len(shape) == 3
+    if are_images and x.shape[1:] != shape and {x.shape[-1], shape[-1]} <= {1, 3}:
+        return pixels.fitted(x, shape)
+    return x
 
 
 def _check_form(path: Path, x: Matrix, preparation: Preparation) -> None:
@@ -92,13 +140,16 @@ def _check_form(path: Path, x: Matrix, preparation: Preparation) -> None:
         )
 
 
-def _from_sheet(path: Path, config: Data, preparation: Preparation, client: str | None) -> NewRows:
+def _from_sheet(
+    path: Path, run: Data, given: dict[str, Any], preparation: Preparation, client: str | None
+) -> NewRows:
+    config = _reading_settings(path, run).having(**given)
     if "features" in preparation:
         needed = list(dict.fromkeys(own["column"] for own in preparation["features"]))
     else:
         usual = ["Body", "Title"] if path.suffix.lower() == ".xml" else ["text"]
         needed = preparation.get("text_columns") or names_in(config.text) or usual
-    sheet = _sheet(path, config, preparation, needed)
+    sheet = _sheet(path, config, preparation, needed).with_empty_rows()
     found = {}
     for name in needed:
         try:
@@ -109,23 +160,36 @@ def _from_sheet(path: Path, config: Data, preparation: Preparation, client: str 
 
     clients = _clients(sheet, config, preparation) if client is None else [client] * len(sheet)
     if "features" in preparation:
-        x = _table(sheet, found, config, preparation, clients)
+        columns = _columns(sheet, found, config, run.decimal, preparation)
+        x = shaped(_scaled(sheet, columns, preparation, clients), config.shape)
     else:
-        texts = text.texts_of(sheet, list(found.values()))
-        x = (_token_ids if "tokenizer" in preparation else _bag_of_words)(texts, preparation)
+        x = _encoded_texts(text.texts_of(sheet, list(found.values())), preparation)
     for warning in sheet.findings.warnings:
         console.warn(warning)
     unused = [name for name in sheet.columns if name not in set(found.values())]
     return NewRows(x, {name: sheet.text(name).to_pylist() for name in unused}, clients)
 
 
+def _reading_settings(path: Path, run: Data) -> Data:
+    """The run's, but for those that the new file may well contradict."""
+    config = run.having(decimal="auto", date_format=None, verbatim=False)
+    if run.encoding:
+        encoding = detected_encoding(files.unpacked_content(path)[1])
+        if encoding and encoding.lower().startswith("utf"):
+            return config.having(encoding=None)
+    return config
+
+
 def _sheet(path: Path, config: Data, preparation: Preparation, needed: list[str]) -> Sheet:
     """A file may lack a header only if the run's did, and then it may also lack the label."""
     is_by_place = config.header is False or config.columns
     by_name = config.having(header="auto" if is_by_place else True, columns=None, text=needed)
-    sheet = read_sheet([path], by_name, Findings())
-    if not is_by_place or not sheet.findings.has_problems:
-        return sheet
+    if not is_by_place:
+        return read_sheet([path], by_name, Findings())
+    with suppress(UsageError):  # A single row looks like a header without data.
+        sheet = read_sheet([path], by_name, Findings())
+        if not sheet.findings.has_problems:
+            return sheet
     sheet = read_sheet([path], config.having(header=False, columns=None), Findings())
     names = list(preparation.get("columns") or names_in(config.columns) or sheet.columns)
     if len(sheet.columns) == len(names) - 1:
@@ -139,27 +203,40 @@ def _sheet(path: Path, config: Data, preparation: Preparation, needed: list[str]
 
 
 def _clients(sheet: Sheet, config: Data, preparation: Preparation) -> list[str] | None:
+    known = [*preparation.get("clients", ()), *preparation.get("by_client", ())]
     for name in sheet.columns:
         if config.client and folded(name) == folded(config.client):
-            return client_ids(sheet, name).to_pylist()
+            return as_trained.as_known(client_ids(sheet, name).to_pylist(), known)
     [stem] = files.names_of([sheet.origins[0].path])
-    return [stem] * len(sheet) if stem in preparation.get("clients", ()) else None
+    return [stem] * len(sheet) if stem in known else None
 
 
-def _table(
-    sheet: Sheet, found: dict[str, str], config: Data, preparation: Preparation, clients: Any
-) -> np.ndarray:
-    reader = ColumnReader(sheet, config.having(categorical=None))
+def _columns(
+    sheet: Sheet, found: dict[str, str], config: Data, run_decimal: str, preparation: Preparation
+) -> list[Column]:
+    """`found` gives the sheet's name for each of the run's columns."""
+    described = preparation.get("columns", {})  # The first release read nothing but numbers.
     values: dict[str, list[Any]] = {name: [] for name in found}
-    for feature in preparation["features"]:
-        values[feature["column"]].append(feature["value"])
+    trained = {}
+    for place, feature in enumerate(preparation["features"]):
+        name = feature["column"]
+        values[name].append(feature["value"])
+        how = described.get(name, {"kind": "number", "form": ""})
+        if feature["value"] is None and how["kind"] == "number":
+            trained[found[name]] = as_trained.TrainedNumbers(
+                how["form"], how.get("mark", ""), how.get("sign"), _usual_size(preparation, place)
+            )
+    numbers = as_trained.NumbersAsTrained(sheet, config, trained, run_decimal)
+
     columns = []
     for name, known in values.items():
-        how = preparation.get("columns", {}).get(name, {"kind": "number", "form": ""})
-        if None in known:
-            column = reader.read_as(found[name], how["kind"], how["form"])
+        if found[name] in trained:
+            column = numbers.column(found[name])
+        elif None in known:
+            form = described[name]["form"]
+            column = as_trained.dates_as_trained(sheet, found[name], form, config)
         else:
-            column = _categories(sheet, found[name], known)
+            column = as_trained.categories_as_trained(sheet, found[name], known)
         if (count := column.missing.sum()) and "" not in known:
             sheet.findings.warn(
                 f"{sheet.where(found[name])} lacks {count:,} values, and in training it lacked "
@@ -167,25 +244,26 @@ def _table(
             )
         columns.append(replace(column, name=name))
     sheet.findings.refuse_if_any()
+    return columns
 
+
+def _usual_size(preparation: Preparation, feature: int) -> float | None:
+    """The root mean square of a feature's numbers in the training rows, as they were read."""
+    return math.hypot(preparation["mean"][feature], preparation["std"][feature])
+
+
+def _scaled(
+    sheet: Sheet, columns: list[Column], preparation: Preparation, clients: list[str] | None
+) -> np.ndarray:
     if unknown := "by_client" in preparation and {*(clients or [""])} - {*preparation["by_client"]}:
-        who = f"the client '{min(unknown)}'" if clients else "rows without a --client"
+        who = f"the client '{min(unknown)}'" if clients else "rows that name no client"
         sheet.findings.warn(f"The run scaled by client; {who} will be scaled by all clients' rows.")
     names, numbers = numbered(np.array(clients, object)) if clients else (None, None)
-    x = scaling.apply(preparation, matrix(columns, preparation["features"]), numbers, names)
-    return shaped(x, config.shape)
+    return scaling.apply(preparation, matrix(columns, preparation["features"]), numbers, names)
 
 
-def _categories(sheet: Sheet, name: str, known: list[str]) -> Column:
-    written = sheet.text(name)
-    values = np.array(written.to_pylist(), object)
-    is_new = ~np.isin(values, known)
-    values[is_new & among(written, MISSING)] = ""
-    if (unseen := is_new & (values != "")).any():
-        sheet.findings.warn(
-            f"{sheet.cite(name, unseen)}, which training never saw. It counts as no category."
-        )
-    return Column(name, "category", values)
+def _encoded_texts(texts: list[str], preparation: Preparation) -> Matrix:
+    return (_token_ids if "tokenizer" in preparation else _bag_of_words)(texts, preparation)
 
 
 def _token_ids(texts: list[str], preparation: Preparation) -> np.ndarray:
