@@ -14,6 +14,7 @@ data:
     columns: table
     sheet: table
     encoding: table
+    verbatim: table
     positive: arrays
     max_tags: table
     task: arrays

@@ -27,6 +27,9 @@ data:
     columns: {default: null, type: [str, list], doc: "The columns' names; else `c1`, `c2`, …"}
     sheet: {default: null, type: str, doc: Of a workbook.}
     encoding: {default: null, type: str, doc: "Else UTF-8, UTF-16 or Windows-1252."}
+    verbatim:
+      default: false
+      doc: Keep totals, repeated images, mixed signs and lookalike classes as they stand.
     shape: arrays
     positive: arrays
     max_tags: {default: 500, above: 0, doc: Most frequent tags kept.}

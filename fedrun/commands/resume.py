@@ -32,9 +32,11 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
         return tuning.resume(folder, overrides)
 
     def command(ranks: "Ranks | None") -> int:
+        from fedrun.runs.checkpoint import is_complete  # which imports torch
+
         jobs = [_amended(job, overrides) for job in find_jobs(folder)]
         check_jobs(jobs)
-        waiting = [job for job in jobs if not run_folder.is_finished(job)]
+        waiting = [job for job in jobs if not is_complete(job)]
         if not waiting:
             run_folder.say_finished(folder)
             return 0

@@ -16,8 +16,8 @@ def bucket(text: str, buckets: int) -> int:
 
 
 def category(value: str) -> str:
-    """The name of a value's bucket. The empty value, of a missing cell, stays as it is."""
-    return value and f"#{bucket(value, CATEGORY_BUCKETS)}"
+    """The name of a value's bucket."""
+    return f"#{bucket(value, CATEGORY_BUCKETS)}"
 
 
 def word_shares(texts: Sequence[Sequence[str]], buckets: int) -> Matrix:

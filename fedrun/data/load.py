@@ -167,7 +167,7 @@ def _encoded(
 def _read(config: Data, seed: int) -> Source:
     if "positive" in config.declaration.settings and config.positive is not None:
         by_class = config.having(task="multiclass") if config.task == "auto" else config
-        return with_positive(build.call(config, config=by_class, seed=seed), config.positive)
+        return with_positive(build.call(config, config=by_class, seed=seed), config)
     if config.is_built_in:
         return build.call(config, config=config, seed=seed)
     from fedrun.data.readers.arrays import from_loader

@@ -10,13 +10,14 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data import files, labels, pixels, sequences, tokenizers, words
+from fedrun.data import files, hashing, labels, pixels, sequences, tokenizers, words
 from fedrun.data.examples import Matrix, numbered, shaped
 from fedrun.data.for_pretrained import as_bytes
 from fedrun.data.readers import arrays, libsvm, text
 from fedrun.data.readers.images import images_below
+from fedrun.data.scaling import scaled_features
 from fedrun.data.sheets import as_trained, scaling
-from fedrun.data.sheets.columns import Column, matrix
+from fedrun.data.sheets.columns import Column, ColumnReader, matrix
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import detected_encoding, read_sheet
 from fedrun.data.sheets.labelled import client_ids
@@ -25,6 +26,7 @@ from fedrun.errors import UsageError
 from fedrun.support import console
 
 Preparation = dict[str, Any]
+_OF_TEXTS = {"token_pattern", "tokenizer"}  # A preparation of texts has one of these.
 _ROW_NAMES = ["x", "x_test", "X_test", "test_images"]
 
 
@@ -39,9 +41,18 @@ def read(
     path: Path, config: Data, given: dict[str, Any], preparation: Preparation, client: str | None
 ) -> NewRows:
     """`config` is the run's, and `given` are the data settings that were given for this file."""
+    rows = _read(path, config, given, preparation, client)
+    if learnt := preparation.get("feature_scale"):
+        return replace(rows, x=scaled_features(rows.x, learnt))
+    return rows
+
+
+def _read(
+    path: Path, config: Data, given: dict[str, Any], preparation: Preparation, client: str | None
+) -> NewRows:
     if not path.exists():
         raise UsageError(f"{path} does not exist.")
-    has_texts = bool({"vocabulary", "tokenizer"} & preparation.keys())
+    has_texts = bool(_OF_TEXTS & preparation.keys())
     if "features" in preparation:
         return _from_sheet(path, config, given, preparation, client)
     if "first_index" in preparation:
@@ -78,7 +89,7 @@ def _from_libsvm(path: Path, preparation: Preparation) -> NewRows:
 
 
 def _from_array(path: Path, saved: NewRows, config: Data, preparation: Preparation) -> NewRows:
-    if {"vocabulary", "tokenizer"} & preparation.keys():
+    if _OF_TEXTS & preparation.keys():
         if saved.x.dtype.kind not in "US" or saved.x.ndim != 1:
             raise UsageError(f"{path} must hold one text for each row, as the run's data did.")
         texts = [row.decode() if isinstance(row, bytes) else row for row in saved.x.tolist()]
@@ -235,6 +246,11 @@ def _columns(
         elif None in known:
             form = described[name]["form"]
             column = as_trained.dates_as_trained(sheet, found[name], form, config)
+        elif preparation.get("hashed"):
+            reader = ColumnReader(sheet, config.having(categorical=None))
+            column = as_trained.hashed(
+                reader.read_as(found[name], "category", described[name]["form"])
+            )
         else:
             column = as_trained.categories_as_trained(sheet, found[name], known)
         if (count := column.missing.sum()) and "" not in known:
@@ -249,6 +265,8 @@ def _columns(
 
 def _usual_size(preparation: Preparation, feature: int) -> float | None:
     """The root mean square of a feature's numbers in the training rows, as they were read."""
+    if not preparation.get("pooled", True):
+        return None
     return math.hypot(preparation["mean"][feature], preparation["std"][feature])
 
 
@@ -279,5 +297,7 @@ def _bag_of_words(texts: list[str], preparation: Preparation) -> sparse.csr_arra
     is_split = not preparation["lower_case"]  # TensorFlow Federated's, on white space
     pattern = preparation["token_pattern"]
     tokens = [own.split() for own in texts] if is_split else words.words_of(texts, pattern)
+    if "word_buckets" in preparation:
+        return hashing.word_shares(tokens, preparation["word_buckets"])
     columns = {word: column for column, word in enumerate(preparation["vocabulary"])}
     return labels.shares(labels.count_matrix(tokens, columns), [*map(len, tokens)])

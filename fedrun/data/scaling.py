@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
+from torch import Tensor
 
 from fedrun.data.examples import Examples, FederatedData, Matrix
 
@@ -72,6 +73,11 @@ def with_scaled_targets(data: FederatedData) -> FederatedData:
         return replace(rows, y=(rows.y - learnt["mean"]) / learnt["std"])
 
     return _encoded(data, encode, target_scale=learnt)
+
+
+def in_targets_unit(learnt: dict[str, Any], _module: Any, _inputs: Any, outputs: Tensor) -> Tensor:
+    """A forward hook for a model that was trained on standardised targets."""
+    return outputs * outputs.new_tensor(learnt["std"]) + outputs.new_tensor(learnt["mean"])
 
 
 def _by_feature(x: Matrix) -> Matrix:

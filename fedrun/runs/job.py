@@ -52,7 +52,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         start.check_extension(job, old, experiment)
         settings = values.changed(job.settings, experiment.chosen)
         job = replace(job, settings=settings)
-        if run_folder.is_finished(job):
+        if checkpoint.is_complete(job):
             run_folder.say_finished(folder)
             return Result(folder, "finished", run_folder.read_metrics(folder)[0])
 

@@ -14,12 +14,11 @@ from fedrun.runs import checkpoint, upgrades
 from fedrun.runs import folder as run_folder
 from fedrun.runs.branch import branched
 from fedrun.runs.checkpoint import Checkpoint
-from fedrun.runs.folder import Job, shown
+from fedrun.runs.folder import PARTITION, Job, shown
 from fedrun.runs.storage import FORMAT, write_atomically, write_json
 from fedrun.support import console
 
 Record = dict[str, Any]
-_PARTITION = "partition.npz"
 
 
 def checked_record(job: Job, code: dict[str, str]) -> Record | None:
@@ -39,7 +38,7 @@ def checked_record(job: Job, code: dict[str, str]) -> Record | None:
         run_folder.BEST,
         run_folder.CLIENT_SCORES,
     ]
-    for pattern in [*ours, _PARTITION, run_folder.PREPARATION, run_folder.EVENTS]:
+    for pattern in [*ours, PARTITION, run_folder.PREPARATION, run_folder.EVENTS]:
         if path := next(job.folder.glob(pattern), None):
             raise UsageError(
                 f"{shown(job.folder)} holds {path.name} but is not a run's folder. Choose another."
@@ -142,7 +141,7 @@ def write_setup(job: Job, data: FederatedData, record: Record, code: dict[str, s
     if data.indices is not None:
         arrays: dict[str, Any] = {f"{name}_rows": rows for name, rows in data.source_rows.items()}
         arrays |= {"indices": data.indices, "offsets": data.offsets, "format": FORMAT}
-        write_atomically(job.folder / _PARTITION, lambda file: np.savez(file, **arrays))
+        write_atomically(job.folder / PARTITION, lambda file: np.savez(file, **arrays))
 
 
 def starting_point(

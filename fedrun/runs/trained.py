@@ -3,7 +3,7 @@
 import re
 import shutil
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.data.for_pretrained import content_of
 from fedrun.data.load import load_data
+from fedrun.data.scaling import in_targets_unit
 from fedrun.engine.local.kept import Kept
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
@@ -86,6 +87,8 @@ class Trained:
                             place.copy_(tensors[name])
         if isinstance(module, OnTrunk) and "trunk" in self.preparation:
             module.absorb(**self.preparation["trunk"])
+        if learnt := self.preparation.get("target_scale"):
+            module.register_forward_hook(partial(in_targets_unit, learnt))
         return module.eval()
 
     @property

@@ -34,7 +34,7 @@ def reading_as_it_began(job: Job, record: dict[str, Any] | None) -> Settings:
     revision = record.get("began_in_revision", 1) if record else REVISION
     if revision == REVISION or not stored.exists():
         return settings
-    data, preparation = settings.data, read_json(stored)
+    data, preparation = settings.data.having(verbatim=True), read_json(stored)
     labels = preparation["labels"] or []
     if preparation["task"] == "multiclass" and len(labels) > 20 and type(labels[-1]) is int:
         data = data.having(task="multiclass")  # Today they might be taken for a quantity.

@@ -162,11 +162,14 @@ def test_a_checkpoint_writes_only_the_clients_that_have_trained(capsys):
 
     line = "model=mlp model.width=512 algo=ditto client.epochs=1 cohort=1 checkpoint.every=1"
     assert cli(f"{line} rounds=6 name=a") == 0
-    before = files()
+    # A checkpoint writes the clients of two rounds at most, and shares no file with the other.
+    latest, previous = (
+        set(torch.load(f"outputs/a/{name}.pt")["client_files"].values())
+        for name in ("checkpoint", "checkpoint.previous")
+    )
+    assert sum(name.startswith("6_") for name in latest) <= 2 < len(latest)
+    assert sorted(files()) == sorted([*latest, *previous])
     assert cli("resume outputs/a rounds=7") == 0
-    assert [name for name, _ in files().items() - before.items()] == ["7_0.pt"]
-    seen = torch.load("outputs/a/checkpoint.pt")["client_files"]
-    assert len(seen) <= len(files()) <= len(seen) + 1
 
     whole = metrics_of("outputs/a")
     Path("outputs/a/clients/7_0.pt").write_bytes(b"torn")

@@ -144,9 +144,6 @@ BY_LABEL = np.argsort(np.argsort(LABEL, kind="stable"))
         ({"x": U + 10 * (LABEL == "ill")}, "gives the label away"),
         ({"x": U**3, "label": U}, "gives the label away"),
         ({"x": ["<56" if n % 3 else 56 + n for n in range(ROWS)]}, "If they are numbers"),
-        ({"x": ["45%", *U[1:]]}, "mixes numbers with no sign and %"),
-        ({"label": [*LABEL[:-1], "Total"]}, "sums up the others"),
-        ({"label": ["[0,10]", "[10,20]"] * 30}, "for intervals data.task=multiclass"),
     ],
 )
 def test_a_doubtful_column_is_warned_about(columns, warning, capsys):
@@ -164,11 +161,10 @@ def test_ordinary_columns_are_kept_without_a_warning(seed, capsys):
     assert data_of(TABLE).train.x.shape == (ROWS, 6) and not capsys.readouterr().err
 
 
-def test_thousands_with_a_point_and_ids_with_zeros_are_warned_about(capsys):
-    Path("t.csv").write_text("site\tpay\tlabel\n001\t6.026\ta\n1\t3.426\tb\n")
+def test_ids_with_zeros_are_warned_about(capsys):
+    Path("t.csv").write_text("site\tpay\tlabel\n001\t6\ta\n1\t3\tb\n")
     data_of(f"{TABLE} data.client=site")
-    said = capsys.readouterr().err
-    assert "may group thousands" in said and "'001' and '1' count as different" in said
+    assert "'001' and '1' count as different" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

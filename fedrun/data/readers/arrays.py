@@ -94,14 +94,15 @@ def leaf(config: Data) -> Source:
         return {
             f"{part}_{split}": values
             for split, paths in listed.items()
-            for part, values in _leaf_split(paths).items()
+            for part, values in leaf_split(paths).items()
         }
 
     key = {split: cache.content(paths) for split, paths in listed.items()}
-    return from_arrays(cache.cached("leaf", key, parse), config, str(root))
+    sources = [path for paths in listed.values() for path in paths]
+    return from_arrays(cache.cached("leaf", key, parse, sources), config, str(root))
 
 
-def _leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
+def leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
     parts: dict[str, list[np.ndarray]] = {"x": [], "y": [], "client": []}
     for path in paths:
         files.refuse_above(path, 2e9, "Split it into several files in one folder.")

@@ -134,7 +134,7 @@ def _from_batches(paths: list[Path], classes: int) -> dict[str, Examples]:
             parts.setdefault(f"y_{split}", []).append(batch.get("labels") or batch["fine_labels"])
         return {name: np.concatenate(values) for name, values in parts.items()}
 
-    return _by_split(cache.cached(f"cifar{classes}", cache.content(paths), parse))
+    return _by_split(cache.cached(f"cifar{classes}", cache.content(paths), parse, paths))
 
 
 def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
@@ -158,7 +158,7 @@ def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
         return arrays
 
     key = {split: cache.content(paths) for split, paths in listed.items()}
-    return _by_split(cache.cached(f"cifar{classes}", key, parse))
+    return _by_split(cache.cached(f"cifar{classes}", key, parse, listed["train"] + listed["test"]))
 
 
 def _from_folders(root: Path, classes: int) -> dict[str, Examples]:

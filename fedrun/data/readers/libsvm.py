@@ -17,7 +17,7 @@ from fedrun.errors import UsageError
 def libsvm(config: Data) -> Source:
     paths, warnings = files.given_files(config)
     found = cache.cached(
-        "libsvm", [cache.content(paths), config.task], lambda: _parsed(paths, config)
+        "libsvm", [cache.content(paths), config.task], lambda: _parsed(paths, config), paths
     )
     names, client = numbered(np.repeat(files.names_of(paths), found["rows"]))
     has_clients = not Path(str(config.path)).is_file()
@@ -26,7 +26,7 @@ def libsvm(config: Data) -> Source:
         found["task"],
         found["labels"],
         Examples(found["x"], found["y"], client if has_clients else None),
-        fits=[top_tags(found["labels"], config.max_tags)] if is_tagged else [],
+        fits=[top_tags(found["labels"], config)] if is_tagged else [],
         client_names={"train": names} if has_clients else {},
         preparation={"first_index": found["first_index"]},
         warnings=warnings,

@@ -8,7 +8,7 @@ import numpy as np
 from fedrun.config.schema import Data
 from fedrun.data import hashing
 from fedrun.data.examples import Encoder, Examples, Source, learns_nothing, shaped
-from fedrun.data.sheets import leaks, scaling
+from fedrun.data.sheets import as_trained, leaks, scaling, signs
 from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Feature, matrix
 from fedrun.data.sheets.labelled import Labelled, read_labelled
 from fedrun.data.sheets.sheet import among, names_in
@@ -55,14 +55,19 @@ def _parsed(rows: Labelled) -> dict[str, Any]:
         name: {"kind": kind} for name, kind in zip(rows.special, ("label", "client"), strict=False)
     }
     report |= {
-        own.name: {"kind": own.kind, "form": own.form, "missing": own.missing.mean()}
+        own.name: {
+            "kind": own.kind,
+            "form": own.form,
+            "missing": own.missing.mean(),
+            **own.notation,
+        }
         for own in columns
     }
     columns = _with_missing_handled(rows, columns)
     found, sheet = rows.encoded(), rows.sheet
 
     if rows.config.protect is True:
-        columns = [_hashed(column) for column in columns]
+        columns = [_protected(column, rows) for column in columns]
         features = [feature for column in columns for feature in _fixed_features(column, rows)]
     else:
         features = [feature for column in columns for feature in column.features()]
@@ -121,10 +126,16 @@ def _columns(rows: Labelled) -> tuple[list[Column], dict[str, str]]:
     return columns, left_out
 
 
-def _hashed(column: Column) -> Column:
-    if column.kind != "category":
-        return column
-    return replace(column, values=np.array([*map(hashing.category, column.values)], object))
+def _protected(column: Column, rows: Labelled) -> Column:
+    """In a form in which no client's cells decide how another's are read."""
+    if column.kind == "category":
+        return as_trained.hashed(column)
+    if column.kind == "number" and len(signs.signs_of(rows.sheet, column.name, column.values)) > 1:
+        raise UsageError(
+            f"{rows.sheet.where(column.name)} has numbers with and without a sign. Under privacy, "
+            "the rows must not decide the column's unit, so write all in one way."
+        )
+    return column
 
 
 def _fixed_features(column: Column, rows: Labelled) -> list[Feature]:

@@ -118,7 +118,7 @@ def _images(
                     "names": clients,
                 }
 
-        return cache.cached(archive, cache.content([path]), parse)
+        return cache.cached(archive, cache.content([path]), parse, [path])
 
     train, test = _unpacked(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"])
     found = {"train": read(train), "test": read(test)}
@@ -139,7 +139,7 @@ def _questions(path: Path, config: Data, words: list[str], tags: list[str]) -> L
                 "sizes": np.array([len(group[i]["tags"]) for i in listing]),
             }
 
-        found = cache.cached("stackoverflow", cache.content([path]), index)
+        found = cache.cached("stackoverflow", cache.content([path]), index, [path])
     is_train = path.stem.endswith("train")
     sizes = clients_within_limits(config, found["sizes"]) if is_train else found["sizes"]
     ids, sizes = found["ids"][sizes > 0], sizes[sizes > 0]

@@ -5,11 +5,12 @@ Another program may have saved the file, with other decimal marks, signs, dates 
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fedrun.config.schema import Data
+from fedrun.data import hashing
 from fedrun.data.sheets import dates, signs
 from fedrun.data.sheets.columns import Column, date_column, texts_without
 from fedrun.data.sheets.numbers import Numbers
@@ -132,6 +133,14 @@ def categories_as_trained(sheet: Sheet, name: str, known: list[str]) -> Column:
             f"{sheet.cite(name, unseen)}, which training never saw. It counts as no category."
         )
     return Column(name, "category", values)
+
+
+def hashed(column: Column) -> Column:
+    """Each category replaced by its bucket, which does not depend on how it is spelled."""
+    buckets = {text: hashing.category(str(_meaning(text))) for text in set(column.values) - {""}}
+    return replace(
+        column, values=np.array([buckets.get(text, "") for text in column.values], object)
+    )
 
 
 def as_known(texts: Sequence[str], known: Iterable[str]) -> list[str]:

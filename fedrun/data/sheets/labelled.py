@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
 from fedrun.data import cache, files, labels
-from fedrun.data.examples import Encoder, Examples, Fit, Source, numbered
+from fedrun.data.examples import Encoder, Examples, Fit, Source, learns_nothing, numbered
 from fedrun.data.sheets import totals
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import SUFFIXES, read_sheet
@@ -21,7 +21,7 @@ from fedrun.errors import UsageError
 
 # The settings that a parse depends on.
 _SHAPING = """header columns sheet encoding label client text features exclude categorical decimal
-    date_format missing missing_values task tokenizer verbatim""".split()  # noqa: SIM905
+    date_format missing missing_values task tokenizer verbatim protect""".split()  # noqa: SIM905
 
 
 class Labelled:
@@ -125,16 +125,24 @@ def as_source(found: dict[str, Any], config: Data) -> Source:
         found["task"],
         found["labels"],
         Examples(found["x"], found["y"], found["client"]),
-        fits=[top_tags(found["labels"], config.max_tags)] if is_tagged else [],
+        fits=[top_tags(found["labels"], config)] if is_tagged else [],
         client_names={"train": found["client_names"]} if found["client_names"] else {},
         preparation={"labels": found["written"], "label_column": found["label_column"]},
         warnings=found["warnings"],
     )
 
 
-def top_tags(names: list[Any], limit: int) -> Fit:
+def top_tags(names: list[Any], config: Data) -> Fit:
     def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
-        kept = labels.most_frequent(train.y, limit)
+        if learns_nothing(config):
+            if len(names) > config.max_tags:
+                raise UsageError(
+                    f"There are {len(names):,} tags. Under privacy, choosing the most frequent "
+                    "takes public rows: set data.public_fraction, or keep all the tags.",
+                    {"data.max_tags": len(names)},
+                )
+            return lambda rows: rows, {}
+        kept = labels.most_frequent(train.y, config.max_tags)
         if not len(kept):
             raise UsageError("No training row has a tag. Check data.label.")
         return lambda rows: replace(rows, y=rows.y[:, kept]), {"labels": [names[i] for i in kept]}

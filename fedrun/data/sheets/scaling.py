@@ -35,7 +35,7 @@ def learn(
     if is_pooled and config.scale not in ("none", "log"):
         learnt |= moments(train.x, learnt["fill"], 1)
     else:
-        learnt |= {"mean": zeros, "std": ones}
+        learnt |= {"mean": zeros, "std": ones, "pooled": False}
     if config.scale == "log":
         learnt["log"] = numeric.tolist()
     if config.scale == "client" and clients and train.client is not None:
