@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from torch import nn
 
 import fedrun
 from fedrun.algorithms.fedpa import FedPA
@@ -80,3 +81,16 @@ class Reading(fedrun.Algorithm):
 
 class MyFedPA(FedPA):
     pass
+
+
+class Dividing(nn.Linear):
+    def __init__(self, outputs):
+        super().__init__(64, outputs)
+
+    def forward(self, x):
+        return super().forward(x / 255)
+
+
+def ending_in(outputs, step=None):
+    last = {"softmax": nn.Softmax(1), "sigmoid": nn.Sigmoid(), None: nn.Identity()}[step]
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, outputs), last)

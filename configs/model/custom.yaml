@@ -1,1 +1,6 @@
 name: custom
+_settings_:
+  ends_in:
+    default: auto
+    choices: [auto, logits, softmax, sigmoid]
+    doc: What your classifier's last step gives. Probabilities are turned back into logits.

@@ -13,6 +13,7 @@ _FORMER_VALUES: dict[str, dict[str, dict[str, Any]]] = {
         "leaf": _UNSCALED,
         "libsvm": _UNSCALED,
     },
+    "model": {"custom": {"ends_in": "logits"}},
     "privacy": {"gaussian": {"accountant": "rdp"}},
 }
 

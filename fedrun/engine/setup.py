@@ -33,6 +33,7 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.members import Roster
 from fedrun.engine.needs import Needs
 from fedrun.engine.network.network import Network
+from fedrun.engine.network.probabilities import give_logits
 from fedrun.engine.network.trunk import without_trunk
 from fedrun.engine.pipeline import Stages
 from fedrun.engine.plan import Plan, first_plan
@@ -62,7 +63,7 @@ class Engine:
 
 def built_model(settings: Settings, preparation: dict[str, Any], seed: int) -> nn.Module:
     seeds.seed_globally(seed, "model")
-    return build.build(
+    module = build.build(
         settings.model,
         nn.Module,
         input_shape=tuple(preparation["input_shape"]),
@@ -70,6 +71,9 @@ def built_model(settings: Settings, preparation: dict[str, Any], seed: int) -> n
         token_spec=token_spec(preparation),
         is_multilabel=preparation["task"] == "multilabel",
     )
+    if not settings.model.is_built_in:
+        give_logits(module, settings.model.ends_in)
+    return module
 
 
 def _check_model_fits(settings: Settings, data: FederatedData) -> None:
@@ -156,6 +160,14 @@ class Experiment:
 
     def _adapt(self, choices: Choices) -> None:
         """Fit the open settings to the data, and build the algorithm again with their values."""
+        if not self.settings.model.is_built_in and self.settings.model.ends_in == "auto":
+            last = self.network.habits.last_function.lower()
+            wants_logits = self.settings.task.is_built_in and self.data.task != "regression"
+            if wants_logits and last in ("softmax", "sigmoid"):
+                choices.choose("model.ends_in", last, "the model gives probabilities")
+                give_logits(self.network.module, last)
+            else:
+                choices.choose("model.ends_in", "logits")
         self.data = scaled(choices, self.data, self.network)
         if targets := self.data.preparation.get("target_scale"):
             self.task = self.parts["task"] = StandardizedRegression(targets["std"])
@@ -288,12 +300,6 @@ class Experiment:
 
     def _model_warnings(self) -> Iterator[str]:
         habits = self.network.habits
-        wants_logits = self.settings.task.is_built_in and self.data.task != "regression"
-        if wants_logits and habits.last_function in ("Softmax", "Sigmoid"):
-            yield (
-                f"The model ends in {habits.last_function}, which the loss applies again, so it "
-                "will learn poorly. Remove that step, and return logits."
-            )
         name = type(self.algorithm).__name__
         if overrides(self.algorithm, Algorithm, "local_parameters") and not self.kept:
             yield f"{name} finds nothing in this model to keep on the clients, so all is sent."

@@ -10,7 +10,7 @@ from fedrun.errors import UsageError
 from fedrun.runs.folder import Job, read_record, shown
 
 # They decide what the model's inputs and outputs mean, and `auto` is settled when a run begins.
-_PREPARING = ("data.scale", "data.scale_targets", "data.protect", "data.tokenizer")
+_PREPARING = ("data.scale", "data.scale_targets", "data.protect", "data.tokenizer", "model.ends_in")
 
 
 def with_stored_values(job: Job) -> Job:
@@ -38,7 +38,7 @@ def check_same_preparation(settings: Settings, origin: Settings, folder: Path) -
     shared = [key for key in _PREPARING if key in ours and key in theirs]
     if others := {key: theirs[key] for key in shared if ours[key] != theirs[key]}:
         raise UsageError(
-            f"start_from={shown(folder)} prepared its data with another {min(others)}, so its "
+            f"start_from={shown(folder)} has another {min(others)}, so its "
             "weights would mean something else here.",
             others,
         )

@@ -295,14 +295,14 @@ def test_inspect_shows_how_each_column_was_read(capsys):
     assert "key number looks like an id and gives the label away" in lines
 
 
-def test_words_stay_whole_in_any_script(capsys):
+def test_words_stay_whole_in_any_script():
     line = f"data=text data.path=t.csv {WHOLE}"
     rows = [{"text": ["café", "किताब"], "label": 0}, {"text": ["café"], "label": 1}]
     Path("t.csv").write_text("\n".join(map(json.dumps, rows)))
     assert data_of(line).preparation["vocabulary"] == ["café", "किताब"]
     Path("t.csv").write_text("text,label\n这部电影很难看,a\n这部电影很好看,b\n")
-    data_of(line)
-    assert "a script without spaces" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="a script without spaces"):
+        data_of(line)
 
 
 def test_a_control_character_does_not_spoil_a_dump():

@@ -84,8 +84,6 @@ def test_draws_in_python_are_not_shared_by_batched_clients():
     [
         ("CountsCalls", "changes calls as it runs"),
         ("Carries", "changes a tensor as it runs"),
-        ("Ending +model.last=softmax", "ends in Softmax"),
-        ("Ending +model.last=sigmoid", "ends in Sigmoid"),
         ("Ending +model.last=log_softmax", ""),
         ("Dropping", ""),
     ],

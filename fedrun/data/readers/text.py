@@ -12,6 +12,7 @@ from fedrun.data.examples import Source
 from fedrun.data.sheets.labelled import Labelled, read_labelled
 from fedrun.data.sheets.sheet import Sheet, matches
 from fedrun.data.sheets.targets import listed
+from fedrun.errors import UsageError
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{6}"
 
@@ -49,11 +50,13 @@ def _texts(rows: Labelled) -> dict[str, Any]:
     for name in set(names) & set(rows.special):
         findings.problem(f"'{name}' is the label or the client. Take it out of data.text.")
     found = rows.encoded()
-    is_by_word = rows.config.tokenizer in ("bag", "words")
+    is_by_word = rows.config.tokenizer in ("bag", "words") and not rows.config.verbatim
     if is_by_word and any(matches(sheet.text(name), _UNSPACED).mean() > 0.1 for name in names):
-        findings.warn(
-            f"{sheet.title} is in a script without spaces, so a whole phrase counts as one word. "
-            "Put spaces between the words first, or use data.tokenizer=chars."
+        raise UsageError(
+            f"{sheet.title} is in a script without spaces, so a whole phrase would count as one "
+            "word. Read it by characters or, if there are spaces between its words already, set "
+            "data.verbatim=true.",
+            {"model": "lstm", "data.tokenizer": "chars"},
         )
     numbers = np.arange(len(sheet))[:, None]
     return found | {"x": numbers, "texts": texts_of(sheet, names), "text_columns": names}

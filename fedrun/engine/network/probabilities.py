@@ -1,0 +1,25 @@
+"""A classifier that ends in probabilities, to which the loss would apply softmax once more."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedrun.errors import UsageError
+
+
+def give_logits(module: nn.Module, ends_in: str) -> None:
+    """Undo the module's last step, wherever it is called."""
+    if ends_in not in ("softmax", "sigmoid"):
+        return
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(f"The model ends in {ends_in}. Remove that step, and return logits.")
+    module.register_forward_hook(_log if ends_in == "softmax" else _logit)
+
+
+def _log(_module: nn.Module, _inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+
+
+def _logit(_module: nn.Module, _inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs.logit(torch.finfo(outputs.dtype).eps)

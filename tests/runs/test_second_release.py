@@ -1,0 +1,71 @@
+"""Folders that the second release left in round 3 of 4, beside its own unbroken runs' metrics.
+
+Today their data would be refused or prepared otherwise, and their stages have other defaults.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import TESTS, cli, metrics_of, record_of, settings_of
+
+from fedrun.config import values
+from fedrun.runs import corrections
+
+STORED = TESTS / "runs/format2"
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "faults"),
+    [
+        ("private", "t.csv", ["its ε does not hold", "'patient_no', which looks like an id"]),
+        ("raw", "new.npy", ["taken as 22 classes", "QSGD", "features were not scaled"]),
+    ],
+)
+def test_it_resumes_as_that_release_would_have_and_names_its_faults(name, file, faults, capsys):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    np.save("new.npy", np.ones((1, 2)))
+    assert cli(f"report {name}") == 0
+    assert faults[0] in capsys.readouterr().out
+
+    assert cli(f"resume {name}") == 0
+    warnings = capsys.readouterr().err
+    assert [fault for fault in faults if fault not in warnings] == []
+    unbroken = json.loads(Path(f"{name}_unbroken.jsonl").read_text().splitlines()[-1])
+    last = metrics_of(name)[-1]
+    del last["comm/up_bytes"]  # QSGD's are corrected.
+    assert last == pytest.approx({tag: unbroken[tag] for tag in last}, rel=1e-9)
+    assert record_of(name)["adapted"] == {}
+    assert cli(f"predict {name} {file}") == 0
+
+
+def test_a_private_run_keeps_its_noise():
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    assert cli("resume private") == 0
+    before, after = (Path(at, "private/privacy.json").read_text() for at in (STORED, "."))
+    assert json.loads(after)["noise"] == json.loads(before)["noise"]
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("algo=fedavg", None),
+        ("algo=fedpa", None),
+        ("aggregate=krum", None),
+        ("algo=feddyn", None),
+        ("aggregate=krum cohort=4", "guarded against no update"),
+        ("algo=fedep participation.dropout=0.1", "missed the optimum"),
+        ("algo=fedsep client.reduction=sum", "summed loss"),
+        ("algo=fedpa participation.stragglers=0.1", "stragglers"),
+        ("algo=feddyn server.momentum=0.9", "the recipe's server"),
+        ("algo=fedadagrad model=mlp", "hidden layers"),
+        ("participation=fedbuff", "staleness"),
+    ],
+)
+def test_only_an_affected_run_of_an_earlier_release_is_marked(line, fault):
+    record = {"settings": values.nested(settings_of(line)), "overrides": [], "round": 100}
+    found = corrections.of_run(Path(), record | {"began_in_revision": 2})
+    assert any(fault in text for text in found) if fault else not found
+    assert not corrections.of_run(Path(), record | {"began_in_revision": 3})
