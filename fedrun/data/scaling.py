@@ -33,12 +33,15 @@ def features_are_far(x: Matrix) -> bool:
     return bool((is_large | is_small).any())
 
 
-def targets_are_far(y: np.ndarray) -> bool:
+def targets_are_far(y: np.ndarray, is_tolerant: bool) -> bool:
+    """Training `is_tolerant` if its steps grow in proportion to the targets."""
     mean, std = y.mean(0), y.std(0)
+    if is_tolerant:
+        return bool((np.hypot(mean, std) > 30).any())
     return bool(((np.hypot(mean, std) > 3) | ((std > 0) & (std < 0.1))).any())
 
 
-def with_scaled_features(data: FederatedData, scale: str) -> FederatedData:
+def with_scaled_features(data: FederatedData, scale: str, centred: bool) -> FederatedData:
     learnt: dict[str, Any] = {"log": True}
     if scale == "pooled":
         x = _by_feature(cast(Examples, data.public).x)
@@ -47,7 +50,7 @@ def with_scaled_features(data: FederatedData, scale: str) -> FederatedData:
             std = np.maximum(sizes, 1)
             learnt = {"std": (std * min(1, np.linalg.norm(sizes / std) / _ROW_NORM)).tolist()}
         else:
-            learnt = _moments(x)
+            learnt = _moments(x, centred)
     return _encoded(
         data, lambda rows: replace(rows, x=scaled_features(rows.x, learnt)), feature_scale=learnt
     )
@@ -66,8 +69,8 @@ def scaled_features(x: Matrix, learnt: dict[str, Any]) -> Matrix:
     return ((x - mean) / std).astype(x.dtype)
 
 
-def with_scaled_targets(data: FederatedData) -> FederatedData:
-    learnt = _moments(cast(Examples, data.public).y)
+def with_scaled_targets(data: FederatedData, centred: bool) -> FederatedData:
+    learnt = _moments(cast(Examples, data.public).y, centred)
 
     def encode(rows: Examples) -> Examples:
         return replace(rows, y=(rows.y - learnt["mean"]) / learnt["std"])
@@ -88,7 +91,10 @@ def _by_feature(x: Matrix) -> Matrix:
     return x.reshape(-1, x.shape[-1])
 
 
-def _moments(x: np.ndarray) -> dict[str, Any]:
+def _moments(x: np.ndarray, centred: bool) -> dict[str, Any]:
+    if not centred:
+        sizes = np.sqrt(np.square(x, dtype=np.float64).mean(0))
+        return {"mean": [0.0] * len(sizes), "std": np.where(sizes > 0, sizes, 1).tolist()}
     std = np.where(np.ptp(x, axis=0) > 0, x.std(0, np.float64), 1)
     return {"mean": x.mean(0, np.float64).tolist(), "std": std.tolist()}
 

@@ -21,6 +21,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import StandardScaler
 from support import cli, data_of, refused
 
+from fedrun import UsageError
+
 from fedrun.cli import main
 from fedrun.data import files
 

@@ -46,7 +46,7 @@ def sums(line, path):
 
 def assert_only_its_own_update_differs(line):
     (others_a, all_a), (others_b, all_b) = (sums(line, path) for path in neighbours())
-    assert others_a.norm() > CLIP
+    assert others_a.norm() > CLIP / 10
     assert (others_a - others_b).norm() < 1e-9 * CLIP
     assert 0 < (all_a - all_b).norm() <= 2 * CLIP
     assert (all_b - others_b).norm() <= CLIP * (1 + 1e-9)

@@ -44,11 +44,13 @@ def _with_targets_scaled(choices: Choices, data: FederatedData, network: Network
     # A user's loss would get other targets than it was written for.
     is_possible = data.task == "regression" and settings.task.is_built_in
     if settings.data.scale_targets == "auto":
+        is_sgd = settings.client.optimizer == settings.server.optimizer == "sgd"
+        is_linear_sgd = is_sgd and network.is_linear and settings.client.clip_norm is None
         is_wanted = (
             is_possible
             and not (settings.data.is_built_in and settings.data.scale == "none")
             and (network.is_trusted or network.habits.last_function in ("Addmm", "Mm"))
-            and scaling.targets_are_far(_judged_rows(data).y)
+            and scaling.targets_are_far(_judged_rows(data).y, is_linear_sgd)
         )
         reason = "the targets are far from order 1" if is_wanted else None
         choices.choose("data.scale_targets", is_wanted, reason)
@@ -62,7 +64,7 @@ def _with_targets_scaled(choices: Choices, data: FederatedData, network: Network
             "file, or train on them as they are with data.scale_targets=false.",
             {"data.public_fraction": 0.1},
         )
-    return scaling.with_scaled_targets(data)
+    return scaling.with_scaled_targets(data, centred=_has_bias(network))
 
 
 def _with_features_scaled(choices: Choices, data: FederatedData, network: Network) -> FederatedData:
@@ -88,7 +90,12 @@ def _with_features_scaled(choices: Choices, data: FederatedData, network: Networ
             "data.scale=none leaves the features as they are.",
             {"data.scale": "log"},
         )
-    return scaling.with_scaled_features(data, scale)
+    return scaling.with_scaled_features(data, scale, centred=_has_bias(network))
+
+
+def _has_bias(network: Network) -> bool:
+    """Centring would give a model without a bias an intercept."""
+    return any(parameter.ndim == 1 for parameter in network.parameters)
 
 
 def _judged_rows(data: FederatedData) -> Examples:
