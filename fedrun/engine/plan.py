@@ -49,8 +49,12 @@ class Plan:
 
     @property
     def is_replayed(self) -> bool:
-        """A graph would freeze whatever a user's module does in Python, so it gets none."""
-        return self.network.inputs.device.type == "cuda" and self.network.is_trusted
+        """A CUDA graph holds the model and the task's loss, so both must be built in.
+
+        It would freeze whatever a user's code does in Python, and cannot wait for the host.
+        """
+        is_built_in = self.network.is_trusted and self.settings.task.is_built_in
+        return self.network.inputs.device.type == "cuda" and is_built_in
 
     @property
     def holds_data(self) -> bool:
@@ -93,6 +97,8 @@ class Plan:
         step = 3 * weights + rows * (features + 3 * network.cost.activations)
         targets = features if network.inputs.per_position else outputs
         held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * targets)
+        if self.is_replayed and not network.is_linear:
+            held += 2 * weights  # The graphs work on a copy of the weights and gradients.
         return step * network.inputs.dtype.itemsize, held * network.inputs.dtype.itemsize
 
     def chunks(self, clients: Sequence[int]) -> Iterator[list[int]]:
