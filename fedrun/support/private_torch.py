@@ -61,6 +61,13 @@ def adamw_step(
     )
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """`Tensor.copy_` for each pair. A GPU takes the pairs of one type in a few kernels."""
+    for dtype in dict.fromkeys(target.dtype for target in targets):
+        places = [place for place, target in enumerate(targets) if target.dtype == dtype]
+        torch._foreach_copy_([targets[at] for at in places], [sources[at] for at in places])
+
+
 def through_relu(errors: Tensor, outputs: Tensor) -> Tensor:
     """The errors at a ReLU's inputs, in one pass."""
     return torch.ops.aten.threshold_backward(errors, outputs, 0)

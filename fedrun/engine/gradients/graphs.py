@@ -1,7 +1,9 @@
 """A step as one CUDA graph, since launching its hundreds of kernels takes longer than they run."""
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -43,7 +45,7 @@ class Replays:
             graph, own = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
             # By thread, because NCCL's watchdog calls CUDA at any time.
             capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-            with signals.uninterrupted(), capture:
+            with signals.uninterrupted(), _without_garbage_collection(), capture:
                 result = function(*own)
             self._recordings[key] = _Recording(graph, own, result)
         recording = self._recordings[key]
@@ -68,3 +70,15 @@ class Replays:
     def _pool(self) -> Any:
         """No two graphs run at once, so they share their scratch memory."""
         return torch.cuda.graph_pool_handle()
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector may free an earlier run's graphs, which CUDA forbids during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

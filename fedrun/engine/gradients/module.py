@@ -18,6 +18,7 @@ from fedrun.engine.gradients.objective import (
 from fedrun.engine.gradients.own_loss import OwnLoss
 from fedrun.engine.gradients.workspace import Workspace
 from fedrun.engine.state import cloned
+from fedrun.support import private_torch
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,23 @@ class ModuleObjective(DenseObjective):
 
     def __init__(self, problem: Problem, workspace: Workspace) -> None:
         super().__init__(problem)
-        self.buffers = workspace.buffers(problem.buffers)
+        self.buffers = workspace.buffers("trained", problem.buffers)
+        for name, buffer in self.buffers.items():
+            buffer.copy_(problem.buffers[name])
         self._views: _Views | None = None
         self.network.module.train()
 
     def gradient(
         self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
     ) -> Gradient:
-        return self._gradient(weights, batch.part, out, self._arguments(batch), own_loss)
+        arguments = self._arguments(batch)
+        return self._gradient(weights, self.buffers, batch.part, out, arguments, own_loss)
 
     def loose_gradient(
         self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
     ) -> Gradient:
-        arguments = self._arguments(batch)
-        return self._gradient(weights, batch.part, out, arguments, own_loss, len(weights) == 1)
+        arguments, loose = self._arguments(batch), len(weights) == 1
+        return self._gradient(weights, self.buffers, batch.part, out, arguments, own_loss, loose)
 
     def _arguments(self, batch: BatchRows) -> tuple[Tensor, ...]:
         # Without dropout the keys are not read, and the rows only fill their place.
@@ -59,7 +63,8 @@ class ModuleObjective(DenseObjective):
     def _gradient(
         self,
         weights: Tensor,
-        part: slice,
+        buffers: Named,
+        part: slice,  # of the buffers' rows
         out: Tensor,
         arguments: tuple[Tensor, ...],
         own_loss: OwnLoss | None,
@@ -67,7 +72,7 @@ class ModuleObjective(DenseObjective):
     ) -> Gradient:
         x, keys, targets, scale = arguments
         references = self._references(own_loss.references, part, x, keys) if own_loss else {}
-        views = self._views_of(weights, out, part)
+        views = self._views_of(weights, buffers, part, out)
         with torch.enable_grad():
             if own_loss:
                 forward = self._forward(views.tensors, x.clone(), keys)
@@ -128,13 +133,13 @@ class ModuleObjective(DenseObjective):
         network.module.train()
         return found
 
-    def _views_of(self, weights: Tensor, out: Tensor, part: slice) -> _Views:
+    def _views_of(self, weights: Tensor, buffers: Named, part: slice, out: Tensor) -> _Views:
         memory = weights.data_ptr(), out.data_ptr(), part
         # On a GPU, `Network.bind` may have made copies, which the last step has left behind.
         if self._views and self._views.memory == memory and not weights.is_cuda:
             return self._views
         split, own = self.network.layout.views, 0 if len(weights) == 1 else slice(None)
-        buffers = {name: buffer[part][own] for name, buffer in self.buffers.items()}
+        buffers = {name: buffer[part][own] for name, buffer in buffers.items()}
         if len(weights) == 1:
             named = split(weights[0])
             self.network.bind(named | buffers)
@@ -147,23 +152,40 @@ class ModuleObjective(DenseObjective):
 
 
 class ReplayedObjective(ModuleObjective):
-    """On a GPU, with the whole gradient as one CUDA graph."""
+    """On a GPU, with the whole gradient as one CUDA graph.
+
+    A graph works on fixed addresses. Each step therefore copies its clients to the first rows of
+    the graphs' memory, so that one graph serves every step of its shape.
+    """
 
     def __init__(self, problem: Problem, workspace: Workspace) -> None:
         super().__init__(problem, workspace)
-        self._workspace = workspace
+        self._workspace, clients = workspace, len(problem.sizes)
+        self._graph_weights = workspace.vectors("graph weights", clients, self.start)
+        self._graph_gradients = workspace.vectors("graph gradients", clients, self.start)
+        self._graph_buffers = workspace.buffers("graph", problem.buffers)
 
     def gradient(
         self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
     ) -> Gradient:
         if own_loss:  # A graph would freeze whatever it does in Python.
             return super().gradient(weights, batch, out, own_loss)
+        front = slice(0, len(weights))
+        graph_weights, graph_gradients = self._graph_weights[front], self._graph_gradients[front]
+        graph_buffers = [buffer[front] for buffer in self._graph_buffers.values()]
+        client_buffers = [buffer[batch.part] for buffer in self.buffers.values()]
 
-        def into_out(*arguments: Tensor) -> Tensor:
-            return self._gradient(weights, batch.part, out, arguments, None).losses
+        def step(*arguments: Tensor) -> Tensor:
+            return self._gradient(
+                graph_weights, self._graph_buffers, front, graph_gradients, arguments, None
+            ).losses
 
-        key = weights.data_ptr(), out.data_ptr(), batch.rows.shape
-        return Gradient(self._workspace.replays(key, into_out, *self._arguments(batch)))
+        graph_weights.copy_(weights)
+        private_torch.copy_each(graph_buffers, client_buffers)
+        losses = self._workspace.replays(batch.rows.shape, step, *self._arguments(batch))
+        private_torch.copy_each(client_buffers, graph_buffers)
+        out.copy_(graph_gradients)
+        return Gradient(losses)
 
     loose_gradient = gradient
 

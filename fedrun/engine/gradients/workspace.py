@@ -1,5 +1,7 @@
 """Memory that lasts from chunk to chunk, since allocating it is dear and a graph needs it fixed."""
 
+from collections import defaultdict
+
 from torch import Tensor
 
 from fedrun.contracts.part import Named
@@ -9,7 +11,7 @@ from fedrun.engine.gradients.graphs import Replays
 class Workspace:
     def __init__(self) -> None:
         self._vectors: Named = {}
-        self._buffers: Named = {}
+        self._buffers: dict[str, Named] = defaultdict(dict)  # by purpose
         self.replays = Replays()  # of steps on this memory
 
     def vectors(self, purpose: str, clients: int, start: Tensor) -> Tensor:
@@ -20,10 +22,11 @@ class Workspace:
             self.replays = Replays()
         return self._vectors[purpose][:needed].view(clients, -1)
 
-    def buffers(self, first: Named) -> Named:
-        """A copy of each client's buffers."""
-        for name, own in first.items():
-            if len(self._buffers.get(name, ())) < len(own):
-                self._buffers[name] = own.new_empty(own.shape)
+    def buffers(self, purpose: str, like: Named) -> Named:
+        """Room for these buffers, each [clients, ...]."""
+        rooms = self._buffers[purpose]
+        for name, buffer in like.items():
+            if len(rooms.get(name, ())) < len(buffer):
+                rooms[name] = buffer.new_empty(buffer.shape)
                 self.replays = Replays()
-        return {name: self._buffers[name][: len(own)].copy_(own) for name, own in first.items()}
+        return {name: rooms[name][: len(buffer)] for name, buffer in like.items()}
