@@ -105,15 +105,17 @@ class Objective(ABC):
         return vector
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """A copy that the caller may change. The task's own tensor may be expanded or shared."""
         losses = self.problem.task.loss(outputs.flatten(0, 1), targets.flatten(0, 1))
-        return losses.reshape(outputs.shape[:2])
+        return losses.reshape(outputs.shape[:2]).clone()
 
     def _errors(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
         """The gradient of the batches' losses with respect to the outputs."""
         errors = self.problem.task.gradient(outputs.flatten(0, 1), targets.flatten(0, 1))
-        return errors.reshape(outputs.shape).mul_(
-            scale.view(*scale.shape, *[1] * (errors.ndim - 1))
-        )
+        scale = scale.view(*scale.shape, *[1] * (errors.ndim - 1))
+        errors = errors.reshape(outputs.shape)
+        is_expanded = 0 in errors.stride()
+        return errors * scale if is_expanded else errors.mul_(scale)
 
 
 class DenseObjective(Objective):
