@@ -4,6 +4,8 @@ the cohort, unless a stage needs all of them at once.
 
 from collections.abc import Sequence
 
+import torch
+
 from fedrun.contracts.part import Named
 from fedrun.engine.chunk import Chunk
 from fedrun.engine.machine.ranks import Ranks
@@ -12,6 +14,8 @@ from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.pipeline import Pipeline, place_row
 from fedrun.engine.spill import Keep
 from fedrun.engine.sums import Sums, squared_norms
+
+_SMALL_BYTES = 2**20  # for one client. Past this, a copy takes far longer than the wait for it.
 
 
 class Arrivals:
@@ -26,7 +30,7 @@ class Arrivals:
         shares = self._members.shares[self._members.places(ids)]
         self.sums.add_training(chunk)
         self.sums.add_tags(chunk.tags, shares)
-        for name, rows in chunk.state.items():
+        for name, rows in (chunk.state | _small_ones_on_host(chunk.state)).items():
             for client, row in zip(ids, rows, strict=True):
                 self.client_states.setdefault(client, {})[name] = self._keep(row)
         if self._stages.sending or self._stages.need_all_rows:
@@ -75,3 +79,21 @@ class Arrivals:
     def _take_stage_tags(self) -> None:
         self.sums.tags |= self._pipeline.tags
         self._pipeline.tags = {}
+
+
+def _small_ones_on_host(state: Named) -> Named:
+    """A chunk's small tensors, each [clients, ...], in one copy from the GPU for each type.
+
+    The host waits for every copy, and a network has hundreds of such tensors for each client.
+    """
+    by_type: dict[torch.dtype, Named] = {}
+    for name, rows in state.items():
+        if rows.is_cuda and rows.nbytes <= len(rows) * _SMALL_BYTES:
+            by_type.setdefault(rows.dtype, {})[name] = rows
+    on_host = {}
+    for tensors in by_type.values():
+        joined = torch.cat([rows.flatten() for rows in tensors.values()]).cpu()
+        pieces = joined.split([rows.numel() for rows in tensors.values()])
+        for (name, rows), piece in zip(tensors.items(), pieces, strict=True):
+            on_host[name] = piece.view(rows.shape)
+    return on_host

@@ -11,6 +11,7 @@ from fedrun.engine.network.network import dense_buffers
 from fedrun.errors import UsageError, nearest
 
 _PREFIX = "local/"  # of their names in a client's state
+_HOST = torch.device("cpu")
 
 
 class Kept:
@@ -24,12 +25,12 @@ class Kept:
         initial = views | buffers
         self.bytes = sum(initial[name].nbytes for name in self.parameters + self.buffers)
         self.sent_size = self._layout.size - sum(views[name].numel() for name in self.parameters)
-        self._sent = torch.empty(0, dtype=torch.int64)  # places in the flat weights
+        self._sent: dict[torch.device, Tensor] = {}  # places in the flat weights
         if self.parameters:
             is_sent = {
                 name: torch.full(own.shape, name not in names) for name, own in views.items()
             }
-            self._sent = self._layout.flatten(is_sent).nonzero().flatten()
+            self._sent[_HOST] = self._layout.flatten(is_sent).nonzero().flatten()
 
     def __bool__(self) -> bool:
         return bool(self.parameters or self.buffers)
@@ -46,7 +47,7 @@ class Kept:
         for name, rows in self._tensors(weights, buffers).items():
             for row, state in zip(rows, states, strict=True):
                 if name in state:
-                    row.copy_(state[name])
+                    row.copy_(state[name], non_blocking=True)
         return weights, buffers
 
     def state_of(self, weights: Tensor, buffers: Named) -> Named:
@@ -58,15 +59,20 @@ class Kept:
 
     def narrowed(self, vectors: Tensor) -> Tensor:
         """[..., parameters], less those that stay."""
-        return vectors[..., self._sent.to(vectors.device)] if self.parameters else vectors
+        return vectors[..., self._sent_on(vectors.device)] if self.parameters else vectors
 
     def widened(self, vector: Tensor) -> Tensor:
         """With zeros for those that stay."""
         if not self.parameters:
             return vector
         return vector.new_zeros(self._layout.size).index_copy_(
-            0, self._sent.to(vector.device), vector
+            0, self._sent_on(vector.device), vector
         )
+
+    def _sent_on(self, device: torch.device) -> Tensor:
+        if device not in self._sent:
+            self._sent[device] = self._sent[_HOST].to(device)
+        return self._sent[device]
 
     def _tensors(self, weights: Tensor, buffers: Named) -> Named:
         tensors = self._layout.views(weights) | buffers
