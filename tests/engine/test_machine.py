@@ -12,10 +12,10 @@ import pytest
 import torch
 from filelock import SoftFileLock
 from hydra.core.config_store import ConfigStore
-from support import cli, record_of, refused, uneven
+from support import cli, record_of, refused, settings_of, uneven
 
 import fedrun
-from fedrun.engine.machine import process
+from fedrun.engine.machine import hardware, process
 from fedrun.support import limits, signals
 
 
@@ -65,6 +65,38 @@ def test_a_driver_that_is_too_old(monkeypatch, capsys):
     assert "too old Update the driver" in capsys.readouterr().err.replace(".", "")
     assert record_of("outputs/run")["device"] == "cpu"
     assert "or set device=cpu" in refused("device=cuda", capsys)
+
+
+def pretend_cards(monkeypatch, cards, builds):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", cards.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: "Tesla V100")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", builds.split)
+
+
+def test_a_card_that_torch_has_no_kernels_for(monkeypatch, capsys):
+    pretend_cards(monkeypatch, [(7, 0)], "sm_75 sm_80")
+    reason = "no kernels for the Tesla V100, which is sm_70. It was built for sm_75, sm_80."
+    assert cli(f"{uneven()} rounds=1 name=run") == 0
+    assert reason in capsys.readouterr().err
+    assert record_of("outputs/run")["device"] == "cpu"
+    assert reason in refused("device=cuda", capsys)
+
+
+@pytest.mark.parametrize(
+    ("builds", "usable"),
+    [
+        ("sm_75 sm_80 sm_90", [1, 2, 3]),
+        ("sm_86 sm_100 sm_120", [2, 4]),
+        ("sm_70 compute_90", [0, 3, 4]),
+        ("sm_90a", [3]),
+        ("gfx90a gfx942", [0, 1, 2, 3, 4]),
+    ],
+)
+def test_only_cards_with_kernels_are_used(builds, usable, monkeypatch):
+    pretend_cards(monkeypatch, [(7, 0), (8, 0), (8, 9), (9, 0), (12, 0)], builds)
+    assert hardware.allowance(settings_of("device=auto")).gpus == usable
 
 
 def test_on_a_gpu_attention_is_deterministic_and_anything_else_says_that_it_is_not(capsys):

@@ -1,6 +1,7 @@
 """A job's part of the machine, and how much of it pays."""
 
 import os
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -50,14 +51,7 @@ class Allowance:
 
 def allowance(settings: Settings, slot: int = 0, slots: int = 1) -> Allowance:
     """This job's part of the machine, as one of `slots` jobs side by side."""
-    count = _usable_gpus(settings.device)
-    _, _, index = settings.device.partition(":")
-    if settings.device.startswith("cuda") and int(index or 0) >= count:
-        raise UsageError(
-            f"device={settings.device}, but PyTorch {torch.__version__} sees {count} GPUs. "
-            "Set device=cpu, or check the driver and CUDA_VISIBLE_DEVICES."
-        )
-    visible = [int(index)] if index else list(range(count))
+    visible = _usable_gpus(settings.device)
     gpus = visible[slot % len(visible) :: slots] if visible else []
     _check_precision(settings.precision, gpus)
     jobs_per_gpu = -(-slots // max(len(visible), 1))
@@ -66,21 +60,57 @@ def allowance(settings: Settings, slot: int = 0, slots: int = 1) -> Allowance:
     )
 
 
-def _usable_gpus(device: str) -> int:
-    """The driver may list GPUs that this PyTorch cannot start."""
+def _usable_gpus(device: str) -> list[int]:
+    """Those that `device` names. The driver may list GPUs that this PyTorch cannot use."""
     count = 0 if device == "cpu" else torch.cuda.device_count()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        if not count or torch.cuda.is_available():
-            return count
-    cause = str(caught[0].message).partition(" (Triggered")[0] if caught else "CUDA does not start."
-    problem = (
-        f"PyTorch {torch.__version__} cannot use this machine's GPU. {cause} Update the driver, "
-        "or install a PyTorch build for its CUDA version"
+        starts = not count or torch.cuda.is_available()
+    if not starts:
+        cause = str(caught[0].message) if caught else "CUDA does not start."
+        _refuse_or_warn(
+            device,
+            f"cannot use this machine's GPU. {cause.partition(' (Triggered')[0]} Update the "
+            "driver, or install a PyTorch build for its CUDA version",
+        )
+        return []
+
+    _, _, index = device.partition(":")
+    if device.startswith("cuda") and int(index or 0) >= count:
+        raise UsageError(
+            f"device={device}, but PyTorch {torch.__version__} sees {count} GPUs. "
+            "Set device=cpu, or check the driver and CUDA_VISIBLE_DEVICES."
+        )
+    named = [int(index)] if index else list(range(count))
+    usable = [gpu for gpu in named if _has_kernels(gpu)]
+    if named and not usable:
+        major, minor = torch.cuda.get_device_capability(named[0])
+        _refuse_or_warn(
+            device,
+            f"has no kernels for the {torch.cuda.get_device_name(named[0])}, which is "
+            f"sm_{major}{minor}. It was built for {', '.join(torch.cuda.get_arch_list())}. "
+            "Install a PyTorch build for this card",
+        )
+    return usable
+
+
+def _has_kernels(gpu: int) -> bool:
+    """A binary (sm_80) also runs on later cards of its major version, and PTX (compute_80) on
+    all later cards. A build that names neither, as for AMD's cards, is taken to fit."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns of this too, and goes on.
+        card = torch.cuda.get_device_capability(gpu)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not builds or any(
+        card >= (int(major), int(minor)) and (kind == "compute" or card[0] == int(major))
+        for kind, major, minor in builds
     )
+
+
+def _refuse_or_warn(device: str, problem: str) -> None:
+    """Only device=auto may go on without the GPU."""
+    problem = f"PyTorch {torch.__version__} {problem}"
     if device != "auto":
         raise UsageError(f"{problem}, or set device=cpu.")
     console.warn(f"{problem}. This run uses the CPU, as device=cpu would.")
-    return 0
 
 
 def _check_precision(precision: str, gpus: list[int]) -> None:

@@ -18,6 +18,9 @@ from fedrun.errors import FedrunError
 from fedrun.parts import usercode
 from fedrun.support import console
 
+# What torch's host allocator, C++, CUDA and NCCL, and cuBLAS and cuDNN say in a RuntimeError.
+_SIGNS_OF_SHORTAGE = "can't allocate memory", "bad_alloc", "out of memory", "ALLOC_FAILED"
+
 
 @contextmanager
 def left_as_found() -> Iterator[None]:
@@ -114,13 +117,17 @@ def shortage_explained() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not (is_named or "can't allocate memory" in str(error)):
+        if not is_out_of_memory(error):
             raise
         raise FedrunError(
-            "Out of memory. Lower engine.batch_clients, client.batch_size or the model's size. "
-            f"({str(error).partition(chr(10))[0]})"
+            "Out of memory. Lower engine.batch_clients, client.batch_size, cohort or the model's "
+            f"size. ({str(error).partition(chr(10))[0]})"
         ) from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_named or any(sign in str(error) for sign in _SIGNS_OF_SHORTAGE)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fedrun.contracts.part import Named
+from fedrun.engine.machine.process import is_out_of_memory
 from fedrun.errors import UsageError, WorkerLost
 from fedrun.support import private_torch, signals, startup
 
@@ -111,6 +112,8 @@ def _lost_rank_explained() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            raise  # The cause lies with this rank.
         cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
         raise WorkerLost(f"Another rank has died or cannot be reached ({cause}).") from None
 
