@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from simulated_gpu import SimulatedGpu
 from support import EXAMPLES, TESTS
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -28,6 +29,24 @@ def without_pictures(request, monkeypatch):
         monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """A test marked `cuda` runs on the card. Where there is none, this is the simulated GPU."""
+    if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
+        with SimulatedGpu() as simulated:
+            yield simulated
+    else:
+        yield None
+
+
+@pytest.fixture
+def simulated_gpu(gpu):
+    """For a `cuda` test that reads the simulation's counts or tests its rules."""
+    if gpu is None:
+        pytest.skip("this test is of the simulated GPU, and there is a real one")
+    return gpu
+
+
 @pytest.fixture
 def real_data():
     if "FEDRUN_TEST_DATA" not in os.environ:
@@ -37,8 +56,3 @@ def real_data():
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all the imported libraries
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")

@@ -5,7 +5,15 @@ import pytest
 import torch
 import toys
 from plain import assert_equals_a_plain_loop
-from support import arrays, assert_close, engine_of, simulate, small_cifar, trained, uneven
+from support import (
+    arrays,
+    assert_close,
+    engine_of,
+    simulate,
+    small_cifar,
+    trained,
+    uneven,
+)
 
 from fedrun.engine.network.layers import key_dropout
 
@@ -57,6 +65,14 @@ def test_a_client_smaller_than_the_batch_takes_one_step_per_epoch_and_weighs_its
     assert simulate(f"{data} {line} rounds=1").model["weight"].item() == pytest.approx(
         0.75 * (3 - 1) / 4
     )
+
+
+def test_a_task_may_return_expanded_tensors():
+    data = arrays(np.ones((4, 1)), [0.5, 1, 2, 3], [0] * 4)
+    steps = "client.batch_size=4 client.epochs=2 client.lr=0.25 model.bias=false rounds=1"
+    run = simulate(f"{data} {steps} task=custom task._target_=gpu_parts.Expanded")
+    assert run.model["weight"].item() == pytest.approx(-0.5)
+    assert run.metrics[1]["train/loss"] == pytest.approx((0 - 0.25) / 2)
 
 
 def test_momentum_does_not_pass_from_one_client_to_the_next():

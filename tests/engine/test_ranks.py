@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support import (
     arrays,
     assert_same_run,
@@ -25,6 +26,9 @@ from support import (
 )
 
 import fedrun
+from fedrun.engine.machine import process as machine
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.errors import FedrunError
 
 NET = "model=custom model._target_=toys.conv_net"
 
@@ -115,6 +119,39 @@ def test_a_dead_rank_under_torchrun_leaves_no_process():
     assert job.returncode != 0
     assert record_of("outputs/run")["round"] >= 3
     assert eventually_gone()
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (torch.OutOfMemoryError("Tried to allocate 2 GiB"), "^Out of memory.*2 GiB"),
+        (torch.distributed.DistBackendError("NCCL error\nCuda failure 'out of memory'"), "^Out of"),
+        (torch.AcceleratorError("CUDA error: an illegal memory access"), "^CUDA error"),
+        (RuntimeError("[pair.cc:1] Connection closed by peer"), "^Another rank has died"),
+    ],
+)
+def test_a_reduction_that_fails_names_the_true_cause(error, message, monkeypatch):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(Ranks, "gather", lambda ranks, value: [value, value])
+    monkeypatch.setattr(torch.distributed, "all_reduce", fail)
+    with pytest.raises((FedrunError, RuntimeError), match=message), machine.shortage_explained():
+        Ranks(size=2).sum([{"delta": torch.ones(3)}], torch.device("cpu"))
+
+
+def test_a_rank_without_room_for_another_ranks_sum_is_out_of_memory(monkeypatch):
+    too_large = {(0, "delta"): ((2**58,), torch.float32)}
+    monkeypatch.setattr(Ranks, "gather", lambda ranks, value: [value, too_large])
+    with pytest.raises(FedrunError, match=r"^Out of memory"), machine.shortage_explained():
+        Ranks(size=2).sum([{}], torch.device("cpu"))
+
+
+def test_a_worker_that_runs_out_of_memory_says_so(capfd):
+    algo = "algo=custom algo._target_=gpu_parts.ShortOfMemory"
+    assert cli(f"{uneven()} {algo} workers=2 device=cpu rounds=1") == 1
+    message = capfd.readouterr().err
+    assert "error in a worker: Out of memory" in message and "Traceback" not in message
 
 
 def test_a_rank_without_a_meeting_point_is_refused(monkeypatch, capsys):
