@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import simulated_gpu
 import torch
 from PIL import Image
 
@@ -103,7 +104,8 @@ def _child(line, folder, environment):
     os.environ.update(environment)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    sys.exit(cli(line))
+    with simulated_gpu.as_in_the_parent_process():
+        sys.exit(cli(line))
 
 
 def exit_status(process):

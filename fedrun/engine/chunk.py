@@ -181,7 +181,7 @@ class ChunkTrainer:
                 seed_own_code(self.plan.settings, "algo state", 0, client)
                 state = self._algorithm.first_client_state(theta) | state
             for name, rows in stacked.items():
-                rows[row] = state[name]
+                rows[row].copy_(state[name], non_blocking=True)
         return stacked
 
     def _objective(self, problem: Problem) -> Objective:

@@ -13,7 +13,7 @@ from fedrun.config.schema import Settings
 from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.hardware import Allowance
-from fedrun.engine.machine.process import left_as_found
+from fedrun.engine.machine.process import left_as_found, shortage_explained
 from fedrun.engine.machine.ranks import Ranks, joined, leave
 from fedrun.engine.setup import Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
@@ -44,6 +44,7 @@ def agree(ranks: Ranks, experiment: Experiment) -> None:
             )
 
 
+@shortage_explained()
 def follow(ranks: Ranks) -> Any:
     """Serve orders. The first message that is not one ends the service, and is returned."""
     while isinstance(order := ranks.broadcast(), Order):

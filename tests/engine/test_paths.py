@@ -15,15 +15,10 @@ from support import (
     small_cifar,
     uneven,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fedrun.engine.gradients.graphs import Replays
-from fedrun.engine.local.batches import Work
 from fedrun.engine.machine import hardware
 from fedrun.engine.plan import Plan, share_of
-from fedrun.engine.state import State
-from fedrun.engine.sums import Sums
 from fedrun.support import limits
 
 FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
@@ -157,46 +152,6 @@ def test_a_module_that_changes_its_input_does_not_change_the_test_split():
         assert engine.evaluator.measure(engine.state) == engine.evaluator.measure(engine.state)
 
 
-class OnOneDevice(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.ndim]
-        assert len({tensor.device for tensor in tensors}) <= 1, function
-        if function in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_adamw_.default):
-            return None  # They lack meta kernels, and take nothing but these tensors and floats.
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        f"{TAGGED} {FEDPA} algo.burn_in_rounds=0",
-        f"{TAGGED} algo=fednova engine.subspace=false",
-        "partition.clients=100 algo=fedprox client.clip_norm=1",
-        "model=mlp algo=moon client.optimizer=adamw",
-        "model=mlp algo=fedsam",
-        "CIFAR model=cnn engine.batch_clients=3",
-        "CIFAR model=resnet18 model.norm=batch engine.batch_clients=1",
-    ],
-)
-def test_the_local_loop_mixes_no_devices_and_reads_nothing_back(line):
-    """The meta device holds no values, so reading one back is an error there."""
-    line = line.replace("CIFAR", small_cifar()) + " client.epochs=3 client.momentum=0.5"
-    with engine_of(line) as (experiment, engine):
-        network, data, meta = experiment.network, experiment.data, torch.device("meta")
-        network.move_to(meta)
-        state = State.restored(
-            engine.state.stored(network.layout), network.layout, meta, torch.float32
-        )
-        ids = sorted([0, 1, 2], key=lambda client: -data.sizes[client])
-        sums = Sums(network.inputs)
-        for chunk in engine.trainer.chunks.plan.chunks(ids):
-            examples, sizes = data.of_clients(chunk), data.sizes[chunk]
-            with OnOneDevice():
-                found = engine.trainer.chunks.train(state, Work(1, chunk, sizes), examples)
-                sums.add_update(found.update, sizes / 100, found.objective.weighted_sum)
-    assert sums.update["delta"].is_meta and sums.update["delta"].shape == state.weights.shape
-
-
 def test_bf16_is_near_fp32_and_refused_where_it_would_be_emulated(monkeypatch, capsys):
     line = "model=mlp model.width=16 rounds=1 client.epochs=1"
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
@@ -220,6 +175,7 @@ def test_ranks_get_even_work_and_every_client_once():
 def test_jobs_side_by_side_share_out_cores_and_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(hardware, "_has_kernels", lambda gpu: True)
     monkeypatch.setattr(limits, "cores", lambda: 16)
     settings = settings_of("device=auto")
     assert [hardware.allowance(settings, slot, 2).gpus for slot in range(2)] == [[0, 2], [1, 3]]

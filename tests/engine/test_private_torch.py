@@ -9,6 +9,13 @@ from support import assert_close
 from fedrun.support import private_torch
 
 
+def test_each_tensor_is_copied_whatever_its_type():
+    sources = [torch.rand(2), torch.tensor(2**60 + 1), torch.rand(3, 2)]
+    targets = [torch.zeros_like(source) for source in sources]
+    private_torch.copy_each(targets, sources)
+    assert_close(targets, sources)
+
+
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_the_fused_steps_equal_torch_optim(name):
     ours, first, second = torch.linspace(-1, 1, 9).double(), *torch.zeros(2, 9).double()

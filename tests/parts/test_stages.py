@@ -128,6 +128,7 @@ def test_flipped_labels_equal_a_file_with_those_labels():
 def test_a_robust_aggregator_outlives_a_client_that_diverges():
     x = np.random.default_rng(0).normal(size=(40, 3)) * np.repeat([1, 1, 1, 1, 1e30], 8)[:, None]
     line = f"{arrays(x, x[:, 0].clip(-1, 1), np.arange(40) // 8)} rounds=2"
+    line += " data.scale=none client.lr=0.05"
     assert cli(line) == 3
     assert simulate(f"{line} aggregate=median").metrics[-1]["aggregate/dropped"] == 1
 

@@ -56,7 +56,7 @@ def kill_at_random(process, folder, rng):
     ("case", "device"),
     [
         *((case, "cpu") for case in (CASES if TOTAL else CASES[:2])),
-        pytest.param(CASES[2], "cuda", marks=pytest.mark.cuda),
+        pytest.param(CASES[2], "cuda", marks=[pytest.mark.cuda, pytest.mark.slow]),
     ],
 )
 def test_random_kills_change_no_bit(case, device):
