@@ -17,7 +17,7 @@ def what_trains(tune: str, is_next_token: bool) -> str:
 def recipe_for(config: Mapping[str, Any]) -> str | None:
     """It depends on other settings than the group's choice, so a defaults list cannot say it."""
     model, data, task = (config.get(group) or {} for group in ("model", "data", "task"))
-    if not all(isinstance(own, Mapping) for own in (model, data, task)):
+    if not all(isinstance(group, Mapping) for group in (model, data, task)):
         return None
     if model.get("name") in SEQUENCE_MODELS:
         return "sequences"
@@ -25,6 +25,6 @@ def recipe_for(config: Mapping[str, Any]) -> str | None:
         return None
     is_next_token = "next_token" in (data.get("task"), task.get("name"))
     tune = what_trains(model.get("tune", "auto"), is_next_token)
-    if tune in ("full", "lora"):
-        return tune
-    return "text_head" if data.get("name") == "text" else None
+    if data.get("name") == "text" and not is_next_token and tune in ("head", "lora"):
+        return f"text_{tune}"
+    return tune if tune in ("full", "lora") else None

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedrun.data import image_processors
+
 
 @dataclass(frozen=True)
 class ImageInput:
@@ -21,8 +23,11 @@ class ImageInput:
     side: int | None = None  # of the three-channel square that a pretrained model sees
     short_side: int | None = None  # to resize to before that square is cut out; else it is squashed
     interpolation: str = "bilinear"
+    processor: str | None = None  # as JSON; it takes the place of all but the crop and the flip
 
     def output_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        if self.processor:
+            return tuple(self(torch.zeros(1, *stored, dtype=torch.uint8), torch.float32).shape[1:])
         if self.side:
             return 3, self.side, self.side
         height, width, channels = stored
@@ -32,6 +37,8 @@ class ImageInput:
         """[n, H, W, C] to [n, C, h, w]. `keys`, a random whole number per image, means training."""
         if self.crop:
             images = self._cropped(images, self.crop, keys if self.augment else None)
+        if self.processor:
+            return image_processors.process(self.processor, images).to(images.device, dtype)
         x = images.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format).div_(255)
         if self.side:
             x = self._resized(x, self.side)
@@ -47,9 +54,9 @@ class ImageInput:
     def _resized(self, x: Tensor, side: int) -> Tensor:
         height, width = sides = x.shape[2:]
         scale = self.short_side and self.short_side / min(height, width)
-        size = [int(own * scale + 1e-6) if scale else side for own in sides]
+        size = [int(length * scale + 1e-6) if scale else side for length in sides]
         x = F.interpolate(x[:, :3], size, mode=self.interpolation, antialias=True).clamp_(0, 1)
-        top, left = (round((own - side) / 2) for own in size)
+        top, left = (round((length - side) / 2) for length in size)
         return x[:, :, top : top + side, left : left + side].expand(-1, 3, -1, -1).contiguous()
 
     def _cropped(self, images: Tensor, side: int, keys: Tensor | None) -> Tensor:

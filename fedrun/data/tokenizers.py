@@ -11,6 +11,8 @@ from fedrun.support import hub
 
 _SPECIAL = ["<padding>", "<unknown>", "<start>", "<end>"]
 UNKNOWN, _START, _END = 1, 2, 3
+# What stood between documents in pretraining. A chat model's bos and eos mark its messages instead.
+_DOCUMENT_SEPARATORS = ["<|endoftext|>", "<|end_of_text|>"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,10 @@ class Vocabulary:
     @classmethod
     def learnt(cls, texts: list[str], by_word: bool, most: int) -> Self:
         pattern = word_pattern(texts) if by_word else None
-        counts = Counter(t for own in (words_of(texts, pattern) if pattern else texts) for t in own)
-        return cls(_SPECIAL + sorted(counts, key=lambda own: (-counts[own], own))[:most], pattern)
+        split = words_of(texts, pattern) if pattern else texts
+        counts = Counter(token for text in split for token in text)
+        by_frequency = sorted(counts, key=lambda token: (-counts[token], token))
+        return cls(_SPECIAL + by_frequency[:most], pattern)
 
     @property
     def count(self) -> int:
@@ -34,12 +38,12 @@ class Vocabulary:
 
     def framed(self, texts: list[str]) -> list[list[int]]:
         """Between a start and an end."""
-        return [[_START, *own, _END] for own in self.cut(texts, None)]
+        return [[_START, *ids, _END] for ids in self.cut(texts, None)]
 
     def cut(self, texts: list[str], length: int | None) -> list[list[int]]:
         ids = {token: number for number, token in enumerate(self.tokens)}
         split = words_of(texts, self.pattern) if self.pattern else texts
-        return [[ids.get(token, UNKNOWN) for token in own[:length]] for own in split]
+        return [[ids.get(token, UNKNOWN) for token in text[:length]] for text in split]
 
     def spelled(self, token: int) -> str:
         return self.tokens[token]
@@ -48,6 +52,7 @@ class Vocabulary:
 @dataclass(frozen=True)
 class ModelsOwn:
     source: str
+    chat_markers: bool = True  # whether a chat model's texts start and end as its messages do
     padding = -1  # Many have no token for it, and the model makes its mask from this.
 
     @property
@@ -60,15 +65,9 @@ class ModelsOwn:
         return positions and min(positions, self._tokenizer.model_max_length)
 
     def framed(self, texts: list[str]) -> list[list[int]]:
-        tokenizer = self._tokenizer
-        end = tokenizer.eos_token_id
-        start = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        if end is None:
-            raise UsageError(
-                f"model.source={self.source} has no token that ends a text. Choose a causal "
-                f"language model, such as {hub.DEFAULTS['next_token']}."
-            )
-        return [[start, *own, end] for own in tokenizer(texts, add_special_tokens=False).input_ids]
+        start, end = self._start_and_end()
+        encoded = self._tokenizer(texts, add_special_tokens=False).input_ids
+        return [[start, *ids, end] for ids in encoded]
 
     def cut(self, texts: list[str], length: int | None) -> list[list[int]]:
         return self._tokenizer(texts, truncation=bool(length), max_length=length).input_ids
@@ -76,22 +75,37 @@ class ModelsOwn:
     def spelled(self, token: int) -> str:
         return self._tokenizer.decode([token])
 
+    def _start_and_end(self) -> tuple[int, int]:
+        tokenizer = self._tokenizer
+        start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
+        added = tokenizer.get_added_vocab()
+        separators = [added[token] for token in _DOCUMENT_SEPARATORS if token in added]
+        if separators and not self.chat_markers:
+            end = separators[0]
+            if tokenizer("").input_ids[:1] != [start]:  # It does not start plain text.
+                start = None
+        if end is None:
+            raise UsageError(
+                f"model.source={self.source} has no token that ends a text. Choose a causal "
+                f"language model, such as {hub.DEFAULTS['next_token']}."
+            )
+        return end if start is None else start, end
+
     @cached_property
     def _config(self) -> Any:
-        return self._loaded(hub.transformers().AutoConfig)
+        config = hub.load("AutoConfig", self.source).get_text_config()
+        if not hasattr(config, "vocab_size"):
+            raise self._reads_no_text()
+        return config
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return self._loaded(hub.transformers().AutoTokenizer)
-
-    def _loaded(self, kind: Any) -> Any:
         if not any(hub.folder_of(self.source).glob("tokenizer*")):
-            raise UsageError(f"model.source={self.source} has no tokenizer, and this data is text.")
-        try:
-            return kind.from_pretrained(hub.folder_of(self.source), trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise UsageError(f"model.source={self.source} cannot be loaded: {cause}") from None
+            raise self._reads_no_text()
+        return hub.load("AutoTokenizer", self.source)
+
+    def _reads_no_text(self) -> UsageError:
+        return UsageError(f"model.source={self.source} has no tokenizer, and this data is text.")
 
 
 Tokenizer = Vocabulary | ModelsOwn

@@ -1,115 +1,24 @@
-"""A pretrained classifier or language model, of which the head, LoRA's matrices or all train.
-
-Their `state_dict` holds only what training changes, since the source has the rest.
-"""
+"""A pretrained classifier or language model, of which the head, LoRA's matrices or all train."""
 
 import math
-from collections.abc import Callable, Mapping
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedrun.config.recipes import what_trains
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.errors import UsageError
-from fedrun.models.small import Linear
+from fedrun.models.tuned import OnTrunk, ScaledLora, StandardizingHead, Tuned
 from fedrun.support import hub
-from fedrun.support.private_torch import BatchNorm
+from fedrun.support.pooling import pooling_for
 
-
-class Tuned(nn.Module):
-    """A model of `transformers` or `peft`. Its dropout is off, and so a run is the same batched."""
-
-    ignores_padding = True
-
-    def __init__(self, model: Any, tokens: TokenSpec | None, trains_norms: bool = False) -> None:
-        super().__init__()
-        self.model, self._tokens = model, tokens
-        layers = self.named_modules() if trains_norms else ()
-        self._norms = [name for name, layer in layers if isinstance(layer, BatchNorm)]
-        self.eval()
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self._tokens is None:
-            return self.model(pixel_values=x).logits
-        is_real = x >= 0
-        ids = x.where(is_real, 0 if self._tokens.per_position else self.model.config.pad_token_id)
-        # Padding comes last, where a causal model needs no mask to ignore it.
-        mask = None if self._tokens.per_position else is_real.long()
-        return self.model(input_ids=ids, attention_mask=mask).logits
-
-    def train(self, mode: bool = True) -> "Tuned":
-        super().train(False)
-        for name in self._norms:
-            self.get_submodule(name).train(mode)
-        return self
-
-    def constant_buffers(self) -> set[str]:
-        return {n for n, _ in self.named_buffers() if n.rpartition(".")[0] not in self._norms}
-
-    def state_dict(self, **_options: Any) -> dict[str, Tensor]:  # type: ignore[override]
-        trained = {name: own for name, own in self.named_parameters() if own.requires_grad}
-        constant = self.constant_buffers()
-        buffers = {name: own for name, own in self.named_buffers() if name not in constant}
-        return {name: own.detach() for name, own in (trained | buffers).items()}
-
-    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:  # type: ignore[override]
-        for name, place in self.state_dict().items():
-            place.copy_(tensors[name])
-
-    def export(self, folder: Path, labels: list[Any] | None, task: str) -> None:
-        config = self.model.config
-        if labels:
-            config.id2label = dict(enumerate(map(str, labels)))
-            config.label2id = {name: number for number, name in config.id2label.items()}
-        if task == "multilabel":
-            config.problem_type = "multi_label_classification"
-        self.model.save_pretrained(folder)
-
-
-class OnTrunk(Linear):
-    """A linear head on a frozen trunk, whose outputs the engine may compute beforehand."""
-
-    ignores_padding = True
-
-    def __init__(self, trunk: Tuned, place: str, outputs: int) -> None:
-        self._place, last = place, trunk.model.get_submodule(place)
-        super().__init__(last.in_features, outputs, bias=last.bias is not None)
-        # Identity is no use here, since a model may pool or reshape what its last layer gives.
-        wide = nn.Linear(last.in_features, last.in_features, bias=False)
-        nn.init.eye_(wide.weight)
-        trunk.model.set_submodule(place, wide)
-        self.trunk = trunk.requires_grad_(False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(self.trunk(x))
-
-    def constant_buffers(self) -> set[str]:
-        return {name for name, _ in self.named_buffers()}
-
-    def state_dict(self, **_options: Any) -> dict[str, Tensor]:  # type: ignore[override]
-        return {name: own.detach() for name, own in self.named_parameters(recurse=False)}
-
-    load_state_dict: Callable[..., None] = Tuned.load_state_dict
-
-    @torch.no_grad()
-    def absorb(self, mean: list[float], std: list[float]) -> None:
-        """Make a head that was trained on standardised outputs fit the trunk's own."""
-        self.weight.div_(self.weight.new_tensor(std))
-        if self.bias is not None:
-            self.bias.sub_(self.weight @ self.weight.new_tensor(mean))
-
-    def export(self, folder: Path, labels: list[Any] | None, task: str) -> None:
-        last = nn.Linear(self.weight.shape[1], len(self.weight), self.bias is not None).to(
-            self.weight
-        )
-        last.load_state_dict(self.state_dict())
-        whole = deepcopy(self.trunk)
-        whole.model.set_submodule(self._place, last)
-        whole.export(folder, labels, task)
+_AUTO_CLASSES = {
+    "images": "AutoModelForImageClassification",
+    "text": "AutoModelForSequenceClassification",
+    "next_token": "AutoModelForCausalLM",
+}
 
 
 def pretrained(
@@ -119,94 +28,132 @@ def pretrained(
     is_multilabel: bool,
     source: str | None,
     tune: str,
+    pooling: str,
+    lora_scale: float | None,
     rank: int,
     alpha: float,
     freeze_a: bool,
 ) -> nn.Module:
     kind = "images" if token_spec is None else "next_token" if token_spec.per_position else "text"
-    source = source or hub.DEFAULTS[kind]
+    source = hub.pinned(source or hub.DEFAULTS[kind])
     tune = what_trains(tune, kind == "next_token")
-    if tune == "head" and kind == "next_token":
-        raise UsageError("A language model has its head already.", {"model.tune": "lora"})
+    if kind == "next_token":
+        if tune == "head":
+            raise UsageError("A language model has its head already.", {"model.tune": "lora"})
+        model, new = _language_model(source)
+        if tune == "lora":
+            model = _with_lora(model, source, new, rank, alpha, freeze_a)
+        return Tuned(model, token_spec)
+
     # Other new layers than the last stay frozen under the head, so all seeds can share a trunk.
     with torch.random.fork_rng([], enabled=tune == "head"):
         if tune == "head":
             torch.default_generator.manual_seed(0)
-        model, new = _loaded(source, kind, outputs)
-    if kind == "next_token":
-        return Tuned(
-            _with_lora(model, new, rank, alpha, freeze_a) if tune == "lora" else model, token_spec
-        )
-
-    layers = model.named_modules()
-    last = [n for n, own in layers if isinstance(own, nn.Linear) and own.out_features == outputs]
-    if not last:
-        raise UsageError(f"model.source={source} does not end in a linear layer. Choose another.")
+        if kind == "text":
+            model, new = _text_classifier(source, outputs, pooling_for(source, pooling, tune))
+        else:
+            model, new = _image_classifier(source, outputs, tune)
+    place = _last_layer(model, source, outputs)
     if tune == "head":
-        return OnTrunk(Tuned(model, token_spec), last[-1], outputs)
-    bias = model.get_submodule(last[-1]).bias
-    if is_multilabel and bias is not None:  # or training first saturates the trunk to say "no tag"
-        nn.init.constant_(bias, -math.log(outputs))
-    if tune == "lora":
-        model = _with_lora(model, new | {last[-1]}, rank, alpha, freeze_a)
-    return Tuned(model, token_spec, trains_norms=tune == "full")
+        return OnTrunk(Tuned(model, token_spec), place, outputs)
+
+    head = model.get_submodule(place)
+    if tune == "lora" and lora_scale:
+        head = StandardizingHead(head.in_features, outputs, head.bias is not None)
+        model.set_submodule(place, head)
+    if is_multilabel and head.bias is not None:  # or training first saturates the trunk to "no tag"
+        nn.init.constant_(head.bias, -math.log(outputs))
+    if tune == "full":
+        return Tuned(model, token_spec, trains_norms=True)
+    model = _with_lora(model, source, new | {place}, rank, alpha, freeze_a)
+    return ScaledLora(model, token_spec, lora_scale) if lora_scale else Tuned(model, token_spec)
 
 
-def _loaded(source: str, kind: str, outputs: int) -> tuple[Any, set[str]]:
+def _language_model(source: str) -> tuple[Any, set[str]]:
+    model, new = _loaded(source, "next_token")
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
+    if not logits[0].allclose(logits[1], atol=1e-6):
+        raise UsageError(
+            f"model.source={source} sees the tokens that it should predict. Choose a causal "
+            f"language model, such as {hub.DEFAULTS['next_token']}."
+        )
+    return model, new
+
+
+def _text_classifier(source: str, outputs: int, pooling: str) -> tuple[Any, set[str]]:
+    if pooling == "classifier":
+        model, new = _loaded(source, "text", num_labels=outputs, ignore_mismatched_sizes=True)
+    else:
+        encoder, _ = _loaded(source, "text", "AutoModel")
+        from fedrun.support import pooled_classifier as pooled  # It imports transformers.
+
+        # A copy, since a new configuration resets how its parts compute attention and its mask.
+        config = pooled.PooledConfig(deepcopy(encoder.config), pooling, num_labels=outputs)
+        model, new = pooled.PooledForSequenceClassification(config, encoder), set()
+    text_config = model.config.get_text_config()
+    if getattr(text_config, "pad_token_id", None) is None:
+        ends = getattr(text_config, "eos_token_id", None) or 0
+        text_config.pad_token_id = ends[0] if isinstance(ends, list) else ends
+    return model, new
+
+
+def _image_classifier(source: str, outputs: int, tune: str) -> tuple[Any, set[str]]:
+    # A distilled DeiT or LeViT averages two last layers. Its plain architecture has one.
+    plain: dict[str, Any] = {"architectures": []} if tune == "head" else {}
+    return _loaded(source, "images", num_labels=outputs, ignore_mismatched_sizes=True, **plain)
+
+
+def _loaded(
+    source: str, kind: str, auto_class: str | None = None, **options: Any
+) -> tuple[Any, set[str]]:
     """The model, and the names of its layers that the source has no weights for."""
-    library, folder = hub.transformers(), hub.folder_of(source)
-    loader = {
-        "images": library.AutoModelForImageClassification,
-        "text": library.AutoModelForSequenceClassification,
-        "next_token": library.AutoModelForCausalLM,
-    }[kind]
-    head = {"num_labels": outputs, "ignore_mismatched_sizes": True}
+    loader = getattr(hub.transformers(), auto_class or _AUTO_CLASSES[kind])
     try:
         model, found = loader.from_pretrained(
-            folder,
+            hub.folder_of(source),
             use_safetensors=True,
             trust_remote_code=False,
             dtype=torch.float32,
             output_loading_info=True,
-            **({} if kind == "next_token" else head),
+            **options,
         )
     except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = hub.first_line(error)
         raise UsageError(f"model.source={source} is no model for {kind} data: {cause}") from None
-    config = model.config
-    config.name_or_path = model.name_or_path = source  # for the adapter, which names its base
-    config.use_cache = False
-    if kind == "text" and config.pad_token_id is None:
-        config.pad_token_id = config.eos_token_id
-    if kind == "next_token" and not _is_causal(model):
-        raise UsageError(
-            f"model.source={source} sees the tokens that it should predict. Choose a causal "
-            f"language model, such as {hub.DEFAULTS[kind]}."
-        )
+    model.config.use_cache = model.config.get_text_config().use_cache = False
     keys = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     return model, {key.rpartition(".")[0] for key in keys}
 
 
-@torch.no_grad()
-def _is_causal(model: nn.Module) -> bool:
-    logits = model(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
-    return bool(logits[0].allclose(logits[1], atol=1e-6))
+def _last_layer(model: nn.Module, source: str, outputs: int) -> str:
+    for name, layer in reversed(list(model.named_modules())):
+        if isinstance(layer, nn.Linear) and layer.out_features == outputs:
+            return name
+    raise UsageError(f"model.source={source} does not end in a linear layer. Choose another.")
 
 
-def _with_lora(model: Any, new: set[str], rank: int, alpha: float, freeze_a: bool) -> nn.Module:
+def _with_lora(
+    model: Any, source: str, new: set[str], rank: int, alpha: float, freeze_a: bool
+) -> nn.Module:
     """On the layers that peft usually takes, else on all dense ones, else on the convolutions."""
     import peft
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL
 
     old = [(name, layer) for name, layer in model.named_modules() if name not in new]
-    dense = [name for name, own in old if type(own) is nn.Linear]
-    convolutions = [name for name, own in old if type(own) is nn.Conv2d and own.groups == 1]
+    dense = [name for name, layer in old if type(layer) is nn.Linear]
+    convolutions = [name for name, layer in old if type(layer) is nn.Conv2d and layer.groups == 1]
+    kinds = model.config.model_type, model.config.get_text_config().model_type
+    usual = USUAL.get(kinds[0]) or USUAL.get(kinds[1])
+    base_name, revision = hub.name_and_revision(source)
+    model.config.name_or_path = model.name_or_path = base_name  # The adapter names its base.
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha,
-        target_modules=USUAL.get(model.config.model_type) or dense or convolutions,
+        target_modules=usual or dense or convolutions,
         modules_to_save=sorted(new) or None,
-        fan_in_fan_out=any(type(own).__name__ == "Conv1D" for _, own in old),  # GPT-2's layers
+        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for _, layer in old),  # GPT-2's layers
+        revision=revision,
     )
     adapted = peft.get_peft_model(model, config)
     for name, parameter in adapted.named_parameters():

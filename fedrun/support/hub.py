@@ -1,10 +1,16 @@
-"""A pretrained model's files, from the Hugging Face hub or from a folder."""
+"""A pretrained model's files, from the Hugging Face hub or from a folder.
+
+A source is a folder, a name on the hub, or NAME@REVISION.
+"""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fedrun.errors import UsageError
 from fedrun.support.extras import require
@@ -22,13 +28,21 @@ def transformers() -> ModuleType:
     library = import_module("transformers")
     library.logging.set_verbosity_error()  # It warns of the new head, which is the point.
     library.logging.disable_progress_bar()
+    import_module("fedrun.support.pooled_classifier")  # so that an exported model is a source too
     return library
 
 
+def load(auto_class: str, source: str) -> Any:
+    """The source's configuration, tokenizer or image processor."""
+    loader, folder = getattr(transformers(), auto_class), folder_of(source)
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"model.source={source} cannot be loaded: {first_line(error)}") from None
+
+
 def folder_of(source: str) -> Path:
-    folder = Path(source).expanduser()
-    if not folder.is_dir():
-        folder = _downloaded(source)
+    folder = Path(source).expanduser() if is_folder(source) else _snapshot(source)
     if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
         raise UsageError(
             f"model.source={source} needs a config.json and a model.safetensors, as "
@@ -38,21 +52,90 @@ def folder_of(source: str) -> Path:
 
 
 def files_of(source: str) -> list[Path]:
-    return sorted({path for pattern in _WANTED for path in folder_of(source).glob(pattern)})
+    return files_in(folder_of(source))
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted({path for pattern in _WANTED for path in folder.glob(pattern)})
+
+
+def nested_file(source: str, path: str) -> Path:
+    """A file in one of the source's subfolders, which `folder_of` does not download."""
+    if is_folder(source):
+        return folder_of(source) / path
+    name, revision = name_and_revision(pinned(source))
+    with _fetching(source) as client:
+        return Path(client.hf_hub_download(name, path, revision=revision))
+
+
+def is_folder(source: str) -> bool:
+    return Path(source).expanduser().is_dir()
+
+
+def name_and_revision(source: str) -> tuple[str, str | None]:
+    if is_folder(source):
+        return source, None
+    name, _, revision = source.partition("@")
+    return name, revision or None
+
+
+def pinned(source: str) -> str:
+    """NAME@COMMIT, which gives the same files whatever changes on the hub. A folder stays."""
+    if is_folder(source):
+        return source
+    return f"{name_and_revision(source)[0]}@{folder_of(source).name}"
+
+
+def downloaded_revisions(name: str) -> list[Path]:
+    """The folders of this model in the hub's local cache, each named after its commit."""
+    require("model=pretrained", "pretrained", "huggingface_hub")
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, f"models/{name}".replace("/", "--"))
+    return sorted(repository.glob("snapshots/*"))
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 @cache
-def _downloaded(name: str) -> Path:
+def _snapshot(source: str) -> Path:
+    name, revision = name_and_revision(source)
+    with _fetching(source) as client:
+        folder = client.snapshot_download(
+            name, revision=revision, allow_patterns=_WANTED, ignore_patterns=["*/*"]
+        )
+    return Path(folder)
+
+
+@contextmanager
+def _fetching(source: str) -> Iterator[ModuleType]:
+    """Yields the hub's client, and explains its errors."""
     require("model=pretrained", "pretrained", "transformers", "peft", "timm")
-    from huggingface_hub import snapshot_download, utils
+    import huggingface_hub
+    from huggingface_hub import errors, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
+    name, revision = name_and_revision(source)
     try:
-        return Path(snapshot_download(name, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
-    except Exception as error:  # The hub's client and its transport each have many kinds.
+        yield huggingface_hub
+    except errors.GatedRepoError:
         raise UsageError(
-            f"model.source={name} is no folder, and could not be fetched from the Hugging Face "
-            f"hub: {str(error).strip().partition(chr(10))[0]}\nCheck the name. Offline, run "
-            f"`hf download {name} --local-dir FOLDER` elsewhere, and give that folder."
+            f"model.source={name} is a gated model. Ask for access at "
+            f"https://huggingface.co/{name}, and then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UsageError(
+            f"{name} has no revision {revision} on the Hugging Face hub. Choose one of its "
+            "branches, tags or commits, or set HF_HOME to a cache that holds this one."
+        ) from None
+    except Exception as error:  # The hub's client and its transport each have many kinds.
+        option = f" --revision {revision}" if revision else ""
+        raise UsageError(
+            f"model.source={source} is no folder, and could not be fetched from the Hugging Face "
+            f"hub: {first_line(error)}\nCheck the name; a private model needs `hf auth login`. "
+            f"Offline, run `hf download {name}{option} --local-dir FOLDER` elsewhere, and give "
+            "that folder."
         ) from None
