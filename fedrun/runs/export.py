@@ -47,6 +47,7 @@ def _export_processor(config: Any, folder: Path, source: str, side: int | None) 
     processor = image_processors.settings_of(source, side)
     if "pretrained_cfg" in processor:  # timm keeps it in the model's configuration.
         config.pretrained_cfg = processor["pretrained_cfg"]
+        config.label_names = list(config.id2label.values())  # or the source's would be saved
     else:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
