@@ -44,7 +44,8 @@ def with_tokens(source: Source, settings: Settings, pretrained: str | None) -> S
             kind = "chars" if kind == "words" else kind
         if kind == "bag":
             return _as_bag(source, settings.data)
-        return _tokenized(source, settings.data, kind, pretrained)
+        given = ModelsOwn(pretrained, settings.model.chat_markers) if pretrained else None
+        return _tokenized(source, settings.data, kind, given)
     if source.task == "next_token":
         return _shifted(source, settings.data)
     if settings.data.name in ("arrays", "leaf", "custom") and not settings.data.unit_norm:
@@ -95,18 +96,14 @@ def _as_bag(source: Source, config: Data) -> Source:
     return replace(source, **counted, fits=[*source.fits, words.top_words(found, config)])
 
 
-def _tokenized(source: Source, config: Data, kind: str, pretrained: str | None) -> Source:
+def _tokenized(source: Source, config: Data, kind: str, given: Tokenizer | None) -> Source:
     per_position, all_texts = source.task == "next_token", source.texts or []
 
     def texts(rows: Examples) -> list[str]:
         return [all_texts[int(number)] for number in rows.x[:, 0]]
 
     def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
-        tokenizer: Tokenizer = (
-            ModelsOwn(pretrained)
-            if pretrained
-            else Vocabulary.learnt(texts(train), kind == "words", config.max_words)
-        )
+        tokenizer = given or Vocabulary.learnt(texts(train), kind == "words", config.max_words)
         length = config.max_length or (_WINDOW if per_position else _LONGEST)
         if (longest := tokenizer.longest or length) < length and config.max_length:
             raise UsageError(f"The model takes {longest} tokens.", {"data.max_length": longest})

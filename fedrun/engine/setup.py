@@ -34,7 +34,7 @@ from fedrun.engine.members import Roster
 from fedrun.engine.needs import Needs
 from fedrun.engine.network.network import Network
 from fedrun.engine.network.probabilities import give_logits
-from fedrun.engine.network.trunk import without_trunk
+from fedrun.engine.network.trunk import prepare_head
 from fedrun.engine.pipeline import Stages
 from fedrun.engine.plan import Plan, first_plan
 from fedrun.engine.scoring.evaluator import Evaluator
@@ -44,7 +44,7 @@ from fedrun.engine.stage_checks import check_stages, stage_facts
 from fedrun.engine.state import State
 from fedrun.engine.stopping import Stopping
 from fedrun.errors import UsageError
-from fedrun.models.pretrained import OnTrunk, Tuned
+from fedrun.models.tuned import OnTrunk, Tuned
 from fedrun.parts import build, usercode
 from fedrun.parts.hooks import dependencies, overrides, unknown_hooks
 from fedrun.support import console, seeds
@@ -125,8 +125,7 @@ class Experiment:
 
         _check_model_fits(settings, self.data)
         module = built_model(settings, self.data.preparation, self.model_seed)
-        if isinstance(module, OnTrunk) and not self.data.is_augmented:
-            module, self.data = without_trunk(module, self.data, settings)
+        module, self.data = prepare_head(module, self.data, settings)
         trusted = settings.model.is_built_in and not isinstance(module, Tuned | OnTrunk)
         self.network = Network(module, self.data, settings.precision, trusted=trusted)
         if not settings.task.is_built_in:

@@ -1,7 +1,5 @@
 """A stored run's models, without training anything and mostly without its data."""
 
-import re
-import shutil
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,15 +22,16 @@ from fedrun.engine.scoring.personal import Model, has_own_models, own_model
 from fedrun.engine.setup import Experiment, built_model
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, nearest
-from fedrun.models.pretrained import OnTrunk, Tuned
+from fedrun.models.tuned import OnTrunk, ScaledLora, Tuned
 from fedrun.parts import build, usercode
 from fedrun.runs import checkpoint, start, upgrades
 from fedrun.runs import folder as run_folder
+from fedrun.runs.export import export_model
 from fedrun.runs.folder import Job, shown
+from fedrun.runs.pretrained import with_found_tokenizer
 from fedrun.runs.storage import is_sound_archive, read_json, write_json, writing
-from fedrun.support import console, hub
+from fedrun.support import console
 
-_PREPROCESSING = re.compile(r"tokenizer|vocab|merges|special_tokens|preprocessor|.*\.model$")
 _RESUME = "Resume the run to restore it."
 
 
@@ -54,7 +53,7 @@ class Trained:
     def preparation(self) -> dict[str, Any]:
         stored = read_json(self.folder / run_folder.PREPARATION, _RESUME)
         if "input_shape" in stored:
-            return stored
+            return with_found_tokenizer(stored, self.settings, self._job.workdir)
         # Format 1 has no shapes. Those of a table or text follow; others need the data.
         if names := stored.get("features") or stored.get("vocabulary"):
             shapes = dict.fromkeys(["input_shape", "stored_shape"], (len(names),))
@@ -85,7 +84,7 @@ class Trained:
                     for name, place in [*module.named_parameters(), *module.named_buffers()]:
                         if name in tensors:
                             place.copy_(tensors[name])
-        if isinstance(module, OnTrunk) and "trunk" in self.preparation:
+        if isinstance(module, OnTrunk | ScaledLora) and "trunk" in self.preparation:
             module.absorb(**self.preparation["trunk"])
         if learnt := self.preparation.get("target_scale"):
             module.register_forward_hook(partial(in_targets_unit, learnt))
@@ -95,17 +94,15 @@ class Trained:
     def takes_ids(self) -> bool:
         return bool(self._record.get("takes_ids")) or "tokenizer" in self.preparation
 
-    def export(self, folder: Path, client: str | None = None, best: bool = False) -> None:
+    def export(
+        self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True
+    ) -> None:
         """In the form of the library that the model came from."""
         module, preparation = self.model(client, best), self.preparation
         if not isinstance(module, Tuned | OnTrunk):
             raise UsageError("Only model=pretrained has another form. model.pt is a state_dict.")
-        with writing(folder):
-            module.export(folder, preparation["labels"], preparation["task"])
-            with run_folder.working_in(self._job.workdir):
-                for path in hub.files_of(preparation["pretrained"]):
-                    if _PREPROCESSING.match(path.name):
-                        shutil.copyfile(path, folder / path.name)
+        with writing(folder), run_folder.working_in(self._job.workdir):
+            export_model(module.library_model(), folder, self.settings, preparation, merge)
 
     @property
     def has_dealt_clients(self) -> bool:
@@ -138,7 +135,7 @@ class Trained:
             now = usercode.sources(settings.model.target)
             if any(stored.get(name, text) != text for name, text in now.items()):
                 console.warn(f"The code of {settings.model.target} has changed since the run.")
-        source = preparation.get("pretrained")
+        source = preparation.get("pretrained") and settings.model.source
         if source and content_of(source) != self._record["data"]["pretrained"]:
             raise UsageError(f"model.source={source} has changed since the run. Restore its files.")
         module = built_model(settings, preparation, start.model_seed(self._job, self._record))
@@ -211,6 +208,6 @@ def save_adapter(folder: Path) -> None:
     """A finished LoRA run's folder holds its global adapter, which is small."""
     trained, record = Trained(folder), read_json(folder / run_folder.RECORD)
     if run_folder.exports_adapter(trained.settings, record, trained.preparation["task"]):
-        trained.export(folder / run_folder.ADAPTER)
+        trained.export(trained.folder / run_folder.ADAPTER, merge=False)
         checksums = run_folder.adapter_checksums(folder)
         write_json(folder / run_folder.RECORD, record | {"adapter": checksums})

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.runs.folder import PREPARATION, Job, read_record
+from fedrun.runs.pretrained import with_stored_choices
 from fedrun.runs.storage import read_json
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def as_it_began(job: Job) -> Job:
 
 def reading_as_it_began(job: Job, record: dict[str, Any] | None) -> Settings:
     """The data keeps the features and the classes that the run's model was built for."""
-    settings, stored = job.settings, job.folder / PREPARATION
+    settings, stored = with_stored_choices(job.settings, job.folder), job.folder / PREPARATION
     revision = record.get("began_in_revision", 1) if record else REVISION
     if revision == REVISION or not stored.exists():
         return settings
