@@ -23,7 +23,13 @@ class Workload:
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _NEXT_TOKEN = ("data.task=next_token", "data.padding=null", "client.optimizer=sgd")
-_LORA = (f"model.source={MINILM}", "model.tune=lora", "model.rank=8", "data.max_length=32")
+_LORA = (
+    f"model.source={MINILM}",
+    "model.tune=lora",
+    "model.rank=8",
+    "data.max_length=32",
+    "model.pooling=classifier",
+)
 
 WORKLOADS = {
     "mlp": Workload("mlp", (784,), 10, 10, 600, 1, 10, 0.0, 6, settings=("model.width=200",)),

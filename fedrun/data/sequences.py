@@ -12,7 +12,7 @@ from fedrun.contracts.tokens import NO_TARGET, TokenSpec
 from fedrun.data import hashing, words
 from fedrun.data.cache import fingerprint
 from fedrun.data.examples import Encoder, Examples, Source, learns_nothing
-from fedrun.data.tokenizers import UNKNOWN, ModelsOwn, Tokenizer, Vocabulary
+from fedrun.data.tokenizers import UNKNOWN, Hashed, ModelsOwn, Tokenizer, Vocabulary
 from fedrun.errors import UsageError
 from fedrun.support import console, limits
 
@@ -98,6 +98,10 @@ def _as_bag(source: Source, config: Data) -> Source:
 
 def _tokenized(source: Source, config: Data, kind: str, given: Tokenizer | None) -> Source:
     per_position, all_texts = source.task == "next_token", source.texts or []
+
+    if given is None and learns_nothing(config):
+        by_word = kind == "words"
+        given = Hashed(config.max_words, hashing.word_pattern()) if by_word else Hashed(256, None)
 
     def texts(rows: Examples) -> list[str]:
         return [all_texts[int(number)] for number in rows.x[:, 0]]

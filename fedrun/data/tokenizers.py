@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from fedrun.data import hashing
 from fedrun.data.words import word_pattern, words_of
 from fedrun.errors import UsageError
 from fedrun.support import hub
@@ -47,6 +48,36 @@ class Vocabulary:
 
     def spelled(self, token: int) -> str:
         return self.tokens[token]
+
+
+@dataclass(frozen=True)
+class Hashed:
+    """Ids that no text has decided. Below U+0100, a character has an id to itself."""
+
+    buckets: int
+    pattern: str | None
+    padding = 0
+    longest = None
+
+    @property
+    def count(self) -> int:
+        return len(_SPECIAL) + self.buckets
+
+    def framed(self, texts: list[str]) -> list[list[int]]:
+        return [[_START, *ids, _END] for ids in self.cut(texts, None)]
+
+    def cut(self, texts: list[str], length: int | None) -> list[list[int]]:
+        split = words_of(texts, self.pattern) if self.pattern else texts
+        return [[len(_SPECIAL) + self._bucket(token) for token in text[:length]] for text in split]
+
+    def spelled(self, token: int) -> str:
+        bucket = token - len(_SPECIAL)
+        if bucket < 0:
+            return _SPECIAL[token]
+        return f"#{bucket}" if self.pattern else chr(bucket)
+
+    def _bucket(self, token: str) -> int:
+        return hashing.bucket(token, self.buckets) if self.pattern else ord(token) % self.buckets
 
 
 @dataclass(frozen=True)
@@ -108,8 +139,10 @@ class ModelsOwn:
         return UsageError(f"model.source={self.source} has no tokenizer, and this data is text.")
 
 
-Tokenizer = Vocabulary | ModelsOwn
+Tokenizer = Vocabulary | Hashed | ModelsOwn
 
 
 def restored(fields: dict[str, Any]) -> Tokenizer:
+    if "buckets" in fields:
+        return Hashed(**fields)
     return ModelsOwn(**fields) if "source" in fields else Vocabulary(**fields)

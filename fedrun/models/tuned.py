@@ -167,3 +167,11 @@ def _absorb(head: Any, mean: list[float], std: list[float]) -> None:
     head.weight.div_(head.weight.new_tensor(std))
     if head.bias is not None:
         head.bias.sub_(head.weight @ head.weight.new_tensor(mean))
+
+
+@torch.no_grad()
+def absorb_target_scale(head: Any, mean: list[float], std: list[float]) -> None:
+    """Make a head that was trained on standardised targets predict in their own unit."""
+    head.weight.mul_(head.weight.new_tensor(std)[:, None])
+    if head.bias is not None:
+        head.bias.mul_(head.bias.new_tensor(std)).add_(head.bias.new_tensor(mean))

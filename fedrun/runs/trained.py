@@ -22,7 +22,7 @@ from fedrun.engine.scoring.personal import Model, has_own_models, own_model
 from fedrun.engine.setup import Experiment, built_model
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, nearest
-from fedrun.models.tuned import OnTrunk, ScaledLora, Tuned
+from fedrun.models.tuned import OnTrunk, ScaledLora, Tuned, absorb_target_scale
 from fedrun.parts import build, usercode
 from fedrun.runs import checkpoint, start, upgrades
 from fedrun.runs import folder as run_folder
@@ -101,6 +101,11 @@ class Trained:
         module, preparation = self.model(client, best), self.preparation
         if not isinstance(module, Tuned | OnTrunk):
             raise UsageError("Only model=pretrained has another form. model.pt is a state_dict.")
+        if learnt := preparation.get("target_scale"):  # The library's model has no hook of ours.
+            is_head = isinstance(module, OnTrunk)
+            absorb_target_scale(
+                module if is_head else module.get_submodule(self._record["head"]), **learnt
+            )
         with writing(folder), run_folder.working_in(self._job.workdir):
             export_model(module.library_model(), folder, self.settings, preparation, merge)
 

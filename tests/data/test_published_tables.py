@@ -22,7 +22,6 @@ from sklearn.preprocessing import StandardScaler
 from support import cli, data_of, refused
 
 from fedrun import UsageError
-
 from fedrun.cli import main
 from fedrun.data import files
 

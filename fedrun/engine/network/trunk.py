@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fedrun.config.schema import Settings
+from fedrun.contracts.tokens import TokenSpec
 from fedrun.data import cache
 from fedrun.data.examples import Examples, FederatedData
 from fedrun.engine.machine import hardware, process
@@ -16,7 +17,7 @@ from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.network import used_length
 from fedrun.models.small import Linear
 from fedrun.models.tuned import OnTrunk, ScaledLora
-from fedrun.support import console
+from fedrun.support import console, seeds
 
 _BATCH = 64
 _SAMPLE = 1024  # rows that are enough for a mean and a deviation
@@ -26,18 +27,28 @@ def prepare_head(
     module: nn.Module, data: FederatedData, settings: Settings
 ) -> tuple[nn.Module, FederatedData]:
     """The module that trains, and its data."""
-    fitting_rows = cast(Examples, data.train)  # All statistics come from these rows.
     if isinstance(module, OnTrunk) and not data.is_augmented:
-        return _without_trunk(module, data, fitting_rows, settings)
+        return _without_trunk(module, data, settings)
     if isinstance(module, ScaledLora):
-        count = len(fitting_rows)
-        sample = fitting_rows.x[np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)]
+        rows = _fitting_rows(data)
+        sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLE)).astype(int)]
         with module.as_trunk():
             outputs = _outputs(module, sample, data, settings)
         statistics = _statistics(outputs, module.heads[0].bias is not None)
         module.cpu().standardize(**statistics)
         return module, replace(data, preparation=data.preparation | {"trunk": statistics})
     return module, data
+
+
+def _fitting_rows(data: FederatedData) -> np.ndarray:
+    """The rows that statistics come from. Where all are protected, random tokens stand in."""
+    if data.public is not None:
+        return cast(Examples, data.public).x
+    tokens, [length] = cast(TokenSpec, data.tokens), data.stored_shape
+    rng = seeds.generator(0, "random texts")
+    ids = rng.integers(tokens.count, size=(_SAMPLE, length), dtype=np.int32)
+    is_real = np.arange(length) < rng.integers(1, min(length, 32) + 1, size=(_SAMPLE, 1))
+    return np.where(is_real, ids, cast(int, tokens.padding))
 
 
 def _statistics(outputs: np.ndarray, has_bias: bool) -> dict[str, list[float]]:
@@ -49,13 +60,15 @@ def _statistics(outputs: np.ndarray, has_bias: bool) -> dict[str, list[float]]:
 
 
 def _without_trunk(
-    module: OnTrunk, data: FederatedData, fitting_rows: Examples, settings: Settings
+    module: OnTrunk, data: FederatedData, settings: Settings
 ) -> tuple[nn.Module, FederatedData]:
     """The head alone, and the data as the trunk puts it out."""
     splits = cast(dict[str, Examples], {"train": data.train, **data.held_out})
+    if data.public is not None and data.public is not data.train:
+        splits["public"] = cast(Examples, data.public)
     inputs = {name: split.x for name, split in splits.items()}
     if data.are_ids:  # A text model's outputs vary little around a large mean.
-        inputs["fitting"] = fitting_rows.x
+        inputs["fitting"] = _fitting_rows(data)
     xs, preparation = _cached_outputs(module.trunk, inputs, data, settings), data.preparation
     if data.are_ids:
         statistics = _statistics(xs.pop("fitting"), module.bias is not None)
@@ -63,9 +76,12 @@ def _without_trunk(
         xs = {name: ((x - mean) / std).astype(x.dtype) for name, x in xs.items()}
         preparation = preparation | {"trunk": statistics}
     held_out: dict[str, Any] = {name: replace(splits[name], x=x) for name, x in xs.items()}
+    train = held_out.pop("train")
+    public = held_out.pop("public", None if data.public is None else train)
     return Linear(xs["train"].shape[1], data.outputs, module.bias is not None), replace(
         data,
-        train=held_out.pop("train"),
+        train=train,
+        public=public,
         held_out=held_out,
         images=None,
         preparation=preparation,
