@@ -44,6 +44,31 @@ def test_mlflow_has_one_run_for_each_with_every_round_once(capsys):
         assert "partition.png" in [own.path for own in client.list_artifacts(run.info.run_id)]
 
 
+def test_mlflow_gets_every_score_whatever_the_clients_are_called(capsys):
+    from mlflow import MlflowClient
+
+    names = ["north/", "north", "north/east", "/a//b", "..", "x/../y", "Köln (Süd)"]
+    names += ["long" * 70 + end for end in "ab"]
+    rows = [
+        f"{name},{row % 7 + number},{row % 2}"
+        for number, name in enumerate(names)
+        for row in range(10)
+    ]
+    Path("t.csv").write_text("\n".join(["site,x,label", *rows]), encoding="utf-8")
+    uri = STORE.format(Path.cwd())
+    data = "data=table data.path=t.csv data.client=site"
+    assert cli(f"{data} logger=mlflow logger.uri={uri} rounds=1 name=r") == 0
+    assert "without that logger" not in capsys.readouterr().err
+    sent = MlflowClient(uri).get_run(json.loads(Path("outputs/r/mlflow.json").read_text())["id"])
+    logged = metrics_of("outputs/r")[-1]
+    ours, theirs = (
+        sorted(value for tag, value in metrics.items() if tag.startswith("clients/loss/"))
+        for metrics in (logged, sent.data.metrics)
+    )
+    assert len(ours) == len(names) and theirs == ours
+    assert sent.data.metrics["clients/loss/north"] == logged["clients/loss/north"]
+
+
 def test_wandb_has_one_run_with_every_round_once_after_a_kill():
     from wandb.proto.wandb_internal_pb2 import Record
 

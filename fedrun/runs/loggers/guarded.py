@@ -30,7 +30,7 @@ class Guarded(Logger):
             getattr(self._logger, hook)(*arguments)
         except Exception as error:
             self._has_failed = True
-            console.warn(
+            console.notify(
                 f"{type(self._logger).__name__}.{hook} failed with {error!r}. The run goes on "
                 "without that logger, and its folder has every round."
             )

@@ -1,5 +1,6 @@
 """MLflow. Its own variables, such as MLFLOW_TRACKING_URI, apply."""
 
+import hashlib
 import os
 import re
 import time
@@ -13,6 +14,7 @@ from fedrun.support.extras import require
 from fedrun.support.tags import Row
 
 _SECONDS_BETWEEN_CALLS = 5  # A call takes longer than a small round.
+_LONGEST_KEY = 250
 
 
 @dataclass
@@ -88,5 +90,16 @@ class MLflow(Logger):
 
 
 def _key(tag: str) -> str:
-    """Clients' names are in some tags, and MLflow takes few characters."""
-    return re.sub(r"[^\w./ -]", lambda match: f"_{ord(match[0]):x}_", tag)
+    """MLflow takes a name that is a plain relative path, and some tags hold a client's name."""
+    parts = tag.split("/", 2 if tag.startswith("clients/") else -1)
+    key = "/".join(map(_folder_name, parts))
+    if len(key.encode()) <= _LONGEST_KEY:
+        return key
+    start = key.encode()[: _LONGEST_KEY - 9].decode(errors="ignore")
+    return f"{start}_{hashlib.sha256(tag.encode()).hexdigest()[:8]}"
+
+
+def _folder_name(text: str) -> str:
+    """Characters that MLflow refuses are replaced by their code points."""
+    refused = "." if text in (".", "..") else r"[^\w. -]"
+    return re.sub(refused, lambda match: f"_{ord(match[0]):x}_", text) or "_"
