@@ -15,7 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fedrun.config import released
-from fedrun.config.setting import Setting
+from fedrun.config.setting import CIRCUMSTANCES, Setting
+from fedrun.config.yaml_files import package_of
 from fedrun.errors import UsageError
 
 # A wheel holds the configs inside the package; a checkout holds them beside it.
@@ -84,15 +85,17 @@ def _node(path: Path, group: str) -> dict[str, Any]:
         content: Any = OmegaConf.to_container(OmegaConf.create(text))
     except (OSError, ValueError, YAMLError, OmegaConfBaseException):
         return {}
-    if isinstance(content, dict) and "@package _global_" in text:
+    if isinstance(content, dict) and package_of(text) == "_global_":
         content = content.get(group)
     return content if isinstance(content, dict) else {}
 
 
 def _setting(default: Any, type: Any = (), choices: Any = (), **rest: Any) -> Setting:
     """The default gives the type, unless it is null or one of the choices."""
-    if unknown := rest.keys() - {"doc", "above", "at_least", "below", "at_most"}:
+    if unknown := rest.keys() - {"doc", "above", "at_least", "below", "at_most", "condition"}:
         raise KeyError(min(unknown))
+    if rest.get("condition") not in (None, True, False, *CIRCUMSTANCES):
+        raise TypeError("condition must be true or false")
     types = [_TYPES[name] for name in ([type] if isinstance(type, str) else type)]
     if default is None:
         types = [*(types or ([] if choices else _TYPES.values())), NoneType]

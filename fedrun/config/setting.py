@@ -15,6 +15,9 @@ TYPE_NAMES = {
     list: "a list",
     NoneType: "null",
 }
+# Some settings are conditions only where the task is to predict the next token, since they change
+# what a token is; or only in a private run that is not given its ε, since they change that.
+CIRCUMSTANCES = ("next_token", "open_epsilon")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Setting:
     at_most: float | None = None
     only: str = ""  # such as "optimizer=adam,yogi": the neighbouring key's values that use it
     free: bool = False  # whether it may change when a run resumes
+    # Whether it is part of the problem, or in which circumstance. By default its group decides.
+    condition: bool | str | None = None
 
     def checked(self, key: str, value: Any) -> Any:
         """The value in this setting's own type."""
