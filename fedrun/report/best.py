@@ -2,14 +2,15 @@
 
 import shlex
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from fedrun.config import values
 from fedrun.report.groups import Group
 from fedrun.report.summary import Row, validation_tag
-from fedrun.support.tags import metric_of
+from fedrun.support.tags import is_cost, metric_of
 
 LEVEL = 0.05
+_ROUNDING = 1e-5  # Scores that vary by less than this part of their size vary by rounding alone.
 
 
 def contests(rows: Sequence[Row]) -> list[list[Row]]:
@@ -24,7 +25,7 @@ def contests(rows: Sequence[Row]) -> list[list[Row]]:
 
 
 def method_of(group: Group) -> tuple:
-    return group.settings["method"], group.conditions, getattr(group.runs[0].tuned, "row", None)
+    return group.settings["method"], group.problem, getattr(group.runs[0].tuned, "row", None)
 
 
 def best_line(row: Row) -> str:
@@ -51,8 +52,14 @@ def edges(best: Group, groups: Sequence[Group]) -> Iterator[str]:
 
 
 def can_be_tested(rows: Sequence[Row]) -> bool:
-    runs = [row.runs for row in rows if row.mean is not None]
-    return len(runs) > 1 and min(runs) > 1
+    """Seeds that change no score repeat one run, and say nothing about chance.
+
+    A cost, such as the bytes sent, needs no such evidence.
+    """
+    rows = [row for row in rows if row.mean is not None]
+    if len(rows) < 2 or min(row.runs for row in rows) < 2:
+        return False
+    return any(is_cost(row.metric) or _varies(row.by_seed.values(), row) for row in rows)
 
 
 def winner(rows: Sequence[Row]) -> tuple[Row, str] | None:
@@ -60,29 +67,33 @@ def winner(rows: Sequence[Row]) -> tuple[Row, str] | None:
 
     It must pass every comparison, so their number needs no correction.
     """
-    from scipy import stats
-
     if not can_be_tested(rows):
         return None
     rows = [row for row in rows if row.mean is not None]
     best = max(rows, key=lambda row: row.sign(row.metric) * (row.mean or 0))
     is_paired = all(row.by_seed.keys() == best.by_seed.keys() for row in rows)
-    ours, *others = (
-        [row.by_seed[seeds] for seeds in sorted(row.by_seed)]
-        for row in sorted(rows, key=lambda row: row is not best)
-    )
-    with warnings.catch_warnings(action="ignore"):  # of scores that hardly vary
-        is_ahead = all(
-            (
-                stats.ttest_rel(ours, own)
-                if is_paired
-                else stats.ttest_ind(ours, own, equal_var=False)
-            ).pvalue
-            < LEVEL
-            for own in others
-        )
+    is_ahead = all(_differ(best, row, is_paired) for row in rows if row is not best)
     test = f"{'paired' if is_paired else 'Welch'} t-test over seeds, p < {LEVEL}"
     return (best, test) if is_ahead and best.is_sound else None
+
+
+def _differ(first: Row, second: Row, is_paired: bool) -> bool:
+    """A t-test divides by the spread, so without one it would call any gap significant."""
+    from scipy import stats
+
+    if f"{first.mean:.4g}" == f"{second.mean:.4g}":  # as the table shows them
+        return False
+    a, b = ([row.by_seed[seeds] for seeds in sorted(row.by_seed)] for row in (first, second))
+    samples = [[x - y for x, y in zip(a, b, strict=True)]] if is_paired else [a, b]
+    if not any(_varies(sample, first) for sample in samples):
+        return is_cost(first.metric)
+    with warnings.catch_warnings(action="ignore"):  # of a sample that hardly varies
+        test = stats.ttest_rel(a, b) if is_paired else stats.ttest_ind(a, b, equal_var=False)
+    return bool(test.pvalue < LEVEL)
+
+
+def _varies(sample: Collection[float], row: Row) -> bool:
+    return max(sample) - min(sample) > _ROUNDING * abs(row.mean or 0)
 
 
 def _command(group: Group) -> str:

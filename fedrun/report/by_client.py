@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from fedrun.errors import UsageError, nearest
+from fedrun.report.footnotes import Footnotes
 from fedrun.report.groups import Group
 from fedrun.report.tables import laid_out, spread
 from fedrun.runs import client_scores
@@ -17,6 +18,7 @@ class ClientTable:
     methods: list[str]
     scores: list[dict[str, list[float]]]  # by method and client, one for each seed
     notes: list[str]
+    warnings: list[str]
 
     def summary(self, method: int, client: str) -> tuple[float | None, float | None, int]:
         """The mean, the standard deviation, and the number of seeds that they come from."""
@@ -57,7 +59,11 @@ def client_table(groups: list[Group], metric: str | None) -> ClientTable:
     clients = sorted(dict.fromkeys(name for name, _ in rows), key=lambda name: name not in trains)
     if len(trains) < len(clients):
         notes.append(f"The last {len(clients) - len(trains):,} clients never train.")
-    return ClientTable(metric, clients, [group.short_label for group in groups], scores, notes)
+    footnotes = Footnotes(groups)
+    references = [(group.short_label, footnotes.reference(group)) for group in groups]
+    warnings = [f"{label}: see {reference}." for label, reference in references if reference]
+    methods = [group.short_label for group in groups]
+    return ClientTable(metric, clients, methods, scores, notes, warnings + footnotes.lines)
 
 
 def render(form: str, table: ClientTable) -> str:
@@ -79,6 +85,5 @@ def render(form: str, table: ClientTable) -> str:
 
     cells = [[name, *(cell(method, name) for method in methods)] for name in table.clients]
     fewer = [f"In brackets: the seeds with a defined score, where fewer than {most}."]
-    return laid_out(
-        form, [["client", *table.methods], *cells], table.notes + fewer * (len(counts) > 1)
-    )
+    remarks = table.notes + fewer if len(counts) > 1 else table.notes
+    return laid_out(form, [["client", *table.methods], *cells], remarks, table.warnings)

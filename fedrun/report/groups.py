@@ -5,28 +5,20 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedrun.config import values
+from fedrun.config import conditions, values
 from fedrun.config.setting import spelled
 from fedrun.runs import folder as run_folder
+from fedrun.runs import upgrades
 from fedrun.runs.folder import Job
 from fedrun.runs.storage import read_json
 from fedrun.sweeps.manifest import find_jobs
 
 Curve = dict[int, float]  # by round
 
-
-# Settings that make the problem. Methods are compared, and settings chosen, only within one.
-_CONDITIONS = (
-    *("data.name", "data.path", "partition.", "attack.", "aggregate.name", "compress.name"),
-    *("privacy.name", "privacy.epsilon", "privacy.noise", "participation.name"),
-    *("participation.dropout", "participation.stragglers", "privacy.delta"),
-    *("data.train_size", "data.test_fraction", "data.val_fraction", "data.split_by", "data.binary"),
-    *("data.label", "data.positive", "data.max_tags", "data.min_client_", "data.max_client_"),
-    *("data.client", "data.rows", "data.dimensions", "data.noise"),
-)
 _UNTITLED = ("data", "model")  # Without a YAML file, the user's own are called custom.
 
 
@@ -45,6 +37,7 @@ class Run:
     round: int
     directions: dict[str, str]  # of the metrics, where they are declared
     tuned: Tuned | None
+    corrections: list[str]  # of an earlier release's faults that affect it
 
     @property
     def status(self) -> str:
@@ -75,10 +68,13 @@ class Group:
     def short_label(self) -> str:
         return self.label.removeprefix("algo=")
 
-    @property
-    def conditions(self) -> str:
-        own = {key: value for key, value in self.settings.items() if key.startswith(_CONDITIONS)}
-        return json.dumps(own, sort_keys=True)
+    @cached_property
+    def problem(self) -> str:
+        """Equal for the groups among which settings may be chosen, and methods compared."""
+        run = next((run for run in self.runs if run.record), self.runs[0])
+        keys = conditions.keys(run.job.settings, run.record.get("conditions", {}))
+        stated = {key: value for key, value in self.settings.items() if key in keys}
+        return json.dumps([stated, _code_of_problem(run)], sort_keys=True)
 
     @property
     def counted(self) -> list[Run]:
@@ -97,7 +93,8 @@ def read_runs(folders: Iterable[Path], tags: Sequence[str]) -> tuple[list[Run], 
         curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
         reached = rows[-1]["round"] if rows else 0
         directions = record.get("metric_directions", {})
-        runs.append(Run(job, record, curves, reached, directions, _tuned(job.folder)))
+        corrections = upgrades.corrections_of(job.folder, record) if record else []
+        runs.append(Run(job, record, curves, reached, directions, _tuned(job.folder), corrections))
     return runs, logged - {"round"}
 
 
@@ -111,12 +108,13 @@ def _tuned(folder: Path) -> Tuned | None:
 def grouped(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     anywhere = _started(runs)
+    has_one_split = len({run.job.settings.data_seed for run in runs}) == 1
     for alike in _split(runs, [_experiment(run) for run in runs]):
         # Settings alone do not tell apart a changed file, edited code or another origin.
         # A job that has not started has no fingerprints yet, so it borrows its nearest sibling's.
         started = anywhere | _started(alike.runs)
         stand_ins = [run if run.record else started.get(_inputs(run), run) for run in alike.runs]
-        keys = [alike.settings | _fingerprints(run) for run in stand_ins]
+        keys = [alike.settings | _fingerprints(run, has_one_split) for run in stand_ins]
         for group in _split(alike.runs, keys):
             if max(Counter(run.seeds for run in group.runs).values()) == 1:
                 groups.append(group)
@@ -145,18 +143,35 @@ def _inputs(run: Run) -> tuple[str | None, str | None]:
     return run.job.settings.data.path, run.job.settings.start_from
 
 
-def _fingerprints(run: Run) -> dict[str, Any]:
-    origin, path = run.record.get("origin"), run.job.settings.data.path
-    digest = hashlib.sha256(json.dumps(_comparable(origin), sort_keys=True).encode()).hexdigest()[
-        :6
-    ]
-    # The user's loader may draw its data from the seed, so only its path can be compared.
-    is_known = run.record and run.job.settings.data.is_built_in
+def _fingerprints(run: Run, has_one_split: bool) -> dict[str, Any]:
+    record, data = run.record, run.job.settings.data
+    origin, fingerprints = record.get("origin"), record.get("data", {})
+    source = data.path
+    # The user's loader may draw from the split's seed, so over seeds only its file can be compared.
+    if record and (data.is_built_in or has_one_split):
+        source = fingerprints["source"][:6]
+    elif record.get("file"):
+        source = record["file"][:6]
     return {
-        "data.path": run.record["data"]["source"][:6] if is_known else path,
-        "code": (run.record.get("code") or "")[:6] or None,
-        "start_from": origin and f"round {origin['round']} of {digest}",
+        "data.path": source,
+        "model.files": fingerprints.get("pretrained", "")[:6] or None,
+        "code": (record.get("code") or "")[:6] or None,
+        "start_from": origin and f"round {origin['round']} of {_digest(_comparable(origin))}",
+        "uncorrected": bool(run.corrections),
     }
+
+
+def _code_of_problem(run: Run) -> list[str | None]:
+    """The text of the modules that hold the user's own data, attack, privacy and the like."""
+    parts, path = conditions.users_parts(run.job.settings), run.job.folder / run_folder.CODE
+    sources = read_json(path)["sources"] if parts and path.exists() else {}
+    return [
+        sources.get(part.target) or sources.get(part.target.rpartition(".")[0]) for part in parts
+    ]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:6]
 
 
 def _comparable(origin: dict[str, Any] | None) -> dict[str, Any] | None:

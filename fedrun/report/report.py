@@ -142,6 +142,8 @@ def _by_client(
     table = by_client.client_table(grouped(runs), metric_of(metrics[0]) if metrics else None)
     table.notes.extend(_mixed_inputs(runs))
     print(by_client.render(form, table))
+    for line in [*table.warnings, *table.notes[1:]] if form == "csv" else ():
+        console.warn(line, "note")
     if plot:
         from fedrun.report.plot import plot_clients
 

@@ -51,7 +51,6 @@ def summarise(group: Group, metric: str, last: int, target: float | None, x: str
     reached = [round for round in firsts if round is not None]
     counted = {run.job.folder for run in group.counted}
     notes = [_note(run, metric, last) for run in group.runs if run.job.folder not in counted]
-    notes += sorted({note for run in group.runs for note in run.record.get("corrections", [])})
     if stops := [run.round for run in group.counted if run.record.get("stopped_at")]:
         notes.append(f"stopped early in round {', '.join(map(str, stops))}")
     if len(scores) < len(counted):

@@ -5,33 +5,16 @@ import math
 import re
 import shutil
 import sys
-import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
+from fedrun.report import latex
+from fedrun.report.footnotes import Footnotes, warnings_of
 from fedrun.report.summary import Row, validation_tag
 from fedrun.support.console import printable, size
 from fedrun.support.spreadsheet import as_csv
 
 Cells = list[list[str]]  # the header, then the rows
-
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    # pdfLaTeX has no Greek in text, and labels often do.
-    **{
-        letter: "$\\"
-        + unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
-        + "$"
-        for letter in "αβγδεζηθικλμνξπρστυφχψω"
-    },
-}
+_LONGEST_LINE = 80  # characters in a footnote that LaTeX need not wrap
 
 
 def render(
@@ -39,28 +22,36 @@ def render(
 ) -> str:
     if form == "csv":
         return _csv(rows, target, x)
-    return laid_out(form, _cells(rows, target, x), remarks)
+    footnotes = Footnotes(row.group for row in rows)
+    return laid_out(form, _cells(rows, target, x, footnotes), remarks, footnotes.lines)
 
 
 def laid_out(
     form: str,
     cells: Cells,
     remarks: list[str],
+    footer: Sequence[str] = (),
     marked: Collection[tuple[int, int]] = (),
-    legend: str = "",
 ) -> str:
-    """`marked` are the rows and columns of the cells that stand out, which `legend` explains."""
+    """In LaTeX the `footer` is part of the table, and the `remarks` are comments.
+
+    `marked` are the rows and columns of the cells that stand out.
+    """
     escaped, mark, joined = _FORMS[form]
 
     def cell(text: str, at: tuple[int, int]) -> str:
-        text = escaped(printable(text).replace("\n", " "))
+        text = escaped(_one_line(text))
         return mark % text if at in marked else text
 
     cells = [[cell(own, (r, c)) for c, own in enumerate(row)] for r, row in enumerate(cells)]
-    return joined(cells, [printable(remark).replace("\n", " ") for remark in remarks], legend)
+    return joined(cells, list(map(_one_line, remarks)), list(map(_one_line, footer)))
 
 
-def _cells(rows: list[Row], target: float | None, x: str | None) -> Cells:
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", " ")
+
+
+def _cells(rows: list[Row], target: float | None, x: str | None, footnotes: Footnotes) -> Cells:
     several = len({row.metric for row in rows}) > 1
     keys = varied_keys(rows)
     columns = {key: [row.group.varied.get(key, "") for row in rows] for key in keys}
@@ -71,11 +62,13 @@ def _cells(rows: list[Row], target: float | None, x: str | None) -> Cells:
     if any(row.validation is not None for row in rows) and not rows[0].metric.startswith("val/"):
         name = "validation" if several else validation_tag(rows[0].metric)
         columns[name] = [spread(row.validation, None) for row in rows]
-    columns |= extra_columns(rows, target, x)
+    columns |= extra_columns(rows, target, x, footnotes)
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
-def extra_columns(rows: list[Row], target: float | None, x: str | None) -> dict[str, list[str]]:
+def extra_columns(
+    rows: list[Row], target: float | None, x: str | None, footnotes: Footnotes
+) -> dict[str, list[str]]:
     columns = {}
     if x:
         columns[x] = [
@@ -83,9 +76,15 @@ def extra_columns(rows: list[Row], target: float | None, x: str | None) -> dict[
         ]
     if target is not None:
         columns[f"rounds to {target:g}"] = [_rounds(row) for row in rows]
-    if any(row.notes for row in rows):
-        columns["notes"] = [row.notes for row in rows]
+    notes = ["; ".join(filter(None, [row.notes, footnotes.reference(row.group)])) for row in rows]
+    if any(notes):
+        columns["notes"] = notes
     return columns
+
+
+def whole_notes(row: Row) -> str:
+    """For CSV, which has no footnotes."""
+    return "; ".join(filter(None, [row.notes, *warnings_of(row.group)]))
 
 
 def varied_keys(rows: list[Row]) -> list[str]:
@@ -109,7 +108,7 @@ def _rounds(row: Row) -> str:
     return f"{row.to_target:.1f}" + f" ({row.reached} of {row.runs})" * (row.reached < row.runs)
 
 
-def _terminal(cells: Cells, remarks: list[str], legend: str) -> str:
+def _terminal(cells: Cells, remarks: list[str], footer: list[str]) -> str:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -123,9 +122,7 @@ def _terminal(cells: Cells, remarks: list[str], legend: str) -> str:
     text = io.StringIO()
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
     Console(file=text, width=width).print(table)
-    return "\n".join(
-        [*map(str.rstrip, text.getvalue().splitlines()), *filter(None, [legend, *remarks])]
-    )
+    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *footer, *remarks])
 
 
 def _for_markdown(text: str) -> str:
@@ -133,29 +130,34 @@ def _for_markdown(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|~$&#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
 
 
-def _markdown(cells: Cells, remarks: list[str], legend: str) -> str:
+def _markdown(cells: Cells, remarks: list[str], footer: list[str]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in cells]
     lines.insert(1, "|" + " --- |" * len(cells[0]))
-    return "\n".join([*lines, *(f"\n{_for_markdown(own)}" for own in [legend, *remarks] if own)])
+    return "\n".join([*lines, *(f"\n{_for_markdown(text)}" for text in [*footer, *remarks])])
 
 
-def _for_latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
-
-
-def _latex(cells: Cells, remarks: list[str], legend: str) -> str:
+def _latex(cells: Cells, remarks: list[str], footer: list[str]) -> str:
     head, *body = (" & ".join(row) + r" \\" for row in cells)
-    comments = [f"% {remark}" for remark in [*remarks, r"Needs \usepackage{booktabs}."]]
-    begin = rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}"
-    foot = rf"\multicolumn{{{len(cells[0])}}}{{l}}{{\footnotesize {_for_latex(legend)}}} \\"
-    rules = [r"\toprule", head, r"\midrule", *body, r"\bottomrule", *[foot] * bool(legend)]
-    return "\n".join([*comments, begin, *rules, r"\end{tabular}"])
+    columns = len(cells[0])
+    lines = [rf"\begin{{tabular}}{{{'l' * columns}}}", r"\toprule", head, r"\midrule", *body]
+    lines.append(r"\bottomrule")
+    for text in footer:
+        kind = "l" if len(text) <= _LONGEST_LINE else r"p{0.9\linewidth}"
+        lines.append(
+            rf"\multicolumn{{{columns}}}{{{kind}}}{{\footnotesize {latex.escaped(text)}}} \\"
+        )
+    opening = [f"% {remark}" for remark in [*remarks, r"Needs \usepackage{booktabs}."]]
+    if any(latex.UNICODE_COMMAND in line for line in lines):
+        opening += latex.UNICODE_DEFINITION
+    return "\n".join([*opening, *lines, r"\end{tabular}"])
 
 
-_FORMS: dict[str, tuple[Callable[[str], str], str, Callable[[Cells, list[str], str], str]]] = {
+_FORMS: dict[
+    str, tuple[Callable[[str], str], str, Callable[[Cells, list[str], list[str]], str]]
+] = {
     "table": (str, "%s *", _terminal),
     "markdown": (_for_markdown, "**%s**", _markdown),
-    "latex": (_for_latex, r"\textbf{%s}", _latex),
+    "latex": (latex.escaped, r"\textbf{%s}", _latex),
 }
 
 
@@ -168,7 +170,6 @@ def _csv(rows: list[Row], target: float | None, x: str | None) -> str:
     for row in rows:
         numbers = [row.mean, row.std, row.runs, row.validation, row.to_target, row.reached]
         varied = [row.group.varied.get(key) for key in keys]
-        lines.append(
-            [*varied, row.metric, *numbers[: 4 + len(to_target)], row.notes, *[row.x] * bool(x)]
-        )
+        line = [*varied, row.metric, *numbers[: 4 + len(to_target)], whole_notes(row)]
+        lines.append([*line, row.x] if x else line)
     return as_csv(lines).removesuffix("\n")

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from fedrun.report.best import LEVEL, can_be_tested, winner
+from fedrun.report.footnotes import Footnotes
 from fedrun.report.summary import Row
-from fedrun.report.tables import extra_columns, laid_out, spread, varied_keys
+from fedrun.report.tables import extra_columns, laid_out, spread, varied_keys, whole_notes
 from fedrun.support.spreadsheet import as_csv
 from fedrun.support.tags import in_words
 
@@ -22,7 +23,7 @@ def render(
 
     rivals: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
-        rivals.setdefault((row.metric, row.group.conditions), []).append(row)
+        rivals.setdefault((row.metric, row.group.problem), []).append(row)
     tests = {id(row): test for row, test in filter(None, map(winner, rivals.values()))}
 
     if form == "csv":
@@ -32,13 +33,15 @@ def render(
                 *own,
                 *(n for tag in tags for n in _numbers(line.get(tag), tests)),
                 first.runs,
-                first.notes,
+                whole_notes(first),
             ]
             for own, line, first in zip(varied, lines, firsts, strict=True)
         ]
         return as_csv([[*header, "runs", "notes"], *body]).removesuffix("\n")
 
-    extra = {"runs": [str(row.runs) for row in firsts]} | extra_columns(firsts, target, x)
+    footnotes = Footnotes(row.group for row in firsts)
+    extra = {"runs": [str(row.runs) for row in firsts]}
+    extra |= extra_columns(firsts, target, x, footnotes)
     names = [*keys, *tags]
     cells = [[*(map(in_words, names) if form == "latex" else names), *extra]]
     marked = set()
@@ -52,8 +55,9 @@ def render(
     elif any(map(can_be_tested, rivals.values())):
         legend = f"No method is ahead of all others (t-test over seeds, p < {LEVEL})."
     else:
-        legend = "Not tested: that takes several methods and seeds under the same conditions."
-    table = laid_out(form, cells, remarks, marked, legend if len(lines) > 1 else "")
+        legend = "Not tested: that takes several methods on one problem, and seeds that matter."
+    footer = [legend, *footnotes.lines] if len(lines) > 1 else footnotes.lines
+    table = laid_out(form, cells, remarks, footer, marked)
     return _within_the_line(table) if form == "latex" else table
 
 

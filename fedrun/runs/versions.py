@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
+from fedrun.config.setting import spelled
 from fedrun.errors import UsageError
 from fedrun.runs.folder import read_record, shown
 
@@ -24,9 +25,14 @@ def of_inputs(settings: Settings, record: dict[str, Any]) -> dict[Input, str]:
     seed = None if data.is_built_in else settings.data_seed  # The user's loader may draw from it.
     where = data.path or f"data={data.title}"
     how = json.dumps([reading, seed, settings.task.title], sort_keys=True, default=str)
+    model = settings.model.options.get("source")
     found = {
         Input(where): record.get("file"),
         Input(where, how): record["data"]["source"],
+        # Without a source, the data chooses the model.
+        Input(f"model.source={spelled(model)}", "" if model else how): record["data"].get(
+            "pretrained"
+        ),
         Input(f"the code of {' or '.join(settings.targets)}"): record.get("code"),
         Input(f"start_from={settings.start_from}"): (record.get("origin") or {}).get("round"),
     }
@@ -35,7 +41,8 @@ def of_inputs(settings: Settings, record: dict[str, Any]) -> dict[Input, str]:
 
 def check_siblings(settings: Settings, record: dict[str, Any], siblings: Iterable[Path]) -> None:
     """A sweep's job must not start on other inputs than those of its jobs that have started."""
-    if not (settings.data.path or settings.targets or settings.start_from):
+    has_files = settings.data.path or "pretrained" in record["data"]
+    if not (has_files or settings.targets or settings.start_from):
         return
     ours = of_inputs(settings, record)
     for folder in siblings:

@@ -10,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 _SECONDS_BETWEEN_LINES = 5.0
 _quiet, _warnings = False, True
+_collected: list[str] | None = None
 
 
 @contextmanager
@@ -38,7 +39,26 @@ def fields(rows: dict[str, str]) -> None:
         say(f"{name:<11}{text}")
 
 
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Yields a list that receives each warning, whether it is shown or not."""
+    global _collected
+    before, _collected = _collected, []
+    try:
+        yield _collected
+    finally:
+        _collected = before
+
+
 def warn(text: str, prefix: str = "warning") -> None:
+    """A run stores the warnings that it gives, and `fedrun report` repeats them."""
+    if prefix == "warning" and _collected is not None and text not in _collected:
+        _collected.append(text)
+    notify(text, prefix)
+
+
+def notify(text: str, prefix: str = "warning") -> None:
+    """A warning that is not stored, since it has no bearing on a score."""
     if _warnings:
         print(printable(f"{prefix}: {text}"), file=sys.stderr, flush=True)
 

@@ -199,3 +199,60 @@ def test_any_text_gives_a_sound_svg_and_no_raw_warning(capsys):
     with warnings.catch_warnings(action="error"):
         report(capsys, "--plot plot.svg")
     assert ElementTree.parse("plot.svg").getroot().tag.endswith("svg")
+
+
+def edit_record(name, **changes):
+    path = Path("runs", name, "run.json")
+    write_json(path, json.loads(path.read_text()) | changes)
+
+
+def test_seeds_on_another_pretrained_model_get_another_row(capsys):
+    for seed, files in enumerate(["before", "before", "edited", "edited"]):
+        write_run(str(seed), f"model=pretrained model.source=mine seed={seed}", [0.5] * 4)
+        edit_record(str(seed), data={"source": "same", "pretrained": files})
+    assert [(row["model.files"], row["runs"]) for row in rows(capsys)] == [
+        ("before", "2"),
+        ("edited", "2"),
+    ]
+    assert "model.source=mine changed between them" in report(capsys)
+
+
+def test_seeds_on_another_file_of_a_users_loader_get_another_row(capsys):
+    for seed, file in enumerate(["before", "before", "edited"]):
+        line = f"data=custom data._target_=a.load data.path=t.csv seed={seed}"
+        write_run(str(seed), line, [0.5] * 4, source=f"drawn from {seed}")
+        edit_record(str(seed), file=file)
+    assert [row["runs"] for row in rows(capsys)] == ["2", "1"]
+
+
+def test_a_run_that_a_correction_affects_says_so_and_is_not_pooled(capsys):
+    for seed in range(3):
+        write_run(str(seed), f"seed={seed}", [0.5] * 4)
+    edit_record("0", corrections=["dropout masks repeated"])
+    found = [(row["runs"], row["notes"]) for row in rows(capsys)]
+    assert found == [("1", "dropout masks repeated"), ("2", "")]
+    assert "Warning 1: dropout masks repeated" in report(capsys)
+
+
+def test_warnings_that_differ_only_in_a_count_are_repeated_once(capsys):
+    for seed, (count, column) in enumerate([(3, "c1"), (1200, "c1"), (4, "c2")]):
+        write_run(str(seed), f"seed={seed}", [0.5] * 4)
+        edit_record(str(seed), warnings=[f"{column} lacks {count:,} values."])
+    assert rows(capsys)[0]["notes"] == "c1 lacks 3 values.; c2 lacks 4 values."
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "wins"),
+    [
+        ([0.8411] * 3, [0.8410] * 3, "0"),
+        ([0.9] * 3, [0.5] * 3, "0"),
+        ([0.9, 0.9 + 1e-7, 0.9 - 1e-7], [0.5] * 3, "0"),
+        ([0.51, 0.61, 0.71], [0.5, 0.6, 0.7], "0"),
+        ([0.9, 0.91, 0.92], [0.5] * 3, "1"),
+    ],
+)
+def test_seeds_that_vary_nothing_give_no_winner(first, second, wins, capsys):
+    for algo, scores in {"fedavg": first, "fedprox": second}.items():
+        for seed, score in enumerate(scores):
+            write_run(f"{algo}{seed}", f"algo={algo} seed={seed}", [score] * 4)
+    assert [row["test/macro_f1 wins"] for row in rows(capsys, "--wide")] == [wins, "0"]
