@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fedrun.config import values
+from fedrun.config import conditions, values
 from fedrun.config.compose import Composer
 from fedrun.config.composed import ComposedSweep
 from fedrun.config.schema import Settings, StopSettings
@@ -30,11 +30,16 @@ class Row:
     tag: str = ""  # that the trials are judged by, once one has run
     sign: int = 1
 
+    @property
+    def best(self) -> int:
+        """The place of the best trial."""
+        return max(range(len(self.trials)), key=lambda number: self.trials[number].standing)
+
     def having(self, chosen: Sequence[float]) -> list[str]:
         pairs = zip(self.ranges, chosen, strict=True)
         return [f"{own.key}={value}" for own, value in pairs]
 
-    def add_trial(self, chosen: Sequence[float], folder: Path) -> None:
+    def read_trial(self, chosen: Sequence[float], folder: Path) -> Trial:
         record = run_folder.read_record(folder) or {}
         self.tag = record["stop_metric"]
         self.sign = -1 if lower_is_better(self.tag, record["metric_directions"]) else 1
@@ -43,7 +48,7 @@ class Row:
         bars = {round: self.sign * bar for round, bar in record["settings"]["stop"]["bars"]}
         is_pruned = any(curve.get(round, bar) < bar for round, bar in bars.items())
         places = [own.place(value) for own, value in zip(self.ranges, chosen, strict=True)]
-        self.trials.append(Trial(places, curve, "pruned" if is_pruned else record["status"]))
+        return Trial(places, curve, "pruned" if is_pruned else record["status"])
 
 
 def rows_of(composer: Composer, overrides: Sequence[str]) -> tuple[list[Row], ComposedSweep]:
@@ -68,6 +73,22 @@ def rows_of(composer: Composer, overrides: Sequence[str]) -> tuple[list[Row], Co
     if unused := searched - {key_of(own.key) for row in rows for own in row.ranges}:
         raise UsageError(f"{min(unused)} is unused with the parts and optimisers that are chosen.")
     return rows, composed
+
+
+def refuse_conditions(rows: Sequence[Row], flags: Sequence[str]) -> None:
+    """A search over a part of the problem would find the easiest problem."""
+    for row in rows:
+        fixed = conditions.keys(row.settings, conditions.declared_by_user(row.settings, flags))
+        for key in sorted(fixed & {key_of(searched.key) for searched in row.ranges}):
+            advice = f"List its values, as in {key}=A,B, and each gets a row."
+            rule = values.known()[key].condition if key in values.known() else None
+            if rule == "open_epsilon":
+                advice = "It changes ε. Give privacy.epsilon, or list its values with commas."
+            elif key not in values.known():
+                advice += " If it may be tuned, declare it with condition: false in its YAML file."
+            raise UsageError(
+                f"{key} is part of the problem, so a search would choose the easiest. {advice}"
+            )
 
 
 def _with_split(settings: Settings, overrides: list[str]) -> list[str]:

@@ -7,7 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import arrays, assert_same_run, cli, exit_status, metrics_of, record_of, refused, start
+from support import (
+    arrays,
+    assert_same_run,
+    cli,
+    exit_status,
+    metrics_of,
+    record_of,
+    refused,
+    snapshot,
+    start,
+)
 
 from fedrun.cli import main
 from fedrun.tuning.ranges import split_off_ranges
@@ -32,11 +42,12 @@ def test_each_row_gets_the_same_trials_and_only_fresh_seeds_count(capsys):
     assert cli(f"tune {rows} {RATE} {SMALL} --trials 8 --seeds 2 name=t") == 0
     for row, searched in [("algo=fedavg", 1), ("algo=fedprox", 2)]:
         trials = [Path("outputs/t/trials", row, str(number)) for number in range(1, 9)]
-        assert sorted(trials[0].parent.iterdir()) == trials
+        repeats = sorted(trials[0].parent.glob("*_unpruned"))
+        assert {*trials[0].parent.iterdir()} == {*trials, *repeats}
         assert len(tuning("t")["rows"][row]["tried"][0]) == searched
         whole = [own for own in trials if len(metrics_of(own)) == 9]
         assert 0 < len(whole) < len(trials)
-        best = max(whole, key=lambda own: metrics_of(own)[-1]["val/macro_f1"])
+        best = max(sorted(whole + repeats), key=lambda own: metrics_of(own)[-1]["val/macro_f1"])
         finals = [record_of(own)["settings"] for own in sorted(Path("outputs/t").glob(f"{row},*"))]
         assert [(own["seed"], own["partition"]["seed"]) for own in finals] == [(1, 0), (2, 0)]
         assert all(own["client"] == record_of(best)["settings"]["client"] for own in finals)
@@ -144,6 +155,8 @@ def test_ranges(line, values):
         ("tune client.lr=tag(log,interval(0,1))", "from above 0"),
         ("tune client.momentum=interval(0,2)", "client.momentum=2"),
         ("tune algo.mu=interval(0,1)", "algo.mu is unused"),
+        ("tune attack=noise attack.share=interval(0.0,0.4)", "attack.share is part of the problem"),
+        ("tune privacy=gaussian privacy.noise=1 cohort=interval(2,9)", "Give privacy.epsilon"),
         (f"tune {RATE} seed=0,1", "--seeds"),
         (f"tune {RATE} stop.metric=test/loss", "val/"),
         (f"tune {RATE} --trials 0", "--trials"),
@@ -175,7 +188,6 @@ def test_without_pruning_every_trial_runs_to_its_end_and_a_resume_keeps_to_that(
     line = f"tune {RATE} {SMALL} --trials 6 --seeds 1 name=t"
     assert cli(f"{line} --no-pruning") == cli("resume outputs/t") == 0
     assert [len(metrics_of(own)) for own in Path("outputs/t/trials/run").iterdir()] == [9] * 6
-    assert "--no-pruning" not in capsys.readouterr().err
     assert "another search" in refused(line, capsys)
 
 
@@ -190,3 +202,51 @@ def test_without_pruning_every_trial_runs_to_its_end_and_a_resume_keeps_to_that(
 )
 def test_a_pruned_trial_that_is_still_rising_might_overtake(curve, ending, might):
     assert Trial([], curve, ending).might_overtake(Trial([], {8: 0.29}, "finished")) == might
+
+
+MINE = """import fedrun
+class Mine(fedrun.Algorithm):
+    def client_update(self, clients):
+        return {"delta": 1.0 * (clients.start - clients.train())}
+"""
+
+
+@pytest.mark.parametrize("edit", ["data", "code", "code of a row without ranges"])
+def test_typing_it_again_after_an_edit_is_refused(edit, capsys):
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    data = arrays(x, (x[:, 0] > 0).astype(int))
+    Path("mine.py").write_text(MINE)
+    search = "algo=custom client.lr=interval(0.1,1.0)"
+    if "row" in edit:
+        search = "algo=fedprox,custom algo.mu=interval(0.1,1.0)"
+    line = f"tune {data} {search} algo._target_=mine.Mine rounds=1 --trials 1 --seeds 1 name=t"
+    assert cli(line) == cli(line) == 0
+    before = snapshot("outputs/t")
+    if edit == "data":
+        arrays(x, (x[:, 1] > 0).astype(int))
+    else:
+        Path("mine.py").write_text(MINE.replace("1.0", "0.25"))
+    for command in (line, "resume outputs/t"):
+        assert f"other {edit.split()[0]}" in refused(command, capsys)
+    assert snapshot("outputs/t") == before
+
+
+LATE = """import fedrun
+class Late(fedrun.Algorithm):
+    def __init__(self, haste): self.haste = haste
+    def client_update(self, clients):
+        first, later = (0.12, 0) if self.haste > 0.5 else (0.1, 0.1)
+        step = first if clients.round == 1 else later
+        return {"delta": step * (clients.start - clients.train())}
+"""
+
+
+def test_a_pruned_trial_that_is_still_rising_runs_to_its_end_and_can_win():
+    Path("late.py").write_text(LATE)
+    line = "tune algo=custom algo._target_=late.Late +algo.haste=interval(0.0,1.0) rounds=4"
+    options = "client.epochs=1 stop.metric=val/loss --trials 2 --batch 1 --seeds 1"
+    assert cli(f"{line} {options} name=t") == 0
+    [hasty], [patient] = tuning("t")["rows"]["run"]["tried"]
+    assert hasty > 0.5 > patient
+    assert record_of("outputs/t/trials/run/2")["round"] == 1
+    assert list(tuning("t")["final"]) == ["run,trial=2,seed=1"]
