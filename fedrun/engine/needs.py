@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedrun.config.schema import Settings
+from fedrun.contracts.part import Part
 from fedrun.data.examples import FederatedData
 from fedrun.engine.local.batches import batch_rows, epoch_bytes
 from fedrun.engine.machine.hardware import Allowance
-from fedrun.engine.network.network import Network
+from fedrun.engine.network.network import Network, used_length
 from fedrun.errors import UsageError
 from fedrun.parts import objects
 from fedrun.support import console, limits
 
 _LEAST_PER_WORKER = 2e8  # bytes, for Python and PyTorch alone
 _COPIES_OF_ROWS = 3  # the rows, and what a stage that sorts or compares them makes
+_SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Needs:
     cohort: int
     bytes_per_client: int  # of state
     gathers_rows: bool
+    parts: list[Part]
 
     @property
     def examples_per_round(self) -> float:
@@ -59,9 +64,10 @@ class Needs:
             allowance.device(self.settings.workers - 1)
             return self.settings.workers
         # A linear model's round is too short to repay the reduction and a server step in each.
-        if in_script or self.network.is_linear:
+        if in_script or self.network.is_linear or self.spills(allowance, 1):
             return 1
-        most = allowance.memory // 2 // max(self.client_state_bytes + self.gathered_bytes, 1)
+        held = self.client_state_bytes + self.gathered_bytes + sum(self._declared_bytes.values())
+        most = allowance.memory // 2 // max(held, 1)
         return max(1, int(min(most, allowance.workers(self.flops_per_round, self.cohort))))
 
     def check_memory(self, allowance: Allowance, processes: int) -> None:
@@ -73,13 +79,17 @@ class Needs:
                 f"workers={processes} need {console.size(_LEAST_PER_WORKER)} each, and the limit "
                 f"is the {console.size(limits.memory())} of memory. Use fewer."
             )
-        if self.gathered_bytes * processes > allowance.memory / 2:
-            raise UsageError(
-                "A stage needs all the cohort's updates at once: up to "
-                f"{console.size(self.gathered_bytes)} in each of {processes} processes, more than "
-                f"half of the {console.size(allowance.memory)} of memory. Use a smaller cohort, "
-                "fewer workers or a smaller model."
-            )
+        held = {"the cohort's gathered updates (see cohort)": float(self.gathered_bytes)}
+        if not allowance.gpus:  # On a GPU these are in the card's memory.
+            held |= self._declared_bytes
+            limits.check_fits(self._least_batch_bytes, "One batch (see client.batch_size)")
+        _check_half(held, processes, allowance.memory, "of memory")
+        _check_half(held, 1, allowance.ulimit.memory, "that ulimit leaves this process")
+        # State on disk is mapped into the process, so it counts here all the same.
+        held["the clients' state"] = self._peak_state_bytes
+        _check_half(
+            held, 1, allowance.ulimit.with_mapped_files, "that ulimit -v leaves this process"
+        )
         if processes > 1 and self.spills(allowance, processes):
             raise UsageError(
                 f"Each client that has trained keeps state, up to "
@@ -90,4 +100,47 @@ class Needs:
 
     def spills(self, allowance: Allowance, processes: int) -> bool:
         """Whether the clients' state is kept on disk."""
+        if self._peak_state_bytes + self.gathered_bytes > allowance.ulimit.memory / 2:
+            return True
         return (self.client_state_bytes + self.gathered_bytes) * processes > allowance.memory / 2
+
+    @property
+    def _peak_state_bytes(self) -> int:
+        """Until a round ends, its clients have their old state too."""
+        return self.client_state_bytes + self.cohort * self.bytes_per_client
+
+    @property
+    def _declared_bytes(self) -> dict[str, float]:
+        """What the parts say that they hold, in each process."""
+        arguments = self.settings, self.network.initial_weights, self.cohort
+        return {
+            what: size
+            for part in self.parts
+            for what, size in part.memory_needed(*arguments).items()
+        }
+
+    @property
+    def _least_batch_bytes(self) -> float:
+        """Of a built-in model. Another may compute its activations twice rather than keep them."""
+        network = self.network
+        if not network.is_trusted:
+            return 0
+        rows = batch_rows(self.settings.client.batch_size, int(self.data.sizes.max()))
+        values = rows * network.cost.activations / 2  # The backward pass needs about half.
+        if tokens := network.inputs.tokens:  # Padding is cut off, and attention is quadratic.
+            sample = self.data.train.take(np.arange(min(len(self.data.train), _SAMPLE_ROWS)))
+            ids = network.inputs.stored(sample.x)
+            values *= (used_length(ids, tokens.padding) / ids.shape[-1]) ** 2
+        return values * network.inputs.dtype.itemsize
+
+
+def _check_half(held: dict[str, float], processes: int, limit: float, of_what: str) -> None:
+    """The other half is for the data, the model, and the copies that a checkpoint makes."""
+    if sum(held.values()) * processes <= limit / 2:
+        return
+    sizes = " and ".join(f"{console.size(size)} for {what}" for what, size in held.items() if size)
+    where = f", in each of {processes} workers" if processes > 1 else ""
+    raise UsageError(
+        f"This run needs {sizes}{where}. The limit is half of the {console.size(limit)} {of_what}. "
+        "Choose smaller sizes or a smaller model, or allow it more memory."
+    )

@@ -1,8 +1,10 @@
 """The cores and memory that this process may use, and refusing what cannot fit."""
 
+import math
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from fedrun.errors import UsageError
 from fedrun.support import console
@@ -31,12 +33,33 @@ def memory() -> float:
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+class Ulimit(NamedTuple):
+    """How many more bytes `ulimit -v` and `ulimit -d` let this process take."""
+
+    memory: float = math.inf
+    with_mapped_files: float = math.inf  # which only -v counts
+
+
+def left_by_ulimit() -> Ulimit:
+    """They count the libraries too, and PyTorch alone maps gigabytes. Only Linux enforces them."""
+    if sys.platform != "linux":
+        return Ulimit()
+    import resource  # which Windows lacks
+
+    def left(kind: int, used_pages: str) -> float:
+        cap = resource.getrlimit(kind)[0]
+        if cap == resource.RLIM_INFINITY:
+            return math.inf
+        return max(0, cap - int(used_pages) * resource.getpagesize())
+
+    pages = Path("/proc/self/statm").read_text().split()
+    addresses = left(resource.RLIMIT_AS, pages[0])
+    return Ulimit(min(addresses, left(resource.RLIMIT_DATA, pages[5])), addresses)
+
+
 def check_fits(size: float, what: str) -> None:
     """`what` names the settings that ask for `size` bytes in one process."""
-    import resource  # which Windows lacks, and `report` does without
-
-    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    limit = min([memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+    limit = min(memory(), left_by_ulimit().memory)
     if size > limit:
         raise UsageError(
             f"{what} would need about {console.size(size)}, and the limit is the "
