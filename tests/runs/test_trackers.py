@@ -47,12 +47,12 @@ def test_mlflow_has_one_run_for_each_with_every_round_once(capsys):
 def test_mlflow_gets_every_score_whatever_the_clients_are_called(capsys):
     from mlflow import MlflowClient
 
-    names = ["north/", "north", "north/east", "/a//b", "..", "x/../y", "Köln (Süd)"]
+    names = ["north/", "north", "north/east", "/a//b", ".", "..", "x/../y", "Köln (Süd)"]
     names += ["long" * 70 + end for end in "ab"]
     rows = [
         f"{name},{row % 7 + number},{row % 2}"
         for number, name in enumerate(names)
-        for row in range(10)
+        for row in range(50)
     ]
     Path("t.csv").write_text("\n".join(["site,x,label", *rows]), encoding="utf-8")
     uri = STORE.format(Path.cwd())
