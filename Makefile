@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test slow lint bench gpu compare kills slurm
+.PHONY: demo test slow lint bench gpu compare kills slurm oldest
 
 demo: $(VENV)/.has-base
 	$(BIN)/fedrun -m attack=none,noise aggregate=mean,geometric_median 'seed=range(3)' rounds=60 name=demo
@@ -37,6 +37,9 @@ kills: $(VENV)/.has-dev
 
 slurm: $(VENV)/.has-dev
 	$(BIN)/python checks/slurm.py
+
+oldest:
+	$(PYTHON) checks/lower_bounds.py $(VENV)/oldest -n auto --maxprocesses 4
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

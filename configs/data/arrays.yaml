@@ -8,6 +8,7 @@ data:
     scale:
       default: auto
       choices: [auto, none, pooled, log]
+      condition: false
       doc: How numbers are scaled; `auto` is `pooled` if they are far from order 1.
     task:
       default: auto

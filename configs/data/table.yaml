@@ -22,6 +22,7 @@ data:
     scale:
       default: pooled
       choices: [auto, none, pooled, client, log]
+      condition: false
       doc: How numbers are scaled. Under privacy it is `log`.
     header: {default: auto, type: bool, choices: [auto], doc: Whether a row names the columns.}
     columns: {default: null, type: [str, list], doc: "The columns' names; else `c1`, `c2`, …"}

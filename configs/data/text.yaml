@@ -7,9 +7,10 @@ data:
   tokenizer: "${adaptable:bag}"
   _settings_:
     text: {default: null, type: [str, list], doc: The text columns; else `text`.}
-    max_words: {default: 10000, above: 0, doc: Most frequent words or tokens kept.}
+    max_words: {default: 10000, above: 0, condition: next_token, doc: Most frequent words or tokens kept.}
     tokenizer:
       default: bag
+      condition: next_token
       choices: [bag, chars, words]
       doc: "Where the order counts, `bag` becomes `chars` for the next token, else `words`."
     max_length:
@@ -17,6 +18,7 @@ data:
       type: int
       at_least: 2
       at_most: 100000
+      condition: next_token
       doc: Tokens in a row; else 80 for the next token, and 128.
     label: table
     client: table

@@ -4,6 +4,7 @@ _settings_:
   source:
     default: null
     type: str
+    condition: next_token
     doc: A folder, or NAME or NAME@REVISION on the Hugging Face hub; else a small model for this data.
   tune: {default: auto, choices: [auto, head, lora, full], doc: "What trains; `auto` is `lora` for the next token, else `head`."}
   pooling:

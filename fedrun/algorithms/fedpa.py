@@ -37,6 +37,12 @@ class FedPA(Algorithm):
         beyond_fedavg = clients.weights.sub_(theta).add_(delta)
         return {"delta": delta, "fedpa/sampling": 1, "fedpa/correction": beyond_fedavg.norm(dim=1)}
 
+    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
+        if settings.rounds <= self.burn_in_rounds:
+            return {}
+        samples = settings.client.epochs - self.burn_in_epochs
+        return {f"a client's {samples:,} samples (see client.epochs)": samples * start.nbytes}
+
     def check(self, settings: Settings) -> list[str]:
         samples = settings.client.epochs - self.burn_in_epochs
         if samples < 1:

@@ -18,6 +18,7 @@ from fedrun.data import new_rows, sequences, tokenizers
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Matrix, token_spec
 from fedrun.errors import UsageError
+from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.storage import write_atomically
 from fedrun.runs.trained import Trained
@@ -42,6 +43,7 @@ def predict(
         raise UsageError(f"predict takes no {others[0]}, only {', '.join(_READING)}.")
     with console.quiet():  # Standard output is for the predictions.
         trained = Trained(run)
+        corrections.announce(corrections.of_run(run, run_folder.read_record(run) or {}))
         if output:
             _check_output(output, file, trained)
         preparation = trained.preparation

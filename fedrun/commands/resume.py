@@ -13,6 +13,7 @@ from fedrun.config.overrides import amended
 from fedrun.config.values import key_of
 from fedrun.errors import UsageError
 from fedrun.report.outcomes import conclude
+from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import run_job, with_ranks
 from fedrun.runs.folder import Job, shown
@@ -38,6 +39,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
         check_jobs(jobs)
         waiting = [job for job in jobs if not is_complete(job)]
         if not waiting:
+            corrections.announce(corrections.of_run(folder, run_folder.read_record(folder) or {}))
             run_folder.say_finished(folder)
             return 0
         if [job.folder for job in jobs] == [folder]:

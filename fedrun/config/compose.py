@@ -28,7 +28,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from fedrun.config import catalog, recipes, values
+from fedrun.config import catalog, recipes, values, yaml_files
 from fedrun.config.composed import Composed, ComposedSweep, launcher_of
 from fedrun.config.overrides import as_text, warn_if_respelled
 from fedrun.config.own import OwnConfigs
@@ -66,7 +66,7 @@ class Composer:
         search_path = create_config_search_path(str(catalog.CONFIGS))
         self._own = OwnConfigs(config_dir)
         if self._own.folder:
-            search_path.prepend("command-line", f"file://{self._own.folder}")
+            search_path.prepend("command-line", yaml_files.search_path_of(self._own.folder))
         self.loader = ConfigLoaderImpl(search_path)
         self.config_name = config_name or "config"
         given = {"--config-dir": self._own.folder, "--config-name": config_name}

@@ -25,3 +25,14 @@ def with_former_values(stored: dict[str, Any]) -> dict[str, Any]:
         if isinstance(given := stored.get(group), dict):
             completed[group] = by_part.get("", {}) | by_part.get(given.get("name", ""), {}) | given
     return completed
+
+
+def without_former_values(flat: dict[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, as a run from before the later settings would have stored them."""
+    former = {
+        f"{group}.{name}": value
+        for group, by_part in _FORMER_VALUES.items()
+        for part in ("", flat.get(f"{group}.name", ""))
+        for name, value in by_part.get(part, {}).items()
+    }
+    return {key: value for key, value in flat.items() if former.get(key, ...) != value}

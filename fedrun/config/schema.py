@@ -102,10 +102,14 @@ class Data(Choice):
         "auto", "What is held out; `auto` is `client` for `text` with ids, else `row`."
     )
     train_size: int | None = setting(None, "A seeded, stratified subset.", above=0)
-    unit_norm: bool = setting(False, "Flatten, centre, and scale each row to norm 1.")
+    unit_norm: bool = setting(
+        False, "Flatten, centre, and scale each row to norm 1.", condition=False
+    )
     binary: bool = setting(False, "Regress on +1 for odd classes and −1 for even ones.")
     scale_targets: bool | Literal["auto"] = setting(
-        "auto", "Train a regression on standardised targets; `auto` if they are far from order 1."
+        "auto",
+        "Train a regression on standardised targets; `auto` if they are far from order 1.",
+        condition=False,
     )
     protect: bool | Literal["auto"] = setting(
         "auto", "Prepare the data without learning from clients' rows; `auto` under privacy."
@@ -139,7 +143,9 @@ class Partition:
 class EvalSettings:
     every: int = setting(1, "Rounds between evaluations; the last has one.", above=0, free=True)
     train: bool = setting(False, "Add `train/global_loss`.", free=True)
-    max_examples: int | None = setting(None, "One fixed subset of each split.", above=0)
+    max_examples: int | None = setting(
+        None, "One fixed subset of each split.", above=0, condition=True
+    )
     final: bool = setting(False, "End with the whole splits, as `final/...`.", free=True)
     clients: bool | Literal["auto"] = setting(
         "auto",
@@ -182,11 +188,17 @@ class NtkSettings:
 @dataclass(frozen=True)
 class Settings:
     seed: int = setting(0, "Seeds weights, cohorts, batches and noise.", at_least=0)
-    rounds: int = setting(100, "0 evaluates the initial model.", at_least=0, free=True)
-    cohort: int | Literal["all"] = setting(10, "Clients per round.", above=0)
+    rounds: int = setting(
+        100, "0 evaluates the initial model.", at_least=0, free=True, condition="open_epsilon"
+    )
+    cohort: int | Literal["all"] = setting(
+        10, "Clients per round.", above=0, condition="open_epsilon"
+    )
     name: str | None = setting(None, "Folder under `outputs/`.", free=True)
     label: str | None = setting(None, "The method's name in tables and legends.", free=True)
-    start_from: str | None = setting(None, "A run whose last checkpoint this one branches from.")
+    start_from: str | None = setting(
+        None, "A run whose last checkpoint this one branches from.", condition="open_epsilon"
+    )
     device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", free=True)
     workers: int | Literal["auto"] = setting(
         "auto", "Processes per run.", above=0, at_most=1024, free=True

@@ -29,6 +29,13 @@ class Part:
         """Raise `UsageError` for settings that cannot work, and return warnings."""
         return []
 
+    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
+        """The bytes that this part holds besides its state, by a phrase that says what they are.
+
+        `start` is the flat weights. A run for which they cannot fit is refused before it starts.
+        """
+        return {}
+
 
 class StatefulPart(Part):
     """A part for which the clients and the server keep tensors from round to round."""

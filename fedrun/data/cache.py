@@ -86,7 +86,7 @@ def cached(
             _store(values, staged)
         return _load(folder)
     except OSError as error:
-        console.warn(f"Cannot cache in {cache_folder()} ({error}). Set FEDRUN_DATA to move it.")
+        console.notify(f"Cannot cache in {cache_folder()} ({error}). Set FEDRUN_DATA to move it.")
         return values
 
 

@@ -114,7 +114,7 @@ class Experiment:
         self._dependencies: dict[str, tuple[str, ...]] = {}
         self.algorithm: Algorithm = self.build(settings.algo, Algorithm, settings=settings)
         self.warnings.clear()  # It is built again, once the settings are adapted.
-        choices = Choices(settings)
+        self.choices = choices = Choices(settings)
         choose_protection(choices, is_private, is_personal(settings, self.algorithm))
         self.settings = settings = choices.settings
         self.task, self.data = self._task_and_data()
@@ -176,8 +176,7 @@ class Experiment:
             if not choices.settings.data.protect:
                 for key, value in self.algorithm.adapt(choices.settings, self.data.sizes).items():
                     choices.adapt(key, value, "it suits these clients' sizes and rate")
-        self.settings, self.chosen = choices.settled(), choices.chosen
-        self.adapted, self.adaptable = choices.changes, choices.settings.adaptable or []
+        self.settings = choices.applied_to(self.settings)
         self.algorithm = self.build(self.settings.algo, Algorithm, settings=self.settings)
 
     def _check_task(self) -> None:
@@ -214,6 +213,7 @@ class Experiment:
             cohort=self.roster.cohort,
             bytes_per_client=self.kept.bytes + sum(v.nbytes for s in states for v in s.values()),
             gathers_rows=self.stages.need_all_rows,
+            parts=list(self.parts.values()),
         )
 
     @cached_property

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.errors import UsageError
 from fedrun.models.small import check_size
+from fedrun.support import limits
 from fedrun.support.private_torch import is_under_vmap
 
 _HEADS = 4
@@ -135,6 +136,7 @@ def lstm(
 ) -> nn.Module:
     table = token_spec.count * embedding if token_spec else 0
     check_size(table + width * (8 * width * depth + 2 * outputs), "model=lstm on this data")
+    _check_length(input_shape, 24 * width * depth)
     features = _features(input_shape)
     return LSTM(features, outputs, token_spec, inner=embedding, width=width, depth=depth)
 
@@ -146,7 +148,14 @@ def transformer(
         raise UsageError(f"model.width={width} must be a multiple of the {_HEADS} heads.")
     table = token_spec.count if token_spec else 0
     check_size(width * (table + 12 * width * depth + 2 * outputs), "model=transformer on this data")
+    _check_length(input_shape, (_HEADS * (depth + 2) + 2) * input_shape[0] + 20 * width * depth)
     return Transformer(_features(input_shape), outputs, token_spec, width=width, depth=depth)
+
+
+def _check_length(shape: tuple[int, ...], values_per_position: int) -> None:
+    """A run starts with a training step on three whole rows."""
+    what = f"Rows of {shape[0]:,} positions (see data.max_length)"
+    limits.check_fits(3 * 4 * shape[0] * values_per_position, what)
 
 
 def _features(shape: tuple[int, ...]) -> int:

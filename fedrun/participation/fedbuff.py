@@ -3,13 +3,15 @@ AISTATS 2022.
 """
 
 import heapq
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fedrun import Cohort, Population
+from fedrun import Cohort, Population, Settings
 from fedrun.participation.devices import Devices
 
 
@@ -28,6 +30,18 @@ class FedBuff(Devices):
     """
 
     concurrency: int = 100
+    sizes: Sequence[int] | None = None
+
+    def memory_needed(
+        self, settings: Settings, start: torch.Tensor, cohort: int
+    ) -> dict[str, float]:
+        """A round's θ is kept until the slowest of the clients that it was sent to has reported."""
+        working = self.concurrency if self.sizes is None else min(self.concurrency, len(self.sizes))
+        # A fit to simulated schedules. The slowest takes so many times the mean.
+        slowest = (1 + math.log(cohort)) * (1 + self.spread / 2)
+        copies = round(min(working, settings.rounds, working / cohort * slowest))
+        what = f"about {copies:,} earlier models (see participation.concurrency)"
+        return {what: copies * start.nbytes}
 
     def draw(self, population: Population) -> Cohort:
         state = population.state

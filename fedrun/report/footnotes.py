@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from fedrun.report.groups import Group, Run
+from fedrun.runs import corrections
 
 _NUMBER = re.compile(r"(?<![\w'])\d[\d,.]*")  # not in a name, such as c1 or '3'
 
@@ -35,4 +36,8 @@ class Footnotes:
 
 def _of_run(run: Run) -> list[str]:
     origin = run.record.get("origin") or {}
-    return [*run.corrections, *origin.get("warnings", []), *run.record.get("warnings", [])]
+    return [
+        *map(corrections.sentence, run.corrections),
+        *origin.get("warnings", []),
+        *run.record.get("warnings", []),
+    ]

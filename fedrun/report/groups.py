@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedrun.config import conditions, values
+from fedrun.config.former import without_former_values
 from fedrun.config.setting import spelled
+from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
-from fedrun.runs import upgrades
 from fedrun.runs.folder import Job
 from fedrun.runs.storage import read_json
 from fedrun.sweeps.manifest import find_jobs
@@ -93,8 +94,8 @@ def read_runs(folders: Iterable[Path], tags: Sequence[str]) -> tuple[list[Run], 
         curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
         reached = rows[-1]["round"] if rows else 0
         directions = record.get("metric_directions", {})
-        corrections = upgrades.corrections_of(job.folder, record) if record else []
-        runs.append(Run(job, record, curves, reached, directions, _tuned(job.folder), corrections))
+        faults = corrections.of_run(job.folder, record) if record else []
+        runs.append(Run(job, record, curves, reached, directions, _tuned(job.folder), faults))
     return runs, logged - {"round"}
 
 
@@ -109,7 +110,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     anywhere = _started(runs)
     has_one_split = len({run.job.settings.data_seed for run in runs}) == 1
-    for alike in _split(runs, [_experiment(run) for run in runs]):
+    for alike in _split(runs, _experiments(runs)):
         # Settings alone do not tell apart a changed file, edited code or another origin.
         # A job that has not started has no fingerprints yet, so it borrows its nearest sibling's.
         started = anywhere | _started(alike.runs)
@@ -122,6 +123,22 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
                 groups += _split(group.runs, [group.settings | _free(run) for run in group.runs])
     _label(groups)
     return groups
+
+
+def _experiments(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Each run's settings. A value that was fitted to any seed's data is `auto` for all seeds."""
+    asked = [_experiment(run) | run.record.get("asked", {}) for run in runs]
+    commands = [
+        json.dumps([settings, run.record.get("adaptable", run.job.settings.adaptable) or []])
+        for run, settings in zip(runs, asked, strict=True)
+    ]
+    settled: dict[str, dict[str, Any]] = {command: {} for command in commands}
+    for run, command in zip(runs, commands, strict=True):
+        used = _experiment(run)
+        chosen = {key: used[key] for key in run.record.get("asked", {}) if key in used}
+        adapted = dict.fromkeys(run.record.get("adapted", {}), "auto")
+        settled[command] = chosen | settled[command] | adapted
+    return [settings | settled[command] for settings, command in zip(asked, commands, strict=True)]
 
 
 def _experiment(run: Run) -> dict[str, Any]:
@@ -155,10 +172,19 @@ def _fingerprints(run: Run, has_one_split: bool) -> dict[str, Any]:
     return {
         "data.path": source,
         "model.files": fingerprints.get("pretrained", "")[:6] or None,
+        "model.inputs": _pretrained_inputs(run),
         "code": (record.get("code") or "")[:6] or None,
         "start_from": origin and f"round {origin['round']} of {_digest(_comparable(origin))}",
         "uncorrected": bool(run.corrections),
     }
+
+
+def _pretrained_inputs(run: Run) -> str | None:
+    """Which of two ways prepared a pretrained model's images. Earlier releases had only one."""
+    path = run.job.folder / run_folder.PREPARATION
+    if "pretrained" not in run.record.get("data", {}) or not path.exists():
+        return None
+    return "processor" if read_json(path).get("images", {}).get("processor") else None
 
 
 def _code_of_problem(run: Run) -> list[str | None]:
@@ -178,14 +204,14 @@ def _comparable(origin: dict[str, Any] | None) -> dict[str, Any] | None:
     """The same whichever release stored it."""
     if origin is None:
         return None
-    settings = values.without_defaults(origin["settings"])
+    settings = values.without_defaults(without_former_values(origin["settings"]))
     return {"round": origin["round"], "settings": settings, "origin": _comparable(origin["origin"])}
 
 
 def _free(run: Run) -> dict[str, Any]:
     settings = values.used(run.job.settings)
     free = filter(values.is_free, settings)
-    return {key: settings[key] for key in free if key not in ("name", "data.path")}
+    return {key: settings[key] for key in free if key not in ("name", "data.path", "adaptable")}
 
 
 def _split(runs: Sequence[Run], keys: Sequence[dict[str, Any]]) -> list[Group]:

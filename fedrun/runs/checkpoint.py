@@ -110,7 +110,7 @@ def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
             damaged.append(path)
             continue
         if damaged:
-            console.warn(
+            console.notify(
                 f"{shown(damaged[0])} is damaged, or a file in {CLIENTS}/ is; using the one of "
                 f"round {found.state['round']}."
             )

@@ -12,14 +12,15 @@ from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.runs.folder import PREPARATION, read_metrics
 from fedrun.runs.storage import read_json
+from fedrun.support import console
 
 _CORRECTED_IN = 3  # the revision
 
 
 def of_run(folder: Path, record: dict[str, Any]) -> list[str]:
-    """Those found now, and those of the first release that a resume has recorded."""
+    """With those that only the data or the model shows, if a resume has recorded them."""
     found = list(record.get("corrections", []))
-    if record.get("began_in_revision", 1) < _CORRECTED_IN and record["round"]:
+    if record.get("began_in_revision", 1) < _CORRECTED_IN and record.get("round"):
         settings, typed = (
             values.parse(record["settings"]),
             {*map(values.key_of, record["overrides"])},
@@ -29,7 +30,18 @@ def of_run(folder: Path, record: dict[str, Any]) -> list[str]:
         found += _of_defaults(settings, typed, preparation, losses)
         found += _of_methods(settings, typed, record.get("clients") or settings.partition.clients)
         found += _of_privacy(settings, preparation)
+        if settings.model.name == "pretrained":
+            found += _of_pretrained(settings, preparation)
     return found
+
+
+def announce(faults: list[str]) -> None:
+    for fault in faults:
+        console.notify(f"{sentence(fault)} Start it again under another name.")
+
+
+def sentence(fault: str) -> str:
+    return f"An earlier release began this run, and {fault}."
 
 
 def _of_defaults(
@@ -92,3 +104,11 @@ def _of_privacy(settings: Settings, preparation: dict[str, Any]) -> Iterator[str
     if settings.algo.name in ("fedep", "fedsep"):
         yield "its ε does not hold, since every update depends on all clients' sizes"
     yield "its ε is a Rényi bound, which is higher than need be"
+
+
+def _of_pretrained(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
+    if "tokenizer" not in preparation or preparation["task"] == "next_token":
+        return
+    yield "its head read transformers' classifier, which need not be the model's own pooling"
+    if settings.model.tune == "lora" and preparation["task"] == "multilabel":
+        yield "LoRA's recipe did not learn rare tags"

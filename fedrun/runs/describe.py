@@ -97,10 +97,10 @@ def _header(experiment: Experiment, job: Job, placement: dict[str, Any]) -> dict
         f"input {list(data.input_shape)}{_kind_of_input(experiment)}",
         "algorithm": _algorithm(experiment, job),
     }
-    if experiment.adapted:
+    if reasons := experiment.choices.reasons:
+        used = values.flat(settings)
         lines["adapted"] = "; ".join(
-            f"{key}={spelled(change['to'])}, since {change['reason']}"
-            for key, change in experiment.adapted.items()
+            f"{key}={spelled(used[key])}, since {reason}" for key, reason in reasons.items()
         )
     defaults = Settings()
     others = [settings.task, settings.participation, *settings.stages, settings.logger]

@@ -9,7 +9,6 @@ from typing import Any
 
 from fedrun.analysis import figures, observer_for
 from fedrun.analysis.observer import Observer
-from fedrun.config import values
 from fedrun.contracts.logger import Logger
 from fedrun.engine import worker
 from fedrun.engine.loop import rounds
@@ -20,7 +19,16 @@ from fedrun.engine.scoring import by_client
 from fedrun.engine.setup import Engine, Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import build, usercode
-from fedrun.runs import adapted, checkpoint, client_scores, describe, start, upgrades, versions
+from fedrun.runs import (
+    adapted,
+    checkpoint,
+    client_scores,
+    corrections,
+    describe,
+    start,
+    upgrades,
+    versions,
+)
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
 from fedrun.runs.loggers.guarded import Guarded
@@ -44,15 +52,17 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         stack.enter_context(process.left_as_found())
         stack.enter_context(process.shortage_explained())
         allowance = hardware.allowance(settings, slot, slots)
+        warnings = stack.enter_context(console.collected_warnings())
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
         job = adapted.with_stored_values(job)
         old = start.checked_record(job, code)
         experiment = Experiment(upgrades.reading_as_it_began(job, old), start.model_seed(job, old))
         start.check_inputs(job, old, experiment)
         start.check_extension(job, old, experiment)
-        settings = values.changed(job.settings, experiment.chosen)
+        settings = experiment.choices.applied_to(job.settings)
         job = replace(job, settings=settings)
         if checkpoint.is_complete(job):
+            corrections.announce(corrections.of_run(folder, old or {}))
             run_folder.say_finished(folder)
             return Result(folder, "finished", run_folder.read_metrics(folder)[0])
 
@@ -75,6 +85,9 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         if begin.history:
             console.say(f"Going on from round {state.round}.")
         record = start.with_placement(record, old, engine.placement)
+        if old and state.is_last(settings):  # No round is left that would warn again.
+            warnings += [text for text in old.get("warnings", []) if text not in warnings]
+        record["warnings"] = warnings  # Later ones join this list, and are saved with the record.
         saver = checkpoint.Saver(folder, network, begin.client_files)
         with signals.uninterrupted():
             start.write_setup(job, experiment.data, record, code)
@@ -95,9 +108,9 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
             for tag, figure in (pictures | observer.figures(recorder.history)).items():
                 recorder.picture(tag, recorder.state.round, figure)
             client_scores.write(folder, engine.evaluator.client_rows)
+            describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
         if settings.model.name == "pretrained":
             save_adapter(folder)
-        describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
         if remark := observer.conclusion(recorder.history):
             console.say(remark)
     return Result(folder, "finished", recorder.history)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fedrun.config import values
+from fedrun.config import conditions, values
 from fedrun.data.cache import content, fingerprint
 from fedrun.data.examples import FederatedData
 from fedrun.engine.setup import Experiment
 from fedrun.errors import UsageError
-from fedrun.runs import checkpoint, upgrades
+from fedrun.runs import checkpoint, corrections, upgrades
 from fedrun.runs import folder as run_folder
 from fedrun.runs.branch import branched
 from fedrun.runs.checkpoint import Checkpoint
@@ -89,12 +89,8 @@ def new_record(
 ) -> Record:
     """All but the placement, which `with_placement` adds."""
     path = Path(job.settings.data.path or "")
-    corrections = upgrades.corrections(old, experiment, begin.state) if old else []
-    for correction in corrections:
-        console.warn(
-            f"An earlier release began this run, and {correction}. The later rounds are right, so "
-            "it equals neither release's run. Start it again under another name."
-        )
+    choices = experiment.choices.record
+    faults = _faults(job, old, experiment, begin)
     return {
         "status": "running",
         "round": begin.state["round"],
@@ -106,9 +102,8 @@ def new_record(
         "model_seed": experiment.model_seed,
         "revision": upgrades.REVISION,
         "began_in_revision": old.get("began_in_revision", 1) if old else upgrades.REVISION,
-        "corrections": [*(old or {}).get("corrections", []), *corrections],
-        "adapted": old.get("adapted", {}) if old else experiment.adapted,
-        "adaptable": old.get("adaptable", []) if old else experiment.adaptable,
+        "corrections": faults,
+        **{key: (old or {}).get(key, value) for key, value in choices.items()},
         "metric_directions": experiment.metric_directions,
         "stop_metric": experiment.stopping.tag,
         "clients": len(experiment.data.sizes),
@@ -118,9 +113,27 @@ def new_record(
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
         "flags": job.flags,
+        "conditions": (old or {}).get("conditions", {})
+        | conditions.declared_by_user(job.settings, job.flags),
         "settings": values.nested(job.settings),
         "origin": origin,
     }
+
+
+def _faults(job: Job, old: Record | None, experiment: Experiment, begin: Checkpoint) -> list[str]:
+    """Warn of earlier releases' faults in the rounds so far. Returns those to store."""
+    if old is not None:
+        found = upgrades.corrections(old, experiment, begin.state)
+        stored = list(dict.fromkeys([*old.get("corrections", []), *found]))
+        faults = corrections.of_run(job.folder, old | {"corrections": stored})
+    elif job.settings.start_from:
+        origin = Path(job.settings.start_from)
+        inherited = corrections.of_run(origin, run_folder.read_record(origin) or {})
+        stored = faults = [f"in the run that it branched from, {fault}" for fault in inherited]
+    else:
+        return []
+    corrections.announce(faults)
+    return stored
 
 
 def with_placement(record: Record, old: Record | None, placement: Record) -> Record:
@@ -128,7 +141,7 @@ def with_placement(record: Record, old: Record | None, placement: Record) -> Rec
         was = old | {"torch": old["versions"]["torch"]}
         now = placement | {"torch": record["versions"]["torch"]}
         if changes := "; ".join(f"{key} was {was[key]}" for key in now if was[key] != now[key]):
-            console.warn(f"Rounding will differ from an unbroken run's: {changes}.")
+            console.notify(f"Rounding will differ from an unbroken run's: {changes}.")
     return record | placement
 
 
@@ -152,7 +165,7 @@ def starting_point(
     if record and found:
         checkpoint.set_aside(damaged)
         if torn := run_folder.read_metrics(job.folder)[1]:
-            console.warn(
+            console.notify(
                 f"{run_folder.METRICS} had {torn} torn lines; it is restored from the checkpoint."
             )
         if "records" not in found.state:  # format 1
@@ -167,4 +180,6 @@ def starting_point(
     initial = experiment.initial.stored(experiment.network.layout)
     if job.settings.start_from is None:
         return Checkpoint(initial, [], {}), None
-    return branched(experiment, initial)
+    with console.collected_warnings() as warnings:  # A resume will not give these again.
+        begin, origin = branched(experiment, initial)
+    return begin, origin | {"warnings": warnings}

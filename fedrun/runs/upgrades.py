@@ -1,14 +1,17 @@
 """Going on with a run that an earlier release began. CHANGELOG.md lists what changed."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
+from fedrun.errors import UsageError
 from fedrun.runs.folder import PREPARATION, Job, read_record
 from fedrun.runs.pretrained import with_stored_choices
 from fedrun.runs.storage import read_json
+from fedrun.support import console
 
 if TYPE_CHECKING:
     from fedrun.engine.setup import Experiment
@@ -51,13 +54,62 @@ def reading_as_it_began(job: Job, record: dict[str, Any] | None) -> Settings:
 def corrections(
     record: dict[str, Any], experiment: "Experiment", stored: dict[str, Any]
 ) -> list[str]:
-    """What the rounds from the `stored` state on do otherwise than those before it."""
+    """The faults in the rounds up to the `stored` state that only the data or the model shows."""
+    if not stored["round"]:
+        return []
+    revision = record.get("revision", 1)
+    found = _of_first_release(record, experiment, stored) if revision == 1 else []
+    return [*found, *_of_both_releases(experiment)] if revision < REVISION else found
+
+
+def _of_both_releases(experiment: "Experiment") -> Iterator[str]:
+    from fedrun.data.examples import Examples
+    from fedrun.data.scaling import features_are_far
+
+    settings, data, network = experiment.settings, experiment.data, experiment.network
+    are_numbers = not (data.images or network.inputs.tokens or data.is_past_trunk)
+    is_unscaled = settings.data.name in ("arrays", "leaf", "libsvm") and are_numbers
+    if is_unscaled and isinstance(data.train, Examples) and features_are_far(data.train.x):
+        yield "its features were not scaled, though they are far from order 1"
+    if experiment.task.couples_rows:
+        yield "its loss couples rows, and was logged over other rows than each batch's"
+    has_classes = settings.task.is_built_in and data.task != "regression"
+    if has_classes and network.habits.last_function in ("Softmax", "Sigmoid"):
+        yield "its model gives probabilities, which the loss took for logits"
+    is_pretrained = settings.model.name == "pretrained"
+    if is_pretrained or "verbatim" in settings.data.declaration.settings:
+        yield from _of_reading(experiment)
+
+
+def _of_reading(experiment: "Experiment") -> Iterator[str]:
+    """Read the data again, as a new run would."""
+    from fedrun.data.load import load_data
+
+    settings, began = experiment.settings, experiment.data
+    model = settings.model.having(processor=True, chat_markers=False)
+    try:
+        with console.quiet(warnings=False):
+            today = load_data(
+                replace(settings, data=settings.data.having(verbatim=False), model=model)
+            )
+    except UsageError:
+        yield "its file is refused as ambiguous today"
+        return
+    if today.fingerprints["source"] != began.fingerprints["source"]:
+        yield "its file is read otherwise today"
+    elif today.images and today.images.processor:
+        yield "its images were not prepared as the model's own processor does"
+    elif today.task == "next_token" and (today.of_clients([0]).x != began.of_clients([0]).x).any():
+        yield "chat markers framed its plain text"
+
+
+def _of_first_release(
+    record: dict[str, Any], experiment: "Experiment", stored: dict[str, Any]
+) -> list[str]:
     from torch import nn
 
     from fedrun.engine.network.layers import STRETCHES
 
-    if record.get("revision", 1) > 1 or not stored["round"]:
-        return []
     network, layers = experiment.network, list(experiment.network.module.modules())
     embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
     dropouts = [layer for layer in layers if isinstance(layer, nn.Dropout) and layer.p]

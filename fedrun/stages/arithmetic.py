@@ -26,6 +26,12 @@ def gram(rows: Tensor) -> Tensor:
     return torch.stack([block @ block.T for block in blocks]).sum(0)
 
 
+def gram_memory(start: Tensor, cohort: int, matrices: int) -> dict[str, float]:
+    """For `memory_needed`: `gram` holds its blocks' products twice, and its caller `matrices`."""
+    most = max(matrices, 2 * -(-len(start) // _BLOCK) + 1)
+    return {f"the distances between {cohort:,} updates (see cohort)": 8 * most * cohort**2}
+
+
 def middle_mean(rows: Tensor, cut: int) -> Tensor:
     """In each coordinate, the mean of the rows less the `cut` largest and the `cut` smallest."""
     kept = slice(cut, len(rows) - cut)

@@ -5,7 +5,8 @@ Learning, IEEE Transactions on Signal Processing 2022.
 import torch
 from torch import Tensor
 
-from fedrun.stages.arithmetic import gram
+from fedrun import Settings
+from fedrun.stages.arithmetic import gram, gram_memory
 from fedrun.stages.robust import Robust
 
 _SMOOTHING = 1e-6  # of the updates' median norm
@@ -15,6 +16,9 @@ _MOST_STEPS, _TOLERANCE = 1000, 1e-12
 class GeometricMedian(Robust):
     """The smoothed Weiszfeld iteration. Each iterate is a weighted mean, so it needs only the
     updates' inner products, and can run until it has converged."""
+
+    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
+        return gram_memory(start, cohort, matrices=1)
 
     def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
         products = gram(updates["delta"]).cpu()

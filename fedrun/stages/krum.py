@@ -4,12 +4,16 @@ import math
 
 from torch import Tensor
 
-from fedrun.stages.arithmetic import gram
+from fedrun import Settings
+from fedrun.stages.arithmetic import gram, gram_memory
 from fedrun.stages.robust import Guarding
 
 
 class Krum(Guarding):
     """The update with the least summed squared distance to its n − f − 2 nearest."""
+
+    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
+        return gram_memory(start, cohort, matrices=4)
 
     def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
         products = gram(updates["delta"])

@@ -38,7 +38,7 @@ def _fallback_fonts() -> list[str]:
 
 @cache
 def _say_that_a_font_is_missing() -> None:
-    console.warn(
+    console.notify(
         "No installed font has all the characters of the labels, so figures show boxes for some. "
         "Install Noto Sans, and delete Matplotlib's cache."
     )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fedrun.errors import Diverged, FedrunError, Interrupted
 from fedrun.runs import folder as run_folder
+from fedrun.runs.adapted import with_stored_values
 from fedrun.runs.folder import Job
 from fedrun.support import console, startup
 
@@ -23,7 +24,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
     """Refuse now what would be refused hours into the sweep."""
     for job in jobs:
         if record := run_folder.read_record(job.folder):
-            run_folder.check_settings(job.folder, record, job.settings)
+            run_folder.check_settings(job.folder, record, with_stored_values(job).settings)
 
 
 def one_by_one(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:

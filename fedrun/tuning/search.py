@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 from fedrun.config.schema import Settings
+from fedrun.parts import build
 
 _FIRST = 6  # trials that cover the ranges evenly, before any follows from the others
 _SAME = 0.005  # places nearer than this part of the ranges would repeat a trial
@@ -83,7 +84,10 @@ def proposed(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) -
 
 def bars(earlier: Sequence[Trial], settings: Settings) -> dict[int, float]:
     """The least score with which a trial passes each rung. A burn-in shows too little to judge."""
-    begin, every = min(settings.burn_in_rounds or 0, settings.rounds), settings.eval.every
+    begin, every = (
+        min(build.burn_in_rounds(settings.algo) or 0, settings.rounds),
+        settings.eval.every,
+    )
     found = {}
     for part, kept in _RUNGS.items():
         round = math.ceil((begin + part * (settings.rounds - begin)) / every) * every

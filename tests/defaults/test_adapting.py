@@ -65,7 +65,7 @@ def test_an_unstable_rate_is_halved_shown_stored_and_kept(capsys):
     assert cli(f"{line} rounds=4 client.lr=0.025 name=typed") == 0
     for name in ("parts", "typed"):
         assert_same_run("outputs/whole", f"outputs/{name}")
-    assert record_of("outputs/parts")["adapted"]["client.lr"]["from"] == 0.05
+    assert record_of("outputs/parts")["asked"]["client.lr"] == 0.05
     assert "0.025 -> 0.05" in refused(f"{line} rounds=4 client.lr=0.05 name=whole", capsys)
     assert "0.025 -> 0.05" in refused(f"{line} rounds=4 name=typed", capsys)
 
@@ -96,8 +96,10 @@ def test_seeds_with_different_adapted_rates_share_a_row_and_a_typed_rate_does_no
     for seed, lr in [(1, 0.0125), (2, 0.05)]:  # as if their clients had been other ones
         path = Path(f"outputs/all/open/seed={seed}/run.json")
         record = json.loads(path.read_text())
-        record["settings"]["client"]["lr"] = record["adapted"]["client.lr"]["to"] = lr
-        path.write_text(json.dumps(record | ({"adapted": {}} if lr == 0.05 else {})))
+        record["settings"]["client"]["lr"] = lr
+        if lr == 0.05:
+            del record["adapted"]["client.lr"], record["asked"]["client.lr"]
+        path.write_text(json.dumps(record))
     capsys.readouterr()
     assert cli("report outputs/all --format csv") == 0
     rows = csv.DictReader(io.StringIO(capsys.readouterr().out))
@@ -123,10 +125,12 @@ def test_raw_features_train_and_predict_as_in_a_table(form, capsys):
 
 def test_features_of_order_one_are_left_alone_and_so_are_those_that_a_model_scales_itself():
     x, y = load_digits(return_X_y=True)
-    assert not simulate(f"{write_arrays('a.npz', x / 16, y)} rounds=0").experiment.adapted
+    assert not simulate(f"{write_arrays('a.npz', x / 16, y)} rounds=0").experiment.choices.reasons
     line = f"{write_arrays('b.npz', 15.5 * x, y)} rounds=0 model=custom model._target_="
-    assert "data.scale" in simulate(f"{line}nets.Tiny").experiment.adapted
-    assert "data.scale" not in simulate(f"{line}declaring_parts.Dividing").experiment.adapted
+    assert "data.scale" in simulate(f"{line}nets.Tiny").experiment.choices.reasons
+    assert (
+        "data.scale" not in simulate(f"{line}declaring_parts.Dividing").experiment.choices.reasons
+    )
 
 
 @pytest.mark.parametrize("name", ["softmax", "sigmoid"])

@@ -247,6 +247,28 @@ def test_a_language_models_adapter_is_all_that_is_stored_and_it_resumes_exactly(
     assert "other frozen weights" in refused(f"{line} start_from=outputs/run", capsys)
 
 
+@pytest.mark.parametrize("tune", ["head", "lora"])
+def test_under_privacy_no_row_decides_how_the_trunks_outputs_are_scaled(tune):
+    line = f"{classified()} {tiny('bert')} model.tune={tune} rounds=0 data.test_fraction=0"
+
+    def scaling(more):
+        return simulate(f"{line} {more}").experiment.data.preparation["trunk"]
+
+    assert scaling("data.max_client_size=2") != scaling("")
+    assert scaling("data.max_client_size=2 data.protect=true") == scaling("data.protect=true")
+
+
+@pytest.mark.parametrize("tune", ["head", "full"])
+def test_an_exported_regression_predicts_in_the_targets_unit(tune):
+    Path("prices.csv").write_text("text,label\n" + "to be,1000.5\nor not,3000\n" * 10)
+    line = f"data=text data.path=prices.csv {tiny('bert')} model.tune={tune} rounds=1"
+    result = fedrun.run(f"{line} partition.clients=2 model.pooling=classifier".split())
+    assert result.settings["data.scale_targets"] and cli(f"export {result.folder} out") == 0
+    exported = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    ids = torch.tensor([[4, 5]])
+    assert exported(ids).logits.item() == pytest.approx(result.model()(ids).item(), rel=1e-4)
+
+
 def test_pretrained_models_are_the_same_on_every_path():
     text, more = f"{classified()} {tiny('bert')} rounds=3", f"{continued()} {tiny('gpt')} rounds=3"
     lora = f"{text} model.tune=lora model.freeze_a=true algo=fedper"

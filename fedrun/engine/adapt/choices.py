@@ -9,8 +9,18 @@ from fedrun.config.schema import Settings
 class Choices:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.changes: dict[str, dict[str, Any]] = {}  # by key: "from", "to" and the "reason"
-        self.chosen: dict[str, Any] = {"adaptable": None}  # all that has been settled
+        self._given = values.flat(settings)
+        self._chosen: dict[str, Any] = {}
+        self.reasons: dict[str, str] = {}  # by key, for the changes that are worth a mention
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """For run.json: the keys that were open, the values before, and why they changed."""
+        return {
+            "adaptable": self._given["adaptable"] or [],
+            "asked": {key: self._given[key] for key in self._chosen},
+            "adapted": self.reasons,
+        }
 
     def is_open(self, key: str) -> bool:
         return key in (self.settings.adaptable or ())
@@ -21,15 +31,13 @@ class Choices:
             self.choose(key, value, reason)
 
     def choose(self, key: str, value: Any, reason: str | None = None) -> None:
-        """Without a reason, `auto` only takes its usual value, which is not worth a mention."""
-        before = values.flat(self.settings)[key]
-        if value != before:
+        """There is no reason to give where `auto` only takes its usual value."""
+        if value != self._chosen.get(key, self._given[key]):
+            self._chosen[key] = value
             self.settings = values.changed(self.settings, {key: value})
-            self.chosen[key] = value
             if reason:
-                first = self.changes.get(key, {}).get("from", before)
-                self.changes[key] = {"from": first, "to": value, "reason": reason}
+                self.reasons[key] = reason
 
-    def settled(self) -> Settings:
+    def applied_to(self, settings: Settings) -> Settings:
         """With nothing left open, so that workers and a resumed run take the same values."""
-        return values.changed(self.settings, self.chosen)
+        return values.changed(settings, self._chosen | {"adaptable": None})

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,6 +23,8 @@ class Allowance:
     gpus: list[int]  # empty for a run on the CPU
     memory: float  # of the host
     gpu_share: float = 1.0
+    # Left out of the repr, by which jobs decide whether they can share rounds.
+    ulimit: limits.Ulimit = field(default_factory=limits.Ulimit, repr=False)
 
     def device(self, local_rank: int) -> torch.device:
         if self.gpus and local_rank >= len(self.gpus):
@@ -56,7 +58,11 @@ def allowance(settings: Settings, slot: int = 0, slots: int = 1) -> Allowance:
     _check_precision(settings.precision, gpus)
     jobs_per_gpu = -(-slots // max(len(visible), 1))
     return Allowance(
-        max(1, limits.cores() // slots), gpus, limits.memory() / slots, 1 / jobs_per_gpu
+        max(1, limits.cores() // slots),
+        gpus,
+        limits.memory() / slots,
+        1 / jobs_per_gpu,
+        limits.left_by_ulimit(),
     )
 
 

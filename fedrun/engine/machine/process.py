@@ -81,7 +81,7 @@ def deterministic_cuda() -> Iterator[None]:
             operation, found, _ = str(message).partition(" does not have a deterministic")
             if not found:
                 return show(message, *details)
-            console.warn(
+            console.notify(
                 f"{operation} has no deterministic kernel on this GPU, so this run will not "
                 "repeat or resume bit for bit."
             )
