@@ -12,7 +12,17 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(EXAMPLES)])
 torch.set_num_threads(1)
 
 # Drawing is a fifth of a tiny run's time. The tests of data and commands do draw.
-UNDRAWN = {"algorithms", "config", "engine", "models", "parts", "report", "sweeps", "tuning"}
+UNDRAWN = {
+    "algorithms",
+    "config",
+    "defaults",
+    "engine",
+    "models",
+    "parts",
+    "report",
+    "sweeps",
+    "tuning",
+}
 UNDRAWN_FILES = {"test_identity.py", "test_kills.py", "test_resume.py"}
 
 

@@ -1,6 +1,8 @@
 """Parts of a user's that the engine must not take for simpler ones."""
 
 import itertools
+import signal
+import weakref
 
 import torch
 from torch import nn
@@ -89,6 +91,33 @@ class Dividing(nn.Linear):
 
     def forward(self, x):
         return super().forward(x / 255)
+
+
+class LookingUp(nn.Module):
+    """One column is a number and an id at once."""
+
+    def __init__(self, outputs):
+        super().__init__()
+        self.wide, self.table = nn.Linear(64, outputs), nn.Embedding(256, outputs)
+
+    def forward(self, x):
+        return self.wide(x) + self.table(x[:, 20].long())
+
+
+class Skipping(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.change = nn.Linear(64, outputs)
+
+    def forward(self, x):
+        return self.change(x) + x[:, 20:30] / 255
+
+
+class SignalledInAFinalizer(fedrun.Algorithm):
+    def server_gradient(self, mean, server):
+        if server.round == 3:
+            weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+        return mean["delta"]
 
 
 def ending_in(outputs, step=None):

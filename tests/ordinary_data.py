@@ -72,7 +72,7 @@ def single_label_text():
 
 def tags():
     rng = np.random.default_rng(0)
-    y = np.eye(12, dtype=int)[rng.integers(12, size=(400, 2))].max(1)
+    y = np.eye(12, dtype=int)[rng.integers(12, size=(1200, 2))].max(1)
     texts, x = _texts(y)
     labels = ["|" + "|".join(f"t{tag}" for tag in np.flatnonzero(row)) + "|" for row in y]
     path = write_csv("tagged.csv", ["text", "label"], zip(texts, labels, strict=True))

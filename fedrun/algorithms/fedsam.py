@@ -17,6 +17,7 @@ class FedSAM(Algorithm):
 
     subspace = True
     hooks_keep_nothing = True
+    rate_margin = 4  # Near the largest stable rate, SAM bounces across the valley for ever.
 
     def client_update(self, clients: Clients) -> Update:
         return {"delta": clients.start - clients.train(gradient=self._uphill_gradient)}

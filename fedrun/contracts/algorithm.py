@@ -134,6 +134,9 @@ class Algorithm(StatefulPart):
     """Whether the functions given to `clients.train` remember nothing from call to call. Only then
     can clients with different numbers of steps share those calls. Each class must claim it."""
 
+    rate_margin: ClassVar[float] = 1
+    """If the user sets no `client.lr`, plain SGD must be stable at this many times the rate."""
+
     def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, Any]:
         """Values that suit clients of these sizes, by dotted key.
 

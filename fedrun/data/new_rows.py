@@ -248,9 +248,7 @@ def _columns(
             column = as_trained.dates_as_trained(sheet, found[name], form, config)
         elif preparation.get("hashed"):
             reader = ColumnReader(sheet, config.having(categorical=None))
-            column = as_trained.hashed(
-                reader.read_as(found[name], "category", described[name]["form"])
-            )
+            column = as_trained.hashed(reader.category(found[name], described[name]["form"]))
         else:
             column = as_trained.categories_as_trained(sheet, found[name], known)
         if (count := column.missing.sum()) and "" not in known:

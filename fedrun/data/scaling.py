@@ -26,7 +26,8 @@ def features_are_far(x: Matrix) -> bool:
         sizes = _root_mean_squares(x)
         return bool(sizes.max() > 10 or 0 < np.linalg.norm(sizes) < 1.1)
     mean, std = np.abs(x.mean(0, np.float64)), x.std(0, np.float64)
-    is_large = (std > 10) | (mean > 10) | ((mean > 2) & (mean > 10 * std) & (std > 0))
+    is_offset = (mean > 2) & (mean > 10 * std) & (np.ptp(x, axis=0) > 0)
+    is_large = (std > 10) | (mean > 10) | is_offset
     # A feature that is nearly always the same, such as a pixel at the border, may well be small.
     is_spread = np.subtract(*np.quantile(x, [0.75, 0.25], axis=0)) > 0
     is_small = is_spread & ((std < 0.01) | (std.max() < 0.1))
@@ -38,7 +39,7 @@ def targets_are_far(y: np.ndarray, is_tolerant: bool) -> bool:
     mean, std = y.mean(0), y.std(0)
     if is_tolerant:
         return bool((np.hypot(mean, std) > 30).any())
-    return bool(((np.hypot(mean, std) > 3) | ((std > 0) & (std < 0.1))).any())
+    return bool(((np.hypot(mean, std) > 3) | ((np.ptp(y, axis=0) > 0) & (std < 0.1))).any())
 
 
 def with_scaled_features(data: FederatedData, scale: str, centred: bool) -> FederatedData:

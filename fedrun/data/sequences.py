@@ -31,13 +31,13 @@ def tokenizer_for(settings: Settings) -> str:
 
 
 def with_tokens(source: Source, settings: Settings, pretrained: str | None) -> Source:
-    if source.texts is not None:
-        source = replace(source, identity=fingerprint(source.fingerprint, source.texts))
+    if (texts := source.texts) is not None:
+        source = replace(source, identity=fingerprint(source.fingerprint, texts))
         kind = tokenizer_for(settings)
         if "data.tokenizer" in (settings.adaptable or ()) and _are_letters(source):
             if kind == "bag" or (kind == "words" and settings.data.protect is True):
                 raise UsageError(
-                    f"Texts such as '{source.texts[0][:40]}' are runs of letters, in which words "
+                    f"Texts such as '{texts[0][:40]}' are runs of letters, in which words "
                     "tell nothing. To read them as words anyway, set data.tokenizer=bag.",
                     {"model": "lstm", "data.tokenizer": "chars"},
                 )

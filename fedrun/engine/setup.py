@@ -172,7 +172,7 @@ class Experiment:
             self.task = self.parts["task"] = StandardizedRegression(targets["std"])
         if self.settings.adaptable:
             with process.configured(torch.device("cpu"), "fp32", threads=1):
-                adapt_rates(choices, self.data, self.network, self.task)
+                adapt_rates(choices, self.data, self.network, self.task, self.algorithm)
             if not choices.settings.data.protect:
                 for key, value in self.algorithm.adapt(choices.settings, self.data.sizes).items():
                     choices.adapt(key, value, "it suits these clients' sizes and rate")

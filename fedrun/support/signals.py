@@ -2,11 +2,12 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from fedrun.errors import Interrupted
+from fedrun.errors import Interrupted, WorkerLost
 
 _SIGHUP = getattr(signal, "SIGHUP", None)  # Windows has none, and may still make reports.
 _depth = 0
@@ -32,6 +33,26 @@ def uninterrupted() -> Iterator[None]:
             error = _pending[0]
             _pending.clear()
             raise error
+
+
+@contextmanager
+def _kept_from_finalizers() -> Iterator[None]:
+    """Python drops an exception that is raised while it frees an object. Raise a signal's later."""
+    previous = sys.unraisablehook
+
+    def keep(dropped: "sys.UnraisableHookArgs") -> None:
+        if isinstance(dropped.exc_value, Interrupted | WorkerLost):
+            _pending.append(dropped.exc_value)
+        else:
+            previous(dropped)
+
+    sys.unraisablehook = keep
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous
+    with uninterrupted():  # Its end raises what is still pending.
+        pass
 
 
 @contextmanager
@@ -66,7 +87,7 @@ def interruptible(handler: Callable[[int], None] | None = None) -> Iterator[None
         else:
             throw(Interrupted(number))
 
-    with ExitStack() as stack:
+    with _kept_from_finalizers(), ExitStack() as stack:
         for number in numbers:
             stack.enter_context(handling(number, receive))
         yield

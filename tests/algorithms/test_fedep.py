@@ -57,6 +57,7 @@ FEDBUFF = "participation=fedbuff cohort=1 participation.concurrency=2"
         f"{FEDEP} participation=poisson cohort=2",
         f"{FEDEP} client.reduction=sum client.lr=0.01",
         f"{FEDEP} {FEDBUFF} server.lr=0.3 rounds=450",
+        "algo=scaffold participation=by_size cohort=2",
         f"algo=scaffold {FEDBUFF} cohort=2 participation.concurrency=3 server.lr=0.3",
         f"algo=feddyn algo.alpha=1 {FEDBUFF} cohort=2 participation.concurrency=3 server.lr=0.3",
     ],

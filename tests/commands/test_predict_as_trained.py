@@ -118,7 +118,7 @@ def test_held_out_rows_give_the_runs_test_loss_however_they_are_saved(seed, caps
 
 
 def test_a_single_row_is_read_as_in_training_or_asked_about(capsys):
-    rows = [f'{20 + n}.000,"{20 + n % 7},5",{30 + n}%,€{n},{n % 2}\n' for n in range(60)]
+    rows = [f'{20 + 7 * n % 60}.000,"{20 + n % 7},5",{30 + n}%,€{n},{n % 2}\n' for n in range(60)]
     Path("t.csv").write_text("".join(["income,bmi,share,fee,label\n", *rows]))
     assert cli(TABLE) == 0
     header = "income,bmi,share,fee\n"

@@ -121,15 +121,6 @@ def test_a_settings_default_does_not_replace_that_of_own_code(line, width):
     assert len(model_of("outputs/run")["1.weight"]) == width
 
 
-@pytest.mark.parametrize(("tags", "warns"), [(4, True), (100, False)])
-def test_the_text_recipes_rate_gets_a_warning_only_for_few_tags(tags, warns, capsys):
-    rows = (f"word{row % 7} word{row % 3},t{row % tags}|t{(row + 1) % tags}" for row in range(1500))
-    Path("texts.csv").write_text("\n".join(["text,tags", *rows]))
-    line = "data=text data.path=texts.csv data.text=text data.label=tags partition=iid"
-    assert cli(f"{line} client.lr=150 rounds=0") == 0
-    assert ("suits hundreds of tags" in capsys.readouterr().err) == warns
-
-
 @pytest.mark.parametrize(
     ("line", "warning"),
     [

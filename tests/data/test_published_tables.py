@@ -138,9 +138,6 @@ BY_LABEL = np.argsort(np.argsort(LABEL, kind="stable"))
 @pytest.mark.parametrize(
     ("columns", "warning"),
     [
-        ({"PatientID": 1000 + 17 * BY_LABEL}, "looks like an id and gives the label away"),
-        ({"x": np.arange(ROWS)[::-1]}, "looks like an id"),
-        ({"id": np.maximum(BY_LABEL, 1)}, "looks like an id"),
         ({"x": np.where(LABEL == "ill", "ward", "home")}, "gives the label away"),
         ({"x": U + 10 * (LABEL == "ill")}, "gives the label away"),
         ({"x": U**3, "label": U}, "gives the label away"),
@@ -151,6 +148,24 @@ def test_a_doubtful_column_is_warned_about(columns, warning, capsys):
     save(**columns)
     data_of(TABLE)
     assert warning in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"PatientID": 1000 + 17 * BY_LABEL},
+        {"x": np.arange(ROWS)[::-1]},
+        {"id": np.maximum(BY_LABEL, 1)},
+    ],
+)
+def test_a_column_that_may_be_an_id_is_asked_about(columns, capsys):
+    save(**columns)
+    assert "looks like an id" in refused(TABLE, capsys)
+
+
+def test_ordered_numbers_with_a_unit_are_no_id():
+    save(dose=[f"{n} mg" for n in range(ROWS)])
+    np.testing.assert_allclose(unscaled(data_of(TABLE))[:, 1], range(ROWS), atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -288,12 +303,12 @@ def test_libsvm_stays_sparse(capsys):
 
 
 def test_inspect_shows_how_each_column_was_read(capsys):
-    save(age=["", *AGE[1:]], key=1000 + BY_LABEL, ward=[*"ab"] * 30, note=U)
+    save(age=["", *AGE[1:]], key=BY_LABEL / 7, ward=[*"ab"] * 30, note=U)
     assert cli(f"inspect {TABLE} data.missing=fill data.exclude=note") == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     for line in ["age number 1.67%", "ward 2 categories", "note left out in data.exclude"]:
         assert line in lines
-    assert "key number looks like an id and gives the label away" in lines
+    assert "key number gives the label away" in lines
 
 
 def test_words_stay_whole_in_any_script():

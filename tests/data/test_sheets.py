@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import cli, data_of, refused
+from support import data_of, refused
 
 from fedrun.data import files
 
@@ -193,13 +193,6 @@ def test_the_vocabulary_knows_nothing_of_the_held_out_clients():
     assert data.held_out["test"].x.sum() == 0.5
 
 
-@pytest.mark.parametrize(("lr", "warned"), [(50, True), (0.1, False)])
-def test_the_tag_recipes_step_is_warned_about_for_single_labels(lr, warned, capsys):
-    save(written([("word", n % 2) for n in range(100)], ["text", "label"]))
-    assert cli(f"{TEXT} rounds=0 client.lr={lr}") == 0
-    assert ("Try client.lr=0.1." in capsys.readouterr().err) == warned
-
-
 def test_a_stray_quote_does_not_swallow_rows(capsys):
     save('text\tlabel\nfine\ta\n"open quote\tb\nnext\ta\nclosed"\tb\n')
     assert "a quote opens in row 3" in refused(TEXT, capsys)
@@ -257,15 +250,15 @@ def test_na_is_a_missing_id_among_numbers_and_a_name_among_names(other, rows):
     assert len(data_of(TABLE).train) == rows
 
 
-def test_a_column_that_counts_the_rows_is_left_out_or_warned_about(capsys):
+def test_a_column_that_counts_the_rows_is_left_out_or_asked_about(capsys):
     save(
         written(
-            [(n, n, n, n // 3, 0) for n in range(6)],
+            [(n, n, n, n // 6, 0) for n in range(12)],
             ["Unnamed: 0.1", "sample_id", "X", "outcome", "site"],
         )
     )
-    assert [feature["column"] for feature in data_of(TABLE).preparation["features"]] == ["X"]
-    assert "'X' looks like an id" in capsys.readouterr().err
+    message = refused(TABLE, capsys)
+    assert "'X' looks like an id" in message and "data.exclude=[X]" in message
 
 
 def test_one_letter_in_two_encodings_is_one_label_and_other_lookalikes_are_asked_about(capsys):

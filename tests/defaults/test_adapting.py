@@ -89,6 +89,16 @@ def test_a_rate_in_a_users_file_counts_as_typed_and_benchmarks_keep_theirs():
     assert not any(is_open(f"data={name}") for name in ("cifar100", "stackoverflow", "digits"))
 
 
+@pytest.mark.parametrize(("tags", "is_adapted"), [(4, True), (100, False)])
+def test_the_text_recipes_rate_changes_only_for_few_tags(tags, is_adapted):
+    ids = np.random.default_rng(0).integers(500, size=(1500, 10))
+    words = [" ".join(f"w{word}" for word in row) for row in ids]
+    rows = (f"{words[row]},t{row % tags}|t{(row + 1) % tags}" for row in range(1500))
+    Path("texts.csv").write_text("\n".join(["text,tags", *rows]))
+    line = "data=text data.path=texts.csv data.text=text data.label=tags partition=iid rounds=0"
+    assert ("client.lr" in simulate(line).experiment.choices.reasons) == is_adapted
+
+
 def test_seeds_with_different_adapted_rates_share_a_row_and_a_typed_rate_does_not(capsys):
     line = f"{ordinary_data.correlated_features()[0]} rounds=1"
     assert cli(f"-m {line} seed=0,1,2 name=all/open") == 0
@@ -128,9 +138,10 @@ def test_features_of_order_one_are_left_alone_and_so_are_those_that_a_model_scal
     assert not simulate(f"{write_arrays('a.npz', x / 16, y)} rounds=0").experiment.choices.reasons
     line = f"{write_arrays('b.npz', 15.5 * x, y)} rounds=0 model=custom model._target_="
     assert "data.scale" in simulate(f"{line}nets.Tiny").experiment.choices.reasons
-    assert (
-        "data.scale" not in simulate(f"{line}declaring_parts.Dividing").experiment.choices.reasons
-    )
+    for name in ("Dividing", "LookingUp", "Skipping"):
+        assert not simulate(f"{line}declaring_parts.{name}").experiment.data.preparation.get(
+            "feature_scale"
+        )
 
 
 @pytest.mark.parametrize("name", ["softmax", "sigmoid"])

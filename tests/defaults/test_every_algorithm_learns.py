@@ -38,7 +38,8 @@ def assert_near_scikit_learn(kind, more):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("kind", ordinary_data.KINDS)
 def test_it_comes_near_a_pooled_model(kind, algo):
-    assert_near_scikit_learn(kind, f"algo={algo}")
+    # On pooled rows a round is one epoch, where the others' clients take five.
+    assert_near_scikit_learn(kind, f"algo={algo} " + "rounds=200" * (algo == "centralized"))
 
 
 @pytest.mark.parametrize(

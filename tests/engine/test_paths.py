@@ -49,7 +49,7 @@ def test_the_subspace_in_fp32_is_as_exact_as_dense_steps_on_rows_that_nearly_rep
     rng = np.random.default_rng(0)
     x = rng.normal(size=200) + spread * rng.normal(size=(60, 200))
     data = arrays(x, np.arange(60) % 3, np.arange(60) // 30)
-    line = f"{data} client.epochs=5 client.batch_size=10 client.lr=0.005 rounds=3"
+    line = f"{data} client.epochs=5 client.batch_size=10 client.lr=0.005 rounds=3 data.scale=none"
     fast = simulate(line)
     assert "each in its subspace" in fast.path
     exact = simulate(f"{line} engine.subspace=false precision=fp64").model["weight"]

@@ -117,7 +117,7 @@ def test_a_task_decides_how_labels_are_read_or_is_refused(capsys):
 
 def test_rows_that_do_not_fit_are_refused_before_training(monkeypatch, capsys):
     monkeypatch.setattr("fedrun.support.limits.memory", lambda: 1e5)
-    assert "smaller cohort" in refused("aggregate=custom aggregate._target_=rounds.Median", capsys)
+    assert "(see cohort)" in refused("aggregate=custom aggregate._target_=rounds.Median", capsys)
 
 
 def test_report_goes_by_a_declared_direction(capsys):

@@ -70,7 +70,7 @@ def test_a_linear_model_is_batched_and_equals_one_at_a_time(part):
 
 @every_part
 def test_subspace_equals_dense_where_it_is_declared(part):
-    tagged = "data=custom data._target_=toys.tagged data.train_size=80"
+    tagged = "data=custom data._target_=toys.tagged data.train_size=null data.max_client_size=30"
     wide = "partition.clients=40 data.train_size=200"  # few enough rows each, but not sparse
     line = f"{COMMON} rounds=4 {wide if 'task' in part else tagged} {typed(part)}"
     fast, dense = simulate(line), simulate(f"{line} engine.subspace=false")
@@ -91,4 +91,5 @@ def test_built_in_code_takes_each_setting_that_its_file_declares(group):
         assert part.name == name
         if part.target:
             code = build.load(Choice(group, name))
-            assert part.settings.keys() <= inspect.signature(code).parameters.keys()
+            of_the_input = {"processor", "chat_markers"}  # The data's preparation reads these.
+            assert part.settings.keys() - of_the_input <= inspect.signature(code).parameters.keys()

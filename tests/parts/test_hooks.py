@@ -212,7 +212,7 @@ def test_a_logger_gets_each_round_once_and_may_be_added_on_resuming(capsys):
     ("line", "warning"),
     [
         (f"{toy('algo', 'Signs')} compress=topk", "uses signs, and not delta"),
-        ("algo=scaffold participation=by_size", "sets its own weights"),
+        ("algo=scaffold aggregate=median", "sets its own weights"),
     ],
 )
 def test_parts_that_work_against_each_other_are_reported_once(line, warning, capsys):

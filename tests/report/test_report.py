@@ -230,8 +230,9 @@ def test_a_run_that_a_correction_affects_says_so_and_is_not_pooled(capsys):
         write_run(str(seed), f"seed={seed}", [0.5] * 4)
     edit_record("0", corrections=["dropout masks repeated"])
     found = [(row["runs"], row["notes"]) for row in rows(capsys)]
-    assert found == [("1", "dropout masks repeated"), ("2", "")]
-    assert "Warning 1: dropout masks repeated" in report(capsys)
+    note = "An earlier release began this run, and dropout masks repeated."
+    assert found == [("1", note), ("2", "")]
+    assert f"Warning 1: {note}" in report(capsys)
 
 
 def test_warnings_that_differ_only_in_a_count_are_repeated_once(capsys):

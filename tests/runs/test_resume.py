@@ -88,6 +88,15 @@ def test_a_signal_saves_the_last_whole_round(number):
     assert_same_run("outputs/run", "outputs/unbroken")
 
 
+def test_a_signal_that_arrives_while_an_object_is_freed_is_not_lost():
+    line = f"{uneven()} algo=custom algo._target_=declaring_parts.SignalledInAFinalizer"
+    assert cli(f"{line} rounds=50 name=run") == 128 + signal.SIGTERM
+    assert (record_of("outputs/run")["status"], record_of("outputs/run")["round"]) == (
+        "interrupted",
+        3,
+    )
+
+
 def test_a_signal_does_not_wait_for_a_long_round():
     process = start(f"{uneven()} client.epochs=1000000 name=run")
     wait_for_round("outputs/run", 0)

@@ -114,7 +114,7 @@ def _columns(rows: Labelled) -> tuple[list[Column], dict[str, str]]:
             if column and not chosen and leaks.numbers_the_rows(column):
                 left_out[name] = "numbers the rows"
                 findings.warn(f"{sheet.where(name)} numbers the rows, and is left out.")
-            elif column and not chosen and leaks.is_like_id(column):
+            elif column and not chosen and leaks.may_leak_as_id(column):
                 findings.problem(
                     f"{sheet.where(name)} looks like an id, by which a model can score well and "
                     "learn nothing. Leave it out or, if it is a quantity, list all the columns to "

@@ -59,7 +59,7 @@ class ColumnReader:
 
     def recognised(self, name: str) -> Column | None:
         if name in self._categorical:
-            return self._category(name, "as written")
+            return self.category(name, "as written")
         reading = self._numbers.read(name)
         if reading.is_numeric:
             return self._numeric(name, reading)
@@ -80,7 +80,7 @@ class ColumnReader:
             )
         return date_column(self._sheet, name, forms[0]) if forms else self._categories(name, values)
 
-    def _category(self, name: str, form: str) -> Column:
+    def category(self, name: str, form: str) -> Column:
         missing_words = NEVER_A_VALUE if self._config.missing == "refuse" else MISSING
         texts = texts_without(self._sheet, name, [""] if form == "as written" else missing_words)
         return Column(name, "category", texts, form)
@@ -107,7 +107,7 @@ class ColumnReader:
                 "clients with data.client, and a date's form with data.date_format; to encode it "
                 "anyway, name it in data.categorical.",
             )
-        column = self._category(name, "")
+        column = self.category(name, "")
         kept = sorted(set(column.values))
         sheet.warn_of_lookalikes(name, kept)
         if doubtful := [value for value in kept if re.fullmatch("(?i)n/?a", value)]:

@@ -31,6 +31,13 @@ def is_like_id(column: Column) -> bool:
     return is_distinct and bool(is_ordered or is_dense or _ID.fullmatch(column.name))
 
 
+def may_leak_as_id(column: Column) -> bool:
+    """An id has no unit, and the numbers of a few rows are often in order by chance."""
+    is_telling = len(column.values) >= 10 or _ID.fullmatch(column.name)
+    has_unit = column.form or column.notation.get("sign")
+    return bool(is_telling and not has_unit and is_like_id(column))
+
+
 def gives_away(column: Column, task: str, y: np.ndarray) -> bool:
     """Whether the label follows from this column alone."""
     if task == "multilabel":

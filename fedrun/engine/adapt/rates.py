@@ -24,7 +24,9 @@ _MOST_ADAPTIVE_RATE = 0.03
 _TYPICAL_ROWS = 100  # stands in for the largest client's size, where that is private
 
 
-def adapt_rates(choices: Choices, data: FederatedData, network: Network, task: Task) -> None:
+def adapt_rates(
+    choices: Choices, data: FederatedData, network: Network, task: Task, algorithm: Algorithm
+) -> None:
     has_hidden_layers = len(network.layout) > 2
     if has_hidden_layers and choices.settings.server.optimizer != "sgd":
         # An adaptive optimiser's first steps move every weight by about its rate.
@@ -36,7 +38,8 @@ def adapt_rates(choices: Choices, data: FederatedData, network: Network, task: T
         lr = choices.settings.client.lr * max(1, data.outputs // 10)
         choices.adapt("client.lr", lr, "the loss is a mean over many tags")
     if choices.is_open("client.lr") and data.public is not None:
-        lr = _stable_rate(choices.settings, data, network, task)
+        lr, margin = choices.settings.client.lr, algorithm.rate_margin
+        lr /= 2 ** _halvings_until_stable(margin * lr, choices.settings, data, network, task)
         choices.adapt("client.lr", lr, "a larger one is unstable on this data")
 
 
@@ -52,19 +55,20 @@ def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_laye
         choices.adapt("client.lr", float(f"{lr:.2g}"), "it suits word shares and this many outputs")
 
 
-def _stable_rate(settings: Settings, data: FederatedData, network: Network, task: Task) -> float:
-    """Halve the rate while some clients' first steps, on average, double the untrained loss."""
-    lr = settings.client.lr
+def _halvings_until_stable(
+    lr: float, settings: Settings, data: FederatedData, network: Network, task: Task
+) -> int:
+    """A rate is unstable if some client's first steps, on average, double the untrained loss."""
     data = _public_clients(data)
     rows = batch_rows(settings.client.batch_size, int(data.sizes.max()))
     count = min(_MOST_CLIENTS, int(_MOST_FLOPS / (_STEPS * rows * network.cost.flops)))
     if not count:  # The trial would take minutes.
-        return lr
+        return 0
     clients = _hardest_clients(data, count)
 
     def losses(lr: float) -> np.ndarray:
-        changes = {"lr": lr, "epochs": 1, "steps_per_epoch": _STEPS, "schedule": "constant"}
-        trial = replace(settings, client=replace(settings.client, **changes))
+        short = replace(settings.client, epochs=1, steps_per_epoch=_STEPS, schedule="constant")
+        trial = replace(settings, client=replace(short, lr=lr))
         plan = first_plan(trial, data, network, memory=0, claims_subspace=True, keeps_state=False)
         trainer = ChunkTrainer(plan, Algorithm(), task, Kept(network.module, ()))
         state = State(0, network.initial_weights, network.initial_buffers)
@@ -75,11 +79,11 @@ def _stable_rate(settings: Settings, data: FederatedData, network: Network, task
     untrained = losses(0.0)
     most = untrained + np.maximum(np.abs(untrained), np.abs(untrained).mean())
     if not np.isfinite(most).all():  # No rate will help, and the run will say so.
-        return lr
+        return 0
     for halvings in range(_MOST_HALVINGS):
         if (losses(lr / 2**halvings) <= most).all():
-            return lr / 2**halvings
-    return lr
+            return halvings
+    return 0
 
 
 def _public_clients(data: FederatedData) -> FederatedData:

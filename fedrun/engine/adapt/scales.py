@@ -1,5 +1,7 @@
 """Whether the features and the targets are scaled, and whether anything may be learnt for that."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -106,19 +108,32 @@ def _judged_rows(data: FederatedData) -> Examples:
 
 @torch.no_grad()
 def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
-    """A user's model may scale its input itself, or look some of its columns up as ids."""
-    x = network.inputs.stored(data.train.take(np.arange(3) % len(data.train)).x)
-    seen: list[Tensor] = []
+    """Whether a user's model gives the rows to its first layer, and makes no other use of them.
 
-    def note(_layer: nn.Module, inputs: tuple) -> None:
-        seen.extend(value for value in inputs[:1] if isinstance(value, Tensor))
-
+    It may instead scale them itself, look some columns up as ids, or add them to its output.
+    """
     layers = [layer for layer in network.module.modules() if list(layer.parameters(recurse=False))]
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):  # It takes no hooks.
         return False
-    hooks = [layer.register_forward_pre_hook(note) for layer in layers]
-    network.module.eval()
-    network(x.clone())
-    for hook in hooks:
-        hook.remove()
-    return bool(seen) and seen[0].flatten().sort().values.equal(x.flatten().sort().values)
+    rows = np.linspace(0, len(data.train) - 1, 16).astype(int)
+    x = network.inputs.stored(data.train.take(rows).x)
+    first_layer: nn.Module | None = None
+    first_inputs: tuple = ()
+
+    def repeat_first_inputs(layer: nn.Module, inputs: tuple) -> tuple | None:
+        nonlocal first_layer, first_inputs
+        if first_layer is None:
+            first_layer, first_inputs = layer, inputs
+        return first_inputs if layer is first_layer else None
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(repeat_first_inputs))
+        network.module.eval()
+        outputs = network(x.clone())
+        given = first_inputs[0] if first_inputs else None
+        is_torchs_own = type(first_layer).__module__.startswith("torch.nn")
+        if not (is_torchs_own and isinstance(given, Tensor) and given.is_floating_point()):
+            return False
+        are_same_values = given.flatten().sort().values.equal(x.flatten().sort().values)
+        return are_same_values and outputs.equal(network(x.roll(1, 0)))

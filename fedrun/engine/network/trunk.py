@@ -67,11 +67,13 @@ def _without_trunk(
     if data.public is not None and data.public is not data.train:
         splits["public"] = cast(Examples, data.public)
     inputs = {name: split.x for name, split in splits.items()}
-    if data.are_ids:  # A text model's outputs vary little around a large mean.
-        inputs["fitting"] = _fitting_rows(data)
     xs, preparation = _cached_outputs(module.trunk, inputs, data, settings), data.preparation
-    if data.are_ids:
-        statistics = _statistics(xs.pop("fitting"), module.bias is not None)
+    if data.are_ids:  # A text model's outputs vary little around a large mean.
+        fitting = xs["train"]
+        if data.public is not data.train:  # Apart, since rows in one batch round each other.
+            rows = {"fitting": _fitting_rows(data)}
+            fitting = _cached_outputs(module.trunk, rows, data, settings)["fitting"]
+        statistics = _statistics(fitting, module.bias is not None)
         mean, std = np.array(statistics["mean"]), np.array(statistics["std"])
         xs = {name: ((x - mean) / std).astype(x.dtype) for name, x in xs.items()}
         preparation = preparation | {"trunk": statistics}
