@@ -99,6 +99,14 @@ def test_the_text_recipes_rate_changes_only_for_few_tags(tags, is_adapted):
     assert ("client.lr" in simulate(line).experiment.choices.reasons) == is_adapted
 
 
+@pytest.mark.parametrize("kind", ordinary_data.KINDS)
+def test_finding_the_rate_changes_no_bit_of_the_run(kind):
+    line = f"{kind()[0]} rounds=4"
+    found = simulate(line)
+    typed = simulate(f"{line} client.lr={found.experiment.settings.client.lr}")
+    assert_close(found.model, typed.model)
+
+
 def test_seeds_with_different_adapted_rates_share_a_row_and_a_typed_rate_does_not(capsys):
     line = f"{ordinary_data.correlated_features()[0]} rounds=1"
     assert cli(f"-m {line} seed=0,1,2 name=all/open") == 0

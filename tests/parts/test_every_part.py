@@ -70,7 +70,9 @@ def test_a_linear_model_is_batched_and_equals_one_at_a_time(part):
 
 @every_part
 def test_subspace_equals_dense_where_it_is_declared(part):
-    tagged = "data=custom data._target_=toys.tagged data.train_size=null data.max_client_size=30"
+    tagged = "data=custom data._target_=toys.tagged data.train_size=80"
+    if part.get("privacy") == "gaussian":  # It refuses a size that clients would compete for.
+        tagged += " data.train_size=null data.max_client_size=30"
     wide = "partition.clients=40 data.train_size=200"  # few enough rows each, but not sparse
     line = f"{COMMON} rounds=4 {wide if 'task' in part else tagged} {typed(part)}"
     fast, dense = simulate(line), simulate(f"{line} engine.subspace=false")

@@ -34,6 +34,8 @@ def adapt_rates(
         choices.adapt("server.lr", lr, "a larger one would swamp the hidden layers' weights")
     if "token_pattern" in data.preparation and "feature_scale" not in data.preparation:
         _adapt_to_word_shares(choices, data, has_hidden_layers)
+        if data.task == "multilabel" and not has_hidden_layers:
+            return  # These gradients are bounded, and the recipe's large first steps do no harm.
     elif data.task == "multilabel" and choices.settings.client.reduction == "mean":
         lr = choices.settings.client.lr * max(1, data.outputs // 10)
         choices.adapt("client.lr", lr, "the loss is a mean over many tags")
@@ -101,7 +103,8 @@ def _hardest_clients(data: FederatedData, count: int) -> list[int]:
     chosen = [int(data.sizes.argmax())]
     if isinstance(data.train, Examples) and not (data.images or data.are_ids):
         x = data.train.x
-        flat = x if data.is_sparse else x.reshape(len(x), -1)
+        # SciPy's `power` sorts the entries in place, which would change the run's rounding.
+        flat = x.copy() if data.is_sparse else x.reshape(len(x), -1)
         squares = flat.power(2).sum(axis=1) if data.is_sparse else np.einsum("ij,ij->i", flat, flat)
         means = np.add.reduceat(squares[data.indices], data.offsets[:-1]) / data.sizes
         chosen += np.argsort(-means, kind="stable")[: math.ceil(count / 2)].tolist()
