@@ -59,6 +59,8 @@ OTHERS = {
     "table-parquet": "data=table data.path=table.parquet data.label=a data.features=[b,kind]",
     "text": f"data=text data.path=table.jsonl {SPLIT_BY_SITE} data.text=note client.lr=0.1",
     "text-xml": "data=text data.path=Posts.xml client.lr=1",
+    "lstm": f"data=text data.path=table.jsonl {SPLIT_BY_SITE} data.text=note model=lstm "
+    "model.width=8",
     "leaf": "data=leaf data.path=leaf.json",
     "images": "data=images data.path=images partition.clients=2",
     "mnist": "data=mnist data.path=idx partition.clients=4",
@@ -71,6 +73,16 @@ OTHERS = {
     "least_squares": "data=least_squares algo=fedpa",
     "branch": f"{PATHS['batched']} algo=fedprox start_from=SIDE/origin",
 }
+# Each runs on a batched MLP.
+PARTS = [
+    *(f"algo={name}" for name in ["ditto", "fedbn", "feddyn", "fedper", "fedsam", "local", "moon"]),
+    *(f"algo={name} algo.burn_in_rounds=1" for name in ["fedep", "fedsep"]),
+    *(f"aggregate={name}" for name in ["geometric_median", "krum", "median", "trimmed_mean"]),
+    *(f"attack={name}" for name in ["alie", "ipm", "label_flip", "noise", "sign_flip"]),
+    *(f"participation={name}" for name in ["fedbuff", "poisson"]),
+    *(f"compress={name}" for name in ["qsgd", "topk"]),
+    "privacy=gaussian privacy.noise=0.1",
+]
 ORIGIN = f"{PATHS['batched']} server.momentum=0.5 rounds=1"
 ON_REAL_DATA = {
     "real-cifar100": "algo=fedpa data=cifar100 data.path=DATA/cifar100 cohort=4 "
@@ -90,6 +102,9 @@ def cases() -> dict[str, str]:
             lines[f"{algorithm}-{path}"] = f"{settings} algo={algorithm} algo.burn_in_rounds=1"
         for name, step in LOCAL_STEPS.items():
             lines[f"{name}-{path}"] = f"{settings} {step}"
+    for part in PARTS:
+        name = part.split()[0].replace("=", "-")
+        lines[f"part-{name}"] = f"model=mlp model.width=16 partition.clients=20 {part}"
     if folder := os.environ.get("FEDRUN_TEST_DATA"):
         real = str(Path(folder).resolve())
         lines |= {name: line.replace("DATA", real) for name, line in ON_REAL_DATA.items()}

@@ -97,7 +97,7 @@ def is_one_group(old: Path, new: Path) -> bool:
     from fedrun.cli import main as fedrun
 
     with redirect_stdout(io.StringIO()) as table, redirect_stderr(io.StringIO()):
-        status = fedrun(["report", str(old), str(new), "--format", "csv"])
+        status = fedrun(["report", str(old), str(new), "--metric=train/loss", "--format=csv"])
     return status == 0 and len(table.getvalue().splitlines()) == 2
 
 
