@@ -113,6 +113,15 @@ class Skipping(nn.Module):
         return self.change(x) + x[:, 20:30] / 255
 
 
+def trained_before(outputs):
+    """It gives its three inputs' sum, or each class its input."""
+    model = nn.Linear(3, outputs)
+    with torch.no_grad():
+        model.weight.copy_(torch.ones(1, 3) if outputs == 1 else torch.eye(3))
+        model.bias.zero_()
+    return model
+
+
 class SignalledInAFinalizer(fedrun.Algorithm):
     def server_gradient(self, mean, server):
         if server.round == 3:

@@ -21,9 +21,9 @@ data:
     missing_values: {default: null, type: [str, list], doc: "More values that mean missing, as -999."}
     scale:
       default: pooled
-      choices: [auto, none, pooled, client, log]
+      choices: [auto, none, pooled, client, periodic, log]
       condition: false
-      doc: How numbers are scaled. Under privacy it is `log`.
+      doc: How numbers are scaled. Under privacy it is `periodic`.
     header: {default: auto, type: bool, choices: [auto], doc: Whether a row names the columns.}
     columns: {default: null, type: [str, list], doc: "The columns' names; else `c1`, `c2`, …"}
     sheet: {default: null, type: str, doc: Of a workbook.}

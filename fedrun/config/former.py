@@ -27,12 +27,17 @@ def with_former_values(stored: dict[str, Any]) -> dict[str, Any]:
     return completed
 
 
-def without_former_values(flat: dict[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key, as a run from before the later settings would have stored them."""
-    former = {
+def former_values(flat: dict[str, Any]) -> dict[str, Any]:
+    """Those of the parts that these settings choose, by dotted key."""
+    return {
         f"{group}.{name}": value
         for group, by_part in _FORMER_VALUES.items()
         for part in ("", flat.get(f"{group}.name", ""))
         for name, value in by_part.get(part, {}).items()
     }
+
+
+def without_former_values(flat: dict[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, as a run from before the later settings would have stored them."""
+    former = former_values(flat)
     return {key: value for key, value in flat.items() if former.get(key, ...) != value}

@@ -271,7 +271,8 @@ def _usual_size(preparation: Preparation, feature: int) -> float | None:
 def _scaled(
     sheet: Sheet, columns: list[Column], preparation: Preparation, clients: list[str] | None
 ) -> np.ndarray:
-    if unknown := "by_client" in preparation and {*(clients or [""])} - {*preparation["by_client"]}:
+    can_fall_back = "by_client" in preparation and preparation.get("pooled", True)
+    if unknown := can_fall_back and {*(clients or [""])} - {*preparation["by_client"]}:
         who = f"the client '{min(unknown)}'" if clients else "rows that name no client"
         sheet.findings.warn(f"The run scaled by client; {who} will be scaled by all clients' rows.")
     names, numbers = numbered(np.array(clients, object)) if clients else (None, None)

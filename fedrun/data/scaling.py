@@ -79,6 +79,16 @@ def with_scaled_targets(data: FederatedData, centred: bool) -> FederatedData:
     return _encoded(data, encode, target_scale=learnt)
 
 
+def scale_inputs(learnt: dict[str, Any], _module: Any, inputs: tuple[Tensor]) -> Tensor:
+    """A forward pre-hook for a model that was trained on scaled features."""
+    [x] = inputs
+    if "log" in learnt:
+        return x.sign() * x.abs().log1p()
+    shape = (-1, 1, 1) if x.ndim == 4 else (-1,)
+    mean, std = (x.new_tensor(learnt.get(name, 0)).reshape(shape) for name in ("mean", "std"))
+    return (x - mean) / std
+
+
 def in_targets_unit(learnt: dict[str, Any], _module: Any, _inputs: Any, outputs: Tensor) -> Tensor:
     """A forward hook for a model that was trained on standardised targets."""
     return outputs * outputs.new_tensor(learnt["std"]) + outputs.new_tensor(learnt["mean"])

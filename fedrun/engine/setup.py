@@ -167,7 +167,7 @@ class Experiment:
                 give_logits(self.network.module, last)
             else:
                 choices.choose("model.ends_in", "logits")
-        self.data = scaled(choices, self.data, self.network)
+        self.data = scaled(choices, self.data, self.network, self.task)
         if targets := self.data.preparation.get("target_scale"):
             self.task = self.parts["task"] = StandardizedRegression(targets["std"])
         if self.settings.adaptable:

@@ -157,7 +157,16 @@ def _mixed_inputs(runs: Sequence[Run]) -> list[str]:
         for key, version in versions.of_inputs(run.job.settings, run.record).items():
             seen.setdefault(key, set()).add(version)
     mixed = sorted({key.name for key, found in seen.items() if len(found) > 1})
-    return [
+    notes = [
         f"These runs differ in more than their settings: {name} changed between them."
         for name in mixed
     ]
+    protected = {
+        run.record["settings"]["data"].get("protect") is True for run in runs if run.record
+    }
+    if len(protected) > 1:
+        notes.append(
+            "Private runs prepare the data otherwise than the others, and may hold out other rows. "
+            "For a baseline with the same features and test rows, give it data.protect=true."
+        )
+    return notes

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrun.config import values
+from fedrun.config.former import former_values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
 from fedrun.runs.folder import Job, read_record, shown
@@ -17,9 +18,10 @@ def with_stored_values(job: Job) -> Job:
     """The job with the adapted values of the run in its folder, or its origin's preparation."""
     if record := read_record(job.folder):
         # A value that only the first command typed is a difference, for which the job is refused.
+        kept = _stored_for_open_keys(job.settings, record) | _former_defaults(job, record)
         changes = {
             key: value
-            for key, value in _stored_for_open_keys(job.settings, record).items()
+            for key, value in kept.items()
             if _typed(key, record["overrides"]) in ([], [f"{key}=auto"])
         }
         return replace(job, settings=values.changed(job.settings, changes | {"adaptable": None}))
@@ -48,6 +50,17 @@ def _stored_for_open_keys(settings: Settings, record: dict[str, Any]) -> dict[st
     asked, stored = values.used(settings), values.used(values.parse(record["settings"]))
     keys = [*(settings.adaptable or ()), *(key for key in _PREPARING if asked.get(key) == "auto")]
     return {key: stored[key] for key in keys if key in stored and key in asked}
+
+
+def _former_defaults(job: Job, record: dict[str, Any]) -> dict[str, Any]:
+    """The defaults of the release that began the run, for the keys that the job does not set."""
+    asked, stored = values.used(job.settings), values.used(values.parse(record["settings"]))
+    left_alone = asked.keys() - values.without_defaults(asked).keys()
+    return {
+        key: value
+        for key, value in former_values(stored).items()
+        if key in left_alone and stored.get(key, ...) == value and not _typed(key, job.overrides)
+    }
 
 
 def _typed(key: str, overrides: list[str]) -> list[str]:

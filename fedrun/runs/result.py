@@ -1,6 +1,7 @@
 """What a run gives back to Python."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,11 @@ class Result:
 
     def model(self, client: str | int | None = None, best: bool = False) -> "nn.Module":
         """The global model, the best validation round's, or a client's own, ready to evaluate."""
+        from fedrun.data.scaling import scale_inputs
         from fedrun.runs.trained import Trained
 
-        return Trained(self.folder).model(None if client is None else str(client), best)
+        trained = Trained(self.folder)
+        model = trained.model(None if client is None else str(client), best)
+        if learnt := trained.preparation.get("feature_scale"):  # so that it takes the file's rows
+            model.register_forward_pre_hook(partial(scale_inputs, learnt))
+        return model

@@ -152,6 +152,31 @@ def test_features_of_order_one_are_left_alone_and_so_are_those_that_a_model_scal
         )
 
 
+def test_a_model_that_fits_the_raw_rows_and_the_ntk_theorem_get_them_as_they_are():
+    x = 50 * np.random.default_rng(0).normal(size=(100, 3))
+    warm = "rounds=0 model=custom model._target_=declaring_parts.trained_before"
+    assert simulate(f"{write_arrays('a.npz', x, x.sum(1))} {warm}").metrics[0]["test/rmse"] < 1e-3
+    run = simulate(f"{write_arrays('b.npz', x, x.argmax(1))} {warm}")
+    assert (
+        run.metrics[0]["test/accuracy"] == 1
+        and "feature_scale" not in run.experiment.data.preparation
+    )
+    theorem = "experiment=ntk_theorem data.train_size=40 data.binary=false model.width=8 rounds=0"
+    data = simulate(f"{theorem} {write_arrays('a.npz', x, x.sum(1))} partition=iid").experiment.data
+    assert "target_scale" not in data.preparation
+
+
+def test_the_loaded_model_takes_the_files_rows_and_a_loaders_raw_rows_are_asked_about():
+    line, x, y, _ = ordinary_data.raw_features()
+    run = fedrun.run([*line.split(), "rounds=3", "device=cpu"])
+    rows = np.load(run.folder / "partition.npz")["test_rows"]
+    outputs = run.model()(torch.tensor(x[rows], dtype=torch.float32))
+    loss = torch.nn.functional.cross_entropy(outputs, torch.tensor(y[rows]))
+    assert loss.item() == pytest.approx(run.metrics[-1]["test/loss"], rel=1e-4)
+    with pytest.raises(fedrun.UsageError, match="Standardise them there"):
+        fedrun.run({"data": {"x_train": x, "y_train": y}, "device": "cpu"})
+
+
 @pytest.mark.parametrize("name", ["softmax", "sigmoid"])
 def test_a_model_that_gives_probabilities_trains_and_predicts_as_one_that_gives_logits(name):
     line = "rounds=2 precision=fp64 model=custom model._target_=declaring_parts.ending_in"

@@ -67,6 +67,7 @@ def test_every_algorithm_keeps_the_bound_or_is_refused(data, algo):
     "line",
     [
         f"{TABLE} data.scale=client",
+        f"{TABLE} data.scale=log",
         f"{TABLE} data.split_by=row data.val_fraction=0.2",
         f"{TABLE} data.unit_norm=true",
         f"{TABLE} data.public_fraction=0.2",
@@ -88,7 +89,8 @@ def test_the_pooled_preparation_fails_this_test():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (f"{TABLE} data.scale=pooled", "data.scale=log"),
+        (f"{TABLE} data.scale=pooled", "data.scale=periodic"),
+        (f"{TABLE} data.scale=client data.split_by=client", "by its own training rows"),
         (f"{TABLE} data.train_size=50", "data.max_client_size"),
         (f"{TEXT} data.label=tags data.max_tags=2", "data.max_tags=3"),
         ("data=table data.features=[town] data.label=income data.missing=drop", "public_fraction"),

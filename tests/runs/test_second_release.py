@@ -41,6 +41,15 @@ def test_it_resumes_as_that_release_would_have_and_names_its_faults(name, file, 
     assert cli(f"predict {name} {file}") == 0
 
 
+@pytest.mark.parametrize("name", ["private", "raw"])
+def test_its_first_command_continues_it_too(name):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    shutil.copytree(name, "resumed")
+    line = " ".join(record_of(name)["overrides"])
+    assert cli(f"{line} hydra.run.dir={name}") == cli("resume resumed") == 0
+    assert metrics_of(name) == metrics_of("resumed")
+
+
 def test_a_private_run_keeps_its_noise():
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     assert cli("resume private") == 0

@@ -13,6 +13,7 @@ from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Featur
 from fedrun.data.sheets.labelled import Labelled, read_labelled
 from fedrun.data.sheets.sheet import among, names_in
 from fedrun.errors import UsageError
+from fedrun.support import console
 
 MOST_VALUES = 2.5e8
 
@@ -26,13 +27,21 @@ def table(config: Data) -> Source:
         raise UsageError(
             f"data.scale={config.scale} would carry each client's rows into every update, which "
             "privacy does not allow. Set data.public_fraction, or another data.scale.",
-            {"data.scale": "log"},
+            {"data.scale": "periodic"},
         )
     if config.scale == "client" and config.public_fraction:
         raise UsageError("data.scale=client has no use for data.public_fraction. Drop either.")
+    if config.scale == "periodic" and config.shape:
+        raise UsageError("data.scale=periodic makes six features of a number. Drop data.shape.")
 
     def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
         learnt = scaling.learn(train, features, names, config)
+        if config.scale == "periodic" and (narrow := scaling.narrow_columns(train.x, features)):
+            console.warn(
+                "Without statistics, the model can hardly tell the values of "
+                f"{', '.join(narrow[:20])} apart. Shift or rescale them in the file, or set "
+                "data.public_fraction."
+            )
 
         def encode(rows: Examples) -> Examples:
             x = scaling.apply(learnt, rows.x, rows.client, names)

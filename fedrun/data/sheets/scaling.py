@@ -9,6 +9,10 @@ from fedrun.config.schema import Data
 from fedrun.data.examples import Examples, learns_nothing, rows_by_client
 from fedrun.data.scaling import signed_log
 from fedrun.data.sheets.columns import Feature
+from fedrun.errors import UsageError
+
+# For data.scale=periodic. The first follows a number's order of magnitude, and the last its tenths.
+_FREQUENCIES = [0.3, 1.0, 3.0]
 
 
 def learn(
@@ -32,12 +36,14 @@ def learn(
 
     is_pooled = not learns_nothing(config)
     learnt: dict[str, Any] = {"fill": medians(train.x) if is_pooled else zeros}
-    if is_pooled and config.scale not in ("none", "log"):
+    if is_pooled and config.scale not in ("none", "log", "periodic"):
         learnt |= moments(train.x, learnt["fill"], 1)
     else:
         learnt |= {"mean": zeros, "std": ones, "pooled": False}
-    if config.scale == "log":
+    if config.scale in ("log", "periodic"):
         learnt["log"] = numeric.tolist()
+    if config.scale == "periodic":
+        learnt["frequencies"] = _FREQUENCIES
     if config.scale == "client" and clients and train.client is not None:
         learnt["by_client"] = {}
         for client, rows in rows_by_client(train.client).items():
@@ -57,11 +63,41 @@ def apply(
         rows = np.where(by["log"], signed_log(rows), rows) if "log" in by else rows
         return (rows - by["mean"]) / by["std"]
 
+    if "by_client" in learnt and not learnt.get("pooled", True):
+        clients = {""} if client is None or not names else {names[n] for n in np.unique(client)}
+        _check_clients_are_known(learnt, clients)
     result = scaled(x, learnt)
     if "by_client" in learnt and client is not None and names:
         for number, rows in rows_by_client(client).items():
             result[rows] = scaled(x[rows], learnt | learnt["by_client"].get(names[number], {}))
+    if "frequencies" in learnt:
+        is_number = np.array(learnt["log"])
+        angles = np.hstack([result[:, is_number] * factor for factor in learnt["frequencies"]])
+        return np.hstack([np.sin(angles), np.cos(angles), result[:, ~is_number]])
     return result
+
+
+def narrow_columns(x: np.ndarray, features: list[Feature]) -> list[str]:
+    """Those whose numbers differ by so little that even their fastest waves hardly do."""
+    return [
+        feature["column"]
+        for feature, values in zip(features, x.T, strict=True)
+        if feature["value"] is None
+        and len(known := values[~np.isnan(values)])
+        and np.ptp(known) > 0
+        and signed_log(known).std() * _FREQUENCIES[-1] < 0.05
+    ]
+
+
+def _check_clients_are_known(learnt: dict[str, Any], clients: set[str]) -> None:
+    if unknown := clients - learnt["by_client"].keys():
+        who = (
+            f"The client '{min(unknown)}' has none" if min(unknown) else "Some rows name no client"
+        )
+        raise UsageError(
+            "Under privacy, data.scale=client can only scale a client by its own training rows. "
+            f"{who}. Train with data.split_by=row, or with another data.scale."
+        )
 
 
 def _filled(x: np.ndarray, fill: Any) -> np.ndarray:

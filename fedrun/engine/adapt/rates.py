@@ -17,9 +17,11 @@ from fedrun.engine.local.kept import Kept
 from fedrun.engine.network.network import Network
 from fedrun.engine.plan import first_plan
 from fedrun.engine.state import State
+from fedrun.errors import UsageError
 
 _STEPS, _MOST_CLIENTS, _MOST_FLOPS = 30, 32, 1e11  # of one trial
-_MOST_HALVINGS = 60
+_MOST_HALVINGS, _HOPELESS_HALVINGS = 60, 10
+_TYPICAL_LOGARITHM = 7  # that of a thousand
 _MOST_ADAPTIVE_RATE = 0.03
 _TYPICAL_ROWS = 100  # stands in for the largest client's size, where that is private
 
@@ -39,10 +41,37 @@ def adapt_rates(
     elif data.task == "multilabel" and choices.settings.client.reduction == "mean":
         lr = choices.settings.client.lr * max(1, data.outputs // 10)
         choices.adapt("client.lr", lr, "the loss is a mean over many tags")
-    if choices.is_open("client.lr") and data.public is not None:
-        lr, margin = choices.settings.client.lr, algorithm.rate_margin
-        lr /= 2 ** _halvings_until_stable(margin * lr, choices.settings, data, network, task)
-        choices.adapt("client.lr", lr, "a larger one is unstable on this data")
+    if not choices.is_open("client.lr"):
+        return
+    lr, margin = choices.settings.client.lr, algorithm.rate_margin
+    if data.public is None:
+        most = _largest_safe_rate(choices.settings, data)
+        while margin * lr > most:
+            lr /= 2
+        choices.adapt("client.lr", lr, "a larger one may be unstable on this many columns")
+    else:
+        halvings = _halvings_until_stable(margin * lr, choices.settings, data, network, task)
+        if halvings >= _HOPELESS_HALVINGS and not choices.settings.data.is_built_in:
+            raise UsageError(
+                f"Only a rate below {2 * lr / 2**halvings:.0e} is stable here, and it would "
+                "learn almost nothing. fedrun does not scale the features that your code gives it. "
+                "Standardise them there, or save them for data=arrays, or set client.lr yourself."
+            )
+        choices.adapt("client.lr", lr / 2**halvings, "a larger one is unstable on this data")
+
+
+def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
+    """Where no row may be looked at: one over the loss's curvature, which a row's length bounds."""
+    preparation, client = data.preparation, settings.client
+    if "frequencies" in preparation:  # A sine and its cosine have the squares' sum 1.
+        columns = {feature["column"] for feature in preparation["features"]}
+        squared_length = len(preparation["frequencies"]) * len(columns)
+    elif "log" in preparation.get("feature_scale", preparation) and not data.is_sparse:
+        squared_length = _TYPICAL_LOGARITHM**2 * math.prod(data.input_shape)
+    else:
+        return math.inf
+    rows = batch_rows(client.batch_size, _TYPICAL_ROWS) if client.reduction == "sum" else 1
+    return (1 if data.task == "regression" else 4) / (rows * (squared_length + 1))
 
 
 def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_layers: bool) -> None:

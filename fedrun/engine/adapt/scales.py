@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedrun.config.schema import Settings
+from fedrun.contracts.task import Task
 from fedrun.data import scaling
 from fedrun.data.examples import Examples, FederatedData
 from fedrun.engine.adapt.choices import Choices
@@ -21,12 +23,16 @@ def choose_protection(choices: Choices, is_private: bool, is_personal: bool) -> 
         choices.choose("data.protect", is_private)
     config = choices.settings.data
     if config.protect and not config.public_fraction:
-        choices.adapt("data.scale", "log", "no statistics may be taken of protected rows")
-    if config.protect and is_personal and config.split_by == "auto":
+        # A user's model may be written for one feature in each column.
+        keeps_width = not choices.settings.model.is_built_in or config.options.get("shape")
+        scale = "log" if keeps_width else "periodic"
+        choices.adapt("data.scale", scale, "no statistics may be taken of protected rows")
+    needs_own_rows = is_personal or config.options.get("scale") == "client"
+    if config.protect and needs_own_rows and config.split_by == "auto":
         choices.choose("data.split_by", "row")
 
 
-def scaled(choices: Choices, data: FederatedData, network: Network) -> FederatedData:
+def scaled(choices: Choices, data: FederatedData, network: Network, task: Task) -> FederatedData:
     config = choices.settings.data
     tokens = network.inputs.tokens
     if config.protect and tokens and tokens.padding is None and config.padding == "auto":
@@ -35,13 +41,24 @@ def scaled(choices: Choices, data: FederatedData, network: Network) -> Federated
     is_by_letter = data.preparation.get("tokenizer", {}).get("pattern", "") is None
     if is_by_letter and data.task != "next_token":
         choices.adapt("data.tokenizer", "chars", "the texts are runs of letters")
-    data = _with_targets_scaled(choices, data, network)
+    data = _with_targets_scaled(choices, data, network, task)
     has_scale = config.is_built_in and "scale" in config.declaration.settings
     is_table = "features" in data.preparation  # whose reader knows which features are numbers
-    return _with_features_scaled(choices, data, network) if has_scale and not is_table else data
+    if has_scale and not is_table:
+        return _with_features_scaled(choices, data, network, task)
+    has_only_logarithms = "data.scale" in choices.reasons and config.scale == "log"
+    if has_only_logarithms and scaling.features_are_far(_judged_rows(data).x):
+        raise UsageError(
+            f"The features need to be standardised. {_NOT_PUBLIC}. data.scale=periodic needs none, "
+            "but gives the model six features for each number.",
+            {"data.public_fraction": 0.1},
+        )
+    return data
 
 
-def _with_targets_scaled(choices: Choices, data: FederatedData, network: Network) -> FederatedData:
+def _with_targets_scaled(
+    choices: Choices, data: FederatedData, network: Network, task: Task
+) -> FederatedData:
     settings = choices.settings
     # A user's loss would get other targets than it was written for.
     is_possible = data.task == "regression" and settings.task.is_built_in
@@ -53,6 +70,7 @@ def _with_targets_scaled(choices: Choices, data: FederatedData, network: Network
             and not (settings.data.is_built_in and settings.data.scale == "none")
             and (network.is_trusted or network.habits.last_function in ("Addmm", "Mm"))
             and scaling.targets_are_far(_judged_rows(data).y, is_linear_sgd)
+            and _may_be_scaled(settings, network, data, task)
         )
         reason = "the targets are far from order 1" if is_wanted else None
         choices.choose("data.scale_targets", is_wanted, reason)
@@ -69,7 +87,9 @@ def _with_targets_scaled(choices: Choices, data: FederatedData, network: Network
     return scaling.with_scaled_targets(data, centred=_has_bias(network))
 
 
-def _with_features_scaled(choices: Choices, data: FederatedData, network: Network) -> FederatedData:
+def _with_features_scaled(
+    choices: Choices, data: FederatedData, network: Network, task: Task
+) -> FederatedData:
     config = choices.settings.data
     is_prepared = {"word_buckets", "unit_norm_centre", "pretrained"} & data.preparation.keys()
     are_numbers = not (is_prepared or data.images or network.inputs.tokens)
@@ -78,6 +98,7 @@ def _with_features_scaled(choices: Choices, data: FederatedData, network: Networ
             are_numbers
             and scaling.features_are_far(_judged_rows(data).x)
             and (network.is_trusted or _takes_rows_as_they_are(network, data))
+            and _may_be_scaled(choices.settings, network, data, task)
         )
         reason = "the features are far from order 1" if is_wanted else None
         choices.choose("data.scale", "pooled" if is_wanted else "none", reason)
@@ -106,6 +127,31 @@ def _judged_rows(data: FederatedData) -> Examples:
     return rows if isinstance(rows, Examples) else rows.take(np.arange(min(len(rows), 1000)))
 
 
+def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, task: Task) -> bool:
+    """The NTK theorem is about the data as it is, and so is a model that was trained before."""
+    return not settings.ntk.enabled and (
+        network.is_trusted or not _fits_already(network, data, task)
+    )
+
+
+@torch.no_grad()
+def _fits_already(network: Network, data: FederatedData, task: Task) -> bool:
+    """Whether a user's model starts out better than one that ignores its input."""
+    if data.images or data.are_ids:
+        return False
+    judged = _judged_rows(data)
+    rows = judged.take(np.linspace(0, len(judged) - 1, min(len(judged), 64)).astype(int))
+    network.module.eval()
+    outputs, targets = (
+        network(network.inputs.stored(rows.x).clone()),
+        network.inputs.targets(rows.y),
+    )
+    constant = torch.zeros_like(outputs)
+    if data.task == "regression":
+        constant += targets.mean(0)
+    return bool(task.loss(outputs, targets).mean() < 0.8 * task.loss(constant, targets).mean())
+
+
 @torch.no_grad()
 def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
     """Whether a user's model gives the rows to its first layer, and makes no other use of them.
@@ -132,8 +178,11 @@ def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
         network.module.eval()
         outputs = network(x.clone())
         given = first_inputs[0] if first_inputs else None
-        is_torchs_own = type(first_layer).__module__.startswith("torch.nn")
-        if not (is_torchs_own and isinstance(given, Tensor) and given.is_floating_point()):
+        if first_layer is None or not type(first_layer).__module__.startswith("torch.nn"):
             return False
+        if not (isinstance(given, Tensor) and given.is_floating_point()):
+            return False
+        if not all(weights.requires_grad for weights in first_layer.parameters()):
+            return False  # A frozen layer could not follow another scale.
         are_same_values = given.flatten().sort().values.equal(x.flatten().sort().values)
         return are_same_values and outputs.equal(network(x.roll(1, 0)))
