@@ -34,6 +34,11 @@ ROOT = TESTS.parent
 EXAMPLES = ROOT / "examples"
 
 
+def slow(*values):
+    """A case of a parametrized test that is left to `make slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def settings_of(line):
     """Tests run on the CPU unless they say otherwise."""
     return Composer(str(EXAMPLES / "configs")).run(["device=cpu", *line.split()]).settings

@@ -114,6 +114,7 @@ def test_each_term_follows_its_definition():
     )
 
 
+@pytest.mark.slow
 def test_the_bound_holds_and_width_improves_the_forecast_and_cuts_the_movement():
     narrow, wide = observed("model.width=256")[0], observed("")[0]
     assert (wide["error"][1:] < wide["bound"][1:]).all()

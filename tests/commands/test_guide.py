@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import ROOT
 
 # The wheel's test covers the installation, and a server would never end.
@@ -15,6 +16,7 @@ tensorboard() { command tensorboard --inspect "$@"; }
 """
 
 
+@pytest.mark.slow
 def test_every_command_of_the_guide_works_as_written():
     page = (ROOT / "docs/getting-started.md").read_text()
     blocks = re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL)

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
-from support import cli, metrics_of, record_of, refused, snapshot, uneven
+from support import cli, metrics_of, record_of, refused, slow, snapshot, uneven
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -175,9 +175,7 @@ def test_an_empty_row_of_a_table_keeps_its_place(capsys):
         assert [float(row["p_1"]) for row in predicted(name, capsys)] == expected
 
 
-@pytest.mark.parametrize(
-    "model", ["client.lr=0.1", pytest.param("model=lstm", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("model", ["client.lr=0.1", slow("model=lstm")])
 def test_an_empty_text_keeps_its_place(model, capsys):
     rows = [f"{['black holes', 'what is entropy'][n % 2]},{n % 2}\n" for n in range(20)]
     Path("t.csv").write_text("".join(["text,label\n", *rows]))

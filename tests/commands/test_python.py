@@ -99,6 +99,7 @@ def test_refusals(settings, cause):
         fedrun.run(settings)
 
 
+@pytest.mark.slow
 def test_the_notebook_runs():
     cells = json.loads((EXAMPLES / "notebook.ipynb").read_text())["cells"]
     names = {"__name__": "__main__"}

@@ -29,6 +29,7 @@ def in_a_shell(line):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_equals_its_jobs_run_alone_under_every_launcher():
     line = (
         f"{uneven()} model=custom model._target_=nets.Tiny rounds=3 workers=1 threads=1 device=cpu"
@@ -98,6 +99,7 @@ def test_a_signal_stops_the_sweep_and_resume_runs_the_jobs_that_had_not_started(
     assert "already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_the_jobs_of_a_launcher():
     process = in_a_shell(
         f"-m {uneven()} rounds=1000000 seed=0,1,2 name=sweep hydra/launcher=joblib "

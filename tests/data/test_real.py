@@ -10,11 +10,12 @@ import torch
 import torchvision
 from PIL import Image
 from sklearn.metrics import f1_score
-from support import model_of, simulate
+from support import model_of, simulate, slow
 
 import fedrun
 
 
+@pytest.mark.slow
 def test_the_saved_resnet18_gives_the_logged_metrics_in_torchvision(real_data):
     short = "algo.burn_in_rounds=1 rounds=2 cohort=2 client.epochs=3 client.lr=0.05 eval.every=2"
     line = f"algo=fedpa data=cifar100 data.path={real_data}/cifar100 workers=1 {short}"
@@ -69,8 +70,8 @@ def test_real_files_train(real_data, line, train):
     ("algo", "published"),
     [
         ("fedavg", [0.6915, 0.7198, 0.6427, 0.6943, 0.6765]),
-        pytest.param("fedadam", [0.7212, 0.7115, 0.7461, 0.7322, 0.7167], marks=pytest.mark.slow),
-        pytest.param("fedyogi", [0.7240, 0.7194, 0.7513, 0.7350, 0.7271], marks=pytest.mark.slow),
+        slow("fedadam", [0.7212, 0.7115, 0.7461, 0.7322, 0.7167]),
+        slow("fedyogi", [0.7240, 0.7194, 0.7513, 0.7350, 0.7271]),
     ],
 )
 def test_flambys_starting_weights_give_its_heart_disease_figures(algo, published, real_data):

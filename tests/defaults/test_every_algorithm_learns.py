@@ -4,7 +4,7 @@ import numpy as np
 import ordinary_data
 import pytest
 from sklearn.metrics import f1_score
-from support import simulate
+from support import simulate, slow
 
 from fedrun.config import catalog
 
@@ -35,8 +35,14 @@ def assert_near_scikit_learn(kind, more):
         assert last[f"{split}/macro_f1"] > pooled - (0.45 if is_alone else 0.1) > 0.45
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
-@pytest.mark.parametrize("kind", ordinary_data.KINDS)
+def cases():
+    """`make test` gives each algorithm a third of the kinds, in turn, and `make slow` the rest."""
+    for row, kind in enumerate(ordinary_data.KINDS):
+        for column, algo in enumerate(ALGORITHMS):
+            yield slow(kind, algo) if (row + column) % 3 else (kind, algo)
+
+
+@pytest.mark.parametrize(("kind", "algo"), list(cases()))
 def test_it_comes_near_a_pooled_model(kind, algo):
     # On pooled rows a round is one epoch, where the others' clients take five.
     assert_near_scikit_learn(kind, f"algo={algo} " + "rounds=200" * (algo == "centralized"))

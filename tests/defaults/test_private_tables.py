@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ordinary_data import write_csv
-from support import cli, refused, simulate
+from support import cli, refused, simulate, slow
 
 PRIVATE = "privacy=gaussian privacy.noise=0.01 eval.every=100"
 
@@ -20,7 +20,7 @@ def patients(is_regression, users=40, **more):
 
 
 @pytest.mark.parametrize("model", ["lr", "mlp"])
-@pytest.mark.parametrize("users", [40, 400])
+@pytest.mark.parametrize("users", [40, slow(400)])
 def test_columns_far_from_zero_are_learnt(users, model):
     more = f"model={model} cohort={users // 4}"
     assert simulate(f"{patients(True, users)} {more}").metrics[-1]["test/rmse"] < 0.5

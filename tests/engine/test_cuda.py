@@ -22,6 +22,7 @@ from support import (
     record_of,
     settings_of,
     simulate,
+    slow,
     small_cifar,
     speeches,
     uneven,
@@ -43,10 +44,6 @@ FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
 TAGGED = "data=custom data._target_=toys.tagged"
 MLP = "model=mlp model.width=8"
 RESNET8 = "resnet56 model.depth=8"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def images(model):
@@ -300,7 +297,8 @@ def last_round_on(gpu, line):
 @pytest.mark.parametrize(
     "line",
     [
-        f"model={RESNET8} algo=fedbn",
+        slow(f"model={RESNET8} algo=fedbn"),
+        f"{typed(toy('model', 'normed'))} algo=fedbn",
         f"{MLP} algo=scaffold",
         f"{MLP} algo=moon client.optimizer=adamw",
         f"{MLP} algo=fedsam client.clip_norm=1",

@@ -6,7 +6,7 @@ import numpy as np
 import odd_models
 import pytest
 import torch
-from support import arrays, assert_close, cli, model_of, refused, simulate, uneven
+from support import arrays, assert_close, cli, model_of, refused, simulate, slow, uneven
 
 
 def model(name):
@@ -65,7 +65,7 @@ def test_a_logit_of_minus_infinity_rules_a_label_out(y, task, loss):
     assert [row["train/loss"], row["test/loss"]] == pytest.approx([loss] * 2, abs=1e-4)
 
 
-@pytest.mark.parametrize("option", ["calls=200", "inplace=true"])
+@pytest.mark.parametrize("option", [slow("calls=200"), "calls=3", "inplace=true"])
 def test_every_call_of_dropout_has_a_fresh_mask(option):
     simulate(
         f"{uneven()} {model('Dropping')} +model.{option} rounds=0"

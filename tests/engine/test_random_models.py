@@ -7,11 +7,12 @@ import pytest
 import random_models
 import torch
 from plain import Loop, batches
-from support import assert_close, simulate, uneven
+from support import assert_close, simulate, slow, uneven
 
 from fedrun.engine.network.layers import key_dropout
 from fedrun.support import seeds
 
+NUMBERS = range(int(os.environ.get("FEDRUN_TEST_MODELS", 44)))
 STEPS = [
     "client.momentum=0.5",
     "client.weight_decay=0.1 client.clip_norm=1",
@@ -43,7 +44,7 @@ class Untouched(Loop):
         super().backward(own, x, y, client)
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("FEDRUN_TEST_MODELS", 44))))
+@pytest.mark.parametrize("number", [*NUMBERS[:12], *map(slow, NUMBERS[12:])])
 def test_each_path_equals_a_plain_loop(number):
     rng = np.random.default_rng(number)
     data = uneven(rng.integers(2, 12, 4), (random_models.STEPS, random_models.WIDTH))

@@ -33,6 +33,7 @@ from fedrun.errors import FedrunError
 NET = "model=custom model._target_=toys.conv_net"
 
 
+@pytest.mark.slow
 def test_all_ways_to_spread_the_work_agree_and_each_repeats_itself():
     """With dropout, augmentation and BatchNorm. A cohort of 2 leaves a rank with no client."""
     split = "partition.convention=per_class partition.clients=5 client.batch_size=4"

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import assert_close, refused, settings_of, uneven
+from support import assert_close, refused, settings_of, slow, uneven
 
 from fedrun.models.kernels import side_by_side, winograd
 from fedrun.models.kernels.patch_conv import SmallMapConv
@@ -32,7 +32,7 @@ def test_parameter_counts(name, shape, outputs, count):
     assert model(torch.zeros(2, *shape)).shape == (2, outputs)
 
 
-@pytest.mark.parametrize("size", [(24, 24), (32, 32), (8, 8), (40, 70)])
+@pytest.mark.parametrize("size", [(24, 24), *map(slow, [(32, 32), (8, 8), (40, 70)])])
 def test_resnet18_without_its_dead_taps_equals_torchvisions(size):
     torch.manual_seed(0)
     ours = build_model("resnet18", (3, *size), 7).double()

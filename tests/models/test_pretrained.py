@@ -269,6 +269,7 @@ def test_an_exported_regression_predicts_in_the_targets_unit(tune):
     assert exported(ids).logits.item() == pytest.approx(result.model()(ids).item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_pretrained_models_are_the_same_on_every_path():
     text, more = f"{classified()} {tiny('bert')} rounds=3", f"{continued()} {tiny('gpt')} rounds=3"
     lora = f"{text} model.tune=lora model.freeze_a=true algo=fedper"

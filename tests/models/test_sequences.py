@@ -90,6 +90,7 @@ def test_a_wide_layer_over_positions_equals_a_plain_loop():
     assert_equals_a_plain_loop(f"{line} {sgd}", TokenLoop, tolerance=1e-10)
 
 
+@pytest.mark.slow
 def test_sequences_are_the_same_on_every_path():
     line = f"data=shakespeare data.path={speeches()} data.max_length=9 precision=fp64 rounds=3"
     algos = ["algo=fedpa algo.burn_in_rounds=1", "algo=fedper", "algo=adjusted", "algo=moon"]

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 from every_path import assert_same_on_every_path
-from support import EXAMPLES, assert_same_results, simulate
+from support import EXAMPLES, assert_same_results, simulate, slow
 
 from fedrun.config import catalog
 from fedrun.config.schema import Choice
@@ -82,8 +82,9 @@ def test_subspace_equals_dense_where_it_is_declared(part):
     assert_same_results(fast, dense, 1e-8)
 
 
-def test_two_ranks_and_a_resumed_run_equal_one_unbroken_rank():
-    lines = [f"{COMMON} rounds=4 model=mlp model.width=8 {typed(part)}" for part in FOUND + MORE]
+@pytest.mark.parametrize("parts", [FOUND, slow(MORE)], ids=["found", "more"])
+def test_two_ranks_and_a_resumed_run_equal_one_unbroken_rank(parts):
+    lines = [f"{COMMON} rounds=4 model=mlp model.width=8 {typed(part)}" for part in parts]
     assert_same_on_every_path(lines)
 
 

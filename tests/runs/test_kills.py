@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_run, exit_status, small_cifar, start, uneven
+from support import assert_same_run, exit_status, slow, small_cifar, start, uneven
 
 OWN_NET = "CIFAR model=custom model._target_=toys.conv_net client.batch_size=2"
 PARTS = " ".join(
@@ -55,7 +55,8 @@ def kill_at_random(process, folder, rng):
 @pytest.mark.parametrize(
     ("case", "device"),
     [
-        *((case, "cpu") for case in (CASES if TOTAL else CASES[:2])),
+        *((case, "cpu") for case in (CASES[1:] if TOTAL else CASES[1:2])),
+        slow(CASES[0], "cpu"),
         pytest.param(CASES[2], "cuda", marks=[pytest.mark.cuda, pytest.mark.slow]),
     ],
 )

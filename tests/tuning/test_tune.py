@@ -56,6 +56,7 @@ def test_each_row_gets_the_same_trials_and_only_fresh_seeds_count(capsys):
     assert [line.split(",")[-2] for line in lines] == ["2", "2"]
 
 
+@pytest.mark.slow
 def test_a_tuning_killed_three_times_or_extended_ends_as_an_unbroken_one(capsys):
     line = f"tune {RATE} {SMALL} --seeds 2"
     assert cli(f"{line} --trials 9 name=whole") == 0
