@@ -10,6 +10,7 @@ from support import (
     assert_close,
     engine_of,
     simulate,
+    slow,
     small_cifar,
     trained,
     uneven,
@@ -30,7 +31,7 @@ from fedrun.engine.network.layers import key_dropout
         "client.weight_decay=0.05",
         "client.steps_per_epoch=4 client.momentum=0.5",
         "client.optimizer=adamw client.weight_decay=0.05",
-        "client.optimizer=adamw client.clip_norm=0.7",
+        slow("client.optimizer=adamw client.clip_norm=0.7"),
     ],
 )
 def test_a_round_equals_a_plain_loop(model, at_once, options):

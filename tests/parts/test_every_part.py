@@ -75,11 +75,12 @@ def test_subspace_equals_dense_where_it_is_declared(part):
         tagged += " data.train_size=null data.max_client_size=30"
     wide = "partition.clients=40 data.train_size=200"  # few enough rows each, but not sparse
     line = f"{COMMON} rounds=4 {wide if 'task' in part else tagged} {typed(part)}"
-    fast, dense = simulate(line), simulate(f"{line} engine.subspace=false")
+    fast = simulate(line)
     is_declared = vars(type(fast.experiment.algorithm)).get("subspace", False)
     is_plain = not {"model", "client.optimizer"} & part.keys()
     assert ("subspace" in fast.path.split("dense")[0]) == (is_declared and is_plain)
-    assert_same_results(fast, dense, 1e-8)
+    if is_declared and is_plain:
+        assert_same_results(fast, simulate(f"{line} engine.subspace=false"), 1e-8)
 
 
 @pytest.mark.parametrize("parts", [FOUND, slow(MORE)], ids=["found", "more"])

@@ -18,6 +18,7 @@ from support import (
     engine_of,
     metrics_of,
     simulate,
+    slow,
     trained,
     uneven,
 )
@@ -51,7 +52,7 @@ class MoonLoop(Loop):
 
 
 @alone_and_batched
-@pytest.mark.parametrize("model", ["model=mlp model.width=400", NORMED])
+@pytest.mark.parametrize("model", [slow("model=mlp model.width=400"), NORMED])
 def test_moon(model, at_once):
     line = line_of(f"algo=moon algo.mu=2 algo.temperature=0.3 {model}", at_once)
     run, _ = assert_equals_a_plain_loop(line, MoonLoop, rounds=3, tolerance=1e-9)
