@@ -1,7 +1,5 @@
 """Rows that a run has not seen, taken through that run's own preparation."""
 
-import math
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,21 +9,17 @@ from scipy import sparse
 
 from fedrun.config.schema import Data
 from fedrun.data import files, hashing, labels, pixels, sequences, tokenizers, words
-from fedrun.data.examples import Matrix, numbered, shaped
+from fedrun.data.examples import Matrix, shaped
 from fedrun.data.for_pretrained import as_bytes
 from fedrun.data.readers import arrays, libsvm, text
 from fedrun.data.readers.images import images_below
 from fedrun.data.scaling import scaled_features
-from fedrun.data.sheets import as_trained, scaling
-from fedrun.data.sheets.columns import Column, ColumnReader, matrix
-from fedrun.data.sheets.findings import Findings
-from fedrun.data.sheets.formats import detected_encoding, read_sheet
-from fedrun.data.sheets.labelled import client_ids
-from fedrun.data.sheets.sheet import Sheet, folded, names_in
+from fedrun.data.sheets import new_table
+from fedrun.data.sheets.new_table import Preparation
+from fedrun.data.sheets.sheet import names_in
 from fedrun.errors import UsageError
 from fedrun.support import console
 
-Preparation = dict[str, Any]
 _OF_TEXTS = {"token_pattern", "tokenizer"}  # A preparation of texts has one of these.
 _ROW_NAMES = ["x", "x_test", "X_test", "test_images"]
 
@@ -154,13 +148,13 @@ def _check_form(path: Path, x: Matrix, preparation: Preparation) -> None:
 def _from_sheet(
     path: Path, run: Data, given: dict[str, Any], preparation: Preparation, client: str | None
 ) -> NewRows:
-    config = _reading_settings(path, run).having(**given)
+    config = new_table.reading_settings(path, run).having(**given)
     if "features" in preparation:
         needed = list(dict.fromkeys(own["column"] for own in preparation["features"]))
     else:
         usual = ["Body", "Title"] if path.suffix.lower() == ".xml" else ["text"]
         needed = preparation.get("text_columns") or names_in(config.text) or usual
-    sheet = _sheet(path, config, preparation, needed).with_empty_rows()
+    sheet = new_table.read(path, config, preparation, needed).with_empty_rows()
     found = {}
     for name in needed:
         try:
@@ -169,114 +163,20 @@ def _from_sheet(
             sheet.findings.problem(f"{path} needs one column '{name}', which the model reads.")
     sheet.findings.refuse_if_any()
 
-    clients = _clients(sheet, config, preparation) if client is None else [client] * len(sheet)
+    clients = (
+        new_table.clients_of(sheet, config, preparation)
+        if client is None
+        else [client] * len(sheet)
+    )
     if "features" in preparation:
-        columns = _columns(sheet, found, config, run.decimal, preparation)
-        x = shaped(_scaled(sheet, columns, preparation, clients), config.shape)
+        columns = new_table.columns_of(sheet, found, config, run.decimal, preparation)
+        x = shaped(new_table.scaled(sheet, columns, preparation, clients), config.shape)
     else:
         x = _encoded_texts(text.texts_of(sheet, list(found.values())), preparation)
     for warning in sheet.findings.warnings:
         console.warn(warning)
     unused = [name for name in sheet.columns if name not in set(found.values())]
     return NewRows(x, {name: sheet.text(name).to_pylist() for name in unused}, clients)
-
-
-def _reading_settings(path: Path, run: Data) -> Data:
-    """The run's, but for those that the new file may well contradict."""
-    config = run.having(decimal="auto", date_format=None, verbatim=False)
-    if run.encoding:
-        encoding = detected_encoding(files.unpacked_content(path)[1])
-        if encoding and encoding.lower().startswith("utf"):
-            return config.having(encoding=None)
-    return config
-
-
-def _sheet(path: Path, config: Data, preparation: Preparation, needed: list[str]) -> Sheet:
-    """A file may lack a header only if the run's did, and then it may also lack the label."""
-    is_by_place = config.header is False or config.columns
-    by_name = config.having(header="auto" if is_by_place else True, columns=None, text=needed)
-    if not is_by_place:
-        return read_sheet([path], by_name, Findings())
-    with suppress(UsageError):  # A single row looks like a header without data.
-        sheet = read_sheet([path], by_name, Findings())
-        if not sheet.findings.has_problems:
-            return sheet
-    sheet = read_sheet([path], config.having(header=False, columns=None), Findings())
-    names = list(preparation.get("columns") or names_in(config.columns) or sheet.columns)
-    if len(sheet.columns) == len(names) - 1:
-        names.remove(preparation["label_column"])
-    if len(sheet.columns) != len(names):
-        raise UsageError(
-            f"{path} has no header and {len(sheet.columns)} columns. Give the {len(names)} that "
-            "the run's files had, or all but the label, or name them in a header."
-        )
-    return replace(sheet, columns=dict(zip(names, sheet.columns.values(), strict=True)))
-
-
-def _clients(sheet: Sheet, config: Data, preparation: Preparation) -> list[str] | None:
-    known = [*preparation.get("clients", ()), *preparation.get("by_client", ())]
-    for name in sheet.columns:
-        if config.client and folded(name) == folded(config.client):
-            return as_trained.as_known(client_ids(sheet, name).to_pylist(), known)
-    [stem] = files.names_of([sheet.origins[0].path])
-    return [stem] * len(sheet) if stem in known else None
-
-
-def _columns(
-    sheet: Sheet, found: dict[str, str], config: Data, run_decimal: str, preparation: Preparation
-) -> list[Column]:
-    """`found` gives the sheet's name for each of the run's columns."""
-    described = preparation.get("columns", {})  # The first release read nothing but numbers.
-    values: dict[str, list[Any]] = {name: [] for name in found}
-    trained = {}
-    for place, feature in enumerate(preparation["features"]):
-        name = feature["column"]
-        values[name].append(feature["value"])
-        how = described.get(name, {"kind": "number", "form": ""})
-        if feature["value"] is None and how["kind"] == "number":
-            trained[found[name]] = as_trained.TrainedNumbers(
-                how["form"], how.get("mark", ""), how.get("sign"), _usual_size(preparation, place)
-            )
-    numbers = as_trained.NumbersAsTrained(sheet, config, trained, run_decimal)
-
-    columns = []
-    for name, known in values.items():
-        if found[name] in trained:
-            column = numbers.column(found[name])
-        elif None in known:
-            form = described[name]["form"]
-            column = as_trained.dates_as_trained(sheet, found[name], form, config)
-        elif preparation.get("hashed"):
-            reader = ColumnReader(sheet, config.having(categorical=None))
-            column = as_trained.hashed(reader.category(found[name], described[name]["form"]))
-        else:
-            column = as_trained.categories_as_trained(sheet, found[name], known)
-        if (count := column.missing.sum()) and "" not in known:
-            sheet.findings.warn(
-                f"{sheet.where(found[name])} lacks {count:,} values, and in training it lacked "
-                "none. A number is filled in as usual, and text counts as no category."
-            )
-        columns.append(replace(column, name=name))
-    sheet.findings.refuse_if_any()
-    return columns
-
-
-def _usual_size(preparation: Preparation, feature: int) -> float | None:
-    """The root mean square of a feature's numbers in the training rows, as they were read."""
-    if not preparation.get("pooled", True):
-        return None
-    return math.hypot(preparation["mean"][feature], preparation["std"][feature])
-
-
-def _scaled(
-    sheet: Sheet, columns: list[Column], preparation: Preparation, clients: list[str] | None
-) -> np.ndarray:
-    can_fall_back = "by_client" in preparation and preparation.get("pooled", True)
-    if unknown := can_fall_back and {*(clients or [""])} - {*preparation["by_client"]}:
-        who = f"the client '{min(unknown)}'" if clients else "rows that name no client"
-        sheet.findings.warn(f"The run scaled by client; {who} will be scaled by all clients' rows.")
-    names, numbers = numbered(np.array(clients, object)) if clients else (None, None)
-    return scaling.apply(preparation, matrix(columns, preparation["features"]), numbers, names)
 
 
 def _encoded_texts(texts: list[str], preparation: Preparation) -> Matrix:
