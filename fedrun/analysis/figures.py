@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from fedrun.data.examples import FederatedData
+from fedrun.data.examples import FederatedData, evenly_spaced
 from fedrun.data.labels import strata
 from fedrun.support.console import printable
 from fedrun.tasks.scores import f1
@@ -26,7 +26,7 @@ def blank(title: str, x: str, y: str, is_fitted: bool = True) -> tuple[Figure, A
 def label_counts(data: FederatedData) -> np.ndarray:
     """[clients, labels], for up to 200 evenly spaced clients. Regression has deciles for labels."""
     count = len(data.sizes)
-    clients = np.linspace(0, count - 1, min(count, _MOST_CLIENTS)).astype(int)
+    clients = evenly_spaced(count, min(count, _MOST_CLIENTS))
     ys = [data.targets_of(client) for client in clients]
     if data.task == "multilabel":
         return np.stack([np.asarray(y.sum(axis=0)).ravel() for y in ys])

@@ -14,6 +14,7 @@ from scipy.stats import entropy
 from fedrun.analysis import figures, observer_for
 from fedrun.config.composed import Composed
 from fedrun.contracts.participation import Cohort
+from fedrun.data.examples import evenly_spaced
 from fedrun.engine.local.batches import Work
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
@@ -143,7 +144,7 @@ def _round_seconds(experiment: Experiment, engine: Engine) -> float:
 def _train_a_little(experiment: Experiment, engine: Engine) -> float:
     """Two batches each for one chunk of clients. Returns how many rows that trained on."""
     data, trainer, config = experiment.data, engine.trainer.chunks, experiment.settings.client
-    cohort = np.linspace(0, len(data.sizes) - 1, experiment.needs.cohort).astype(int).tolist()
+    cohort = evenly_spaced(len(data.sizes), experiment.needs.cohort).tolist()
     ids = next(trainer.plan.chunks(sorted(cohort, key=lambda client: -data.sizes[client])))
     sizes = whole = data.sizes[ids]
     if isinstance(config.batch_size, int):

@@ -28,7 +28,7 @@ def with_former_values(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def former_values(flat: dict[str, Any]) -> dict[str, Any]:
-    """Those of the parts that these settings choose, by dotted key."""
+    """The former values that apply to the parts which `flat` chooses. Both use dotted keys."""
     return {
         f"{group}.{name}": value
         for group, by_part in _FORMER_VALUES.items()
@@ -38,6 +38,6 @@ def former_values(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_former_values(flat: dict[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key, as a run from before the later settings would have stored them."""
+    """Drop each setting that has its former value, since an older run did not store it."""
     former = former_values(flat)
     return {key: value for key, value in flat.items() if former.get(key, ...) != value}

@@ -195,6 +195,11 @@ def token_spec(preparation: dict[str, Any]) -> TokenSpec | None:
     return TokenSpec(**preparation["tokens"]) if "tokens" in preparation else None
 
 
+def evenly_spaced(total: int, count: int) -> np.ndarray:
+    """Pick `count` positions among `total` items, from the first item to the last."""
+    return np.linspace(0, total - 1, count).astype(int)
+
+
 def offsets_of(sizes: Any) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
 

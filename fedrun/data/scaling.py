@@ -80,7 +80,7 @@ def with_scaled_targets(data: FederatedData, centred: bool) -> FederatedData:
 
 
 def scale_inputs(learnt: dict[str, Any], _module: Any, inputs: tuple[Tensor]) -> Tensor:
-    """A forward pre-hook for a model that was trained on scaled features."""
+    """Scale a model's raw inputs as in training. This is `scaled_features` as a PyTorch hook."""
     [x] = inputs
     if "log" in learnt:
         return x.sign() * x.abs().log1p()

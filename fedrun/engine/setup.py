@@ -18,7 +18,7 @@ from fedrun.contracts.participation import Participation
 from fedrun.contracts.stage import Stage
 from fedrun.contracts.task import Task
 from fedrun.data.cache import fingerprint
-from fedrun.data.examples import FederatedData, token_spec
+from fedrun.data.examples import FederatedData, evenly_spaced, token_spec
 from fedrun.data.load import load_data
 from fedrun.engine import checks, trial
 from fedrun.engine.adapt.choices import Choices
@@ -182,7 +182,7 @@ class Experiment:
     def _check_task(self) -> None:
         inputs, train = self.network.inputs, self.data.train
         count = 6 if inputs.per_position else 64
-        targets = inputs.targets(train.take(np.linspace(0, len(train) - 1, count).astype(int)).y)
+        targets = inputs.targets(train.take(evenly_spaced(len(train), count)).y)
         outputs = checks.random_outputs(targets, inputs.outputs if inputs.per_position else None)
         checks.check_task(self.task, outputs, targets)
         if checks.couples_rows(self.task, outputs, targets):

@@ -17,8 +17,9 @@ _PREPARING = ("data.scale", "data.scale_targets", "data.protect", "data.tokenize
 def with_stored_values(job: Job) -> Job:
     """The job with the adapted values of the run in its folder, or its origin's preparation."""
     if record := read_record(job.folder):
+        stored = _stored_settings(record)
+        kept = _stored_for_open_keys(job.settings, stored) | _former_defaults(job, stored)
         # A value that only the first command typed is a difference, for which the job is refused.
-        kept = _stored_for_open_keys(job.settings, record) | _former_defaults(job, record)
         changes = {
             key: value
             for key, value in kept.items()
@@ -27,7 +28,7 @@ def with_stored_values(job: Job) -> Job:
         return replace(job, settings=values.changed(job.settings, changes | {"adaptable": None}))
     origin = job.settings.start_from and read_record(Path(job.settings.start_from))
     if origin:
-        stored = _stored_for_open_keys(job.settings, origin)
+        stored = _stored_for_open_keys(job.settings, _stored_settings(origin))
         changes = {key: stored[key] for key in _PREPARING if key in stored}
         still_open = [key for key in job.settings.adaptable or () if key not in changes]
         changes["adaptable"] = still_open
@@ -46,15 +47,19 @@ def check_same_preparation(settings: Settings, origin: Settings, folder: Path) -
         )
 
 
-def _stored_for_open_keys(settings: Settings, record: dict[str, Any]) -> dict[str, Any]:
-    asked, stored = values.used(settings), values.used(values.parse(record["settings"]))
+def _stored_settings(record: dict[str, Any]) -> dict[str, Any]:
+    return values.used(values.parse(record["settings"]))
+
+
+def _stored_for_open_keys(settings: Settings, stored: dict[str, Any]) -> dict[str, Any]:
+    asked = values.used(settings)
     keys = [*(settings.adaptable or ()), *(key for key in _PREPARING if asked.get(key) == "auto")]
     return {key: stored[key] for key in keys if key in stored and key in asked}
 
 
-def _former_defaults(job: Job, record: dict[str, Any]) -> dict[str, Any]:
-    """The defaults of the release that began the run, for the keys that the job does not set."""
-    asked, stored = values.used(job.settings), values.used(values.parse(record["settings"]))
+def _former_defaults(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
+    """A run that an older release began keeps that release's defaults, unless the job sets them."""
+    asked = values.used(job.settings)
     left_alone = asked.keys() - values.without_defaults(asked).keys()
     return {
         key: value

@@ -37,6 +37,6 @@ class Result:
 
         trained = Trained(self.folder)
         model = trained.model(None if client is None else str(client), best)
-        if learnt := trained.preparation.get("feature_scale"):  # so that it takes the file's rows
+        if learnt := trained.preparation.get("feature_scale"):  # Callers give it unscaled rows.
             model.register_forward_pre_hook(partial(scale_inputs, learnt))
         return model

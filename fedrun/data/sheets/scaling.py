@@ -11,7 +11,7 @@ from fedrun.data.scaling import signed_log
 from fedrun.data.sheets.columns import Feature
 from fedrun.errors import UsageError
 
-# For data.scale=periodic. The first follows a number's order of magnitude, and the last its tenths.
+# For data.scale=periodic. The lowest separates orders of magnitude, and the highest nearby values.
 _FREQUENCIES = [0.3, 1.0, 3.0]
 
 
@@ -78,7 +78,7 @@ def apply(
 
 
 def narrow_columns(x: np.ndarray, features: list[Feature]) -> list[str]:
-    """Those whose numbers differ by so little that even their fastest waves hardly do."""
+    """The columns whose values lie so close together that `periodic` encodes them almost alike."""
     return [
         feature["column"]
         for feature, values in zip(features, x.T, strict=True)

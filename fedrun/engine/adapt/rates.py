@@ -9,7 +9,7 @@ import numpy as np
 from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.task import Task
-from fedrun.data.examples import Examples, FederatedData, offsets_of, rows_by_client
+from fedrun.data.examples import Examples, FederatedData, evenly_spaced, offsets_of, rows_by_client
 from fedrun.engine.adapt.choices import Choices
 from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.local.batches import Work, batch_rows
@@ -21,7 +21,7 @@ from fedrun.errors import UsageError
 
 _STEPS, _MOST_CLIENTS, _MOST_FLOPS = 30, 32, 1e11  # of one trial
 _MOST_HALVINGS, _HOPELESS_HALVINGS = 60, 10
-_TYPICAL_LOGARITHM = 7  # that of a thousand
+_TYPICAL_LOGARITHM = 7  # about log(1000)
 _MOST_ADAPTIVE_RATE = 0.03
 _TYPICAL_ROWS = 100  # stands in for the largest client's size, where that is private
 
@@ -61,12 +61,18 @@ def adapt_rates(
 
 
 def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
-    """Where no row may be looked at: one over the loss's curvature, which a row's length bounds."""
+    """A bound on the rate for private data, on which no rate may be tried.
+
+    SGD is stable at rates below one over the loss's curvature. For a linear model, the curvature
+    grows with a row's squared length, which is estimated here from the number of columns alone.
+    """
     preparation, client = data.preparation, settings.client
-    if "frequencies" in preparation:  # A sine and its cosine have the squares' sum 1.
+    # A table stores its scaling in the preparation itself, and arrays under "feature_scale".
+    has_logarithms = "log" in preparation.get("feature_scale", preparation)
+    if "frequencies" in preparation:  # Each frequency adds sin² + cos² = 1.
         columns = {feature["column"] for feature in preparation["features"]}
         squared_length = len(preparation["frequencies"]) * len(columns)
-    elif "log" in preparation.get("feature_scale", preparation) and not data.is_sparse:
+    elif has_logarithms and not data.is_sparse:
         squared_length = _TYPICAL_LOGARITHM**2 * math.prod(data.input_shape)
     else:
         return math.inf
@@ -137,5 +143,5 @@ def _hardest_clients(data: FederatedData, count: int) -> list[int]:
         squares = flat.power(2).sum(axis=1) if data.is_sparse else np.einsum("ij,ij->i", flat, flat)
         means = np.add.reduceat(squares[data.indices], data.offsets[:-1]) / data.sizes
         chosen += np.argsort(-means, kind="stable")[: math.ceil(count / 2)].tolist()
-    chosen += np.linspace(0, len(data.sizes) - 1, count).astype(int).tolist()
+    chosen += evenly_spaced(len(data.sizes), count).tolist()
     return list(dict.fromkeys(chosen))[:count]

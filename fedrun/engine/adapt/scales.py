@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fedrun.config.schema import Settings
 from fedrun.contracts.task import Task
 from fedrun.data import scaling
-from fedrun.data.examples import Examples, FederatedData
+from fedrun.data.examples import Examples, FederatedData, evenly_spaced
 from fedrun.engine.adapt.choices import Choices
 from fedrun.engine.network.network import Network
 from fedrun.errors import UsageError
@@ -23,7 +23,7 @@ def choose_protection(choices: Choices, is_private: bool, is_personal: bool) -> 
         choices.choose("data.protect", is_private)
     config = choices.settings.data
     if config.protect and not config.public_fraction:
-        # A user's model may be written for one feature in each column.
+        # `periodic` adds features, and a user's model may expect exactly one for each column.
         keeps_width = not choices.settings.model.is_built_in or config.options.get("shape")
         scale = "log" if keeps_width else "periodic"
         choices.adapt("data.scale", scale, "no statistics may be taken of protected rows")
@@ -128,7 +128,7 @@ def _judged_rows(data: FederatedData) -> Examples:
 
 
 def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, task: Task) -> bool:
-    """The NTK theorem is about the data as it is, and so is a model that was trained before."""
+    """The NTK diagnostics and a model that is already trained both need the unscaled data."""
     return not settings.ntk.enabled and (
         network.is_trusted or not _fits_already(network, data, task)
     )
@@ -136,11 +136,11 @@ def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, ta
 
 @torch.no_grad()
 def _fits_already(network: Network, data: FederatedData, task: Task) -> bool:
-    """Whether a user's model starts out better than one that ignores its input."""
+    """Whether a user's model already predicts the raw rows clearly better than a constant does."""
     if data.images or data.are_ids:
         return False
     judged = _judged_rows(data)
-    rows = judged.take(np.linspace(0, len(judged) - 1, min(len(judged), 64)).astype(int))
+    rows = judged.take(evenly_spaced(len(judged), min(len(judged), 64)))
     network.module.eval()
     outputs, targets = (
         network(network.inputs.stored(rows.x).clone()),
@@ -161,7 +161,7 @@ def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
     layers = [layer for layer in network.module.modules() if list(layer.parameters(recurse=False))]
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):  # It takes no hooks.
         return False
-    rows = np.linspace(0, len(data.train) - 1, 16).astype(int)
+    rows = evenly_spaced(len(data.train), 16)
     x = network.inputs.stored(data.train.take(rows).x)
     first_layer: nn.Module | None = None
     first_inputs: tuple = ()

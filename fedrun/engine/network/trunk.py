@@ -11,7 +11,7 @@ from torch import nn
 from fedrun.config.schema import Settings
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data import cache
-from fedrun.data.examples import Examples, FederatedData
+from fedrun.data.examples import Examples, FederatedData, evenly_spaced
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.network import used_length
@@ -31,7 +31,7 @@ def prepare_head(
         return _without_trunk(module, data, settings)
     if isinstance(module, ScaledLora):
         rows = _fitting_rows(data)
-        sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLE)).astype(int)]
+        sample = rows[evenly_spaced(len(rows), min(len(rows), _SAMPLE))]
         with module.as_trunk():
             outputs = _outputs(module, sample, data, settings)
         statistics = _statistics(outputs, module.heads[0].bias is not None)
