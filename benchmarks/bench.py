@@ -25,7 +25,7 @@ from fedrun.engine.gradients import graphs
 from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.support import limits
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

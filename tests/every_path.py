@@ -16,7 +16,7 @@ from support import assert_close, settings_of, torchrun
 from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks, joined, leave
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 
 
 def outcome(settings, ranks=None, stored=None):

@@ -27,7 +27,7 @@ from fedrun.data.load import load_data
 from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -70,7 +70,7 @@ def simulate(line):
 
 def trained(experiment, engine, ids):
     """What these clients send in the first round."""
-    return engine.trainer.train(engine.state, experiment.roster.members(engine.state, Cohort(ids)))
+    return engine.trainer.train(engine.state, experiment.sampler.members(engine.state, Cohort(ids)))
 
 
 def cli(line):

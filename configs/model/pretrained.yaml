@@ -1,5 +1,5 @@
 name: pretrained
-_target_: fedrun.models.pretrained.pretrained
+_target_: fedrun.pretrained.model.pretrained
 _settings_:
   source:
     default: null

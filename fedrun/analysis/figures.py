@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from fedrun.data.examples import FederatedData, evenly_spaced
-from fedrun.data.labels import strata
+from fedrun.data.prepare.labels import strata
 from fedrun.support.console import printable
 from fedrun.tasks.scores import f1
 

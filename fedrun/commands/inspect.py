@@ -18,8 +18,8 @@ from fedrun.data.examples import evenly_spaced
 from fedrun.engine.local.batches import Work
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.setup import Engine, Experiment
-from fedrun.engine.step import server_step
+from fedrun.engine.round.step import server_step
+from fedrun.engine.setup.experiment import Engine, Experiment
 from fedrun.runs import describe
 from fedrun.runs.folder import Job, shown
 from fedrun.runs.storage import writing
@@ -123,7 +123,7 @@ def _costs(experiment: Experiment, engine: Engine, workers: int) -> dict[str, st
 def _bytes_per_client(experiment: Experiment, engine: Engine) -> tuple[float, float]:
     """Up and down, from a round in which the smallest client alone takes one step."""
     cohort = Cohort([experiment.data.sizes.argmin()], steps=[1])
-    members = experiment.roster.members(engine.state, cohort)
+    members = experiment.sampler.members(engine.state, cohort)
     trained = engine.trainer.train(engine.state, members)
     state, _ = server_step(experiment, replace(engine.state, traffic=(0, 0)), members, trained)
     return state.traffic if state.traffic and not experiment.algorithm.pools_clients else (0, 0)
@@ -135,7 +135,7 @@ def _round_seconds(experiment: Experiment, engine: Engine) -> float:
     for _ in range(2):  # The first pass warms up.
         began, scale = time.perf_counter(), 1.0
         if is_small:
-            engine.trainer.train(engine.state, experiment.roster.draw(engine.state))
+            engine.trainer.train(engine.state, experiment.sampler.draw(engine.state))
         else:
             scale = experiment.needs.examples_per_round / _train_a_little(experiment, engine)
     return (time.perf_counter() - began) * scale

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from fedrun.config import values
 from fedrun.config.overrides import amended
 from fedrun.contracts.tokens import TokenSpec
-from fedrun.data import new_rows, sequences, tokenizers
+from fedrun.data import new_rows
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Matrix, token_spec
+from fedrun.data.prepare import sequences, tokenizers
 from fedrun.errors import UsageError
 from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.storage import write_atomically
-from fedrun.runs.trained import Trained
+from fedrun.runs.stored_run import StoredRun
 from fedrun.support import console
 from fedrun.support.spreadsheet import as_csv
 
@@ -42,7 +43,7 @@ def predict(
     if others := [line for line in settings if values.key_of(line) not in _READING]:
         raise UsageError(f"predict takes no {others[0]}, only {', '.join(_READING)}.")
     with console.quiet():  # Standard output is for the predictions.
-        trained = Trained(run)
+        trained = StoredRun(run)
         corrections.announce(corrections.of_run(run, run_folder.read_record(run) or {}))
         if output:
             _check_output(output, file, trained)
@@ -82,7 +83,7 @@ def _given(settings: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(table, name) for name in names}
 
 
-def _check_output(output: Path, file: Path, trained: Trained) -> None:
+def _check_output(output: Path, file: Path, trained: StoredRun) -> None:
     target, data = output.resolve(), trained.data_path
     if _is_part_of(target, file.resolve()):
         raise UsageError(f"--output {output} would replace a file that is read. Choose another.")

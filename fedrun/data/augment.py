@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedrun.data import image_processors
+from fedrun.data.io import image_processors
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from scipy import sparse
 from fedrun.config.schema import Data, Partition
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
-from fedrun.data.cache import fingerprint
+from fedrun.data.io.cache import fingerprint
 from fedrun.errors import UsageError
 
 Matrix = Any  # a NumPy array or a SciPy CSR array, with one example per row

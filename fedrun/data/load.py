@@ -6,8 +6,9 @@ from typing import Any, cast
 import numpy as np
 
 from fedrun.config.schema import Data, Partition, Settings
-from fedrun.data import partition
-from fedrun.data.cache import fingerprint
+from fedrun.data.clients import partition
+from fedrun.data.clients.owners import Dealt, owners_of
+from fedrun.data.clients.split import split_rows
 from fedrun.data.examples import (
     Examples,
     FederatedData,
@@ -17,15 +18,14 @@ from fedrun.data.examples import (
     learns_nothing,
     offsets_of,
 )
-from fedrun.data.for_pretrained import content_of, for_pretrained
-from fedrun.data.labels import strata
-from fedrun.data.owners import Dealt, owners_of
-from fedrun.data.positive import with_positive
-from fedrun.data.sequences import tokenizer_for, with_tokens
-from fedrun.data.split import split_rows
-from fedrun.data.unit_norm import with_binary_targets, with_unit_norm
+from fedrun.data.io.cache import fingerprint
+from fedrun.data.prepare.labels import strata
+from fedrun.data.prepare.positive import with_positive
+from fedrun.data.prepare.sequences import tokenizer_for, with_tokens
+from fedrun.data.prepare.unit_norm import with_binary_targets, with_unit_norm
 from fedrun.errors import UsageError
 from fedrun.parts import build
+from fedrun.pretrained.inputs import content_of, for_pretrained
 from fedrun.support import console
 
 

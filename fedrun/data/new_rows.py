@@ -8,16 +8,17 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data import files, hashing, labels, pixels, sequences, tokenizers, words
 from fedrun.data.examples import Matrix, shaped
-from fedrun.data.for_pretrained import as_bytes
+from fedrun.data.io import files, pixels
+from fedrun.data.prepare import hashing, labels, sequences, tokenizers, words
+from fedrun.data.prepare.scaling import scaled_features
 from fedrun.data.readers import arrays, libsvm, text
 from fedrun.data.readers.images import images_below
-from fedrun.data.scaling import scaled_features
 from fedrun.data.sheets import new_table
 from fedrun.data.sheets.new_table import Preparation
 from fedrun.data.sheets.sheet import names_in
 from fedrun.errors import UsageError
+from fedrun.pretrained.inputs import as_bytes
 from fedrun.support import console
 
 _OF_TEXTS = {"token_pattern", "tokenizer"}  # A preparation of texts has one of these.

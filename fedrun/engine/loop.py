@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fedrun.engine.cohort import Trained
 from fedrun.engine.local.optimizers import client_lr
-from fedrun.engine.members import GROUP, Members
-from fedrun.engine.setup import Engine, Experiment
+from fedrun.engine.round.draw import GROUP, DrawnCohort
+from fedrun.engine.round.step import server_step
+from fedrun.engine.round.train import Trained
+from fedrun.engine.setup.experiment import Engine, Experiment
 from fedrun.engine.state import State
-from fedrun.engine.step import server_step
 from fedrun.errors import Diverged
 
 Metrics = dict[str, float]
@@ -29,7 +29,7 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
 
     while not state.is_last(settings):
         began = time.perf_counter()
-        members = experiment.roster.draw(state)
+        members = experiment.sampler.draw(state)
         trained = engine.trainer.train(state, members)
         state = _advanced(state, members, trained)
         state, logged = server_step(experiment, state, members, trained)
@@ -49,7 +49,7 @@ def rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, Metr
         yield state, metrics
 
 
-def _advanced(state: State, members: Members, trained: Trained) -> State:
+def _advanced(state: State, members: DrawnCohort, trained: Trained) -> State:
     """The next round's state, but for the server's step."""
     sent_now = State(state.round, state.weights, state.buffers, server=state.server)
     return replace(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fedrun.config.schema import Settings
 from fedrun.contracts.part import Named
+from fedrun.engine.machine.spill import StoreTensor, in_memory
 from fedrun.engine.network.layout import Layout
-from fedrun.engine.spill import Keep, in_memory
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class State:
         layout: Layout,
         device: torch.device,
         dtype: torch.dtype,
-        keep: Keep = in_memory,
+        keep: StoreTensor = in_memory,
     ) -> "State":
         stored_type = next(iter(plain["weights"].values())).dtype
 

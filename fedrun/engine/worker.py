@@ -15,7 +15,7 @@ from fedrun.engine.machine import hardware
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.machine.process import left_as_found, shortage_explained
 from fedrun.engine.machine.ranks import Ranks, joined, leave
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
 from fedrun.parts import usercode
 from fedrun.support import console

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
 from fedrun.runs.adapted import check_same_preparation

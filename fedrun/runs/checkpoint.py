@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from fedrun.engine.network.network import Network
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.runs.folder import BEST, MODEL, Job, is_finished, metrics_lines, shown

@@ -11,10 +11,10 @@ from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import spelled
 from fedrun.contracts.part import Named
-from fedrun.data import partition
+from fedrun.data.clients import partition
 from fedrun.data.examples import FederatedData
 from fedrun.engine.scoring.personal import has_own_models
-from fedrun.engine.setup import Engine, Experiment
+from fedrun.engine.setup.experiment import Engine, Experiment
 from fedrun.engine.state import State
 from fedrun.parts import build
 from fedrun.runs.folder import Job
@@ -163,8 +163,8 @@ def _listed(names: list[Any]) -> str:
 
 
 def _algorithm(experiment: Experiment, job: Job) -> str:
-    settings, cohort = experiment.settings, f"cohort {experiment.roster.cohort:,}"
-    if settings.cohort not in ("all", experiment.roster.cohort):
+    settings, cohort = experiment.settings, f"cohort {experiment.sampler.cohort:,}"
+    if settings.cohort not in ("all", experiment.sampler.cohort):
         cohort += f" (shrunk from {settings.cohort:,} to all clients)"
     name = _with_settings(settings.algo, job)
     server = f"server {settings.server.optimizer}"
@@ -207,7 +207,7 @@ def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
             f"{type(experiment.algorithm).__name__} never samples: all {settings.rounds} rounds "
             f"lie within algo.burn_in_rounds={burn_in}, so this run is FedAvg."
         )
-    if experiment.kept and settings.eval.clients is False:
+    if experiment.local_parameters and settings.eval.clients is False:
         found.append("There is no global model, and eval.clients=false, so nothing is scored.")
     if experiment.stopping.is_on and re.match("test/|personal/(?!val/)", experiment.stopping.tag):
         found.append("Stopping by a test score makes that score too good. Use a val/ tag.")

@@ -234,7 +234,7 @@ def check_code(folder: Path, code: dict[str, str]) -> None:
     try:
         old = read_json(folder / CODE)["sources"]
     except UsageError:
-        from fedrun.data.cache import fingerprint
+        from fedrun.data.io.cache import fingerprint
 
         if read_json(folder / RECORD).get("code") in (None, fingerprint(code)):
             return

@@ -16,7 +16,7 @@ from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.machine.ranks import Ranks, started
 from fedrun.engine.scoring import by_client
-from fedrun.engine.setup import Engine, Experiment
+from fedrun.engine.setup.experiment import Engine, Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import build, usercode
 from fedrun.runs import (
@@ -37,7 +37,7 @@ from fedrun.runs.recorder import Recorder
 from fedrun.runs.result import Result
 from fedrun.runs.shared import SharedRounds
 from fedrun.runs.storage import locked, write_json
-from fedrun.runs.trained import save_adapter
+from fedrun.runs.stored_run import save_adapter
 from fedrun.support import console, signals
 from fedrun.support.tags import History, Row
 

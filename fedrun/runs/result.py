@@ -32,10 +32,10 @@ class Result:
 
     def model(self, client: str | int | None = None, best: bool = False) -> "nn.Module":
         """The global model, the best validation round's, or a client's own, ready to evaluate."""
-        from fedrun.data.scaling import scale_inputs
-        from fedrun.runs.trained import Trained
+        from fedrun.data.prepare.scaling import scale_inputs
+        from fedrun.runs.stored_run import StoredRun
 
-        trained = Trained(self.folder)
+        trained = StoredRun(self.folder)
         model = trained.model(None if client is None else str(client), best)
         if learnt := trained.preparation.get("feature_scale"):  # Callers give it unscaled rows.
             model.register_forward_pre_hook(partial(scale_inputs, learnt))

@@ -53,7 +53,7 @@ class SharedRounds:
     the job's parts read of those in which sharing jobs differ."""
 
     def __init__(self, job: Job, inputs: list[Any], depends_on: set[str]) -> None:
-        from fedrun.data.cache import fingerprint
+        from fedrun.data.io.cache import fingerprint
 
         read = [getattr(job.settings, key) for key in sorted(depends_on)]
         name = fingerprint(_key(job.settings), json.dumps([inputs, read], default=repr))

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fedrun.config import conditions, values
-from fedrun.data.cache import content, fingerprint
 from fedrun.data.examples import FederatedData
-from fedrun.engine.setup import Experiment
+from fedrun.data.io.cache import content, fingerprint
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint, corrections, upgrades
 from fedrun.runs import folder as run_folder
@@ -109,7 +109,7 @@ def new_record(
         "clients": len(experiment.data.sizes),
         "head": experiment.network.head,
         "takes_ids": bool(experiment.network.inputs.tokens),
-        "keeps_parameters": bool(experiment.kept),
+        "keeps_parameters": bool(experiment.local_parameters),
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
         "flags": job.flags,

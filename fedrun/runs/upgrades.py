@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
+from fedrun.pretrained.stored import with_stored_choices
 from fedrun.runs.folder import PREPARATION, Job, read_record
-from fedrun.runs.pretrained import with_stored_choices
 from fedrun.runs.storage import read_json
 from fedrun.support import console
 
 if TYPE_CHECKING:
-    from fedrun.engine.setup import Experiment
+    from fedrun.engine.setup.experiment import Experiment
 
 REVISION = 3  # of the arithmetic; a record without one is of revision 1
 
@@ -64,7 +64,7 @@ def corrections(
 
 def _of_both_releases(experiment: "Experiment") -> Iterator[str]:
     from fedrun.data.examples import Examples
-    from fedrun.data.scaling import features_are_far
+    from fedrun.data.prepare.scaling import features_are_far
 
     settings, data, network = experiment.settings, experiment.data, experiment.network
     are_numbers = not (data.images or network.inputs.tokens or data.is_past_trunk)

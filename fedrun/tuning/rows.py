@@ -93,7 +93,7 @@ def refuse_conditions(rows: Sequence[Row], flags: Sequence[str]) -> None:
 
 def _with_split(settings: Settings, overrides: list[str]) -> list[str]:
     """One split for all seeds, or their test rows would be among those that chose the winner."""
-    from fedrun.engine.setup import Experiment
+    from fedrun.engine.setup.experiment import Experiment
 
     if settings.stop.bars or "val/" not in (settings.stop.metric or "val/"):
         raise UsageError("fedrun tune sets stop.bars itself, and takes a val/ tag as stop.metric.")

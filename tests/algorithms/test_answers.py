@@ -159,7 +159,7 @@ def test_fedpa_samples_only_the_epochs_that_a_straggler_began():
         with engine_of(f"{line} {more}") as (experiment, engine):
             weights = None if steps is None else np.arange(3) == client
             cohort = Cohort([client]) if steps is None else Cohort([0, 1, 2], weights, steps)
-            members = experiment.roster.members(engine.state, cohort)
+            members = experiment.sampler.members(engine.state, cohort)
             return engine.trainer.train(engine.state, members).mean["delta"]
 
     steps = [6, 12, 2]  # three epochs, all six, and only the one that is discarded

@@ -22,8 +22,8 @@ from support import (
     simulate,
 )
 
-from fedrun.engine.needs import Needs
-from fedrun.engine.spill import Spill
+from fedrun.engine.machine.spill import Spill
+from fedrun.engine.setup.needs import Needs
 from fedrun.tasks.scores import ranking
 
 NORMED = "model=custom model._target_=toy_parts.normed"

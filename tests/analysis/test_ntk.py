@@ -14,7 +14,7 @@ from support import (
 )
 
 from fedrun.analysis.ntk import NtkObserver
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 
 PRESET = "experiment=ntk_theorem"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import arrays, assert_same_run, cli, png, refused, speeches
 
-from fedrun.engine.spill import Spill
+from fedrun.engine.machine.spill import Spill
 from fedrun.support import limits
 
 PAST_A_LIMIT = {

@@ -19,7 +19,7 @@ import requests
 from support import data_of, exit_status, refused, small_cifar, start
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, download, files
+from fedrun.data.io import cache, download, files
 from fedrun.data.readers import cifar
 from fedrun.errors import UsageError
 from fedrun.support import console

@@ -5,8 +5,8 @@ from scipy.stats import entropy
 from support import arrays, data_of, engine_of, refused, trained
 
 from fedrun.config.schema import Partition
-from fedrun.data import partition
-from fedrun.data.partition import deal
+from fedrun.data.clients import partition
+from fedrun.data.clients.partition import deal
 
 CONVENTIONS = ["prior", "symmetric", "per_class"]
 

@@ -23,7 +23,7 @@ from support import cli, data_of, refused
 
 from fedrun import UsageError
 from fedrun.cli import main
-from fedrun.data import files
+from fedrun.data.io import files
 
 WHOLE = "data.test_fraction=0 partition.clients=1"
 TABLE = f"data=table data.path=t.csv {WHOLE}"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import data_of, refused
 
-from fedrun.data import files
+from fedrun.data.io import files
 
 HEADER = ["site", "age", "dose", "städte", "outcome"]
 TABLE = "data=table data.path=file data.label=outcome data.client=site data.test_fraction=0"

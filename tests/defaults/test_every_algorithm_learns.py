@@ -27,8 +27,8 @@ def assert_near_scikit_learn(kind, more):
     rows, last = run.experiment.data.source_rows, run.metrics[-1]
     pooled = pooled_score(model, x, y, rows["train"], rows["test"])
     # A client that shares nothing has only its own few rows to learn from.
-    is_alone = not run.experiment.kept.sent_size
-    split = "personal" if run.experiment.kept else "test"
+    is_alone = not run.experiment.local_parameters.sent_size
+    split = "personal" if run.experiment.local_parameters else "test"
     if y.dtype.kind == "f":
         assert last[f"{split}/rmse"] < (2 if is_alone else 1.5) * pooled < 0.5 * y.std()
     else:

@@ -31,12 +31,12 @@ from support import (
 from fedrun.config import catalog
 from fedrun.engine.gradients import graphs
 from fedrun.engine.gradients.module import ReplayedObjective
+from fedrun.engine.local.plan import Plan
 from fedrun.engine.loop import rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.network.inputs import Inputs
-from fedrun.engine.plan import Plan
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 
 pytestmark = pytest.mark.cuda
 

@@ -17,8 +17,8 @@ from support import (
 )
 
 from fedrun.engine.gradients.graphs import Replays
+from fedrun.engine.local.plan import Plan, share_of
 from fedrun.engine.machine import hardware
-from fedrun.engine.plan import Plan, share_of
 from fedrun.support import limits
 
 FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
@@ -188,7 +188,7 @@ def test_jobs_side_by_side_share_out_cores_and_gpus(monkeypatch):
 def test_client_state_is_announced_or_refused_before_round_1(monkeypatch, capsys):
     run = simulate("algo=scaffold rounds=1")
     assert run.experiment.needs.client_state_bytes == 10 * 650 * 4
-    assert sorted(run.states[1].clients) == run.experiment.roster.draw(run.states[0]).ids.tolist()
+    assert sorted(run.states[1].clients) == run.experiment.sampler.draw(run.states[0]).ids.tolist()
     monkeypatch.setattr(limits, "memory", lambda: 5e8)
     assert "workers=1" in refused("algo=scaffold model=mlp model.width=1500 workers=2", capsys)
     assert "undeclared" in refused("algo=custom algo._target_=toys.Forgetful", capsys)

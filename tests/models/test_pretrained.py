@@ -32,10 +32,10 @@ from tiny_models import WORDS, classified, continued, declare_pooling, tiny, wit
 import fedrun
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.errors import UsageError
-from fedrun.models.tuned import Tuned
 from fedrun.parts import build
-from fedrun.runs.trained import Trained
-from fedrun.support.pooling import pooling_for
+from fedrun.pretrained.modules import FineTuned
+from fedrun.pretrained.pooling import pooling_for
+from fedrun.runs.stored_run import StoredRun
 
 
 def test_a_lora_round_equals_a_plain_loop_of_peft_and_adamw():
@@ -194,7 +194,7 @@ def test_a_pooled_classifiers_adapter_loads_on_the_source_and_its_export_is_a_so
     assert cli(f"{line} name=run") == cli("export outputs/run out") == 0
     base = transformers.AutoModelForTokenClassification.from_pretrained("bert", num_labels=2)
     theirs, x = peft.PeftModel.from_pretrained(base, "outputs/run/adapter"), torch.tensor([[3, 4]])
-    assert_close(theirs(x).logits.mean(1), Trained(Path("outputs/run")).model()(x).float(), 1e-4)
+    assert_close(theirs(x).logits.mean(1), StoredRun(Path("outputs/run")).model()(x).float(), 1e-4)
     assert cli(f"{line} model.source=out name=again") == 0
 
 
@@ -210,7 +210,7 @@ print(classify(["to be", "or not to"], batch_size=2)[0]["score"])
 """
     environment = os.environ | {"HF_HOME": "home", "HF_HUB_OFFLINE": "1"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
-    wanted = Trained(Path("outputs/run")).model()(torch.tensor([[3, 4]])).softmax(1).max()
+    wanted = StoredRun(Path("outputs/run")).model()(torch.tensor([[3, 4]])).softmax(1).max()
     assert float(printed) == pytest.approx(wanted.item(), abs=1e-5)
 
 
@@ -277,12 +277,16 @@ def test_pretrained_models_are_the_same_on_every_path():
 
 
 def test_a_frozen_trunk_runs_once_for_all_seeds_and_equals_running_it_in_every_step(monkeypatch):
-    rows, forward = [], Tuned.forward
-    monkeypatch.setattr(Tuned, "forward", lambda self, x: rows.append(len(x)) or forward(self, x))
+    rows, forward = [], FineTuned.forward
+    monkeypatch.setattr(
+        FineTuned, "forward", lambda self, x: rows.append(len(x)) or forward(self, x)
+    )
     line = f"{small_cifar()} {tiny('resnet')} data.augment=false data.val_fraction=0.2 rounds=1"
     cached, _ = simulate(line), simulate(f"{line} seed=1")
     assert sum(rows) == 50 and cached.experiment.network.is_linear
-    monkeypatch.setattr("fedrun.engine.setup.prepare_head", lambda module, data, _: (module, data))
+    monkeypatch.setattr(
+        "fedrun.engine.setup.experiment.prepare_head", lambda module, data, _: (module, data)
+    )
     assert_close(cached.model, simulate(line).model, 1e-10)
 
 

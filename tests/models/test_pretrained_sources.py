@@ -34,7 +34,7 @@ from tiny_models import (
 )
 from tokenizers import processors
 
-from fedrun.data.tokenizers import ModelsOwn
+from fedrun.data.prepare.tokenizers import ModelsOwn
 from fedrun.support import hub
 
 

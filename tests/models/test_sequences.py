@@ -126,7 +126,7 @@ def test_tensorflow_federateds_shakespeare():
             for role, snippets in roles.items():
                 file[f"examples/{role}/snippets"] = [own.encode() for own in snippets]
     run = simulate("data=shakespeare data.path=. model.width=4 rounds=1")
-    assert run.experiment.roster.sizes.tolist() == [3, 9]
+    assert run.experiment.sampler.sizes.tolist() == [3, 9]
     assert run.experiment.data.client_names == ["A", "B"]
 
 

@@ -9,7 +9,7 @@ import pytest
 from support import EXAMPLES, cli, metrics_of, record_of, refused, simulate, uneven
 
 from fedrun.config.compose import Composer
-from fedrun.engine.setup import Experiment
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.runs import checkpoint
 
 

@@ -172,7 +172,7 @@ def draws(line, rounds):
     with engine_of(line) as (experiment, engine):
         state = engine.state
         for _ in range(rounds):
-            yield (members := experiment.roster.draw(state))
+            yield (members := experiment.sampler.draw(state))
             past = dict.fromkeys(members.pending, state)
             parts = {"participation": members.state}
             state = replace(state, round=members.round, parts=parts, past=past)

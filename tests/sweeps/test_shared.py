@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from support import assert_same_run, cli, record_of
 
-from fedrun.engine.cohort import Trainer
+from fedrun.engine.round.train import Trainer
 
 
 @pytest.fixture

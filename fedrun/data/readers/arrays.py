@@ -14,9 +14,10 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, files, labels
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Matrix, Source, numbered, shaped
+from fedrun.data.io import cache, files
+from fedrun.data.prepare import labels
 from fedrun.errors import UsageError, nearest
 from fedrun.parts import build
 from fedrun.support import seeds

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
-from fedrun.data.download import Remote, download
 from fedrun.data.examples import Examples, Source
-from fedrun.data.pixels import decode
+from fedrun.data.io import cache, files
+from fedrun.data.io.download import Remote, download
+from fedrun.data.io.pixels import decode
 from fedrun.data.readers.images import read_folders
 from fedrun.errors import UsageError
 

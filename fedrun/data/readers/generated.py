@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
+from fedrun.data.clients.split import clients_within_limits
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
-from fedrun.data.split import clients_within_limits
 from fedrun.support import limits, seeds
 
 _WORDS, _TAGS, _FAVOURITES = 20, 3, 5  # per row, per row, per client

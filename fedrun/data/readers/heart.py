@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.download import Remote, download
 from fedrun.data.examples import Examples, Source
+from fedrun.data.io.download import Remote, download
 from fedrun.errors import UsageError
 
 HOME = "https://archive.ics.uci.edu/ml/machine-learning-databases/heart-disease/"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, files, pixels
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Source
+from fedrun.data.io import cache, files, pixels
 from fedrun.data.sheets import formats
 from fedrun.data.sheets.labelled import Labelled, as_source
 from fedrun.errors import UsageError

@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, files, labels
 from fedrun.data.examples import Examples, Matrix, Source, numbered
+from fedrun.data.io import cache, files
+from fedrun.data.prepare import labels
 from fedrun.data.sheets.labelled import top_tags
 from fedrun.errors import UsageError
 

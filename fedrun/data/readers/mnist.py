@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import files
 from fedrun.data.augment import ImageInput
-from fedrun.data.download import Remote, download
 from fedrun.data.examples import Examples, Source
+from fedrun.data.io import files
+from fedrun.data.io.download import Remote, download
 from fedrun.errors import UsageError
 
 _FILES = ["train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1"]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import hashing
 from fedrun.data.examples import Encoder, Examples, Source, learns_nothing, shaped
+from fedrun.data.prepare import hashing
 from fedrun.data.sheets import as_trained, leaks, scaling, signs
 from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Feature, matrix
 from fedrun.data.sheets.labelled import Labelled, read_labelled

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import words
 from fedrun.data.examples import Source
+from fedrun.data.prepare import words
 from fedrun.data.sheets.labelled import Labelled, read_labelled
 from fedrun.data.sheets.sheet import Sheet, matches
 from fedrun.data.sheets.targets import listed

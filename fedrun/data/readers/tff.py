@@ -11,14 +11,14 @@ import h5py
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, files
 from fedrun.data.augment import ImageInput
-from fedrun.data.download import Remote
+from fedrun.data.clients.split import clients_within_limits
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
-from fedrun.data.labels import count_matrix, shares
+from fedrun.data.io import cache, files
+from fedrun.data.io.download import Remote
+from fedrun.data.prepare.labels import count_matrix, shares
 from fedrun.data.readers import cifar
 from fedrun.data.readers.text import text
-from fedrun.data.split import clients_within_limits
 from fedrun.support import console
 
 HOME = "https://storage.googleapis.com/tff-datasets-public/"

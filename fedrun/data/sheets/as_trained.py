@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import hashing
+from fedrun.data.prepare import hashing
 from fedrun.data.sheets import dates, signs
 from fedrun.data.sheets.columns import Column, date_column, texts_without
 from fedrun.data.sheets.numbers import Numbers

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
-from fedrun.data import files
+from fedrun.data.io import files
 from fedrun.data.sheets import delimited, records, workbook
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.grid import Grid

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
-from fedrun.data import cache, files, labels
 from fedrun.data.examples import Encoder, Examples, Fit, Source, learns_nothing, numbered
+from fedrun.data.io import cache, files
+from fedrun.data.prepare import labels
 from fedrun.data.sheets import totals
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import SUFFIXES, read_sheet

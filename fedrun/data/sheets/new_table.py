@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data import files
 from fedrun.data.examples import numbered
+from fedrun.data.io import files
 from fedrun.data.sheets import as_trained, scaling
 from fedrun.data.sheets.columns import Column, ColumnReader, matrix
 from fedrun.data.sheets.findings import Findings

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedrun.config.schema import Data
 from fedrun.data.examples import Examples, learns_nothing, rows_by_client
-from fedrun.data.scaling import signed_log
+from fedrun.data.prepare.scaling import signed_log
 from fedrun.data.sheets.columns import Feature
 from fedrun.errors import UsageError
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data import labels
+from fedrun.data.prepare import labels
 from fedrun.data.sheets import signs
 from fedrun.data.sheets.numbers import Numbers
 from fedrun.data.sheets.sheet import MISSING, Sheet, Text, among, lookalikes, matches

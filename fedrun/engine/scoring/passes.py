@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fedrun.contracts.part import Named
 from fedrun.data.examples import Split
+from fedrun.engine.local.plan import Plan
 from fedrun.engine.network.inputs import SparseRows
-from fedrun.engine.plan import Plan
 
 COUPLED_ROWS = 4096  # A loss that couples rows is scored on so many at a time.
 _MOST_KEPT_BYTES = 1e9  # Up to this many rows stay on the device between evaluations.

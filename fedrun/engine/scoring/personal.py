@@ -12,10 +12,10 @@ from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.data.examples import FederatedData, Owners
-from fedrun.engine.chunk import ChunkTrainer
 from fedrun.engine.local.batches import Work
-from fedrun.engine.local.kept import Kept
-from fedrun.engine.plan import Plan
+from fedrun.engine.local.chunk import ChunkTrainer
+from fedrun.engine.local.local_parameters import LocalParameters
+from fedrun.engine.local.plan import Plan
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
@@ -65,10 +65,12 @@ def scored_owners(settings: Settings, algorithm: Algorithm, data: FederatedData)
     return owners
 
 
-def own_model(algorithm: Algorithm, kept: Kept, state: State, client: int) -> Model:
+def own_model(
+    algorithm: Algorithm, local_parameters: LocalParameters, state: State, client: int
+) -> Model:
     """Before any fine-tuning. A client that has not trained has its first state."""
     stored = state.clients.get(client, {})
-    weights, buffers = kept.first_tensors(state.weights, state.buffers, [stored])
+    weights, buffers = local_parameters.first_tensors(state.weights, state.buffers, [stored])
     weights = weights.reshape(-1)
     if overrides(algorithm, Algorithm, "personal_weights"):
         first = algorithm.first_client_state(state.weights)
@@ -85,7 +87,7 @@ class Personal:
     plan: Plan
     algorithm: Algorithm
     task: Task
-    kept: Kept
+    local_parameters: LocalParameters
 
     @property
     def is_personal(self) -> bool:
@@ -93,7 +95,7 @@ class Personal:
 
     @property
     def has_global_model(self) -> bool:
-        return not self.kept
+        return not self.local_parameters
 
     def models(self, state: State, clients: Sequence[int]) -> Iterator[tuple[int, Model]]:
         """In any order. Clients without training rows have nothing to tune on."""
@@ -108,7 +110,7 @@ class Personal:
             yield from zip(ids, self._tuned(state, ids), strict=True)
 
     def _untuned(self, state: State, client: int) -> Model:
-        return own_model(self.algorithm, self.kept, state, client)
+        return own_model(self.algorithm, self.local_parameters, state, client)
 
     def _tuned(self, state: State, ids: list[int]) -> Iterator[Model]:
         """As algo=local would train for one round, from each client's own model."""
@@ -122,8 +124,8 @@ class Personal:
             yield Model(own, {name: buffer[row] for name, buffer in buffers.items()})
 
     @cached_property
-    def _whole(self) -> Kept:
-        return Kept(self.plan.network.module, [""])
+    def _whole(self) -> LocalParameters:
+        return LocalParameters(self.plan.network.module, [""])
 
     @cached_property
     def _tuner(self) -> ChunkTrainer:

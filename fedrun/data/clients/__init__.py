@@ -1,0 +1,1 @@
+"""Dividing the examples into training and held-out splits, and among the clients."""

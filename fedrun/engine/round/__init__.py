@@ -1,0 +1,1 @@
+"""One round, in this order: `draw`, `train`, `aggregate` and `server`."""

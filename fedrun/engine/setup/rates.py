@@ -1,0 +1,147 @@
+"""Learning rates that suit the data, where the user has set none."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from fedrun.config.schema import Settings
+from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.task import Task
+from fedrun.data.examples import Examples, FederatedData, evenly_spaced, offsets_of, rows_by_client
+from fedrun.engine.local.batches import Work, batch_rows
+from fedrun.engine.local.chunk import ChunkTrainer
+from fedrun.engine.local.local_parameters import LocalParameters
+from fedrun.engine.local.plan import first_plan
+from fedrun.engine.network.network import Network
+from fedrun.engine.setup.choices import Choices
+from fedrun.engine.state import State
+from fedrun.errors import UsageError
+
+_STEPS, _MOST_CLIENTS, _MOST_FLOPS = 30, 32, 1e11  # of one trial
+_MOST_HALVINGS, _HOPELESS_HALVINGS = 60, 10
+_TYPICAL_LOGARITHM = 7  # about log(1000)
+_MOST_ADAPTIVE_RATE = 0.03
+_TYPICAL_ROWS = 100  # stands in for the largest client's size, where that is private
+
+
+def adapt_rates(
+    choices: Choices, data: FederatedData, network: Network, task: Task, algorithm: Algorithm
+) -> None:
+    has_hidden_layers = len(network.layout) > 2
+    if has_hidden_layers and choices.settings.server.optimizer != "sgd":
+        # An adaptive optimiser's first steps move every weight by about its rate.
+        lr = min(choices.settings.server.lr, _MOST_ADAPTIVE_RATE)
+        choices.adapt("server.lr", lr, "a larger one would swamp the hidden layers' weights")
+    if "token_pattern" in data.preparation and "feature_scale" not in data.preparation:
+        _adapt_to_word_shares(choices, data, has_hidden_layers)
+        if data.task == "multilabel" and not has_hidden_layers:
+            return  # These gradients are bounded, and the recipe's large first steps do no harm.
+    elif data.task == "multilabel" and choices.settings.client.reduction == "mean":
+        lr = choices.settings.client.lr * max(1, data.outputs // 10)
+        choices.adapt("client.lr", lr, "the loss is a mean over many tags")
+    if not choices.is_open("client.lr"):
+        return
+    lr, margin = choices.settings.client.lr, algorithm.rate_margin
+    if data.public is None:
+        most = _largest_safe_rate(choices.settings, data)
+        while margin * lr > most:
+            lr /= 2
+        choices.adapt("client.lr", lr, "a larger one may be unstable on this many columns")
+    else:
+        halvings = _halvings_until_stable(margin * lr, choices.settings, data, network, task)
+        if halvings >= _HOPELESS_HALVINGS and not choices.settings.data.is_built_in:
+            raise UsageError(
+                f"Only a rate below {2 * lr / 2**halvings:.0e} is stable here, and it would "
+                "learn almost nothing. fedrun does not scale the features that your code gives it. "
+                "Standardise them there, or save them for data=arrays, or set client.lr yourself."
+            )
+        choices.adapt("client.lr", lr / 2**halvings, "a larger one is unstable on this data")
+
+
+def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
+    """A bound on the rate for private data, on which no rate may be tried.
+
+    SGD is stable at rates below one over the loss's curvature. For a linear model, the curvature
+    grows with a row's squared length, which is estimated here from the number of columns alone.
+    """
+    preparation, client = data.preparation, settings.client
+    # A table stores its scaling in the preparation itself, and arrays under "feature_scale".
+    has_logarithms = "log" in preparation.get("feature_scale", preparation)
+    if "frequencies" in preparation:  # Each frequency adds sin² + cos² = 1.
+        columns = {feature["column"] for feature in preparation["features"]}
+        squared_length = len(preparation["frequencies"]) * len(columns)
+    elif has_logarithms and not data.is_sparse:
+        squared_length = _TYPICAL_LOGARITHM**2 * math.prod(data.input_shape)
+    else:
+        return math.inf
+    rows = batch_rows(client.batch_size, _TYPICAL_ROWS) if client.reduction == "sum" else 1
+    return (1 if data.task == "regression" else 4) / (rows * (squared_length + 1))
+
+
+def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_layers: bool) -> None:
+    """The shares are small, and call for a rate of about 10 on one output's mean loss."""
+    client, rows = choices.settings.client, 1
+    if client.reduction == "sum":
+        largest = _TYPICAL_ROWS if choices.settings.data.protect else int(data.sizes.max())
+        rows = batch_rows(client.batch_size, largest)
+    unit = (data.outputs if data.task == "multilabel" else 1) / rows
+    lr = (1 - client.momentum if has_hidden_layers else 10) * unit
+    if not lr / 10 <= client.lr <= 10 * lr:
+        choices.adapt("client.lr", float(f"{lr:.2g}"), "it suits word shares and this many outputs")
+
+
+def _halvings_until_stable(
+    lr: float, settings: Settings, data: FederatedData, network: Network, task: Task
+) -> int:
+    """A rate is unstable if some client's first steps, on average, double the untrained loss."""
+    data = _public_clients(data)
+    rows = batch_rows(settings.client.batch_size, int(data.sizes.max()))
+    count = min(_MOST_CLIENTS, int(_MOST_FLOPS / (_STEPS * rows * network.cost.flops)))
+    if not count:  # The trial would take minutes.
+        return 0
+    clients = _hardest_clients(data, count)
+
+    def losses(lr: float) -> np.ndarray:
+        short = replace(settings.client, epochs=1, steps_per_epoch=_STEPS, schedule="constant")
+        trial = replace(settings, client=replace(short, lr=lr))
+        plan = first_plan(trial, data, network, memory=0, claims_subspace=True, keeps_state=False)
+        trainer = ChunkTrainer(plan, Algorithm(), task, LocalParameters(network.module, ()))
+        state = State(0, network.initial_weights, network.initial_buffers)
+        works = (Work(1, [client], data.sizes[[client]]) for client in clients)
+        chunks = (trainer.train(state, work, data.of_clients(work.ids)) for work in works)
+        return np.array([chunk.loss.item() / (chunk.examples or 1) for chunk in chunks])
+
+    untrained = losses(0.0)
+    most = untrained + np.maximum(np.abs(untrained), np.abs(untrained).mean())
+    if not np.isfinite(most).all():  # No rate will help, and the run will say so.
+        return 0
+    for halvings in range(_MOST_HALVINGS):
+        if (losses(lr / 2**halvings) <= most).all():
+            return halvings
+    return 0
+
+
+def _public_clients(data: FederatedData) -> FederatedData:
+    if data.public is data.train:
+        return data
+    public = cast(Examples, data.public)
+    owner = np.zeros(len(public), int) if public.client is None else public.client
+    rows = list(rows_by_client(owner).values())
+    offsets = offsets_of([len(of_client) for of_client in rows])
+    return replace(data, train=public, indices=np.concatenate(rows), offsets=offsets)
+
+
+def _hardest_clients(data: FederatedData, count: int) -> list[int]:
+    """The largest client, those whose inputs are largest, and others from all over."""
+    chosen = [int(data.sizes.argmax())]
+    if isinstance(data.train, Examples) and not (data.images or data.are_ids):
+        x = data.train.x
+        # SciPy's `power` sorts the entries in place, which would change the run's rounding.
+        flat = x.copy() if data.is_sparse else x.reshape(len(x), -1)
+        squares = flat.power(2).sum(axis=1) if data.is_sparse else np.einsum("ij,ij->i", flat, flat)
+        means = np.add.reduceat(squares[data.indices], data.offsets[:-1]) / data.sizes
+        chosen += np.argsort(-means, kind="stable")[: math.ceil(count / 2)].tolist()
+    chosen += evenly_spaced(len(data.sizes), count).tolist()
+    return list(dict.fromkeys(chosen))[:count]

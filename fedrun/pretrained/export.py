@@ -1,0 +1,53 @@
+"""A tuned pretrained model in the form that transformers and peft load."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fedrun.config.schema import Settings
+from fedrun.data.io import image_processors
+from fedrun.support import hub
+
+_PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
+
+
+def export_model(
+    model: Any, folder: Path, settings: Settings, preparation: dict[str, Any], merge: bool
+) -> None:
+    """Write a model of transformers or peft, with its tokenizer or image processor.
+
+    An adapter cannot hold a classifier's size and class names. With `merge`, it is therefore added
+    to the model's weights, and is also written to a subfolder.
+    """
+    import peft
+
+    config, task = model.config, preparation["task"]
+    if labels := preparation["labels"]:
+        config.id2label = dict(enumerate(map(str, labels)))
+        config.label2id = {name: number for number, name in config.id2label.items()}
+    if task in _PROBLEM_TYPES:
+        config.problem_type = _PROBLEM_TYPES[task]
+    if isinstance(model, peft.PeftModel) and merge and task != "next_token":
+        model.save_pretrained(folder / "adapter")
+        model = model.merge_and_unload()
+    source = settings.model.source
+    if "images" in preparation:
+        _export_processor(config, folder, source, settings.data.image_size)
+    else:
+        tokenizer = hub.load("AutoTokenizer", source)
+        if task != "next_token":
+            [tokenizer.model_max_length] = preparation["input_shape"]
+            tokenizer.padding_side = "right"
+            tokenizer.pad_token_id = config.get_text_config().pad_token_id
+        tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+
+
+def _export_processor(config: Any, folder: Path, source: str, side: int | None) -> None:
+    processor = image_processors.settings_of(source, side)
+    if "pretrained_cfg" in processor:  # timm keeps it in the model's configuration.
+        config.pretrained_cfg = processor["pretrained_cfg"]
+        config.label_names = list(config.id2label.values())  # or the source's would be saved
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))

@@ -1,0 +1,218 @@
+"""A stored run's models, without training anything and mostly without its data."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedrun.config import values
+from fedrun.config.schema import Settings
+from fedrun.contracts.algorithm import Algorithm
+from fedrun.data.load import load_data
+from fedrun.data.prepare.scaling import in_targets_unit
+from fedrun.engine.local.local_parameters import LocalParameters
+from fedrun.engine.machine import hardware, process
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.network.layout import Layout
+from fedrun.engine.scoring.personal import Model, has_own_models, own_model
+from fedrun.engine.setup.experiment import Experiment, built_model
+from fedrun.engine.state import State
+from fedrun.errors import UsageError, nearest
+from fedrun.parts import build, usercode
+from fedrun.pretrained.export import export_model
+from fedrun.pretrained.inputs import content_of
+from fedrun.pretrained.modules import FineTuned, OnTrunk, ScaledLora, absorb_target_scale
+from fedrun.pretrained.stored import with_found_tokenizer
+from fedrun.runs import checkpoint, start, upgrades
+from fedrun.runs import folder as run_folder
+from fedrun.runs.folder import Job, shown
+from fedrun.runs.storage import is_sound_archive, read_json, write_json, writing
+from fedrun.support import console
+
+_RESUME = "Resume the run to restore it."
+
+
+class StoredRun:
+    def __init__(self, folder: Path) -> None:
+        record = run_folder.read_record(folder)
+        if record is None:
+            hint = (
+                " It is a sweep's; name one of its jobs." * (folder / run_folder.MANIFEST).exists()
+            )
+            raise UsageError(f"{shown(folder)} is not a run's folder.{hint}")
+        self.folder, self._record = folder.resolve(), record
+        self._job = Job(self.folder, values.parse(record["settings"]), [], Path(record["workdir"]))
+        self.settings = upgrades.reading_as_it_began(self._job, record)
+        if record["status"] != "finished":
+            console.warn(f"{shown(folder)} is {record['status']}, at round {record['round']}.")
+
+    @cached_property
+    def preparation(self) -> dict[str, Any]:
+        stored = read_json(self.folder / run_folder.PREPARATION, _RESUME)
+        if "input_shape" in stored:
+            return with_found_tokenizer(stored, self.settings, self._job.workdir)
+        # Format 1 has no shapes. Those of a table or text follow; others need the data.
+        if names := stored.get("features") or stored.get("vocabulary"):
+            shapes = dict.fromkeys(["input_shape", "stored_shape"], (len(names),))
+            return stored | shapes | {"outputs": len(stored["labels"] or [0])}
+        with run_folder.working_in(self._job.workdir), process.left_as_found():
+            return load_data(self.settings).preparation | stored
+
+    @property
+    def has_global_model(self) -> bool:
+        return not self._record.get("keeps_parameters")
+
+    def model(self, client: str | None = None, best: bool = False) -> nn.Module:
+        """Where clients have no models of their own, each has the global one."""
+        if client is None and not self.has_global_model:
+            raise UsageError(
+                f"Part of {shown(self.folder)}'s model stays with the clients, so there is no "
+                f"global one. Name a client: {', '.join(self._names[:20])}."
+            )
+        with run_folder.working_in(self._job.workdir), process.left_as_found():
+            number = None if client is None else self._number(client)
+            module = self._built()
+            module.load_state_dict(self._state_dict(run_folder.BEST if best else run_folder.MODEL))
+            if number is not None and (own := self._own(module, number)):
+                if best:
+                    raise UsageError("The clients' own models are kept for the last round only.")
+                tensors = Layout(module).views(own.weights) | own.buffers
+                with torch.no_grad():
+                    for name, place in [*module.named_parameters(), *module.named_buffers()]:
+                        if name in tensors:
+                            place.copy_(tensors[name])
+        if isinstance(module, OnTrunk | ScaledLora) and "trunk" in self.preparation:
+            module.absorb(**self.preparation["trunk"])
+        if learnt := self.preparation.get("target_scale"):
+            module.register_forward_hook(partial(in_targets_unit, learnt))
+        return module.eval()
+
+    @property
+    def takes_ids(self) -> bool:
+        return bool(self._record.get("takes_ids")) or "tokenizer" in self.preparation
+
+    def export(
+        self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True
+    ) -> None:
+        """In the form of the library that the model came from."""
+        module, preparation = self.model(client, best), self.preparation
+        if not isinstance(module, FineTuned | OnTrunk):
+            raise UsageError("Only model=pretrained has another form. model.pt is a state_dict.")
+        if learnt := preparation.get("target_scale"):  # The library's model has no hook of ours.
+            is_head = isinstance(module, OnTrunk)
+            absorb_target_scale(
+                module if is_head else module.get_submodule(self._record["head"]), **learnt
+            )
+        with writing(folder), run_folder.working_in(self._job.workdir):
+            export_model(module.library_model(), folder, self.settings, preparation, merge)
+
+    @property
+    def has_dealt_clients(self) -> bool:
+        """Whether a partition made the clients, whose numbers then mean nothing in the data."""
+        return "clients" not in self.preparation
+
+    @property
+    def data_path(self) -> Path | None:
+        """The file, folder or glob that the run was trained on."""
+        path = self.settings.data.path
+        return self._job.workdir / path if path else None
+
+    @property
+    def _names(self) -> list[str]:
+        count = self._record.get("clients") or self.settings.partition.clients
+        return self.preparation.get("clients") or [*map(str, range(count))]
+
+    def _number(self, client: str) -> int:
+        if client not in self._names:
+            raise UsageError(
+                f"No client '{client}' has trained in {shown(self.folder)}."
+                f"{nearest(client, self._names)} The clients: {', '.join(self._names[:20])}."
+            )
+        return self._names.index(client)
+
+    def _built(self) -> nn.Module:
+        settings, preparation = self.settings, self.preparation
+        if not settings.model.is_built_in:
+            stored = read_json(self.folder / run_folder.CODE, _RESUME)["sources"]
+            now = usercode.sources(settings.model.target)
+            if any(stored.get(name, text) != text for name, text in now.items()):
+                console.warn(f"The code of {settings.model.target} has changed since the run.")
+        source = preparation.get("pretrained") and settings.model.source
+        if source and content_of(source) != self._record["data"]["pretrained"]:
+            raise UsageError(f"model.source={source} has changed since the run. Restore its files.")
+        module = built_model(settings, preparation, start.model_seed(self._job, self._record))
+        return module.double() if settings.precision == "fp64" else module.float()
+
+    def _state_dict(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        if name == run_folder.BEST and not path.exists() and self._record.get("best_round") is None:
+            raise UsageError(
+                f"{shown(self.folder)} has no {name}, which needs a validation split and a global "
+                "model. Train with data.val_fraction."
+            )
+        if not is_sound_archive(path):
+            raise UsageError(f"{shown(path)} is damaged or missing. {_RESUME}")
+        return torch.load(path, "cpu", weights_only=True)
+
+    @cached_property
+    def _stored(self) -> dict[str, Any]:
+        with console.quiet(warnings=False):
+            found = checkpoint.load(self.folder)[0]
+        if found is None:
+            raise UsageError(
+                f"{shown(self.folder)} has no checkpoint, which holds clients' models."
+            )
+        if found.state["round"] < self._record["round"]:
+            raise UsageError(
+                f"The clients' models of round {self._record['round']} are damaged or missing in "
+                f"{shown(self.folder)}. Resume the run to restore them."
+            )
+        return found.state
+
+    def _own(self, module: nn.Module, client: int) -> Model | None:
+        if self.settings.eval.finetune_epochs:
+            return self._tuned(client)
+        algorithm = build.build(self.settings.algo, Algorithm, settings=self.settings)
+        if not has_own_models(algorithm):
+            return None
+        layout, dtype = Layout(module), next(module.parameters()).dtype
+        state = State.restored(self._of_client(client), layout, torch.device("cpu"), dtype)
+        chosen = algorithm.local_parameters(module, self._record["head"])
+        return own_model(algorithm, LocalParameters(module, chosen), state, client)
+
+    def _tuned(self, client: int) -> Model:
+        """The tuned copies are not stored, so this needs the client's training rows."""
+        settings = _for_this_machine(self.settings)
+        experiment = Experiment(settings, start.model_seed(self._job, self._record))
+        start.check_inputs(self._job, self._record, experiment)
+        allowance = hardware.allowance(settings)
+        with experiment.engine(allowance, Ranks(), self._of_client(client)) as engine:
+            [(_, model)] = engine.personal.models(engine.state, [client])
+        return model
+
+    def _of_client(self, client: int) -> dict[str, Any]:
+        states = self._stored["clients"]
+        return self._stored | {"clients": {client: states[client]} if client in states else {}}
+
+
+def _for_this_machine(settings: Settings) -> Settings:
+    """On the CPU, if the run's device or precision is not to be had here."""
+    try:
+        hardware.allowance(settings)
+    except UsageError:
+        return replace(
+            settings, device="cpu", precision="fp64" if settings.precision == "fp64" else "fp32"
+        )
+    return settings
+
+
+def save_adapter(folder: Path) -> None:
+    """A finished LoRA run's folder holds its global adapter, which is small."""
+    trained, record = StoredRun(folder), read_json(folder / run_folder.RECORD)
+    if run_folder.exports_adapter(trained.settings, record, trained.preparation["task"]):
+        trained.export(trained.folder / run_folder.ADAPTER, merge=False)
+        checksums = run_folder.adapter_checksums(folder)
+        write_json(folder / run_folder.RECORD, record | {"adapter": checksums})
