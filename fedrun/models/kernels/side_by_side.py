@@ -1,6 +1,6 @@
 """A thin convolution and its pooling for batched clients, with their channels side by side.
 
-`vmap`'s own rules leave channels-last. LocalParameters in it, the clients fill each other's vectors.
+`vmap`'s own rules leave channels-last. Kept in it, the clients fill each other's vectors.
 """
 
 from typing import Any
