@@ -1,2 +1,3 @@
 name: fedavg
 _target_: fedrun.algorithms.fedavg.FedAvg
+_traits_: {fedavg_rounds: all}

@@ -1,5 +1,8 @@
 name: fedpa
 _target_: fedrun.algorithms.fedpa.FedPA
+_traits_:
+  fedavg_rounds: burn_in
+  burn_in_tags: {fedpa/sampling: 0.0, fedpa/correction: 0.0}
 _settings_:
   burn_in_rounds: {default: 20, at_least: 0, doc: Rounds of FedAvg first.}
   burn_in_epochs: {default: 1, at_least: 0, doc: Epochs that a client discards before it samples.}

@@ -1,3 +1,4 @@
 # Whole updates are sent.
 name: none
 _target_: fedrun.Stage
+_traits_: {changes_nothing: true}

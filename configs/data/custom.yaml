@@ -1,6 +1,7 @@
 # @package _global_
 data:
   name: custom
+  _traits_: {may_hold_token_ids: true}
   _settings_:
     task: arrays
     test_fraction: arrays

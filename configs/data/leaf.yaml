@@ -3,6 +3,7 @@
 data:
   name: leaf
   _target_: fedrun.data.readers.arrays.leaf
+  _traits_: {may_hold_token_ids: true}
   tokenizer: "${adaptable:bag}"
   _settings_:
     scale: arrays

@@ -3,6 +3,7 @@
 data:
   name: least_squares
   _target_: fedrun.data.readers.generated.least_squares
+  _traits_: {has_known_optimum: true}
   scale_targets: false
   _settings_:
     clients: {default: 2, above: 0, at_most: 1000000, doc: Clients generated.}

@@ -3,6 +3,7 @@
 data:
   name: text
   _target_: fedrun.data.readers.text.text
+  _traits_: {holds_out_clients: true, model_recipe_prefix: text_}
   test_fraction: 0.1
   tokenizer: "${adaptable:bag}"
   _settings_:

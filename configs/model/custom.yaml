@@ -1,4 +1,5 @@
 name: custom
+_traits_: {reads_token_ids: true}
 _settings_:
   ends_in:
     default: auto

@@ -1,6 +1,7 @@
 # LEAF's and TensorFlow Federated's Shakespeare model.
 name: lstm
 _target_: fedrun.models.sequences.lstm
+_traits_: {reads_token_ids: true, needs_sequences: true}
 _settings_:
   width: {default: 256, above: 0, doc: Of each layer's state.}
   depth: {default: 2, above: 0, at_most: 100, doc: Layers.}

@@ -1,5 +1,10 @@
 name: pretrained
 _target_: fedrun.pretrained.model.pretrained
+_traits_:
+  hooks: fedrun.pretrained.hooks.PretrainedHooks
+  reads_token_ids: true
+  brings_tokenizer: true
+  uses_settings: [data.image_size]
 _settings_:
   source:
     default: null

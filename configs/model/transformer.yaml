@@ -1,6 +1,7 @@
 # A small causal transformer.
 name: transformer
 _target_: fedrun.models.sequences.transformer
+_traits_: {reads_token_ids: true, needs_sequences: true}
 _settings_:
   width: {default: 128, above: 0, doc: Of each position's state.}
   depth: lstm

@@ -1,3 +1,4 @@
 # No clipping and no noise.
 name: none
 _target_: fedrun.Stage
+_traits_: {changes_nothing: true}

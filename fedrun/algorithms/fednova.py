@@ -6,8 +6,6 @@ from torch import Tensor
 
 from fedrun import Algorithm, Clients, Server, Settings, Update, UsageError
 
-_IDLE = ("none", "mean")
-
 
 class FedNova(Algorithm):
     """Δ = (Σ qᵢaᵢ) Σ qᵢ(θ − wᵢ)/aᵢ, where aᵢ counts the gradients in client i's update."""
@@ -16,7 +14,8 @@ class FedNova(Algorithm):
     _has_stages = False
 
     def __init__(self, settings: Settings | None = None) -> None:
-        self._has_stages = bool(settings and any(own.name not in _IDLE for own in settings.stages))
+        stages = settings.stages if settings else []
+        self._has_stages = not all(stage.traits.changes_nothing for stage in stages)
 
     def client_update(self, clients: Clients) -> Update:
         delta = clients.start - clients.train()

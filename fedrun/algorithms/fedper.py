@@ -12,6 +12,7 @@ class FedPer(Algorithm):
         return [head]
 
     def check(self, settings: Settings) -> list[str]:
-        if (name := settings.model.name) in ("lr", "logit"):
+        if settings.model.traits.is_linear:
+            name = settings.model.name
             return [f"model={name} has one layer only, so FedPer is algo=local. Try model=mlp."]
         return []

@@ -37,7 +37,7 @@ class Moon(Algorithm):
         return batch.loss() + self.mu * contrast
 
     def check(self, settings: Settings) -> list[str]:
-        if settings.model.name in ("lr", "logit", "two_layer"):
+        if settings.model.traits.trains_one_layer:
             return [
                 f"model={settings.model.name} has no trained layer before its last, so MOON is "
                 "FedAvg here. Try model=mlp."

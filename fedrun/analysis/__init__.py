@@ -12,6 +12,6 @@ from fedrun.data.examples import FederatedData
 def observer_for(settings: Settings, data: FederatedData, initial: nn.Module) -> Observer:
     if settings.ntk.enabled:
         return NtkObserver(settings, data, initial)
-    if settings.data.name == "least_squares" and settings.model.name == "lr":
+    if settings.data.traits.has_known_optimum and settings.model.traits.is_linear:
         return LeastSquares(settings, data)
     return Observer()

@@ -10,8 +10,8 @@ from fedrun.report.outcomes import conclude
 from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import with_ranks
 from fedrun.runs.folder import Job, shown
+from fedrun.runs.migrations import as_it_began
 from fedrun.runs.storage import locked
-from fedrun.runs.upgrades import as_it_began
 from fedrun.sweeps.jobs import Outcome, check_jobs
 from fedrun.sweeps.launch import run_jobs
 from fedrun.sweeps.manifest import add_jobs, job_names

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from fedrun.config.compose import Composer
 from fedrun.runs.entry import run_job, with_ranks
 from fedrun.runs.folder import Job, new_folder
+from fedrun.runs.migrations import as_it_began
 from fedrun.runs.result import Result
-from fedrun.runs.upgrades import as_it_began
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks

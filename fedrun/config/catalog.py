@@ -16,13 +16,14 @@ from yaml import YAMLError
 
 from fedrun.config import released
 from fedrun.config.setting import CIRCUMSTANCES, Setting
+from fedrun.config.traits import Traits
 from fedrun.config.yaml_files import package_of
 from fedrun.errors import UsageError
 
 # A wheel holds the configs inside the package; a checkout holds them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-SETTINGS_KEY = "_settings_"
+SETTINGS_KEY, TRAITS_KEY = "_settings_", "_traits_"
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in (int, float, bool, str, list)}
 _TYPES["null"] = NoneType
 
@@ -33,6 +34,7 @@ class Declaration:
     target: str | None
     settings: dict[str, Setting]
     plain_keys: list[str]  # given a value, and not declared
+    traits: Traits
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -54,6 +56,12 @@ def settings_of(group: str) -> dict[str, Setting]:
     return found
 
 
+def traits_of(group: str, name: Any) -> Traits:
+    """Return a built-in part's traits, or the defaults if no part has that name."""
+    declaration = built_in(group).get(str(name))
+    return declaration.traits if declaration else Traits()
+
+
 def declared_in(folder: Path, group: str) -> dict[str, Declaration]:
     """By the file's name."""
     nodes = {
@@ -73,8 +81,9 @@ def declared_in(folder: Path, group: str) -> dict[str, Declaration]:
                 f"{folder / group / stem}.yaml: each of its {SETTINGS_KEY} must look like "
                 f"mu: {{default: 0.1, at_least: 0, doc: What it means.}} ({error})."
             ) from None
-        plain_keys = [key for key in node if key not in ("name", "_target_", SETTINGS_KEY)]
-        parts[stem] = Declaration(node.get("name"), node.get("_target_"), settings, plain_keys)
+        keys = [key for key in node if key not in ("name", "_target_", SETTINGS_KEY, TRAITS_KEY)]
+        traits = Traits(**node.get(TRAITS_KEY, {}))
+        parts[stem] = Declaration(node.get("name"), node.get("_target_"), settings, keys, traits)
     return parts
 
 

@@ -60,6 +60,6 @@ def _circumstances(settings: Settings) -> set[str]:
     if "next_token" in (settings.task.name, settings.data.task):
         found.add("next_token")
     privacy = settings.privacy
-    if privacy.name != "none" and not (privacy.is_built_in and privacy.epsilon):
+    if not privacy.traits.changes_nothing and not (privacy.is_built_in and privacy.epsilon):
         found.add("open_epsilon")
     return found

@@ -41,6 +41,7 @@ class OwnConfigs:
     ) -> None:
         """Finish a group's composed keys. `added` are those that only these files know."""
         parts, inherited = self.parts[group], node.pop(catalog.SETTINGS_KEY, {})
+        node.pop(catalog.TRAITS_KEY, None)
         declared: dict[str, Setting] = {}
         for part in [*parts.values(), parts[chosen]] if chosen in parts else []:
             declared |= {name: own for name, own in part.settings.items() if name in inherited}

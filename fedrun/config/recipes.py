@@ -1,30 +1,20 @@
 """Which file of configs/model_recipe/ a model needs, where the data's recipe would not train it."""
 
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from fedrun.config import catalog
+
 GROUP = "model_recipe"
-SEQUENCE_MODELS = ("lstm", "transformer")
-
-
-def what_trains(tune: str, is_next_token: bool) -> str:
-    """`model.tune`, with `auto` settled."""
-    if tune != "auto":
-        return tune
-    return "lora" if is_next_token else "head"
 
 
 def recipe_for(config: Mapping[str, Any]) -> str | None:
-    """It depends on other settings than the group's choice, so a defaults list cannot say it."""
-    model, data, task = (config.get(group) or {} for group in ("model", "data", "task"))
-    if not all(isinstance(group, Mapping) for group in (model, data, task)):
+    """Choose the recipe in code, since Hydra's defaults list cannot depend on other settings."""
+    groups = {name: config.get(name) or {} for name in ("model", "data", "task")}
+    if not all(isinstance(group, Mapping) for group in groups.values()):
         return None
-    if model.get("name") in SEQUENCE_MODELS:
+    traits = catalog.traits_of("model", groups["model"].get("name"))
+    if traits.needs_sequences:
         return "sequences"
-    if model.get("name") != "pretrained":
-        return None
-    is_next_token = "next_token" in (data.get("task"), task.get("name"))
-    tune = what_trains(model.get("tune", "auto"), is_next_token)
-    if data.get("name") == "text" and not is_next_token and tune in ("head", "lora"):
-        return f"text_{tune}"
-    return tune if tune in ("full", "lora") else None
+    return pkgutil.resolve_name(traits.hooks)().choose_recipe(groups)

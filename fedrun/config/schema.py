@@ -1,10 +1,15 @@
 """The settings that every run has. Those of a part are in its YAML file; see `catalog`."""
 
+import pkgutil
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from fedrun.config import catalog
+from fedrun.config.traits import Traits
+
+if TYPE_CHECKING:
+    from fedrun.contracts.model import ModelHooks
 
 
 def setting(default: Any, doc: str, **rules: Any) -> Any:
@@ -28,6 +33,10 @@ class Choice:
     @property
     def declaration(self) -> catalog.Declaration:
         return catalog.built_in(self.group)[self.name]
+
+    @property
+    def traits(self) -> Traits:
+        return self.declaration.traits
 
     @property
     def target(self) -> str:
@@ -232,6 +241,10 @@ class Settings:
     @property
     def data_seed(self) -> int:
         return self.seed if self.partition.seed is None else self.partition.seed
+
+    @property
+    def model_hooks(self) -> "ModelHooks":
+        return pkgutil.resolve_name(self.model.traits.hooks)()
 
     def cohort_of(self, clients: int) -> int:
         return clients if self.cohort == "all" else min(self.cohort, clients)

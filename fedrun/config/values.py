@@ -116,7 +116,7 @@ def used(settings: Settings) -> dict[str, Any]:
 
     def is_used(key: str) -> bool:
         group, _, name = key.partition(".")
-        if key == "data.image_size" and settings.model.name == "pretrained":
+        if key in settings.model.traits.uses_settings:
             return True
         if key not in SCHEMA:
             choice = getattr(settings, group)

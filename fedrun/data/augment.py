@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -80,3 +82,10 @@ class ImageInput:
 @cache
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=dtype, device=device).view(-1, 1, 1)
+
+
+def as_bytes(x: Any) -> np.ndarray | None:
+    """Images from floats in [0, 1] with the channels first, if that is what `x` holds."""
+    if x.ndim != 4 or x.shape[1] not in (1, 3) or x.min() < 0 or x.max() > 1:
+        return None
+    return (x * 255).round().astype(np.uint8).transpose(0, 2, 3, 1).copy()

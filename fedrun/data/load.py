@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from fedrun.config.schema import Data, Partition, Settings
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.data.clients import partition
 from fedrun.data.clients.owners import Dealt, owners_of
 from fedrun.data.clients.split import split_rows
@@ -25,7 +26,6 @@ from fedrun.data.prepare.sequences import tokenizer_for, with_tokens
 from fedrun.data.prepare.unit_norm import with_binary_targets, with_unit_norm
 from fedrun.errors import UsageError
 from fedrun.parts import build
-from fedrun.pretrained.inputs import content_of, for_pretrained
 from fedrun.support import console
 
 
@@ -42,10 +42,7 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
             "These 16-bit images would be scaled by the brightest pixel of all clients, which "
             "privacy does not allow. Save them with 8 bits, or with the whole range of 16."
         )
-    pretrained = None
-    if settings.model.name == "pretrained":
-        source, pretrained = for_pretrained(source, settings)
-    source = with_tokens(source, settings, pretrained)
+    source = with_tokens(settings.model_hooks.prepare_inputs(source, settings), settings)
     for warning in source.warnings:
         console.warn(warning)
     identity = source.fingerprint
@@ -62,11 +59,10 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     }
     if isinstance(source.val, Examples):
         fingerprints["val"] = fingerprint(*vars(source.val).values())
-    if pretrained:
-        fingerprints["pretrained"] = content_of(pretrained)
+    if model_files := settings.model_hooks.fingerprint_files(settings, data.preparation):
+        fingerprints[MODEL_FILES] = model_files
     shapes = {"stored_shape": data.stored_shape, "input_shape": data.input_shape}
     preparation = data.preparation | shapes | {"outputs": data.outputs}
-    preparation |= {"pretrained": pretrained} if pretrained else {}
     return replace(data, fingerprints=fingerprints, preparation=preparation)
 
 
@@ -180,7 +176,7 @@ def _check_sequences(settings: Settings) -> None:
     has_sequences = not config.is_built_in or "tokenizer" in config.declaration.settings
     if config.task == "next_token" and not has_sequences:
         raise UsageError(f"data={config.name} has no sequences. Use data=text or data=arrays.")
-    is_ordered = config.task == "next_token" or settings.model.name == "pretrained"
+    is_ordered = config.task == "next_token" or settings.model.traits.brings_tokenizer
     if is_ordered and (config.unit_norm or (config.binary and config.task == "next_token")):
         raise UsageError("data.unit_norm and data.binary are for FL-NTK's models. Drop them.")
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
+from fedrun.data.augment import as_bytes
 from fedrun.data.examples import Matrix, shaped
 from fedrun.data.io import files, pixels
 from fedrun.data.prepare import hashing, labels, sequences, tokenizers, words
@@ -18,7 +19,6 @@ from fedrun.data.sheets import new_table
 from fedrun.data.sheets.new_table import Preparation
 from fedrun.data.sheets.sheet import names_in
 from fedrun.errors import UsageError
-from fedrun.pretrained.inputs import as_bytes
 from fedrun.support import console
 
 _OF_TEXTS = {"token_pattern", "tokenizer"}  # A preparation of texts has one of these.

@@ -2,18 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedrun.config.schema import Settings
 from fedrun.data.io import image_processors
+from fedrun.pretrained.modules import OnTrunk, absorb_target_scale
 from fedrun.support import hub
+
+if TYPE_CHECKING:
+    from fedrun.runs.stored_run import StoredRun
 
 _PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
 
 
-def export_model(
-    model: Any, folder: Path, settings: Settings, preparation: dict[str, Any], merge: bool
-) -> None:
+def export_model(run: "StoredRun", module: Any, folder: Path, merge: bool) -> None:
     """Write a model of transformers or peft, with its tokenizer or image processor.
 
     An adapter cannot hold a classifier's size and class names. With `merge`, it is therefore added
@@ -21,6 +22,11 @@ def export_model(
     """
     import peft
 
+    settings, preparation = run.settings, run.preparation
+    if target_scale := preparation.get("target_scale"):  # The library's model runs no hook of ours.
+        head = module if isinstance(module, OnTrunk) else module.get_submodule(run.head_name)
+        absorb_target_scale(head, **target_scale)
+    model = module.library_model()
     config, task = model.config, preparation["task"]
     if labels := preparation["labels"]:
         config.id2label = dict(enumerate(map(str, labels)))

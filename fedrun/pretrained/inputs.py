@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedrun.config.recipes import what_trains
 from fedrun.config.schema import Settings
-from fedrun.data.augment import ImageInput
+from fedrun.data.augment import ImageInput, as_bytes
 from fedrun.data.examples import Examples, Source
-from fedrun.data.io import cache, files, image_processors
+from fedrun.data.io import files, image_processors
 from fedrun.errors import UsageError
+from fedrun.pretrained.hooks import what_trains
 from fedrun.pretrained.pooling import pooling_for
 from fedrun.support import hub
 
 
-def for_pretrained(source: Source, settings: Settings) -> tuple[Source, str]:
-    """The data, and the model's source with its revision. Its tokenizer is applied later.
+def prepare_inputs(source: Source, settings: Settings) -> Source:
+    """Return the data in the model's form, and record the model's source with its revision.
 
     The preparation's `pretrained_settings` are those with which the run must be opened again.
     """
@@ -39,18 +39,8 @@ def for_pretrained(source: Source, settings: Settings) -> tuple[Source, str]:
         "processor": model.processor,
         "chat_markers": model.chat_markers,
     }
-    return replace(source, preparation=source.preparation | {"pretrained_settings": chosen}), name
-
-
-def content_of(source: str) -> str:
-    return cache.content(hub.files_of(source))
-
-
-def as_bytes(x: Any) -> np.ndarray | None:
-    """Images from floats in [0, 1] with the channels first, if that is what `x` holds."""
-    if x.ndim != 4 or x.shape[1] not in (1, 3) or x.min() < 0 or x.max() > 1:
-        return None
-    return (x * 255).round().astype(np.uint8).transpose(0, 2, 3, 1).copy()
+    recorded = {"pretrained": name, "pretrained_settings": chosen}
+    return replace(source, preparation=source.preparation | recorded)
 
 
 def _as_images(source: Source) -> Source:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedrun.config.recipes import what_trains
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.errors import UsageError
+from fedrun.pretrained.hooks import what_trains
 from fedrun.pretrained.modules import FineTuned, OnTrunk, ScaledLora, StandardizingHead
 from fedrun.pretrained.pooling import pooling_for
 from fedrun.support import hub

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fedrun.config.schema import Settings
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.examples import Examples, FederatedData, evenly_spaced
 from fedrun.data.io import cache
@@ -104,7 +105,7 @@ def _cached_outputs(
         return {"outputs": _outputs(trunk, distinct, data, settings)}
 
     key = [
-        data.fingerprints["pretrained"],
+        data.fingerprints[MODEL_FILES],
         data.preparation["pretrained_settings"]["pooling"],
         cache.fingerprint(distinct),
         data.images and asdict(data.images),

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from fedrun.config import conditions, values
 from fedrun.config.former import without_former_values
 from fedrun.config.setting import spelled
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
@@ -171,7 +172,7 @@ def _fingerprints(run: Run, has_one_split: bool) -> dict[str, Any]:
         source = record["file"][:6]
     return {
         "data.path": source,
-        "model.files": fingerprints.get("pretrained", "")[:6] or None,
+        "model.files": fingerprints.get(MODEL_FILES, "")[:6] or None,
         "model.inputs": _pretrained_inputs(run),
         "code": (record.get("code") or "")[:6] or None,
         "start_from": origin and f"round {origin['round']} of {_digest(_comparable(origin))}",
@@ -182,7 +183,7 @@ def _fingerprints(run: Run, has_one_split: bool) -> dict[str, Any]:
 def _pretrained_inputs(run: Run) -> str | None:
     """Which of two ways prepared a pretrained model's images. Earlier releases had only one."""
     path = run.job.folder / run_folder.PREPARATION
-    if "pretrained" not in run.record.get("data", {}) or not path.exists():
+    if MODEL_FILES not in run.record.get("data", {}) or not path.exists():
         return None
     return "processor" if read_json(path).get("images", {}).get("processor") else None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
@@ -36,7 +37,7 @@ def branched(experiment: Experiment, initial: dict[str, Any]) -> tuple[Checkpoin
     if shapes(state) != shapes(initial) or theirs.model.name != settings.model.name:
         raise UsageError(f"{where} has another model. Use its model settings.")
     check_same_preparation(settings, theirs, parent)
-    is_same_source = data.get("pretrained") == record["data"].get("pretrained")
+    is_same_source = data.get(MODEL_FILES) == record["data"].get(MODEL_FILES)
     if not (is_same_source and checkpoint.has_same_frozen(parent, record, experiment)):
         raise UsageError(f"{where} has other frozen weights. Use its model settings and files.")
     if state["round"] > settings.rounds:

@@ -19,7 +19,6 @@ import yaml
 
 from fedrun import __version__
 from fedrun.config import values
-from fedrun.config.recipes import what_trains
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import spelled
 from fedrun.errors import UsageError
@@ -151,9 +150,7 @@ def has_sound_models(folder: Path, record: dict[str, Any]) -> bool:
 
 def exports_adapter(settings: Settings, record: dict[str, Any], task: str) -> bool:
     """A LoRA run that has a global model does."""
-    if settings.model.name != "pretrained" or record.get("keeps_parameters"):
-        return False
-    return what_trains(settings.model.tune, task == "next_token") == "lora"
+    return settings.model_hooks.has_adapter(settings, task) and not record.get("keeps_parameters")
 
 
 def adapter_checksums(folder: Path) -> dict[str, str]:

@@ -25,8 +25,8 @@ from fedrun.runs import (
     client_scores,
     corrections,
     describe,
+    migrations,
     start,
-    upgrades,
     versions,
 )
 from fedrun.runs import folder as run_folder
@@ -56,7 +56,9 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
         code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
         job = adapted.with_stored_values(job)
         old = start.checked_record(job, code)
-        experiment = Experiment(upgrades.reading_as_it_began(job, old), start.model_seed(job, old))
+        experiment = Experiment(
+            migrations.reading_as_it_began(job, old), start.model_seed(job, old)
+        )
         start.check_inputs(job, old, experiment)
         start.check_extension(job, old, experiment)
         settings = experiment.choices.applied_to(job.settings)
@@ -109,7 +111,7 @@ def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -
                 recorder.picture(tag, recorder.state.round, figure)
             client_scores.write(folder, engine.evaluator.client_rows)
             describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
-        if settings.model.name == "pretrained":
+        if run_folder.exports_adapter(settings, record, experiment.data.task):
             save_adapter(folder)
         if remark := observer.conclusion(recorder.history):
             console.say(remark)

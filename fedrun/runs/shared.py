@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from fedrun.runs.checkpoint import Checkpoint
 
 _NOT_OF_A_ROUND = ("algo.", "logger.", "label", "adaptable")
-_BURN_IN_TAGS = {"fedpa/sampling": 0.0, "fedpa/correction": 0.0}
 
 
 @contextmanager
@@ -58,7 +57,7 @@ class SharedRounds:
         read = [getattr(job.settings, key) for key in sorted(depends_on)]
         name = fingerprint(_key(job.settings), json.dumps([inputs, read], default=repr))
         self._folders = {int(fork.name): fork / name for fork in job.forks}
-        self._tags = _BURN_IN_TAGS if job.settings.algo.name == "fedpa" else {}
+        self._tags = job.settings.algo.traits.burn_in_tags
 
     def latest(self) -> "Checkpoint | None":
         from fedrun.runs import checkpoint
@@ -84,7 +83,8 @@ class SharedRounds:
 
 def _as_fedavg(settings: Settings) -> int:
     """How many of its rounds are FedAvg's. The last is evaluated in its own way."""
-    rounds = {"fedavg": settings.rounds, "fedpa": settings.burn_in_rounds}.get(settings.algo.name)
+    lengths = {"all": settings.rounds, "burn_in": settings.burn_in_rounds, "none": 0}
+    rounds = lengths[settings.algo.traits.fedavg_rounds]
     return 0 if settings.start_from else max(0, min(rounds or 0, settings.rounds - 1))
 
 

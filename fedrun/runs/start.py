@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from fedrun.config import conditions, values
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.data.examples import FederatedData
 from fedrun.data.io.cache import content, fingerprint
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
-from fedrun.runs import checkpoint, corrections, upgrades
+from fedrun.runs import checkpoint, corrections, migrations
 from fedrun.runs import folder as run_folder
 from fedrun.runs.branch import branched
 from fedrun.runs.checkpoint import Checkpoint
@@ -54,7 +55,7 @@ def check_inputs(job: Job, record: Record | None, experiment: Experiment) -> Non
             lines = [f"{key} fingerprint: {record['data'][key]} -> {now}"]
             if record.get("revision", 1) == 1:
                 lines.append("(If the data is as it was, see CHANGELOG.md on misread files.)")
-            what = "another pretrained model" if key == "pretrained" else "other data"
+            what = "another pretrained model" if key == MODEL_FILES else "other data"
             raise run_folder.refusal(job.folder, what, lines)
     if not checkpoint.has_same_frozen(job.folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
@@ -100,8 +101,8 @@ def new_record(
         "code": fingerprint(code) if code else None,
         "frozen": experiment.frozen_fingerprint,
         "model_seed": experiment.model_seed,
-        "revision": upgrades.REVISION,
-        "began_in_revision": old.get("began_in_revision", 1) if old else upgrades.REVISION,
+        "revision": migrations.REVISION,
+        "began_in_revision": old.get("began_in_revision", 1) if old else migrations.REVISION,
         "corrections": faults,
         **{key: (old or {}).get(key, value) for key, value in choices.items()},
         "metric_directions": experiment.metric_directions,
@@ -123,7 +124,7 @@ def new_record(
 def _faults(job: Job, old: Record | None, experiment: Experiment, begin: Checkpoint) -> list[str]:
     """Warn of earlier releases' faults in the rounds so far. Returns those to store."""
     if old is not None:
-        found = upgrades.corrections(old, experiment, begin.state)
+        found = migrations.corrections(old, experiment, begin.state)
         stored = list(dict.fromkeys([*old.get("corrections", []), *found]))
         faults = corrections.of_run(job.folder, old | {"corrections": stored})
     elif job.settings.start_from:

@@ -11,6 +11,7 @@ from torch import nn
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.data.load import load_data
 from fedrun.data.prepare.scaling import in_targets_unit
 from fedrun.engine.local.local_parameters import LocalParameters
@@ -22,11 +23,7 @@ from fedrun.engine.setup.experiment import Experiment, built_model
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, nearest
 from fedrun.parts import build, usercode
-from fedrun.pretrained.export import export_model
-from fedrun.pretrained.inputs import content_of
-from fedrun.pretrained.modules import FineTuned, OnTrunk, ScaledLora, absorb_target_scale
-from fedrun.pretrained.stored import with_found_tokenizer
-from fedrun.runs import checkpoint, start, upgrades
+from fedrun.runs import checkpoint, migrations, start
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job, shown
 from fedrun.runs.storage import is_sound_archive, read_json, write_json, writing
@@ -45,15 +42,19 @@ class StoredRun:
             raise UsageError(f"{shown(folder)} is not a run's folder.{hint}")
         self.folder, self._record = folder.resolve(), record
         self._job = Job(self.folder, values.parse(record["settings"]), [], Path(record["workdir"]))
-        self.settings = upgrades.reading_as_it_began(self._job, record)
+        self.settings = migrations.reading_as_it_began(self._job, record)
         if record["status"] != "finished":
             console.warn(f"{shown(folder)} is {record['status']}, at round {record['round']}.")
 
     @cached_property
     def preparation(self) -> dict[str, Any]:
-        stored = read_json(self.folder / run_folder.PREPARATION, _RESUME)
+        stored = migrations.read_preparation(self.folder, self._record, _RESUME)
+        if "source" in stored.get("tokenizer", {}):  # A folder is relative to where the run began.
+            source = self.settings.model.source
+            local = self._job.workdir / source
+            stored["tokenizer"]["source"] = str(local) if local.is_dir() else source
         if "input_shape" in stored:
-            return with_found_tokenizer(stored, self.settings, self._job.workdir)
+            return stored
         # Format 1 has no shapes. Those of a table or text follow; others need the data.
         if names := stored.get("features") or stored.get("vocabulary"):
             shapes = dict.fromkeys(["input_shape", "stored_shape"], (len(names),))
@@ -84,8 +85,7 @@ class StoredRun:
                     for name, place in [*module.named_parameters(), *module.named_buffers()]:
                         if name in tensors:
                             place.copy_(tensors[name])
-        if isinstance(module, OnTrunk | ScaledLora) and "trunk" in self.preparation:
-            module.absorb(**self.preparation["trunk"])
+        self.settings.model_hooks.finish_module(module, self.preparation)
         if learnt := self.preparation.get("target_scale"):
             module.register_forward_hook(partial(in_targets_unit, learnt))
         return module.eval()
@@ -98,16 +98,13 @@ class StoredRun:
         self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True
     ) -> None:
         """In the form of the library that the model came from."""
-        module, preparation = self.model(client, best), self.preparation
-        if not isinstance(module, FineTuned | OnTrunk):
-            raise UsageError("Only model=pretrained has another form. model.pt is a state_dict.")
-        if learnt := preparation.get("target_scale"):  # The library's model has no hook of ours.
-            is_head = isinstance(module, OnTrunk)
-            absorb_target_scale(
-                module if is_head else module.get_submodule(self._record["head"]), **learnt
-            )
+        module = self.model(client, best)
         with writing(folder), run_folder.working_in(self._job.workdir):
-            export_model(module.library_model(), folder, self.settings, preparation, merge)
+            self.settings.model_hooks.export(self, module, folder, merge)
+
+    @property
+    def head_name(self) -> str:
+        return self._record["head"]
 
     @property
     def has_dealt_clients(self) -> bool:
@@ -140,8 +137,9 @@ class StoredRun:
             now = usercode.sources(settings.model.target)
             if any(stored.get(name, text) != text for name, text in now.items()):
                 console.warn(f"The code of {settings.model.target} has changed since the run.")
-        source = preparation.get("pretrained") and settings.model.source
-        if source and content_of(source) != self._record["data"]["pretrained"]:
+        model_files = settings.model_hooks.fingerprint_files(settings, preparation)
+        if model_files != self._record["data"].get(MODEL_FILES):
+            source = settings.model.source
             raise UsageError(f"model.source={source} has changed since the run. Restore its files.")
         module = built_model(settings, preparation, start.model_seed(self._job, self._record))
         return module.double() if settings.precision == "fp64" else module.float()
@@ -211,8 +209,6 @@ def _for_this_machine(settings: Settings) -> Settings:
 
 def save_adapter(folder: Path) -> None:
     """A finished LoRA run's folder holds its global adapter, which is small."""
-    trained, record = StoredRun(folder), read_json(folder / run_folder.RECORD)
-    if run_folder.exports_adapter(trained.settings, record, trained.preparation["task"]):
-        trained.export(trained.folder / run_folder.ADAPTER, merge=False)
-        checksums = run_folder.adapter_checksums(folder)
-        write_json(folder / run_folder.RECORD, record | {"adapter": checksums})
+    StoredRun(folder).export(folder / run_folder.ADAPTER, merge=False)
+    record, checksums = read_json(folder / run_folder.RECORD), run_folder.adapter_checksums(folder)
+    write_json(folder / run_folder.RECORD, record | {"adapter": checksums})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.config.setting import spelled
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.errors import UsageError
 from fedrun.runs.folder import read_record, shown
 
@@ -31,7 +32,7 @@ def of_inputs(settings: Settings, record: dict[str, Any]) -> dict[Input, str]:
         Input(where, how): record["data"]["source"],
         # Without a source, the data chooses the model.
         Input(f"model.source={spelled(model)}", "" if model else how): record["data"].get(
-            "pretrained"
+            MODEL_FILES
         ),
         Input(f"the code of {' or '.join(settings.targets)}"): record.get("code"),
         Input(f"start_from={settings.start_from}"): (record.get("origin") or {}).get("round"),
@@ -41,7 +42,7 @@ def of_inputs(settings: Settings, record: dict[str, Any]) -> dict[Input, str]:
 
 def check_siblings(settings: Settings, record: dict[str, Any], siblings: Iterable[Path]) -> None:
     """A sweep's job must not start on other inputs than those of its jobs that have started."""
-    has_files = settings.data.path or "pretrained" in record["data"]
+    has_files = settings.data.path or MODEL_FILES in record["data"]
     if not (has_files or settings.targets or settings.start_from):
         return
     ours = of_inputs(settings, record)

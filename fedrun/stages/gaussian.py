@@ -53,7 +53,8 @@ class Gaussian(Stage):
         self._count_noise = self._cohort / 20 if self._z else 0.0  # σ
 
     def check(self, settings: Settings) -> list[str]:
-        if settings.participation.name != "poisson" or settings.server.weighting != "uniform":
+        is_poisson = settings.participation.traits.samples_independently
+        if not is_poisson or settings.server.weighting != "uniform":
             raise UsageError(
                 "The ε of privacy=gaussian holds for clients that join by their own coins and "
                 "count alike. It needs participation=poisson and server.weighting=uniform."

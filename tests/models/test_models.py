@@ -124,6 +124,6 @@ def test_batched_clients_of_resnet18_scatter_nothing():
 
 
 def test_logit_is_refused_for_tags(capsys):
-    assert "first output at 0" in refused(
+    assert "only for multiclass" in refused(
         "data=custom data._target_=toys.tagged model=logit", capsys
     )

@@ -23,14 +23,15 @@ def split_rows(
     else:
         rows = _within_client_limits(config, client)
 
-    by_client = config.split_by == "client" or (config.split_by == "auto" and config.name == "text")
     is_protected = config.protect is True and client is not None
     if is_protected and config.train_size is not None:
         raise UsageError(
             "data.train_size lets one client's rows crowd out another's, which privacy does not "
             "allow. Use data.max_client_size."
         )
-    by_client = by_client or (is_protected and config.split_by == "auto")
+    by_client = config.split_by == "client"
+    if config.split_by == "auto":
+        by_client = config.traits.holds_out_clients or is_protected
     parts = {}
     fractions = {
         "public": config.public_fraction,

@@ -6,13 +6,12 @@ from typing import Any, cast
 import numpy as np
 from scipy import sparse
 
-from fedrun.config.recipes import SEQUENCE_MODELS
 from fedrun.config.schema import Data, Settings
 from fedrun.contracts.tokens import NO_TARGET, TokenSpec
 from fedrun.data.examples import Encoder, Examples, Source, learns_nothing
 from fedrun.data.io.cache import fingerprint
 from fedrun.data.prepare import hashing, words
-from fedrun.data.prepare.tokenizers import UNKNOWN, Hashed, ModelsOwn, Tokenizer, Vocabulary
+from fedrun.data.prepare.tokenizers import UNKNOWN, Hashed, Tokenizer, Vocabulary
 from fedrun.errors import UsageError
 from fedrun.support import console, limits
 
@@ -21,16 +20,16 @@ _WINDOW, _LONGEST = 80, 128  # tokens, for the next token and for a whole text
 
 def tokenizer_for(settings: Settings) -> str:
     """A bag has no order, so what needs one gets its usual tokens in place of that default."""
-    if settings.model.name == "pretrained":
-        return "pretrained"
+    if settings.model.traits.brings_tokenizer:
+        return "model"
     if settings.data.tokenizer != "bag":
         return settings.data.tokenizer
     if settings.data.task == "next_token":
         return "chars"
-    return "words" if settings.model.name in SEQUENCE_MODELS else "bag"
+    return "words" if settings.model.traits.needs_sequences else "bag"
 
 
-def with_tokens(source: Source, settings: Settings, pretrained: str | None) -> Source:
+def with_tokens(source: Source, settings: Settings) -> Source:
     if (texts := source.texts) is not None:
         source = replace(source, identity=fingerprint(source.fingerprint, texts))
         kind = tokenizer_for(settings)
@@ -44,11 +43,11 @@ def with_tokens(source: Source, settings: Settings, pretrained: str | None) -> S
             kind = "chars" if kind == "words" else kind
         if kind == "bag":
             return _as_bag(source, settings.data)
-        given = ModelsOwn(pretrained, settings.model.chat_markers) if pretrained else None
+        given = settings.model_hooks.tokenizer(source, settings)
         return _tokenized(source, settings.data, kind, given)
     if source.task == "next_token":
         return _shifted(source, settings.data)
-    if settings.data.name in ("arrays", "leaf", "custom") and not settings.data.unit_norm:
+    if settings.data.traits.may_hold_token_ids and not settings.data.unit_norm:
         xs = [cast(Examples, own).x for own in source.splits.values()]
         if all(are_ids(x[:5]) for x in xs) and all(map(are_ids, xs)):
             spec = TokenSpec(int(max(map(np.max, xs))) + 1, _padding(xs, settings.data), False)

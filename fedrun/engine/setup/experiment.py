@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedrun.config.recipes import SEQUENCE_MODELS
 from fedrun.config.schema import Choice, Settings
 from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.contracts.part import Part
 from fedrun.contracts.participation import Participation
 from fedrun.contracts.stage import Stage
@@ -46,8 +46,6 @@ from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts import build, usercode
 from fedrun.parts.hooks import dependencies, overrides, unknown_hooks
-from fedrun.pretrained.modules import FineTuned, OnTrunk
-from fedrun.pretrained.trunk import prepare_head
 from fedrun.support import console, seeds
 from fedrun.tasks.regression import StandardizedRegression
 
@@ -78,15 +76,15 @@ def built_model(settings: Settings, preparation: dict[str, Any], seed: int) -> n
 
 
 def _check_model_fits(settings: Settings, data: FederatedData) -> None:
-    name = settings.model.name
-    if data.are_ids and name not in (*SEQUENCE_MODELS, "pretrained", "custom"):
+    name, traits = settings.model.name, settings.model.traits
+    if data.are_ids and not traits.reads_token_ids:
         raise UsageError(f"model={name} cannot read token ids.", {"model": "lstm"})
-    if name == "logit" and data.task != "multiclass":
+    if traits.only_task not in (None, data.task):
         raise UsageError(
-            f"model=logit holds its first output at 0, which is wrong for a {data.task} task.",
+            f"model={name} is only for {traits.only_task} tasks, and this task is {data.task}.",
             {"model": "lr"},
         )
-    if data.is_sparse and name in SEQUENCE_MODELS:
+    if data.is_sparse and traits.needs_sequences:
         raise UsageError(f"model={name} needs sequences, and this data's rows have no order.")
 
 
@@ -126,8 +124,8 @@ class Experiment:
 
         _check_model_fits(settings, self.data)
         module = built_model(settings, self.data.preparation, self.model_seed)
-        module, self.data = prepare_head(module, self.data, settings)
-        trusted = settings.model.is_built_in and not isinstance(module, FineTuned | OnTrunk)
+        hooks = settings.model_hooks
+        module, self.data, trusted = hooks.prepare_training(module, self.data, settings)
         self.network = Network(module, self.data, settings.precision, trusted=trusted)
         if not settings.task.is_built_in:
             self._check_task()
@@ -224,7 +222,7 @@ class Experiment:
     def frozen_fingerprint(self) -> str | None:
         """Of the parameters that are not trained, and so are in no checkpoint."""
         frozen = [own.detach().cpu() for own in self.network.frozen.values()]
-        if self.settings.model.name == "pretrained":  # Its files have a fingerprint.
+        if MODEL_FILES in self.data.fingerprints:
             return None
         # In single precision, which a branch in another precision has in common with its origin.
         values = [(own.float() if own.is_floating_point() else own).numpy() for own in frozen]

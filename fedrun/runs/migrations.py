@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
-from fedrun.pretrained.stored import with_stored_choices
 from fedrun.runs.folder import PREPARATION, Job, read_record
 from fedrun.runs.storage import read_json
-from fedrun.support import console
+from fedrun.support import console, hub
 
 if TYPE_CHECKING:
     from fedrun.engine.setup.experiment import Experiment
@@ -30,6 +29,37 @@ def as_it_began(job: Job) -> Job:
     beta2 = job.settings.server.beta2 if "server.beta2" in typed else theirs.beta2
     server = replace(job.settings.server, beta2=beta2, bias_correction=theirs.bias_correction)
     return replace(job, settings=replace(job.settings, server=server))
+
+
+def with_stored_choices(settings: Settings, folder: Path) -> Settings:
+    """Let the model restore the choices of the run in `folder`, or of a new branch's origin."""
+    if settings.start_from and not (folder / PREPARATION).exists():
+        folder = Path(settings.start_from)
+    record = read_record(folder)
+    if record is None or "pretrained" not in record["data"] or not (folder / PREPARATION).exists():
+        return settings
+    stored, preparation = values.parse(record["settings"]), read_preparation(folder, record)
+    return settings.model_hooks.restore_settings(settings, stored, preparation)
+
+
+def read_preparation(folder: Path, record: dict[str, Any], *advice: str) -> dict[str, Any]:
+    preparation = read_json(folder / PREPARATION, *advice)
+    if "pretrained" in preparation and "pretrained_settings" not in preparation:
+        # A folder without these was trained before there were any choices.
+        source = _downloaded_revision(preparation["pretrained"], record["data"]["pretrained"])
+        choices = {"pooling": "classifier", "processor": False, "chat_markers": True}
+        preparation |= {"pretrained": source, "pretrained_settings": {"source": source} | choices}
+    return preparation
+
+
+def _downloaded_revision(source: str, fingerprint: str) -> str:
+    """The source with the revision that has these files, if the hub's local cache holds one."""
+    from fedrun.data.io import cache  # not at the top, since commands start without NumPy
+
+    for folder in hub.downloaded_revisions(source):
+        if cache.content(hub.files_in(folder)) == fingerprint:
+            return f"{source}@{folder.name}"
+    return source
 
 
 def reading_as_it_began(job: Job, record: dict[str, Any] | None) -> Settings:
