@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
-from fedrun.runs.folder import PREPARATION, Job, read_record
+from fedrun.runs.folder import PREPARATION, Job, read_record, working_in
 from fedrun.runs.storage import read_json
 from fedrun.support import console, hub
 
@@ -43,13 +43,34 @@ def with_stored_choices(settings: Settings, folder: Path) -> Settings:
 
 
 def read_preparation(folder: Path, record: dict[str, Any], *advice: str) -> dict[str, Any]:
+    """Return a run's preparation.json in today's form. `advice` is shown if it is damaged."""
     preparation = read_json(folder / PREPARATION, *advice)
+    if "features" in preparation and "fill" not in preparation:
+        preparation["fill"] = preparation["mean"]  # Format 1 filled a table's gaps with the means.
+    if "input_shape" not in preparation:
+        preparation = _with_shapes(preparation, folder, record)
     if "pretrained" in preparation and "pretrained_settings" not in preparation:
         # A folder without these was trained before there were any choices.
         source = _downloaded_revision(preparation["pretrained"], record["data"]["pretrained"])
         choices = {"pooling": "classifier", "processor": False, "chat_markers": True}
         preparation |= {"pretrained": source, "pretrained_settings": {"source": source} | choices}
     return preparation
+
+
+def _with_shapes(
+    preparation: dict[str, Any], folder: Path, record: dict[str, Any]
+) -> dict[str, Any]:
+    """Add the shapes, which format 1 lacks. Except for a table or a text, this reads the data."""
+    from fedrun.data.load import load_data
+    from fedrun.engine.machine import process
+
+    if names := preparation.get("features") or preparation.get("vocabulary"):
+        shape, outputs = (len(names),), len(preparation["labels"] or [0])
+        return preparation | {"input_shape": shape, "stored_shape": shape, "outputs": outputs}
+    job = Job(folder, values.parse(record["settings"]), [], Path(record["workdir"]))
+    settings = reading_as_it_began(job, record)
+    with working_in(job.workdir), process.left_as_found():
+        return load_data(settings).preparation | preparation
 
 
 def _downloaded_revision(source: str, fingerprint: str) -> str:
