@@ -1,4 +1,4 @@
-"""The ways in which a run ends early, each with its exit status."""
+"""Define the errors that end a run early, each with its exit status."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class FedrunError(Exception):
-    """Shown as a message, without a traceback."""
+    """An error that the command line shows as a message, without a traceback."""
 
     exit_status = 1
 
@@ -14,7 +14,7 @@ class FedrunError(Exception):
 class UsageError(FedrunError):
     """A bad setting or file. The message says what is wrong, where, and what to do.
 
-    `remedy` holds settings with which the same command would get past it.
+    `remedy` holds settings that would let the same command get past this error.
     """
 
     exit_status = 2
@@ -25,6 +25,8 @@ class UsageError(FedrunError):
 
 
 class Diverged(FedrunError):
+    """Training has diverged."""
+
     exit_status = 3
 
 
@@ -33,7 +35,7 @@ class WorkerLost(FedrunError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """SIGINT, SIGTERM or SIGHUP arrived."""
+    """The process has received SIGINT, SIGTERM or SIGHUP."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
@@ -41,6 +43,6 @@ class Interrupted(KeyboardInterrupt):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known word, or nothing if none is close."""
+    """Return a sentence that suggests the closest known word, or '' if no word is close."""
     matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {matches[0]}?" if matches else ""

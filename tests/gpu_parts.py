@@ -44,7 +44,7 @@ class Expanded(Regression):
 
 
 class ShortOfMemory(fedrun.Algorithm):
-    """In every rank but the first."""
+    """Runs out of memory in every rank but the first."""
 
     def client_update(self, clients):
         if torch.distributed.is_initialized() and torch.distributed.get_rank():

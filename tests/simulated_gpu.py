@@ -85,7 +85,7 @@ class SimulatedGpu:
 
     @contextmanager
     def unplugged(self):
-        """For work on the CPU, which the simulation would slow down."""
+        """Pause the simulation, which would slow down work on the CPU."""
         self.__exit__()
         try:
             yield
@@ -205,7 +205,8 @@ class _Kernels(TorchDispatchMode):
 
         operands = _tensors([*args, *kwargs.values()])
         on_host = [tensor for tensor in operands if not _is_on_gpu(tensor)]
-        if not (len(on_host) < len(operands) if operands else gpu.creates_on_gpu):
+        runs_on_gpu = len(on_host) < len(operands) if operands else gpu.creates_on_gpu
+        if not runs_on_gpu:
             return operation(*args, **kwargs)
         if on_host and kind is aten.copy_:
             gpu.transfer(_is_on_gpu(args[0]), non_blocking=any(args[2:]))
@@ -218,7 +219,8 @@ class _Kernels(TorchDispatchMode):
             result = gpu.capturing.record(operation, args, kwargs)
         else:
             result = operation(*args, **kwargs)
-            gpu.launches += kind not in _WITHOUT_KERNEL
+            if kind not in _WITHOUT_KERNEL:
+                gpu.launches += 1
         for tensor in _tensors([result]):
             _marked(tensor)
         return result
@@ -270,7 +272,7 @@ class _Graph:
     def __init__(self):
         self._steps = []
         self._made = set()  # the storages that the capture made
-        self._found = {}  # the others that it used, each with a copy of what it held before
+        self._snapshots = {}  # the others that it used, each with a copy of what it held before
         self._is_broken = False
 
     def __del__(self):
@@ -287,9 +289,9 @@ class _Graph:
         finally:
             self.gpu.capturing = None
             with _unobserved():  # A real capture computes nothing.
-                for reference, storage in _alive(self._found).items():
-                    storage.copy_(self._found[reference])
-                self._found.clear()
+                for reference, storage in _alive(self._snapshots).items():
+                    storage.copy_(self._snapshots[reference])
+                self._snapshots.clear()
                 _overwrite(self._made)
         if self._is_broken:
             raise RuntimeError("CUDA error: a graph was destroyed while another was captured")
@@ -299,7 +301,7 @@ class _Graph:
         fixed_kwargs = {name: self._fixed(value) for name, value in kwargs.items()}
         result = operation(*args, **kwargs)
         outputs = [StorageWeakRef(tensor.untyped_storage()) for tensor in _tensors([result])]
-        self._made |= set(outputs) - self._found.keys()
+        self._made |= set(outputs) - self._snapshots.keys()
         self._steps.append((operation, fixed_args, fixed_kwargs, outputs))
         return result
 
@@ -326,8 +328,8 @@ class _Graph:
         if not _is_on_gpu(value):
             return value.clone()
         reference = StorageWeakRef(value.untyped_storage())
-        if reference not in self._made and reference not in self._found:
-            self._found[reference] = value.untyped_storage().clone()
+        if reference not in self._made and reference not in self._snapshots:
+            self._snapshots[reference] = value.untyped_storage().clone()
         view = value.storage_offset(), value.shape, value.stride()
         return _Address(reference, value.dtype, view)
 
@@ -365,17 +367,17 @@ def _unobserved():
 
 
 def _tensors(values):
-    found = []
+    tensors = []
     for value in values:
         if isinstance(value, Tensor):
-            found.append(value)
+            tensors.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found
+            tensors += _tensors(value)
+    return tensors
 
 
 def _memory(tensor):
-    """What carries the mark. A sparse tensor has no storage, and carries it itself."""
+    """Return the object that is marked as on the GPU: the storage, or a sparse tensor itself."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor

@@ -1,1 +1,1 @@
-"""Plain `nn.Module`s. Input shape and output count always come from the data."""
+"""The built-in models are plain `nn.Module`s. The data sets their input and output sizes."""

@@ -1,4 +1,4 @@
-"""What the convolutional networks share."""
+"""Helpers that the convolutional networks share."""
 
 import torch
 from torch import nn
@@ -6,8 +6,8 @@ from torch import nn
 from fedrun.errors import UsageError
 
 
-def image_shape(model: str, shape: tuple[int, ...], least: int = 1) -> tuple[int, int, int]:
-    """Channels, height and width."""
+def image_shape(model: str, shape: tuple[int, ...], min_side: int = 1) -> tuple[int, int, int]:
+    """Check that the examples are suitable images, and return (channels, height, width)."""
     if len(shape) not in (2, 3):
         raise UsageError(
             f"model={model} needs images, and this data's examples have the shape {list(shape)}. "
@@ -19,18 +19,18 @@ def image_shape(model: str, shape: tuple[int, ...], least: int = 1) -> tuple[int
             f"model={model} needs the channels first, and this data's float examples have the "
             f"shape {list(shape)}. Save them as x.transpose(0, 3, 1, 2), or as uint8."
         )
-    if min(height, width) < least:
+    if min(height, width) < min_side:
         raise UsageError(
-            f"model={model} needs {least}×{least} pixels or more, not {height}×{width}. "
+            f"model={model} needs {min_side}×{min_side} pixels or more, not {height}×{width}. "
             "Use model=mlp."
         )
     return channels, height, width
 
 
 def channels_last(model: nn.Module) -> nn.Module:
-    """Always, since a rule that timed both formats would make two runs differ."""
+    """Store all convolutions as channels-last. Choosing by timing would make two runs differ."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
-            # Not `contiguous`, which leaves the strides of a one-channel layer as they are.
+            # `contiguous` would not change the strides of a layer with one channel.
             module.weight.data = module.weight.data.clone(memory_format=torch.channels_last)
     return model

@@ -1,4 +1,4 @@
-"""ResNet-18 with torchvision's names, and the CIFAR ResNet-56 (He et al., CVPR 2016)."""
+"""ResNet-18 with torchvision's layer names, and the CIFAR ResNet-56 (He et al., CVPR 2016)."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,42 +11,47 @@ from fedrun.support.private_torch import is_under_vmap
 Size = tuple[int, int]
 
 
-class GroupNorm(nn.GroupNorm):
+class VmapGroupNorm(nn.GroupNorm):
+    """Replace `nn.GroupNorm` under `vmap`, where it is slow on GPUs and can fail in torch 2.9."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not is_under_vmap(input):
             return super().forward(input)
-        # Under vmap, torch's own is slow on a GPU, and in 2.9 fails on a channels-last map.
         pixels = input.permute(0, 2, 3, 1)
         groups = pixels.flatten(1, 2).unflatten(2, (self.num_groups, -1)).transpose(1, 2)
-        normal = F.layer_norm(groups, groups.shape[2:], eps=self.eps).transpose(1, 2)
-        maps = normal.reshape(pixels.shape).permute(0, 3, 1, 2)
+        normalized = F.layer_norm(groups, groups.shape[2:], eps=self.eps).transpose(1, 2)
+        maps = normalized.reshape(pixels.shape).permute(0, 3, 1, 2)
         return maps.mul(self.weight[:, None, None]).add_(self.bias[:, None, None])
 
 
-class BatchNorm(nn.BatchNorm2d):
+class VmapBatchNorm(nn.BatchNorm2d):
+    """Flatten the feature map under `vmap`, where CUDA's BatchNorm fails on channels-last."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not is_under_vmap(input):
             return super().forward(input)
-        # Under vmap, CUDA fails on a channels-last map, and a flat one has no such format.
         return super().forward(input.flatten(2)).reshape(input.shape)
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """A flat map is welcome too."""
+        """Accept any number of axes, because `forward` may flatten the input."""
 
 
 def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm | nn.BatchNorm2d:
-    return GroupNorm(2, channels, eps) if kind == "group" else BatchNorm(channels, eps)
+    return VmapGroupNorm(2, channels, eps) if kind == "group" else VmapBatchNorm(channels, eps)
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size) -> nn.Module:
+    """Return a padded convolution without bias, in the fastest form for inputs of this size."""
     side = max(output_size(size, stride))
-    kind = SmallMapConv if side <= 12 else nn.Conv2d
-    conv = kind(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    conv_class = SmallMapConv if side <= 12 else nn.Conv2d
+    conv = conv_class(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return PatchConv(conv, size) if side <= 3 else conv
 
 
-class Block(nn.Module):
+class BasicBlock(nn.Module):
+    """Two 3×3 convolutions with a residual connection."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, size: Size, norm: str) -> None:
         super().__init__()
         self.conv1 = convolution(inputs, outputs, 3, stride, size)
@@ -64,15 +69,17 @@ class Block(nn.Module):
 
 
 def _stage(inputs: int, outputs: int, blocks: int, size: Size, norm: str) -> tuple[nn.Module, Size]:
-    """A stage halves the map where it widens the channels. Also gives its output's size."""
+    """Return a stage of blocks and its output size. A stage that adds channels halves the size."""
     stride = 1 if inputs == outputs else 2
-    smaller = output_size(size, stride)
-    first = Block(inputs, outputs, stride, size, norm)
-    rest = (Block(outputs, outputs, 1, smaller, norm) for _ in range(blocks - 1))
-    return nn.Sequential(first, *rest), smaller
+    new_size = output_size(size, stride)
+    first = BasicBlock(inputs, outputs, stride, size, norm)
+    rest = (BasicBlock(outputs, outputs, 1, new_size, norm) for _ in range(blocks - 1))
+    return nn.Sequential(first, *rest), new_size
 
 
 class ResNet18(nn.Module):
+    """The ImageNet ResNet-18. Each residual branch starts with an output of zero."""
+
     def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str) -> None:
         super().__init__()
         self.shape, size = shape, shape[1:]
@@ -86,7 +93,7 @@ class ResNet18(nn.Module):
         nn.init.normal_(self.fc.weight, std=0.01)
         nn.init.zeros_(self.fc.bias)
         for block in self.modules():
-            if isinstance(block, Block):
+            if isinstance(block, BasicBlock):
                 nn.init.zeros_(block.bn2.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -95,6 +102,8 @@ class ResNet18(nn.Module):
 
 
 class CifarResNet(nn.Module):
+    """The CIFAR ResNet, with three stages and 6 × `blocks` + 2 layers."""
+
     def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str, blocks: int) -> None:
         super().__init__()
         self.shape, size = shape, shape[1:]
@@ -118,5 +127,6 @@ def resnet18(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module
 def resnet56(input_shape: tuple[int, ...], outputs: int, norm: str, depth: int = 56) -> nn.Module:
     if depth % 6 != 2:
         raise UsageError(f"model.depth={depth} must be 6n + 2, such as 8, 20 or 56.")
-    shape, norm = image_shape("resnet56", input_shape), "batch" if norm == "auto" else norm
+    shape = image_shape("resnet56", input_shape)
+    norm = "batch" if norm == "auto" else norm
     return channels_last(CifarResNet(shape, outputs, norm, depth // 6))

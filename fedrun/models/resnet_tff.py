@@ -1,4 +1,4 @@
-"""The ResNet-18 of FedPA's own code: pre-activation blocks, and no downsampling after the stem."""
+"""The ResNet-18 from the TensorFlow Federated code of the FedPA paper."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,7 +17,9 @@ def _activation(norm: str, channels: int) -> nn.Module:
     return nn.Sequential(normalization(norm, channels, eps=1e-3), nn.ReLU())
 
 
-class Block(nn.Module):
+class PreActivationBlock(nn.Module):
+    """A residual block that applies the normalization and ReLU before each convolution."""
+
     def __init__(self, inputs: int, outputs: int, norm: str, first: bool = False) -> None:
         super().__init__()
         self.residual = nn.Sequential(
@@ -36,14 +38,15 @@ class Block(nn.Module):
 
 
 class ResNet18TFF(nn.Module):
+    """A ResNet-18 with pre-activation blocks, and no downsampling after the stem."""
+
     def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str) -> None:
         super().__init__()
         self.shape = shape
         self.stem = nn.Sequential(_conv(shape[0], 64, 7, stride=2), _activation(norm, 64))
         widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-        self.blocks = nn.Sequential(
-            *(Block(widths[i], widths[i + 1], norm, i == 0) for i in range(8))
-        )
+        blocks = [PreActivationBlock(widths[i], widths[i + 1], norm, i == 0) for i in range(8)]
+        self.blocks = nn.Sequential(*blocks)
         self.head = _activation(norm, 512)
         self.fc = nn.Linear(512, outputs)
         nn.init.normal_(self.fc.weight, std=0.01)

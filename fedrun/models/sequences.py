@@ -16,23 +16,26 @@ from fedrun.support.private_torch import is_under_vmap
 _HEADS = 4
 
 
-class Causal(nn.Module, ABC):
-    """A whole sequence is classified by its mean state and its last one."""
+class CausalModel(nn.Module, ABC):
+    """Predict from the hidden state at each position, or else from the mean and the last state.
+
+    Each position, a token or `inputs` floats, is embedded to `dim` values. States have `width`.
+    """
 
     ignores_padding = True
 
     def __init__(
-        self, features: int, outputs: int, tokens: TokenSpec | None, *, inner: int, width: int
+        self, inputs: int, outputs: int, tokens: TokenSpec | None, *, dim: int, width: int
     ) -> None:
         super().__init__()
         self._padding = tokens.padding if tokens else None
         self._per_position = bool(tokens and tokens.per_position)
-        self.embedding = nn.Embedding(tokens.count, inner) if tokens else nn.Linear(features, inner)
+        self.embedding = nn.Embedding(tokens.count, dim) if tokens else nn.Linear(inputs, dim)
         self.head = nn.Linear(width if self._per_position else 2 * width, outputs)
 
     @abstractmethod
     def states(self, x: Tensor) -> Tensor:
-        """[rows, positions, width], each from its own position and those before it."""
+        """Return the hidden states, [batch, positions, width]. They never see later positions."""
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.embedding, nn.Linear):
@@ -43,52 +46,48 @@ class Causal(nn.Module, ABC):
         is_real = torch.ones_like(x, dtype=torch.bool)
         if self._padding is not None:
             is_real = x != self._padding
-        order = (~is_real).argsort(
-            dim=1, stable=True
-        )  # Behind the tokens, padding changes nothing.
+        # Move all padding to the end, where it cannot affect the states of the real tokens.
+        order = (~is_real).argsort(dim=1, stable=True)
         states = self.states(self.embedding(x.where(is_real, 0).gather(1, order)))
         if self._per_position:
             return self.head(states.gather(1, order.argsort(1).unsqueeze(2).expand_as(states)))
-        lengths, places = is_real.sum(1, keepdim=True), torch.arange(x.shape[1], device=x.device)
-        masks = torch.stack([places < lengths, places == lengths - 1], 1).to(states.dtype)
+        lengths = is_real.sum(1, keepdim=True)
+        positions = torch.arange(x.shape[1], device=x.device)
+        # The first mask gives the mean of the real states, and the second gives the last one.
+        masks = torch.stack([positions < lengths, positions == lengths - 1], 1).to(states.dtype)
         return self.head((masks / masks.sum(2, keepdim=True).clamp(min=1) @ states).flatten(1))
 
 
-class LSTM(Causal):
-    """LEAF's and TensorFlow Federated's Shakespeare model."""
+class LSTM(CausalModel):
+    """The Shakespeare model of LEAF and TensorFlow Federated."""
 
     def __init__(
-        self,
-        features: int,
-        outputs: int,
-        tokens: TokenSpec | None,
-        *,
-        inner: int,
-        width: int,
-        depth: int,
+        self, inputs: int, outputs: int, tokens: TokenSpec | None, dim: int, width: int, depth: int
     ) -> None:
-        super().__init__(features, outputs, tokens, inner=inner, width=width)
-        self.lstm = nn.LSTM(inner, width, depth, batch_first=True)
+        super().__init__(inputs, outputs, tokens, dim=dim, width=width)
+        self.lstm = nn.LSTM(dim, width, depth, batch_first=True)
 
     def states(self, x: Tensor) -> Tensor:
-        layers = self.lstm
-        # The fused kernel has no batched form, and cuDNN's wants the weights in its own block.
+        # The fused kernel does not work under vmap, and cuDNN needs the weights in one buffer.
         if x.is_cpu and not is_under_vmap(x):
-            return layers(x)[0]
-        for layer in range(layers.num_layers):
-            names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
-            of_input, of_state, *biases = (getattr(layers, f"{own}_l{layer}") for own in names)
-            state = cell = x.new_zeros(len(x), layers.hidden_size)
+            return self.lstm(x)[0]
+        all_weights: list = self.lstm.all_weights
+        for weight_ih, weight_hh, bias_ih, bias_hh in all_weights:
+            state = cell = x.new_zeros(len(x), self.lstm.hidden_size)
             states = []
-            for driven in F.linear(x, of_input, biases[0] + biases[1]).unbind(1):
-                admit, keep, new, show = (driven + F.linear(state, of_state)).chunk(4, 1)
-                cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
-                states.append(state := show.sigmoid() * cell.tanh())
+            for from_input in F.linear(x, weight_ih, bias_ih + bias_hh).unbind(1):
+                # These are the input, forget, cell and output gates, as `nn.LSTM` names them.
+                i, f, g, o = (from_input + F.linear(state, weight_hh)).chunk(4, 1)
+                cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+                state = o.sigmoid() * cell.tanh()
+                states.append(state)
             x = torch.stack(states, 1)
         return x
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
+    """Self-attention and an MLP, each with a LayerNorm before it and a residual connection."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -105,21 +104,21 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
-class Transformer(Causal):
-    """Pre-norm. Positions enter as a penalty on distance (ALiBi), so any length works."""
+class Transformer(CausalModel):
+    """A transformer that encodes positions as a penalty on distance (ALiBi), for any length."""
 
     def __init__(
-        self, features: int, outputs: int, tokens: TokenSpec | None, *, width: int, depth: int
+        self, inputs: int, outputs: int, tokens: TokenSpec | None, *, width: int, depth: int
     ) -> None:
-        super().__init__(features, outputs, tokens, inner=width, width=width)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        super().__init__(inputs, outputs, tokens, dim=width, width=width)
+        self.blocks = nn.ModuleList(TransformerBlock(width) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 
     def states(self, x: Tensor) -> Tensor:
-        places = torch.arange(x.shape[1], dtype=x.dtype, device=x.device)
-        back = places[:, None] - places
+        positions = torch.arange(x.shape[1], dtype=x.dtype, device=x.device)
+        distance = positions[:, None] - positions
         slopes = 4.0 ** -torch.arange(_HEADS, dtype=x.dtype, device=x.device)
-        bias = (-slopes[:, None, None] * back).masked_fill(back < 0, -math.inf)
+        bias = (-slopes[:, None, None] * distance).masked_fill(distance < 0, -math.inf)
         for block in self.blocks:
             x = block(x, bias)
         return self.norm(x)
@@ -134,11 +133,10 @@ def lstm(
     depth: int,
     embedding: int,
 ) -> nn.Module:
-    table = token_spec.count * embedding if token_spec else 0
-    check_size(table + width * (8 * width * depth + 2 * outputs), "model=lstm on this data")
+    table_size = token_spec.count * embedding if token_spec else 0
+    check_size(table_size + width * (8 * width * depth + 2 * outputs), "model=lstm on this data")
     _check_length(input_shape, 24 * width * depth)
-    features = _features(input_shape)
-    return LSTM(features, outputs, token_spec, inner=embedding, width=width, depth=depth)
+    return LSTM(_features(input_shape), outputs, token_spec, embedding, width, depth)
 
 
 def transformer(
@@ -146,18 +144,18 @@ def transformer(
 ) -> nn.Module:
     if width % _HEADS:
         raise UsageError(f"model.width={width} must be a multiple of the {_HEADS} heads.")
-    table = token_spec.count if token_spec else 0
-    check_size(width * (table + 12 * width * depth + 2 * outputs), "model=transformer on this data")
+    vocab = token_spec.count if token_spec else 0
+    check_size(width * (vocab + 12 * width * depth + 2 * outputs), "model=transformer on this data")
     _check_length(input_shape, (_HEADS * (depth + 2) + 2) * input_shape[0] + 20 * width * depth)
     return Transformer(_features(input_shape), outputs, token_spec, width=width, depth=depth)
 
 
 def _check_length(shape: tuple[int, ...], values_per_position: int) -> None:
-    """A run starts with a training step on three whole rows."""
+    """Check that there is memory for the trial step on three examples, with which a run starts."""
     what = f"Rows of {shape[0]:,} positions (see data.max_length)"
     limits.check_fits(3 * 4 * shape[0] * values_per_position, what)
 
 
 def _features(shape: tuple[int, ...]) -> int:
-    """At each position. An image is read line by line."""
+    """Return the number of features at each position. An image is read line by line."""
     return shape[-1] if len(shape) > 1 else 1

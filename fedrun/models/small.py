@@ -12,11 +12,11 @@ from fedrun.support import limits
 
 
 class Linear(nn.Module):
-    """Logistic, multi-label or linear regression, starting at zero."""
+    """Logistic, multi-label or linear regression, with all weights starting at zero."""
 
     def __init__(self, features: int, outputs: int, bias: bool) -> None:
         super().__init__()
-        # Stored feature by feature, so that a sparse input reads whole rows of memory.
+        # The weights are stored feature by feature, so a sparse input reads contiguous memory.
         self.weight = nn.Parameter(torch.zeros(features, outputs).T)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
@@ -30,6 +30,8 @@ def linear(input_shape: tuple[int, ...], outputs: int, bias: bool) -> nn.Module:
 
 
 class Logit(nn.Linear):
+    """Logistic regression in which the logit of the first class is fixed at 0."""
+
     def __init__(self, input_shape: tuple[int, ...], outputs: int) -> None:
         super().__init__(math.prod(input_shape), max(outputs - 1, 1))
 
@@ -38,7 +40,7 @@ class Logit(nn.Linear):
 
 
 class Perceptron(nn.Sequential):
-    """Dense layers with ReLUs between them. The engine knows this form's gradient."""
+    """Dense layers with ReLUs between them. The engine can train them without autograd."""
 
 
 def mlp(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
@@ -71,6 +73,8 @@ def two_layer(input_shape: tuple[int, ...], outputs: int, width: int, scale: flo
 
 
 class CNN(nn.Module):
+    """Two 3×3 convolutions, max-pooling and two dense layers, with dropout."""
+
     def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
         super().__init__()
         channels, height, width = self.shape = shape
@@ -89,12 +93,14 @@ class CNN(nn.Module):
 
 
 def cnn(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    _, height, width = shape = image_shape("cnn", input_shape, least=6)
+    _, height, width = shape = image_shape("cnn", input_shape, min_side=6)
     check_size(16 * 128 * height * width, f"model=cnn on {height}×{width} pixels")
     return channels_last(CNN(shape, outputs))
 
 
 class LeNet(nn.Module):
+    """LeNet-5 with ReLU and max-pooling, as in NIID-Bench."""
+
     def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
         super().__init__()
         channels, height, width = self.shape = shape
@@ -111,11 +117,11 @@ class LeNet(nn.Module):
 
 
 def lenet(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    _, height, width = shape = image_shape("lenet", input_shape, least=16)
+    _, height, width = shape = image_shape("lenet", input_shape, min_side=16)
     check_size(120 * height * width, f"model=lenet on {height}×{width} pixels")
     return channels_last(LeNet(shape, outputs))
 
 
 def check_size(weights: int, what: str) -> None:
-    """A round holds about eight copies of the weights, at four bytes each."""
+    """Check that a model fits in memory. A round holds about eight copies of its 4-byte weights."""
     limits.check_fits(32 * weights, f"{what}, with {weights:,} weights,")

@@ -1,1 +1,1 @@
-"""What every layer may use: the terminal, keyed randomness and signals."""
+"""Helpers for the whole package, such as terminal output, seeds, signals and memory limits."""

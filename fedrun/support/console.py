@@ -1,4 +1,4 @@
-"""What the terminal shows. Text is never read as markup, and piped output is plain lines."""
+"""Print messages, warnings and progress. Text is never read as markup, and a pipe gets no bars."""
 
 import re
 import sys
@@ -9,23 +9,25 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_LINES = 5.0
-_quiet, _warnings = False, True
+_quiet = False
+_show_warnings = True
 _collected: list[str] | None = None
 
 
 @contextmanager
 def quiet(warnings: bool = True) -> Iterator[None]:
-    """Show nothing but warnings, or nothing at all."""
-    global _quiet, _warnings
-    before, (_quiet, _warnings) = (_quiet, _warnings), (True, warnings)
+    """Print only warnings inside this block, or nothing at all if `warnings` is false."""
+    global _quiet, _show_warnings
+    before = _quiet, _show_warnings
+    _quiet, _show_warnings = True, warnings
     try:
         yield
     finally:
-        _quiet, _warnings = before
+        _quiet, _show_warnings = before
 
 
 def printable(text: str) -> str:
-    """Control characters in users' text could redraw the terminal, so they are spelled out."""
+    """Escape the control characters in a user's text, which could redraw the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
@@ -41,7 +43,7 @@ def fields(rows: dict[str, str]) -> None:
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """Yields a list that receives each warning, whether it is shown or not."""
+    """Yield a list that receives each warning given to `warn`, whether it is printed or not."""
     global _collected
     before, _collected = _collected, []
     try:
@@ -51,15 +53,15 @@ def collected_warnings() -> Iterator[list[str]]:
 
 
 def warn(text: str, prefix: str = "warning") -> None:
-    """A run stores the warnings that it gives, and `fedrun report` repeats them."""
+    """Print to stderr. With the default prefix, a run also stores the text for `fedrun report`."""
     if prefix == "warning" and _collected is not None and text not in _collected:
         _collected.append(text)
     notify(text, prefix)
 
 
 def notify(text: str, prefix: str = "warning") -> None:
-    """A warning that is not stored, since it has no bearing on a score."""
-    if _warnings:
+    """Print a warning that does not affect any metric, and so is not stored with the run."""
+    if _show_warnings:
         print(printable(f"{prefix}: {text}"), file=sys.stderr, flush=True)
 
 
@@ -79,12 +81,12 @@ def size(count: float) -> str:
 
 @contextmanager
 def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `show(done, detail)`: a live bar on a terminal, else a line every few seconds."""
+    """Yield `show(done, detail)`, which draws a bar on a terminal and otherwise prints lines."""
     began = last_line = time.monotonic()
 
     def describe(done: int, detail: str) -> str:
-        pace = (time.monotonic() - began) / max(done - start, 1)
-        left = f"{duration(pace * (total - done))} left" if start < done < total else ""
+        seconds_each = (time.monotonic() - began) / max(done - start, 1)
+        left = f"{duration(seconds_each * (total - done))} left" if start < done < total else ""
         return "  ".join(filter(None, [f"{title} {done:,}/{total:,}", detail, left]))
 
     def print_line(done: int, detail: str) -> None:
@@ -106,6 +108,7 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, 
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    """Yield the items while showing progress."""
     with progress(title, total) as show:
         for done, item in enumerate(items):
             if done % 100 == 0:

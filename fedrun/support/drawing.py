@@ -1,4 +1,4 @@
-"""Saving a figure that holds users' text."""
+"""Save Matplotlib figures whose labels may hold any characters."""
 
 import io
 import warnings
@@ -11,7 +11,7 @@ from matplotlib.text import Text
 
 from fedrun.support import console
 
-_WIDE_FONTS = ("Noto Sans", "Source Han Sans", "WenQuanYi", "Droid Sans Fallback", "Arial Unicode")
+_UNICODE_FONTS = "Noto Sans", "Source Han Sans", "WenQuanYi", "Droid Sans Fallback", "Arial Unicode"
 
 
 def save(figure: Figure, target: Any, **options: Any) -> None:
@@ -22,7 +22,7 @@ def save(figure: Figure, target: Any, **options: Any) -> None:
     with warnings.catch_warnings(record=True, action="always") as caught:
         figure.savefig(target, **options)
     if any("missing from" in str(warning.message) for warning in caught):
-        _say_that_a_font_is_missing()
+        _warn_once_of_missing_font()
 
 
 def png(figure: Figure) -> io.BytesIO:
@@ -33,11 +33,11 @@ def png(figure: Figure) -> io.BytesIO:
 
 @cache
 def _fallback_fonts() -> list[str]:
-    return sorted(name for name in font_manager.get_font_names() if name.startswith(_WIDE_FONTS))
+    return sorted(name for name in font_manager.get_font_names() if name.startswith(_UNICODE_FONTS))
 
 
 @cache
-def _say_that_a_font_is_missing() -> None:
+def _warn_once_of_missing_font() -> None:
     console.notify(
         "No installed font has all the characters of the labels, so figures show boxes for some. "
         "Install Noto Sans, and delete Matplotlib's cache."

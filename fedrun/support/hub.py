@@ -1,6 +1,6 @@
-"""A pretrained model's files, from the Hugging Face hub or from a folder.
+"""Find the files of a Hugging Face model, and download them if needed.
 
-A source is a folder, a name on the hub, or NAME@REVISION.
+A model's `source` is a local folder, a name on the Hugging Face hub, or NAME@REVISION.
 """
 
 import sys
@@ -20,20 +20,21 @@ DEFAULTS = {
     "text": "sentence-transformers/all-MiniLM-L6-v2",
     "next_token": "distilbert/distilgpt2",
 }
-_WANTED = ["*.json", "*.txt", "*.model", "model*.safetensors"]  # no code, and no pickle
+_FILE_PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors"]  # no code and no pickles
 
 
 def transformers() -> ModuleType:
-    require("model=pretrained", "pretrained", "transformers", "peft", "timm")
+    """Import the `transformers` library, and silence its warnings and progress bars."""
+    require("A Hugging Face model", "pretrained", "transformers", "peft", "timm")
     library = import_module("transformers")
-    library.logging.set_verbosity_error()  # It warns of the new head, which is the point.
+    library.logging.set_verbosity_error()  # It would warn that the head is new, as intended.
     library.logging.disable_progress_bar()
-    import_module("fedrun.support.pooled_classifier")  # so that an exported model is a source too
+    import_module("fedrun.support.pooled_classifier")  # It lets exported models be loaded.
     return library
 
 
 def load(auto_class: str, source: str) -> Any:
-    """The source's configuration, tokenizer or image processor."""
+    """Load a model's configuration, tokenizer or image processor with the named Auto class."""
     loader, folder = getattr(transformers(), auto_class), folder_of(source)
     try:
         return loader.from_pretrained(folder, trust_remote_code=False)
@@ -42,6 +43,7 @@ def load(auto_class: str, source: str) -> Any:
 
 
 def folder_of(source: str) -> Path:
+    """Return the local folder of a model, after downloading the model if needed."""
     folder = Path(source).expanduser() if is_folder(source) else _snapshot(source)
     if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
         raise UsageError(
@@ -56,15 +58,15 @@ def files_of(source: str) -> list[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    return sorted({path for pattern in _WANTED for path in folder.glob(pattern)})
+    return sorted({path for pattern in _FILE_PATTERNS for path in folder.glob(pattern)})
 
 
 def nested_file(source: str, path: str) -> Path:
-    """A file in one of the source's subfolders, which `folder_of` does not download."""
+    """Return a file from a subfolder of the model. `folder_of` does not download subfolders."""
     if is_folder(source):
         return folder_of(source) / path
     name, revision = name_and_revision(pinned(source))
-    with _fetching(source) as client:
+    with _hub_client(source) as client:
         return Path(client.hf_hub_download(name, path, revision=revision))
 
 
@@ -80,15 +82,15 @@ def name_and_revision(source: str) -> tuple[str, str | None]:
 
 
 def pinned(source: str) -> str:
-    """NAME@COMMIT, which gives the same files whatever changes on the hub. A folder stays."""
+    """Return a hub source as NAME@COMMIT, whose files never change. Return a folder as it is."""
     if is_folder(source):
         return source
     return f"{name_and_revision(source)[0]}@{folder_of(source).name}"
 
 
 def downloaded_revisions(name: str) -> list[Path]:
-    """The folders of this model in the hub's local cache, each named after its commit."""
-    require("model=pretrained", "pretrained", "huggingface_hub")
+    """Return this model's folders in the hub's local cache. Each is named after its commit."""
+    require("A Hugging Face model", "pretrained", "huggingface_hub")
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE, f"models/{name}".replace("/", "--"))
@@ -102,17 +104,17 @@ def first_line(error: Exception) -> str:
 @cache
 def _snapshot(source: str) -> Path:
     name, revision = name_and_revision(source)
-    with _fetching(source) as client:
+    with _hub_client(source) as client:
         folder = client.snapshot_download(
-            name, revision=revision, allow_patterns=_WANTED, ignore_patterns=["*/*"]
+            name, revision=revision, allow_patterns=_FILE_PATTERNS, ignore_patterns=["*/*"]
         )
     return Path(folder)
 
 
 @contextmanager
-def _fetching(source: str) -> Iterator[ModuleType]:
-    """Yields the hub's client, and explains its errors."""
-    require("model=pretrained", "pretrained", "transformers", "peft", "timm")
+def _hub_client(source: str) -> Iterator[ModuleType]:
+    """Yield the `huggingface_hub` module, and turn its errors into messages with advice."""
+    require("A Hugging Face model", "pretrained", "transformers", "peft", "timm")
     import huggingface_hub
     from huggingface_hub import errors, utils
 
@@ -131,7 +133,7 @@ def _fetching(source: str) -> Iterator[ModuleType]:
             f"{name} has no revision {revision} on the Hugging Face hub. Choose one of its "
             "branches, tags or commits, or set HF_HOME to a cache that holds this one."
         ) from None
-    except Exception as error:  # The hub's client and its transport each have many kinds.
+    except Exception as error:  # The client and its HTTP library raise many types of errors.
         option = f" --revision {revision}" if revision else ""
         raise UsageError(
             f"model.source={source} is no folder, and could not be fetched from the Hugging Face "

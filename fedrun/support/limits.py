@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, and refusing what cannot fit."""
+"""Find the cores and memory that this process may use, and refuse sizes that cannot fit."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fedrun.errors import UsageError
 from fedrun.support import console
 
-GROUPS_FILE, GROUPS_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+CGROUP_FILE, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def check_platform() -> None:
@@ -18,17 +18,18 @@ def check_platform() -> None:
 
 
 def cores() -> int:
+    """Count the usable cores. `joblib.cpu_count` misses quotas on nested control groups."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = [tuple(limit.split()) for limit in _control_groups("", "cpu.max")]
-    periods = _control_groups("cpu", "cpu.cfs_period_us")
-    quotas += zip(_control_groups("cpu", "cpu.cfs_quota_us"), periods, strict=False)
+    quotas = [tuple(limit.split()) for limit in _read_cgroups("", "cpu.max")]
+    periods = _read_cgroups("cpu", "cpu.cfs_period_us")
+    quotas += zip(_read_cgroups("cpu", "cpu.cfs_quota_us"), periods, strict=False)
     limits = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
     return max(1, min([allowed or 1, *limits]))
 
 
 def memory() -> float:
-    """Of the machine, or of the control group that a scheduler or container has set."""
-    limits = _control_groups("", "memory.max") + _control_groups("memory", "memory.limit_in_bytes")
+    """Return the machine's memory in bytes, or the limit of a control group if that is lower."""
+    limits = _read_cgroups("", "memory.max") + _read_cgroups("memory", "memory.limit_in_bytes")
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
@@ -37,14 +38,14 @@ class Ulimit(NamedTuple):
     """How many more bytes `ulimit -v` and `ulimit -d` let this process take."""
 
     memory: float = math.inf
-    with_mapped_files: float = math.inf  # which only -v counts
+    with_mapped_files: float = math.inf  # Only -v counts memory-mapped files.
 
 
 def left_by_ulimit() -> Ulimit:
-    """They count the libraries too, and PyTorch alone maps gigabytes. Only Linux enforces them."""
+    """Return what `ulimit` leaves on Linux. It counts libraries too, and PyTorch maps gigabytes."""
     if sys.platform != "linux":
         return Ulimit()
-    import resource  # which Windows lacks
+    import resource  # Windows lacks this module.
 
     def left(kind: int, used_pages: str) -> float:
         cap = resource.getrlimit(kind)[0]
@@ -58,7 +59,7 @@ def left_by_ulimit() -> Ulimit:
 
 
 def check_fits(size: float, what: str) -> None:
-    """`what` names the settings that ask for `size` bytes in one process."""
+    """Check that `size` bytes fit in one process. `what` names the settings that need them."""
     limit = min(memory(), left_by_ulimit().memory)
     if size > limit:
         raise UsageError(
@@ -67,15 +68,15 @@ def check_fits(size: float, what: str) -> None:
         )
 
 
-def _control_groups(controller: str, name: str) -> list[str]:
-    """That file's content in this process's group and in each one above it.
+def _read_cgroups(controller: str, name: str) -> list[str]:
+    """Read the file `name` in this process's control group and in each group above it.
 
     Version 1 has a tree for each controller, and version 2 one tree, whose controller is "".
     """
-    own = Path()
-    for line in GROUPS_FILE.read_text().splitlines() if GROUPS_FILE.exists() else ():
+    group = Path()
+    for line in CGROUP_FILE.read_text().splitlines() if CGROUP_FILE.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-    paths = [GROUPS_ROOT / controller / folder / name for folder in (own, *own.parents)]
+            group = Path(path.lstrip("/"))
+    paths = [CGROUP_ROOT / controller / folder / name for folder in (group, *group.parents)]
     return [path.read_text().strip() for path in paths if os.access(path, os.R_OK)]

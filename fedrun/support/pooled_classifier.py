@@ -1,6 +1,6 @@
 """A text classifier for transformers: an encoder, a pooling of its tokens, and a linear head.
 
-transformers' own classifiers cannot average over tokens. `save_pretrained` copies this file into
+The built-in classifiers cannot average over tokens. `save_pretrained` copies this file into
 an exported model's folder, so it must import nothing from fedrun.
 """
 
@@ -13,6 +13,8 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 
 class PooledConfig(transformers.PreTrainedConfig):
+    """The configuration of the encoder, and the name of the pooling."""
+
     model_type = "pooled_classifier"
     sub_configs: ClassVar = {"text_config": transformers.AutoConfig}
     has_no_defaults_at_init = True
@@ -25,13 +27,15 @@ class PooledConfig(transformers.PreTrainedConfig):
 
 
 class PooledForSequenceClassification(transformers.PreTrainedModel):
+    """Classify a text with a linear layer on the pooled hidden states of its tokens."""
+
     config_class = PooledConfig
     _supports_sdpa = True
 
     def __init__(self, config: PooledConfig, encoder: Any = None) -> None:
         super().__init__(config)
         encoder = encoder or transformers.AutoModel.from_config(config.text_config)
-        # The names are those of transformers' token classifier, which can thus take an adapter.
+        # transformers' token classifier has the same layer names, so it can load our adapters.
         self._encoder_name = encoder.base_model_prefix
         self.add_module(self._encoder_name, encoder)
         self.classifier = nn.Linear(config.text_config.hidden_size, config.num_labels)
@@ -45,12 +49,12 @@ class PooledForSequenceClassification(transformers.PreTrainedModel):
         if self.config.text_config.is_encoder_decoder:
             encoder = encoder.get_encoder()
         states = encoder(input_ids=input_ids, attention_mask=mask, **inputs).last_hidden_state
-        pooled: Any = self.classifier(pool(states, mask, self.config.pooling))
-        return SequenceClassifierOutput(logits=pooled)
+        logits: Any = self.classifier(pool(states, mask, self.config.pooling))
+        return SequenceClassifierOutput(logits=logits)
 
 
 def pool(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
-    """[rows, tokens, width] to [rows, width], as sentence-transformers defines each pooling."""
+    """Pool [batch, tokens, width] to [batch, width], in the same way as sentence-transformers."""
     if pooling == "max":
         return states.masked_fill(mask[..., None] == 0, -1e9).amax(1)
     positions, lengths = mask.cumsum(1) * mask, mask.sum(1, keepdim=True).clamp(min=1)
@@ -62,9 +66,8 @@ def pool(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
         "last": positions == lengths,
     }[pooling].to(states.dtype)
     total = weights.sum(1, keepdim=True).clamp(min=1)
-    return (states * weights[..., None]).sum(1) / (
-        total.sqrt() if pooling == "mean_sqrt_len" else total
-    )
+    divisor = total.sqrt() if pooling == "mean_sqrt_len" else total
+    return (states * weights[..., None]).sum(1) / divisor
 
 
 PooledConfig.register_for_auto_class()

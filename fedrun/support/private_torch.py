@@ -1,4 +1,4 @@
-"""The calls into PyTorch that it does not promise to keep. Each has a test of its own."""
+"""Wrap every call to a private API of PyTorch. Each has a test that fails if the API changes."""
 
 from typing import Any
 
@@ -6,71 +6,47 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-BatchNorm = _BatchNorm  # the base of every kind
+BatchNorm = _BatchNorm  # the base class of all BatchNorm layers
+Tensors = list[Tensor]
+
+# These are the defaults of `torch.optim.SGD` and `torch.optim.AdamW`.
+_SGD: dict = {"dampening": 0.0, "nesterov": False, "maximize": False, "is_first_step": False}
+_ADAMW: dict = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 def sgd_step(
-    weights: list[Tensor],
-    gradients: list[Tensor],
-    momenta: list[Tensor],
-    *,
-    lr: float,
-    momentum: float,
-    decay: float,
+    weights: Tensors, grads: Tensors, momenta: Tensors, *, lr: float, momentum: float, decay: float
 ) -> None:
-    """`torch.optim.SGD`'s fused step. The public function would import the compiler first."""
-    torch._fused_sgd_(
-        weights,
-        gradients,
-        momenta,
-        weight_decay=decay,
-        momentum=momentum,
-        lr=lr,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
-        is_first_step=False,
-    )
+    """Take the fused step of `torch.optim.SGD`. The public function would import the compiler."""
+    torch._fused_sgd_(weights, grads, momenta, lr=lr, momentum=momentum, weight_decay=decay, **_SGD)
 
 
 def adamw_step(
-    weights: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
+    weights: Tensors,
+    grads: Tensors,
+    means: Tensors,
+    squares: Tensors,
     *,
-    steps: list[Tensor],
+    steps: Tensors,
     lr: float,
     decay: float,
 ) -> None:
-    """`torch.optim.AdamW`'s, with its default β and ε. `steps` count this one too."""
+    """Take the fused step of `torch.optim.AdamW`. The counts in `steps` include this step."""
     torch._fused_adamw_(
-        weights,
-        gradients,
-        means,
-        squares,
-        [],
-        steps,
-        lr=lr,
-        beta1=0.9,
-        beta2=0.999,
-        weight_decay=decay,
-        eps=1e-8,
-        amsgrad=False,
-        maximize=False,
+        weights, grads, means, squares, [], steps, lr=lr, weight_decay=decay, **_ADAMW
     )
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """`Tensor.copy_` for each pair. A GPU takes the pairs of one type in a few kernels."""
+def copy_each(targets: Tensors, sources: Tensors) -> None:
+    """Copy each source into its target. A GPU copies all pairs of one dtype in a few kernels."""
     for dtype in dict.fromkeys(target.dtype for target in targets):
-        places = [place for place, target in enumerate(targets) if target.dtype == dtype]
-        torch._foreach_copy_([targets[at] for at in places], [sources[at] for at in places])
+        indices = [i for i, target in enumerate(targets) if target.dtype == dtype]
+        torch._foreach_copy_([targets[i] for i in indices], [sources[i] for i in indices])
 
 
-def through_relu(errors: Tensor, outputs: Tensor) -> Tensor:
-    """The errors at a ReLU's inputs, in one pass."""
-    return torch.ops.aten.threshold_backward(errors, outputs, 0)
+def through_relu(grads: Tensor, outputs: Tensor) -> Tensor:
+    """Return the gradients at a ReLU's inputs, given its outputs and the gradients there."""
+    return torch.ops.aten.threshold_backward(grads, outputs, 0)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -78,7 +54,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def changes_in_place(tensor: Tensor) -> int:
-    """How many the tensor has had."""
+    """Return how many times the tensor has been changed in place."""
     return tensor._version
 
 

@@ -1,4 +1,4 @@
-"""Every random draw is a function of (seed, purpose, round, client).
+"""Seed every random draw from (seed, purpose, round, client).
 
 So a checkpoint needs no generator state, evaluation cannot disturb training, and a client sees
 the same batches whichever process trains it.
@@ -15,7 +15,7 @@ def generator(seed: int, purpose: str, round: int = 0, client: int = 0) -> np.ra
 
 
 def seed_globally(seed: int, purpose: str, round: int = 0, client: int = 0) -> None:
-    """Key the global generators, which initialisers and users' own code draw from."""
+    """Seed PyTorch, NumPy and `random`, from which weight initialisers and users' code draw."""
     import torch
 
     key = int(generator(seed, purpose, round, client).integers(2**63))

@@ -1,4 +1,4 @@
-"""Signals become exceptions at once, except inside work that must not be left half done."""
+"""Turn signals into exceptions, and delay them during work that must not be left half done."""
 
 import os
 import signal
@@ -9,13 +9,13 @@ from contextlib import ExitStack, contextmanager
 
 from fedrun.errors import Interrupted, WorkerLost
 
-_SIGHUP = getattr(signal, "SIGHUP", None)  # Windows has none, and may still make reports.
-_depth = 0
+_SIGHUP = getattr(signal, "SIGHUP", None)  # Windows lacks it, but must be able to make reports.
+_depth = 0  # the number of `uninterrupted` blocks that are open
 _pending: list[BaseException] = []
 
 
-def throw(error: BaseException) -> None:
-    """Raise now, or at the end of the enclosing `uninterrupted` block."""
+def raise_or_defer(error: BaseException) -> None:
+    """Raise the error at once, or at the end of the enclosing `uninterrupted` block."""
     if not _depth:
         raise error
     _pending.append(error)
@@ -23,6 +23,7 @@ def throw(error: BaseException) -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
+    """Delay the exception of any signal until this block ends."""
     global _depth
     _depth += 1
     try:
@@ -36,27 +37,27 @@ def uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def _kept_from_finalizers() -> Iterator[None]:
-    """Python drops an exception that is raised while it frees an object. Raise a signal's later."""
+def _rescue_from_finalizers() -> Iterator[None]:
+    """Raise a signal's exception later if it came during a finalizer, where Python drops it."""
     previous = sys.unraisablehook
 
-    def keep(dropped: "sys.UnraisableHookArgs") -> None:
+    def rescue(dropped: "sys.UnraisableHookArgs") -> None:
         if isinstance(dropped.exc_value, Interrupted | WorkerLost):
             _pending.append(dropped.exc_value)
         else:
             previous(dropped)
 
-    sys.unraisablehook = keep
+    sys.unraisablehook = rescue
     try:
         yield
     finally:
         sys.unraisablehook = previous
-    with uninterrupted():  # Its end raises what is still pending.
+    with uninterrupted():  # Leaving this block raises any pending error.
         pass
 
 
 @contextmanager
-def handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
+def use_handler(number: int, handler: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Python delivers signals to the main thread only.
         return
@@ -69,25 +70,25 @@ def handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def interruptible(handler: Callable[[int], None] | None = None) -> Iterator[None]:
-    """Raise `Interrupted` on SIGINT, SIGTERM and SIGHUP, or call `handler` in its place."""
+    """Raise `Interrupted` on SIGINT, SIGTERM and SIGHUP, or call `handler` if one is given."""
     numbers = [signal.SIGINT]
     # SLURM announces a preemption with SIGTERM, which submitit must survive to requeue the job.
     if os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
         numbers.append(signal.SIGTERM)
-    if _SIGHUP and signal.getsignal(_SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+    if _SIGHUP and signal.getsignal(_SIGHUP) is not signal.SIG_IGN:  # nohup ignores it.
         numbers.append(_SIGHUP)
     terminals = [stream for stream in (1, 2) if os.isatty(stream)]
 
     def receive(number: int) -> None:
         if number == _SIGHUP:
-            for stream in terminals:  # They are gone, and writing to them would be an error.
+            for stream in terminals:  # The terminal is gone, and writing to it would fail.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         if handler:
             handler(number)
         else:
-            throw(Interrupted(number))
+            raise_or_defer(Interrupted(number))
 
-    with _kept_from_finalizers(), ExitStack() as stack:
+    with _rescue_from_finalizers(), ExitStack() as stack:
         for number in numbers:
-            stack.enter_context(handling(number, receive))
+            stack.enter_context(use_handler(number, receive))
         yield

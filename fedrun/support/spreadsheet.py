@@ -1,4 +1,4 @@
-"""CSV in which users' text stays text."""
+"""Write CSV in which a spreadsheet cannot take a user's text for a formula."""
 
 import csv
 import io
@@ -10,17 +10,17 @@ _NUMBER = re.compile(r"-[\d.]+([eE][-+]?\d+)?")
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    """Return the rows as CSV. Text that looks like a formula gets a leading apostrophe."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_escape, row) for row in rows)
     return text.getvalue()
 
 
 def as_written(cell: str) -> str:
-    """Without that apostrophe."""
-    return cell[1:] if cell[:1] == "'" and _inert(cell[1:]) == cell else cell
+    """Remove the apostrophe that `as_csv` may have put before a cell's text."""
+    return cell[1:] if cell[:1] == "'" and _escape(cell[1:]) == cell else cell
 
 
-def _inert(cell: object) -> object:
+def _escape(cell: object) -> object:
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

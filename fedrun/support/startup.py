@@ -1,4 +1,4 @@
-"""Importing PyTorch quickly, and so that its threads can share a machine."""
+"""Import PyTorch quickly, and set up its threads to share a machine with other processes."""
 
 import gc
 import os
@@ -8,23 +8,24 @@ from contextlib import contextmanager
 
 # By default an idle thread spins for milliseconds. Beside another busy process it then holds the
 # core that its partner needs, in every operation, and a run takes over ten times as long.
-_SPINS = "1000"
+_SPIN_COUNT = "1000"
 
 
 def thread_variables() -> dict[str, str]:
-    """OpenMP reads them once, as it is loaded. A choice of the user's stands."""
-    is_chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
-    return {} if is_chosen else {"GOMP_SPINCOUNT": _SPINS}
+    """Return the environment variables to set before OpenMP loads, unless the user has set any."""
+    set_by_user = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    return {} if set_by_user else {"GOMP_SPINCOUNT": _SPIN_COUNT}
 
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
+    """Set OpenMP's variables and pause garbage collection while the block first imports torch."""
     if "torch" in sys.modules:
         yield
         return
     variables, was_collecting = thread_variables(), gc.isenabled()
     os.environ.update(variables)
-    # The imports make most of a million lasting objects. The collector would go through them
+    # The imports create almost a million long-lived objects. The collector would scan them
     # again and again, and once more at exit.
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""The names under which metrics are logged."""
+"""Interpret tags, which are the names under which metrics are logged, such as `test/loss`."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 Row = dict[str, Any]  # "round", and that round's value of each tag
 History = list[Row]
 
-# The tags that sum a run up, from the most general to the most telling.
+# The tags that summarise a run, from the most general to the most specific.
 HEADLINES = (
     "train/loss",
     "test/loss",
@@ -19,33 +19,32 @@ HEADLINES = (
 
 
 def personal_twin(tag: str) -> str:
-    """The tag of the same score under the clients' own models."""
+    """Return the tag of the same metric, measured with the clients' personal models."""
     return re.sub(r"^test/|^(?=val/)", "personal/", tag)
 
 
 def metric_of(tag: str) -> str:
-    """Without the split that it was measured on."""
+    """Return the tag without the prefixes that name its split, so `test/loss` gives `loss`."""
     return re.sub(r"^((test|val|final|personal|unseen)/)+", "", tag)
 
 
 def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
-    """As a part has declared for the tag or for its metric, or else by its name."""
+    """Look up the tag or its metric in the declared `directions`, or else guess from its name."""
     metric = re.sub(r"^client_(mean|median|worst_tenth)_", "", metric_of(tag))
-    tag = re.sub(r"^clients/([^/]+)/.*", r"\1", tag)  # A client's name says nothing.
+    tag = re.sub(r"^clients/([^/]+)/.*", r"\1", tag)  # A client's name must not count.
     if declared := directions.get(tag) or directions.get(metric):
         return declared == "lower"
-    return bool(
-        re.search(r"loss|perplexity|error|distance|rmse|norm|drift|bound|forecast|_s$", tag)
-    )
+    pattern = r"loss|perplexity|error|distance|rmse|norm|drift|bound|forecast|_s$"
+    return bool(re.search(pattern, tag))
 
 
 def is_cost(tag: str) -> bool:
-    """A running total: it rises to a target, yet the less the better."""
+    """Return whether the tag is a running total, which only rises although lower is better."""
     return tag.startswith(("comm/", "privacy/epsilon", "async/clock"))
 
 
 def in_words(tag: str) -> str:
-    """For an axis or a column of a paper. It takes a setting's key too."""
+    """Return a tag, or the key of a setting, as a readable label for an axis or a table column."""
     special = {
         "algo": "method",
         "optimum/distance": "distance to the optimum",

@@ -28,7 +28,7 @@ def global_state():
         "threads": torch.get_num_threads(),
         "path": list(sys.path),
         "environment": dict(os.environ),
-        "own modules": "own" in sys.modules,
+        "user modules": "user_code" in sys.modules,
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGHUP)],
         "schema": ConfigStore.instance().load("schema.yaml").node,
     }
@@ -37,8 +37,9 @@ def global_state():
 def test_the_callers_state_is_as_it_was(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     ConfigStore.instance().store("schema", {"mine": 1})
-    Path("own.py").write_text("from odd_models import Meddles")
-    line = f"{uneven()} model=custom model._target_=own.Meddles rounds=1 workers=2 threads=2"
+    Path("user_code.py").write_text("from odd_models import Meddles")
+    model = "model=custom model._target_=user_code.Meddles"
+    line = f"{uneven()} {model} rounds=1 workers=2 threads=2"
     before = global_state()
     with torch.no_grad():
         assert fedrun.run([*line.split(), "device=cpu"]).status == "finished"
@@ -110,7 +111,7 @@ def test_on_a_gpu_attention_is_deterministic_and_anything_else_says_that_it_is_n
 
 
 @pytest.mark.parametrize("allowed", [False, True])
-def test_a_model_may_use_cudnns_own_flags(allowed):
+def test_a_model_may_set_cudnn_flags(allowed):
     before = torch.backends.cudnn.conv.fp32_precision
     with process.tf32(allowed):
         with torch.backends.cudnn.flags(enabled=False):
@@ -140,8 +141,8 @@ def test_control_groups_of_either_version_limit_cores_and_memory(groups, files, 
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(limits, "GROUPS_FILE", Path("cgroup"))
-    monkeypatch.setattr(limits, "GROUPS_ROOT", Path())
+    monkeypatch.setattr(limits, "CGROUP_FILE", Path("cgroup"))
+    monkeypatch.setattr(limits, "CGROUP_ROOT", Path())
     assert (limits.cores(), limits.memory()) == (3, 4000)
 
 

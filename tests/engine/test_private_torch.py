@@ -18,22 +18,22 @@ def test_each_tensor_is_copied_whatever_its_type():
 
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_the_fused_steps_equal_torch_optim(name):
-    ours, first, second = torch.linspace(-1, 1, 9).double(), *torch.zeros(2, 9).double()
-    theirs = ours.clone().requires_grad_()
+    fused, means, squares = torch.linspace(-1, 1, 9).double(), *torch.zeros(2, 9).double()
+    expected = fused.clone().requires_grad_()
     if name == "sgd":
-        optimizer = torch.optim.SGD([theirs], 0.1, 0.5, weight_decay=0.2)
+        optimizer = torch.optim.SGD([expected], 0.1, 0.5, weight_decay=0.2)
     else:
-        optimizer = torch.optim.AdamW([theirs], 0.1, weight_decay=0.2)
+        optimizer = torch.optim.AdamW([expected], 0.1, weight_decay=0.2)
     for step in (1.0, 2.0, 3.0):
-        theirs.grad = theirs.detach().sin()
+        expected.grad = expected.detach().sin()
         optimizer.step()
-        tensors = [ours], [ours.sin()], [first]
+        tensors = [fused], [fused.sin()], [means]
         if name == "sgd":
             private_torch.sgd_step(*tensors, lr=0.1, momentum=0.5, decay=0.2)
         else:
             steps = [torch.tensor(step)]
-            private_torch.adamw_step(*tensors, [second], steps=steps, lr=0.1, decay=0.2)
-    assert_close(ours, theirs.detach(), 1e-14)
+            private_torch.adamw_step(*tensors, [squares], steps=steps, lr=0.1, decay=0.2)
+    assert_close(fused, expected.detach(), 1e-14)
 
 
 def test_a_change_through_a_view_is_counted():
@@ -59,8 +59,8 @@ def test_a_group_can_be_aborted(monkeypatch):
     c10d, calls = torch.distributed.distributed_c10d, []
     signature = inspect.signature(c10d._abort_process_group)
     monkeypatch.setattr(c10d, "_abort_process_group", lambda *a: calls.append(signature.bind(*a)))
-    private_torch.abort_group("ours")
-    assert calls[0].arguments == {"group": "ours"}
+    private_torch.abort_group("workers")
+    assert calls[0].arguments == {"group": "workers"}
 
 
 def test_errors_pass_a_relu_where_it_was_open():

@@ -35,22 +35,22 @@ def test_parameter_counts(name, shape, outputs, count):
 @pytest.mark.parametrize("size", [(24, 24), *map(slow, [(32, 32), (8, 8), (40, 70)])])
 def test_resnet18_without_its_dead_taps_equals_torchvisions(size):
     torch.manual_seed(0)
-    ours = build_model("resnet18", (3, *size), 7).double()
-    theirs = torchvision.models.resnet18(
+    model = build_model("resnet18", (3, *size), 7).double()
+    reference = torchvision.models.resnet18(
         num_classes=7, norm_layer=partial(torch.nn.GroupNorm, 2)
     ).double()
     x = torch.randn(2, 3, *size).double()
-    ours.load_state_dict(theirs.state_dict())
-    assert_close(ours(x), theirs(x), 1e-10)
+    model.load_state_dict(reference.state_dict())
+    assert_close(model(x), reference(x), 1e-10)
 
-    for model in (ours, theirs):
-        model(x).square().sum().backward()
+    for module in (model, reference):
+        module(x).square().sum().backward()
         with torch.no_grad():
-            for parameter in model.parameters():
+            for parameter in module.parameters():
                 parameter -= 1e-3 * parameter.grad
-    after = theirs(x)
-    theirs.load_state_dict(ours.state_dict())
-    assert_close(theirs(x), after, 1e-9)
+    after = reference(x)
+    reference.load_state_dict(model.state_dict())
+    assert_close(reference(x), after, 1e-9)
 
 
 def test_resnet18_trains_only_its_live_weights_and_starts_as_the_identity():
@@ -78,8 +78,8 @@ def test_winograd_equals_convolution_and_pooling(size):
     conv, x = torch.nn.Conv2d(5, 6, 3).double(), torch.randn(3, 5, *size).double().requires_grad_()
     outputs = winograd.convolve_and_pool(x, conv), F.max_pool2d(conv(x), 2)
     assert_close(*outputs, 1e-12)
-    ours, theirs = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
-    assert_close(ours, theirs, 1e-10)
+    fast, plain = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
+    assert_close(fast, plain, 1e-10)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -88,10 +88,10 @@ def test_clients_side_by_side_can_share_their_weights(channels):
     conv = torch.nn.Conv2d(channels, 6, 5).double()
     x = torch.randn(4, 2, channels, 11, 14).double().requires_grad_()
     batched = torch.vmap(partial(side_by_side.convolve_and_pool, conv=conv))(x)
-    outputs = batched, torch.stack([F.max_pool2d(conv(own), 2) for own in x])
+    outputs = batched, torch.stack([F.max_pool2d(conv(batch), 2) for batch in x])
     assert_close(*outputs, 1e-12)
-    ours, theirs = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
-    assert_close(ours, theirs, 1e-10)
+    fast, plain = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
+    assert_close(fast, plain, 1e-10)
 
 
 @pytest.mark.parametrize(("count", "side"), [(64, 4), (16, 8), (8, 12)])
@@ -101,9 +101,9 @@ def test_each_form_of_a_small_maps_convolution_equals_torchs(count, side):
     x = torch.randn(count, 64, side, side).double().requires_grad_()
     forms = F.conv2d(x, conv.weight, padding=1), conv(x), torch.vmap(conv)(x[None])[0]
     plain, *others = ([y, *torch.autograd.grad(y.sin().sum(), [x, conv.weight])] for y in forms)
-    for own in others:
-        assert "Convolution" not in own[0].grad_fn.name()
-        assert_close(own, plain, 1e-10)
+    for result in others:
+        assert "Convolution" not in result[0].grad_fn.name()
+        assert_close(result, plain, 1e-10)
 
 
 def test_a_model_that_does_not_fit_is_reported_before_training(capsys):

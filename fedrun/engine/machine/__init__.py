@@ -1,1 +1,1 @@
-"""Cores, GPUs and processes."""
+"""Manage the cores, GPUs, memory and processes that a run uses."""

@@ -1,5 +1,6 @@
-"""A job's part of the machine, and how much of it pays."""
+"""Find the cores, GPUs and memory that a job may use, and how many are worth using."""
 
+import math
 import os
 import re
 import warnings
@@ -11,7 +12,7 @@ from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
 from fedrun.support import console, limits, private_torch
 
-# Arithmetic per round below which one more process, or one more thread, costs more than it saves.
+# With less arithmetic per round, one more worker or thread costs more time than it saves.
 _FLOPS_PER_WORKER = {"cpu": 5e9, "cuda": 1e12}
 _FLOPS_PER_THREAD = 1e8
 _BYTES_PER_WORKER = 1.5e9
@@ -19,11 +20,13 @@ _BYTES_PER_WORKER = 1.5e9
 
 @dataclass(frozen=True)
 class Allowance:
+    """The share of the machine that one job may use."""
+
     cores: int
     gpus: list[int]  # empty for a run on the CPU
-    memory: float  # of the host
-    gpu_share: float = 1.0
-    # Left out of the repr, by which jobs decide whether they can share rounds.
+    memory: float  # bytes of host memory
+    gpu_share: float = 1.0  # below 1 if several jobs share a GPU
+    # Jobs compare this object's repr to decide whether they can share rounds, so this is left out.
     ulimit: limits.Ulimit = field(default_factory=limits.Ulimit, repr=False)
 
     def device(self, local_rank: int) -> torch.device:
@@ -35,43 +38,41 @@ class Allowance:
         return torch.device(f"cuda:{self.gpus[local_rank]}" if self.gpus else "cpu")
 
     def workers(self, flops: float, cohort: int) -> int:
-        pays = flops / _FLOPS_PER_WORKER["cuda" if self.gpus else "cpu"]
-        fits = self.memory / _BYTES_PER_WORKER
-        return max(1, int(min(len(self.gpus) or self.cores, cohort, pays, fits)))
+        """Return how many worker processes are worth starting for a round of `flops`."""
+        useful = flops / _FLOPS_PER_WORKER["cuda" if self.gpus else "cpu"]
+        fit_in_memory = self.memory / _BYTES_PER_WORKER
+        return max(1, int(min(len(self.gpus) or self.cores, cohort, useful, fit_in_memory)))
 
     def threads(self, flops: float, workers: int) -> int:
-        asked = os.environ.get("OMP_NUM_THREADS", "")
-        most = int(asked) if asked.isdigit() else self.cores
-        return max(1, int(min(self.cores // workers, most, flops / workers / _FLOPS_PER_THREAD)))
+        """Return how many threads each worker should use for a round of `flops`."""
+        requested = os.environ.get("OMP_NUM_THREADS", "")
+        limit = int(requested) if requested.isdigit() else self.cores
+        return max(1, int(min(self.cores // workers, limit, flops / workers / _FLOPS_PER_THREAD)))
 
     def chunk_memory(self, device: torch.device) -> float:
+        """Return how many bytes the clients that train together may take."""
         if device.type != "cuda":
             return 512e6
-        # Of the card's total, since what is free differs from run to run.
+        # Use the total memory, because the free memory differs from run to run.
         return 0.4 * self.gpu_share * torch.cuda.get_device_properties(device).total_memory
 
 
 def allowance(settings: Settings, slot: int = 0, slots: int = 1) -> Allowance:
-    """This job's part of the machine, as one of `slots` jobs side by side."""
-    visible = _usable_gpus(settings.device)
-    gpus = visible[slot % len(visible) :: slots] if visible else []
+    """Return the share of the machine for job number `slot`, of `slots` jobs that run at once."""
+    usable = _usable_gpus(settings.device)
+    gpus = usable[slot % len(usable) :: slots] if usable else []
     _check_precision(settings.precision, gpus)
-    jobs_per_gpu = -(-slots // max(len(visible), 1))
-    return Allowance(
-        max(1, limits.cores() // slots),
-        gpus,
-        limits.memory() / slots,
-        1 / jobs_per_gpu,
-        limits.left_by_ulimit(),
-    )
+    jobs_per_gpu = math.ceil(slots / max(len(usable), 1))
+    cores, memory = max(1, limits.cores() // slots), limits.memory() / slots
+    return Allowance(cores, gpus, memory, 1 / jobs_per_gpu, limits.left_by_ulimit())
 
 
 def _usable_gpus(device: str) -> list[int]:
-    """Those that `device` names. The driver may list GPUs that this PyTorch cannot use."""
+    """Return the GPUs that the `device` setting selects and that this build of PyTorch can use."""
     count = 0 if device == "cpu" else torch.cuda.device_count()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        starts = not count or torch.cuda.is_available()
-    if not starts:
+        cuda_fails = count > 0 and not torch.cuda.is_available()
+    if cuda_fails:
         cause = str(caught[0].message) if caught else "CUDA does not start."
         _refuse_or_warn(
             device,
@@ -86,13 +87,13 @@ def _usable_gpus(device: str) -> list[int]:
             f"device={device}, but PyTorch {torch.__version__} sees {count} GPUs. "
             "Set device=cpu, or check the driver and CUDA_VISIBLE_DEVICES."
         )
-    named = [int(index)] if index else list(range(count))
-    usable = [gpu for gpu in named if _has_kernels(gpu)]
-    if named and not usable:
-        major, minor = torch.cuda.get_device_capability(named[0])
+    selected = [int(index)] if index else list(range(count))
+    usable = [gpu for gpu in selected if _has_kernels(gpu)]
+    if selected and not usable:
+        major, minor = torch.cuda.get_device_capability(selected[0])
         _refuse_or_warn(
             device,
-            f"has no kernels for the {torch.cuda.get_device_name(named[0])}, which is "
+            f"has no kernels for the {torch.cuda.get_device_name(selected[0])}, which is "
             f"sm_{major}{minor}. It was built for {', '.join(torch.cuda.get_arch_list())}. "
             "Install a PyTorch build for this card",
         )
@@ -100,8 +101,11 @@ def _usable_gpus(device: str) -> list[int]:
 
 
 def _has_kernels(gpu: int) -> bool:
-    """A binary (sm_80) also runs on later cards of its major version, and PTX (compute_80) on
-    all later cards. A build that names neither, as for AMD's cards, is taken to fit."""
+    """Return whether PyTorch was built for this GPU.
+
+    A binary (sm_80) also runs on later cards of its major version, and PTX (compute_80) on all
+    later cards. A build that lists neither, such as one for AMD, is assumed to work.
+    """
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns of this too, and goes on.
         card = torch.cuda.get_device_capability(gpu)
     builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
@@ -112,7 +116,7 @@ def _has_kernels(gpu: int) -> bool:
 
 
 def _refuse_or_warn(device: str, problem: str) -> None:
-    """Only device=auto may go on without the GPU."""
+    """Report an unusable GPU: warn if device=auto, and raise an error otherwise."""
     problem = f"PyTorch {torch.__version__} {problem}"
     if device != "auto":
         raise UsageError(f"{problem}, or set device=cpu.")

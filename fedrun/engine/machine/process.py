@@ -1,4 +1,4 @@
-"""The process's global state: what a run sets in it, and putting it back for the caller."""
+"""Set the global state of the process for a run, and restore it afterwards for the caller."""
 
 import ctypes
 import os
@@ -18,13 +18,13 @@ from fedrun.errors import FedrunError
 from fedrun.parts import usercode
 from fedrun.support import console
 
-# What torch's host allocator, C++, CUDA and NCCL, and cuBLAS and cuDNN say in a RuntimeError.
-_SIGNS_OF_SHORTAGE = "can't allocate memory", "bad_alloc", "out of memory", "ALLOC_FAILED"
+# These come from torch's CPU allocator, from C++, from CUDA and NCCL, and from cuBLAS and cuDNN.
+_OUT_OF_MEMORY_TEXTS = "can't allocate memory", "bad_alloc", "out of memory", "ALLOC_FAILED"
 
 
 @contextmanager
 def left_as_found() -> Iterator[None]:
-    """Undo what fedrun, or the user's code within it, does to the process."""
+    """On exit, restore the global state that fedrun or the user's code may have changed."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
@@ -42,17 +42,20 @@ def left_as_found() -> Iterator[None]:
 
 @contextmanager
 def configured(device: torch.device, precision: str, threads: int) -> Iterator[None]:
-    """Torch's global settings for one run, put back afterwards."""
+    """Apply PyTorch's global settings for one run, and restore them on exit."""
     with ExitStack() as stack:
-        stack.enter_context(_keeping_freed_memory())
+        # By default glibc returns large freed blocks at once, and each step faults them in again.
+        _set_malloc_thresholds(trim=2**30, mmap=2**28)
+        # The old thresholds cannot be read. glibc's adaptive ones would rise to these values.
+        stack.callback(_set_malloc_thresholds, trim=2**26, mmap=2**25)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         stack.enter_context(warnings.catch_warnings())
-        # vmap then takes the clients in turn for that operation, which is as right as it can be.
+        # For such an operation vmap loops over the clients, which is slower but correct.
         warnings.filterwarnings("ignore", "There is a performance drop because we have not yet")
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            # Autograd's own thread starts without a CUDA context, and cuBLAS warns of that.
+            # Autograd's thread starts without a CUDA context, and cuBLAS warns of that.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(deterministic_cuda())
             stack.enter_context(tf32(precision == "tf32"))
@@ -61,9 +64,9 @@ def configured(device: torch.device, precision: str, threads: int) -> Iterator[N
 
 @contextmanager
 def deterministic_cuda() -> Iterator[None]:
-    """Where an operation has no deterministic kernel, the run goes on and says so."""
+    """Use deterministic kernels. If an operation has none, warn and continue."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    filling: Any = torch.utils.deterministic
+    flags: Any = torch.utils.deterministic
     with ExitStack() as stack:
         stack.callback(
             torch.use_deterministic_algorithms,
@@ -72,31 +75,33 @@ def deterministic_cuda() -> Iterator[None]:
         )
         torch.use_deterministic_algorithms(True, warn_only=True)
         # That mode also fills every new tensor with NaN, to show reads of unwritten memory.
-        stack.enter_context(_set(filling, "fill_uninitialized_memory", False))
+        stack.callback(setattr, flags, "fill_uninitialized_memory", flags.fill_uninitialized_memory)
+        flags.fill_uninitialized_memory = False
         # The fused kernels of attention have a deterministic backward pass only without warn_only.
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        show = warnings.showwarning
+        show_warning = warnings.showwarning
 
-        def explain(message: Warning | str, *details: Any) -> None:
-            operation, found, _ = str(message).partition(" does not have a deterministic")
-            if not found:
-                return show(message, *details)
+        def explain(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+            operation, matched, _ = str(message).partition(" does not have a deterministic")
+            if not matched:
+                return show_warning(message, *args, **kwargs)
             console.notify(
                 f"{operation} has no deterministic kernel on this GPU, so this run will not "
                 "repeat or resume bit for bit."
             )
 
-        stack.enter_context(_set(warnings, "showwarning", explain))
+        stack.callback(setattr, warnings, "showwarning", show_warning)
+        warnings.showwarning = explain
         yield
 
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Through both of torch's interfaces: `cudnn.flags` raises where the two disagree."""
-    backends: Any = torch.backends  # whose stubs lack these settings
+    """Allow or forbid TF32 in both of PyTorch's interfaces. `cudnn.flags` fails if they differ."""
+    backends: Any = torch.backends  # The type stubs lack these settings.
     operations = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
 
-    def choose(matmul: str, conv: str, rnn: str) -> None:
+    def set_precisions(matmul: str, conv: str, rnn: str) -> None:
         with warnings.catch_warnings(action="ignore"):  # Some versions deprecate the older one.
             backends.cuda.matmul.allow_tf32 = matmul == "tf32"
             backends.cudnn.allow_tf32 = conv == "tf32"
@@ -104,57 +109,38 @@ def tf32(allowed: bool) -> Iterator[None]:
             operation.fp32_precision = precision
 
     before = [operation.fp32_precision for operation in operations]
-    choose(*["tf32" if allowed else "ieee"] * 3)
+    precision = "tf32" if allowed else "ieee"
+    set_precisions(precision, precision, precision)
     try:
         yield
     finally:
-        choose(*before)
+        set_precisions(*before)
 
 
 @contextmanager
 def shortage_explained() -> Iterator[None]:
-    """For whatever size the checks beforehand could not foresee."""
+    """Turn an out-of-memory error into a message that names the settings to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+        cause = str(error).partition("\n")[0]
         raise FedrunError(
             "Out of memory. Lower engine.batch_clients, client.batch_size, cohort or the model's "
-            f"size. ({str(error).partition(chr(10))[0]})"
+            f"size. ({cause})"
         ) from None
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_named or any(sign in str(error) for sign in _SIGNS_OF_SHORTAGE)
+    has_memory_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return has_memory_type or any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
 
 
-@contextmanager
-def _keeping_freed_memory() -> Iterator[None]:
-    """By default glibc hands large blocks back at once, and every step faults them in again."""
-
-    def thresholds(trim: int, mmap: int) -> None:
-        if platform.libc_ver()[0] == "glibc":
-            trim_threshold, mmap_threshold = -1, -3
-            ctypes.CDLL(None).mallopt(trim_threshold, trim)
-            ctypes.CDLL(None).mallopt(mmap_threshold, mmap)
-
-    thresholds(2**30, 2**28)
-    try:
-        yield
-    finally:  # They cannot be read. These are the values that glibc's own would rise to.
-        thresholds(2**26, 2**25)
-
-
-@contextmanager
-def _set(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+def _set_malloc_thresholds(trim: int, mmap: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, trim)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, mmap)  # M_MMAP_THRESHOLD
 
 
 def _restore_environment(before: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
-"""The processes of one run, on `torch.distributed`.
+"""Start the processes (ranks) of a run, and exchange values between them with `torch.distributed`.
 
-Rank 0 reads the command line and owns the folder. The others, whether it started them or
-torchrun did, only follow the jobs that it broadcasts.
+Rank 0 reads the command line and writes the run's folder. The other ranks, whether rank 0 or
+torchrun started them, only run the jobs that rank 0 broadcasts.
 """
 
 import os
@@ -27,11 +27,13 @@ from fedrun.support import private_torch, signals, startup
 
 # A dead rank closes its sockets and is noticed at once. This only bounds a silent network failure.
 _TIMEOUT = timedelta(hours=6)
-_PICKLED_BYTES = 2**16
+_MAX_PICKLED_BYTES = 2**16  # Larger tensors are sent raw, since pickling copies them three times.
 
 
 @dataclass
 class Ranks:
+    """This process's place among the ranks. Every rank must call the same methods in order."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -40,75 +42,75 @@ class Ranks:
     _nccl: Any = None
 
     def broadcast(self, value: Any = None) -> Any:
-        """Rank 0's value."""
+        """Return rank 0's value on every rank."""
         box = [value]
         if self.size > 1:
-            with self._together():
+            with self._after_barrier():
                 dist.broadcast_object_list(box)
         return box[0]
 
     def gather(self, value: Any) -> list[Any]:
+        """Return the values of all ranks on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            with self._together():
+            with self._after_barrier():
                 dist.all_gather_object(values, value)
         return values
 
     def each_rank(self, tensors: dict[Any, Tensor]) -> Iterator[tuple[Any, Tensor]]:
-        """All ranks' host tensors. Large ones go as they are, which pickling would copy thrice."""
+        """Yield the keys and CPU tensors of all ranks, in the order of the ranks."""
         if self.size == 1:
             yield from tensors.items()
             return
-        forms = {k: v.to("meta") if v.nbytes > _PICKLED_BYTES else v for k, v in tensors.items()}
-        for rank, of_rank in enumerate(self.gather(forms)):
-            for key, form in of_rank.items():
-                value = tensors[key] if rank == self.rank else form
-                yield key, self._sent_by(rank, value) if form.is_meta else value
+        sent = {k: v.to("meta") if v.nbytes > _MAX_PICKLED_BYTES else v for k, v in tensors.items()}
+        for rank, received in enumerate(self.gather(sent)):
+            for key, tensor in received.items():
+                value = tensors[key] if rank == self.rank else tensor
+                yield key, self._broadcast_tensor(rank, value) if tensor.is_meta else value
 
-    def _sent_by(self, rank: int, value: Tensor) -> Tensor:
-        """That rank's tensor, of which the others give only the shape and type."""
-        is_own = rank == self.rank
-        value = value.contiguous() if is_own else torch.empty(value.shape, dtype=value.dtype)
-        with _lost_rank_explained():
-            dist.broadcast(value.view(-1).view(torch.uint8), rank)
+    def _broadcast_tensor(self, sender: int, value: Tensor) -> Tensor:
+        """Return the sender's tensor. On the other ranks, `value` only gives the shape and type."""
+        is_sender = sender == self.rank
+        value = value.contiguous() if is_sender else torch.empty(value.shape, dtype=value.dtype)
+        with _explain_lost_rank():
+            dist.broadcast(value.view(-1).view(torch.uint8), sender)
         return value
 
     def sum(self, groups: Sequence[Named], device: torch.device) -> list[Named]:
-        """Add up each group's tensors by name. A rank that had no work holds none of them."""
+        """Add up each group's tensors over the ranks, by name. A missing tensor counts as zero."""
         if self.size == 1:
             return list(groups)
-        own = {
-            (at, name): value for at, group in enumerate(groups) for name, value in group.items()
-        }
-        forms = self.gather({key: (value.shape, value.dtype) for key, value in own.items()})
+        local_specs: dict[tuple[int, str], tuple] = {}
+        for index, group in enumerate(groups):
+            local_specs |= {(index, name): (x.shape, x.dtype) for name, x in group.items()}
+        all_specs = {key: spec for specs in self.gather(local_specs) for key, spec in specs.items()}
         if device.type == "cuda" and self._nccl is None:
             self._nccl = dist.new_group(backend="nccl", timeout=_TIMEOUT)
-        known = {key: form for of_rank in forms for key, form in of_rank.items()}
         sums: list[Named] = [{} for _ in groups]
-        with _lost_rank_explained():
-            for (at, name), (shape, dtype) in sorted(known.items()):
-                if (value := own.get((at, name))) is None:
+        with _explain_lost_rank():
+            for (index, name), (shape, dtype) in sorted(all_specs.items()):
+                if (value := groups[index].get(name)) is None:
                     value = torch.zeros(shape, dtype=dtype, device=device)
-                sums[at][name] = value.contiguous()
-                dist.all_reduce(sums[at][name], group=self._nccl if device.type == "cuda" else None)
+                total = sums[index][name] = value.contiguous()
+                dist.all_reduce(total, group=self._nccl if device.type == "cuda" else None)
         return sums
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
-        """Wait for the others in Python, where signals arrive, and not inside a collective."""
+    def _after_barrier(self) -> Iterator[None]:
+        """Wait for all ranks before a collective call. Waiting in Python lets signals arrive."""
         if not self.in_step:
             raise WorkerLost("An earlier job failed and left the ranks out of step.")
-        with _lost_rank_explained():
-            arrival = dist.all_reduce(torch.zeros(1, dtype=torch.int32), async_op=True)
+        with _explain_lost_rank():
+            barrier = dist.all_reduce(torch.zeros(1, dtype=torch.int32), async_op=True)
             began = time.monotonic()
-            while not arrival.is_completed():
+            while not barrier.is_completed():
                 time.sleep(min(0.05, (time.monotonic() - began) / 100))
-            arrival.wait()
+            barrier.wait()
             yield
 
 
 @contextmanager
-def _lost_rank_explained() -> Iterator[None]:
+def _explain_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -123,7 +125,7 @@ def under_torchrun() -> bool:
 
 
 def joined(store_path: str | None = None) -> Ranks:
-    """This process's place among the ranks that its environment describes."""
+    """Join the process group that the variables RANK and WORLD_SIZE describe."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if not dist.is_initialized():
         store = None if store_path is None else dist.FileStore(store_path, size)
@@ -135,22 +137,19 @@ def joined(store_path: str | None = None) -> Ranks:
                 "set. Start the ranks with torchrun, or unset RANK to run alone."
             )
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-    local_rank, local_size = (
-        os.environ.get("LOCAL_RANK", rank),
-        os.environ.get("LOCAL_WORLD_SIZE", size),
-    )
-    return Ranks(rank, size, int(local_rank), int(local_size))
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    return Ranks(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
 def leave() -> None:
-    """Without this, gloo's threads can abort the process while Python shuts down."""
+    """Leave the process group, or gloo's threads may abort the process while Python exits."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 @contextmanager
 def started(size: int) -> Iterator[Ranks]:
-    """Become rank 0 of `size` local processes. None of the others outlives the block."""
+    """Start `size` − 1 local workers, with this process as rank 0, and kill them on exit."""
     if size == 1:
         yield Ranks()
         return
@@ -158,18 +157,14 @@ def started(size: int) -> Iterator[Ranks]:
     ranks = Ranks(0, size, 0, size)
     workers: list[subprocess.Popen] = []
 
-    def check(_signal: int = 0) -> None:
+    def check_workers(_signal: int = 0) -> None:
         for rank, worker in enumerate(workers, 1):
             if (status := worker.poll()) is not None:
-                how = (
-                    f"was killed by signal {-status}"
-                    if status < 0
-                    else f"ended with status {status}"
-                )
                 workers.remove(worker)
-                signals.throw(WorkerLost(f"Worker {rank} {how}."))
+                how = "was killed by signal" if status < 0 else "ended with status"
+                signals.raise_or_defer(WorkerLost(f"Worker {rank} {how} {abs(status)}."))
 
-    def stop() -> None:
+    def stop_workers() -> None:
         for worker in workers:
             with worker:
                 worker.kill()
@@ -178,25 +173,24 @@ def started(size: int) -> Iterator[Ranks]:
         leave()
 
     with ExitStack() as stack:
-        store_path = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='fedrun-'))}/store"
+        store_path = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedrun-")) + "/store"
         store = dist.FileStore(store_path, size)
-        stack.callback(stop)
-        stack.enter_context(signals.handling(signal.SIGCHLD, check))
+        stack.callback(stop_workers)
+        stack.enter_context(signals.use_handler(signal.SIGCHLD, check_workers))
         environment = os.environ | {
             **startup.thread_variables(),
             "WORLD_SIZE": str(size),
             "LOCAL_WORLD_SIZE": str(size),  # A torchrun of one rank has set it to 1.
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
+        command = [sys.executable, "-P", "-m", "fedrun.engine.worker", store_path]
         for rank in range(1, size):
-            command = [sys.executable, "-P", "-m", "fedrun.engine.worker", store_path]
-            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            env = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             # The pipe closes when this process dies, however it dies, and the worker then exits.
-            workers.append(
-                subprocess.Popen(command, stdin=subprocess.PIPE, env=own, process_group=0)
-            )
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0)
+            workers.append(worker)
         while not store.check([f"ready {rank}" for rank in range(1, size)]):
-            check()
+            check_workers()
             time.sleep(0.02)
         # A new group wraps this hook, and would label the caller's later tracebacks as a rank's.
         stack.callback(setattr, sys, "excepthook", sys.excepthook)

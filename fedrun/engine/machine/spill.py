@@ -1,4 +1,4 @@
-"""Room on disk for clients' state that would outgrow memory. The system pages it in and out."""
+"""Keep the clients' state in memory-mapped files, when it is too large for memory."""
 
 import shutil
 import tempfile
@@ -15,7 +15,7 @@ from fedrun.errors import UsageError
 from fedrun.support import console
 
 _BLOCK_BYTES = 2**26
-_SMALL_BYTES = 4096  # Less than a page stays in memory.
+_SMALL_BYTES = 4096  # A tensor smaller than a page stays in memory.
 
 StoreTensor = Callable[[Tensor], Tensor]  # makes the copy of a tensor that a client keeps
 
@@ -25,29 +25,29 @@ def in_memory(value: Tensor) -> Tensor:
 
 
 class Spill:
-    """Its files have no names, so they vanish however the process ends."""
+    """Store tensors in temporary files. These have no names, so they vanish even after a crash."""
 
-    def __init__(self, most_bytes: float) -> None:
-        self._folder = cache_folder()  # /tmp may be memory itself.
+    def __init__(self, max_bytes: float) -> None:
+        self._folder = cache_folder()  # /tmp may itself be in memory.
         self._folder.mkdir(parents=True, exist_ok=True)
-        if most_bytes > (free := shutil.disk_usage(self._folder).free):
+        if max_bytes > (free := shutil.disk_usage(self._folder).free):
             raise UsageError(
-                f"The clients' state grows to {console.size(most_bytes)}, too much for memory, "
+                f"The clients' state grows to {console.size(max_bytes)}, too much for memory, "
                 f"and {self._folder} has {console.size(free)} free. Set FEDRUN_DATA to a larger "
                 "disk, or use fewer clients or a smaller model."
             )
-        self._free: dict[int, list[np.ndarray]] = defaultdict(list)  # by size
+        self._free_slots: dict[int, list[np.ndarray]] = defaultdict(list)  # by size in bytes
 
     def __call__(self, value: Tensor) -> Tensor:
-        """A copy on disk, whose room is used again once nothing refers to it."""
+        """Return a copy of the tensor on disk. Its slot is reused once nothing refers to it."""
         if value.nbytes < _SMALL_BYTES:
             return in_memory(value)
-        free = self._free[value.nbytes]
-        if not free:
+        free_slots = self._free_slots[value.nbytes]
+        if not free_slots:
             shape = max(1, _BLOCK_BYTES // value.nbytes), value.nbytes
             with tempfile.TemporaryFile(dir=self._folder) as file:
-                free.extend(np.asarray(np.memmap(file, np.uint8, "w+", shape=shape)))
-        room = free.pop()
-        lease = room[:]
-        weakref.finalize(lease, free.append, room)
-        return torch.from_numpy(lease).view(value.dtype).view(value.shape).copy_(value)
+                free_slots.extend(np.asarray(np.memmap(file, np.uint8, "w+", shape=shape)))
+        slot = free_slots.pop()
+        view = slot[:]  # The tensor keeps this view alive, so its end shows that the slot is free.
+        weakref.finalize(view, free_slots.append, slot)
+        return torch.from_numpy(view).view(value.dtype).view(value.shape).copy_(value)

@@ -1,1 +1,1 @@
-"""What the engine knows about a module, and does to it."""
+"""Check, measure and adapt a PyTorch module, so that the engine can run it on flat weights."""

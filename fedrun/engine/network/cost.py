@@ -1,4 +1,4 @@
-"""What one example costs a module, from which the plan sizes its chunks."""
+"""Measure the arithmetic and memory of one example, to decide how many clients train together."""
 
 import math
 from typing import Any
@@ -10,42 +10,41 @@ from fedrun.support.private_torch import is_view
 
 
 class Cost(TorchFunctionMode):
-    """Adds up what the operations of a forward pass cost for each example."""
+    """Add up the cost per example of the forward pass that runs inside this context."""
 
-    def __init__(self, rows: int, parameters: int) -> None:
+    def __init__(self, batch_size: int, parameter_count: int) -> None:
         super().__init__()
-        self._rows = rows
-        self._parameters, self._products = parameters, 0
-        self.functions: set[str] = set()  # the names of all that were called
-        self.activations = self.widest = 0  # values made by all operations, and by the largest
+        self._batch_size, self._parameter_count = batch_size, parameter_count
+        self._products = 0  # multiplications in matrix products and convolutions
+        self.functions: set[str] = set()  # the names of the torch functions that were called
+        self.activations = self.widest = 0  # output values of all operations, and of the largest
 
     @property
     def flops(self) -> float:
-        """Of a training step: products only, forward and backward."""
-        return 6.0 * max(self._products, self._parameters)
+        """Estimate the FLOPs of one example's forward and backward pass, from products only."""
+        return 6.0 * max(self._products, self._parameter_count)
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        self.functions.add(name := getattr(function, "__name__", ""))
-        if name == "lstm":  # Every weight is used at every position, and four gates are kept.
-            self._products += (
-                args[0].numel() // args[0].shape[-1] // self._rows * sum(map(Tensor.numel, args[2]))
-            )
-            self.activations += 6 * args[4] * result[0].numel() // self._rows
-            self.widest = max(self.widest, result[0].numel() // self._rows)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        self.functions.add(name)
+        if name == "lstm":  # Every weight is used at every position, and four gates are stored.
+            x, weights, layer_count = args[0], args[2], args[4]
+            positions = x.numel() // x.shape[-1] // self._batch_size
+            self._products += positions * sum(map(Tensor.numel, weights))
+            self.activations += 6 * layer_count * result[0].numel() // self._batch_size
+            self.widest = max(self.widest, result[0].numel() // self._batch_size)
         if not isinstance(result, Tensor) or not result.requires_grad:
             return result
-        values = result.numel() // self._rows
+        values = result.numel() // self._batch_size
         if len(args) > 1 and name.startswith(("linear", "conv")):
             self._products += values * math.prod(args[1].shape[1:])
         elif len(args) > 1 and name == "addmm":
             self._products += values * args[1].shape[-1]
         elif args and name.strip("_") in ("matmul", "mm", "bmm"):
             self._products += values * args[0].shape[-1]
-        elif is_view(result) or any(result is given for given in args):
-            return result  # a view, or a change in place
+        elif is_view(result) or any(result is argument for argument in args):
+            return result  # A view or an in-place operation takes no new memory.
         self.activations += values
         self.widest = max(self.widest, values)
         return result

@@ -1,4 +1,4 @@
-"""From stored examples to tensors on the device."""
+"""Turn examples from NumPy and SciPy arrays into tensors on the device."""
 
 from dataclasses import dataclass
 
@@ -29,11 +29,13 @@ class SparseRows:
 
 @dataclass(frozen=True)
 class Inputs:
+    """Convert examples and labels to the tensors that the model and the loss take."""
+
     device: torch.device
     dtype: torch.dtype
     images: ImageInput | None
-    outputs: int
-    tokens: TokenSpec | None = None  # if the model gets ids
+    outputs: int  # the number of classes, or of values to predict
+    tokens: TokenSpec | None = None  # only if the model takes token ids
 
     @property
     def per_position(self) -> bool:
@@ -41,12 +43,12 @@ class Inputs:
 
     def upload(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.from_numpy(array)
-        # BLAS rounds by alignment, and that of NumPy's arrays differs from run to run.
+        # Rounding in BLAS depends on memory alignment, which in NumPy differs from run to run.
         return tensor.to(self.device, dtype, non_blocking=True, copy=tensor.data_ptr() % 64 != 0)
 
     def stored(self, x: Matrix) -> Tensor:
-        """Dense rows. Images stay bytes until `features` is applied to a batch of them."""
-        if isinstance(x, Tensor):  # They have been on the device all along.
+        """Put the rows on the device as a dense tensor. Images stay bytes until `features`."""
+        if isinstance(x, Tensor):  # The rows are on the device already.
             return x
         dense = x.toarray() if sparse.issparse(x) else x
         if self.tokens:
@@ -57,10 +59,12 @@ class Inputs:
         columns, starts = (self.upload(part, torch.int64) for part in (x.indices, x.indptr[:-1]))
         return SparseRows(columns, starts, self.upload(x.data, self.dtype))
 
-    def features(self, stored: Tensor, keys: Tensor | None = None) -> Tensor:
-        return self.images(stored, self.dtype, keys) if self.images else stored
+    def features(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
+        """Return the model's input for uploaded rows. `keys` seed the augmentation of images."""
+        return self.images(x, self.dtype, keys) if self.images else x
 
     def targets(self, y: Matrix) -> Tensor:
+        """Put the labels on the device. Classes become one-hot rows, and next tokens stay ids."""
         if self.per_position:
             return self.upload(y, torch.int64)
         if y.ndim == 1:

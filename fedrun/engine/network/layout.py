@@ -1,15 +1,18 @@
-"""Where each trainable tensor lies in the flat vector."""
+"""Convert between a module's named parameters and one flat vector of weights."""
 
 import torch
 from torch import Tensor, nn
 
 
 class Layout:
-    """Frozen tensors have no place in it, tied ones have one, and each keeps its memory format."""
+    """The position of each trainable parameter in the flat vector.
+
+    Frozen parameters are left out, tied ones appear once, and each keeps its memory format.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.size = 0
-        self._places: dict[str, tuple[torch.Size, tuple[int, ...], int]] = {}
+        self._places: dict[str, tuple] = {}  # the shape, strides and offset of each parameter
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
                 strides = torch.empty_like(parameter, device="meta").stride()
@@ -17,14 +20,14 @@ class Layout:
                 self.size += parameter.numel()
 
     def __len__(self) -> int:
-        """The number of tensors."""
+        """Return the number of trainable tensors."""
         return len(self._places)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """The tensors inside `flat`, [..., size], each with the same leading axes."""
-        lead, steps, base = flat.shape[:-1], flat.stride()[:-1], flat.storage_offset()
+        """Split `flat`, [..., size], into a view for each parameter, keeping the leading axes."""
+        lead_shape, lead_strides, base = flat.shape[:-1], flat.stride()[:-1], flat.storage_offset()
         return {
-            name: flat.as_strided((*lead, *shape), (*steps, *strides), base + offset)
+            name: flat.as_strided((*lead_shape, *shape), (*lead_strides, *strides), base + offset)
             for name, (shape, strides, offset) in self._places.items()
         }
 

@@ -1,4 +1,4 @@
-"""A classifier that ends in probabilities, to which the loss would apply softmax once more."""
+"""Turn a classifier's probabilities back into logits, because the loss applies softmax itself."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from fedrun.errors import UsageError
 
 
 def give_logits(module: nn.Module, ends_in: str) -> None:
-    """Undo the module's last step, wherever it is called."""
+    """If the module ends in softmax or sigmoid, add a forward hook that undoes that step."""
     if ends_in not in ("softmax", "sigmoid"):
         return
     if isinstance(module, torch.jit.ScriptModule):

@@ -1,6 +1,7 @@
-"""Convolutions on small maps, as matrix products."""
+"""Compute convolutions on small feature maps as matrix products."""
 
 from itertools import product
+from math import ceil
 from typing import Any
 
 import torch
@@ -12,35 +13,35 @@ from fedrun.support.private_torch import is_under_vmap
 
 
 def output_size(size: tuple[int, int], stride: int) -> tuple[int, int]:
-    return -(-size[0] // stride), -(-size[1] // stride)
+    return ceil(size[0] / stride), ceil(size[1] / stride)
 
 
 class SmallMapConv(nn.Conv2d):
-    """A bias-free convolution, padded by half its kernel, in whichever form suits its input."""
+    """A bias-free convolution, padded by half its kernel, that picks its method by input size."""
 
     def forward(self, input: Tensor) -> Tensor:
-        count, channels, height, width = input.shape
+        batch, channels, height, width = input.shape
         if is_under_vmap(input):
-            return self._over_patches(input)
+            return self._multiply_patches(input)
         fits_tiles = self.kernel_size == (3, 3) and self.stride == (1, 1) and height % 4 == 0
-        repays_transforms = channels >= 64 and count * height * width >= 1024
-        if fits_tiles and height == width and repays_transforms and winograd.is_usable(input):
+        is_large_enough = channels >= 64 and batch * height * width >= 1024
+        if fits_tiles and height == width and is_large_enough and winograd.is_usable(input):
             return winograd.convolve_padded(input, self.weight)
         return super().forward(input)
 
-    def _over_patches(self, input: Tensor) -> Tensor:
-        """One product for all batched clients, whom cuDNN would take in turn."""
-        kernel, stride = self.kernel_size[0], self.stride[0]
-        padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, *[kernel // 2] * 4))
+    def _multiply_patches(self, input: Tensor) -> Tensor:
+        """Convolve with one matrix product for all clients. cuDNN would loop over the clients."""
+        kernel, stride, pad = self.kernel_size[0], self.stride[0], self.kernel_size[0] // 2
+        padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, pad, pad, pad, pad))
         patches = padded.unfold(1, kernel, stride).unfold(2, kernel, stride).movedim(3, -1)
         return F.linear(patches.flatten(3), self.weight.movedim(1, -1).flatten(1)).movedim(-1, 1)
 
 
 class PatchConv(nn.Module):
-    """Equals a bias-free `conv`, padded by half its kernel, on inputs of the given size.
+    """Replace a bias-free `conv`, padded by half its kernel, for inputs of one small size.
 
-    It keeps only the taps that meet real pixels. On CIFAR, 6.9 of ResNet-18's 11.2 million weights
-    only ever multiply padding, and `state_dict` gives them back as zeros.
+    Only the taps (kernel positions) that meet real pixels are kept. On CIFAR, 6.9 of ResNet-18's
+    11.2 million weights only ever multiply padding. `state_dict` returns those as zeros.
     """
 
     def __init__(self, conv: nn.Conv2d, size: tuple[int, int]) -> None:
@@ -49,41 +50,41 @@ class PatchConv(nn.Module):
         self.full_shape = conv.weight.shape
         self.output_size = output_size(size, stride)
         positions = list(product(*map(range, self.output_size)))
+        padding = size[0] * size[1]  # the index after the last pixel, which stands for all padding
 
         def pixel(position: tuple[int, ...], tap: int) -> int:
-            """The input pixel under a tap; padding is one more pixel after the last."""
+            """Return the index of the input pixel that a tap reads at this output position."""
             y = position[0] * stride + tap // kernel - kernel // 2
             x = position[1] * stride + tap % kernel - kernel // 2
             return y * size[1] + x if 0 <= y < size[0] and 0 <= x < size[1] else padding
 
-        padding = size[0] * size[1]
         self.taps = [t for t in range(kernel**2) if any(pixel(p, t) < padding for p in positions)]
         pixels = torch.tensor([pixel(p, tap) for p in positions for tap in self.taps])
         self.is_identity = pixels.tolist() == list(range(padding))
-        # A product picks the pixels: on a GPU, indexing's deterministic gradient has to sort.
-        self.picks = F.one_hot(pixels, padding + 1)[:, :padding].contiguous()
-        self.weight = nn.Parameter(self._live(conv.weight.data))
+        # A product selects the pixels, since the deterministic GPU gradient of indexing must sort.
+        self.selector = F.one_hot(pixels, padding + 1)[:, :padding].contiguous()
+        self.weight = nn.Parameter(self._select_taps(conv.weight.data))
 
     def forward(self, x: Tensor) -> Tensor:
         patches = x.permute(0, 2, 3, 1).flatten(1, 2)
         if not self.is_identity:
-            self.picks = self.picks.to(self.weight.device, self.weight.dtype)
-            patches = self.picks.expand(len(x), -1, -1) @ patches
+            self.selector = self.selector.to(self.weight.device, self.weight.dtype)
+            patches = self.selector.expand(len(x), -1, -1) @ patches
         rows = patches.reshape(-1, self.weight.shape[1])
         # Under vmap, the usual order would give the weight's gradient transposed.
         y = (self.weight @ rows.T).T if is_under_vmap(x) else F.linear(rows, self.weight)
         return y.view(len(x), *self.output_size, -1).permute(0, 3, 1, 2)
 
-    def _live(self, full: Tensor) -> Tensor:
-        """[outputs, inputs, k, k] to [outputs, live taps × inputs]."""
+    def _select_taps(self, full: Tensor) -> Tensor:
+        """Reduce a kernel of [outputs, inputs, k, k] to [outputs, kept taps × inputs]."""
         return full.flatten(2)[:, :, self.taps].mT.flatten(1).contiguous()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         full = self.weight.new_zeros(self.full_shape)
-        live = self.weight.detach().unflatten(1, (len(self.taps), -1))
-        full.flatten(2)[:, :, self.taps] = live.mT
+        kept = self.weight.detach().unflatten(1, (len(self.taps), -1))
+        full.flatten(2)[:, :, self.taps] = kept.mT
         destination[prefix + "weight"] = full
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         key = prefix + "weight"
-        super()._load_from_state_dict({key: self._live(state_dict[key])}, prefix, *args)
+        super()._load_from_state_dict({key: self._select_taps(state_dict[key])}, prefix, *args)
