@@ -1,6 +1,6 @@
-"""Whether settings give one result batched, alone, on two ranks and resumed.
+"""Check that settings give the same result batched, one by one, on two ranks and resumed.
 
-As a module under torchrun, it runs the pickled settings that it is given.
+Under torchrun, this module runs the pickled settings that it is given.
 """
 
 import io
@@ -20,23 +20,23 @@ from fedrun.engine.setup.experiment import Experiment
 
 
 def outcome(settings, ranks=None, stored=None):
-    """Each round's stored state and metrics."""
-    experiment, found = Experiment(settings), {}
+    """Return each round's stored state and metrics."""
+    experiment, by_round = Experiment(settings), {}
     with experiment.engine(hardware.allowance(settings), ranks or Ranks(), stored) as engine:
         for state, metrics in rounds(experiment, engine):
             file = io.BytesIO()
             torch.save(state.stored(experiment.network.layout), file)
             file.seek(0)
             untimed = {k: v for k, v in metrics.items() if not k.startswith("time/")}
-            found[state.round] = torch.load(file, weights_only=True), untimed
-    return found
+            by_round[state.round] = torch.load(file, weights_only=True), untimed
+    return by_round
 
 
-def assert_same_end(ours, theirs, tolerance, line):
-    (state, metrics), (other, others) = ours[max(ours)], theirs[max(ours)]
-    assert metrics == pytest.approx(others, rel=tolerance, abs=tolerance), line
+def assert_same_end(expected, actual, tolerance, line):
+    (state, metrics), (other_state, other_metrics) = expected[max(expected)], actual[max(expected)]
+    assert metrics == pytest.approx(other_metrics, rel=tolerance, abs=tolerance), line
     for key in ("weights", "buffers"):
-        assert_close(state[key], other[key], tolerance)
+        assert_close(state[key], other_state[key], tolerance)
 
 
 def assert_same_on_every_path(lines):
@@ -50,13 +50,15 @@ def assert_same_on_every_path(lines):
         assert_same_end(batched, outcome(settings, stored=batched[2][0]), 0, line)
     output = ranks.communicate(timeout=300)[0]
     assert ranks.returncode == 0, output
-    for line, ours, theirs in zip(lines, plain, torch.load("outcomes"), strict=True):
-        assert_same_end(ours, theirs, 1e-8, line)
+    for line, expected, actual in zip(lines, plain, torch.load("outcomes"), strict=True):
+        assert_same_end(expected, actual, 1e-8, line)
 
 
 if __name__ == "__main__":
     team = joined()
-    outcomes = [outcome(own, team) for own in pickle.loads(Path(sys.argv[1]).read_bytes())]
+    outcomes = [
+        outcome(settings, team) for settings in pickle.loads(Path(sys.argv[1]).read_bytes())
+    ]
     if team.rank == 0:
         torch.save(outcomes, "outcomes")
     leave()

@@ -143,7 +143,7 @@ class Meddles(Headed):
 
 
 def token_rows():
-    """Id 0 occurs only from row 150 on."""
+    """Return token ids, labels and clients. Id 0 occurs only from row 150 on."""
     x = np.random.default_rng(0).integers(1, 20, (400, 6))
     x[150:, 4:] = 0
     return x, x[:, 0] % 2, np.arange(400) // 40

@@ -10,12 +10,12 @@ from fedrun.support import seeds
 
 
 def batches(config, round, client, size):
-    """The same rows as fedrun draws."""
+    """Return the same batches of row indices as fedrun draws."""
     rng = seeds.generator(0, "shuffle", round, client)
     width = size if config.batch_size == "full" else config.batch_size
     steps = config.epochs * (config.steps_per_epoch or -(-size // width))
     passes = (torch.tensor(rng.permutation(size)).split(width) for _ in range(steps))
-    return [batch for one in passes for batch in one][:steps]
+    return [batch for one_pass in passes for batch in one_pass][:steps]
 
 
 class Loop:
@@ -28,14 +28,14 @@ class Loop:
         self.model = copy.deepcopy(experiment.network.module)
         self.previous = {}  # each client's trained copy
 
-    def backward(self, own, x, y, client):
-        F.cross_entropy(own(x), y, reduction=self.config.reduction).backward()
+    def backward(self, model, x, y, client):
+        F.cross_entropy(model(x), y, reduction=self.config.reduction).backward()
 
-    def optimizer(self, own):
-        config, spared = self.config, getattr(own, "no_weight_decay", set)()
+    def optimizer(self, model):
+        config, spared = self.config, getattr(model, "no_weight_decay", set)()
         groups = [
             {"params": [value], "weight_decay": 0 if name in spared else config.weight_decay}
-            for name, value in own.named_parameters()
+            for name, value in model.named_parameters()
         ]
         if config.optimizer == "adamw":
             return torch.optim.AdamW(groups, config.lr)
@@ -45,20 +45,21 @@ class Loop:
         return batches(self.config, round, client, size)
 
     def train(self, round, client):
-        rows, own = self.data.of_clients([client]), copy.deepcopy(self.model).train()
+        rows = self.data.of_clients([client])
+        model = copy.deepcopy(self.model).train()
         if client in self.previous:
-            kept = self.previous[client].state_dict()
-            own.load_state_dict(
-                {k: kept[k] for k in kept if k.startswith(self.local)}, strict=False
+            previous = self.previous[client].state_dict()
+            model.load_state_dict(
+                {k: previous[k] for k in previous if k.startswith(self.local)}, strict=False
             )
-        x, y, optimizer = torch.tensor(rows.x), torch.tensor(rows.y), self.optimizer(own)
+        x, y, optimizer = torch.tensor(rows.x), torch.tensor(rows.y), self.optimizer(model)
         for batch in self.steps(round, client, len(y)):
             optimizer.zero_grad()
-            self.backward(own, x[batch], y[batch], client)
+            self.backward(model, x[batch], y[batch], client)
             if self.config.clip_norm:
-                torch.nn.utils.clip_grad_norm_(own.parameters(), self.config.clip_norm)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), self.config.clip_norm)
             optimizer.step()
-        return own
+        return model
 
     def weights(self):
         return self.data.sizes
@@ -66,13 +67,15 @@ class Loop:
     def round(self, round):
         trained = {client: self.train(round, client) for client in range(len(self.data.sizes))}
         shares = self.weights() / self.weights().sum()
-        states = [own.state_dict() for own in trained.values()]
+        states = [model.state_dict() for model in trained.values()]
         for name, value in self.model.state_dict().items():
             if not name.startswith(self.local) and not all(
-                own[name].equal(value) for own in states
+                state[name].equal(value) for state in states
             ):
                 wide = torch.promote_types(value.dtype, torch.float64)
-                changes = torch.stack([own[name].to(wide) - value.to(wide) for own in states], -1)
+                changes = torch.stack(
+                    [state[name].to(wide) - value.to(wide) for state in states], -1
+                )
                 mean = value + changes @ torch.tensor(shares, dtype=wide)
                 value.copy_(mean if value.dtype == wide else mean.round())
         self.previous = trained

@@ -168,5 +168,7 @@ def test_a_seed_repeats_whatever_is_evaluated_and_algorithms_share_their_draws()
     other = simulate(f"{line} algo=scaffold rounds=0")
     assert_close(other.states[0].weights, first.states[0].weights)
     assert other.experiment.data.fingerprints == first.experiment.data.fingerprints
-    ours, theirs = (run.experiment.sampler.draw(first.states[1]).ids for run in (first, other))
-    assert ours.tolist() == theirs.tolist() and len(set(ours)) == 10
+    first_ids, other_ids = (
+        run.experiment.sampler.draw(first.states[1]).ids for run in (first, other)
+    )
+    assert first_ids.tolist() == other_ids.tolist() and len(set(first_ids)) == 10

@@ -42,8 +42,8 @@ def test_losses_and_their_gradients(task, plain):
 
 @pytest.mark.parametrize("batch", [1, 2, 4])
 def test_f1_is_pooled_over_batches(batch):
-    found = scores(np.eye(2)[[0, 0, 1, 0]], [0, 0, 1, 1], batch)
-    assert found["test/macro_f1"] == pytest.approx(0.7333, abs=1e-4)
+    metrics = scores(np.eye(2)[[0, 0, 1, 0]], [0, 0, 1, 1], batch)
+    assert metrics["test/macro_f1"] == pytest.approx(0.7333, abs=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -61,7 +61,7 @@ def test_multilabel_metrics(seed):
     rng = np.random.default_rng(seed)
     outputs, y = rng.normal(-0.5, 1, (40, 9)), rng.random((40, 9)) < 0.2
     outputs[:, 0], y[:, 0] = -9, False
-    found, top = scores(outputs, y), np.argsort(-outputs)
+    metrics, top = scores(outputs, y), np.argsort(-outputs)
     expected = {
         "macro_f1": oracle.f1_score(y, outputs > 0, average="macro", zero_division=0),
         "micro_f1": oracle.f1_score(y, outputs > 0, average="micro"),
@@ -70,15 +70,17 @@ def test_multilabel_metrics(seed):
         "recall_at_5": np.take_along_axis(y, top[:, :5], 1).sum() / y.sum(),
         "loss": oracle.log_loss(y.ravel(), 1 / (1 + np.exp(-outputs.ravel()))),
     }
-    assert found == pytest.approx({f"test/{name}": value for name, value in expected.items()})
+    assert metrics == pytest.approx({f"test/{name}": value for name, value in expected.items()})
 
 
 def test_the_median_and_the_worst_tenth_of_clients():
     errors = np.repeat(np.arange(20.0), 2)
-    found = scores(errors[:, None], np.zeros(40), line="data.task=regression", client_test=errors)
-    assert found["test/client_median_loss"] == pytest.approx((81 + 100) / 4)
-    assert found["test/client_worst_tenth_loss"] == pytest.approx((324 + 361) / 4)
-    assert found["test/rmse"] == pytest.approx(oracle.root_mean_squared_error(errors, np.zeros(40)))
+    metrics = scores(errors[:, None], np.zeros(40), line="data.task=regression", client_test=errors)
+    assert metrics["test/client_median_loss"] == pytest.approx((81 + 100) / 4)
+    assert metrics["test/client_worst_tenth_loss"] == pytest.approx((324 + 361) / 4)
+    assert metrics["test/rmse"] == pytest.approx(
+        oracle.root_mean_squared_error(errors, np.zeros(40))
+    )
 
 
 def test_a_subset_is_fixed_and_the_final_pass_takes_the_whole_split():

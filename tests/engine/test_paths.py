@@ -82,7 +82,7 @@ def test_convolutional_models_batch_with_augmentation_on_uneven_clients(model):
 
 
 @pytest.mark.parametrize(
-    ("own", "path"),
+    ("part", "path"),
     [
         ("model=custom model._target_=nets.Tiny", "5 clients batched"),
         ("model=custom model._target_=toys.MixesRows", "5 clients batched"),
@@ -95,8 +95,8 @@ def test_convolutional_models_batch_with_augmentation_on_uneven_clients(model):
         ("algo=custom algo._target_=toys.MixesClients", "combines clients"),
     ],
 )
-def test_own_code_is_batched_only_where_that_changes_nothing(own, path):
-    line = f"{uneven()} {own} precision=fp64 rounds=2 client.batch_size=4"
+def test_user_code_is_batched_only_where_that_changes_nothing(part, path):
+    line = f"{uneven()} {part} precision=fp64 rounds=2 client.batch_size=4"
     chosen = simulate(line)
     assert path in chosen.path
     assert_same_results(chosen, simulate(f"{line} engine.batch_clients=1"), 1e-10)
@@ -107,7 +107,7 @@ def test_own_code_is_batched_only_where_that_changes_nothing(own, path):
     ["mlp model.width=400", "resnet18 model.norm=batch", "mlp algo=fedsam", "mlp algo=moon"],
 )
 def test_the_step_that_a_gpu_replays_equals_the_plain_one(model, monkeypatch):
-    """All but the graphs themselves, which test_cuda.py covers."""
+    """This covers everything except the graphs themselves, which test_cuda.py covers."""
     data = uneven(sizes=(9, 8, 3), shape=(1, 6, 6))
     line = f"{data} model={model} precision=fp64 rounds=1 client.epochs=1 client.batch_size=4"
     line += " client.lr=1e-3 client.momentum=0.5"

@@ -1,4 +1,4 @@
-"""Each path against a plain PyTorch loop, on modules that nobody has chosen."""
+"""Compare each path with a plain PyTorch loop, on randomly built modules."""
 
 import os
 
@@ -21,7 +21,7 @@ STEPS = [
 
 
 class Untouched(Loop):
-    """On a module that the engine has never seen. Only its dropout masks are the engine's."""
+    """Trains a fresh module that the engine never touched. Only the dropout masks are shared."""
 
     def __init__(self, experiment):
         super().__init__(experiment)
@@ -36,12 +36,12 @@ class Untouched(Loop):
                 self.keys = noise.integers(2**31, size=size).tolist()[:: self.config.batch_size]
             yield batch
 
-    def backward(self, own, x, y, client):
+    def backward(self, model, x, y, client):
         key = self.keys.pop(0)
-        for layer in own.modules():
+        for layer in model.modules():
             if isinstance(layer, torch.nn.Dropout) and layer.p:
                 layer.key.value, layer.key.uses = key, 0
-        super().backward(own, x, y, client)
+        super().backward(model, x, y, client)
 
 
 @pytest.mark.parametrize("number", [*NUMBERS[:12], *map(slow, NUMBERS[12:])])

@@ -1,1 +1,1 @@
-"""The ways to take the gradient of some clients' losses."""
+"""The objectives, which compute the gradients of several clients' losses at once."""

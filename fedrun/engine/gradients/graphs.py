@@ -1,10 +1,9 @@
-"""A step as one CUDA graph, since launching its hundreds of kernels takes longer than they run."""
+"""Replay a step as one CUDA graph, because launching its kernels takes longer than running them."""
 
 import gc
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,52 +12,46 @@ from torch import Tensor
 
 from fedrun.support import signals
 
-_PLAIN_CALLS = 2  # They warm the libraries up, and a shape that comes no more often is not kept.
+_WARMUP_CALLS = 2  # A step is recorded only after this many calls, so rare shapes get no graph.
 _MOST_GRAPHS = 256
 
-
-@dataclass(frozen=True)
-class _Recording:
-    graph: torch.cuda.CUDAGraph
-    arguments: list[Tensor]
-    result: Tensor
+_Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]  # a graph, its inputs, its result
 
 
 class Replays:
-    """Calls functions, and records those that come again. Either way the same kernels run."""
+    """Calls a function, and replays repeated calls as a CUDA graph that runs the same kernels."""
 
     def __init__(self) -> None:
         self._calls: Counter[Hashable] = Counter()
         self._recordings: dict[Hashable, _Recording] = {}
 
-    def __call__(
-        self, key: Hashable, function: Callable[..., Tensor], *arguments: Tensor
-    ) -> Tensor:
-        """`function(*arguments)`, valid until the next call.
+    def __call__(self, key: Hashable, step: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        """Return `step(*arguments)`. The next call may overwrite the result.
 
-        Calls with one key must do the same work, on the same memory but for their arguments.
+        Calls with the same key must do the same work on the same memory, except for `arguments`.
         """
         if key not in self._recordings:
             self._calls[key] += 1
-            if self._calls[key] <= _PLAIN_CALLS or len(self._recordings) == _MOST_GRAPHS:
-                return self._plain(function, arguments)
-            graph, own = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
-            # By thread, because NCCL's watchdog calls CUDA at any time.
+            if self._calls[key] <= _WARMUP_CALLS or len(self._recordings) == _MOST_GRAPHS:
+                return self._call_directly(step, arguments)
+            graph = torch.cuda.CUDAGraph()
+            graph_inputs = [argument.clone() for argument in arguments]
+            # The capture covers only this thread, because NCCL's watchdog calls CUDA at any time.
             capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
             with signals.uninterrupted(), _without_garbage_collection(), capture:
-                result = function(*own)
-            self._recordings[key] = _Recording(graph, own, result)
-        recording = self._recordings[key]
-        for place, argument in zip(recording.arguments, arguments, strict=True):
-            place.copy_(argument)
-        recording.graph.replay()
-        return recording.result
+                result = step(*graph_inputs)
+            self._recordings[key] = graph, graph_inputs, result
+        graph, graph_inputs, result = self._recordings[key]
+        for graph_input, argument in zip(graph_inputs, arguments, strict=True):
+            graph_input.copy_(argument)
+        graph.replay()
+        return result
 
-    def _plain(self, function: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
-        """On the stream that records, for which cuBLAS must be warmed up."""
+    def _call_directly(self, step: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
+        """Run the step without a graph. It uses the recording stream, to warm cuBLAS up there."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            result = function(*arguments)
+            result = step(*arguments)
         torch.cuda.current_stream().wait_stream(self._stream)
         return result
 
@@ -68,13 +61,13 @@ class Replays:
 
     @cached_property
     def _pool(self) -> Any:
-        """No two graphs run at once, so they share their scratch memory."""
+        """The scratch memory of all graphs. They can share it, because no two run at once."""
         return torch.cuda.graph_pool_handle()
 
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """The collector may free an earlier run's graphs, which CUDA forbids during a capture."""
+    """Pause the garbage collector. It may free old graphs, which CUDA forbids during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,38 +1,36 @@
-"""The gradient of any module, by autograd."""
+"""Compute the gradient of any PyTorch module with autograd."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedrun.contracts.algorithm import Forward
 from fedrun.contracts.part import Named
+from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import (
     BatchRows,
+    ByParameter,
     DenseObjective,
-    Gradient,
-    Pieces,
     Problem,
     Product,
+    StepResult,
 )
-from fedrun.engine.gradients.own_loss import OwnLoss
 from fedrun.engine.gradients.workspace import Workspace
-from fedrun.engine.state import cloned
 from fedrun.support import private_torch
 
 
-@dataclass(frozen=True)
-class _Views:
-    """Flat weights and gradients as the module's tensors, which are dear to make at every step."""
+class _Views(NamedTuple):
+    """Views of the flat weights and gradients in the module's shapes, cached between steps."""
 
-    memory: tuple  # what they are views of
+    cache_key: tuple  # the addresses of the flat weights and gradients, and the clients
     tensors: Named  # the weights and buffers
     leaves: list[Tensor]  # the weights, for autograd
-    rooms: list[Tensor]  # for the gradients
+    gradients: list[Tensor]
 
 
 class ModuleObjective(DenseObjective):
-    """One client runs the module as it is, on its own memory; several run as one through `vmap`."""
+    """Runs the module directly for a single client, and through `vmap` for several clients."""
 
     def __init__(self, problem: Problem, workspace: Workspace) -> None:
         super().__init__(problem)
@@ -42,51 +40,48 @@ class ModuleObjective(DenseObjective):
         self._views: _Views | None = None
         self.network.module.train()
 
-    def gradient(
-        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
-    ) -> Gradient:
-        arguments = self._arguments(batch)
-        return self._gradient(weights, self.buffers, batch.part, out, arguments, own_loss)
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+        data = self._batch_data(batch)
+        return self._autograd(weights, self.buffers, batch.clients, out, data, batch.custom_loss)
 
-    def loose_gradient(
-        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
-    ) -> Gradient:
-        arguments, loose = self._arguments(batch), len(weights) == 1
-        return self._gradient(weights, self.buffers, batch.part, out, arguments, own_loss, loose)
+    def loose_gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+        data, loss = self._batch_data(batch), batch.custom_loss
+        return self._autograd(weights, self.buffers, batch.clients, out, data, loss, fill_out=False)
 
-    def _arguments(self, batch: BatchRows) -> tuple[Tensor, ...]:
-        # Without dropout the keys are not read, and the rows only fill their place.
+    def _batch_data(self, batch: BatchRows) -> tuple[Tensor, ...]:
+        # A model without dropout never reads the keys, so the row indices serve as a placeholder.
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        x, targets = self.network.trimmed(self._inputs(batch), batch.of(self.problem.targets))
+        x, targets = self.network.trimmed(*self._load(batch))
         return x, keys, targets, batch.scale
 
-    def _gradient(
+    def _autograd(
         self,
         weights: Tensor,
         buffers: Named,
-        part: slice,  # of the buffers' rows
+        clients: slice,  # the rows of `buffers` to use
         out: Tensor,
-        arguments: tuple[Tensor, ...],
-        own_loss: OwnLoss | None,
-        loose: bool = False,
-    ) -> Gradient:
-        x, keys, targets, scale = arguments
-        references = self._references(own_loss.references, part, x, keys) if own_loss else {}
-        views = self._views_of(weights, buffers, part, out)
+        data: tuple[Tensor, ...],
+        custom_loss: CustomLoss | None = None,
+        fill_out: bool = True,  # If false, a single client's gradients may stay outside `out`.
+    ) -> StepResult:
+        x, keys, targets, scale = data
+        references = self._references(custom_loss, clients, x, keys) if custom_loss else {}
+        views = self._get_views(weights, buffers, clients, out)
         with torch.enable_grad():
-            if own_loss:
+            if custom_loss:
                 forward = self._forward(views.tensors, x.clone(), keys)
                 outputs = forward.outputs.detach().clone()
-                ends, errors = own_loss.of_rows(x, targets, forward, references), scale
+                losses = custom_loss.row_losses(x, targets, forward, references)
+                gradients = self._backward(losses, scale, views)
             else:
-                ends = self._outputs(views.tensors, x, keys)
-                outputs = ends.detach()
-                errors = self._errors(outputs, targets, scale)
-            pieces = self._backward(ends, errors, views)
-        if len(x) == 1:
+                attached = self._outputs(views.tensors, x, keys)
+                outputs = attached.detach()
+                gradients = self._backward(attached, self._errors(outputs, targets, scale), views)
+        is_single = len(x) == 1
+        if is_single:
             self.network.settle()
-        _store(pieces, views.rooms, loose)
-        return Gradient(self._losses(outputs, targets), pieces if len(x) == 1 else None)
+        _store(gradients, views.gradients, copy_all=fill_out or not is_single)
+        return self._losses(outputs, targets), gradients if is_single else None
 
     def _outputs(self, tensors: Named, x: Tensor, keys: Tensor) -> Tensor:
         if len(x) == 1:
@@ -94,52 +89,55 @@ class ModuleObjective(DenseObjective):
         return torch.vmap(self.network.functional)(tensors, x, keys)
 
     def _forward(self, tensors: Named, x: Tensor, keys: Tensor) -> Forward:
+        """Run the model, and return the inputs of its last layer as well as its outputs."""
         network = self.network
 
-        def of_client(own: Named | None, x: Tensor, key: Tensor) -> Forward:
-            with network.head_inputs() as seen:
-                outputs = network(x, key) if own is None else network.functional(own, x, key)
-            return Forward(outputs, seen[-1].reshape(len(x), -1))
+        def run_client(named: Named | None, x: Tensor, key: Tensor) -> Forward:
+            with network.head_inputs() as head_inputs:
+                outputs = network(x, key) if named is None else network.functional(named, x, key)
+            return Forward(outputs, head_inputs[-1].reshape(len(x), -1))
 
         if len(x) == 1:
-            return Forward(*(value.unsqueeze(0) for value in of_client(None, x[0], keys[0])))
-        return torch.vmap(of_client)(tensors, x, keys)
+            return Forward(*(value.unsqueeze(0) for value in run_client(None, x[0], keys[0])))
+        return torch.vmap(run_client)(tensors, x, keys)
 
-    def _backward(self, ends: Tensor, errors: Tensor, views: _Views) -> Pieces:
-        wide = self.network.wide_calls if len(ends) == 1 else {}
-        wrt = [wide[place][1] if place in wide else leaf for place, leaf in enumerate(views.leaves)]
-        found = torch.autograd.grad(ends, wrt, errors, allow_unused=True)
-        pieces: Pieces = {place: own for place, own in enumerate(found) if own is not None}
-        for place, (inputs, _) in wide.items():
-            pieces[place] = Product(
-                found[place].flatten(0, -2).T, inputs.detach(), views.rooms[place]
-            )
+    def _backward(self, result: Tensor, errors: Tensor, views: _Views) -> ByParameter:
+        """Backpropagate `errors` from `result`. A single client's wide layers give a `Product`."""
+        wide = self.network.wide_calls if len(result) == 1 else {}
+        # For a wide layer, differentiate with respect to its output and not its weight.
+        wrt = [wide[index][1] if index in wide else leaf for index, leaf in enumerate(views.leaves)]
+        grads = torch.autograd.grad(result, wrt, errors, allow_unused=True)
+        used: ByParameter = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        for index, (x, _) in wide.items():
+            used[index] = Product(grads[index].flatten(0, -2).T, x.detach(), views.gradients[index])
         self.network.wide_calls.clear()
-        return pieces
+        return used
 
-    def _references(self, weights: Named, part: slice, x: Tensor, keys: Tensor) -> dict:
-        """In evaluation mode, and with the buffers that the round began with."""
-        if not weights:
+    def _references(self, loss: CustomLoss, clients: slice, x: Tensor, keys: Tensor) -> dict:
+        """Run the model at each reference's weights, in eval mode and with the initial buffers."""
+        if not loss.references:
             return {}
-        network, found = self.network, {}
-        network.module.eval()
-        for name, flat in weights.items():
-            buffers = cloned({key: own[part] for key, own in self.problem.buffers.items()})
-            tensors = network.layout.views(flat) | buffers
+        forwards = {}
+        self.network.module.eval()
+        for name, weights in loss.references.items():
+            buffers = {key: buffer[clients].clone() for key, buffer in self.problem.buffers.items()}
+            tensors = self.network.layout.views(weights) | buffers
             if len(x) == 1:
-                network.bind_copy(flat[0], {key: own[0] for key, own in buffers.items()})
+                self.network.bind_copy(weights[0], {key: rows[0] for key, rows in buffers.items()})
                 self._views = None
-            found[name] = self._forward(tensors, x.clone(), keys)
-        network.module.train()
-        return found
+            forwards[name] = self._forward(tensors, x.clone(), keys)
+        self.network.module.train()
+        return forwards
 
-    def _views_of(self, weights: Tensor, buffers: Named, part: slice, out: Tensor) -> _Views:
-        memory = weights.data_ptr(), out.data_ptr(), part
-        # On a GPU, `Network.bind` may have made copies, which the last step has left behind.
-        if self._views and self._views.memory == memory and not weights.is_cuda:
+    def _get_views(self, weights: Tensor, buffers: Named, clients: slice, out: Tensor) -> _Views:
+        """Return the views for this step. For a single client, also bind the module to them."""
+        cache_key = weights.data_ptr(), out.data_ptr(), clients
+        # On a GPU, `Network.bind` may have made copies, which are out of date after a step.
+        if self._views and self._views.cache_key == cache_key and not weights.is_cuda:
             return self._views
-        split, own = self.network.layout.views, 0 if len(weights) == 1 else slice(None)
-        buffers = {name: buffer[part][own] for name, buffer in buffers.items()}
+        split = self.network.layout.views
+        rows = 0 if len(weights) == 1 else slice(None)  # A single client has no client axis.
+        buffers = {name: buffer[clients][rows] for name, buffer in buffers.items()}
         if len(weights) == 1:
             named = split(weights[0])
             self.network.bind(named | buffers)
@@ -147,56 +145,52 @@ class ModuleObjective(DenseObjective):
         else:
             named = {name: view.detach().requires_grad_() for name, view in split(weights).items()}
             leaves = list(named.values())
-        self._views = _Views(memory, named | buffers, leaves, list(split(out[own]).values()))
+        self._views = _Views(cache_key, named | buffers, leaves, list(split(out[rows]).values()))
         return self._views
 
 
 class ReplayedObjective(ModuleObjective):
-    """On a GPU, with the whole gradient as one CUDA graph.
+    """Computes the gradient on a GPU by replaying a CUDA graph.
 
-    A graph works on fixed addresses. Each step therefore copies its clients to the first rows of
-    the graphs' memory, so that one graph serves every step of its shape.
+    A graph works on fixed addresses. Each step therefore copies its clients' tensors to the first
+    rows of the graphs' memory, so that one graph serves all steps with the same shape.
     """
 
     def __init__(self, problem: Problem, workspace: Workspace) -> None:
         super().__init__(problem, workspace)
-        self._workspace, clients = workspace, len(problem.sizes)
-        self._graph_weights = workspace.vectors("graph weights", clients, self.start)
-        self._graph_gradients = workspace.vectors("graph gradients", clients, self.start)
+        self._workspace = workspace
+        self._graph_weights = workspace.vectors("graph weights", len(problem.sizes), self.start)
+        self._graph_gradients = workspace.vectors("graph gradients", len(problem.sizes), self.start)
         self._graph_buffers = workspace.buffers("graph", problem.buffers)
 
-    def gradient(
-        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
-    ) -> Gradient:
-        if own_loss:  # A graph would freeze whatever it does in Python.
-            return super().gradient(weights, batch, out, own_loss)
-        front = slice(0, len(weights))
-        graph_weights, graph_gradients = self._graph_weights[front], self._graph_gradients[front]
-        graph_buffers = [buffer[front] for buffer in self._graph_buffers.values()]
-        client_buffers = [buffer[batch.part] for buffer in self.buffers.values()]
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+        if batch.custom_loss:  # A graph would not repeat what the loss function does in Python.
+            return super().gradient(weights, batch, out)
+        rows = slice(0, len(weights))
+        graph_weights, graph_out = self._graph_weights[rows], self._graph_gradients[rows]
+        graph_buffers = [buffer[rows] for buffer in self._graph_buffers.values()]
+        client_buffers = [buffer[batch.clients] for buffer in self.buffers.values()]
 
-        def step(*arguments: Tensor) -> Tensor:
-            return self._gradient(
-                graph_weights, self._graph_buffers, front, graph_gradients, arguments, None
-            ).losses
+        def step(*data: Tensor) -> Tensor:
+            return self._autograd(graph_weights, self._graph_buffers, rows, graph_out, data)[0]
 
         graph_weights.copy_(weights)
         private_torch.copy_each(graph_buffers, client_buffers)
-        losses = self._workspace.replays(batch.rows.shape, step, *self._arguments(batch))
+        losses = self._workspace.replays(batch.rows.shape, step, *self._batch_data(batch))
         private_torch.copy_each(client_buffers, graph_buffers)
-        out.copy_(graph_gradients)
-        return Gradient(losses)
+        out.copy_(graph_out)
+        return losses, None
 
     loose_gradient = gradient
 
 
-def _store(pieces: Pieces, rooms: list[Tensor], loose: bool) -> None:
-    """Move the pieces into their rooms. If `loose`, those that an optimiser can take stay."""
-    for place, room in enumerate(rooms):
-        piece = pieces.get(place)
-        if piece is None:
-            room.zero_()
-        elif isinstance(piece, Product):
-            pieces[place] = piece if loose else piece.computed()
-        elif not loose or piece.is_sparse or piece.stride() != room.stride():
-            pieces[place] = room.copy_(piece.to_dense())
+def _store(gradients: ByParameter, views: list[Tensor], copy_all: bool) -> None:
+    """Copy gradients into their views: all, or only those that an optimiser cannot use directly."""
+    for index, view in enumerate(views):
+        gradient = gradients.get(index)
+        if gradient is None:
+            view.zero_()
+        elif isinstance(gradient, Product):
+            gradients[index] = gradient.compute() if copy_all else gradient
+        elif copy_all or gradient.is_sparse or gradient.stride() != view.stride():
+            gradients[index] = view.copy_(gradient.to_dense())

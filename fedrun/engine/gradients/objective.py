@@ -1,4 +1,4 @@
-"""The gradient of some clients' losses: what all ways of taking it share."""
+"""The base classes and types that all ways of computing the clients' gradients share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,105 +12,95 @@ from torch import Tensor
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Matrix
-from fedrun.engine.gradients.own_loss import OwnLoss
+from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.network.network import Network
 
 
 class BatchRows(NamedTuple):
-    """One batch each for some neighbouring clients. The rest are all [clients, rows]."""
+    """One batch for each of some adjacent clients of a chunk. All arrays are [clients, rows]."""
 
-    part: slice
-    rows: Tensor  # into the clients' examples, taken one client after another
-    host_rows: np.ndarray
-    keys: Tensor | None  # a random whole number per row, for augmentation and dropout
-    real: Tensor  # 0 where a row only pads a shorter batch, else 1
+    clients: slice  # the clients' positions in the chunk
+    rows: Tensor  # indices into `Problem.x` and `Problem.targets`
+    host_rows: np.ndarray  # the same indices, in NumPy
+    keys: Tensor | None  # a random integer for each row, which seeds augmentation and dropout
+    mask: Tensor  # 0 where a row only pads a shorter batch, else 1
     scale: Tensor  # each row's weight in the gradient
+    custom_loss: CustomLoss | None = None  # what to minimise instead of the task's loss
 
     @staticmethod
-    def joined(batches: list["BatchRows"]) -> "BatchRows":
-        """The same clients' batches, one after another."""
-        parts, rows, host_rows, keys, real, scale = zip(*batches, strict=True)
-        return BatchRows(
-            parts[0],
-            torch.cat(rows, 1),
-            np.concatenate(host_rows, 1),
-            None if keys[0] is None else torch.cat(keys, 1),
-            torch.cat(real, 1),
-            torch.cat(scale, 1),
-        )
+    def concatenate(batches: list["BatchRows"]) -> "BatchRows":
+        """Join several batches of the same clients, with no custom loss, into one batch."""
+        clients, rows, host_rows, keys, masks, scales, _ = zip(*batches, strict=True)
+        all_rows, mask, scale = (torch.cat(tensors, 1) for tensors in (rows, masks, scales))
+        all_keys = None if keys[0] is None else torch.cat(keys, 1)
+        return BatchRows(clients[0], all_rows, np.concatenate(host_rows, 1), all_keys, mask, scale)
 
-    def of(self, table: Tensor) -> Tensor:
-        """These rows of a [rows, columns] table, as [clients, rows, columns]."""
+    def select(self, table: Tensor) -> Tensor:
+        """Return the batch's rows of a [rows, columns] table, as [clients, rows, columns]."""
         return torch.embedding(table, self.rows)
 
 
 class Product(NamedTuple):
-    """A wide layer's gradient as its two thin factors, with room for their product."""
+    """A wide layer's gradient, kept as its two thin factors until `left @ right` is needed."""
 
     left: Tensor
     right: Tensor
-    room: Tensor
+    out: Tensor  # the memory for the product
 
-    def computed(self) -> Tensor:
-        return torch.mm(self.left, self.right, out=self.room)
-
-
-Pieces = dict[int, Tensor | Product]  # by the tensor's place in the layout
+    def compute(self) -> Tensor:
+        return torch.mm(self.left, self.right, out=self.out)
 
 
-class Gradient(NamedTuple):
-    losses: Tensor  # the task's, [clients, rows]
-    pieces: Pieces | None = None  # for a client alone: just the tensors that the loss depends on
+# One client's gradients by the parameter's index in the layout. Unused parameters have no entry.
+ByParameter = dict[int, Tensor | Product]
+# The task's losses, [clients, rows], and the gradients by parameter if autograd ran on one client.
+StepResult = tuple[Tensor, ByParameter | None]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What a chunk of clients trains on, with their rows one client after another."""
+    """The model and the data that a chunk of clients trains on in one round."""
 
     network: Network
     task: Task
-    x: Matrix
+    x: Matrix  # the rows of all clients, one client after another
     targets: Tensor
-    sizes: np.ndarray  # rows
-    weights: Tensor  # θ
-    buffers: Named  # each client's, as the round begins; [clients, ...]
+    sizes: np.ndarray  # each client's number of rows
+    weights: Tensor  # θ, the global weights
+    buffers: Named  # each client's buffers at the start of the round, [clients, ...]
 
 
 class Objective(ABC):
-    """Holds a problem on the device for one round."""
+    """Holds a `Problem` on the device for one round, and computes gradients on its batches."""
 
     def __init__(self, problem: Problem, start: Tensor) -> None:
         self.problem, self.network = problem, problem.network
         self.start = start  # θ, in the coordinates that the clients train in
-        self.buffers: Named = {}  # as training changes them
+        self.buffers: Named = {}  # the clients' current buffers, which training changes
 
     @abstractmethod
-    def gradient(
-        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
-    ) -> Gradient:
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
         """Fill `out` with the gradients at `weights`. Both have a row per client of the batch."""
 
-    def loose_gradient(
-        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
-    ) -> Gradient:
-        """The same, but where it gives pieces, they may lie outside `out`, which saves a copy."""
-        return self.gradient(weights, batch, out, own_loss)
+    def loose_gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+        """Work like `gradient`, but gradients returned by parameter need not be copied to `out`."""
+        return self.gradient(weights, batch, out)
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
-        """`total` plus the clients' vectors times their shares, in the model's own coordinates."""
+        """Add the clients' vectors, times their shares, to `total` in the model's coordinates."""
         return weighted_sum(shares, vectors, total)
 
     def lifted(self, vector: Tensor, client: int) -> Tensor:
-        """One client's vector in the model's own coordinates."""
+        """Convert a vector from the coordinates that this client trains in to the model's."""
         return vector
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """A copy that the caller may change. The task's own tensor may be expanded or shared."""
+        """Return each row's loss as a copy, because the task's tensor may be expanded or shared."""
         losses = self.problem.task.loss(outputs.flatten(0, 1), targets.flatten(0, 1))
         return losses.reshape(outputs.shape[:2]).clone()
 
     def _errors(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
-        """The gradient of the batches' losses with respect to the outputs."""
+        """Return the gradient of each client's batch loss with respect to the model's outputs."""
         errors = self.problem.task.gradient(outputs.flatten(0, 1), targets.flatten(0, 1))
         scale = scale.view(*scale.shape, *[1] * (errors.ndim - 1))
         errors = errors.reshape(outputs.shape)
@@ -119,24 +109,26 @@ class Objective(ABC):
 
 
 class DenseObjective(Objective):
-    """In the model's own coordinates. Sparse features are made dense one batch at a time."""
+    """An objective in the model's coordinates. It makes sparse features dense, batch by batch."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, problem.weights)
         is_sparse = sparse.issparse(problem.x)
         self._x = problem.x if is_sparse else problem.network.inputs.stored(problem.x)
 
-    def _inputs(self, batch: BatchRows) -> Tensor:
+    def _load(self, batch: BatchRows) -> tuple[Tensor, Tensor]:
+        """Return the batch's model inputs and targets, each [clients, rows, ...]."""
         inputs = self.network.inputs
         if isinstance(self._x, Tensor):
             stored = self._x.index_select(0, batch.rows.flatten())
         else:
             stored = inputs.stored(self._x[batch.host_rows.ravel()])
         x = inputs.features(stored, None if batch.keys is None else batch.keys.flatten())
-        return x.view(*batch.rows.shape, *x.shape[1:])
+        return x.view(*batch.rows.shape, *x.shape[1:]), batch.select(self.problem.targets)
 
 
 def weighted_sum(shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
+    """Return `shares @ vectors`. If `total` is given, add the sum to `total` in place."""
     if len(shares) == 1:
         return shares * vectors[0] if total is None else total.addcmul_(vectors[0], shares)
     return shares @ vectors if total is None else total.addmv_(vectors.T, shares)

@@ -1,8 +1,11 @@
-"""The gradient of `model=mlp` in closed form. Its steps are too small to repay autograd.
+"""Compute the gradient of `model=mlp` in closed form, because autograd is slow on such small steps.
 
-Under plain SGD the first layer, which holds most weights, need not move at every step. For a block
-of batches X, take Z = XWᵀ + b once. A step's rows then are Z − η(XXᵀ + 1)D, where D holds the
-block's earlier errors at that layer, and W ← W − ηDᵀX follows at the block's end.
+A layer's "errors" are the gradient of the loss with respect to that layer's outputs.
+
+Under plain SGD, the updates of the first layer, which holds most weights, can be collected and
+applied later with the same result. For a block of batches X, compute Z = XWᵀ + b once. The layer's
+outputs in a step are then that step's rows of Z − η(XXᵀ + 1)D, where D holds the layer's errors
+from the block's earlier steps. The update W ← W − ηDᵀX follows at the end of the block.
 """
 
 from collections.abc import Iterable
@@ -12,99 +15,103 @@ import torch
 from torch import Tensor
 
 from fedrun.engine.gradients.module import ModuleObjective
-from fedrun.engine.gradients.objective import BatchRows, Gradient
-from fedrun.engine.gradients.own_loss import OwnLoss
+from fedrun.engine.gradients.objective import BatchRows, StepResult
 from fedrun.support.private_torch import through_relu
 
-_BLOCK_ROWS = 100  # XXᵀ grows with their square.
+_BLOCK_ROWS = 100  # Blocks are kept small, because XXᵀ grows with the square of their rows.
 
 Layer = tuple[Tensor, Tensor]  # weights [clients, outputs, inputs], biases [clients, 1, outputs]
 
 
 class PerceptronObjective(ModuleObjective):
-    def gradient(
-        self, weights: Tensor, batch: BatchRows, out: Tensor, own_loss: OwnLoss | None = None
-    ) -> Gradient:
-        if own_loss:
-            return super().gradient(weights, batch, out, own_loss)
-        x, targets = self._inputs(batch).flatten(2), batch.of(self.problem.targets)
+    """Backpropagates through the perceptron by hand. Only a custom loss needs autograd."""
+
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+        if batch.custom_loss:
+            return super().gradient(weights, batch, out)
+        x, targets = self._load(batch)
+        x = x.flatten(2)
         first, *later = self._layers(weights)
-        hidden, outputs = _forward_from(_applied(first, x), later)
-        errors = _backward(self._errors(outputs, targets, batch.scale), later, hidden)
-        for (weight, bias), inputs, own in zip(
-            self._layers(out), [x, *hidden], errors, strict=True
-        ):
-            torch.bmm(own.mT, inputs, out=weight)
-            torch.sum(own, 1, keepdim=True, out=bias)
-        return Gradient(self._losses(outputs, targets))
+        hidden, outputs = _forward_from(_linear(first, x), later)
+        all_errors = _backward(self._errors(outputs, targets, batch.scale), later, hidden)
+        gradients = self._layers(out)
+        for (weight, bias), inputs, errors in zip(gradients, [x, *hidden], all_errors, strict=True):
+            torch.bmm(errors.mT, inputs, out=weight)
+            torch.sum(errors, 1, keepdim=True, out=bias)
+        return self._losses(outputs, targets), None
 
     loose_gradient = gradient
 
-    def descend(self, weights: Tensor, batches: Iterable[BatchRows], lr: float) -> Tensor:
-        """Take plain steps in place. Returns the loss, summed over all rows."""
+    def run_sgd(self, weights: Tensor, batches: Iterable[BatchRows], lr: float) -> Tensor:
+        """Take a plain SGD step in place for each batch. Return the loss, summed over all rows."""
         loss = weights.new_zeros((), dtype=torch.float64)
-        for (part, rows), alike in groupby(batches, lambda own: (own.part, own.rows.shape[1])):
-            steps, size = list(alike), max(1, _BLOCK_ROWS // rows)
-            homes = self._layers(weights[part])
-            # Only on contiguous tensors does BLAS take all the clients in one call.
-            layers = [(weight.contiguous(), bias.contiguous()) for weight, bias in homes]
-            for first in range(0, len(steps), size):
-                loss += self._descend_block(layers, steps[first : first + size], lr)
-            for home, layer in zip(homes, layers, strict=True):
-                home[0].copy_(layer[0])
-                home[1].copy_(layer[1])
+        groups = groupby(batches, lambda batch: (batch.clients, batch.rows.shape[1]))
+        for (clients, batch_size), group in groups:
+            steps = list(group)
+            block_steps = max(1, _BLOCK_ROWS // batch_size)
+            views = self._layers(weights[clients])
+            # BLAS handles all clients in one call only if the tensors are contiguous.
+            layers = [(weight.contiguous(), bias.contiguous()) for weight, bias in views]
+            for start in range(0, len(steps), block_steps):
+                loss += self._run_block(layers, steps[start : start + block_steps], lr)
+            for (weight_view, bias_view), (weight, bias) in zip(views, layers, strict=True):
+                weight_view.copy_(weight)
+                bias_view.copy_(bias)
         return loss
 
-    def _descend_block(self, layers: list[Layer], steps: list[BatchRows], lr: float) -> Tensor:
+    def _run_block(self, layers: list[Layer], steps: list[BatchRows], lr: float) -> Tensor:
         first, *later = layers
-        block, rows = BatchRows.joined(steps), steps[0].rows.shape[1]
-        x, targets = self._inputs(block).flatten(2), block.of(self.problem.targets)
-        stale = _applied(first, x)
-        overlaps = x[:, rows:].bmm(x[:, :-rows].mT).add_(1)
-        delayed, all_outputs = torch.empty_like(stale), []
-        for done, step in zip(range(0, x.shape[1], rows), steps, strict=True):
-            now = slice(done, done + rows)
-            entering = stale[:, now]
-            if done:
-                overlap = overlaps[:, done - rows : done, :done]
-                entering = entering.baddbmm(overlap, delayed[:, :done], alpha=-lr)
-            hidden, outputs = _forward_from(entering, later)
-            errors = _backward(self._errors(outputs, targets[:, now], step.scale), later, hidden)
-            for layer, inputs, own in zip(later, hidden, errors[1:], strict=True):
-                _move(layer, inputs, own, lr)
-            delayed[:, now] = errors[0]
+        block = BatchRows.concatenate(steps)
+        batch_size = steps[0].rows.shape[1]
+        x, targets = self._load(block)
+        x = x.flatten(2)
+        initial_z = _linear(first, x)
+        gram = x[:, batch_size:].bmm(x[:, :-batch_size].mT).add_(1)  # the needed part of XXᵀ + 1
+        first_errors = torch.empty_like(initial_z)  # D
+        all_outputs = []
+        for start, step in zip(range(0, x.shape[1], batch_size), steps, strict=True):
+            rows = slice(start, start + batch_size)
+            z = initial_z[:, rows]
+            if start:
+                step_gram = gram[:, start - batch_size : start, :start]
+                z = z.baddbmm(step_gram, first_errors[:, :start], alpha=-lr)
+            hidden, outputs = _forward_from(z, later)
+            errors = _backward(self._errors(outputs, targets[:, rows], step.scale), later, hidden)
+            for layer, inputs, layer_errors in zip(later, hidden, errors[1:], strict=True):
+                _update(layer, inputs, layer_errors, lr)
+            first_errors[:, rows] = errors[0]
             all_outputs.append(outputs)
-        _move(first, x, delayed, lr)
-        return self._losses(torch.cat(all_outputs, 1), targets).mul_(block.real).sum()
+        _update(first, x, first_errors, lr)
+        return self._losses(torch.cat(all_outputs, 1), targets).mul_(block.mask).sum()
 
     def _layers(self, flat: Tensor) -> list[Layer]:
         tensors = list(self.network.layout.views(flat).values())
         return [(w, b[:, None]) for w, b in zip(tensors[::2], tensors[1::2], strict=True)]
 
 
-def _applied(layer: Layer, x: Tensor) -> Tensor:
+def _linear(layer: Layer, x: Tensor) -> Tensor:
     weight, bias = layer
     return bias.baddbmm(x, weight.mT)
 
 
 def _forward_from(outputs: Tensor, layers: list[Layer]) -> tuple[list[Tensor], Tensor]:
-    """From the first layer's outputs: each later layer's inputs, and the model's outputs."""
+    """Run `layers` on the first layer's outputs. Return each layer's inputs, and the result."""
     hidden = []
     for layer in layers:
         hidden.append(outputs.relu())
-        outputs = _applied(layer, hidden[-1])
+        outputs = _linear(layer, hidden[-1])
     return hidden, outputs
 
 
-def _backward(last: Tensor, layers: list[Layer], hidden: list[Tensor]) -> list[Tensor]:
-    """The errors at every layer's outputs, from those at the last one's."""
-    errors = [last]
+def _backward(last_errors: Tensor, layers: list[Layer], hidden: list[Tensor]) -> list[Tensor]:
+    """Backpropagate the last layer's errors, and return the errors of all layers, first to last."""
+    errors = [last_errors]
     for (weight, _), inputs in zip(reversed(layers), reversed(hidden), strict=True):
         errors.insert(0, through_relu(errors[0].bmm(weight), inputs))
     return errors
 
 
-def _move(layer: Layer, inputs: Tensor, errors: Tensor, lr: float) -> None:
+def _update(layer: Layer, inputs: Tensor, errors: Tensor, lr: float) -> None:
     weight, bias = layer
     weight.baddbmm_(errors.mT, inputs, alpha=-lr)
     bias.sub_(errors.sum(1, keepdim=True), alpha=lr)

@@ -1,4 +1,4 @@
-"""Memory that lasts from chunk to chunk, since allocating it is dear and a graph needs it fixed."""
+"""Memory for local training that is reused from one chunk of clients to the next."""
 
 from collections import defaultdict
 
@@ -9,24 +9,26 @@ from fedrun.engine.gradients.graphs import Replays
 
 
 class Workspace:
+    """Keeps tensors by purpose, because allocating is slow and CUDA graphs need fixed addresses."""
+
     def __init__(self) -> None:
         self._vectors: Named = {}
-        self._buffers: dict[str, Named] = defaultdict(dict)  # by purpose
-        self.replays = Replays()  # of steps on this memory
+        self._buffers: dict[str, Named] = defaultdict(dict)
+        self.replays = Replays()  # the graphs that use this memory; dropped if a tensor must grow
 
-    def vectors(self, purpose: str, clients: int, start: Tensor) -> Tensor:
-        """Room for [clients, parameters] values."""
-        needed = clients * len(start)
+    def vectors(self, purpose: str, clients: int, like: Tensor) -> Tensor:
+        """Return uninitialised memory for one vector per client, each the size of `like`."""
+        needed = clients * len(like)
         if len(self._vectors.get(purpose, ())) < needed:
-            self._vectors[purpose] = start.new_empty(needed)
+            self._vectors[purpose] = like.new_empty(needed)
             self.replays = Replays()
         return self._vectors[purpose][:needed].view(clients, -1)
 
     def buffers(self, purpose: str, like: Named) -> Named:
-        """Room for these buffers, each [clients, ...]."""
-        rooms = self._buffers[purpose]
+        """Return uninitialised tensors with the shapes of the buffers `like`, [clients, ...]."""
+        memory = self._buffers[purpose]
         for name, buffer in like.items():
-            if len(rooms.get(name, ())) < len(buffer):
-                rooms[name] = buffer.new_empty(buffer.shape)
+            if len(memory.get(name, ())) < len(buffer):
+                memory[name] = buffer.new_empty(buffer.shape)
                 self.replays = Replays()
-        return {name: rooms[name][: len(buffer)] for name, buffer in like.items()}
+        return {name: memory[name][: len(buffer)] for name, buffer in like.items()}

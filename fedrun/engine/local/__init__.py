@@ -1,1 +1,1 @@
-"""Local training: the handle that an algorithm is given, its batches and its optimisers."""
+"""Local training: the `Clients` object that an algorithm gets, its batches and its optimisers."""

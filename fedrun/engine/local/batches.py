@@ -1,4 +1,4 @@
-"""The order in which clients see their rows, laid out so that many clients share a step."""
+"""Shuffle each client's rows into batches, and group the batches that can share a step."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,184 +8,182 @@ from itertools import groupby, islice
 import numpy as np
 
 from fedrun.config.schema import ClientSettings, Settings
+from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import BatchRows
 from fedrun.engine.network.inputs import Inputs
 from fedrun.support import seeds
 
-_PADDING = -1
+# An "entry" is an int64 with a row's index in its low 32 bits and the row's random key above them.
+_PADDING = -1  # the entry that fills up a short batch
 
 
 @dataclass(frozen=True)
 class Work:
-    """Clients who train as one model, in falling order of size."""
+    """A chunk of clients that train together in one round, sorted from largest to smallest."""
 
     round: int
     ids: Sequence[int]
-    sizes: np.ndarray  # rows
-    most_steps: np.ndarray | None = None
+    sizes: np.ndarray  # each client's number of rows
+    most_steps: np.ndarray | None = None  # each client's limit, if some may stop early
 
-    def in_step(self, keys: np.ndarray) -> list["Work"]:
-        """Split into runs of clients with the same key that stop after the same step."""
-        stops = keys if self.most_steps is None else self.most_steps
-        firsts = np.flatnonzero((np.diff(keys) != 0) | (np.diff(stops) != 0)) + 1
-        return [
-            Work(
-                self.round,
-                [self.ids[place] for place in run],
-                self.sizes[run],
-                None if self.most_steps is None else self.most_steps[run],
-            )
-            for run in np.split(np.arange(len(keys)), firsts)
-        ]
+    def split_by(self, values: np.ndarray) -> list["Work"]:
+        """Split into groups of adjacent clients with the same value and the same step limit."""
+        limits = values if self.most_steps is None else self.most_steps
+        starts = np.flatnonzero((np.diff(values) != 0) | (np.diff(limits) != 0)) + 1
+        groups = []
+        for group in np.split(np.arange(len(values)), starts):
+            ids = [self.ids[index] for index in group]
+            group_limits = None if self.most_steps is None else self.most_steps[group]
+            groups.append(Work(self.round, ids, self.sizes[group], group_limits))
+        return groups
 
 
 def batch_rows(batch_size: int | str, size: int) -> int:
+    """Return the number of rows in a full batch of a client that has `size` rows."""
     return min(batch_size, size) if isinstance(batch_size, int) else size
 
 
 def steps_per_epoch(config: ClientSettings, sizes: np.ndarray) -> np.ndarray:
     if config.steps_per_epoch or config.batch_size == "full":
         return np.full(len(sizes), config.steps_per_epoch or 1)
-    return -(-sizes // config.batch_size)
+    return np.ceil(sizes / config.batch_size).astype(int)
 
 
 def balanced(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Each row's weight, as scikit-learn's class_weight="balanced" gives it within each client."""
+    """Return each row's weight under scikit-learn's class_weight="balanced", client by client."""
     weights = []
-    for own in np.split(classes, sizes.cumsum()[:-1]):
-        counts = np.bincount(own)
-        weights.append(len(own) / (np.count_nonzero(counts) * counts[own]))
+    for labels in np.split(classes, sizes.cumsum()[:-1]):
+        counts = np.bincount(labels)
+        weights.append(len(labels) / (np.count_nonzero(counts) * counts[labels]))
     return np.concatenate(weights)
 
 
 def epoch_bytes(config: ClientSettings, size: int) -> int:
-    """What `client.steps_per_epoch` batches take for one client, beyond its examples."""
+    """Estimate the bytes of indices and weights for a client's `client.steps_per_epoch` batches."""
     return 48 * (config.steps_per_epoch or 0) * batch_rows(config.batch_size, size)
 
 
+@dataclass
 class Batches:
-    """If `keyed`, each row gets a random key. `row_sizes` are the task's, and `row_weights` scale
-    the rows' gradients; either is none where all are 1."""
+    """Draws the batches of a chunk of clients, epoch by epoch, and counts their steps."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        inputs: Inputs,
-        work: Work,
-        *,
-        keyed: bool,
-        row_sizes: np.ndarray | None,
-        row_weights: np.ndarray | None,
-    ) -> None:
-        self._row_weights = row_weights
-        self.work, self._inputs, self._keyed, self._row_sizes = work, inputs, keyed, row_sizes
-        self._seed, self._averaged = settings.seed, settings.client.reduction == "mean"
-        self._width = batch_rows(settings.client.batch_size, int(work.sizes[0]))
-        self._starts = (work.sizes.cumsum() - work.sizes)[:, None]
-        self._per_epoch = steps_per_epoch(settings.client, work.sizes)
-        self._fixed_steps = settings.client.steps_per_epoch
+    settings: Settings
+    inputs: Inputs
+    work: Work
+    keyed: bool  # whether each row gets a random key, for augmentation and dropout
+    row_sizes: np.ndarray | None  # how many examples the task counts each row as; None if all 1
+    row_weights: np.ndarray | None  # a factor on each row's gradient; None if all 1
+
+    def __post_init__(self) -> None:
+        config, sizes = self.settings.client, self.work.sizes
+        self._batch_size = batch_rows(config.batch_size, int(sizes[0]))
+        self._first_rows = sizes.cumsum() - sizes
+        self._steps_per_epoch = steps_per_epoch(config, sizes)
         self.rewind()
 
     @property
     def sizes(self) -> np.ndarray:
-        """Each client's examples, as the task counts them."""
-        if self._row_sizes is None:
+        """Each client's number of examples, as the task counts them."""
+        if self.row_sizes is None:
             return self.work.sizes
-        return np.add.reduceat(self._row_sizes, self._starts[:, 0])
+        return np.add.reduceat(self.row_sizes, self._first_rows)
 
     @property
     def loss_scale(self) -> np.ndarray:
-        """The examples in each client's average batch, if their losses are summed; else 1."""
-        if self._averaged:
+        """Each client's mean number of examples per batch if losses are summed, and else 1."""
+        if self.settings.client.reduction == "mean":
             return np.ones(len(self.work.sizes))
-        return self.sizes / -(-self.work.sizes // self._width)
+        return self.sizes / np.ceil(self.work.sizes / self._batch_size)
 
     def rewind(self) -> None:
-        self._streams = list(map(self._passes, self.work.ids, self.work.sizes.tolist()))
-        if self._fixed_steps:
-            self._streams = [
-                _cut_anew(own, self._fixed_steps * self._width) for own in self._streams
-            ]
-        self.steps = np.zeros(len(self._streams), np.int64)
+        """Go back to the round's first batch."""
+        self._epochs = list(map(self._shuffled_passes, self.work.ids, self.work.sizes.tolist()))
+        if fixed_steps := self.settings.client.steps_per_epoch:
+            length = fixed_steps * self._batch_size
+            self._epochs = [_cut_to_length(passes, length) for passes in self._epochs]
+        self.steps = np.zeros(len(self._epochs), np.int64)
         self.examples = 0.0
 
-    def epoch(self, padded: bool) -> Iterator[list[BatchRows]]:
-        """For each step, the batches of all clients that still have one.
+    def epoch(self, padded: bool, loss: CustomLoss | None = None) -> Iterator[list[BatchRows]]:
+        """Yield, for each step of the next epoch, the batches of all clients that still have one.
 
-        If `padded`, shorter batches are filled up with rows of weight 0. Otherwise only batches of
-        one length are joined.
+        If `padded`, shorter batches are filled up with rows of weight 0. Otherwise, clients share
+        a `BatchRows` only if their batches have the same length.
         """
-        drawn = self._draw()
-        is_real = drawn != _PADDING
-        drawn *= is_real
-        host_rows = (drawn & 0xFFFFFFFF) + self._starts
-        lengths = counts = is_real.sum(2)
-        if self._row_sizes is not None:
-            counts = (is_real * self._row_sizes[host_rows]).sum(2)
-        self.examples += float(counts.sum())
+        entries = self._draw_epoch()
+        is_real = entries != _PADDING
+        entries *= is_real  # This makes padding point at the client's first row.
+        host_rows = (entries & 0xFFFFFFFF) + self._first_rows[:, None]
+        lengths = examples = is_real.sum(2)
+        if self.row_sizes is not None:
+            examples = (is_real * self.row_sizes[host_rows]).sum(2)
+        self.examples += float(examples.sum())
 
-        upload, dtype = self._inputs.upload, self._inputs.dtype
+        upload, dtype = self.inputs.upload, self.inputs.dtype
         rows = upload(host_rows)
-        keys = upload((drawn >> 32).astype(np.int32)) if self._keyed else None
-        scale = real = upload(is_real, dtype)
-        if self._averaged:
-            scale = upload(is_real / np.where(counts > 0, counts, 1)[..., None], dtype)
-        if self._row_weights is not None:
-            scale = scale * upload(self._row_weights[host_rows], dtype)
+        keys = upload((entries >> 32).astype(np.int32)) if self.keyed else None
+        scale = mask = upload(is_real, dtype)
+        if self.settings.client.reduction == "mean":
+            scale = upload(is_real / np.where(examples > 0, examples, 1)[..., None], dtype)
+        if self.row_weights is not None:
+            scale = scale * upload(self.row_weights[host_rows], dtype)
 
-        def batch(step: int, part: slice, length: int) -> BatchRows:
-            is_whole = (part.stop - part.start, length) == drawn.shape[1:]
-            at = step if is_whole else (step, part, slice(length))
-            own_keys = None if keys is None else keys[at]
-            return BatchRows(part, rows[at], host_rows[at], own_keys, real[at], scale[at])
+        def batch(step: int, clients: slice, length: int) -> BatchRows:
+            is_whole = (clients.stop - clients.start, length) == entries.shape[1:]
+            at = step if is_whole else (step, clients, slice(length))  # One index is faster.
+            batch_keys = None if keys is None else keys[at]
+            batch_loss = loss.for_clients(clients) if loss else None
+            return BatchRows(
+                clients, rows[at], host_rows[at], batch_keys, mask[at], scale[at], batch_loss
+            )
 
-        for step, own in enumerate(lengths.tolist()):
-            yield [batch(step, part, length) for part, length in _parts(own, padded)]
+        for step, step_lengths in enumerate(lengths.tolist()):
+            yield [batch(step, *group) for group in _group_clients(step_lengths, padded)]
 
-    def _draw(self) -> np.ndarray:
-        """An epoch's entries, [steps, clients, rows]."""
-        steps = self._per_epoch
+    def _draw_epoch(self) -> np.ndarray:
+        """Return the next epoch's entries as [steps, clients, rows]."""
+        steps = self._steps_per_epoch
         if self.work.most_steps is not None:
             steps = np.minimum(steps, self.work.most_steps - self.steps)
         self.steps += steps
-        drawn = np.full((len(steps), steps.max() * self._width), _PADDING)
-        lengths = (steps * self._width).tolist()
-        for row, stream, length in zip(drawn, self._streams, lengths, strict=True):
-            row[:length] = next(stream)[:length]
-        return drawn.reshape(len(steps), steps.max(), self._width).swapaxes(0, 1).copy()
+        entries = np.full((len(steps), steps.max() * self._batch_size), _PADDING)
+        lengths = (steps * self._batch_size).tolist()
+        for client_entries, epochs, length in zip(entries, self._epochs, lengths, strict=True):
+            client_entries[:length] = next(epochs)[:length]
+        return entries.reshape(len(steps), steps.max(), self._batch_size).swapaxes(0, 1).copy()
 
-    def _passes(self, client: int, size: int) -> Iterator[np.ndarray]:
-        """Shuffled, and padded to whole batches. An entry is a row, with its key above it."""
-        order = seeds.generator(self._seed, "shuffle", self.work.round, client)
-        noise = (
-            seeds.generator(self._seed, "keys", self.work.round, client) if self._keyed else None
-        )
-        in_order = np.arange(size + -size % self._width)
+    def _shuffled_passes(self, client: int, size: int) -> Iterator[np.ndarray]:
+        """Yield a client's entries in a new order each time, padded to whole batches."""
+        seed, round = self.settings.seed, self.work.round
+        order_rng = seeds.generator(seed, "shuffle", round, client)
+        key_rng = seeds.generator(seed, "keys", round, client) if self.keyed else None
+        in_order = np.arange(math.ceil(size / self._batch_size) * self._batch_size)
         in_order[size:] = _PADDING
         while True:
             shuffled = in_order.copy()
-            order.shuffle(shuffled[:size])
-            if noise:
-                shuffled[:size] |= noise.integers(2**31, size=size) << 32
+            order_rng.shuffle(shuffled[:size])
+            if key_rng:
+                shuffled[:size] |= key_rng.integers(2**31, size=size) << 32
             yield shuffled
 
 
-def _cut_anew(passes: Iterator[np.ndarray], length: int) -> Iterator[np.ndarray]:
-    """`length` entries at a time."""
-    waiting = next(passes)
-    pass_length = len(waiting)
+def _cut_to_length(passes: Iterator[np.ndarray], length: int) -> Iterator[np.ndarray]:
+    """Join the passes end to end, and yield `length` entries at a time."""
+    pending = next(passes)
+    pass_length = len(pending)
     while True:
-        needed = math.ceil((length - len(waiting)) / pass_length)
-        waiting = np.concatenate([waiting, *islice(passes, max(needed, 0))])
-        yield waiting[:length]
-        waiting = waiting[length:]
+        passes_needed = math.ceil((length - len(pending)) / pass_length)
+        pending = np.concatenate([pending, *islice(passes, max(passes_needed, 0))])
+        yield pending[:length]
+        pending = pending[length:]
 
 
-def _parts(lengths: list[int], padded: bool) -> Iterator[tuple[slice, int]]:
-    """Runs of neighbours whose batches go together, each with its number of rows."""
-    first = 0
-    for _, neighbours in groupby(lengths, bool if padded else None):
-        run = list(neighbours)
-        if run[0]:
-            yield slice(first, first + len(run)), max(run)
-        first += len(run)
+def _group_clients(lengths: list[int], padded: bool) -> Iterator[tuple[slice, int]]:
+    """Yield each group of adjacent clients that can share a step, with its longest batch length."""
+    start = 0
+    # With padding, only a client that has no batch left ends a group.
+    for _, group in groupby(lengths, bool if padded else None):
+        group_lengths = list(group)
+        if group_lengths[0]:
+            yield slice(start, start + len(group_lengths)), max(group_lengths)
+        start += len(group_lengths)

@@ -1,6 +1,6 @@
-"""A module's buffers on their way to the server, as one vector of float64 changes.
+"""Send a module's buffers to the server as one vector of float64 changes, and apply the mean.
 
-Changes are averaged and not values, so that a buffer which no client touched keeps its every bit.
+The server averages changes and not values, so a buffer that no client changed stays bit for bit.
 """
 
 import torch
@@ -9,29 +9,29 @@ from torch import Tensor
 from fedrun.contracts.part import Named
 
 
-def change(first: Named, trained: Named) -> Tensor:
-    """[clients, values], from buffers that have a leading client axis once `trained`."""
-    before = torch.cat([_reals(own).flatten() for own in first.values()])
-    after = torch.cat([_reals(own[..., None]).flatten(1) for own in trained.values()], dim=1)
+def change(initial: Named, trained: Named) -> Tensor:
+    """Return `trained − initial` as [clients, values]. Only `trained` has a client axis."""
+    before = torch.cat([_as_float64(buffer).flatten() for buffer in initial.values()])
+    after = torch.cat([_as_float64(rows[..., None]).flatten(1) for rows in trained.values()], 1)
     return (after - before).masked_fill_(after == before, 0)
 
 
 def changed(buffers: Named, change: Tensor) -> Named:
-    reals = {name: _reals(own) for name, own in buffers.items()}
-    steps = change.split([own.numel() for own in reals.values()])
+    """Return new buffers with a flat vector of changes added. Each buffer keeps its dtype."""
+    floats = {name: _as_float64(buffer) for name, buffer in buffers.items()}
+    deltas = change.split([values.numel() for values in floats.values()])
     result = {}
-    for (name, old), step in zip(buffers.items(), steps, strict=True):
-        step = step.view(reals[name].shape)
-        new = reals[name] + step
+    for (name, old), delta in zip(buffers.items(), deltas, strict=True):
+        delta = delta.view(floats[name].shape)
+        new = floats[name] + delta
         if old.is_complex():
             result[name] = torch.view_as_complex(new).to(old.dtype)
         elif old.is_floating_point():
             result[name] = new.to(old.dtype)
-        else:  # Large whole numbers have more digits than float64.
-            result[name] = torch.where(step == 0, old, new.round().to(old.dtype))
+        else:  # An unchanged integer is copied, because it may have more digits than float64.
+            result[name] = torch.where(delta == 0, old, new.round().to(old.dtype))
     return result
 
 
-def _reals(buffer: Tensor) -> Tensor:
-    real = torch.view_as_real(buffer) if buffer.is_complex() else buffer
-    return real.double().contiguous()
+def _as_float64(buffer: Tensor) -> Tensor:
+    return (torch.view_as_real(buffer) if buffer.is_complex() else buffer).double().contiguous()

@@ -1,6 +1,7 @@
-"""The parameters and buffers that stay with each client, and so are never sent."""
+"""Local parameters: the parameters and buffers that stay with each client and are never sent."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +11,26 @@ from fedrun.engine.network.layout import Layout
 from fedrun.engine.network.network import dense_buffers
 from fedrun.errors import UsageError, nearest
 
-_PREFIX = "local/"  # of their names in a client's state
-_HOST = torch.device("cpu")
+_PREFIX = "local/"  # precedes a local tensor's name in a client's state
 
 
 class LocalParameters:
+    """Separates a model's local tensors from those that are sent. It is false if none is local."""
+
     def __init__(self, module: nn.Module, chosen: Collection[str]) -> None:
         self._layout = Layout(module)
-        views = {name: own for name, own in module.named_parameters() if own.requires_grad}
+        trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
         buffers = dense_buffers(module)
-        names = _tensor_names(module, [chosen] if isinstance(chosen, str) else chosen)
-        self.parameters = [name for name in views if name in names]
-        self.buffers = [name for name in buffers if name in names]
-        initial = views | buffers
-        self.bytes = sum(initial[name].nbytes for name in self.parameters + self.buffers)
-        self.sent_size = self._layout.size - sum(views[name].numel() for name in self.parameters)
-        self._sent: dict[torch.device, Tensor] = {}  # places in the flat weights
+        local = _find_tensor_names(module, [chosen] if isinstance(chosen, str) else chosen)
+        self.parameters = [name for name in trained if name in local]
+        self.buffers = [name for name in buffers if name in local]
+        tensors = trained | buffers
+        self.bytes = sum(tensors[name].nbytes for name in self.parameters + self.buffers)
+        self.sent_size = self._layout.size - sum(trained[name].numel() for name in self.parameters)
         if self.parameters:
-            is_sent = {
-                name: torch.full(own.shape, name not in names) for name, own in views.items()
-            }
-            self._sent[_HOST] = self._layout.flatten(is_sent).nonzero().flatten()
+            is_sent = {name: torch.full(trained[name].shape, name not in local) for name in trained}
+            indices = self._layout.flatten(is_sent).nonzero().flatten()
+            self._sent_indices = cache(indices.to)  # It takes a device, and copies only once.
 
     def __bool__(self) -> bool:
         return bool(self.parameters or self.buffers)
@@ -38,61 +38,53 @@ class LocalParameters:
     def first_tensors(
         self, weights: Tensor, buffers: Named, states: Sequence[Named]
     ) -> tuple[Tensor, Named]:
-        """What clients with these states start from: the global model, with their own parts."""
-        buffers = {name: own.expand(len(states), *own.shape) for name, own in buffers.items()}
+        """Return the global weights and buffers, with the local tensors of each client's state."""
+        buffers = {name: value.expand(len(states), *value.shape) for name, value in buffers.items()}
         if not self:
             return weights, buffers
         weights = weights.repeat(len(states), 1)
         buffers |= {name: buffers[name].clone() for name in self.buffers}
-        for name, rows in self._tensors(weights, buffers).items():
+        for name, rows in self.state_of(weights, buffers).items():
             for row, state in zip(rows, states, strict=True):
                 if name in state:
                     row.copy_(state[name], non_blocking=True)
         return weights, buffers
 
     def state_of(self, weights: Tensor, buffers: Named) -> Named:
-        """What clients keep of their trained tensors, [clients, ...]."""
-        return self._tensors(weights, buffers) if self else {}
-
-    def sent_buffers(self, buffers: Named) -> Named:
-        return {name: own for name, own in buffers.items() if name not in self.buffers}
-
-    def narrowed(self, vectors: Tensor) -> Tensor:
-        """[..., parameters], less those that stay."""
-        return vectors[..., self._sent_on(vectors.device)] if self.parameters else vectors
-
-    def widened(self, vector: Tensor) -> Tensor:
-        """With zeros for those that stay."""
-        if not self.parameters:
-            return vector
-        return vector.new_zeros(self._layout.size).index_copy_(
-            0, self._sent_on(vector.device), vector
-        )
-
-    def _sent_on(self, device: torch.device) -> Tensor:
-        if device not in self._sent:
-            self._sent[device] = self._sent[_HOST].to(device)
-        return self._sent[device]
-
-    def _tensors(self, weights: Tensor, buffers: Named) -> Named:
+        """Return views of the local tensors, under the names that they have in a client's state."""
+        if not self:
+            return {}
         tensors = self._layout.views(weights) | buffers
         return {_PREFIX + name: tensors[name] for name in self.parameters + self.buffers}
 
+    def sent_buffers(self, buffers: Named) -> Named:
+        return {name: buffer for name, buffer in buffers.items() if name not in self.buffers}
 
-def _tensor_names(module: nn.Module, chosen: Collection[str]) -> set[str]:
-    """A tied tensor is chosen by any of its names, and goes by the first."""
-    first_names = {
-        id(own): name for name, own in [*module.named_parameters(), *module.named_buffers()]
-    }
+    def narrowed(self, vectors: Tensor) -> Tensor:
+        """Remove the local parameters from vectors of the shape [..., parameters]."""
+        return vectors[..., self._sent_indices(vectors.device)] if self.parameters else vectors
+
+    def widened(self, vector: Tensor) -> Tensor:
+        """Extend a vector of the sent parameters to all parameters, with zeros for local ones."""
+        if not self.parameters:
+            return vector
+        zeros = vector.new_zeros(self._layout.size)
+        return zeros.index_copy_(0, self._sent_indices(vector.device), vector)
+
+
+def _find_tensor_names(module: nn.Module, prefixes: Collection[str]) -> set[str]:
+    """Return the names of the tensors under these prefixes. Tied tensors get their first name."""
+    unique = [*module.named_parameters(), *module.named_buffers()]
+    first_names = {id(tensor): name for name, tensor in unique}
     tensors: Named = dict(module.named_parameters(remove_duplicate=False))
     tensors.update(module.named_buffers(remove_duplicate=False))
     names = set()
-    for prefix in chosen:
-        found = [name for name in tensors if not prefix or f"{name}.".startswith(f"{prefix}.")]
-        if not found:
+    for prefix in prefixes:
+        matches = [name for name in tensors if not prefix or f"{name}.".startswith(f"{prefix}.")]
+        if not matches:
             raise UsageError(
-                f"local_parameters names '{prefix}', and the model has no such tensor, nor such a "
-                f"layer with one.{nearest(prefix, tensors)}"
+                f"local_parameters names '{prefix}', but the model has no tensor, and no layer "
+                f"with a tensor, of that name.{nearest(prefix, tensors)}"
             )
-        names |= {first_names[id(tensors[name])] for name in found}
+        names |= {first_names[id(tensors[name])] for name in matches}
     return names

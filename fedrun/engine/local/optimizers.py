@@ -1,4 +1,4 @@
-"""The clients' optimisers. Each equals its namesake in `torch.optim`, for many clients at once."""
+"""The clients' optimisers. They match those of `torch.optim`, but update many clients at once."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fedrun.config.schema import ClientSettings
-from fedrun.engine.gradients.objective import Objective, Pieces, Product
+from fedrun.engine.gradients.objective import ByParameter, Objective, Product
 from fedrun.engine.gradients.workspace import Workspace
 from fedrun.support import private_torch
 
 
 class Optimizer(ABC):
-    """Holds a chunk's weights, gradients and moments, each [clients, parameters]."""
+    """Holds the weights, gradients and moments of a chunk's clients, each [clients, parameters]."""
 
     moments: ClassVar[tuple[str, ...]]
 
@@ -29,38 +29,40 @@ class Optimizer(ABC):
         }
         self.weights, self.gradients = self._vectors["weights"], self._vectors["gradients"]
         self.momentum = 0.0
-        # Where some weights are spared, the decay is done apart from the fused step.
+        # If some weights must not decay, the decay is applied outside the fused step.
         self.decay_mask = self._network.decays if config.weight_decay else None
-        self._fused_decay = config.weight_decay if self.decay_mask is None else 0.0
+        self._step_decay = config.weight_decay if self.decay_mask is None else 0.0
         self._views: dict[tuple[str, int], list[Tensor]] = {}
 
     @abstractmethod
     def reset(self) -> None: ...
 
     @abstractmethod
-    def step(self, part: slice, pieces: Pieces | None) -> None:
-        """Move these clients by their rows of `gradients`, or a lone client by its pieces.
+    def step(self, clients: slice, by_parameter: ByParameter | None) -> None:
+        """Update these clients from `self.gradients`, or a single client from `by_parameter`.
 
-        As in `torch.optim`, a tensor without a piece sits the step out.
+        As in `torch.optim`, a parameter that has no gradient in `by_parameter` is skipped.
         """
 
-    def _rows(self, name: str, part: slice) -> Tensor:
-        whole = self._vectors[name]
-        return whole if part.stop - part.start == len(whole) else whole[part]
-
     def _tensors(self, name: str, client: int) -> list[Tensor]:
-        """One client's vector as the module's tensors."""
+        """Return one client's vector as views in the shapes of the module's parameters."""
         if (name, client) not in self._views:
             views = self._network.layout.views(self._vectors[name][client])
             self._views[name, client] = list(views.values())
         return self._views[name, client]
 
-    def _matching(self, name: str, part: slice, pieces: Pieces) -> list[Tensor]:
-        tensors = self._tensors(name, part.start)
-        return [tensors[place] for place in pieces]
+    def _select(self, name: str, clients: slice, by_parameter: ByParameter | None) -> list[Tensor]:
+        """Return the views that match `by_parameter`, or else the clients' rows as one tensor."""
+        if by_parameter is None:
+            vectors = self._vectors[name]
+            return [vectors if clients.stop - clients.start == len(vectors) else vectors[clients]]
+        tensors = self._tensors(name, clients.start)
+        return [tensors[index] for index in by_parameter]
 
 
 class SGD(Optimizer):
+    """SGD with optional momentum and weight decay."""
+
     moments = ("momenta",)
 
     def reset(self) -> None:
@@ -68,74 +70,74 @@ class SGD(Optimizer):
         if self.momentum:
             self._vectors["momenta"].zero_()
 
-    def step(self, part: slice, pieces: Pieces | None) -> None:
+    def step(self, clients: slice, by_parameter: ByParameter | None) -> None:
         if self.decay_mask is not None:
             decay = self._config.weight_decay
-            self.gradients[part].addcmul_(self.weights[part], self.decay_mask, value=decay)
-        if pieces is None:
-            weights, gradients = [self._rows("weights", part)], [self._rows("gradients", part)]
-            momenta = [self._rows("momenta", part)] if self.momentum else []
+            self.gradients[clients].addcmul_(self.weights[clients], self.decay_mask, value=decay)
+        if by_parameter is None:
+            gradients = self._select("gradients", clients, None)
         else:
-            pieces = pieces if self.momentum else self._descend_by_products(part, pieces)
-            weights, gradients = self._matching("weights", part, pieces), _computed(pieces)
-            momenta = self._matching("momenta", part, pieces) if self.momentum else []
+            if not self.momentum:
+                by_parameter = self._apply_products(clients.start, by_parameter)
+            gradients = _as_tensors(by_parameter)
+        weights = self._select("weights", clients, by_parameter)
+        momenta = self._select("momenta", clients, by_parameter) if self.momentum else []
         private_torch.sgd_step(
-            weights,
-            gradients,
-            momenta,
-            lr=self._lr,
-            momentum=self.momentum,
-            decay=self._fused_decay,
+            weights, gradients, momenta, lr=self._lr, momentum=self.momentum, decay=self._step_decay
         )
 
-    def _descend_by_products(self, part: slice, pieces: Pieces) -> Pieces:
-        """A plain step needs no stored gradient. Returns the pieces that are left."""
-        weights, kept = self._tensors("weights", part.start), 1 - self._lr * self._fused_decay
-        for place, piece in pieces.items():
-            if isinstance(piece, Product):
-                weights[place].addmm_(piece.left, piece.right, beta=kept, alpha=-self._lr)
-        return {place: piece for place, piece in pieces.items() if not isinstance(piece, Product)}
+    def _apply_products(self, client: int, by_parameter: ByParameter) -> ByParameter:
+        """Apply each `Product` to its weight without storing it. Return the other gradients."""
+        weights = self._tensors("weights", client)
+        shrink = 1 - self._lr * self._step_decay
+        for index, grad in by_parameter.items():
+            if isinstance(grad, Product):
+                weights[index].addmm_(grad.left, grad.right, beta=shrink, alpha=-self._lr)
+        return {i: grad for i, grad in by_parameter.items() if not isinstance(grad, Product)}
 
 
 class AdamW(Optimizer):
+    """Adam with decoupled weight decay."""
+
     moments = ("means", "squares")
 
     def reset(self) -> None:
         for name in self.moments:
             self._vectors[name].zero_()
-        # Clients differ in their steps, and a tensor may sit some out.
+        # Steps are counted by client and by parameter, because both may skip some.
         self._steps = np.zeros((len(self.weights), len(self._network.layout)), np.float32)
 
-    def step(self, part: slice, pieces: Pieces | None) -> None:
-        if pieces is None:
-            self._steps[part] += 1
-            steps = self._steps[part].max(1)
-            weights, gradients, means, squares = (list(own[part]) for own in self._vectors.values())
+    def step(self, clients: slice, by_parameter: ByParameter | None) -> None:
+        if by_parameter is None:
+            self._steps[clients] += 1
+            steps = self._steps[clients].max(1)
+            weights, gradients, means, squares = (list(v[clients]) for v in self._vectors.values())
         else:
-            self._steps[part.start, list(pieces)] += 1
-            steps, gradients = self._steps[part.start, list(pieces)], _computed(pieces)
-            weights, means, squares = (
-                self._matching(name, part, pieces) for name in ("weights", *self.moments)
-            )
+            self._steps[clients.start, list(by_parameter)] += 1
+            steps = self._steps[clients.start, list(by_parameter)]
+            gradients = _as_tensors(by_parameter)
+            weights = self._select("weights", clients, by_parameter)
+            means = self._select("means", clients, by_parameter)
+            squares = self._select("squares", clients, by_parameter)
         if self.decay_mask is not None:
-            self._decay(weights, pieces, self.decay_mask)
+            self._decay(weights, by_parameter, self.decay_mask)
         counts = list(self._network.inputs.upload(steps, torch.float32))
         private_torch.adamw_step(
-            weights, gradients, means, squares, steps=counts, lr=self._lr, decay=self._fused_decay
+            weights, gradients, means, squares, steps=counts, lr=self._lr, decay=self._step_decay
         )
 
-    def _decay(self, weights: list[Tensor], pieces: Pieces | None, mask: Tensor) -> None:
-        by_place = list(self._network.layout.views(mask).values())
-        masks = [mask] * len(weights) if pieces is None else [by_place[place] for place in pieces]
-        for own, own_mask in zip(weights, masks, strict=True):
-            own.addcmul_(own, own_mask, value=-self._lr * self._config.weight_decay)
+    def _decay(self, weights: list[Tensor], by_parameter: ByParameter | None, mask: Tensor) -> None:
+        views = list(self._network.layout.views(mask).values())
+        masks = [mask] * len(weights) if by_parameter is None else [views[i] for i in by_parameter]
+        for weight, weight_mask in zip(weights, masks, strict=True):
+            weight.addcmul_(weight, weight_mask, value=-self._lr * self._config.weight_decay)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adamw": AdamW}
 
 
-def _computed(pieces: Pieces) -> list[Tensor]:
-    return [own.computed() if isinstance(own, Product) else own for own in pieces.values()]
+def _as_tensors(by_parameter: ByParameter) -> list[Tensor]:
+    return [grad.compute() if isinstance(grad, Product) else grad for grad in by_parameter.values()]
 
 
 def client_lr(config: ClientSettings, round: int, rounds: int) -> float:

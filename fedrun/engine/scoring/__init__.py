@@ -1,1 +1,1 @@
-"""Evaluation: the global model on whole splits, and each client's model on its own rows."""
+"""Evaluation of the global model on whole splits, and of each client's model on its rows."""

@@ -1,8 +1,8 @@
-"""Each client's model on that client's own held-out rows."""
+"""Evaluate each client's model on the held-out rows that belong to that client."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,131 +10,133 @@ import numpy as np
 from fedrun.contracts.part import Named
 from fedrun.data.examples import Owners
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.scoring.passes import Pass, Runner
+from fedrun.engine.scoring.passes import EvalPass, PassRunner
 from fedrun.engine.scoring.personal import Personal
-from fedrun.engine.scoring.tally import Scores, Tally, across_clients
+from fedrun.engine.scoring.tally import Scores, Tally, summarize_clients
 from fedrun.engine.state import State
 
 ClientRow = dict[str, Any]  # a line of clients.csv
-Passes = dict[str, dict[int, Pass]]  # by the prefix of their pooled tags, then by client
+_Passes = dict[str, dict[int, EvalPass]]  # by the prefix of their metrics' tags, then by client
+_Pools = dict[str, Tally]  # "personal" sums the clients that train, and "unseen" the other clients
 
-FEW = 10  # Up to so many clients get curves of their own.
+FEW = 10  # With at most this many clients, each client's metrics are logged as separate curves.
 CHARTED = ("loss", "accuracy", "auroc")
 _PREFIXES = {"test": "personal", "val": "personal/val"}
 
 
-class ByClient:
-    """`subsets` are the rows that are scored, by split."""
+@dataclass
+class ClientEvaluator:
+    """Computes each client's metrics, and pools them over the clients if models are personal."""
 
-    def __init__(
-        self,
-        personal: Personal,
-        owners: Owners,
-        runner: Runner,
-        ranks: Ranks,
-        subsets: dict[str, np.ndarray],
-    ) -> None:
-        self._plan, self._task, self._personal = personal.plan, personal.task, personal
-        self._runner, self._ranks = runner, ranks
-        self._owners = owners
-        self._passes = self._passes_over(subsets, "")
-        self.is_charted = len(self._owners.names) <= FEW
-        self.is_logged = personal.is_personal or self.is_charted
-        self.rows: list[ClientRow] = []  # of the latest test
-        self.test_counts: Named = {}  # of the personal models, pooled
+    models: Personal
+    owners: Owners
+    runner: PassRunner
+    ranks: Ranks
+    subsets: dict[str, np.ndarray]  # the rows to evaluate, by split
+
+    def __post_init__(self) -> None:
+        self._splits = self.models.plan.data.held_out
+        self._passes = self._make_passes(self.subsets, "")
+        self._is_charted = len(self.owners.names) <= FEW
+        self.is_logged = self.models.is_personal or self._is_charted
+        self.rows: list[ClientRow] = []  # from the latest evaluation on the test split
+        self.test_counts: Named = {}  # the personal models' pooled counts on the test split
 
     def measure(self, state: State, is_final: bool) -> Scores:
         passes = self._passes
         if is_final:
-            whole = {name: np.arange(len(own)) for name, own in self._plan.data.held_out.items()}
-            passes = passes | self._passes_over(whole, "final/")
+            all_rows = {name: np.arange(len(split)) for name, split in self._splits.items()}
+            passes = passes | self._make_passes(all_rows, "final/")
+        pools, scores = self._evaluate(state, passes)
         metrics: Scores = {}
-        for prefix, (pools, by_client) in self._scored(state, passes).items():
-            if self._personal.is_personal:
-                metrics |= self._pooled(prefix, pools, by_client)
-            if prefix.endswith("personal"):
+        for prefix, by_client in scores.items():
+            if self.models.is_personal:
+                metrics |= self._pooled_metrics(prefix, pools[prefix], by_client)
+            if prefix.endswith("personal"):  # This is the test split.
                 self.rows = [self._row(client, by_client[client]) for client in sorted(by_client)]
-                self.test_counts = pools["personal"].counts if self._personal.is_personal else {}
-            if prefix == "personal" and self.is_charted:
-                charted = ((row, name) for name in CHARTED for row in self.rows if name in row)
-                metrics |= {f"clients/{name}/{row['client']}": row[name] for row, name in charted}
+                if self.models.is_personal:
+                    self.test_counts = pools[prefix]["personal"].counts
+            if prefix == "personal" and self._is_charted:
+                for name in CHARTED:
+                    rows = [row for row in self.rows if name in row]
+                    metrics |= {f"clients/{name}/{row['client']}": row[name] for row in rows}
         return metrics
 
     def estimated_seconds(self, state: State) -> float:
-        clients = self._own_clients(self._passes)
-        began = time.perf_counter()
-        for _ in self._tallies(state, self._passes, clients[:4]):
-            pass
-        return (time.perf_counter() - began) * len(clients) / max(len(clients[:4]), 1)
+        """Estimate the time of one evaluation from this rank's first four clients."""
+        clients = self._clients_of_rank(self._passes)
+        start = time.perf_counter()
+        list(self._run_passes(state, self._passes, clients[:4]))
+        return (time.perf_counter() - start) * len(clients) / max(len(clients[:4]), 1)
 
-    def _scored(
-        self, state: State, passes: Passes
-    ) -> dict[str, tuple[dict[str, Tally], dict[int, Scores]]]:
-        """For each pass, the pools of the clients that train and of the others, and all scores."""
-        pools = {
-            own: {kind: Tally(self._task) for kind in ("personal", "unseen")} for own in passes
-        }
-        scores: dict[str, dict[int, Scores]] = defaultdict(dict)
-        for prefix, client, tally in self._tallies(state, passes, self._own_clients(passes)):
-            pools[prefix]["personal" if self._owners.sizes[client] else "unseen"].merge(tally)
+    def _evaluate(
+        self, state: State, passes: _Passes
+    ) -> tuple[dict[str, _Pools], dict[str, dict[int, Scores]]]:
+        """Return the pools and every client's scores, both by prefix and merged over all ranks."""
+        task = self.models.task
+        pools = {prefix: {"personal": Tally(task), "unseen": Tally(task)} for prefix in passes}
+        scores: dict[str, dict[int, Scores]] = {prefix: {} for prefix in passes}
+        for prefix, client, tally in self._run_passes(state, passes, self._clients_of_rank(passes)):
+            pools[prefix][self._pool_name(client)].merge(tally)
             scores[prefix][client] = {"examples": tally.examples, **tally.scores()}
-        for theirs in self._ranks.gather(dict(scores)):
-            for prefix, by_client in theirs.items():
-                scores[prefix] |= by_client
+        scores_by_rank = self.ranks.gather(scores)
         for prefix in passes:
+            for rank_scores in scores_by_rank:
+                scores[prefix] |= rank_scores[prefix]
             for pool in pools[prefix].values():
-                pool.join(self._ranks)
-        return {prefix: (pools[prefix], scores[prefix]) for prefix in passes}
+                pool.merge_ranks(self.ranks)
+        return pools, scores
 
-    def _tallies(
-        self, state: State, passes: Passes, clients: Sequence[int]
+    def _run_passes(
+        self, state: State, passes: _Passes, clients: Sequence[int]
     ) -> Iterator[tuple[str, int, Tally]]:
-        in_use = None
-        for client, model in self._personal.models(state, clients):
-            if model is not in_use:
-                self._runner.use(model.weights, model.buffers)
-                in_use = model
+        current_model = None
+        for client, model in self.models.models(state, clients):
+            if model is not current_model:
+                self.runner.set_model(model.weights, model.buffers)
+                current_model = model
             for prefix, by_client in passes.items():
                 if client in by_client:
-                    tally = Tally(self._task)
-                    for batch in self._runner.outputs(by_client[client]):
-                        tally.add(*batch)
+                    tally = self.runner.run(by_client[client])
                     if tally.examples:
                         yield prefix, client, tally
 
-    def _pooled(self, prefix: str, pools: dict[str, Tally], by_client: dict[int, Scores]) -> Scores:
+    def _pooled_metrics(self, prefix: str, pools: _Pools, by_client: dict[int, Scores]) -> Scores:
         metrics: Scores = {}
-        for kind, pool in pools.items():
+        for pool_name, pool in pools.items():
             if pool.examples:
-                trains = kind == "personal"
-                own = [v for k, v in by_client.items() if bool(self._owners.sizes[k]) == trains]
+                members = [client for client in by_client if self._pool_name(client) == pool_name]
                 scores = pool.scores()
                 for name in pool.row_metrics:
-                    values = [one[name] for one in own]
-                    scores |= across_clients(name, values, self._task.metric_directions)
-                start = prefix.replace("personal", kind)
-                metrics |= {f"{start}/{name}": value for name, value in scores.items()}
+                    values = [by_client[client][name] for client in members]
+                    scores |= summarize_clients(name, values, self.models.task.metric_directions)
+                pool_prefix = prefix.replace("personal", pool_name)
+                metrics |= {f"{pool_prefix}/{name}": value for name, value in scores.items()}
         return metrics
 
+    def _pool_name(self, client: int) -> str:
+        return "personal" if self.owners.sizes[client] else "unseen"
+
     def _row(self, client: int, scores: Scores) -> ClientRow:
-        return {
-            "client": self._owners.names[client],
-            **scores,
-            "examples": round(scores["examples"]),
-            "train_examples": int(self._owners.sizes[client]),
-        }
+        row: ClientRow = {"client": self.owners.names[client], **scores}
+        row["examples"] = round(scores["examples"])
+        row["train_examples"] = int(self.owners.sizes[client])
+        return row
 
-    def _own_clients(self, passes: Passes) -> list[int]:
-        everyone = sorted({client for by_client in passes.values() for client in by_client})
-        return everyone[self._ranks.rank :: self._ranks.size]
+    def _clients_of_rank(self, passes: _Passes) -> list[int]:
+        all_clients = sorted({client for by_client in passes.values() for client in by_client})
+        return all_clients[self.ranks.rank :: self.ranks.size]
 
-    def _passes_over(self, subsets: dict[str, np.ndarray], start: str) -> Passes:
-        passes: Passes = {}
-        for name, owner in self._owners.of_rows.items():
-            if name == "test" or self._personal.is_personal:
-                rows = subsets[name][np.argsort(owner[subsets[name]], kind="stable")]
-                clients, firsts = np.unique(owner[rows], return_index=True)
-                split, is_kept = self._plan.data.held_out[name], self._runner.can_keep(len(rows))
-                parts = (Pass(split, own, is_kept) for own in np.split(rows, firsts[1:]))
-                passes[start + _PREFIXES[name]] = dict(zip(clients.tolist(), parts, strict=True))
+    def _make_passes(self, subsets: dict[str, np.ndarray], prefix: str) -> _Passes:
+        """Group these rows by client. The validation split is used only for personal models."""
+        passes: _Passes = {}
+        for name, row_clients in self.owners.of_rows.items():
+            if name == "test" or self.models.is_personal:
+                rows = subsets[name][np.argsort(row_clients[subsets[name]], kind="stable")]
+                ids, starts = np.unique(row_clients[rows], return_index=True)
+                use_cache = self.runner.can_cache(len(rows))
+                passes[prefix + _PREFIXES[name]] = {
+                    client: EvalPass(self._splits[name], group, use_cache)
+                    for client, group in zip(ids.tolist(), np.split(rows, starts[1:]), strict=True)
+                }
         return passes

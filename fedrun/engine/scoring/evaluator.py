@@ -1,4 +1,4 @@
-"""A round's evaluation. Ranks share out the rows, or the clients, and pool their counts."""
+"""Evaluate the models after a round. The ranks divide the rows or clients, and merge the totals."""
 
 import math
 import time
@@ -9,106 +9,108 @@ import torch
 from fedrun.contracts.part import Named
 from fedrun.data.examples import Owners, Split
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.scoring.by_client import ByClient, ClientRow
-from fedrun.engine.scoring.passes import COUPLED_ROWS, Pass, Runner
+from fedrun.engine.scoring.by_client import ClientEvaluator, ClientRow
+from fedrun.engine.scoring.passes import COUPLED_ROWS, EvalPass, PassRunner
 from fedrun.engine.scoring.personal import Personal
 from fedrun.engine.scoring.tally import Scores, Tally
 from fedrun.engine.state import State
 from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
 
-_MOST_FIRST_ROWS = 20_000
+_MAX_FIRST_LOSS_ROWS = 20_000
 
 
 class Evaluator:
-    def __init__(self, personal: Personal, owners: Owners | None, ranks: Ranks) -> None:
-        """The clients are scored if their rows' `owners` are given."""
-        settings, data = personal.plan.settings, personal.plan.data
-        self._settings, self._task, self._ranks = settings, personal.task, ranks
-        self._plan, self._runner = personal.plan, Runner(personal.plan, personal.task.couples_rows)
+    """Evaluates the global model on each split. Given `owners`, it also evaluates each client."""
+
+    def __init__(self, models: Personal, owners: Owners | None, ranks: Ranks) -> None:
+        self._plan, self._task, self._settings = models.plan, models.task, models.plan.settings
+        self._ranks = ranks
+        self._runner = PassRunner(models.plan, models.task)
         self._first_loss: float | None = None
-        splits = data.held_out | ({"train": data.train} if settings.eval.train else {})
-        self._splits = splits if personal.has_global_model else {}
-        subsets = {name: self._subset(name, split) for name, split in splits.items()}
-        self._passes = {name: self._own(splits[name], subsets[name]) for name in self._splits}
+        data = models.plan.data
+        splits = data.held_out | ({"train": data.train} if self._settings.eval.train else {})
+        subsets = {name: self._sample_rows(name, split) for name, split in splits.items()}
+        # With local parameters, there is no complete global model to evaluate.
+        self._splits = {} if models.local_parameters else splits
+        self._passes = {name: self._rank_pass(splits[name], subsets[name]) for name in self._splits}
         self.by_client = None
         if owners:
-            self.by_client = ByClient(personal, owners, self._runner, ranks, subsets)
-        self.test_counts: Named = {}  # of the latest pass over the test split
-
-    @property
-    def client_rows(self) -> list[ClientRow]:
-        return self.by_client.rows if self.by_client else []
+            self.by_client = ClientEvaluator(models, owners, self._runner, ranks, subsets)
+        self.test_counts: Named = {}  # from the latest evaluation on the test split
+        self.client_rows: list[ClientRow] = []
 
     @torch.no_grad()
     def measure(self, state: State) -> Scores:
-        passes, is_last = dict(self._passes), state.is_last(self._settings)
+        passes = dict(self._passes)
+        is_last = state.is_last(self._settings)
         is_final = self._settings.eval.final and is_last
-        for name, tag in {"test": "final", "val": "final/val"}.items():
+        for name, prefix in {"test": "final", "val": "final/val"}.items():
             if is_final and name in passes:
-                passes[tag] = self._own(self._splits[name], np.arange(len(self._splits[name])))
+                split = self._splits[name]
+                passes[prefix] = self._rank_pass(split, np.arange(len(split)))
         seed_own_code(self._settings, "evaluation", state.round)
         metrics: Scores = {}
-        for name, one in passes.items():
-            tally = self._tally(state, one, 0 if name == "train" else one.split.client_count)
-            tally.join(self._ranks)
+        for prefix, eval_pass in passes.items():
+            client_count = 0 if prefix == "train" else eval_pass.split.client_count
+            tally = self._run(state, eval_pass, client_count)
+            tally.merge_ranks(self._ranks)
             scores = tally.scores()
-            if name in ("test", "final"):
+            if prefix in ("test", "final"):
                 self.test_counts = tally.counts
-            if name == "train":
+            if prefix == "train":
                 scores = {"global_loss": scores["loss"]}
-            metrics |= {f"{name}/{key}": value for key, value in scores.items()}
+            metrics |= {f"{prefix}/{name}": value for name, value in scores.items()}
         if self.by_client and (is_last or self.by_client.is_logged):
             metrics |= self.by_client.measure(state, is_final)
             self.test_counts = self.by_client.test_counts or self.test_counts
+            self.client_rows = self.by_client.rows
         return metrics
 
     @torch.no_grad()
     def first_loss(self, initial: State) -> float:
-        """The size of the untrained model's loss, on the split where that is largest."""
+        """Return the largest absolute loss that the untrained model has on any split."""
         if self._first_loss is None:
             device, data = self._plan.network.inputs.device, self._plan.data
             buffers = {name: buffer.to(device) for name, buffer in initial.buffers.items()}
-            state, losses = State(0, initial.weights.to(device), buffers), []
+            state = State(0, initial.weights.to(device), buffers)
+            losses = []
             for split in [data.train, *data.held_out.values()]:
-                rows = np.arange(0, len(split), math.ceil(len(split) / _MOST_FIRST_ROWS))
-                tally = self._tally(state, Pass(split, rows, is_kept=False), 0)
+                rows = np.arange(0, len(split), math.ceil(len(split) / _MAX_FIRST_LOSS_ROWS))
+                tally = self._run(state, EvalPass(split, rows, use_cache=False))
                 losses.append(abs(tally.scores()["loss"]))
             self._first_loss = max(losses)
         return self._first_loss
 
     @torch.no_grad()
     def estimated_seconds(self, state: State) -> float:
-        """Of one evaluation, from the time that the first batches of each split take."""
+        """Estimate the time of one evaluation from the first two batches of each split."""
         total = 0.0
-        for one in self._passes.values():
-            sample = Pass(one.split, one.rows[: 2 * self._runner.batch_rows], is_kept=True)
-            self._tally(state, sample, 0)  # reads the rows, and warms up
-            began = time.perf_counter()
-            self._tally(state, sample, 0)
-            total += (time.perf_counter() - began) * len(one.rows) / len(sample.rows)
+        for full in self._passes.values():
+            sample = EvalPass(full.split, full.rows[: 2 * self._runner.batch_rows], use_cache=True)
+            self._run(state, sample)  # The first run reads the rows and warms up.
+            start = time.perf_counter()
+            self._run(state, sample)
+            total += (time.perf_counter() - start) * len(full.rows) / len(sample.rows)
         if self.by_client and self.by_client.is_logged:
             total += self.by_client.estimated_seconds(state)
         return total
 
-    def _tally(self, state: State, one: Pass, clients: int) -> Tally:
-        tally = Tally(self._task, clients)
-        self._runner.use(state.weights, state.buffers)
-        for batch in self._runner.outputs(one):
-            tally.add(*batch)
-        return tally
+    def _run(self, state: State, eval_pass: EvalPass, client_count: int = 0) -> Tally:
+        self._runner.set_model(state.weights, state.buffers)
+        return self._runner.run(eval_pass, client_count)
 
-    def _own(self, split: Split, rows: np.ndarray) -> Pass:
-        """This rank's part of the rows."""
+    def _rank_pass(self, split: Split, rows: np.ndarray) -> EvalPass:
+        """Return a pass over this rank's share of the rows. No block of coupled rows is divided."""
         rank, size = self._ranks.rank, self._ranks.size
         block = COUPLED_ROWS if self._task.couples_rows else 1
         blocks = math.ceil(len(rows) / block)
-        own = rows[blocks * rank // size * block : blocks * (rank + 1) // size * block]
-        return Pass(split, own, self._runner.can_keep(len(own)))
+        share = rows[blocks * rank // size * block : blocks * (rank + 1) // size * block]
+        return EvalPass(split, share, self._runner.can_cache(len(share)))
 
-    def _subset(self, name: str, split: Split) -> np.ndarray:
-        most = self._settings.eval.max_examples
-        if most is None or most >= len(split):
+    def _sample_rows(self, name: str, split: Split) -> np.ndarray:
+        limit = self._settings.eval.max_examples
+        if limit is None or limit >= len(split):
             return np.arange(len(split))
         rng = seeds.generator(self._settings.data_seed, f"{name} subset")
-        return np.sort(rng.choice(len(split), most, replace=False))
+        return np.sort(rng.choice(len(split), limit, replace=False))

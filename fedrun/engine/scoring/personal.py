@@ -1,4 +1,4 @@
-"""The model that each client predicts with: the global one, its own, or a tuned copy of either."""
+"""Build the model that each client predicts with: global, personal, or a fine-tuned copy."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,10 +20,12 @@ from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
 
-_MOST_BY_DEFAULT = 50
+_MAX_AUTO_CLIENTS = 50  # Up to this many natural clients are evaluated under eval.clients=auto.
 
 
 class Model(NamedTuple):
+    """The flat weights and the buffers that one client predicts with."""
+
     weights: Tensor
     buffers: Named
 
@@ -38,15 +40,16 @@ def is_personal(settings: Settings, algorithm: Algorithm) -> bool:
 
 
 def scored_owners(settings: Settings, algorithm: Algorithm, data: FederatedData) -> Owners | None:
-    """Whose the held-out rows are, if each client is to be scored."""
-    personal, wanted = is_personal(settings, algorithm), settings.eval.clients
+    """Return which client each held-out row belongs to, or None if clients are not evaluated."""
+    personal = is_personal(settings, algorithm)
+    wanted = settings.eval.clients
     if settings.eval.finetune_epochs and (algorithm.pools_clients or wanted is False):
         raise UsageError(
             "eval.finetune_epochs needs clients that are scored on their own rows, which "
             f"{'eval.clients=false' if wanted is False else 'pooled training'} rules out."
         )
     if wanted == "auto":
-        wanted = personal or 0 < data.natural_clients <= _MOST_BY_DEFAULT
+        wanted = personal or 0 < data.natural_clients <= _MAX_AUTO_CLIENTS
     if not wanted or not data.held_out:
         return None
     if data.find_owners is None:
@@ -55,12 +58,12 @@ def scored_owners(settings: Settings, algorithm: Algorithm, data: FederatedData)
             "other clients than those that train. Set eval.clients=false."
         )
     owners = data.find_owners()
-    if personal and not any(owners.sizes[own].any() for own in owners.of_rows.values()):
-        remedy = {"data.split_by": "row"} if "test" in data.source_rows else {}
+    if personal and not any(owners.sizes[clients].any() for clients in owners.of_rows.values()):
+        remedy = {} if "test" in data.source_rows else {"data.val_fraction": 0.1}
         raise UsageError(
             "No client that trains has held-out rows, so personal models cannot be scored. Hold "
             "out rows and not clients, with data.split_by=row or data.val_fraction.",
-            remedy or {"data.split_by": "row", "data.val_fraction": 0.1},
+            {"data.split_by": "row", **remedy},
         )
     return owners
 
@@ -68,22 +71,24 @@ def scored_owners(settings: Settings, algorithm: Algorithm, data: FederatedData)
 def own_model(
     algorithm: Algorithm, local_parameters: LocalParameters, state: State, client: int
 ) -> Model:
-    """Before any fine-tuning. A client that has not trained has its first state."""
+    """Return a client's model before fine-tuning. An untrained client uses the initial state."""
     stored = state.clients.get(client, {})
     weights, buffers = local_parameters.first_tensors(state.weights, state.buffers, [stored])
     weights = weights.reshape(-1)
     if overrides(algorithm, Algorithm, "personal_weights"):
-        first = algorithm.first_client_state(state.weights)
-        own = {name: stored.get(name, value).to(value, copy=True) for name, value in first.items()}
-        chosen = algorithm.personal_weights(weights.clone(), own)
-        if getattr(chosen, "shape", None) != weights.shape:
+        initial = algorithm.first_client_state(state.weights)
+        client_state = {k: stored.get(k, v).to(v, copy=True) for k, v in initial.items()}
+        result = algorithm.personal_weights(weights.clone(), client_state)
+        if getattr(result, "shape", None) != weights.shape:
             raise UsageError("personal_weights must return a tensor of the shape [parameters].")
-        weights = chosen.to(weights)
+        weights = result.to(weights)
     return Model(weights, {name: rows[0] for name, rows in buffers.items()})
 
 
 @dataclass(frozen=True)
 class Personal:
+    """Builds the clients' models for evaluation, and fine-tunes them if the settings ask to."""
+
     plan: Plan
     algorithm: Algorithm
     task: Task
@@ -93,38 +98,35 @@ class Personal:
     def is_personal(self) -> bool:
         return is_personal(self.plan.settings, self.algorithm)
 
-    @property
-    def has_global_model(self) -> bool:
-        return not self.local_parameters
-
     def models(self, state: State, clients: Sequence[int]) -> Iterator[tuple[int, Model]]:
-        """In any order. Clients without training rows have nothing to tune on."""
-        sizes, shared = self.plan.data.sizes, Model(state.weights, state.buffers)
-        tuning = [
-            own for own in clients if self.plan.settings.eval.finetune_epochs and own < len(sizes)
-        ]
-        for client in sorted(set(clients) - set(tuning)):
-            yield client, self._untuned(state, client) if self.is_personal else shared
-        tuning.sort(key=lambda client: -sizes[client])
-        for ids in self._tuner.plan.chunks(tuning) if tuning else ():
-            yield from zip(ids, self._tuned(state, ids), strict=True)
+        """Yield each client with its model, in any order."""
+        sizes = self.plan.data.sizes
+        to_tune = []
+        if self.plan.settings.eval.finetune_epochs:  # Clients with no training rows come last.
+            to_tune = [client for client in clients if client < len(sizes)]
+        global_model = Model(state.weights, state.buffers)
+        for client in sorted(set(clients) - set(to_tune)):
+            yield client, self._personal_model(state, client) if self.is_personal else global_model
+        if to_tune:
+            for ids in self._tuner.plan.chunks(sorted(to_tune, key=lambda client: -sizes[client])):
+                yield from zip(ids, self._fine_tune(state, ids), strict=True)
 
-    def _untuned(self, state: State, client: int) -> Model:
+    def _personal_model(self, state: State, client: int) -> Model:
         return own_model(self.algorithm, self.local_parameters, state, client)
 
-    def _tuned(self, state: State, ids: list[int]) -> Iterator[Model]:
-        """As algo=local would train for one round, from each client's own model."""
-        data, whole = self.plan.data, self._whole
-        starts = {client: whole.state_of(*self._untuned(state, client)) for client in ids}
+    def _fine_tune(self, state: State, ids: list[int]) -> Iterator[Model]:
+        """Train these clients' models for one round in which every tensor is local."""
+        data, local = self.plan.data, self._all_local
+        starts = {client: local.state_of(*self._personal_model(state, client)) for client in ids}
         work = Work(state.round, ids, data.sizes[ids])
         tuned = self._tuner.train(replace(state, clients=starts), work, data.of_clients(ids)).state
-        rows = [{name: own[row] for name, own in tuned.items()} for row in range(len(ids))]
-        weights, buffers = whole.first_tensors(state.weights, state.buffers, rows)
-        for row, own in enumerate(weights):
-            yield Model(own, {name: buffer[row] for name, buffer in buffers.items()})
+        states = [{name: rows[i] for name, rows in tuned.items()} for i in range(len(ids))]
+        weights, buffers = local.first_tensors(state.weights, state.buffers, states)
+        for row in range(len(ids)):
+            yield Model(weights[row], {name: buffer[row] for name, buffer in buffers.items()})
 
     @cached_property
-    def _whole(self) -> LocalParameters:
+    def _all_local(self) -> LocalParameters:
         return LocalParameters(self.plan.network.module, [""])
 
     @cached_property
@@ -132,4 +134,4 @@ class Personal:
         settings = self.plan.settings
         client = replace(settings.client, epochs=settings.eval.finetune_epochs, schedule="constant")
         plan = replace(self.plan, settings=replace(settings, client=client), why_dense="tuning")
-        return ChunkTrainer(plan, Algorithm(), self.task, self._whole)
+        return ChunkTrainer(plan, Algorithm(), self.task, self._all_local)

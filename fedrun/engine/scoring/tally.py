@@ -1,4 +1,4 @@
-"""What a task has counted over some rows, and the scores that follow from it."""
+"""Accumulate a task's statistics over batches, and compute the metrics from them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,34 +16,39 @@ Scores = dict[str, float]
 
 
 class Tally:
-    """With `clients`, each row metric is also totalled by the rows' owners."""
+    """Running totals for a task's metrics. Given a `client_count`, it also totals by client."""
 
-    def __init__(self, task: Task, clients: int = 0) -> None:
-        self._task, self._clients = task, clients
-        self.counts: Named = {}
-        self._totals: Named = {}
-        self._sizes: Named = {}
-        self._samples: list[Named] = []
+    def __init__(self, task: Task, client_count: int = 0) -> None:
+        self._task, self._client_count = task, client_count
+        self.counts: Named = {}  # the sums of `Task.counts`
+        self._totals: Named = {}  # the sums of the loss and of `Task.row_metrics`, by client
+        self._sizes: Named = {}  # under "examples", the sums of `Task.sizes`, by client
+        self._samples: list[Named] = []  # the `Task.samples` of each batch
 
     @property
     def examples(self) -> float:
         return self._sizes["examples"].sum().item() if self._sizes else 0.0
 
-    def add(self, outputs: Tensor, targets: Tensor, owner: np.ndarray | None) -> None:
-        task = self._task
-        owner = owner if self._clients and owner is not None else np.zeros(len(targets), int)
+    @property
+    def row_metrics(self) -> list[str]:
+        return sorted(self._totals, reverse=True)
 
-        def by_client(values: Tensor) -> Tensor:
+    def add(self, outputs: Tensor, targets: Tensor, row_clients: np.ndarray | None) -> None:
+        task = self._task
+        if row_clients is None or not self._client_count:
+            row_clients = np.zeros(len(targets), int)
+
+        def sum_by_client(values: Tensor) -> Tensor:
             weights = values.cpu().double().numpy()
-            return torch.tensor(np.bincount(owner, weights, max(self._clients, 1)))
+            return torch.tensor(np.bincount(row_clients, weights, max(self._client_count, 1)))
 
         counts = task.counts(outputs, targets)
         _add(self.counts, {k: torch.as_tensor(v).double().cpu() for k, v in counts.items()})
-        rows = {"loss": task.loss(outputs, targets)} | task.row_metrics(outputs, targets)
-        _add(self._totals, {name: by_client(values) for name, values in rows.items()})
-        _add(self._sizes, {"examples": by_client(task.sizes(targets))})
+        by_row = {"loss": task.loss(outputs, targets)} | task.row_metrics(outputs, targets)
+        _add(self._totals, {name: sum_by_client(values) for name, values in by_row.items()})
+        _add(self._sizes, {"examples": sum_by_client(task.sizes(targets))})
         if samples := task.samples(outputs, targets):
-            self._samples.append({name: own.to("cpu", copy=True) for name, own in samples.items()})
+            self._samples.append({k: v.to("cpu", copy=True) for k, v in samples.items()})
 
     def merge(self, other: "Tally") -> None:
         _add(self.counts, other.counts)
@@ -51,32 +56,29 @@ class Tally:
         _add(self._sizes, other._sizes)
         self._samples += other._samples
 
-    def join(self, ranks: Ranks) -> None:
-        own = self.counts, self._totals, self._sizes
-        self.counts, self._totals, self._sizes = ranks.sum(own, torch.device("cpu"))
-        self._samples = [part for theirs in ranks.gather(self._samples) for part in theirs]
+    def merge_ranks(self, ranks: Ranks) -> None:
+        sums = self.counts, self._totals, self._sizes
+        self.counts, self._totals, self._sizes = ranks.sum(sums, torch.device("cpu"))
+        self._samples = [batch for samples in ranks.gather(self._samples) for batch in samples]
 
     def scores(self) -> Scores:
-        examples, scores = self._sizes["examples"].numpy(), {}
-        for name in sorted(self._totals, reverse=True):
+        examples = self._sizes["examples"].numpy()
+        scores = {}
+        for name in self.row_metrics:
             by_client = self._totals[name].numpy()
             scores[name] = float(by_client.sum() / examples.sum())
-            if self._clients:
+            if self._client_count:
                 means = by_client[examples > 0] / examples[examples > 0]
-                scores |= across_clients(name, means.tolist(), self._task.metric_directions)
+                scores |= summarize_clients(name, means.tolist(), self._task.metric_directions)
         names = self._samples[0] if self._samples else ()
-        samples = {name: torch.cat([part[name] for part in self._samples]) for name in names}
+        samples = {name: torch.cat([batch[name] for batch in self._samples]) for name in names}
         metrics = self._task.metrics(self.counts | samples)
-        # An undefined score is left out. A model that has diverged shows in the loss.
+        # An undefined metric is left out. If the model has diverged, the loss still shows it.
         return scores | {k: float(v) for k, v in metrics.items() if not math.isnan(float(v))}
 
-    @property
-    def row_metrics(self) -> list[str]:
-        return sorted(self._totals, reverse=True)
 
-
-def across_clients(name: str, values: Sequence[float], directions: Mapping[str, str]) -> Scores:
-    worst_first = np.sort(values)[:: -1 if lower_is_better(name, directions) else 1]
+def summarize_clients(name: str, values: Sequence[float], directions: Mapping[str, str]) -> Scores:
+    worst_first = np.flip(np.sort(values)) if lower_is_better(name, directions) else np.sort(values)
     return {
         f"client_mean_{name}": float(np.mean(values)),
         f"client_median_{name}": float(np.median(values)),
