@@ -83,7 +83,7 @@ class Objective(ABC):
         """Fill `out` with the gradients at `weights`. Both have a row per client of the batch."""
 
     def loose_gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
-        """Work like `gradient`, but gradients returned by parameter need not be copied to `out`."""
+        """Do what `gradient` does, but gradients returned by parameter may stay outside `out`."""
         return self.gradient(weights, batch, out)
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
