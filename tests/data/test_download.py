@@ -112,7 +112,7 @@ def test_a_cut_download_goes_on_by_itself_into_a_file_that_others_can_read(
     assert path.read_bytes() == ARCHIVE
     assert (server.requests[-1] > 0.8 * len(ARCHIVE)) == has_ranges
     assert f"({console.size(len(ARCHIVE))})" in capsys.readouterr().out
-    assert {own.stat().st_mode & 0o777 for own in path.parent.iterdir()} == {0o664}
+    assert {file.stat().st_mode & 0o777 for file in path.parent.iterdir()} == {0o664}
 
 
 def test_offline_the_message_names_the_file_its_address_and_its_place(monkeypatch, capsys):
@@ -165,14 +165,16 @@ def test_a_cache_that_cannot_be_written_still_serves_and_still_parses(server, mo
 def test_a_parse_is_kept_and_a_damaged_one_is_made_again():
     builds = []
 
+    def build():
+        builds.append(1)
+        return {"x": np.arange(999), "n": [1]}
+
     def read():
-        return cache.cached(
-            "kind", "key", lambda: builds.append(1) or {"x": np.arange(999), "n": [1]}
-        )
+        return cache.cached("kind", "key", build)
 
     read()
     assert read()["n"] == [1] and len(builds) == 1
-    path = cache.entry("kind", "key") / "x.npy"
+    path = cache.entry_folder("kind", "key") / "x.npy"
     path.write_bytes(path.read_bytes()[:500])
     assert read()["x"].sum() == 498_501 and len(builds) == 2
 

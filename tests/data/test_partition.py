@@ -131,11 +131,17 @@ def test_classes_that_cannot_be_shared_out_are_refused(capsys):
 
 
 def test_the_work_for_many_classes_grows_with_the_rows(monkeypatch):
-    """And not with the classes that run out, each of which ends a run of draws."""
-    shared, softmax = [], partition._softmax
-    monkeypatch.setattr(partition, "_softmax", lambda x: shared.append(len(x)) or softmax(x))
+    """The work must not grow with the number of classes that run out."""
+    row_counts = []
+    softmax = partition._softmax
+
+    def counting_softmax(logits, mask):
+        row_counts.append(len(logits))
+        return softmax(logits, mask)
+
+    monkeypatch.setattr(partition, "_softmax", counting_softmax)
     clients_of(np.arange(12_000) % 300, clients=3000)
-    assert sum(shared) < 3 * 12_000
+    assert sum(row_counts) < 3 * 12_000
 
 
 def test_a_million_clients_that_drew_nothing_each_get_a_row():

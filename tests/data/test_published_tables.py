@@ -35,7 +35,9 @@ LABEL = RNG.choice(["ill", "well"], ROWS)
 
 def csv_text(header=True, **columns):
     columns = {"u": U, **columns, "label": columns.pop("label", LABEL)}
-    rows = [[*columns]] * header + list(zip(*columns.values(), strict=True))
+    rows = list(zip(*columns.values(), strict=True))
+    if header:
+        rows.insert(0, list(columns))
     quoted = ([f'"{cell}"' if "," in str(cell) else str(cell) for cell in row] for row in rows)
     return "".join(",".join(row) + "\n" for row in quoted)
 
@@ -101,7 +103,7 @@ def test_filling_equals_scikit_learns_and_uses_the_training_rows_alone(capsys):
     imputer = SimpleImputer(strategy="median").fit(train)
     expected = StandardScaler().fit(imputer.transform(train)).transform(imputer.transform(test))
     np.testing.assert_allclose(data.held_out["test"].x[:, 1:3], np.c_[expected, np.isnan(test)])
-    assert [own["value"] for own in data.preparation["features"][3:]] == ["", "no", "yes"]
+    assert [feature["value"] for feature in data.preparation["features"][3:]] == ["", "no", "yes"]
     assert len(data_of(f"{TABLE} data.missing=drop data.missing_values=-999").train) == ROWS - 10
 
 
@@ -121,7 +123,7 @@ def test_dates_are_days(form):
 
 def test_dates_that_read_two_ways_are_asked_about(capsys):
     days = [date(2020 + n % 5, 1 + n % 12, 1 + n % 7) for n in range(ROWS)]
-    save(day=[own.strftime("%d/%m/%Y") for own in days])
+    save(day=[day.strftime("%d/%m/%Y") for day in days])
     assert "data.date_format" in refused(TABLE, capsys)
     data = data_of(f"{TABLE} data.date_format=%d/%m/%Y")
     np.testing.assert_allclose(unscaled(data)[:, 1], [(d - date(1970, 1, 1)).days for d in days])
@@ -203,7 +205,7 @@ def test_classes_keep_their_names(written, names):
 
 def test_lists_and_objects_as_labels_have_their_real_meaning_or_are_refused(capsys):
     def save_labels(labels):
-        rows = [{"u": n, "label": own} for n, own in enumerate(labels)]
+        rows = [{"u": n, "label": label} for n, label in enumerate(labels)]
         Path("t.csv").write_text("\n".join(map(json.dumps, rows)))
         pq.write_table(pa.Table.from_pylist(rows), "t.parquet")
 
@@ -233,8 +235,8 @@ def test_each_file_of_a_folder_is_a_named_client_with_its_own_habits(path, capsy
     line = f"data=table data.path={path} data.test_fraction=0"
     data = data_of(line)
     np.testing.assert_allclose(unscaled(data)[:, 0], [1.5, 2.5, 10.5, 30.5, 20.5])
-    own = data_of(f"{line} data.scale=client").train.x[:, 0]
-    np.testing.assert_allclose(own, [-1, 1, -(1.5**0.5), 1.5**0.5, 0])
+    scaled = data_of(f"{line} data.scale=client").train.x[:, 0]
+    np.testing.assert_allclose(scaled, [-1, 1, -(1.5**0.5), 1.5**0.5, 0])
     assert cli(f"{line} rounds=0 name=a") == 0
     assert "(north, süd)" in capsys.readouterr().out
     assert json.loads(Path("outputs/a/preparation.json").read_text())["clients"] == ["north", "süd"]

@@ -130,7 +130,8 @@ def test_idx_files_in_torchvisions_folder(zipped, capsys):
                 + np.array(array.shape, ">u4").tobytes()
                 + array.tobytes()
             )
-            path = Path(f"root/MNIST/raw/{split}-{kind}-ubyte{'.gz' * zipped}")
+            suffix = ".gz" if zipped else ""
+            path = Path(f"root/MNIST/raw/{split}-{kind}-ubyte{suffix}")
             path.write_bytes(gzip.compress(content) if zipped else content)
     np.testing.assert_array_equal(
         data_of("data=mnist data.path=root partition.clients=2").train.x[..., 0], x

@@ -1,1 +1,1 @@
-"""Dividing the examples into training and held-out splits, and among the clients."""
+"""Divides the examples into training and held-out splits, and among the clients."""

@@ -1,8 +1,9 @@
-"""Whose each held-out row is, so that a client has one identity in all the splits."""
+"""Assigns each held-out row to a client, so that a client has the same number in every split."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import Generator
 from scipy import sparse
 
 from fedrun.data.examples import Examples, Owners
@@ -12,47 +13,49 @@ from fedrun.support import seeds
 
 @dataclass(frozen=True)
 class Dealt:
-    """The training rows, client after client."""
+    """The training examples, and how they are divided among the clients."""
 
     train: Examples
-    indices: np.ndarray
-    offsets: np.ndarray
-    is_natural: bool
+    indices: np.ndarray  # the row numbers, sorted by client
+    offsets: np.ndarray  # Client k has the rows indices[offsets[k] : offsets[k + 1]].
+    is_natural: bool  # whether the clients come from ids in the data
 
 
 def owners_of(
-    dealt: Dealt, held_out: dict[str, Examples], names: dict[str, list[str]], task: str, seed: int
+    data: Dealt, held_out: dict[str, Examples], names: dict[str, list[str]], task: str, seed: int
 ) -> Owners:
-    """`names` go by split and by that split's client numbers."""
+    """Find each held-out row's client. `names[split][k]` is the name of client k in a split."""
 
-    def names_in(split: str, rows: Examples) -> tuple[list[str], np.ndarray]:
-        present, places = np.unique(np.asarray(rows.client), return_inverse=True)
-        return [names[split][own] if split in names else str(own) for own in present], places
+    def client_names(split: str, rows: Examples) -> tuple[list[str], np.ndarray]:
+        ids, inverse = np.unique(np.asarray(rows.client), return_inverse=True)
+        return [names[split][k] if split in names else str(k) for k in ids], inverse
 
-    sizes = np.diff(dealt.offsets)
-    trained = names_in("train", dealt.train)[0] if dealt.is_natural else map(str, range(len(sizes)))
-    numbers = {name: number for number, name in enumerate(trained)}
-    of_rows = {}
+    sizes = np.diff(data.offsets)
+    known = client_names("train", data.train)[0] if data.is_natural else map(str, range(len(sizes)))
+    numbers = {name: number for number, name in enumerate(known)}
+    owners = {}
     for split, rows in held_out.items():
-        if dealt.is_natural and rows.client is not None:
-            own, places = names_in(split, rows)
-            of_rows[split] = np.array([numbers.setdefault(n, len(numbers)) for n in own])[places]
+        if data.is_natural and rows.client is not None:
+            split_names, inverse = client_names(split, rows)
+            # A client without training rows gets the next free number.
+            clients = [numbers.setdefault(name, len(numbers)) for name in split_names]
+            owners[split] = np.array(clients)[inverse]
         else:
             rng = seeds.generator(seed, f"{split} owners")
-            of_rows[split] = _by_label_mix(dealt, rows, task, rng)
-    return Owners(list(numbers), np.pad(sizes, (0, len(numbers) - len(sizes))), of_rows)
+            owners[split] = _assign_by_label(data, rows, task, rng)
+    return Owners(list(numbers), np.pad(sizes, (0, len(numbers) - len(sizes))), owners)
 
 
-def _by_label_mix(dealt: Dealt, rows: Examples, task: str, rng: np.random.Generator) -> np.ndarray:
-    """Each class's rows go to the clients in the shares in which they train on that class."""
-    ys = [dealt.train.y[dealt.indices], rows.y]
-    both = strata(sparse.vstack(ys) if sparse.issparse(rows.y) else np.concatenate(ys), task)
-    trained, held = np.split(both, [len(dealt.indices)])
-    trainer = np.repeat(np.arange(len(dealt.offsets) - 1), np.diff(dealt.offsets))
-    owner = np.empty(len(rows), np.int64)
-    for label in np.unique(held):
-        own = rng.permutation(np.flatnonzero(held == label))
-        takers = trainer[trained == label] if label in trained else trainer
-        places = (np.arange(len(own)) * len(takers) + rng.integers(len(takers))) // len(own)
-        owner[own] = takers[places]
-    return owner
+def _assign_by_label(data: Dealt, rows: Examples, task: str, rng: Generator) -> np.ndarray:
+    """Share each class's rows among the clients in proportion to their training rows of it."""
+    ys = [data.train.y[data.indices], rows.y]
+    labels = strata(sparse.vstack(ys) if sparse.issparse(rows.y) else np.concatenate(ys), task)
+    train_labels, held_out_labels = np.split(labels, [len(data.indices)])
+    train_owners = np.repeat(np.arange(len(data.offsets) - 1), np.diff(data.offsets))
+    owners = np.empty(len(rows), np.int64)
+    for label in np.unique(held_out_labels):
+        members = rng.permutation(np.flatnonzero(held_out_labels == label))
+        pool = train_owners[train_labels == label] if label in train_labels else train_owners
+        picks = (np.arange(len(members)) * len(pool) + rng.integers(len(pool))) // len(members)
+        owners[members] = pool[picks]
+    return owners

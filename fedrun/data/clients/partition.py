@@ -1,15 +1,19 @@
-"""Dealing training rows to clients. Each row is used exactly once, and no client is empty."""
+"""Divides the training rows among the clients. Each row is used once, and no client is empty."""
 
 import heapq
 from collections.abc import Callable
 
 import numpy as np
+from numpy.random import Generator
 
 from fedrun.config.schema import Partition
 from fedrun.data.examples import offsets_of
 from fedrun.errors import UsageError
 from fedrun.support import seeds
 from fedrun.support.limits import check_fits
+
+# Given client numbers and a mask of the classes with rows left, returns [clients, classes] shares.
+Shares = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 _CONVENTIONS = {
     "prior": "class shares ~ Dir(α·prior) per client",
@@ -35,9 +39,12 @@ def deal(
     coarse: np.ndarray | None,
     seed: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows client after client, and the clients' offsets."""
+    """Return the row numbers sorted by client, and the offset at which each client's rows begin.
+
+    `classes` and `ids` give each row's class and client id, and `coarse` each class's coarse label.
+    """
     if config.name != "natural":
-        ids = _owners(config, classes, coarse, seeds.generator(seed, "partition"))
+        ids = _draw_owners(config, classes, coarse, seeds.generator(seed, "partition"))
     elif ids is None:
         raise UsageError(
             "partition=natural needs client ids, and this data has none. "
@@ -46,10 +53,10 @@ def deal(
     return np.argsort(ids, kind="stable"), offsets_of(np.unique(ids, return_counts=True)[1])
 
 
-def _owners(
-    config: Partition, classes: np.ndarray, coarse: np.ndarray | None, rng: np.random.Generator
+def _draw_owners(
+    config: Partition, classes: np.ndarray, coarse: np.ndarray | None, rng: Generator
 ) -> np.ndarray:
-    """The client of each row, given each row's class."""
+    """Return the client of each row, given the class of each row."""
     rows, clients = len(classes), config.clients
     pieces = clients * (config.shards if config.name == "shards" else 1)
     if pieces > rows:
@@ -61,125 +68,114 @@ def _owners(
     if config.name == "iid":
         return rng.permutation(rows) % clients
 
-    # The branches below give the owners of the rows in this order.
-    by_class = np.lexsort((rng.random(rows), classes))
+    # Each branch below assigns a client to the rows in this order: by class, then at random.
+    order = np.lexsort((rng.random(rows), classes))
     present, counts = np.unique(classes, return_counts=True)
     if config.name in ("dirichlet", "pachinko"):
-        what = f"partition.clients={clients:,} with {len(counts):,} classes"
-        check_fits(32 * clients * len(counts), what)
+        description = f"partition.clients={clients:,} with {len(counts):,} classes"
+        check_fits(32 * clients * len(counts), description)
+    owners = np.empty(rows, np.int64)
     if config.name == "classes":
-        dealt = _by_classes(counts, clients, config.classes, rng)
+        owners[order] = _assign_classes(counts, clients, config.classes, rng)
     elif config.name == "shards":
-        dealt = (rng.permutation(pieces) % clients)[np.arange(rows) * pieces // rows]
+        owners[order] = (rng.permutation(pieces) % clients)[np.arange(rows) * pieces // rows]
     elif config.name == "pachinko":
         if coarse is None:
             raise UsageError("partition=pachinko needs CIFAR-100's coarse labels. Use dirichlet.")
-        dealt = _in_turns(counts, clients, _pachinko(config, coarse[present], rng), rng)
+        owners[order] = _take_turns(counts, clients, _pachinko(config, coarse[present], rng), rng)
     elif config.convention == "per_class":
-        dealt = _per_class(counts, clients, config.alpha, rng)
+        owners[order] = _split_per_class(counts, clients, config.alpha, rng)
     else:
         prior = counts / rows if config.convention == "prior" else np.ones(len(counts))
         logits = _log_gamma(np.tile(config.alpha * prior, (clients, 1)), rng)
-        dealt = _in_turns(counts, clients, lambda who, left: _shares(logits[who], left), rng)
-    owner = np.empty(rows, np.int64)
-    owner[by_class] = dealt
-    return owner
+        owners[order] = _take_turns(counts, clients, lambda k, mask: _softmax(logits[k], mask), rng)
+    return owners
 
 
-Shares = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (clients, classes left) to their shares
-
-
-def _log_gamma(alpha: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Logs of Gamma(α) draws, whose softmax is Dirichlet. The draws underflow for small α."""
+def _log_gamma(alpha: np.ndarray, rng: Generator) -> np.ndarray:
+    """Draw logs of Gamma(α), whose softmax is Dirichlet(α). Plain draws underflow for small α."""
     exponential = rng.exponential(size=alpha.shape)
     return np.log(rng.gamma(alpha + 1)) - exponential / np.maximum(alpha, 1e-300)
 
 
-def _shares(logits: np.ndarray, left: np.ndarray) -> np.ndarray:
-    return _softmax(np.where(left, logits, -np.inf))
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    """SciPy's is a tenth of a short run to import."""
+def _softmax(logits: np.ndarray, mask: np.ndarray | bool = True) -> np.ndarray:
+    """Return each row's softmax over the columns in `mask`. SciPy's softmax is slow to import."""
+    logits = np.where(mask, logits, -np.inf)
     powers = np.exp(logits - logits.max(1, keepdims=True))
     return powers / powers.sum(1, keepdims=True)
 
 
-def _pachinko(config: Partition, coarse: np.ndarray, rng: np.random.Generator) -> Shares:
-    members = coarse == np.unique(coarse)[:, None]
-    outer = _log_gamma(np.full((config.clients, len(members)), config.alpha), rng)
-    inner = _log_gamma(np.full((config.clients, len(coarse)), config.fine_alpha), rng)
+def _pachinko(config: Partition, coarse: np.ndarray, rng: Generator) -> Shares:
+    """Draw each client's Dirichlet shares of the coarse labels, and of the classes within each."""
+    members = coarse == np.unique(coarse)[:, None]  # [coarse labels, classes]
+    coarse_logits = _log_gamma(np.full((config.clients, len(members)), config.alpha), rng)
+    fine_logits = _log_gamma(np.full((config.clients, len(coarse)), config.fine_alpha), rng)
 
-    def shares(who: np.ndarray, left: np.ndarray) -> np.ndarray:
-        open_groups = (members & left).any(1)
-        groups = _shares(outer[who], open_groups)
-        result = np.zeros((len(who), len(coarse)))
-        for group in np.flatnonzero(open_groups):
-            own = members[group]
-            result[:, own] = groups[:, [group]] * _shares(inner[who][:, own], left[own])
+    def shares(clients: np.ndarray, has_rows: np.ndarray) -> np.ndarray:
+        group_has_rows = (members & has_rows).any(1)
+        group_shares = _softmax(coarse_logits[clients], group_has_rows)
+        result = np.zeros((len(clients), len(coarse)))
+        for group in np.flatnonzero(group_has_rows):
+            in_group = members[group]
+            fine_shares = _softmax(fine_logits[clients][:, in_group], has_rows[in_group])
+            result[:, in_group] = group_shares[:, [group]] * fine_shares
         return result
 
     return shares
 
 
-def _in_turns(
-    counts: np.ndarray, clients: int, shares: Shares, rng: np.random.Generator
-) -> np.ndarray:
-    """Clients take one row each in turn, so that classes run out for all of them alike."""
+def _take_turns(counts: np.ndarray, clients: int, shares: Shares, rng: Generator) -> np.ndarray:
+    """Let the clients draw one row each in turn, so that a class runs out for all of them alike."""
     total, left = counts.sum(), counts.copy()
-    taken = np.empty(total, np.int64)
+    class_of_turn = np.empty(total, np.int64)
     done = 0
     while done < total:
         draws = rng.random(min(2048, total - done))
-        # Draws hold up to the first that empties a class; later ones must renormalise. They are
-        # used in growing blocks, so that little is computed in vain where classes are many.
-        is_open, block, used = left > 0, 32, 0
-        while used < len(draws) and left[is_open].all():
-            own = draws[used : used + block]
-            who, turn = np.unique((done + np.arange(len(own))) % clients, return_inverse=True)
-            limits = shares(who, is_open).cumsum(1)[turn]
-            wanted = (limits <= own[:, None] * limits[:, -1:]).sum(1)
-            emptied = np.flatnonzero(
-                np.bincount(wanted, minlength=len(left)) >= np.maximum(left, 1)
-            )
-            ends = [np.flatnonzero(wanted == c)[left[c] - 1] + 1 for c in emptied]
-            wanted = wanted[: min(ends, default=len(own))]
-            taken[done : done + len(wanted)] = wanted
-            left -= np.bincount(wanted, minlength=len(left))
-            done, used, block = done + len(wanted), used + len(wanted), 2 * block
-    return np.argsort(taken, kind="stable") % clients
+        # The draws are valid until one empties a class, which changes the shares. They are used
+        # in growing blocks, so that little work is wasted when there are many classes.
+        has_rows = left > 0
+        used, block_size = 0, 32
+        while used < len(draws) and left[has_rows].all():
+            block = draws[used : used + block_size]
+            ids, inverse = np.unique((done + np.arange(len(block))) % clients, return_inverse=True)
+            cumulative = shares(ids, has_rows).cumsum(1)[inverse]
+            drawn = (cumulative <= block[:, None] * cumulative[:, -1:]).sum(1)
+            emptied = np.flatnonzero(np.bincount(drawn, minlength=len(left)) >= np.maximum(left, 1))
+            ends = [np.flatnonzero(drawn == label)[left[label] - 1] + 1 for label in emptied]
+            drawn = drawn[: min(ends, default=len(block))]
+            class_of_turn[done : done + len(drawn)] = drawn
+            left -= np.bincount(drawn, minlength=len(left))
+            done += len(drawn)
+            used += len(drawn)
+            block_size *= 2
+    return np.argsort(class_of_turn, kind="stable") % clients
 
 
-def _by_classes(
-    counts: np.ndarray, clients: int, each: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Classes go round the clients in a random order, and are split evenly among their holders."""
-    holds = rng.permutation(len(counts))[np.arange(clients * each) % len(counts)]
-    holder_counts = np.bincount(holds, minlength=len(counts))
-    if each > len(counts) or ((holder_counts == 0) | (holder_counts > counts)).any():
+def _assign_classes(counts: np.ndarray, clients: int, each: int, rng: Generator) -> np.ndarray:
+    """Give every client `each` classes, and split a class's rows evenly among its clients."""
+    slots = rng.permutation(len(counts))[np.arange(clients * each) % len(counts)]
+    client_counts = np.bincount(slots, minlength=len(counts))
+    if each > len(counts) or ((client_counts == 0) | (client_counts > counts)).any():
         raise UsageError(
             f"partition.clients={clients:,} with partition.classes={each} cannot share out "
             f"{len(counts):,} classes: each class needs a client, and a row for each of its "
             f"clients. The smallest has {counts.min():,} rows."
         )
-    holders = np.split(np.argsort(holds, kind="stable") // each, holder_counts.cumsum()[:-1])
-    return np.concatenate(
-        [np.resize(own, count) for own, count in zip(holders, counts, strict=True)]
-    )
+    by_class = np.split(np.argsort(slots, kind="stable") // each, client_counts.cumsum()[:-1])
+    return np.concatenate([np.resize(ids, n) for ids, n in zip(by_class, counts, strict=True)])
 
 
-def _per_class(
-    counts: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
-) -> np.ndarray:
+def _split_per_class(counts: np.ndarray, clients: int, alpha: float, rng: Generator) -> np.ndarray:
+    """Split each class among the clients by shares that are drawn from Dirichlet(α)."""
     shares = _softmax(_log_gamma(np.full((len(counts), clients), alpha), rng))
     table = rng.multinomial(counts, shares)  # [classes, clients]
     sizes = table.sum(0)
     largest_first = [(-size, client) for client, size in enumerate(sizes.tolist()) if size]
     heapq.heapify(largest_first)
     for empty in np.flatnonzero(sizes == 0).tolist():  # Each takes a row from the largest client.
-        size, giver = largest_first[0]
-        heapq.heapreplace(largest_first, (size + 1, giver))
-        commonest = table[:, giver].argmax()
-        table[commonest, giver] -= 1
-        table[commonest, empty] += 1
+        negative_size, largest = largest_first[0]
+        heapq.heapreplace(largest_first, (negative_size + 1, largest))
+        label = table[:, largest].argmax()
+        table[label, largest] -= 1
+        table[label, empty] += 1
     return np.repeat(np.tile(np.arange(clients), len(counts)), table.ravel())

@@ -1,1 +1,1 @@
-"""Finding, downloading, decoding and caching the files that data comes from."""
+"""Finds, downloads, decodes and caches the files that data comes from."""

@@ -1,4 +1,4 @@
-"""A slow parse happens once: its result is kept under its input's content and memory-mapped."""
+"""Caches the results of slow parsing on disk, and loads them as memory-mapped arrays."""
 
 import hashlib
 import json
@@ -18,17 +18,17 @@ from fedrun.support import console
 
 _VERSION = 3  # Raise it when any parser's result changes.
 _CSR_PARTS = ("data", "indices", "indptr")
-_PRIVATE = "-private"  # ends the name of an entry that only its owner may read
+_PRIVATE = "-private"  # the suffix of a cache entry that only its owner may read
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("FEDRUN_DATA"):
-        return Path(chosen).expanduser()
+    if folder := os.environ.get("FEDRUN_DATA"):
+        return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedrun"
 
 
 def fingerprint(*parts: Any) -> str:
-    """A digest of arrays and plain values."""
+    """Return a short hash of NumPy arrays, CSR arrays and values that JSON can store."""
     digest = hashlib.sha256()
     for part in parts:
         arrays = [getattr(part, name) for name in _CSR_PARTS] if sparse.issparse(part) else [part]
@@ -42,9 +42,9 @@ def fingerprint(*parts: Any) -> str:
 
 
 def content(files: Sequence[Path]) -> str:
-    """A digest of the files' bytes. Large inputs are read again only after they change."""
+    """Return a hash of the files' bytes. Large inputs are hashed again only after they change."""
 
-    def read() -> dict[str, Any]:
+    def compute_hash() -> dict[str, Any]:
         digests = []
         for path in console.track(files, "checking files", len(files)):
             with path.open("rb") as file:
@@ -53,9 +53,9 @@ def content(files: Sequence[Path]) -> str:
 
     stats = [path.stat() for path in files]
     if len(files) < 1000 and sum(status.st_size for status in stats) < 1e8:
-        return str(read()["digest"])
+        return str(compute_hash()["digest"])
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    return str(cached("digest", [[*map(str, files)], stamps], read, files)["digest"])
+    return str(cached("digest", [[*map(str, files)], stamps], compute_hash, files)["digest"])
 
 
 def cached(
@@ -65,23 +65,23 @@ def cached(
     sources: Sequence[Path] | None = None,
     in_turn: bool = False,
 ) -> dict[str, Any]:
-    """The result of `build`: arrays, CSR arrays and plain values by name.
+    """Load a dict of arrays and JSON values from the cache, or call `build` and cache its result.
 
-    `sources` are the files that it is made from, as for `entry`.
-    If `in_turn`, other processes wait for this one's result and do not build it too.
+    `sources` are the input files; other users can read the result only if they can read those.
+    If `in_turn` is true, other processes wait for this process's result and do not build it too.
     """
-    folder = entry(kind, key, sources)
-    with suppress(OSError, ValueError, EOFError):  # absent or damaged
+    folder = entry_folder(kind, key, sources)
+    with suppress(OSError, ValueError, EOFError):  # The entry may be absent or damaged.
         return _load(folder)
     if in_turn:
-        with ExitStack() as turn:
+        with ExitStack() as stack:
             with suppress(OSError):  # The cache cannot be written, which is reported below.
-                turn.enter_context(lock(folder.with_suffix(".turn")))
+                stack.enter_context(lock(folder.with_suffix(".turn")))
             return cached(kind, key, build, sources)
     values = build()
     try:
         with staging(folder) as staged:
-            with suppress(OSError, ValueError, EOFError):  # another process was quicker
+            with suppress(OSError, ValueError, EOFError):  # Another process may have built it.
                 return _load(folder)
             _store(values, staged)
         return _load(folder)
@@ -90,8 +90,8 @@ def cached(
         return values
 
 
-def entry(kind: str, key: Any, sources: Sequence[Path] | None = None) -> Path:
-    """The folder for a result. It is private, unless anyone may read the files in `sources`."""
+def entry_folder(kind: str, key: Any, sources: Sequence[Path] | None = None) -> Path:
+    """Return a cache entry's folder. It is private unless every user can read the `sources`."""
     folder = cache_folder() / "prepared"
     if sources is not None and _are_public(sources):
         return folder / f"{kind}-{fingerprint(_VERSION, key)}"
@@ -99,31 +99,29 @@ def entry(kind: str, key: Any, sources: Sequence[Path] | None = None) -> Path:
 
 
 def _are_public(files: Sequence[Path]) -> bool:
-    """Whether everyone who can reach the cache can read these files."""
+    """Return whether every user who can reach the cache can read these files."""
     parents = {(path.resolve() if path.is_symlink() else path).parent for path in files}
-    # Not the folders above the cache, since they guard a copy as they guard the files.
-    folders = {folder for parent in parents for folder in _and_above(parent)}
-    folders -= _and_above(cache_folder())
-    return all(path.stat().st_mode & stat.S_IROTH for path in files) and all(
-        folder.stat().st_mode & stat.S_IXOTH for folder in folders
-    )
+    folders = {folder for parent in parents for folder in _with_ancestors(parent)}
+    folders -= _with_ancestors(cache_folder())  # These folders protect the cached copy as well.
+    are_readable = all(path.stat().st_mode & stat.S_IROTH for path in files)
+    return are_readable and all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
 
 
-def _and_above(folder: Path) -> set[Path]:
+def _with_ancestors(folder: Path) -> set[Path]:
     return {folder.resolve(), *folder.resolve().parents}
 
 
 def lock(path: Path) -> FileLock:
-    """For making `path`. Anyone who shares the cache may take it."""
+    """Return the lock to hold while creating `path`. Any user who shares the cache can take it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    umask = os.umask(0o022)
+    umask = os.umask(0o022)  # The umask can only be read by setting it.
     os.umask(umask)
     return FileLock(f"{path}.lock", mode=0o666 & ~umask)
 
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """Under a lock, yields an empty folder. If it gets filled, it takes `folder`'s place."""
+    """Lock `folder` and yield an empty folder, which replaces it if the block writes any file."""
     staged = folder.with_suffix(".partial")
     with lock(folder):
         shutil.rmtree(staged, ignore_errors=True)
@@ -157,12 +155,12 @@ def _store(values: dict[str, Any], folder: Path) -> None:
 
 
 def _load(folder: Path) -> dict[str, Any]:
-    def array(name: str) -> np.ndarray:
+    def load_array(name: str) -> np.ndarray:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="c"))
 
     index = json.loads((folder / "index.json").read_text())
-    values = index["plain"] | {name: array(name) for name in index["dense"]}
+    values = index["plain"] | {name: load_array(name) for name in index["dense"]}
     for name, shape in index["sparse"].items():
-        parts = tuple(array(f"{name}.{part}") for part in _CSR_PARTS)
+        parts = tuple(load_array(f"{name}.{part}") for part in _CSR_PARTS)
         values[name] = sparse.csr_array(parts, shape=tuple(shape))
     return values

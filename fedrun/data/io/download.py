@@ -1,4 +1,4 @@
-"""Downloading into the cache. A broken transfer goes on where it stopped, in a later run too."""
+"""Downloads files into the cache. An interrupted download is resumed, even by a later run."""
 
 import hashlib
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ from fedrun.errors import UsageError
 from fedrun.support import console
 
 TIMEOUT_S, BACKOFF_S = 30.0, 1.0
-_TRIES = 4  # in a row that bring nothing
+_MAX_ATTEMPTS = 4  # A download fails after this many attempts in a row that bring no new bytes.
 
 
 @dataclass(frozen=True)
 class Remote:
+    """A file that can be downloaded, and the checksum that it must have."""
+
     url: str
     checksum: str  # "algorithm:digest"
 
@@ -31,10 +33,10 @@ class Remote:
 
 
 def download(remote: Remote, subfolder: str) -> Path:
-    """The verified file in the cache. A failed attempt leaves nothing under its name."""
+    """Return the file's path in the cache. Download and verify it unless a valid copy is there."""
     path = cache.cache_folder() / subfolder / remote.name
     if remote.is_at(path):
-        return path  # without the lock, which a read-only cache could not give
+        return path  # No lock is taken here, so that a read-only cache works.
     partial = path.with_name(f"{path.name}.partial")
     try:
         with cache.lock(path):
@@ -46,53 +48,54 @@ def download(remote: Remote, subfolder: str) -> Path:
                 partial.replace(path)
     except OSError as error:
         raise UsageError(
-            f"Could not download {remote.name}: {_cause(error)}.\nTry again, or fetch {remote.url} "
-            f"yourself and save it as {path}.\ndata.path= reads a copy that you have, and "
-            "FEDRUN_DATA moves the cache."
+            f"Could not download {remote.name}: {_describe_error(error)}.\nTry again, or fetch "
+            f"{remote.url} yourself and save it as {path}.\ndata.path= reads a copy that you have, "
+            "and FEDRUN_DATA moves the cache."
         ) from None
     return path
 
 
 def _fetch(remote: Remote, partial: Path) -> None:
-    """urllib3 retries a request that gets no answer. An answer that breaks off is resumed here."""
+    """Download into `partial`. urllib3 retries failed requests; this loop resumes broken ones."""
     import requests
     from urllib3 import Retry
 
-    retry = Retry(_TRIES - 1, backoff_factor=BACKOFF_S, status_forcelist=(429, 500, 502, 503, 504))
+    busy_statuses = (429, 500, 502, 503, 504)
+    retry = Retry(_MAX_ATTEMPTS - 1, backoff_factor=BACKOFF_S, status_forcelist=busy_statuses)
     with requests.Session() as session, partial.open("ab") as file:
         session.mount(remote.url, requests.adapters.HTTPAdapter(max_retries=retry))
-        most, fruitless = file.tell(), 0
+        largest_size = file.tell()
+        failures = 0
         while True:
             headers = {"Accept-Encoding": "identity", "Range": f"bytes={file.tell()}-"}
-            with session.get(remote.url, headers=headers, stream=True, timeout=TIMEOUT_S) as answer:
-                if answer.status_code == 416:  # Nothing is left.
+            response = session.get(remote.url, headers=headers, stream=True, timeout=TIMEOUT_S)
+            with response:
+                if response.status_code == 416:  # The file is already complete.
                     return
-                answer.raise_for_status()
-                if answer.status_code != 206:  # The server sends all of it again.
+                response.raise_for_status()
+                if response.status_code != 206:  # The server sends the whole file again.
                     file.truncate(file.seek(0))
                 try:
-                    return _append(answer, file)
+                    return _write_body(response, file)
                 except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
-                    fruitless, most = (
-                        0 if file.tell() > most else fruitless + 1,
-                        max(most, file.tell()),
-                    )
-                    if fruitless == _TRIES:
+                    failures = 0 if file.tell() > largest_size else failures + 1
+                    largest_size = max(largest_size, file.tell())
+                    if failures == _MAX_ATTEMPTS:
                         raise
 
 
-def _append(answer: Any, file: IO[bytes]) -> None:
-    left = int(answer.headers.get("content-length", 0))
-    size = console.size(file.tell() + left) if left else "size unknown"
+def _write_body(response: Any, file: IO[bytes]) -> None:
+    remaining = int(response.headers.get("content-length", 0))
+    size = console.size(file.tell() + remaining) if remaining else "size unknown"
     done = f", {console.size(file.tell())} of it already here" if file.tell() else ""
-    console.say(f"downloading {answer.url} ({size}{done})")
-    with console.progress("MB", (file.tell() + left) // 10**6, file.tell() // 10**6) as show:
-        for block in answer.iter_content(2**16):
+    console.say(f"downloading {response.url} ({size}{done})")
+    with console.progress("MB", (file.tell() + remaining) // 10**6, file.tell() // 10**6) as show:
+        for block in response.iter_content(2**16):
             file.write(block)
             show(file.tell() // 10**6, "")
 
 
-def _cause(error: OSError) -> str:
+def _describe_error(error: OSError) -> str:
     from requests import exceptions
 
     if isinstance(error, exceptions.SSLError):

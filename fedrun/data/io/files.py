@@ -1,4 +1,4 @@
-"""Finding and unpacking data files. The user's own files are only ever read."""
+"""Finds and unpacks data files. The user's files are never changed."""
 
 import bz2
 import glob
@@ -21,9 +21,11 @@ from fedrun.data.io.download import Remote, download
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
 
-MOST_BYTES = 1e9  # of one file that is parsed, once it is unpacked
+MemberReader = Callable[[str, IO[bytes]], object]  # It gets an archive member's name and file.
+MOST_BYTES = 1e9  # the largest unpacked size of a file that is parsed in memory
 _COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_NOTES = re.compile(r"(?i)(readme|licen[cs]e|~\$).*")
+_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|~\$).*")
+_HELD_OUT = re.compile(r"(?i)(\b|_)(test|val(id)?)(\b|_)")
 
 
 def given_path(config: Data) -> Path:
@@ -37,26 +39,27 @@ def given_path(config: Data) -> Path:
 
 
 def given_files(config: Data, suffixes: Collection[str] = ()) -> tuple[list[Path], list[str]]:
-    """The file, a folder's files with these suffixes, or a glob's matches; and warnings."""
+    """Return the files that data.path names, and warnings. `suffixes` filters a folder's files."""
     if config.path and not Path(config.path).exists() and glob.has_magic(config.path):
-        listed, suffixes = sorted(map(Path, glob.glob(config.path, recursive=True))), ()  # noqa: PTH207
-    elif (path := given_path(config)).is_dir():
-        listed = sorted(path.iterdir())
+        entries = sorted(map(Path, glob.glob(config.path, recursive=True)))  # noqa: PTH207
+        suffixes = ()
+    elif given_path(config).is_dir():
+        entries = sorted(given_path(config).iterdir())
     else:
-        return [path], []
+        return [given_path(config)], []
 
     def is_data(path: Path) -> bool:
-        is_known = not suffixes or _inner(path).suffix.lower() in {*suffixes, ".zip"}
-        return path.is_file() and is_known and not _NOTES.fullmatch(path.name)
+        is_known = not suffixes or _uncompressed_name(path).suffix.lower() in {*suffixes, ".zip"}
+        return path.is_file() and is_known and not _NOT_DATA.fullmatch(path.name)
 
-    paths = [path for path in listed if not is_hidden(path) and is_data(path)]
+    visible = [path for path in entries if not is_hidden(path)]
+    paths = [path for path in visible if is_data(path)]
     if not paths:
         raise UsageError(f"data.path={config.path} holds no file that data={config.name} reads.")
     warnings = []
-    if skipped := sorted(own.name for own in set(listed) - set(paths) if not is_hidden(own)):
+    if skipped := sorted(path.name for path in set(visible) - set(paths)):
         warnings.append(f"{config.path}: skipped {', '.join(skipped[:10])}.")
-    splits = [own.name for own in paths if re.search(r"(?i)(\b|_)(test|val(id)?)(\b|_)", own.name)]
-    if splits:
+    if splits := [path.name for path in paths if _HELD_OUT.search(path.name)]:
         warnings.append(
             f"{config.path}: {splits[0]} is trained on like every other file, and is no held-out "
             "split. To leave it out, give a glob."
@@ -65,43 +68,44 @@ def given_files(config: Data, suffixes: Collection[str] = ()) -> tuple[list[Path
 
 
 def names_of(paths: Sequence[Path]) -> list[str]:
-    """Short names that tell the files apart."""
-    stems = [_inner(path).stem for path in paths]
+    """Return a short, distinct name for each file: its stem, or else its relative path."""
+    stems = [_uncompressed_name(path).stem for path in paths]
     if len(set(stems)) == len(paths):
         return stems
     root = os.path.commonpath(paths)
-    is_by_folder = len({path.name for path in paths}) == 1
-    return [str((path.parent if is_by_folder else path).relative_to(root)) for path in paths]
+    have_same_name = len({path.name for path in paths}) == 1
+    return [str((path.parent if have_same_name else path).relative_to(root)) for path in paths]
 
 
 def unpacked_content(path: Path) -> tuple[Path, bytes]:
-    """The file's name and bytes, from inside its compression if it has any."""
+    """Return a file's name and bytes. For a compressed file, return those of the file inside."""
     advice = "Keep fewer rows or columns, or use data=arrays."
     refuse_above(path, MOST_BYTES, advice)
-    name, suffix = _inner(path), path.suffix.lower()
+    name, suffix = _uncompressed_name(path), path.suffix.lower()
     with reading(path, "a file", zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError):
-        if suffix == ".zip":
+        if suffix != ".zip":
+            file = _COMPRESSED.get(suffix, open)(path, "rb")
+        else:
             members = map(Path, zipfile.ZipFile(path).namelist())
-            names = [own for own in members if own.suffix and not is_hidden(own)]
+            names = [member for member in members if member.suffix and not is_hidden(member)]
             if len(names) != 1:
                 raise ValueError(f"it holds {len(names)} files. Unpack it, and name the data")
             name = names[0]
-        stored = zipfile.Path(path, name.as_posix()) if suffix == ".zip" else path
-        with _COMPRESSED.get(suffix, type(stored).open)(stored, "rb") as file:
+            file = zipfile.Path(path, name.as_posix()).open("rb")
+        with file:
             content = file.read(int(MOST_BYTES) + 1)
     if len(content) > MOST_BYTES:
-        raise UsageError(
-            f"{path} unpacks to over the limit of {console.size(MOST_BYTES)}. {advice}"
-        )
+        limit = console.size(MOST_BYTES)
+        raise UsageError(f"{path} unpacks to over the limit of {limit}. {advice}")
     return name, content
 
 
-def _inner(path: Path) -> Path:
+def _uncompressed_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
 def find(root: Path, name: str) -> Path | None:
-    """The file of that name at `root`, or up to two folders below it."""
+    """Return the first file that matches `name` in `root` or up to two folders below it."""
     if root.is_file():
         return root if root.name == name else None
     matches = (path for depth in range(3) for path in sorted(root.glob("*/" * depth + name)))
@@ -113,15 +117,14 @@ def is_hidden(path: Path) -> bool:
 
 
 def refuse_above(path: Path, limit: float, advice: str) -> None:
-    if (size := path.stat().st_size) > limit:
-        raise UsageError(
-            f"{path} holds {console.size(size)}, and the limit is {console.size(limit)}. {advice}"
-        )
+    if path.stat().st_size > limit:
+        size = console.size(path.stat().st_size)
+        raise UsageError(f"{path} holds {size}, and the limit is {console.size(limit)}. {advice}")
 
 
 @contextmanager
 def reading(path: Path, form: str, *errors: type[BaseException]) -> Iterator[None]:
-    """Turn a library's complaint about a file into a message that names the file."""
+    """Turn an error from reading a file into a `UsageError` that names the file and its `form`."""
     errors += (OSError, EOFError, ValueError)
     try:
         yield
@@ -130,49 +133,45 @@ def reading(path: Path, form: str, *errors: type[BaseException]) -> Iterator[Non
 
 
 def each_member(
-    archive: Path,
-    names: Sequence[str],
-    use: Callable[[str, IO[bytes]], object],
-    spare: Sequence[str] = (),
+    archive: Path, names: Sequence[str], use: MemberReader, optional: Sequence[str] = ()
 ) -> None:
-    """Stream the regular files with these base names. No path in the archive is ever followed."""
-    missing = {*names, *spare}
+    """Call `use` on the tar's regular files with these base names. Their paths are never used."""
+    remaining = {*names, *optional}
     errors = tarfile.TarError, zlib.error, lzma.LZMAError
-    # Not tarfile's stream mode, which stops after the first of a parallel compressor's blocks.
+    # tarfile's stream mode would stop after the first block that a parallel compressor wrote.
     with reading(archive, "a tar archive", *errors), tarfile.open(archive) as tar:
         for member in tar:
             name = member.name.rpartition("/")[2]
-            if member.isfile() and name in missing and (file := tar.extractfile(member)):
-                missing.remove(name)
+            if member.isfile() and name in remaining and (file := tar.extractfile(member)):
+                remaining.remove(name)
                 use(name, file)
-    if missing := missing & set(names):
+    if missing := remaining & set(names):
         raise UsageError(f"{archive} lacks {', '.join(sorted(missing))}.")
 
 
 def unpacked(
-    config: Data, remote: Remote, names: Sequence[str], spare: Sequence[str] = ()
+    config: Data, remote: Remote, names: Sequence[str], optional: Sequence[str] = ()
 ) -> list[Path]:
-    """An archive's members: from data.path, loose or still packed, or else downloaded.
+    """Return the paths of an archive's files. Find them in data.path, or else download them.
 
-    Those `spare` ones that it holds are unpacked too, since a second pass may take an hour.
+    Any `optional` files are unpacked as well, because a second pass may take an hour.
     """
     archive = None
     if config.path is not None:
-        given = given_path(config)
-        root = given.parent if given.is_file() else given
-        is_archive = given.name == remote.name
-        loose = [path for name in names if (path := find(root, name))]
-        if len(loose) == len(names) and not is_archive:
-            return loose
-        archive = find(root, remote.name) or (given if ".tar" in given.suffixes else None)
+        source = given_path(config)
+        root = source.parent if source.is_file() else source
+        already_unpacked = [path for name in names if (path := find(root, name))]
+        if len(already_unpacked) == len(names) and source.name != remote.name:
+            return already_unpacked
+        archive = find(root, remote.name) or (source if ".tar" in source.suffixes else None)
         if archive is None:
-            wanted = f"neither {', '.join(names)} nor {remote.name}"
-            hint = " For an .npz file, use data=arrays." * (given.suffix == ".npz")
-            raise UsageError(f"data.path={config.path}: {root} holds {wanted}.{hint}")
+            expected = f"neither {', '.join(names)} nor {remote.name}"
+            hint = " For an .npz file, use data=arrays." if source.suffix == ".npz" else ""
+            raise UsageError(f"data.path={config.path}: {root} holds {expected}.{hint}")
 
-    members = [*names, *(name for name in spare if name not in names)]
+    members = [*names, *(name for name in optional if name not in names)]
     key = [cache.content([archive]) if archive else remote.url, members]
-    folder = cache.entry("unpacked", key, [archive] if archive else [])
+    folder = cache.entry_folder("unpacked", key, [archive] if archive else [])
     paths = [folder / name for name in names]
     if not all(path.is_file() for path in paths):
         archive = archive or download(remote, config.name)
@@ -183,6 +182,6 @@ def unpacked(
                 with (staged / name).open("wb") as file:
                     shutil.copyfileobj(member, file, 2**20)
 
-            if not all(path.is_file() for path in paths):  # another process may have been quicker
-                each_member(archive, names, save, spare)
+            if not all(path.is_file() for path in paths):  # Another process may have been quicker.
+                each_member(archive, names, save, optional)
     return paths

@@ -1,1 +1,1 @@
-"""Files of rows and named columns."""
+"""Reads files that have rows and named columns: CSV, JSON, Parquet and workbooks."""

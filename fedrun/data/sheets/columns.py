@@ -1,4 +1,4 @@
-"""A table's columns as numbers, dates or categories, and the features that they give."""
+"""Reads a table's columns as numbers, dates or categories, and encodes them as features."""
 
 import re
 from collections.abc import Sequence
@@ -10,23 +10,26 @@ import pyarrow as pa
 
 from fedrun.config.schema import Data
 from fedrun.data.sheets import dates, signs
-from fedrun.data.sheets.numbers import Numbers, Reading, unit_of
+from fedrun.data.sheets.numbers import Numbers, ParsedNumbers, common_unit
 from fedrun.data.sheets.sheet import MISSING, NEVER_A_VALUE, Sheet, among, matches, names_in
+from fedrun.errors import UsageError
 
-MOST_CATEGORIES = 200
-FEW = 20  # So few different texts are categories, whatever they look like.
-WAS_MISSING = ""  # the `value` of the feature that marks a column's missing cells
+MAX_CATEGORIES = 200
+FEW_VALUES = 20  # Up to this many different texts are categories, even if they look like dates.
+WAS_MISSING = ""  # the "value" of the feature that marks a column's missing cells
 
-Feature = dict[str, Any]  # a `column`, and the `value` that it marks, or none for its number
+Feature = dict[str, Any]  # a "column", and the "value" of a one-hot feature (None for a number)
 
 
 @dataclass(frozen=True)
 class Column:
+    """The parsed values of one column of a table."""
+
     name: str
     kind: str  # "number", "date" or "category"
-    values: np.ndarray  # floats with NaN, or texts with "", where a cell is missing
-    form: str = ""  # a number's unit, or a date's format
-    notation: dict[str, str] = field(default_factory=dict)  # a number's decimal `mark` and `sign`
+    values: np.ndarray  # floats or texts; a missing cell is NaN or ""
+    form: str = ""  # a number's unit, a date's format, or "as written" for data.categorical
+    notation: dict[str, str] = field(default_factory=dict)  # a number's decimal "mark" and "sign"
 
     @property
     def missing(self) -> np.ndarray:
@@ -36,71 +39,79 @@ class Column:
         return replace(self, values=self.values[keep])
 
     def features(self) -> list[Feature]:
-        marked = [None, *[WAS_MISSING] * bool(self.missing.any())]
-        values = sorted(set(self.values)) if self.kind == "category" else marked
+        """Return one feature per category, or else the number and a flag for any missing cells."""
+        if self.kind == "category":
+            values = sorted(set(self.values))
+        else:
+            values = [None, WAS_MISSING] if self.missing.any() else [None]
         return [{"column": self.name, "value": value} for value in values]
 
-    def encoded(self, values: Sequence[str | None]) -> np.ndarray:
-        """[rows, features], for the features with these values."""
+    def encode(self, values: Sequence[str | None]) -> np.ndarray:
+        """Return a [rows, features] array, given the "value" of each of this column's features."""
         if self.kind == "category":
-            places = {value: place for place, value in enumerate(values)}
-            codes = np.array([places.get(value, -1) for value in self.values])
+            indices = {value: index for index, value in enumerate(values)}
+            codes = np.array([indices.get(value, -1) for value in self.values])
             return codes[:, None] == np.arange(len(values))
-        return np.stack([self.values if own is None else self.missing for own in values], 1)
+        return np.stack([self.values if value is None else self.missing for value in values], 1)
 
 
 class ColumnReader:
-    """What stands in the way of reading a column goes to the sheet's findings."""
+    """Decides whether each column of a sheet holds numbers, dates or categories, and parses it."""
 
     def __init__(self, sheet: Sheet, config: Data) -> None:
         self._sheet, self._config = sheet, config
         self._numbers = Numbers(sheet, config)
         self._categorical = set(sheet.find_all(config.categorical, "data.categorical"))
 
-    def recognised(self, name: str) -> Column | None:
+    def recognised(self, name: str) -> Column:
+        """Parse a column as the kind that fits its values. Raise `UsageError` if no kind fits."""
         if name in self._categorical:
             return self.category(name, "as written")
-        reading = self._numbers.read(name)
-        if reading.is_numeric:
-            return self._numeric(name, reading)
+        parsed = self._numbers.read(name)
+        if parsed.is_numeric:
+            return self._number_column(name, parsed)
 
         text = self._sheet.text(name)
         values = sorted(set(text.filter(~among(text, MISSING)).to_pylist()))
-        is_many = len(values) > FEW
-        if is_many and (unit := unit_of(values)):
-            return self._numeric(name, self._numbers.read(name, unit), unit)
-        forms = dates.formats_of(values, names_in(self._config.date_format)) if values else []
-        if is_many and not forms:
-            forms = dates.formats_of(values)
-        if dates.are_ambiguous(values, forms):
-            return self._unusable(
+        has_many_values = len(values) > FEW_VALUES
+        if has_many_values and (unit := common_unit(values)):
+            return self._number_column(name, self._numbers.read(name, unit), unit)
+        formats = dates.formats_of(values, names_in(self._config.date_format)) if values else []
+        if has_many_values and not formats:
+            formats = dates.formats_of(values)
+        if not formats:
+            return self._checked_category(name, values)
+        if dates.are_ambiguous(values, formats):
+            raise self._column_error(
                 name,
                 f"{self._sheet.where(name)} holds dates such as '{values[-1]}', which may be "
-                f"{forms[0]} or {forms[1]}. Say which with data.date_format, or leave it out.",
+                f"{formats[0]} or {formats[1]}. Say which with data.date_format, or leave it out.",
             )
-        return date_column(self._sheet, name, forms[0]) if forms else self._categories(name, values)
+        return date_column(self._sheet, name, formats[0])
 
     def category(self, name: str, form: str) -> Column:
+        """Read a column as categories. If `form` is "as written", only empty cells are missing."""
         missing_words = NEVER_A_VALUE if self._config.missing == "refuse" else MISSING
         texts = texts_without(self._sheet, name, [""] if form == "as written" else missing_words)
         return Column(name, "category", texts, form)
 
-    def _numeric(self, name: str, reading: Reading, unit: str = "") -> Column | None:
-        if reading.stray.any():
-            return self._unusable(
+    def _number_column(self, name: str, parsed: ParsedNumbers, unit: str = "") -> Column:
+        if parsed.stray.any():
+            raise self._column_error(
                 name,
-                f"{self._sheet.cite(name, reading.stray)} among numbers. Correct it, list it in "
+                f"{self._sheet.cite(name, parsed.stray)} among numbers. Correct it, list it in "
                 "data.missing_values, name the column in data.categorical, or leave it out.",
             )
         if self._config.verbatim:
-            return Column(name, "number", reading.values, unit, {"mark": reading.mark})
-        values, sign = signs.in_one_unit(self._sheet, name, reading.values)
-        return Column(name, "number", values, unit, {"mark": reading.mark, "sign": sign})
+            return Column(name, "number", parsed.values, unit, {"mark": parsed.mark})
+        values, sign = signs.convert_to_one_unit(self._sheet, name, parsed.values)
+        return Column(name, "number", values, unit, {"mark": parsed.mark, "sign": sign})
 
-    def _categories(self, name: str, values: list[str]) -> Column | None:
+    def _checked_category(self, name: str, values: list[str]) -> Column:
+        """Read a column as categories, and check that its distinct `values` look like such."""
         sheet, where = self._sheet, self._sheet.where(name)
-        if len(values) > min(MOST_CATEGORIES, max(FEW, len(sheet) // 2)):
-            return self._unusable(
+        if len(values) > min(MAX_CATEGORIES, max(FEW_VALUES, len(sheet) // 2)):
+            raise self._column_error(
                 name,
                 f"{where} has {len(values):,} different texts in {len(sheet):,} rows, such as "
                 f"'{values[0][:40]}', and each would become a feature. Leave out an id; name "
@@ -108,15 +119,15 @@ class ColumnReader:
                 "anyway, name it in data.categorical.",
             )
         column = self.category(name, "")
-        kept = sorted(set(column.values))
-        sheet.warn_of_lookalikes(name, kept)
-        if doubtful := [value for value in kept if re.fullmatch("(?i)n/?a", value)]:
+        categories = sorted(set(column.values))
+        sheet.warn_of_lookalikes(name, categories)
+        if maybe_missing := [value for value in categories if re.fullmatch("(?i)n/?a", value)]:
             sheet.findings.warn(
-                f"{where}: '{doubtful[0]}' is a category. With data.missing=drop or fill it "
+                f"{where}: '{maybe_missing[0]}' is a category. With data.missing=drop or fill it "
                 "counts as missing, unless the column is in data.categorical."
             )
-        numeric = matches(pa.array(values, pa.string()), r"^[^\pL]*\d[^\pL]*( ?\pL+)?$")
-        if numeric.sum() > max(FEW // 2, len(values) / 2):
+        looks_numeric = matches(pa.array(values, pa.string()), r"^[^\pL]*\d[^\pL]*( ?\pL+)?$")
+        if looks_numeric.sum() > max(FEW_VALUES // 2, len(values) / 2):
             sheet.findings.warn(
                 f"{where} is read as {len(values)} categories, such as '{values[0]}' and "
                 f"'{values[-1]}'. If they are numbers or dates, write all in one way, or see "
@@ -124,28 +135,30 @@ class ColumnReader:
             )
         return column
 
-    def _unusable(self, name: str, why: str) -> Any:
-        self._sheet.findings.problem(why, exclude=[*names_in(self._config.exclude), name])
+    def _column_error(self, name: str, message: str) -> UsageError:
+        return UsageError(message, {"data.exclude": [*names_in(self._config.exclude), name]})
 
 
 def date_column(sheet: Sheet, name: str, form: str) -> Column:
+    """Parse a column as dates in the format `form`. Record a problem if a cell does not fit."""
     texts = texts_without(sheet, name, MISSING)
     days = {text: dates.days(text, form) for text in set(texts)}
     values = np.array([days[text] for text in texts], float)
-    if (stray := np.isnan(values) & (texts != "")).any():
-        sheet.findings.problem(f"{sheet.cite(name, stray)}, which is no date {form}")
+    is_invalid = np.isnan(values) & (texts != "")
+    if is_invalid.any():
+        sheet.findings.problem(f"{sheet.cite(name, is_invalid)}, which is no date {form}")
     return Column(name, "date", values, form)
 
 
 def texts_without(sheet: Sheet, name: str, missing_words: list[str]) -> np.ndarray:
-    """A column's texts, with "" where a cell is missing."""
+    """Return a column's cells as strings, with "" in place of each of the `missing_words`."""
     text = sheet.text(name)
     return np.where(among(text, missing_words), "", np.array(text.to_pylist(), object))
 
 
 def matrix(columns: Sequence[Column], features: Sequence[Feature]) -> np.ndarray:
-    """[rows, features], with NaN for the numbers that are missing."""
+    """Encode the columns as one [rows, features] array, in which a missing number is NaN."""
     values: dict[str, list[str | None]] = {}
     for feature in features:
         values.setdefault(feature["column"], []).append(feature["value"])
-    return np.hstack([own.encoded(values[own.name]) for own in columns], dtype=np.float64)
+    return np.hstack([column.encode(values[column.name]) for column in columns], dtype=np.float64)

@@ -1,17 +1,16 @@
-"""Dates and times, as days since 1970."""
+"""Parses dates and times into days since 1970."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
 ISO = "ISO 8601"
-_DAYS = "%Y/%m/%d|%d.%m.%Y|%d/%m/%Y|%m/%d/%Y|%d-%m-%Y|%m-%d-%Y|%d-%b-%Y|%d %b %Y|%b %d, %Y"
-_DAYS += "|%d %B %Y|%B %d, %Y"
-_TIMES = ["", " %H:%M", " %H:%M:%S"]
-FORMATS = [ISO, *(day + time for day in _DAYS.split("|") for time in _TIMES)]
+_DAYS = ["%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"]
+_DAYS += ["%d-%b-%Y", "%d %b %Y", "%b %d, %Y", "%d %B %Y", "%B %d, %Y"]
+FORMATS = [ISO, *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S"))]
 
 
 def days(text: str, form: str) -> float | None:
-    """None if the text is no date in this format. A time without a zone counts as UTC."""
+    """Return the days since 1970, or None if the format does not fit. The default zone is UTC."""
     try:
         moment = datetime.fromisoformat(text) if form == ISO else datetime.strptime(text, form)
     except ValueError:
@@ -20,10 +19,10 @@ def days(text: str, form: str) -> float | None:
 
 
 def formats_of(values: list[str], candidates: Iterable[str] = FORMATS) -> list[str]:
-    """Those that all the values are in."""
-    return [form for form in candidates if all(days(own, form) is not None for own in values)]
+    """Return the candidate date formats that can parse every one of the values."""
+    return [form for form in candidates if all(days(text, form) is not None for text in values)]
 
 
 def are_ambiguous(values: list[str], forms: list[str]) -> bool:
-    """Whether the formats give different days, as when day and month could be swapped."""
+    """Return whether the formats give different dates, as when day and month can be swapped."""
     return len({tuple(days(value, form) for value in values) for form in forms}) > 1

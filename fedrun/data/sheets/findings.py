@@ -1,4 +1,4 @@
-"""What is wrong or doubtful in a file, gathered so that the user hears all of it at once."""
+"""Collects the problems and warnings about a data file, so that the user sees them all at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,17 +6,19 @@ from typing import Any
 
 from fedrun.errors import UsageError
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 class Findings:
+    """The problems and warnings found so far. A problem stops the run, and a warning does not."""
+
     def __init__(self) -> None:
         self._problems: list[UsageError] = []
-        self._warnings: dict[str, None] = {}
+        self._warnings: dict[str, None] = {}  # an ordered set
 
     @property
     def warnings(self) -> list[str]:
-        return _shortened(list(self._warnings), "warnings; fedrun inspect shows every column")
+        return _truncate(list(self._warnings), "warnings; fedrun inspect shows every column")
 
     @property
     def has_problems(self) -> bool:
@@ -26,33 +28,34 @@ class Findings:
         self._warnings[text] = None
 
     def problem(self, text: str, **remedy: Any) -> None:
-        """`remedy` are data settings. Lists for one setting add up."""
+        """Record a problem. `remedy` gives the values of `data.*` settings that would solve it."""
         self._problems.append(UsageError(text, {f"data.{k}": v for k, v in remedy.items()}))
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
-        """A refusal ends the block, and is kept for later."""
+        """Catch a `UsageError` that the block raises, and record it as a problem."""
         try:
             yield
         except UsageError as error:
             self._problems.append(error)
 
     def refuse_if_any(self) -> None:
+        """If there are problems, raise one `UsageError` that lists them and merges the remedies."""
         if not self._problems:
             return
         remedy: dict[str, Any] = {}
         for problem in self._problems:
             for key, value in problem.remedy.items():
-                is_list = isinstance(value, list)
-                remedy[key] = remedy.get(key, {}) | dict.fromkeys(value) if is_list else value
-        remedy = {key: list(own) if isinstance(own, dict) else own for key, own in remedy.items()}
+                if isinstance(value, list):
+                    value = list(dict.fromkeys([*remedy.get(key, []), *value]))
+                remedy[key] = value
         texts = list(dict.fromkeys(map(str, self._problems)))
         if len(texts) > 1:
-            texts = [f"The data has {len(texts):,} problems:", *_shortened(texts, "problems")]
-        is_mended = all(problem.remedy for problem in self._problems)
-        raise UsageError("\n  - ".join(texts), remedy if is_mended else None)
+            texts = [f"The data has {len(texts):,} problems:", *_truncate(texts, "problems")]
+        solves_all = all(problem.remedy for problem in self._problems)
+        raise UsageError("\n  - ".join(texts), remedy if solves_all else None)
 
 
-def _shortened(texts: list[str], noun: str) -> list[str]:
-    left = len(texts) - _MOST_LISTED
-    return [*texts[:_MOST_LISTED], f"And {left:,} more {noun}."] if left > 1 else texts
+def _truncate(texts: list[str], noun: str) -> list[str]:
+    excess = len(texts) - _MAX_LISTED
+    return [*texts[:_MAX_LISTED], f"And {excess:,} more {noun}."] if excess > 1 else texts

@@ -1,4 +1,4 @@
-"""From the files that data.path names to one sheet."""
+"""Reads table files of any supported format, and joins them into one `Sheet`."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ from fedrun.config.schema import Data
 from fedrun.data.io import files
 from fedrun.data.sheets import delimited, records, workbook
 from fedrun.data.sheets.findings import Findings
-from fedrun.data.sheets.grid import Grid
+from fedrun.data.sheets.grid import TableFinder
 from fedrun.data.sheets.sheet import Origin, Sheet, among, as_text, folded, names_in
 from fedrun.errors import UsageError
 
@@ -28,104 +28,104 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 
 
 def read_sheet(paths: list[Path], config: Data, findings: Findings) -> Sheet:
-    """`findings` may hold problems afterwards that did not stop the reading."""
+    """Read the files as one sheet. Problems that do not stop the reading are left in `findings`."""
     errors = pa.ArrowException, csv.Error, ElementTree.ParseError, LookupError
     sheets = []
     for path in paths:
         with findings.gathering(), files.reading(path, "a table", *errors):
-            sheet = _read(path, config, findings)
+            sheet = _read_file(path, config, findings)
             if not len(sheet):
                 raise UsageError(f"{path} has no rows of data.")
             sheets.append(replace(sheet, findings=findings))
     if len(sheets) < len(paths):
         findings.refuse_if_any()
-    sheet = sheets[0] if len(sheets) == 1 else _joined(sheets, config)
-    return _blanked(sheet, names_in(config.missing_values)) if config.missing_values else sheet
+    sheet = sheets[0] if len(sheets) == 1 else _join_sheets(sheets, config)
+    return _clear_cells(sheet, names_in(config.missing_values)) if config.missing_values else sheet
 
 
-def _read(path: Path, config: Data, findings: Findings) -> Sheet:
+def _read_file(path: Path, config: Data, findings: Findings) -> Sheet:
     name, content = files.unpacked_content(path)
     suffix = name.suffix.lower()
     if content.startswith(b"PAR1"):
-        return _parquet(path, content)
+        return _read_parquet(path, content)
     if suffix == ".xml":
-        return records.questions(path, content)
-    grid = Grid(path, config, findings)
+        return records.build_sheet(path, records.parse_stack_exchange_questions(content))
+    finder = TableFinder(path, config, findings)
     if suffix in _WORKBOOKS:
-        return grid.sheet(workbook.rows(content, grid, config.sheet))
-    text = _decoded(content, config.encoding, path, findings)
+        return finder.build_sheet(workbook.read_rows(content, finder, config.sheet))
+    text = _decode(content, config.encoding, path, findings)
     if suffix in _JSON or text.startswith('{"'):
-        return records.from_json(path, text)
-    separator = delimited.separator_of(text, grid)
-    return grid.sheet(delimited.rows(text, separator), separator)
+        return records.build_sheet(path, records.parse_json(text))
+    separator = delimited.find_separator(text, finder)
+    return finder.build_sheet(delimited.read_rows(text, separator), separator)
 
 
 def detected_encoding(content: bytes) -> str | None:
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    return found["encoding"]
+    result = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    return result["encoding"]
 
 
-def _decoded(content: bytes, given: str | None, path: Path, findings: Findings) -> str:
-    encoding = given or detected_encoding(content)
+def _decode(content: bytes, user_encoding: str | None, path: Path, findings: Findings) -> str:
+    encoding = user_encoding or detected_encoding(content)
     if encoding is None:
         raise ValueError("it is not text. Give a workbook or an archive its usual suffix")
     try:
         text = content.decode(encoding)
     except UnicodeError as error:
         raise ValueError(f"{error}. Name its encoding with data.encoding") from None
-    if not given and not encoding.lower().startswith("utf") and not text.isascii():
-        at = next(at for at, letter in enumerate(text) if not letter.isascii())
+    if not user_encoding and not encoding.lower().startswith("utf") and not text.isascii():
+        index = next(index for index, letter in enumerate(text) if not letter.isascii())
         findings.warn(
-            f"{path} is read as {encoding}, which gives {text[max(0, at - 10) : at + 15]!r}. "
+            f"{path} is read as {encoding}, which gives {text[max(0, index - 10) : index + 15]!r}. "
             "If that is garbled, set data.encoding."
         )
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # as in files that were joined
 
 
-def _parquet(path: Path, content: bytes) -> Sheet:
+def _read_parquet(path: Path, content: bytes) -> Sheet:
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(io.BytesIO(content)).read().flatten()
     columns = zip(map(str.strip, table.column_names), table.columns, strict=True)
-    return Sheet.of_file(Origin(path), columns, np.arange(len(table)) + 1)
+    return Sheet.from_columns(Origin(path), columns, np.arange(len(table)) + 1)
 
 
-def _joined(sheets: list[Sheet], config: Data) -> Sheet:
-    """Columns are matched by name. One that a file lacks is missing in its rows."""
-    first = sheets[0]
+def _join_sheets(sheets: list[Sheet], config: Data) -> Sheet:
+    """Stack the sheets, matching columns by name. A column that a file lacks gets empty cells."""
+    findings = sheets[0].findings
+    # The first file that has a column decides how its name is spelled.
     names = {folded(name): name for sheet in reversed(sheets) for name in sheet.columns}
-    order = dict.fromkeys(folded(name) for sheet in sheets for name in sheet.columns)
-    parts: dict[str, list[Any]] = {key: [] for key in order}
+    parts: dict[str, list[Any]] = {folded(name): [] for sheet in sheets for name in sheet.columns}
     for sheet in sheets:
-        own = {folded(name): column for name, column in sheet.columns.items()}
-        if len(own) < len(sheet.columns):
-            [(twice, _)] = Counter(map(folded, sheet.columns)).most_common(1)
-            raise UsageError(f"{sheet.title} has several columns like '{twice}'. Rename them.")
-        if lacking := [names[key] for key in order if key not in own]:
-            text = f"{sheet.title} lacks the columns {', '.join(lacking[:10])} of other files."
-            is_by_place = config.header is False or "c1" in order
-            (first.findings.problem if is_by_place else first.findings.warn)(text)
-        for key in order:
-            parts[key].append(own.get(key, pa.nulls(len(sheet))))
-    return Sheet(
-        {names[key]: _concatenated(own) for key, own in parts.items()},
-        np.concatenate([sheet.lines for sheet in sheets]),
-        [sheet.origins[0] for sheet in sheets],
-        np.repeat(np.arange(len(sheets)), [len(sheet) for sheet in sheets]),
-        first.findings,
-    )
+        columns = {folded(name): column for name, column in sheet.columns.items()}
+        if len(columns) < len(sheet.columns):
+            [(repeated, _)] = Counter(map(folded, sheet.columns)).most_common(1)
+            raise UsageError(f"{sheet.title} has several columns like '{repeated}'. Rename them.")
+        if absent := [names[key] for key in parts if key not in columns]:
+            is_by_position = config.header is False or "c1" in parts
+            report = findings.problem if is_by_position else findings.warn
+            report(f"{sheet.title} lacks the columns {', '.join(absent[:10])} of other files.")
+        for key, arrays in parts.items():
+            arrays.append(columns.get(key, pa.nulls(len(sheet))))
+    joined = {names[key]: _concatenate(arrays) for key, arrays in parts.items()}
+    lines = np.concatenate([sheet.lines for sheet in sheets])
+    origin_of_row = np.repeat(np.arange(len(sheets)), [len(sheet) for sheet in sheets])
+    return Sheet(joined, lines, [sheet.origins[0] for sheet in sheets], origin_of_row, findings)
 
 
-def _concatenated(parts: list[Any]) -> Any:
-    is_alike = len({part.type for part in parts}) == 1
-    tables = [pa.table({"": part if is_alike else as_text(part)}) for part in parts]
-    return pa.concat_tables(tables)[""]
+def _concatenate(arrays: list[Any]) -> Any:
+    """Concatenate Arrow arrays. If their types differ, all of them are converted to text."""
+    if len({array.type for array in arrays}) > 1:
+        arrays = [as_text(array) for array in arrays]
+    return pa.concat_tables([pa.table({"": array}) for array in arrays])[""]
 
 
-def _blanked(sheet: Sheet, codes: list[str]) -> Sheet:
-    words = [code.lower() + end for code in codes for end in ("", ".0")]
+def _clear_cells(sheet: Sheet, codes: list[str]) -> Sheet:
+    """Empty every cell that holds one of these codes for a missing value, such as -999."""
+    words = [code.lower() + ending for code in codes for ending in ("", ".0")]
     columns = dict(sheet.columns)
     for name, column in columns.items():
-        if (is_code := among(sheet.text(name), words)).any():
+        is_code = among(sheet.text(name), words)
+        if is_code.any():
             columns[name] = pc.if_else(is_code, pa.scalar(None, column.type), column)
     return replace(sheet, columns=columns)

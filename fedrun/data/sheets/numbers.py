@@ -1,4 +1,4 @@
-"""Numbers as people write them: with either decimal mark, grouped, signed or with a currency."""
+"""Parses numbers as people write them, such as 1,234.5 or 1.234,5 or 45% or $3 or 54 kg."""
 
 import re
 from dataclasses import dataclass
@@ -12,26 +12,24 @@ from fedrun.config.schema import Data
 from fedrun.data.sheets.sheet import NO_NUMBER, Sheet, Text, among, matches
 from fedrun.errors import UsageError
 
-_SPACERS = " '’\u00a0\u202f"
+_SPACERS = " '’\u00a0\u202f"  # These characters can group thousands with either decimal mark.
 
 
-def _pattern(mark: str, grouping: str) -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{grouping}{_SPACERS}]\d{{3}})+)"
-    return rf"^[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+def _number_pattern(mark: str, grouping: str) -> str:
+    integer = rf"(\d+|[1-9]\d{{0,2}}([{grouping}{_SPACERS}]\d{{3}})+)"
+    return rf"^[-+]?({integer}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
 
 
-_PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
+_PATTERNS = {"point": _number_pattern(".", ","), "comma": _number_pattern(",", ".")}
 
 
 @dataclass(frozen=True)
-class Reading:
-    values: np.ndarray  # NaN where there is no number; 45% is 45, and $3 is 3
-    stray: np.ndarray  # the rows with text that does not stand for a missing value
-    mark: str = ""  # the decimal mark, if any value depends on it
+class ParsedNumbers:
+    """The result of parsing one column as numbers."""
 
-    @property
-    def missing(self) -> np.ndarray:
-        return np.isnan(self.values) & ~self.stray
+    values: np.ndarray  # NaN where there is no number; 45% is 45, and $3 is 3
+    stray: np.ndarray  # a mask of the rows whose text is neither a number nor a missing value
+    mark: str = ""  # the decimal mark, "point" or "comma", if any value depends on it
 
     @property
     def is_numeric(self) -> bool:
@@ -39,56 +37,62 @@ class Reading:
 
 
 class Numbers:
-    """Reads a sheet's columns. Files with the same separator share their decimal mark."""
+    """Parses a sheet's columns as numbers. Files with the same separator share a decimal mark."""
 
     def __init__(self, sheet: Sheet, config: Data) -> None:
         self._sheet, self._verbatim = sheet, config.verbatim
-        self._marks = [mark for mark in _PATTERNS if config.decimal in ("auto", mark)]
+        self._allowed_marks = [mark for mark in _PATTERNS if config.decimal in ("auto", mark)]
         separators = np.array([origin.separator for origin in sheet.origins], object)
-        self._rows = {own: (separators == own)[sheet.origin_of_row] for own in set(separators)}
+        self._rows_by_separator = {
+            char: (separators == char)[sheet.origin_of_row] for char in set(separators)
+        }
 
-    def read(self, name: str, unit: str = "") -> Reading:
-        """`unit` may follow each number."""
+    def read(self, name: str, unit: str = "") -> ParsedNumbers:
+        """Parse a column. Each number may be followed by `unit`, such as "kg"."""
         column = self._sheet.columns[name]
-        stray, marks = np.zeros(len(column), bool), set()
+        is_invalid = np.zeros(len(column), bool)
+        marks = set()
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             values = np.asarray(column.cast(pa.float64(), safe=False))
         else:
             text = self._sheet.text(name)
-            blank, bare = among(text, NO_NUMBER), _bare(text, unit)
+            is_missing, bare = among(text, NO_NUMBER), _strip_symbols(text, unit)
             values = np.full(len(text), np.nan)
-            for separator, rows in self._rows.items():
-                values[rows], mark = self._parsed(name, bare.filter(rows), separator)
-                if matches(bare.filter(rows & ~blank), "[.,]").any():
+            for separator, rows in self._rows_by_separator.items():
+                values[rows], mark = self._parse(name, bare.filter(rows), separator)
+                if matches(bare.filter(rows & ~is_missing), "[.,]").any():
                     marks.add(mark)
-            stray = np.isnan(values) & ~blank
+            is_invalid = np.isnan(values) & ~is_missing
         mark = marks.pop() if len(marks) == 1 else ""
-        return Reading(np.where(np.isfinite(values), values, np.nan), stray, mark)
+        return ParsedNumbers(np.where(np.isfinite(values), values, np.nan), is_invalid, mark)
 
-    def _parsed(self, name: str, text: Text, separator: str) -> tuple[np.ndarray, str]:
-        """The numbers, and the decimal mark that they were read with."""
-        readings = {mark: _numbers(text, mark) for mark in self._marks}
-        counts = {mark: (~np.isnan(own)).sum() for mark, own in readings.items()}
+    def _parse(self, name: str, text: Text, separator: str) -> tuple[np.ndarray, str]:
+        """Parse with the decimal mark that fits the most cells; return the numbers and the mark."""
+        by_mark = {mark: _parse_with_mark(text, mark) for mark in self._allowed_marks}
+        counts = {mark: (~np.isnan(values)).sum() for mark, values in by_mark.items()}
         best, *tied = (mark for mark in counts if counts[mark] == max(counts.values()))
         is_numeric = 2 * counts[best] > (~among(text, NO_NUMBER)).sum()
         if tied and is_numeric:
-            differ = np.abs(readings["point"] - readings["comma"]) > 0
-            if differ.any():
-                row = np.flatnonzero(self._rows[separator])[differ.argmax()]
-                doubtful = {mark: values[differ] for mark, values in readings.items()}
-                best = self._settled(name, int(row), separator, doubtful)
-        return readings[best], best
+            differs = np.abs(by_mark["point"] - by_mark["comma"]) > 0
+            if differs.any():
+                row = np.flatnonzero(self._rows_by_separator[separator])[differs.argmax()]
+                ambiguous = {mark: values[differs] for mark, values in by_mark.items()}
+                best = self._settled(name, int(row), separator, ambiguous)
+        return by_mark[best], best
 
     def _settled(self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]) -> str:
-        """The mark of values like 1,234, by the file's other columns. `readings` are by mark."""
+        """Choose the decimal mark of ambiguous values like 1,234 from the file's other columns.
+
+        `row` has the first such value. For subclasses, `readings` has them all, parsed by mark.
+        """
         marks = self._certain_marks[separator]
         if len(marks) == 1:
             return min(marks)
-        # Commas between the values, JSON and workbooks all go with a decimal point.
-        is_usual = separator in (",", "") or (self._verbatim and separator != ";")
-        if marks or "." not in str(self._sheet.columns[name][row]) or not is_usual:
-            raise self._doubt(name, row, "comma" if separator == ";" else "point")
-        return "point"
+        # Comma-separated files, JSON and workbooks normally have a decimal point.
+        expects_point = separator in (",", "") or (self._verbatim and separator != ";")
+        if not marks and expects_point and "." in str(self._sheet.columns[name][row]):
+            return "point"
+        raise self._doubt(name, row, "comma" if separator == ";" else "point")
 
     def _doubt(self, name: str, row: int, likely_mark: str) -> UsageError:
         return UsageError(
@@ -99,36 +103,37 @@ class Numbers:
 
     @cached_property
     def _certain_marks(self) -> dict[str, set[str]]:
-        """By separator, the marks of columns that can be read in one way only."""
-        marks: dict[str, set[str]] = {separator: set() for separator in self._rows}
+        """Return, for each separator, the decimal marks of the columns that only one mark fits."""
+        marks: dict[str, set[str]] = {separator: set() for separator in self._rows_by_separator}
         for name, column in self._sheet.columns.items():
             if pa.types.is_string(column.type):
                 text = self._sheet.text(name)
-                bare, filled = _bare(text, ""), ~among(text, NO_NUMBER)
-                for separator, rows in self._rows.items():
-                    own = bare.filter(rows & filled)
-                    fitting = {mark for mark in _PATTERNS if matches(own, _PATTERNS[mark]).all()}
-                    marks[separator] |= fitting if len(fitting) == 1 else set()
+                bare, has_value = _strip_symbols(text, ""), ~among(text, NO_NUMBER)
+                for separator, rows in self._rows_by_separator.items():
+                    cells = bare.filter(rows & has_value)
+                    fitting = {mark for mark in _PATTERNS if matches(cells, _PATTERNS[mark]).all()}
+                    if len(fitting) == 1:
+                        marks[separator] |= fitting
         return marks
 
 
-def unit_of(values: list[str]) -> str:
-    """The word that follows a number in all the values, as in 54 kg; else nothing."""
-    found = (re.fullmatch(r"[-+]?[\d.,]*\d ?((?:[^\W\d]|[°/ ])+)", value) for value in values)
-    units = {own[1] if own else "" for own in found}
+def common_unit(values: list[str]) -> str:
+    """Return the unit that follows the number in every value, as in "54 kg", or else ""."""
+    results = (re.fullmatch(r"[-+]?[\d.,]*\d ?((?:[^\W\d]|[°/ ])+)", value) for value in values)
+    units = {match[1] if match else "" for match in results}
     return units.pop() if len(units) == 1 else ""
 
 
-def _bare(text: Text, unit: str) -> Text:
-    """Without a spreadsheet's currency and percent signs, and with a plain minus."""
+def _strip_symbols(text: Text, unit: str) -> Text:
+    """Remove the unit, currency and percent signs, and rewrite (3), −3 and 3- as -3."""
     if unit:
         text = pc.replace_substring_regex(text, rf" ?\Q{unit}\E$", "")
     text = pc.replace_substring_regex(text, r"^'|[\s\x{a0}]*[\p{Sc}%][\s\x{a0}]*", "")
     return pc.replace_substring_regex(text, r"^\((.+)\)$|^[−–](.+)$|^(.*\d)-$", r"-\1\2\3")
 
 
-def _numbers(text: Text, mark: str) -> np.ndarray:
-    """NaN where the text is no number with this decimal mark."""
+def _parse_with_mark(text: Text, mark: str) -> np.ndarray:
+    """Parse the cells with this decimal mark. A cell that is not such a number becomes NaN."""
     text = pc.if_else(pc.match_substring_regex(text, _PATTERNS[mark]), text, "nan")
     plain = pc.replace_substring_regex(text, f"[{',' if mark == 'point' else '.'}{_SPACERS}]", "")
     return np.asarray(pc.replace_substring(plain, ",", ".").cast(pa.float64()))

@@ -1,9 +1,9 @@
-"""Rows and named columns, each row knowing where it stood in its file."""
+"""Defines `Sheet`, a table as it was read from files, and helpers for the text in its cells."""
 
 import json
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,34 +19,38 @@ Text = Any  # an Arrow array of strings
 
 _SPREADSHEET_ERRORS = ["#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"]
 NEVER_A_VALUE = ["", "?", "nan", "null", "<na>", "\\n", *_SPREADSHEET_ERRORS]
-MISSING = [*NEVER_A_VALUE, "na", "n/a"]  # Among names, NA may be a region.
+MISSING = [*NEVER_A_VALUE, "na", "n/a"]  # "NA" can also be a real value, such as North America.
 NO_NUMBER = [*MISSING, "none", "-", "--", ".", "inf", "-inf", "infinity", "-infinity"]
 
 
 @dataclass(frozen=True)
 class Origin:
+    """A file from which a sheet's rows were read."""
+
     path: Path
-    separator: str = ""  # of a delimited file
-    empty_rows: tuple[int, ...] = ()  # their numbers in the file; they are not in the sheet
-    number_columns: frozenset[str] = frozenset()  # those that JSON stores as numbers throughout
+    separator: str = ""  # "" unless the file is delimited text
+    empty_rows: tuple[int, ...] = ()  # the numbers of the empty rows, which the sheet omits
+    number_columns: frozenset[str] = frozenset()  # the columns of a JSON file that hold no string
 
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
+    """A table of unparsed columns. It knows each row's file and line, for use in messages."""
+
     columns: dict[str, Any]  # Arrow arrays
     lines: np.ndarray  # each row's number in its file
     origins: list[Origin]
-    origin_of_row: np.ndarray
+    origin_of_row: np.ndarray  # each row's index into `origins`
     findings: Findings = field(default_factory=Findings)
 
     @classmethod
-    def of_file(cls, origin: Origin, columns: Iterable[tuple[str, Any]], lines: Any) -> "Sheet":
-        named: dict[str, Any] = {}
-        for name, column in columns:
-            if name in named:
+    def from_columns(cls, origin: Origin, pairs: Iterable[tuple[str, Any]], lines: Any) -> "Sheet":
+        columns: dict[str, Any] = {}
+        for name, column in pairs:
+            if name in columns:
                 raise ValueError(f"several columns are called '{name}'. Rename them")
-            named[name] = column
-        return cls(named, np.array(lines), [origin], np.zeros(len(lines), int))
+            columns[name] = column
+        return cls(columns, np.array(lines), [origin], np.zeros(len(lines), int))
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -57,36 +61,40 @@ class Sheet:
         return f"{first} and {len(others):,} more" if others else str(first)
 
     def where(self, column: str, row: int | None = None) -> str:
+        """Describe the location of a column or a cell, as in "a.csv, row 3, column 'age'"."""
         if row is None:
             return f"{self.title}, column '{column}'"
         path = self.origins[self.origin_of_row[row]].path
         return f"{path}, row {self.lines[row]}, column '{column}'"
 
     def cite(self, column: str, rows: np.ndarray) -> str:
-        """What the first of the masked cells holds, and how many more there are."""
+        """Describe the location and value of the first cell in a mask, and count the others."""
         row, more = int(rows.argmax()), rows.sum() - 1
         value = as_text(self.columns[column].slice(row, 1))[0].as_py()
-        what = f"holds '{value[:40]}'" if value else "is empty"
-        return f"{self.where(column, row)} {what}" + (f" (and {more:,} more)" if more else "")
+        content = f"holds '{value[:40]}'" if value else "is empty"
+        return f"{self.where(column, row)} {content}" + (f" (and {more:,} more)" if more else "")
 
     def find(self, name: str, key: str) -> str:
-        """The column of that name, whatever its letter case and stray spaces."""
-        matches = [name] if name in self.columns else self._by_folded.get(folded(name), [])
-        if len(matches) != 1:
+        """Find the column that the setting `key` calls `name`, ignoring case and extra spaces."""
+        if name in self.columns:
+            return name
+        similar = self._names_by_normal_form.get(folded(name), [])
+        if len(similar) != 1:
             names = list(self.columns)
-            listed = ", ".join(names if len(names) <= 60 else [*names[:50], "…", *names[-5:]])
+            choices = ", ".join(names if len(names) <= 60 else [*names[:50], "…", *names[-5:]])
             raise UsageError(
-                f"{self.title} has {'several columns like' if matches else 'no column'} '{name}'."
-                f"{nearest(name, names)} Set {key} to one of: {listed}."
+                f"{self.title} has {'several columns like' if similar else 'no column'} '{name}'."
+                f"{nearest(name, names)} Set {key} to one of: {choices}."
             )
-        return matches[0]
+        return similar[0]
 
     def find_all(self, setting: str | list[str] | None, key: str) -> list[str]:
-        found = []
+        """Find every column that a setting names. Record a problem for each unknown name."""
+        names = []
         for name in names_in(setting):
             with self.findings.gathering():
-                found.append(self.find(name, key))
-        return found
+                names.append(self.find(name, key))
+        return names
 
     def text(self, name: str) -> Text:
         return as_text(self.columns[name])
@@ -94,69 +102,67 @@ class Sheet:
     def filter(self, keep: np.ndarray) -> "Sheet":
         mask = pa.array(keep)
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
-        return replace(
-            self, columns=columns, lines=self.lines[keep], origin_of_row=self.origin_of_row[keep]
-        )
+        origin_of_row = self.origin_of_row[keep]
+        return Sheet(columns, self.lines[keep], self.origins, origin_of_row, self.findings)
 
     def with_empty_rows(self) -> "Sheet":
-        """The sheet of one file, with its rows that hold no value back in their places."""
+        """Return the sheet with its file's empty rows put back. It must come from a single file."""
         [origin] = self.origins
         lines = np.concatenate([self.lines, np.array(origin.empty_rows, int)])
         order = np.argsort(lines, kind="stable")
-        places = pa.array(order, mask=order >= len(self))
-        columns = {name: column.take(places) for name, column in self.columns.items()}
-        return replace(
-            self, columns=columns, lines=lines[order], origin_of_row=np.zeros(len(lines), int)
-        )
+        indices = pa.array(order, mask=order >= len(self))
+        columns = {name: column.take(indices) for name, column in self.columns.items()}
+        return Sheet(columns, lines[order], self.origins, np.zeros(len(lines), int), self.findings)
 
     def warn_of_lookalikes(self, name: str, values: Iterable[Any]) -> None:
-        if pair := lookalikes(values):
-            self.findings.warn(
-                f"{self.where(name)}: '{pair[0]}' and '{pair[1]}' count as different values."
-            )
+        if pair := find_lookalikes(values):
+            message = f"{self.where(name)}: '{pair[0]}' and '{pair[1]}' count as different values."
+            self.findings.warn(message)
 
     @cached_property
-    def _by_folded(self) -> dict[str, list[str]]:
+    def _names_by_normal_form(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for name in self.columns:
             names.setdefault(folded(name), []).append(name)
         return names
 
 
-def lookalikes(values: Iterable[Any]) -> tuple[Any, Any] | None:
-    """Two distinct values that may be one value spelled two ways."""
+def find_lookalikes(values: Iterable[Any]) -> tuple[Any, Any] | None:
+    """Return two distinct values that may be one value spelled in two ways, if there are any."""
     spellings: dict[str, Any] = {}
     for value in values:
-        if (other := spellings.setdefault(plain_spelling(value), value)) != value:
-            return other, value
+        first = spellings.setdefault(plain_spelling(value), value)
+        if first != value:
+            return first, value
     return None
 
 
 def plain_spelling(value: Any) -> str:
-    """Without what typing or another program changes: case, spaces, a full stop, zeros in front."""
+    """Return a value in lower case, without extra spaces, a final full stop or leading zeros."""
     plain = folded(unicodedata.normalize("NFKC", str(value))).rstrip(".")
     return plain.lstrip("0") or plain[:1]
 
 
 def as_text(column: Any) -> Text:
-    """Stripped, and empty where there is no value. Lists become JSON."""
+    """Convert an Arrow array to stripped strings. A null becomes "", and a list becomes JSON."""
     try:
         text = column.cast(pa.string())
-    except pa.ArrowException:  # lists, UUIDs and bytes have no cast
-        text = pa.array(map(spelled, column.to_pylist()), pa.string())
+    except pa.ArrowException:  # Arrow cannot cast lists, UUIDs or raw bytes.
+        text = pa.array(map(value_to_text, column.to_pylist()), pa.string())
     text = pc.utf8_trim_whitespace(text).fill_null("")
-    if pc.all(pc.string_is_ascii(text)).as_py() is not False:
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         return text
     return pa.array([unicodedata.normalize("NFC", value) for value in text.to_pylist()])
 
 
-def spelled(value: Any) -> str:
+def value_to_text(value: Any) -> str:
     if isinstance(value, list | dict | bool | float):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value).strip()
 
 
 def among(text: Text, words: list[str]) -> np.ndarray:
+    """Return a mask of the cells that, in lower case, equal one of the words."""
     return np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(words, pa.string())))
 
 

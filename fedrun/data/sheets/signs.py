@@ -1,4 +1,4 @@
-"""Percent and currency signs, where a column's numbers do not all carry the same one."""
+"""Handles columns whose numbers differ in their sign. Here, "sign" means "%" or a currency."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,21 +6,22 @@ import pyarrow.compute as pc
 
 from fedrun.data.sheets.sheet import Sheet
 
-ENOUGH_ROWS = 10  # So many numbers do not all come out unusually small by chance.
+ENOUGH_ROWS = 10  # This many numbers are unlikely to be all unusually small by chance.
 
 
 def signs_of(sheet: Sheet, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
-    """The rows of each sign, with "" for none. Zero is the same under any sign, and has none."""
-    counts = np.nan_to_num(values) != 0
-    if pa.types.is_floating(kind := sheet.columns[name].type) or pa.types.is_integer(kind):
-        return {"": counts} if counts.any() else {}
+    """Return a mask of rows for each sign in a column, with "" for no sign. Zeros are ignored."""
+    is_nonzero = np.nan_to_num(values) != 0
+    dtype = sheet.columns[name].type
+    if pa.types.is_floating(dtype) or pa.types.is_integer(dtype):
+        return {"": is_nonzero} if is_nonzero.any() else {}
     signs = pc.replace_substring_regex(sheet.text(name), r"[^%\p{Sc}]", "")
-    found = sorted(pc.unique(signs.filter(counts)).to_pylist())
-    return {sign: counts & np.asarray(pc.equal(signs, sign)) for sign in found}
+    distinct = sorted(pc.unique(signs.filter(is_nonzero)).to_pylist())
+    return {sign: is_nonzero & np.asarray(pc.equal(signs, sign)) for sign in distinct}
 
 
-def in_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np.ndarray, str]:
-    """The values, and the sign that then holds for all. A doubt goes to the sheet's findings."""
+def convert_to_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np.ndarray, str]:
+    """Return the values in one unit, and that unit's sign. Record a problem if it is unclear."""
     rows = signs_of(sheet, name, values)
     signs = sorted(rows.keys() - {""})
     if len(signs) > 1:
@@ -44,19 +45,18 @@ def in_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np.ndarray
 
 
 def is_hundredfold_likely(hundredfold: np.ndarray, usual_size: float) -> bool | None:
-    """Whether these numbers, and not their hundredths, belong in a column. None if it is unclear.
+    """Return whether `hundredfold` fits a column better than `hundredfold / 100` does.
 
-    `usual_size` is the `size_of` that column's other numbers.
+    `usual_size` is the root mean square of the column's other numbers. Return None if unclear.
     """
     size = size_of(hundredfold)
     if size >= 10 * usual_size:
         return False
     # In a column of small numbers, such as fractions, a single 1% could be 1 as well as 0.01.
-    is_telling = usual_size > 2 or len(hundredfold) >= ENOUGH_ROWS
-    are_all_ones = (np.abs(hundredfold) == 100).all()  # which may be 1% or 100%
-    return True if size <= 2 * usual_size and is_telling and not are_all_ones else None
+    has_evidence = usual_size > 2 or len(hundredfold) >= ENOUGH_ROWS
+    are_all_ones = (np.abs(hundredfold) == 100).all()  # A bare 1 may mean 1% or 100%.
+    return True if size <= 2 * usual_size and has_evidence and not are_all_ones else None
 
 
 def size_of(values: np.ndarray) -> float:
-    """The root mean square."""
     return float(np.sqrt(np.mean(values**2)))

@@ -1,52 +1,50 @@
-"""Excel's and OpenDocument's workbooks."""
+"""Reads the rows of an Excel or OpenDocument workbook."""
 
 import io
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from fedrun.data.sheets.grid import SAMPLE, Grid, Row
-from fedrun.data.sheets.sheet import spelled
+from fedrun.data.sheets.grid import SAMPLE_ROWS, Row, TableFinder
+from fedrun.data.sheets.sheet import value_to_text
 from fedrun.errors import UsageError
 
 
-def rows(content: bytes, grid: Grid, chosen: str | None) -> Iterator[Row]:
-    """Of the chosen sheet, or of the only one that can be meant."""
+def read_rows(content: bytes, finder: TableFinder, sheet_name: str | None) -> Iterator[Row]:
+    """Return the rows of the named worksheet, or else of the only one that can hold the data."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        if chosen is not None and chosen not in book.sheet_names:
+        if sheet_name is not None and sheet_name not in book.sheet_names:
             raise ValueError(f"data.sheet must be one of: {', '.join(book.sheet_names)}")
-        names = book.sheet_names if chosen is None else [chosen]
-        sheets = {name: own for name in names if (own := _rows(book.get_sheet_by_name(name)))}
+        names = book.sheet_names if sheet_name is None else [sheet_name]
+        all_sheets = {name: _worksheet_rows(book.get_sheet_by_name(name)) for name in names}
     except CalamineError as error:
         raise ValueError(error) from None
-    named = [
-        name
-        for name, own in sheets.items()
-        if grid.named_row([cells for _, cells in own if any(cells)][:SAMPLE]) is not None
-    ]
-    first, *others = named or list(sheets) or [""]
+    sheets = {name: rows for name, rows in all_sheets.items() if rows}
+    with_header = []
+    for name, rows in sheets.items():
+        if finder.find_header([cells for _, cells in rows if any(cells)][:SAMPLE_ROWS]) is not None:
+            with_header.append(name)
+    first, *others = with_header or list(sheets) or [""]
     if others:
-        raise UsageError(
-            f"{grid.path} has the sheets {', '.join(sheets)}. Choose one with data.sheet.",
-            {"data.sheet": first},
-        )
+        message = f"{finder.path} has the sheets {', '.join(sheets)}. Choose one with data.sheet."
+        raise UsageError(message, {"data.sheet": first})
     if len(sheets) > 1:
-        grid.findings.warn(f"{grid.path}: of its {len(sheets)} sheets, '{first}' is read.")
+        finder.findings.warn(f"{finder.path}: of its {len(sheets)} sheets, '{first}' is read.")
     return iter(sheets.get(first, []))
 
 
-def _rows(sheet: Any) -> list[Row]:
-    top = sheet.start[0] + 1 if sheet.start else 1
-    rows = [[_cell(value) for value in row] for row in sheet.to_python()]
-    return list(enumerate(rows, top)) if any(map(any, rows)) else []
+def _worksheet_rows(sheet: Any) -> list[Row]:
+    first_row = sheet.start[0] + 1 if sheet.start else 1
+    rows = [list(map(_cell_to_text, row)) for row in sheet.to_python()]
+    return list(enumerate(rows, first_row)) if any(map(any, rows)) else []
 
 
-def _cell(value: Any) -> str:
+def _cell_to_text(value: Any) -> str:
     if not isinstance(value, float):
-        return spelled(value)
+        return value_to_text(value)
     text = repr(value).removesuffix(".0")
-    # A stored 1.234 is certain, and with another digit nothing can take it for thousands.
+    # The float 1.234 is written as 1.2340, so that the point cannot be read as grouping thousands.
     return text + "0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text
