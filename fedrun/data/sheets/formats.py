@@ -1,5 +1,6 @@
 """Reads table files of any supported format, and joins them into one `Sheet`."""
 
+import codecs
 import csv
 import io
 from collections import Counter
@@ -69,8 +70,8 @@ def _decode(content: bytes, user_encoding: str | None, path: Path, findings: Fin
     encoding = user_encoding or detected_encoding(content)
     if encoding is None:
         raise ValueError("it is not text. Give a workbook or an archive its usual suffix")
-    try:
-        text = content.decode(encoding)
+    try:  # Unlike utf-8, the codec utf-8-sig also accepts a byte-order mark.
+        text = content.decode("utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
     except UnicodeError as error:
         raise ValueError(f"{error}. Name its encoding with data.encoding") from None
     if not user_encoding and not encoding.lower().startswith("utf") and not text.isascii():
@@ -79,7 +80,7 @@ def _decode(content: bytes, user_encoding: str | None, path: Path, findings: Fin
             f"{path} is read as {encoding}, which gives {text[max(0, index - 10) : index + 15]!r}. "
             "If that is garbled, set data.encoding."
         )
-    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # as in files that were joined
+    return text
 
 
 def _read_parquet(path: Path, content: bytes) -> Sheet:
