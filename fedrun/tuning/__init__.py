@@ -1,1 +1,1 @@
-"""fedrun tune: searching ranges of settings, with the same budget for each method."""
+"""`fedrun tune` searches ranges of settings, with the same number of trials for each method."""

@@ -1,4 +1,4 @@
-"""Which values to try next, and when to give up on them. Only validation scores come here."""
+"""Decide from validation scores which values to try next, and when to prune (stop) a trial."""
 
 import math
 import warnings
@@ -12,86 +12,84 @@ from scipy import stats
 from fedrun.config.schema import Settings
 from fedrun.parts import build
 
-_FIRST = 6  # trials that cover the ranges evenly, before any follows from the others
-_SAME = 0.005  # places nearer than this part of the ranges would repeat a trial
-# After this part of its rounds, a trial goes on if it is among that best part of the earlier ones.
-_RUNGS = {1 / 8: 1 / 2, 1 / 4: 1 / 3, 1 / 2: 1 / 4}
+_INITIAL_TRIALS = 6  # These cover the ranges evenly; a Gaussian process proposes the later ones.
+_MIN_DISTANCE = 0.005  # A proposal that is nearer to an earlier trial is replaced by a random one.
+# After 1/8 of its rounds a trial continues only if it is in the best 1/2 so far, and so on.
+_PRUNING_SCHEDULE = {1 / 8: 1 / 2, 1 / 4: 1 / 3, 1 / 2: 1 / 4}
 
 
 @dataclass(frozen=True)
 class Trial:
-    places: list[float]  # within the ranges
-    curve: dict[int, float]  # by round; negated where lower is better
-    ending: str  # finished, pruned or diverged
+    """The result of one run of the search."""
+
+    positions: list[float]  # of its values within the ranges, from 0 to 1
+    curve: dict[int, float]  # the validation metric by round, negated if lower is better
+    status: str  # finished, pruned or diverged
 
     @property
     def score(self) -> float:
-        """The mean over the last tenth of its rounds, since one round's score is noisy."""
-        last = max(self.curve, default=0)
-        return fmean([own for at, own in self.curve.items() if at > 0.9 * last] or [-math.inf])
+        """The mean over the last tenth of the trial's rounds, since one round's score is noisy."""
+        start = 0.9 * max(self.curve, default=0)
+        return fmean([score for round, score in self.curve.items() if round > start] or [-math.inf])
 
     @property
-    def standing(self) -> tuple[float, float]:
-        """A trial that came further is ahead, whatever its score."""
+    def sort_key(self) -> tuple[float, float]:
+        """A key that orders trials from worst to best: by how far they ran, and then by score."""
         reached = {"finished": math.inf, "pruned": max(self.curve, default=0), "diverged": -1}
-        return reached[self.ending], 0 if self.ending == "diverged" else self.score
+        return reached[self.status], 0 if self.status == "diverged" else self.score
 
     def might_overtake(self, winner: "Trial") -> bool:
-        """Whether a pruned trial would, if it gained as much again as in its second half."""
-        if self.ending != "pruned":
+        """Return whether this trial was pruned but would win by repeating its later half's gain."""
+        if self.status != "pruned":
             return False
-        halfway = self.curve[min(self.curve, key=lambda at: abs(2 * at - max(self.curve)))]
-        return self.score + max(0, self.score - halfway) > winner.score
+        middle = min(self.curve, key=lambda round: abs(2 * round - max(self.curve)))
+        return self.score + max(0, self.score - self.curve[middle]) > winner.score
 
 
-def proposed(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) -> list[list[float]]:
-    """The places of the next trials. They depend on nothing but these arguments."""
+def propose(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) -> list[list[float]]:
+    """Return the positions of the next `count` trials. They depend only on the arguments."""
     import optuna
 
-    spread = stats.qmc.LatinHypercube(dimensions, seed=seed).random(max(_FIRST, count))
-    if len(earlier) + count <= len(spread):
-        return spread[len(earlier) :][:count].tolist()
+    initial = stats.qmc.LatinHypercube(dimensions, seed=seed).random(max(_INITIAL_TRIALS, count))
+    if len(earlier) + count <= len(initial):
+        return initial[len(earlier) :][:count].tolist()
 
     names = [str(number) for number in range(dimensions)]
     space: dict = dict.fromkeys(names, optuna.distributions.FloatDistribution(0, 1))
-    # By rank, so that a diverged trial is the worst and does not flatten the differences.
-    order = sorted({trial.standing for trial in earlier})
-    ranks = stats.rankdata([order.index(trial.standing) for trial in earlier])
+    # The sampler sees ranks, so that a diverged trial's score does not dwarf all other differences.
+    order = sorted({trial.sort_key for trial in earlier})
+    ranks = stats.rankdata([order.index(trial.sort_key) for trial in earlier])
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             sampler = optuna.samplers.GPSampler(seed=seed + len(earlier), n_startup_trials=1)
             study = optuna.create_study(direction="maximize", sampler=sampler)
-            study.add_trials(
-                optuna.trial.create_trial(
-                    params=dict(zip(names, trial.places, strict=True)),
-                    distributions=space,
-                    value=rank,
-                )
-                for trial, rank in zip(earlier, ranks, strict=True)
-            )
-            asked = [study.ask(space).params for _ in range(count)]
+            for trial, rank in zip(earlier, ranks, strict=True):
+                params = dict(zip(names, trial.positions, strict=True))
+                study.add_trial(optuna.create_trial(params=params, distributions=space, value=rank))
+            proposals = [study.ask(space).params for _ in range(count)]
     finally:
         optuna.logging.set_verbosity(verbosity)
-    taken, rng = [trial.places for trial in earlier], np.random.default_rng([seed, len(earlier)])
-    for own in asked:
-        places = [own[name] for name in names]
-        is_repeat = any(math.dist(places, other) < _SAME for other in taken)
-        taken.append(rng.random(dimensions).tolist() if is_repeat else places)
+    taken = [trial.positions for trial in earlier]
+    rng = np.random.default_rng([seed, len(earlier)])
+    for proposal in proposals:
+        positions = [proposal[name] for name in names]
+        is_repeat = any(math.dist(positions, other) < _MIN_DISTANCE for other in taken)
+        taken.append(rng.random(dimensions).tolist() if is_repeat else positions)
     return taken[len(earlier) :]
 
 
 def bars(earlier: Sequence[Trial], settings: Settings) -> dict[int, float]:
-    """The least score with which a trial passes each rung. A burn-in shows too little to judge."""
-    begin, every = (
-        min(build.burn_in_rounds(settings.algo) or 0, settings.rounds),
-        settings.eval.every,
-    )
-    found = {}
-    for part, kept in _RUNGS.items():
-        round = math.ceil((begin + part * (settings.rounds - begin)) / every) * every
-        scores = [own.curve.get(round, -math.inf) for own in earlier if own.ending != "diverged"]
+    """Return, for each round that prunes, the lowest score with which a new trial continues."""
+    # The schedule starts after any burn-in, whose scores say too little about the trial.
+    start = min(build.burn_in_rounds(settings.algo) or 0, settings.rounds)
+    every = settings.eval.every
+    curves = [trial.curve for trial in earlier if trial.status != "diverged"]
+    thresholds = {}
+    for progress, best_fraction in _PRUNING_SCHEDULE.items():
+        round = math.ceil((start + progress * (settings.rounds - start)) / every) * every
+        scores = sorted(curve.get(round, -math.inf) for curve in curves)
         if scores and round < settings.rounds:
-            found[round] = sorted(scores)[-math.ceil(kept * len(scores))]
-    return {round: bar for round, bar in found.items() if bar > -math.inf}
+            thresholds[round] = scores[-math.ceil(best_fraction * len(scores))]
+    return {round: bar for round, bar in thresholds.items() if bar > -math.inf}

@@ -1,16 +1,16 @@
-"""A tuning's course: waves of trials, the end of promising pruned ones, then fresh seeds.
+"""Run a tuning: trials in waves, then promising pruned trials in full, then winners on new seeds.
 
-Each wave follows from the folders of the earlier ones, so a tuning that is started again passes
-through what it has done, and goes on as if unbroken.
+Each wave depends only on the folders of earlier waves. So a tuning that is started again skips the
+runs that have ended, and continues as if it had not been interrupted.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedrun.config.compose import MOST_JOBS, Composer
-from fedrun.config.composed import Composed, ComposedSweep
+from fedrun.config.composed import ComposedSweep
 from fedrun.config.values import key_of
 from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError
 from fedrun.report.outcomes import conclude
@@ -26,222 +26,228 @@ from fedrun.sweeps.manifest import add_jobs, job_name
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
-    from fedrun.tuning.rows import Row
+    from fedrun.tuning.methods import TunedMethod
 
 
 @dataclass(frozen=True)
 class Command:
+    """The arguments of `fedrun tune`. They are stored in tune.json for `fedrun resume`."""
+
     overrides: list[str]
     config_dir: str | None
     config_name: str | None
     trials: int
     seeds: int
-    batch: int
+    batch: int  # the number of each method's trials in one wave
     pruning: bool = True
 
 
 def resume(folder: Path, overrides: Sequence[str]) -> int:
     stored = read_json(folder / TUNING)
-    command, changed = Command(**stored["command"]), set(map(key_of, overrides))
-    kept = [line for line in command.overrides if key_of(line) not in changed]
+    command = Command(**stored["command"])
+    changed = set(map(key_of, overrides))
+    unchanged = [line for line in command.overrides if key_of(line) not in changed]
     with run_folder.working_in(Path(stored["workdir"])):
-        return tune(replace(command, overrides=[*kept, *overrides]), folder)
+        return tune(replace(command, overrides=[*unchanged, *overrides]), folder)
 
 
 def tune(command: Command, folder: Path | None = None) -> int:
-    from fedrun.tuning.rows import refuse_conditions, rows_of
+    """Run a tuning, or continue the one in `folder`, and return the exit status."""
+    from fedrun.tuning.methods import compose_methods, refuse_conditions
 
     require("fedrun tune", "tune", "optuna")
     for name in ("trials", "seeds", "batch"):
         if not 1 <= getattr(command, name) <= MOST_JOBS:
             raise UsageError(f"--{name} must be from 1 to {MOST_JOBS:,}.")
     composer = Composer(command.config_dir, command.config_name)
-    rows, composed = rows_of(composer, command.overrides)
-    if folder is None:  # A search that is resumed has begun already.
-        refuse_conditions(rows, composer.flags)
+    methods, sweep = compose_methods(composer, command.overrides)
+    if folder is None:  # A search that has begun may always be resumed.
+        for method in methods:
+            refuse_conditions(method, composer.flags)
 
-    def lead(ranks: "Ranks | None") -> int:
-        root = folder or run_folder.new_folder(rows[0].settings, composed.folder, "tune")
+    def run_tuning(ranks: "Ranks | None") -> int:
+        root = folder or run_folder.new_folder(methods[0].settings, sweep.folder, "tune")
         with locked(root):
-            tuning = _Tuning(command, root, rows, composer, composed, ranks)
+            tuning = _Tuning(command, root, methods, composer, sweep, ranks)
             try:
                 for first in range(0, command.trials, command.batch):
                     tuning.run_wave(range(first, min(first + command.batch, command.trials)))
-                tuning.finish_rising_trials()
+                tuning.finish_promising_trials()
             except Interrupted:
                 say_how_to_resume(root)
                 raise
             return tuning.run_winners()
 
-    return with_ranks(lead)
+    return with_ranks(run_tuning)
+
+
+class _PlannedTrial(NamedTuple):
+    """A trial that is about to run."""
+
+    method: "TunedMethod"
+    number: int  # counted from 0
+    bars: str = ""  # the items of stop.bars, which prune the trial
 
 
 @dataclass
 class _Tuning:
+    """A tuning in progress, which runs the jobs and keeps tune.json up to date."""
+
     command: Command
     folder: Path
-    rows: list["Row"]
+    methods: list["TunedMethod"]
     composer: Composer
-    composed: ComposedSweep
+    sweep: ComposedSweep
     ranks: "Ranks | None"
 
     def __post_init__(self) -> None:
-        path = self.folder / TUNING
-        if not path.exists() and any((self.folder / own).exists() for own in (RECORD, MANIFEST)):
+        self.stored: dict[str, Any] = {"rows": {}, "final": {}}
+        if (self.folder / TUNING).exists():
+            self.stored = read_json(self.folder / TUNING)
+        elif (self.folder / RECORD).exists() or (self.folder / MANIFEST).exists():
             raise UsageError(f"{shown(self.folder)} holds other runs. Choose another name.")
-        # The values that were tried are kept, since another CPU might propose others.
-        self.stored: dict[str, Any] = (
-            read_json(path) if path.exists() else {"rows": {}, "final": {}}
-        )
-        for row in self.rows:
-            search = {"ranges": [asdict(own) for own in row.ranges], "batch": self.command.batch}
-            search |= {} if self.command.pruning else {"pruning": False}
-            had = self.stored["rows"].setdefault(row.name, {"search": search, "tried": []})
-            if had["search"] != search:
-                line = (
-                    f"{row.name} was searched in other ranges, or with another --batch or pruning"
-                )
-                raise run_folder.refusal(self.folder, "another search", [line])
+        for method in self.methods:
+            search = {"ranges": list(map(asdict, method.ranges)), "batch": self.command.batch}
+            if not self.command.pruning:
+                search["pruning"] = False
+            entry = self.stored["rows"].setdefault(method.name, {"search": search, "tried": []})
+            if entry["search"] != search:
+                reason = "was searched in other ranges, or with another --batch or pruning"
+                raise run_folder.refusal(self.folder, "another search", [f"{method.name} {reason}"])
+            # This list is saved with `stored`, since another CPU might propose other values.
+            method.trial_values = entry["tried"]
 
     def run_wave(self, numbers: range) -> None:
-        from fedrun.tuning import search
+        """Run the trials with these numbers for every method that has a range."""
+        from fedrun.tuning.search import bars, propose
 
-        wave: dict[Path, tuple[Row, int]] = {}
-        lines: dict[Path, list[str]] = {}
-        for row in [row for row in self.rows if row.ranges]:
-            tried = self.stored["rows"][row.name]["tried"]
-            if len(tried) < numbers.stop:
-                places = search.proposed(
-                    row.trials, self.command.batch, len(row.ranges), row.settings.seed
-                )
-                tried[numbers.start :] = [
-                    [own.value(at) for own, at in zip(row.ranges, one, strict=True)]
-                    for one in places
-                ]
-            bars = search.bars(row.trials, row.settings) if self.command.pruning else {}
-            rule = ",".join(f"[{round},{row.sign * bar!r}]" for round, bar in bars.items())
+        wave = {}
+        for method in [method for method in self.methods if method.ranges]:
+            if len(method.trial_values) < numbers.stop:
+                del method.trial_values[numbers.start :]
+                ranges, seed = method.ranges, method.settings.seed
+                for positions in propose(method.trials, self.command.batch, len(ranges), seed):
+                    pairs = zip(ranges, positions, strict=True)
+                    method.trial_values.append([interval.value_at(x) for interval, x in pairs])
+            thresholds = bars(method.trials, method.settings) if self.command.pruning else {}
+            items = ",".join(f"[{round},{method.sign * bar}]" for round, bar in thresholds.items())
             for number in numbers:
-                folder = self.folder / "trials" / row.name / str(number + 1)
-                wave[folder] = row, number
-                lines[folder] = [*row.overrides, *row.having(tried[number]), f"stop.bars=[{rule}]"]
+                wave[self._trial_folder(method, number)] = _PlannedTrial(method, number, items)
+        self._run_trials(wave, is_first_wave=numbers.start == 0)
 
-        self._run_trials(wave, lines, is_first=numbers.start == 0)
-
-    def finish_rising_trials(self) -> None:
-        """Run the pruned trials that might still overtake the best one to their end."""
-        wave: dict[Path, tuple[Row, int]] = {}
-        lines: dict[Path, list[str]] = {}
-        for row in self.rows:
-            tried = self.stored["rows"][row.name]["tried"]
-            for number, trial in enumerate(row.trials):
-                if trial.might_overtake(row.trials[row.best]):
-                    folder = self.folder / "trials" / row.name / f"{number + 1}_unpruned"
-                    wave[folder] = row, number
-                    lines[folder] = [*row.overrides, *row.having(tried[number]), "stop.bars=[]"]
+    def finish_promising_trials(self) -> None:
+        """Repeat, without pruning, the pruned trials that might still overtake the best one."""
+        wave = {}
+        for method in self.methods:
+            for number, trial in enumerate(method.trials):
+                if trial.might_overtake(method.trials[method.best_index]):
+                    folder = self._trial_folder(method, number, "_unpruned")
+                    wave[folder] = _PlannedTrial(method, number)
         if wave:
-            self._run_trials(wave, lines, is_first=False)
+            self._run_trials(wave, is_first_wave=False)
 
-    def _run_trials(
-        self, wave: dict[Path, tuple["Row", int]], lines: dict[Path, list[str]], is_first: bool
-    ) -> None:
-        """`wave` has each folder's row and the number of its trial, which may be a repeat."""
-        firsts = [folder for folder, (_, number) in wave.items() if is_first and number == 0]
-        with console.quiet(warnings=is_first):
-            jobs, outcomes = self._run(self.folder / "trials", lines, firsts)
+    def _trial_folder(self, method: "TunedMethod", number: int, suffix: str = "") -> Path:
+        return self.folder / "trials" / method.name / f"{number + 1}{suffix}"
+
+    def _run_trials(self, wave: dict[Path, _PlannedTrial], is_first_wave: bool) -> None:
+        """Run each trial in its folder, add the result to its method, and print the result."""
+        overrides = {
+            folder: [*method.overrides, *method.overrides_of(number), f"stop.bars=[{bars}]"]
+            for folder, (method, number, bars) in wave.items()
+        }
+        to_check = [self._trial_folder(method, 0) for method in self.methods]
+        with console.quiet(warnings=is_first_wave):
+            jobs, outcomes = self._run(self.folder / "trials", overrides, to_check)
         for job, outcome in zip(jobs, outcomes, strict=True):
             _raise_unless_result(job, outcome)
-        for folder, (row, number) in wave.items():
-            chosen = self.stored["rows"][row.name]["tried"][number]
-            trial = row.read_trial(chosen, folder)
-            row.trials[number : number + 1] = [trial]
-            ending = trial.ending
-            if ending != "diverged":
+        for folder, (method, number, _) in wave.items():
+            trial = method.read_trial(number, folder)
+            method.trials[number : number + 1] = [trial]  # A repeat replaces the pruned trial.
+            result = trial.status
+            if trial.status != "diverged":
                 last = max(trial.curve, default=0)
-                ending += f", {row.tag} {row.sign * trial.score:.4g} in round {last}"
+                result += f", {method.metric} {method.sign * trial.score:.4g} in round {last}"
             count = f"{number + 1}/{self.command.trials}"
-            console.say(f"{row.name} {count}  {' '.join(row.having(chosen))}  {ending}")
+            console.say(f"{method.name} {count}  {' '.join(method.overrides_of(number))}  {result}")
 
     def run_winners(self) -> int:
-        lines, final = {}, {}
-        firsts: dict[str, Path] = {}  # of the rows that had no trials
-        for row in self.rows:
-            if (winner := self._winner(row)) is None:
-                console.warn(f"Every trial of {row.name} diverged. Lower its rates.", "error")
-                continue
-            kept = [line for line in row.overrides if key_of(line) != "seed"]
-            for seed in range(row.settings.seed + 1, row.settings.seed + 1 + self.command.seeds):
-                name = f"{row.name},{job_name({'trial': str(winner[0]), 'seed': str(seed)})}"
-                lines[self.folder / name] = [*kept, *row.having(winner[1]), f"seed={seed}"]
-                final[name] = row.name
-                if not row.ranges:
-                    firsts.setdefault(row.name, self.folder / name)
-        if not lines:
+        """Run each method's best trial on new seeds, print the table and return the exit status."""
+        overrides, final = {}, {}
+        to_check: dict[str, Path] = {}  # the first run of each method that had no trials
+        for method in self.methods:
+            best = -1  # A method without ranges runs as it is, under the name trial=0.
+            if method.ranges:
+                best = method.best_index
+                self.stored["rows"][method.name]["edges"] = method.edge_warnings(best)
+                if method.trials[best].status == "diverged":
+                    message = f"Every trial of {method.name} diverged. Lower its rates."
+                    console.warn(message, "error")
+                    continue
+            fixed = [line for line in method.overrides if key_of(line) != "seed"]
+            first_seed = method.settings.seed + 1
+            for seed in range(first_seed, first_seed + self.command.seeds):
+                name = f"{method.name},{job_name({'trial': str(best + 1), 'seed': str(seed)})}"
+                overrides[self.folder / name] = [*fixed, *method.overrides_of(best), f"seed={seed}"]
+                final[name] = method.name
+                if not method.ranges:
+                    to_check.setdefault(method.name, self.folder / name)
+        if not overrides:
             return Diverged.exit_status
         self.stored["final"] = final
-        status = conclude(self.folder, *self._run(self.folder, lines, firsts.values()))
-        return status or Diverged.exit_status * (len({*final.values()}) < len(self.rows))
-
-    def _winner(self, row: "Row") -> tuple[int, list[float]] | None:
-        """Its number and values. A row without ranges has only its given settings."""
-        if not row.ranges:
-            return 0, []
-        best, stored = row.best, self.stored["rows"][row.name]
-        chosen = stored["tried"][best]
-        stored["edges"] = [
-            f"{key_of(own.key)}={value} is at the edge of its range, {own.low:g} to {own.high:g}"
-            for own, value in zip(row.ranges, chosen, strict=True)
-            if own.is_at_edge(value)
-        ]
-        return None if row.trials[best].ending == "diverged" else (best + 1, chosen)
+        status = conclude(self.folder, *self._run(self.folder, overrides, to_check.values()))
+        all_have_winners = len(set(final.values())) == len(self.methods)
+        return status if status or all_have_winners else Diverged.exit_status
 
     def _run(
-        self, folder: Path, lines: dict[Path, list[str]], firsts: Collection[Path]
+        self, parent: Path, overrides: dict[Path, list[str]], to_check: Collection[Path]
     ) -> tuple[list[Job], list[Outcome]]:
-        """Jobs that have ended are passed over, but each row's first vouches for their inputs."""
-        composed = {own: self.composer.run(lines[own]) for own in lines}
-        jobs = [self._job(own, composed[own]) for own in lines]
+        """Run a job in each folder of `overrides`, unless that job has already ended.
+
+        An ended job in `to_check` is checked for changed data or code, on behalf of all the others.
+        """
+        composed = {folder: self.composer.run(lines) for folder, lines in overrides.items()}
+        # Every job must start on the same data and code as the first trials.
+        first_trials = tuple(self._trial_folder(method, 0) for method in self.methods)
+        workdir, flags = Path.cwd(), self.composer.flags
+        jobs = [
+            Job(folder, run.settings, run.overrides, workdir, first_trials, flags=flags)
+            for folder, run in composed.items()
+        ]
         check_jobs(jobs)
         for job in jobs:
-            if job.folder in firsts and _ended(job):
+            if job.folder in to_check and _stored_outcome(job):
                 self._check_inputs(job)
-        command = asdict(self.command)
-        write_json(
-            self.folder / TUNING, self.stored | {"command": command, "workdir": str(Path.cwd())}
-        )
-        with writing(folder):
-            folder.mkdir(exist_ok=True)
-        add_jobs(folder, jobs, together=True)
+        invocation = {"command": asdict(self.command), "workdir": str(workdir)}
+        write_json(self.folder / TUNING, self.stored | invocation)
+        with writing(parent):
+            parent.mkdir(exist_ok=True)
+        add_jobs(parent, jobs, together=True)
 
-        outcomes = {job.folder: _ended(job) for job in jobs}
+        outcomes = {job.folder: _stored_outcome(job) for job in jobs}
         if waiting := [job for job in jobs if outcomes[job.folder] is None]:
-            sweep = replace(self.composed, jobs=[composed[job.folder] for job in waiting])
-            ran = run_jobs(sweep, folder, waiting, self.ranks)
-            outcomes |= {job.folder: own for job, own in zip(waiting, ran, strict=True)}
+            sweep = replace(self.sweep, jobs=[composed[job.folder] for job in waiting])
+            results = run_jobs(sweep, parent, waiting, self.ranks)
+            outcomes |= {job.folder: outcome for job, outcome in zip(waiting, results, strict=True)}
         return jobs, list(filter(None, outcomes.values()))
 
     def _check_inputs(self, job: Job) -> None:
-        """Starting an ended job again refuses other data or code, as it does in a sweep."""
+        """Start an ended job again, which is refused if its data or code has changed."""
         with console.quiet(warnings=False):
             outcome = attempt(job, self.ranks)
         if outcome.exit_status == UsageError.exit_status:
             raise UsageError(outcome.message)
         _raise_unless_result(job, outcome)
 
-    def _job(self, folder: Path, composed: Composed) -> Job:
-        """It must start on the same data and code as the first trials."""
-        firsts = tuple(self.folder / "trials" / row.name / "1" for row in self.rows)
-        settings, flags = composed.settings, self.composer.flags
-        return Job(folder, settings, composed.overrides, Path.cwd(), firsts, flags=flags)
 
-
-def _ended(job: Job) -> Outcome | None:
+def _stored_outcome(job: Job) -> Outcome | None:
     if (run_folder.read_record(job.folder) or {}).get("status") == "diverged":
         return Outcome("diverged", Diverged.exit_status)
     return Outcome("finished") if run_folder.is_finished(job) else None
 
 
 def _raise_unless_result(job: Job, outcome: Outcome) -> None:
-    if outcome.exit_status > 128:
+    """Raise an error unless the trial finished or diverged, both of which count as results."""
+    if outcome.exit_status > 128:  # A signal stopped the job.
         raise Interrupted(outcome.exit_status - 128)
     if outcome.status not in ("finished", "diverged"):
         kind = UsageError if outcome.exit_status == UsageError.exit_status else FedrunError

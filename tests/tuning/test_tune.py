@@ -21,7 +21,7 @@ from support import (
 
 from fedrun.cli import main
 from fedrun.tuning.ranges import split_off_ranges
-from fedrun.tuning.search import Trial, proposed
+from fedrun.tuning.search import Trial, propose
 
 RATE = "client.lr=tag(log,interval(1e-4,10))"
 SMALL = "rounds=8 client.epochs=2 cohort=3"
@@ -45,13 +45,13 @@ def test_each_row_gets_the_same_trials_and_only_fresh_seeds_count(capsys):
         repeats = sorted(trials[0].parent.glob("*_unpruned"))
         assert {*trials[0].parent.iterdir()} == {*trials, *repeats}
         assert len(tuning("t")["rows"][row]["tried"][0]) == searched
-        whole = [own for own in trials if len(metrics_of(own)) == 9]
+        whole = [trial for trial in trials if len(metrics_of(trial)) == 9]
         assert 0 < len(whole) < len(trials)
-        best = max(sorted(whole + repeats), key=lambda own: metrics_of(own)[-1]["val/macro_f1"])
-        finals = [record_of(own)["settings"] for own in sorted(Path("outputs/t").glob(f"{row},*"))]
-        assert [(own["seed"], own["partition"]["seed"]) for own in finals] == [(1, 0), (2, 0)]
-        assert all(own["client"] == record_of(best)["settings"]["client"] for own in finals)
-        assert not any(own["stop"]["bars"] for own in finals)
+        best = max(sorted(whole + repeats), key=lambda run: metrics_of(run)[-1]["val/macro_f1"])
+        finals = [record_of(run)["settings"] for run in sorted(Path("outputs/t").glob(f"{row},*"))]
+        assert [(run["seed"], run["partition"]["seed"]) for run in finals] == [(1, 0), (2, 0)]
+        assert all(run["client"] == record_of(best)["settings"]["client"] for run in finals)
+        assert not any(run["stop"]["bars"] for run in finals)
     _, *lines = table("outputs/t", capsys).splitlines()
     assert [line.split(",")[-2] for line in lines] == ["2", "2"]
 
@@ -92,8 +92,8 @@ def test_the_test_split_cannot_affect_the_choice():
     assert tuning("kept")["rows"] == tuning("flipped")["rows"]
     assert tuning("kept")["final"] == tuning("flipped")["final"]
     [final] = tuning("kept")["final"]
-    ours, theirs = (metrics_of(f"outputs/{name}/{final}")[-1] for name in ("kept", "flipped"))
-    assert ours["test/accuracy"] == pytest.approx(1 - theirs["test/accuracy"])
+    kept, flipped = (metrics_of(f"outputs/{name}/{final}")[-1] for name in ("kept", "flipped"))
+    assert kept["test/accuracy"] == pytest.approx(1 - flipped["test/accuracy"])
 
 
 def test_diverged_trials_are_results_and_a_loss_is_minimised(capsys):
@@ -101,9 +101,9 @@ def test_diverged_trials_are_results_and_a_loss_is_minimised(capsys):
     assert cli(f"{line} precision=fp32 --trials 6 --seeds 1 name=t") == 0
     assert "diverged" in capsys.readouterr().out
     trials = [
-        own for own in Path("outputs/t/trials/run").iterdir() if record_of(own)["round"] == 16
+        run for run in Path("outputs/t/trials/run").iterdir() if record_of(run)["round"] == 16
     ]
-    best = min(trials, key=lambda own: sum(row["val/loss"] for row in metrics_of(own)[-2:]))
+    best = min(trials, key=lambda run: sum(row["val/loss"] for row in metrics_of(run)[-2:]))
     assert list(tuning("t")["final"]) == [f"run,trial={best.name},seed=1"]
 
 
@@ -122,7 +122,7 @@ def test_a_winner_at_the_edge_gets_a_warning_and_a_command_that_repeats_it(capsy
 def test_the_search_finds_a_smooth_peak():
     trials = []
     while len(trials) < 18:
-        for x, y in proposed(trials, 2, 2, seed=0):
+        for x, y in propose(trials, 2, 2, seed=0):
             trials.append(Trial([x, y], {1: -math.hypot(x - 0.3, y - 0.8)}, "finished"))
     assert max(trial.score for trial in trials) > -0.05
 
@@ -130,7 +130,7 @@ def test_the_search_finds_a_smooth_peak():
 def test_a_best_corner_is_tried_only_once():
     trials = []
     while len(trials) < 14:
-        trials += [Trial([x, y], {1: x - y}, "finished") for x, y in proposed(trials, 2, 2, seed=0)]
+        trials += [Trial([x, y], {1: x - y}, "finished") for x, y in propose(trials, 2, 2, seed=0)]
     assert [trial.score > 0.999 for trial in trials].count(True) == 1
 
 
@@ -144,9 +144,9 @@ def test_a_best_corner_is_tried_only_once():
     ],
 )
 def test_ranges(line, values):
-    [own], _ = split_off_ranges([line])
-    assert [own.value(place) for place in (0, 0.5, 1)] == values
-    assert [own.place(value) for value in values] == pytest.approx([0, 0.5, 1])
+    [interval], _ = split_off_ranges([line])
+    assert [interval.value_at(position) for position in (0, 0.5, 1)] == values
+    assert [interval.position_of(value) for value in values] == pytest.approx([0, 0.5, 1])
 
 
 @pytest.mark.parametrize(
@@ -188,12 +188,12 @@ def test_the_task_decides_how_the_data_is_read(capsys):
 def test_without_pruning_every_trial_runs_to_its_end_and_a_resume_keeps_to_that(capsys):
     line = f"tune {RATE} {SMALL} --trials 6 --seeds 1 name=t"
     assert cli(f"{line} --no-pruning") == cli("resume outputs/t") == 0
-    assert [len(metrics_of(own)) for own in Path("outputs/t/trials/run").iterdir()] == [9] * 6
+    assert [len(metrics_of(run)) for run in Path("outputs/t/trials/run").iterdir()] == [9] * 6
     assert "another search" in refused(line, capsys)
 
 
 @pytest.mark.parametrize(
-    ("curve", "ending", "might"),
+    ("curve", "status", "might"),
     [
         ({0: 0, 1: 0.22, 2: 0.27}, "pruned", True),
         ({0: 0, 1: 0.26, 2: 0.27}, "pruned", False),
@@ -201,8 +201,8 @@ def test_without_pruning_every_trial_runs_to_its_end_and_a_resume_keeps_to_that(
         ({0: 0, 1: 0.22, 2: 0.27}, "finished", False),
     ],
 )
-def test_a_pruned_trial_that_is_still_rising_might_overtake(curve, ending, might):
-    assert Trial([], curve, ending).might_overtake(Trial([], {8: 0.29}, "finished")) == might
+def test_a_pruned_trial_that_is_still_rising_might_overtake(curve, status, might):
+    assert Trial([], curve, status).might_overtake(Trial([], {8: 0.29}, "finished")) == might
 
 
 MINE = """import fedrun
