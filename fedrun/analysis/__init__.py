@@ -1,4 +1,4 @@
-"""What is computed about a run without touching it: figures, and observers of its weights."""
+"""Figures and extra metrics that describe a run without affecting its training."""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""Pictures of the partition and of the final model's mistakes."""
+"""Draw the clients' label distributions, and the final model's errors on the test split."""
 
 from typing import Any
 
@@ -13,20 +13,20 @@ from fedrun.data.prepare.labels import strata
 from fedrun.support.console import printable
 from fedrun.tasks.scores import f1
 
-_MOST_CLIENTS, _MOST_LABELS, _MOST_NAMED = 200, 100, 30
+_MAX_CLIENTS = 200
+_MAX_LABELS = 100
+_MAX_NAMED = 30  # An axis with more items shows numbers in place of names.
 
 
-def blank(title: str, x: str, y: str, is_fitted: bool = True) -> tuple[Figure, Axes]:
-    """Fitting the margins to the ticks' names doubles the time to draw."""
-    figure = Figure(figsize=(6.4, 4.8), dpi=110, layout="constrained" if is_fitted else None)
-    axes = figure.add_subplot(xlabel=x, ylabel=y, title=title)
-    return figure, axes
+def new_figure(title: str, x: str, y: str, fit_margins: bool = True) -> tuple[Figure, Axes]:
+    """Return an empty figure. Fitting its margins to the tick labels doubles the time to draw."""
+    figure = Figure(figsize=(6.4, 4.8), dpi=110, layout="constrained" if fit_margins else None)
+    return figure, figure.add_subplot(xlabel=x, ylabel=y, title=title)
 
 
 def label_counts(data: FederatedData) -> np.ndarray:
-    """[clients, labels], for up to 200 evenly spaced clients. Regression has deciles for labels."""
-    count = len(data.sizes)
-    clients = evenly_spaced(count, min(count, _MOST_CLIENTS))
+    """Return [clients, labels] counts for up to 200 clients. A regression's labels are deciles."""
+    clients = evenly_spaced(len(data.sizes), min(len(data.sizes), _MAX_CLIENTS))
     ys = [data.targets_of(client) for client in clients]
     if data.task == "multilabel":
         return np.stack([np.asarray(y.sum(axis=0)).ravel() for y in ys])
@@ -34,75 +34,79 @@ def label_counts(data: FederatedData) -> np.ndarray:
         counts = np.stack([np.bincount(y[y >= 0], minlength=data.outputs) for y in ys])
         return counts[:, np.argsort(-counts.sum(0), kind="stable")[: counts.any(0).sum()]]
     classes = strata(np.concatenate(ys), data.task)
-    own = np.split(classes, np.cumsum([len(y) for y in ys])[:-1])
+    by_client = np.split(classes, np.cumsum([len(y) for y in ys])[:-1])
     width = data.outputs if data.labels else classes.max() + 1
-    return np.stack([np.bincount(one, minlength=width) for one in own])
+    return np.stack([np.bincount(labels, minlength=width) for labels in by_client])
 
 
 def partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
     counts = label_counts(data) if counts is None else counts
-    shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[:, :_MOST_LABELS]
+    shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[:, :_MAX_LABELS]
     nouns = {"multiclass": "class", "multilabel": "tag", "next_token": "token, by frequency"}
     noun = nouns.get(data.task, "target, low to high")
-    noun += f" (the first {_MOST_LABELS})" * (counts.shape[1] > _MOST_LABELS)
-    some = f" ({len(counts)} of {len(data.sizes):,})" * (len(counts) < len(data.sizes))
-    is_fitted = _has_long(data.client_names) or _has_long(data.labels)
+    if counts.shape[1] > _MAX_LABELS:
+        noun += f" (the first {_MAX_LABELS})"
+    sample = f" ({len(counts)} of {len(data.sizes):,})" if len(counts) < len(data.sizes) else ""
+    fit_margins = _has_long_names(data.client_names) or _has_long_names(data.labels)
     title = f"Labels by client: {data.partition.name}"
-    figure, axes = blank(title, f"client{some}", noun, is_fitted)
-    # The cap keeps a few one-label clients from washing the rest out.
+    figure, axes = new_figure(title, f"client{sample}", noun, fit_margins)
+    # The cap keeps a few clients with a single label from making all the others look pale.
     cap = float(np.quantile(shares[shares > 0], 0.99)) if shares.any() else 1
     image = axes.imshow(shares.T, aspect="auto", interpolation="nearest", vmin=0, vmax=cap)
     figure.colorbar(image, label="share of the client's labels")
-    _name_ticks(axes.xaxis, data.client_names, rotation=90)
+    _name_ticks(axes.xaxis, data.client_names, may_rotate=True)
     _name_ticks(axes.yaxis, data.labels)
     return figure
 
 
 def of_test(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]:
     if "confusion" in counts:
-        confusion = counts["confusion"].numpy()
-        title = "Confusion on the test split"
-        figure, axes = blank(title, "predicted class", "true class", _has_long(data.labels))
-        shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
-        image, has_counts = axes.imshow(shares, "Blues", vmin=0), len(confusion) <= 15
-        if not has_counts:
-            figure.colorbar(image, label="share of the true class")
-        _name_ticks(axes.xaxis, data.labels, rotation=90)
-        _name_ticks(axes.yaxis, data.labels)
-        for true, predicted in np.argwhere(confusion) if has_counts else []:
-            count = confusion[true, predicted]
-            colour = "white" if shares[true, predicted] > shares.max() / 2 else "black"
-            axes.text(predicted, true, f"{count:,.0f}", ha="center", va="center", c=colour, size=8)
-        return {"test/confusion": figure}
+        return {"test/confusion": _confusion_matrix(data.labels, counts["confusion"].numpy())}
     if "hits" in counts:
         return {"test/f1_by_tag": _f1_by_tag(data.labels or [], counts)}
     return {}
+
+
+def _confusion_matrix(labels: list[Any] | None, counts: np.ndarray) -> Figure:
+    title = "Confusion on the test split"
+    figure, axes = new_figure(title, "predicted class", "true class", _has_long_names(labels))
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    image = axes.imshow(shares, "Blues", vmin=0)
+    _name_ticks(axes.xaxis, labels, may_rotate=True)
+    _name_ticks(axes.yaxis, labels)
+    if len(counts) > 15:  # The cells are too small to hold numbers.
+        figure.colorbar(image, label="share of the true class")
+    else:
+        for y, x in np.argwhere(counts):
+            colour = "white" if shares[y, x] > shares.max() / 2 else "black"
+            axes.text(x, y, f"{counts[y, x]:,.0f}", ha="center", va="center", c=colour, size=8)
+    return figure
 
 
 def _f1_by_tag(labels: list[Any], counts: dict[str, Tensor]) -> Figure:
     order = counts["actual"].argsort(descending=True, stable=True)
     scores = f1(counts["hits"], counts["predicted"], counts["actual"])[order].numpy()
     figure = Figure(figsize=(9, 4.8), dpi=110, layout="constrained")
-    named, every = figure.subplots(1, 2)
-    named.barh(range(len(scores[:_MOST_NAMED])), scores[:_MOST_NAMED])
-    _name_ticks(named.yaxis, [labels[tag] for tag in order[:_MOST_NAMED].tolist()])
-    named.set(title="The most frequent test tags", xlabel="F1", xlim=(0, 1))
-    named.invert_yaxis()
+    frequent, every = figure.subplots(1, 2)
+    frequent.barh(range(len(scores[:_MAX_NAMED])), scores[:_MAX_NAMED])
+    _name_ticks(frequent.yaxis, [labels[tag] for tag in order[:_MAX_NAMED].tolist()])
+    frequent.set(title="The most frequent test tags", xlabel="F1", xlim=(0, 1))
+    frequent.invert_yaxis()
     every.scatter(range(1, len(scores) + 1), scores, s=10)
     every.set(title="All tags", xlabel="rank by frequency", ylabel="F1", ylim=(-0.02, 1.02))
     return figure
 
 
-def _has_long(labels: list[Any] | None) -> bool:
-    if labels is None or len(labels) > _MOST_NAMED:
+def _has_long_names(labels: list[Any] | None) -> bool:
+    if labels is None or len(labels) > _MAX_NAMED:
         return False
     return any(len(str(label)) > 2 for label in labels)
 
 
-def _name_ticks(axis: Any, labels: list[Any] | None, rotation: int = 0) -> None:
-    if labels is None or len(labels) > _MOST_NAMED:
+def _name_ticks(axis: Any, labels: list[Any] | None, may_rotate: bool = False) -> None:
+    if labels is None or len(labels) > _MAX_NAMED:
         axis.set_major_locator(MaxNLocator(integer=True))
         return
     names = [printable(str(label))[:28] for label in labels]
-    rotation *= _has_long(labels)
+    rotation = 90 if may_rotate and _has_long_names(labels) else 0
     axis.set_ticks(range(len(names)), names, fontsize=8, rotation=rotation, parse_math=False)

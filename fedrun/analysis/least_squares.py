@@ -1,24 +1,26 @@
-"""Federated least squares, whose optimum is known: (Σ qᵢAᵢ)⁻¹ Σ qᵢAᵢμᵢ with Aᵢ = XᵢᵀXᵢ/nᵢ."""
+"""Track how far the global weights are from the known optimum of federated least squares."""
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fedrun.analysis.figures import blank
+from fedrun.analysis.figures import new_figure
 from fedrun.analysis.observer import Observer
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 from fedrun.support.tags import History
 
-_MOST_DRAWN = 8
-_LEVELS = [0.5, 2, 5, 10, 20]  # of a client's loss above its least
+_MAX_CLIENTS_DRAWN = 8
+_LEVELS = [0.5, 2, 5, 10, 20]  # the contours, as a client's loss above its minimum
 
 
 class LeastSquares(Observer):
+    """Log the distance to (Σ qᵢAᵢ)⁻¹ Σ qᵢbᵢ, where qᵢ is client i's weight in the average."""
+
     def __init__(self, settings: Settings, data: FederatedData) -> None:
         super().__init__()
-        self._clients = []  # (Aᵢ, Aᵢμᵢ)
+        self._clients = []  # the pairs Aᵢ = XᵢᵀXᵢ/nᵢ and bᵢ = Xᵢᵀyᵢ/nᵢ
         for client in range(len(data.sizes)):
             rows = data.of_clients([client])
             x = np.c_[rows.x, np.ones(len(rows))] if settings.model.bias else rows.x
@@ -36,21 +38,21 @@ class LeastSquares(Observer):
         return {"optimum/distance": distance, "optimum/w1": theta[0], "optimum/w2": theta[1]}
 
     def figures(self, history: History) -> dict[str, Figure]:
-        """In more dimensions, the plane of the first two weights through the optimum."""
+        """Draw the path of the first two weights over the clients' loss contours."""
         path = np.array([(row["optimum/w1"], row["optimum/w2"]) for row in history])
+        # Each loss is sliced by fixing all the other weights at the global optimum.
         sliced = [
             (a[:2, :2], np.linalg.pinv(a[:2, :2]) @ (b[:2] - a[:2, 2:] @ self.optimum[2:]))
-            for a, b in self._clients[:_MOST_DRAWN]
+            for a, b in self._clients[:_MAX_CLIENTS_DRAWN]
         ]
         points = np.vstack([path, self.optimum[:2], *(centre for _, centre in sliced)])
-        grid = np.stack(np.meshgrid(*np.linspace(points.min(0) - 3, points.max(0) + 3, 120).T), -1)
-        title = "The server's path" + ", in the plane through the optimum" * (len(self.optimum) > 2)
-        figure, axes = blank(title, "weight 1", "weight 2")
+        w1, w2 = np.meshgrid(*np.linspace(points.min(0) - 3, points.max(0) + 3, 120).T)
+        plane = ", in the plane through the optimum" if len(self.optimum) > 2 else ""
+        figure, axes = new_figure(f"The server's path{plane}", "weight 1", "weight 2")
         for number, (a, centre) in enumerate(sliced):
-            excess = np.einsum("...i,ij,...j", grid - centre, a, grid - centre) / 2
-            axes.contour(
-                grid[..., 0], grid[..., 1], excess, _LEVELS, colors=f"C{number}", alpha=0.35
-            )
+            offset = np.stack([w1, w2], -1) - centre
+            excess = np.einsum("...i,ij,...j", offset, a, offset) / 2
+            axes.contour(w1, w2, excess, _LEVELS, colors=f"C{number}", alpha=0.35)
             axes.plot(*centre, "o", color=f"C{number}", label=f"client {number}")
         axes.plot(*path.T, ".-", color="black", linewidth=0.8, markersize=3, label="server")
         axes.plot(*self.optimum[:2], "*", color="gold", mec="black", ms=15, label="global optimum")

@@ -1,7 +1,7 @@
-"""The quantities in the proof of FL-NTK (Huang, Li, Song and Yang, ICML 2021). See docs/ntk.md.
+"""Log the quantities in the proof of FL-NTK (Huang, Li, Song and Yang, ICML 2021).
 
-Local steps are full-batch, so the clients' iterates follow from the global weights. The observer
-retraces them in float64, and never reaches into training.
+docs/ntk.md defines the symbols. Local steps are full-batch, so the global weights determine them.
+The observer repeats these steps in float64, and so cannot affect training.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fedrun.analysis.figures import blank
+from fedrun.analysis.figures import new_figure
 from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Settings
@@ -20,9 +20,10 @@ from fedrun.data.examples import FederatedData
 from fedrun.errors import UsageError
 from fedrun.support.tags import History
 
-MOST_ROWS, _MOST_BYTES = 2000, 4e9
-_DELTA = 0.01  # the theorem's chance of failure
-_ASSUMED = {
+_MAX_ROWS = 2000
+_MAX_BYTES = 4e9
+_DELTA = 0.01  # the theorem's probability of failure
+_ASSUMED_SETTINGS = {
     "algo.name": "fedavg",
     "model.name": "two_layer",
     "start_from": None,
@@ -44,43 +45,42 @@ _ASSUMED = {
     "server.momentum": 0,
     "server.weighting": "uniform",
 }
-_WAY_OUT = "Or set ntk.enabled=false to train without the diagnostics."
+_HINT = "Or set ntk.enabled=false to train without the diagnostics."
 
 
 def infinite_kernel(x: Tensor) -> Tensor:
+    """Return H∞, the kernel of an infinitely wide network, for rows of norm 1."""
     inner = (x @ x.T).clamp(-1, 1).fill_diagonal_(1)
     return inner * (math.pi - inner.arccos()) / (2 * math.pi)
 
 
 class NtkObserver(Observer):
+    """Compare the training error with the theorem's bound, and log the terms of its proof."""
+
     def __init__(self, settings: Settings, data: FederatedData, initial: Any) -> None:
         super().__init__()
-        self.x, self.y = _checked_rows(settings, data)
-        self.owned = [slice(*data.offsets[c : c + 2]) for c in range(len(data.sizes))]
-        self.u0, self.a = (
-            initial.u.detach().double().clone(),
-            initial.a[0].detach().double().clone(),
-        )
-        self.k, self.eta, self.eta_g = (
-            settings.client.epochs,
-            settings.client.lr,
-            settings.server.lr,
-        )
+        self.x, self.y = _load_examples(settings, data)
+        self.client_rows = [slice(*data.offsets[c : c + 2]) for c in range(len(data.sizes))]
+        self.u0 = initial.u.detach().double().clone()  # the m hidden neurons' initial weights
+        self.a = initial.a[0].detach().double().clone()  # their fixed output signs
+        self.k = settings.client.epochs
+        self.eta = settings.client.lr
+        self.eta_g = settings.server.lr
         self.inner = self.x @ self.x.T
-        self.z0 = self.x @ self.u0.T  # [n, m]
+        self.z0 = self.x @ self.u0.T  # the initial preactivations, [n, m]
         self.h0 = self.kernel(self.z0 >= 0, self.z0 >= 0)
         self.h_inf = infinite_kernel(self.x)
         self.spectrum = torch.linalg.eigvalsh(self.h0)
-        self.lam, top = self.spectrum[0].item(), self.spectrum[-1].item()
-        if self.lam < 1e-10 * top:
-            raise UsageError(f"H(0) is singular (λ = 0). Raise model.width. {_WAY_OUT}")
+        self.lam, largest = self.spectrum[0].item(), self.spectrum[-1].item()
+        if self.lam < 1e-10 * largest:
+            raise UsageError(f"H(0) is singular (λ = 0). Raise model.width. {_HINT}")
 
-        n, clients = len(self.y), len(self.owned)
-        self.kappa = top / self.lam
+        n, clients = len(self.y), len(self.client_rows)
+        self.kappa = largest / self.lam
         self.rate = 1 - self.eta * self.eta_g * self.lam * self.k / (2 * clients)
         self.generalization = math.sqrt(2 * self.y @ torch.linalg.solve(self.h_inf, self.y) / n)
-        self.r0 = self.y - self.outputs(self.z0)
-        self._forecast_step = self._frozen_round()
+        self.r0 = self.y - self.outputs(self.z0)  # the initial residuals
+        self._forecast_step = self._forecast_matrix()
         self._forecasts = [self.r0]
         self.header = {
             "kernel": f"λ = {self.lam:.4g}, κ = {self.kappa:.4g}; predicted rate {self.rate:.6f} "
@@ -104,7 +104,7 @@ class NtkObserver(Observer):
         return z.relu() @ self.a / math.sqrt(len(self.a))
 
     def kernel(self, on_i: Tensor, on_j: Tensor) -> Tensor:
-        """From two [n, m] patterns of active neurons. The counts are exact in float32."""
+        """Return H for two [n, m] masks of active neurons. Their counts are exact in float32."""
         return self.inner * (on_i.float() @ on_j.float().T) / len(self.a)
 
     def measure(
@@ -114,7 +114,7 @@ class NtkObserver(Observer):
         z = self.x @ u.T
         while len(self._forecasts) <= round:
             self._forecasts.append(self._forecast_step @ self._forecasts[-1])
-        found = {
+        metrics = {
             "error": (self.y - self.outputs(z)).square().sum(),
             "bound": self.r0.square().sum() * torch.tensor(self.rate, dtype=torch.float64) ** round,
             "forecast": self._forecasts[round].square().sum(),
@@ -127,17 +127,18 @@ class NtkObserver(Observer):
         }
         if round > 0:
             radius = max(history[-1].get("ntk/radius", 0.0), self._movement(u))
-            found |= self._of_round(before["u"].cpu().double(), z, radius)
-        return {f"ntk/{name}": float(value) for name, value in found.items()}
+            metrics |= self._round_terms(before["u"].cpu().double(), z, radius)
+        return {f"ntk/{name}": float(value) for name, value in metrics.items()}
 
-    def _of_round(self, u: Tensor, z_next: Tensor, radius: float) -> dict[str, Any]:
-        """The terms of the round that leads from `u` to the preactivations `z_next`."""
-        n, z = len(self.y), self.x @ u.T
+    def _round_terms(self, u: Tensor, z_next: Tensor, radius: float) -> dict[str, Any]:
+        """Return the proof's terms for the round from weights `u` to preactivations `z_next`."""
+        z = self.x @ u.T
         errors, patterns, moved = self._local_steps(u)
         radius = max(radius, moved)
         may_flip = self.z0.abs() <= radius  # the neurons outside Qᵢ
-        on, r = z >= 0, self.y - self.outputs(z)
-        s = 2 * self.eta * self.eta_g / len(self.owned)
+        on = z >= 0
+        r = self.y - self.outputs(z)
+        s = 2 * self.eta * self.eta_g / len(self.client_rows)
         c1 = c2 = drift = asymmetry = perp = 0.0
         for e, local_on in zip(errors, patterns, strict=False):  # k = 0 … K−1
             h, h_perp = self.kernel(on, local_on), self.kernel(on & may_flip, local_on)
@@ -155,46 +156,46 @@ class NtkObserver(Observer):
             "c4": (self.outputs(z_next) - self.outputs(z)).square().sum(),
             "radius": radius,
             "kernel_drift": drift,
-            "kernel_drift_bound": 2 * n * radius,
+            "kernel_drift_bound": 2 * len(self.y) * radius,
             "asymmetry": asymmetry,
             "perp": perp,
-            "perp_bound": 4 * n * radius,
+            "perp_bound": 4 * len(self.y) * radius,
             "local_error": local[-1],
             "local_ratio": local.max() / r.square().sum(),
         }
 
     def _local_steps(self, u: Tensor) -> tuple[Tensor, Tensor, float]:
-        """eᵏ for k ≤ K, the active neurons for k < K, and the furthest that any neuron gets."""
+        """Return the residuals eᵏ (k ≤ K), the active neurons (k < K) and the largest movement."""
         errors = torch.empty(self.k + 1, len(self.y), dtype=torch.float64)
         patterns = torch.empty(self.k, *self.z0.shape, dtype=torch.bool)
         step = self.eta * self.a[:, None] / math.sqrt(len(self.a))
         moved = 0.0
-        for own in self.owned:
-            x, w = self.x[own], u.clone()
+        for rows in self.client_rows:
+            x, w = self.x[rows], u.clone()
             for k in range(self.k + 1):
                 z = x @ w.T
-                errors[k, own] = self.y[own] - self.outputs(z)
+                errors[k, rows] = self.y[rows] - self.outputs(z)
                 if k < self.k:
-                    patterns[k, own] = z >= 0
-                    w.addcmul_(step, patterns[k, own].double().T @ (errors[k, own, None] * x))
+                    patterns[k, rows] = z >= 0
+                    w.addcmul_(step, patterns[k, rows].double().T @ (errors[k, rows, None] * x))
                     moved = max(moved, self._movement(w))
         return errors, patterns, moved
 
     def _movement(self, u: Tensor) -> float:
         return float((u - self.u0).norm(dim=1).max())
 
-    def _frozen_round(self) -> Tensor:
-        """The matrix that takes r(t) to r(t+1) if the kernel stays at H(0)."""
+    def _forecast_matrix(self) -> Tensor:
+        """Return the matrix that takes r(t) to r(t+1) if the kernel stays at H(0)."""
         blocks = []
-        for own in self.owned:
-            eigenvalues, vectors = torch.linalg.eigh(self.h0[own, own])
+        for rows in self.client_rows:
+            eigenvalues, vectors = torch.linalg.eigh(self.h0[rows, rows])
             sums = ((1 - self.eta * eigenvalues[:, None]) ** torch.arange(self.k)).sum(1)
             blocks.append(vectors * sums @ vectors.T)
-        pull = self.h0 @ torch.block_diag(*blocks) * self.eta * self.eta_g / len(self.owned)
-        return torch.eye(len(pull)) - pull
+        step = self.h0 @ torch.block_diag(*blocks) * self.eta * self.eta_g / len(self.client_rows)
+        return torch.eye(len(step)) - step
 
     def figures(self, history: History) -> dict[str, Figure]:
-        figure, axes = blank("The kernel's spectrum", "rank", "eigenvalue")
+        figure, axes = new_figure("The kernel's spectrum", "rank", "eigenvalue")
         ranks = range(1, len(self.y) + 1)
         axes.semilogy(ranks, self.spectrum.flip(0), ".", label=f"H(0), width {len(self.a):,}")
         axes.semilogy(ranks, torch.linalg.eigvalsh(self.h_inf).flip(0), label="H∞")
@@ -203,21 +204,21 @@ class NtkObserver(Observer):
 
     def conclusion(self, history: History) -> str:
         above = [r["round"] for r in history[1:] if r["ntk/error"] > r.get("ntk/bound", math.inf)]
-        verdict = (
-            f"failed in {len(above)} rounds, first in {above[0]}" if above else "held throughout"
-        )
-        miss = max(
-            abs(r.get("ntk/forecast", math.inf) / (r["ntk/error"] or 1) - 1) for r in history
-        )
+        verdict = "held throughout"
+        if above:
+            verdict = f"failed in {len(above)} rounds, first in {above[0]}"
+        ratios = [row.get("ntk/forecast", math.inf) / (row["ntk/error"] or 1) for row in history]
+        miss = max(abs(ratio - 1) for ratio in ratios)
         return f"The theorem's bound {verdict}. The forecast was off by {miss:.1%} at worst."
 
 
-def _checked_rows(settings: Settings, data: FederatedData) -> tuple[Tensor, Tensor]:
-    given = values.flat(settings)
+def _load_examples(settings: Settings, data: FederatedData) -> tuple[Tensor, Tensor]:
+    """Check that the theorem applies, and return the training inputs and targets in float64."""
+    actual = values.flat(settings)
     fixes = [
         f"{key.removesuffix('.name')}={spelled(value)}"
-        for key, value in _ASSUMED.items()
-        if given[key] != value
+        for key, value in _ASSUMED_SETTINGS.items()
+        if actual[key] != value
     ]
     if settings.cohort != "all" and settings.cohort < len(data.sizes):
         fixes.append("cohort=all")
@@ -226,34 +227,32 @@ def _checked_rows(settings: Settings, data: FederatedData) -> tuple[Tensor, Tens
     if data.is_sparse or data.images is not None:
         fixes.append("data.unit_norm=true")
     if fixes:
-        raise UsageError(
-            f"These settings lie outside FL-NTK's theory. Set {' '.join(fixes)}. {_WAY_OUT}"
-        )
+        advice = f"Set {' '.join(fixes)}. {_HINT}"
+        raise UsageError(f"These settings lie outside FL-NTK's theory. {advice}")
     rows = len(data.train)
-    if (
-        rows > MOST_ROWS
-        or rows * settings.model.width * (settings.client.epochs + 40) > _MOST_BYTES
-    ):
+    memory = rows * settings.model.width * (settings.client.epochs + 40)
+    if rows > _MAX_ROWS or memory > _MAX_BYTES:
         raise UsageError(
             f"{rows:,} rows at width {settings.model.width:,} are too many for the kernel (at most "
-            f"{MOST_ROWS:,} rows, and 4 GB). Lower data.train_size or model.width. {_WAY_OUT}"
+            f"{_MAX_ROWS:,} rows, and 4 GB). Lower data.train_size or model.width. {_HINT}"
         )
 
     examples = data.of_clients(range(len(data.sizes)))
     x, y = torch.tensor(examples.x).flatten(1).double(), torch.tensor(examples.y[:, 0]).double()
     assert data.indices is not None
-    in_source = data.source_rows["train"][data.indices]
+    source_rows = data.source_rows["train"][data.indices]
     norms = x.norm(dim=1)
-    if (off := (norms - 1).abs()).max() > 1e-5:
+    worst = (norms - 1).abs().argmax()
+    if abs(norms[worst] - 1) > 1e-5:
         raise UsageError(
-            f"FL-NTK assumes rows of norm 1, and row {in_source[off.argmax()]} has norm "
-            f"{norms[off.argmax()]:.3g}. Set data.unit_norm=true. {_WAY_OUT}"
+            f"FL-NTK assumes rows of norm 1, and row {source_rows[worst]} has norm "
+            f"{norms[worst]:.3g}. Set data.unit_norm=true. {_HINT}"
         )
     cosines = (x @ x.T / norms / norms[:, None]).triu(1)
     if cosines.max() > 1 - 1e-12:
-        i, j = sorted(in_source[list(divmod(int(cosines.argmax()), rows))])
+        i, j = sorted(source_rows[list(divmod(int(cosines.argmax()), rows))])
         raise UsageError(
             f"Rows {i} and {j} (counting from 0) are duplicates once scaled, so λ = 0 and the "
-            f"theorem says nothing. Remove one. {_WAY_OUT}"
+            f"theorem says nothing. Remove one. {_HINT}"
         )
     return x, y

@@ -1,1 +1,1 @@
-"""From run folders to tables and plots, without torch."""
+"""Turn run folders into tables and plots. This package must not import torch."""

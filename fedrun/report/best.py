@@ -1,4 +1,4 @@
-"""Each method's best settings by validation, and whether the seeds support a winner."""
+"""Choose each method's best settings by validation, and test whether one method beats the rest."""
 
 import shlex
 import warnings
@@ -6,101 +6,97 @@ from collections.abc import Collection, Iterator, Sequence
 
 from fedrun.config import values
 from fedrun.report.groups import Group
-from fedrun.report.summary import Row, validation_tag
+from fedrun.report.summary import Summary, validation_tag
 from fedrun.support.tags import is_cost, metric_of
 
-LEVEL = 0.05
-_ROUNDING = 1e-5  # Scores that vary by less than this part of their size vary by rounding alone.
+SIGNIFICANCE_LEVEL = 0.05
+_ROUNDING = 1e-5  # Scores that vary by less than this fraction of their mean count as constant.
 
 
-def contests(rows: Sequence[Row]) -> list[list[Row]]:
-    """Each method's rows, the best first. Settings that broke a seed do not compete."""
-    alike = [row for row in rows if metric_of(row.metric) == metric_of(rows[0].metric)]
-    scored = [row for row in alike if row.validation is not None and row.is_sound]
-    scored.sort(key=lambda row: -row.sign(validation_tag(row.metric)) * (row.validation or 0))
-    found: dict[tuple, list[Row]] = {}
-    for row in scored:
-        found.setdefault((*method_of(row.group), "personal/" in row.metric), []).append(row)
-    return list(found.values())
+def best_by_validation(summaries: Sequence[Summary]) -> list[Summary]:
+    """Return each method's best summary of the first metric, among those without a failed run."""
+    rows = [row for row in summaries if metric_of(row.metric) == metric_of(summaries[0].metric)]
+    rows = [row for row in rows if row.validation is not None and not row.has_failed_run]
+    rows.sort(key=lambda row: -row.sign(validation_tag(row.metric)) * (row.validation or 0))
+    best: dict[tuple, Summary] = {}
+    for row in rows:  # Global and personal scores each get a winner.
+        best.setdefault((row.group.method_key, "personal/" in row.metric), row)
+    return list(best.values())
 
 
-def method_of(group: Group) -> tuple:
-    return group.settings["method"], group.problem, getattr(group.runs[0].tuned, "row", None)
+def describe_best(best: Summary) -> str:
+    """Return a line with the validation score and the command that repeats the runs."""
+    group = best.group
+    score = f"{best.validation:.4g}"
+    if len(group.counted_runs) < len(group.runs):
+        score += f", from {len(group.counted_runs)} of {len(group.runs)} runs"
+    return f"Best by {validation_tag(best.metric)} ({score}): {_command_to_repeat(group)}"
 
 
-def best_line(row: Row) -> str:
-    counted, listed = len(row.group.counted), len(row.group.runs)
-    score = f"{row.validation:.4g}" + f", from {counted} of {listed} runs" * (counted < listed)
-    return f"Best by {validation_tag(row.metric)} ({score}): {_command(row.group)}"
-
-
-def edges(best: Group, groups: Sequence[Group]) -> Iterator[str]:
-    """Where a wider search might do better."""
-    method, tuned = best.settings["method"], best.runs[0].tuned
-    if tuned:
-        yield from (f"The best of {tuned.row}: {edge}. Widen it." for edge in tuned.edges)
-    rivals = [group for group in groups if method_of(group) == method_of(best)]
+def edge_warnings(best: Group, groups: Sequence[Group]) -> Iterator[str]:
+    """Yield a warning for each setting whose best value lies at an end of the values tried."""
+    if tuning := best.runs[0].tuning:
+        yield from (f"The best of {tuning.method}: {edge}. Widen it." for edge in tuning.edges)
+    rivals = [group for group in groups if group.method_key == best.method_key]
     for key, value in best.settings.items():
         tried = {group.settings[key] for group in rivals if key in group.settings}
-        if len(tried) > 1 and key != "rounds" and all(type(own) in (int, float) for own in tried):
+        if len(tried) > 1 and key != "rounds" and set(map(type, tried)) <= {int, float}:
             setting = values.known().get(key)
             if value in (min(tried), max(tried)) and not (setting and setting.is_limit(value)):
                 yield (
-                    f"The best of {method}: {key}={value} is at the edge of what was tried, "
-                    f"{min(tried):g} to {max(tried):g}. Widen it."
+                    f"The best of {best.settings['method']}: {key}={value} is at the edge of "
+                    f"what was tried, {min(tried):g} to {max(tried):g}. Widen it."
                 )
 
 
-def can_be_tested(rows: Sequence[Row]) -> bool:
-    """Seeds that change no score repeat one run, and say nothing about chance.
+def can_be_tested(summaries: Sequence[Summary]) -> bool:
+    """Return whether there are several methods, each with several seeds, for a t-test.
 
-    A cost, such as the bytes sent, needs no such evidence.
+    The seeds must also change some score, unless the metric is a cost such as the bytes sent.
     """
-    rows = [row for row in rows if row.mean is not None]
-    if len(rows) < 2 or min(row.runs for row in rows) < 2:
+    rows = [row for row in summaries if row.mean is not None]
+    if len(rows) < 2 or min(row.run_count for row in rows) < 2:
         return False
-    return any(is_cost(row.metric) or _varies(row.by_seed.values(), row) for row in rows)
+    return any(is_cost(row.metric) or _varies(row.by_seed.values(), row.mean) for row in rows)
 
 
-def winner(rows: Sequence[Row]) -> tuple[Row, str] | None:
-    """The row that beats each other one, and the test that says so.
-
-    It must pass every comparison, so their number needs no correction.
-    """
-    if not can_be_tested(rows):
+def significant_winner(summaries: Sequence[Summary]) -> tuple[Summary, str] | None:
+    """Return the summary that significantly beats every other one, and the name of the test."""
+    if not can_be_tested(summaries):
         return None
-    rows = [row for row in rows if row.mean is not None]
+    rows = [row for row in summaries if row.mean is not None]
     best = max(rows, key=lambda row: row.sign(row.metric) * (row.mean or 0))
     is_paired = all(row.by_seed.keys() == best.by_seed.keys() for row in rows)
-    is_ahead = all(_differ(best, row, is_paired) for row in rows if row is not best)
-    test = f"{'paired' if is_paired else 'Welch'} t-test over seeds, p < {LEVEL}"
-    return (best, test) if is_ahead and best.is_sound else None
+    # The winner must pass every test, so no correction for multiple comparisons is needed.
+    is_ahead = all(_is_significant(best, row, is_paired) for row in rows if row is not best)
+    test = f"{'paired' if is_paired else 'Welch'} t-test over seeds, p < {SIGNIFICANCE_LEVEL}"
+    return (best, test) if is_ahead and not best.has_failed_run else None
 
 
-def _differ(first: Row, second: Row, is_paired: bool) -> bool:
-    """A t-test divides by the spread, so without one it would call any gap significant."""
+def _is_significant(first: Summary, second: Summary, is_paired: bool) -> bool:
     from scipy import stats
 
-    if f"{first.mean:.4g}" == f"{second.mean:.4g}":  # as the table shows them
+    if f"{first.mean:.4g}" == f"{second.mean:.4g}":  # The table shows them as equal.
         return False
     a, b = ([row.by_seed[seeds] for seeds in sorted(row.by_seed)] for row in (first, second))
     samples = [[x - y for x, y in zip(a, b, strict=True)]] if is_paired else [a, b]
-    if not any(_varies(sample, first) for sample in samples):
+    # A t-test divides by the deviation, so for constant samples it would call any gap significant.
+    if not any(_varies(sample, first.mean) for sample in samples):
         return is_cost(first.metric)
-    with warnings.catch_warnings(action="ignore"):  # of a sample that hardly varies
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns of nearly constant samples.
         test = stats.ttest_rel(a, b) if is_paired else stats.ttest_ind(a, b, equal_var=False)
-    return bool(test.pvalue < LEVEL)
+    return bool(test.pvalue < SIGNIFICANCE_LEVEL)
 
 
-def _varies(sample: Collection[float], row: Row) -> bool:
-    return max(sample) - min(sample) > _ROUNDING * abs(row.mean or 0)
+def _varies(sample: Collection[float], mean: float | None) -> bool:
+    return max(sample) - min(sample) > _ROUNDING * abs(mean or 0)
 
 
-def _command(group: Group) -> str:
-    """It repeats the group's runs, or the first if each has its own typed split."""
-    job, seeds = group.counted[0].job, [run.seeds for run in group.counted]
-    lines = [line for line in job.overrides if values.key_of(line) not in ("seed", "name")]
-    has_splits = "partition.seed" in map(values.key_of, lines) and len({s[1] for s in seeds}) > 1
-    chosen = [str(seed) for seed, _ in seeds[: 1 if has_splits else None]]
-    flags = ["-m"] * (len(chosen) > 1) + list(job.flags)
-    return shlex.join(["fedrun", *flags, *lines, f"seed={','.join(chosen)}"])
+def _command_to_repeat(group: Group) -> str:
+    job = group.counted_runs[0].job
+    seeds, data_seeds = zip(*(run.seeds for run in group.counted_runs), strict=True)
+    overrides = [line for line in job.overrides if values.key_of(line) not in ("seed", "name")]
+    if "partition.seed" in map(values.key_of, overrides) and len(set(data_seeds)) > 1:
+        seeds = seeds[:1]  # One command cannot pair each seed with a different partition.seed.
+    flags = ["-m", *job.flags] if len(seeds) > 1 else job.flags
+    return shlex.join(["fedrun", *flags, *overrides, f"seed={','.join(map(str, seeds))}"])

@@ -1,89 +1,91 @@
-"""report --by client: each client's last score under each method."""
+"""Build the table of `fedrun report --by client`: each client's last score under each method."""
 
-import statistics
 from dataclasses import dataclass
 
 from fedrun.errors import UsageError, nearest
 from fedrun.report.footnotes import Footnotes
 from fedrun.report.groups import Group
-from fedrun.report.tables import laid_out, spread
+from fedrun.report.summary import mean_and_std
+from fedrun.report.tables import format_score, format_table
 from fedrun.runs import client_scores
 from fedrun.support.spreadsheet import as_csv
 
 
 @dataclass(frozen=True)
 class ClientTable:
+    """The scores of one metric, with a row for each client and a column for each method."""
+
     metric: str
     clients: list[str]
     methods: list[str]
-    scores: list[dict[str, list[float]]]  # by method and client, one for each seed
+    scores: list[dict[str, list[float]]]  # by method's index, then client: a score for each seed
     notes: list[str]
     warnings: list[str]
 
-    def summary(self, method: int, client: str) -> tuple[float | None, float | None, int]:
-        """The mean, the standard deviation, and the number of seeds that they come from."""
-        own = self.scores[method].get(client, [])
-        mean = statistics.fmean(own) if own else None
-        return mean, statistics.stdev(own) if len(own) > 1 else None, len(own)
+    def statistics(self, method: int, client: str) -> tuple[float | None, float | None, int]:
+        """Return the mean, the standard deviation, and the number of seeds that they come from."""
+        scores = self.scores[method].get(client, [])
+        return *mean_and_std(scores), len(scores)
 
 
-def client_table(groups: list[Group], metric: str | None) -> ClientTable:
-    files = [[client_scores.read(run.job.folder) for run in group.counted] for group in groups]
-    rows = [(name, row) for own in files for file in own for name, row in file.items()]
-    known = {key for _, row in rows for key in row}
-    if not known:
-        raise UsageError(
-            "No finished run has a clients.csv. `fedrun resume DIR eval.clients=true` adds it."
-        )
-    metric = metric or ("macro_f1" if "macro_f1" in known else "loss")
-    if metric not in known:
-        raise UsageError(
-            f"No clients.csv has {metric}.{nearest(metric, known)} "
-            f"The columns: {', '.join(sorted(known))}."
-        )
+def read_client_table(groups: list[Group], metric: str | None) -> ClientTable:
+    rows = []  # the group's index, the client's name and its scores, from every clients.csv
+    for index, group in enumerate(groups):
+        for run in group.counted_runs:
+            rows += [(index, name, row) for name, row in client_scores.read(run.job.folder).items()]
+    columns = {column for _, _, row in rows for column in row}
+    if not columns:
+        advice = "`fedrun resume DIR eval.clients=true` adds it."
+        raise UsageError(f"No finished run has a clients.csv. {advice}")
+    metric = metric or ("macro_f1" if "macro_f1" in columns else "loss")
+    if metric not in columns:
+        advice = f"{nearest(metric, columns)} The columns: {', '.join(sorted(columns))}."
+        raise UsageError(f"No clients.csv has {metric}.{advice}")
     scores: list[dict[str, list[float]]] = [{} for _ in groups]
-    for by_client, own in zip(scores, files, strict=True):
-        for name, row in (item for file in own for item in file.items() if metric in item[1]):
-            by_client.setdefault(name, []).append(row[metric])
+    for index, name, row in rows:
+        if metric in row:
+            scores[index].setdefault(name, []).append(row[metric])
+    training = {name for _, name, row in rows if row.get("train_examples")}
+    names = dict.fromkeys(name for _, name, _ in rows)
+    clients = sorted(names, key=lambda name: name not in training)
 
     notes = [f"{metric} of the last round on each client's test rows; mean ± deviation over seeds."]
     for group in groups:
-        if len(group.counted) < len(group.runs):
-            notes.append(f"{group.label}: {len(group.counted)} of {len(group.runs)} runs count.")
-    settings = [run.job.settings for group in groups for run in group.counted]
-    if all(name.isdigit() for name, _ in rows) and len({own.data_seed for own in settings}) > 1:
+        if (counted := len(group.counted_runs)) < len(group.runs):
+            notes.append(f"{group.label}: {counted} of {len(group.runs)} runs count.")
+    data_seeds = {run.job.settings.data_seed for group in groups for run in group.counted_runs}
+    if all(name.isdigit() for name in clients) and len(data_seeds) > 1:
         notes.append(
             "Clients that a partition deals differ between seeds, unless partition.seed is set."
         )
-    trains = {name for name, row in rows if row.get("train_examples")}
-    clients = sorted(dict.fromkeys(name for name, _ in rows), key=lambda name: name not in trains)
-    if len(trains) < len(clients):
-        notes.append(f"The last {len(clients) - len(trains):,} clients never train.")
+    if len(training) < len(clients):
+        notes.append(f"The last {len(clients) - len(training):,} clients never train.")
+    methods = [group.label.removeprefix("algo=") for group in groups]
     footnotes = Footnotes(groups)
-    references = [(group.short_label, footnotes.reference(group)) for group in groups]
-    warnings = [f"{label}: see {reference}." for label, reference in references if reference]
-    methods = [group.short_label for group in groups]
+    references = zip(methods, map(footnotes.reference, groups), strict=True)
+    warnings = [f"{method}: see {reference}." for method, reference in references if reference]
     return ClientTable(metric, clients, methods, scores, notes, warnings + footnotes.lines)
 
 
 def render(form: str, table: ClientTable) -> str:
-    methods = range(len(table.methods))
     if form == "csv":
-        lines = (
-            [client, table.methods[method], table.metric, *table.summary(method, client)]
-            for client in table.clients
-            for method in methods
-        )
-        return as_csv([["client", "method", "metric", "mean", "std", "runs"], *lines]).rstrip("\n")
+        lines: list[list] = [["client", "method", "metric", "mean", "std", "runs"]]
+        for client in table.clients:
+            for index, method in enumerate(table.methods):
+                lines.append([client, method, table.metric, *table.statistics(index, client)])
+        return as_csv(lines).rstrip("\n")
 
-    most = max(len(own) for by_client in table.scores for own in by_client.values())
-    counts = {len(own) for by_client in table.scores for own in by_client.values()}
+    seed_counts = {len(scores) for by_client in table.scores for scores in by_client.values()}
+    most = max(seed_counts)
 
     def cell(method: int, client: str) -> str:
-        mean, std, runs = table.summary(method, client)
-        return spread(mean, std) + f" ({runs})" * (0 < runs < most)
+        mean, std, count = table.statistics(method, client)
+        return format_score(mean, std) + (f" ({count})" if 0 < count < most else "")
 
-    cells = [[name, *(cell(method, name) for method in methods)] for name in table.clients]
-    fewer = [f"In brackets: the seeds with a defined score, where fewer than {most}."]
-    remarks = table.notes + fewer if len(counts) > 1 else table.notes
-    return laid_out(form, [["client", *table.methods], *cells], remarks, table.warnings)
+    cells = [["client", *table.methods]]
+    for client in table.clients:
+        cells.append([client, *(cell(index, client) for index in range(len(table.methods)))])
+    notes = list(table.notes)
+    if len(seed_counts) > 1:
+        notes.append(f"In brackets: the seeds with a defined score, where fewer than {most}.")
+    return format_table(form, cells, notes, table.warnings)

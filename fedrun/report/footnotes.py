@@ -1,43 +1,36 @@
-"""What runs have warned of. A row refers to its warnings by number, and they follow the table."""
+"""Collect the warnings that runs have stored, and number them as the footnotes of a table."""
 
 import re
 from collections.abc import Iterable
 
-from fedrun.report.groups import Group, Run
+from fedrun.report.groups import Group
 from fedrun.runs import corrections
 
-_NUMBER = re.compile(r"(?<![\w'])\d[\d,.]*")  # not in a name, such as c1 or '3'
+_NUMBER = re.compile(r"(?<![\w'])\d[\d,.]*")  # a number, but not in a name such as c1 or '3'
 
 
 def warnings_of(group: Group) -> list[str]:
-    """Each once. Where the seeds' warnings differ only in their counts, the first seed's stands."""
-    found: list[str] = []
+    """Return the distinct warnings. If seeds' warnings differ only in numbers, keep the first."""
+    warnings: list[str] = []
     for run in group.runs:
-        seen = {_NUMBER.sub("", text) for text in found}
-        found += [text for text in _of_run(run) if _NUMBER.sub("", text) not in seen]
-    return list(dict.fromkeys(found))
+        texts = list(map(corrections.sentence, run.corrections))
+        texts += (run.record.get("origin") or {}).get("warnings", [])
+        texts += run.record.get("warnings", [])
+        seen = {_NUMBER.sub("", text) for text in warnings}
+        warnings += [text for text in texts if _NUMBER.sub("", text) not in seen]
+    return list(dict.fromkeys(warnings))
 
 
 class Footnotes:
+    """The numbered warnings of some groups. `lines` go below the table, and rows refer to them."""
+
     def __init__(self, groups: Iterable[Group]) -> None:
         texts = dict.fromkeys(text for group in groups for text in warnings_of(group))
         self._numbers = {text: number for number, text in enumerate(texts, 1)}
-
-    @property
-    def lines(self) -> list[str]:
-        return [f"Warning {number}: {text}" for text, number in self._numbers.items()]
+        self.lines = [f"Warning {number}: {text}" for text, number in self._numbers.items()]
 
     def reference(self, group: Group) -> str:
-        """Such as "warnings 1, 3", or nothing."""
+        """Return a text such as "warnings 1, 3", or "" if the group has no warnings."""
         numbers = sorted(self._numbers[text] for text in warnings_of(group))
         noun = "warning" if len(numbers) == 1 else "warnings"
         return f"{noun} {', '.join(map(str, numbers))}" if numbers else ""
-
-
-def _of_run(run: Run) -> list[str]:
-    origin = run.record.get("origin") or {}
-    return [
-        *map(corrections.sentence, run.corrections),
-        *origin.get("warnings", []),
-        *run.record.get("warnings", []),
-    ]

@@ -1,9 +1,8 @@
-"""Runs that differ only in seed form a group, which is labelled by the settings that vary."""
+"""Read runs, group those that differ only in seed, and label each group by what varies."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,32 +18,35 @@ from fedrun.runs.folder import Job
 from fedrun.runs.storage import read_json
 from fedrun.sweeps.manifest import find_jobs
 
-Curve = dict[int, float]  # by round
+Curve = dict[int, float]  # a tag's value by round
 
-_UNTITLED = ("data", "model")  # Without a YAML file, the user's own are called custom.
-
-
-class Tuned(NamedTuple):
-    """Of a run that `fedrun tune` has chosen."""
-
-    row: str
-    edges: list[str]
+# A user's data or model without a YAML file is labelled "custom", and not by its _target_.
+_LABELLED_CUSTOM = ("data", "model")
 
 
-@dataclass(frozen=True)
+class TuningWinner(NamedTuple):
+    """What tune.json says about a run whose settings `fedrun tune` has chosen."""
+
+    method: str
+    edges: list[str]  # warnings about chosen values that lie at an end of their range
+
+
+@dataclass(frozen=True, eq=False)
 class Run:
+    """What a report reads from the folder of one run."""
+
     job: Job
-    record: dict[str, Any]  # empty if the job has not started
+    record: dict[str, Any]  # run.json, or empty if the job has not started
     curves: dict[str, Curve]
-    round: int
-    directions: dict[str, str]  # of the metrics, where they are declared
-    tuned: Tuned | None
-    corrections: list[str]  # of an earlier release's faults that affect it
+    round: int  # the last round that was logged
+    directions: dict[str, str]  # "lower" or "higher", for the metrics that declare which is better
+    tuning: TuningWinner | None
+    corrections: list[str]  # the faults of an earlier release that affect this run
 
     @property
     def status(self) -> str:
         status = str(self.record.get("status", "failed" if self.job.failed else "not started"))
-        # Its sweep is being extended, or its metrics were cut short.
+        # A finished run lacks rounds if its sweep is being extended or its metrics were cut short.
         is_short = self.round != run_folder.last_round(self.job, self.record)
         return "stopped" if status == "finished" and is_short else status
 
@@ -53,212 +55,206 @@ class Run:
         return self.job.settings.seed, self.job.settings.data_seed
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
-    settings: dict[str, Any]
+    """Runs that repeat one experiment with different seeds."""
+
+    settings: dict[str, Any]  # by dotted key, with "method" and the hashes of data and code added
     runs: list[Run] = field(default_factory=list)
-    varied: dict[str, str] = field(default_factory=dict)
+    varied: dict[str, str] = field(default_factory=dict)  # the settings that the label shows
 
     @property
     def label(self) -> str:
-        named = (
-            value if key == "method" else f"{key}={value}" for key, value in self.varied.items()
-        )
-        return " ".join(named)
-
-    @property
-    def short_label(self) -> str:
-        return self.label.removeprefix("algo=")
+        words = [text if key == "method" else f"{key}={text}" for key, text in self.varied.items()]
+        return " ".join(words)
 
     @cached_property
     def problem(self) -> str:
-        """Equal for the groups among which settings may be chosen, and methods compared."""
+        """A key for the data, attack and other conditions. Only groups that share it compete."""
         run = next((run for run in self.runs if run.record), self.runs[0])
         keys = conditions.keys(run.job.settings, run.record.get("conditions", {}))
-        stated = {key: value for key, value in self.settings.items() if key in keys}
-        return json.dumps([stated, _code_of_problem(run)], sort_keys=True)
+        settings = {key: value for key, value in self.settings.items() if key in keys}
+        return json.dumps([settings, _problem_source_code(run)], sort_keys=True)
 
     @property
-    def counted(self) -> list[Run]:
-        """The finished runs, one for each seed."""
+    def method_key(self) -> tuple:
+        """A key that is equal for the groups among which the best settings are chosen."""
+        tuning = self.runs[0].tuning
+        return self.settings["method"], self.problem, tuning.method if tuning else None
+
+    @property
+    def counted_runs(self) -> list[Run]:
+        """The finished runs, or only the first of them where several have the same seeds."""
         finished = [run for run in self.runs if run.status == "finished"]
         return list({run.seeds: run for run in reversed(finished)}.values())[::-1]
 
 
-def read_runs(folders: Iterable[Path], tags: Sequence[str]) -> tuple[list[Run], set[str]]:
-    """The runs with their curves for `tags`, and all the tags that any of them logged."""
+def read_runs(folders: Iterable[Path], tags: Collection[str]) -> tuple[list[Run], set[str]]:
+    """Return the runs with their curves for `tags`, and all the tags that any run has logged."""
     runs, logged = [], set()
     for job in {job.folder: job for folder in folders for job in find_jobs(folder)}.values():
         record = run_folder.read_record(job.folder) or {}
         rows = run_folder.read_metrics(job.folder)[0]
         logged |= {tag for row in rows[:2] + rows[-1:] for tag in row}
         curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
-        reached = rows[-1]["round"] if rows else 0
+        round = rows[-1]["round"] if rows else 0
         directions = record.get("metric_directions", {})
         faults = corrections.of_run(job.folder, record) if record else []
-        runs.append(Run(job, record, curves, reached, directions, _tuned(job.folder), faults))
+        runs.append(Run(job, record, curves, round, directions, _read_tuning(job.folder), faults))
     return runs, logged - {"round"}
 
 
-def _tuned(folder: Path) -> Tuned | None:
+def _read_tuning(folder: Path) -> TuningWinner | None:
     path = folder.parent / run_folder.TUNING
     tuning = read_json(path) if path.exists() else {"final": {}}
-    row = tuning["final"].get(folder.name)
-    return row and Tuned(row, tuning["rows"][row].get("edges", []))
+    method = tuning["final"].get(folder.name)
+    return TuningWinner(method, tuning["rows"][method].get("edges", [])) if method else None
 
 
-def grouped(runs: Sequence[Run]) -> list[Group]:
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Group the runs by their settings and by the hashes of their inputs, and label the groups."""
     groups: list[Group] = []
-    anywhere = _started(runs)
+    started = {_input_paths(run): run for run in runs if run.record}
     has_one_split = len({run.job.settings.data_seed for run in runs}) == 1
-    for alike in _split(runs, _experiments(runs)):
-        # Settings alone do not tell apart a changed file, edited code or another origin.
-        # A job that has not started has no fingerprints yet, so it borrows its nearest sibling's.
-        started = anywhere | _started(alike.runs)
-        stand_ins = [run if run.record else started.get(_inputs(run), run) for run in alike.runs]
-        keys = [alike.settings | _fingerprints(run, has_one_split) for run in stand_ins]
-        for group in _split(alike.runs, keys):
-            if max(Counter(run.seeds for run in group.runs).values()) == 1:
+    for similar in _group_by(runs, _grouping_settings(runs)):
+        # Settings alone do not reveal a changed file, edited code or another start_from run.
+        # A job that has not started has no hashes yet, so it takes those of the most similar run.
+        donors = started | {_input_paths(run): run for run in similar.runs if run.record}
+        hashed = [run if run.record else donors.get(_input_paths(run), run) for run in similar.runs]
+        keys = [similar.settings | _input_hashes(run, has_one_split) for run in hashed]
+        for group in _group_by(similar.runs, keys):
+            if len({run.seeds for run in group.runs}) == len(group.runs):
                 groups.append(group)
-            else:  # One seed twice is a sweep over something like workers, or a copy.
-                groups += _split(group.runs, [group.settings | _free(run) for run in group.runs])
-    _label(groups)
+            else:  # A seed repeats in a copied run, or in a sweep over a setting such as workers.
+                keys = [group.settings | _free_settings(run) for run in group.runs]
+                groups += _group_by(group.runs, keys)
+    _set_labels(groups)
     return groups
 
 
-def _experiments(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """Each run's settings. A value that was fitted to any seed's data is `auto` for all seeds."""
-    asked = [_experiment(run) | run.record.get("asked", {}) for run in runs]
+def _grouping_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Return each run's settings. A value that was adapted to any seed's data is `auto` for all."""
+    requested = [_experiment_settings(run) | run.record.get("asked", {}) for run in runs]
     commands = [
         json.dumps([settings, run.record.get("adaptable", run.job.settings.adaptable) or []])
-        for run, settings in zip(runs, asked, strict=True)
+        for run, settings in zip(runs, requested, strict=True)
     ]
-    settled: dict[str, dict[str, Any]] = {command: {} for command in commands}
+    changes: dict[str, dict[str, Any]] = {command: {} for command in commands}
     for run, command in zip(runs, commands, strict=True):
-        used = _experiment(run)
-        chosen = {key: used[key] for key in run.record.get("asked", {}) if key in used}
+        used = _experiment_settings(run)
+        resolved = {key: used[key] for key in run.record.get("asked", {}) if key in used}
         adapted = dict.fromkeys(run.record.get("adapted", {}), "auto")
-        settled[command] = chosen | settled[command] | adapted
-    return [settings | settled[command] for settings, command in zip(asked, commands, strict=True)]
+        changes[command] = resolved | changes[command] | adapted
+    return [before | changes[command] for before, command in zip(requested, commands, strict=True)]
 
 
-def _experiment(run: Run) -> dict[str, Any]:
+def _experiment_settings(run: Run) -> dict[str, Any]:
+    """Return the settings that affect a run's results, except for its seeds and start_from."""
     settings = values.decisive(run.job.settings) | {"rounds": run.job.settings.rounds}
     for choice in run.job.settings.choices:
         title = run.job.title_of(choice)
-        is_named = title != choice.title or choice.group not in _UNTITLED
+        is_named = title != choice.title or choice.group not in _LABELLED_CUSTOM
         if is_named and f"{choice.group}.name" in settings:
             settings[f"{choice.group}.name"] = title
     settings["method"] = run.job.settings.label
     return {key: value for key, value in settings.items() if key not in run_folder.NOT_OF_A_GROUP}
 
 
-def _started(runs: Sequence[Run]) -> dict[tuple[str | None, str | None], Run]:
-    return {_inputs(run): run for run in runs if run.record}
-
-
-def _inputs(run: Run) -> tuple[str | None, str | None]:
+def _input_paths(run: Run) -> tuple[str | None, str | None]:
     return run.job.settings.data.path, run.job.settings.start_from
 
 
-def _fingerprints(run: Run, has_one_split: bool) -> dict[str, Any]:
-    record, data = run.record, run.job.settings.data
-    origin, fingerprints = record.get("origin"), record.get("data", {})
-    source = data.path
-    # The user's loader may draw from the split's seed, so over seeds only its file can be compared.
-    if record and (data.is_built_in or has_one_split):
-        source = fingerprints["source"][:6]
+def _input_hashes(run: Run, has_one_split: bool) -> dict[str, Any]:
+    """Return short values that identify the run's data, model files, code and starting point."""
+    record = run.record
+    hashes = record.get("data", {})
+    source = run.job.settings.data.path
+    # A user's loader may depend on the split's seed, so across seeds only its file can be compared.
+    if record and (run.job.settings.data.is_built_in or has_one_split):
+        source = hashes["source"][:6]
     elif record.get("file"):
         source = record["file"][:6]
+    start = None
+    if origin := record.get("origin"):
+        text = json.dumps(_normalise_origin(origin), sort_keys=True)
+        start = f"round {origin['round']} of {hashlib.sha256(text.encode()).hexdigest()[:6]}"
+    # Earlier releases prepared a pretrained model's images without the model's own processor.
+    path = run.job.folder / run_folder.PREPARATION
+    images = read_json(path).get("images", {}) if MODEL_FILES in hashes and path.exists() else {}
     return {
         "data.path": source,
-        "model.files": fingerprints.get(MODEL_FILES, "")[:6] or None,
-        "model.inputs": _pretrained_inputs(run),
+        "model.files": hashes.get(MODEL_FILES, "")[:6] or None,
+        "model.inputs": "processor" if images.get("processor") else None,
         "code": (record.get("code") or "")[:6] or None,
-        "start_from": origin and f"round {origin['round']} of {_digest(_comparable(origin))}",
+        "start_from": start,
         "uncorrected": bool(run.corrections),
     }
 
 
-def _pretrained_inputs(run: Run) -> str | None:
-    """Which of two ways prepared a pretrained model's images. Earlier releases had only one."""
-    path = run.job.folder / run_folder.PREPARATION
-    if MODEL_FILES not in run.record.get("data", {}) or not path.exists():
-        return None
-    return "processor" if read_json(path).get("images", {}).get("processor") else None
+def _problem_source_code(run: Run) -> list[str | None]:
+    """Return the source code of the user's parts that define the problem, such as a data loader."""
+    targets = [part.target for part in conditions.users_parts(run.job.settings)]
+    path = run.job.folder / run_folder.CODE
+    sources = read_json(path)["sources"] if targets and path.exists() else {}
+    return [sources.get(target) or sources.get(target.rpartition(".")[0]) for target in targets]
 
 
-def _code_of_problem(run: Run) -> list[str | None]:
-    """The text of the modules that hold the user's own data, attack, privacy and the like."""
-    parts, path = conditions.users_parts(run.job.settings), run.job.folder / run_folder.CODE
-    sources = read_json(path)["sources"] if parts and path.exists() else {}
-    return [
-        sources.get(part.target) or sources.get(part.target.rpartition(".")[0]) for part in parts
-    ]
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:6]
-
-
-def _comparable(origin: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The same whichever release stored it."""
-    if origin is None:
-        return None
+def _normalise_origin(origin: dict[str, Any]) -> dict[str, Any]:
+    """Return the record of a start_from run in a form that does not depend on the release."""
     settings = values.without_defaults(without_former_values(origin["settings"]))
-    return {"round": origin["round"], "settings": settings, "origin": _comparable(origin["origin"])}
+    parent = _normalise_origin(origin["origin"]) if origin["origin"] else None
+    return {"round": origin["round"], "settings": settings, "origin": parent}
 
 
-def _free(run: Run) -> dict[str, Any]:
+def _free_settings(run: Run) -> dict[str, Any]:
+    """Return the settings that may change when a run resumes, such as workers."""
     settings = values.used(run.job.settings)
-    free = filter(values.is_free, settings)
-    return {key: settings[key] for key in free if key not in ("name", "data.path", "adaptable")}
+    keys = filter(values.is_free, settings)
+    return {key: settings[key] for key in keys if key not in ("name", "data.path", "adaptable")}
 
 
-def _split(runs: Sequence[Run], keys: Sequence[dict[str, Any]]) -> list[Group]:
+def _group_by(runs: Sequence[Run], keys: Sequence[dict[str, Any]]) -> list[Group]:
     groups: dict[str, Group] = {}
     for run, key in zip(runs, keys, strict=True):
         groups.setdefault(json.dumps(key, sort_keys=True), Group(key)).runs.append(run)
     return list(groups.values())
 
 
-def _label(groups: list[Group]) -> None:
-    """By the varying settings that the user typed, and by any other needed to tell groups apart."""
+def _set_labels(groups: list[Group]) -> None:
+    """Label groups by the typed settings that vary, and by any others needed to tell them apart."""
     lines = [line for group in groups for run in group.runs for line in run.job.overrides]
     typed = set(map(values.key_of, lines))
-    first = "method" if any(group.settings["method"] for group in groups) else "algo.name"
-    typed -= {f"{group}._target_" for group in values.PART_GROUPS if group not in _UNTITLED}
-    typed -= {"algo"} if first == "method" else set()
-    if all(group.settings["method"] for group in groups):  # Labels say what the settings would.
-        typed = set()
+    typed -= {f"{part}._target_" for part in values.PART_GROUPS if part not in _LABELLED_CUSTOM}
+    first, shown = "algo.name", []
+    if any(group.settings["method"] for group in groups):  # The user has given label=.
+        first, shown = "method", ["method"]
+        typed.discard("algo")
+    if all(group.settings["method"] for group in groups):  # The user's labels replace the settings.
+        typed.clear()
     for group in groups:
         group.settings["method"] = group.settings["method"] or group.settings["algo.name"]
-    keys = list({key: None for group in groups for key in group.settings})
+    keys = list(dict.fromkeys(key for group in groups for key in group.settings if key != "method"))
     keys.sort(key=lambda key: (key != first, not key.endswith(".name"), key not in typed))
 
-    def distinct(chosen: list[str]) -> int:
-        return len({repr([group.settings.get(key) for key in chosen]) for group in groups})
+    def count_distinct(keys: list[str]) -> int:
+        return len({repr([group.settings.get(key) for key in keys]) for group in groups})
 
-    chosen = [first] if first == "method" else []
-    for key in [key for key in keys if key != "method"]:
+    for key in keys:
         varies = len({repr(group.settings[key]) for group in groups if key in group.settings}) > 1
         is_typed = key.removesuffix(".name") in typed - {"data.path"}
-        if (varies and is_typed) or distinct([*chosen, key]) > distinct(chosen):
-            chosen.append(key)
+        if (varies and is_typed) or count_distinct([*shown, key]) > count_distinct(shown):
+            shown.append(key)
 
     for group in groups:
-        for key in chosen or ["algo.name"]:
+        for key in shown or ["algo.name"]:
             if key in group.settings:
-                group.varied[key.removesuffix(".name")] = _shown(key, group, groups)
+                group.varied[key.removesuffix(".name")] = _format_value(key, group, groups)
 
 
-def _shown(key: str, group: Group, groups: list[Group]) -> str:
-    value = group.settings[key]
+def _format_value(key: str, group: Group, groups: list[Group]) -> str:
+    """Format a setting for a label. A data file goes by its name, plus its hash if names clash."""
     if key != "data.path":
-        return spelled(value)
-
-    def file_name(one: Group) -> str:
-        return Path(one.runs[0].job.settings.data.path or "default").name
-
-    namesakes = {other.settings[key] for other in groups if file_name(other) == file_name(group)}
-    return f"{file_name(group)}#{value}" if len(namesakes) > 1 else file_name(group)
+        return spelled(group.settings[key])
+    names = {g: Path(g.runs[0].job.settings.data.path or "default").name for g in groups}
+    hashes = {other.settings[key] for other in groups if names[other] == names[group]}
+    return f"{names[group]}#{group.settings[key]}" if len(hashes) > 1 else names[group]

@@ -1,9 +1,9 @@
-"""Any text in a form that compiles with pdfLaTeX, XeLaTeX and LuaLaTeX, without packages."""
+"""Escape any text so that it compiles with pdfLaTeX, XeLaTeX and LuaLaTeX, without packages."""
 
 import re
 import unicodedata
 
-# For the characters that pdfLaTeX has no font for. A document may define it otherwise.
+# This command wraps the characters that pdfLaTeX has no font for. A document may redefine it.
 UNICODE_COMMAND = r"\unicodetext"
 UNICODE_DEFINITION = [
     r"% Scripts such as Chinese need XeLaTeX or LuaLaTeX and a font. pdfLaTeX shows code points.",
@@ -14,13 +14,11 @@ _GREEK = {
     letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
     for letter in "αβγδεζηθικλμνξπρστυφχψω"
 }
+_LOOK_ALIKES = dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧ", "ABEZHIKMNOPTX", strict=True))  # from Greek to Latin
 _MATH = {
     **{letter: f"\\{name}" for letter, name in _GREEK.items()},
     **{letter: f"\\{_GREEK[letter.lower()].title()}" for letter in "ΓΔΘΛΞΠΣΥΦΨΩ"},
-    **{
-        greek: rf"\mathrm{{{latin}}}"
-        for greek, latin in zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧ", "ABEZHIKMNOPTX", strict=True)
-    },
+    **{greek: rf"\mathrm{{{latin}}}" for greek, latin in _LOOK_ALIKES.items()},
     **{digit: f"_{value}" for value, digit in enumerate("₀₁₂₃₄₅₆₇₈₉")},
     **{digit: f"^{value}" for value, digit in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")},
     "ο": "o",
@@ -69,18 +67,18 @@ _UNKNOWN_TEXT = re.compile(f"([^{_KNOWN}{re.escape(''.join(_ESCAPES))}]+)")
 _LIGATURE = re.compile(r"([-',])(?=\1)")  # TeX would join -- into a dash.
 
 
-def escaped(text: str) -> str:
-    """The text must have no control characters."""
+def escape(text: str) -> str:
+    """Return the text as LaTeX source. It must have no control characters."""
     parts = _UNKNOWN_TEXT.split(unicodedata.normalize("NFC", text))
-    parts[::2] = map(_known, parts[::2])
-    parts[1::2] = map(_unknown, parts[1::2])
+    parts[::2] = map(_escape_known, parts[::2])
+    parts[1::2] = map(_wrap_unknown, parts[1::2])  # `split` puts the matches at the odd indices.
     return "".join(parts)
 
 
-def _known(text: str) -> str:
+def _escape_known(text: str) -> str:
     return _LIGATURE.sub(r"\1\\kern0pt", text.translate(str.maketrans(_ESCAPES)))
 
 
-def _unknown(text: str) -> str:
+def _wrap_unknown(text: str) -> str:
     code_points = " ".join(f"U+{ord(char):04X}" for char in text)
     return f"{UNICODE_COMMAND}{{{text}}}{{({code_points})}}"

@@ -1,4 +1,4 @@
-"""How a sweep ends: each job's status, then the table."""
+"""Print the end of a sweep or a tuning: each job's status, and then the report."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +13,7 @@ from fedrun.sweeps.manifest import MANIFEST, add_jobs
 
 
 def conclude(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> int:
+    """Record which jobs failed, print the results, and return the exit status."""
     console.say()
     failed = []
     for job, outcome in zip(jobs, outcomes, strict=True):
@@ -22,10 +23,10 @@ def conclude(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> 
     if failed and (folder / MANIFEST).exists():
         add_jobs(folder, failed)
     statuses = {outcome.exit_status for outcome in outcomes} - {0}
-    if max(statuses, default=0) > 128:
+    if max(statuses, default=0) > 128:  # A signal stopped a job.
         say_how_to_resume(folder)
         return max(statuses)
     console.say()
-    report([folder], beside=["train/global_loss"])
+    report([folder], extra_tags=["train/global_loss"])
     say_where(folder)
     return min(statuses, default=0)

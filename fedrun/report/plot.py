@@ -1,10 +1,9 @@
-"""Mean curves with a band of one standard deviation over seeds."""
+"""Plot mean curves with a band of one standard deviation over seeds, or the clients' scores."""
 
 import math
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -14,14 +13,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from fedrun.report.by_client import ClientTable
-from fedrun.report.groups import Group
+from fedrun.report.groups import Group, Run
 from fedrun.runs.storage import writing
-from fedrun.support import drawing
+from fedrun.support import console, drawing
 from fedrun.support.tags import in_words, metric_of
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart, less its faint yellow.
+# Colour-blind readers can tell these apart. They are Okabe and Ito's palette, without its yellow.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-_MOST_NAMED = 30
+_MAX_NAMED_CLIENTS = 30
 _DASHES: list[Any] = ["-", "--", ":", "-."]
 _STYLE: Any = {
     "font.size": 9,
@@ -31,147 +30,144 @@ _STYLE: Any = {
 }
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
+    """One subplot, which has a curve for each group and tag."""
+
     groups: list[Group]
     tags: list[str]
-    title: str = ""
+    title: str
 
 
-def plot(panels: list[Panel], path: Path, log: bool, since: int, x: str) -> None:
-    """A label has one colour in all panels."""
+@matplotlib.rc_context(_STYLE)
+def plot_curves(panels: list[Panel], path: Path, log: bool, since: int, x: str) -> None:
+    """Save a figure of the panels, in which each label keeps one colour throughout."""
     labels = list(dict.fromkeys(group.label for panel in panels for group in panel.groups))
     rows = math.ceil(len(panels) / 3)
-    across = math.ceil(len(panels) / rows)
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(1.6 + 3.6 * across, 3.2 * rows), layout="constrained")
-        handles: dict[object, Line2D] = {}
-        for number, panel in enumerate(panels, 1):
-            alike = (a for a, p in zip(figure.axes, panels, strict=False) if p.tags == panel.tags)
-            axes = figure.add_subplot(rows, across, number, sharey=next(alike, None))
-            axes.set_title(panel.title, fontsize=9, parse_math=False)
-            drawn = _panel(axes, panel, labels, log, since, x)
-            handles |= {handle.get_label(): handle for handle in drawn}
-            if not log and x == "round" and not panel.title:
-                _fit_later_rounds(axes)
-        legend = list(handles.values())
-        longest = max(
-            len(line) for handle in legend for line in str(handle.get_label()).split("\n")
-        )
-        columns = max(1, min(4, len(legend), int(figure.get_figwidth() * 14 / (longest + 8))))
-        figure.set_figheight(3.2 * rows + 0.2 * np.ceil(len(legend) / columns))
-        box = figure.legend(
-            handles=legend, loc="outside lower center", ncols=columns, frameon=False
-        )
-        for text in box.get_texts():
-            text.set_parse_math(False)
-        _save(figure, path)
+    columns = math.ceil(len(panels) / rows)
+    figure = Figure(figsize=(1.6 + 3.6 * columns, 3.2 * rows), layout="constrained")
+    legend: dict[str, Line2D] = {}
+    axes_by_tags: dict[tuple[str, ...], Axes] = {}  # Panels with the same tags share a y axis.
+    for number, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number, sharey=axes_by_tags.get(tuple(panel.tags)))
+        axes_by_tags.setdefault(tuple(panel.tags), axes)
+        for handle in _draw_panel(axes, panel, labels, log, since, x):
+            legend[str(handle.get_label())] = handle
+        _format_axes(axes, panel, log, x)
+    longest = max(len(line) for label in legend for line in label.split("\n"))
+    legend_columns = max(1, min(4, len(legend), int(figure.get_figwidth() * 14 / (longest + 8))))
+    figure.set_figheight(3.2 * rows + 0.2 * math.ceil(len(legend) / legend_columns))
+    _save_with_legend(figure, path, handles=list(legend.values()), ncols=legend_columns)
 
 
+@matplotlib.rc_context(_STYLE)
 def plot_clients(table: ClientTable, path: Path) -> None:
-    """A few clients by name, and many as each method's scores in order."""
-    is_few, count = len(table.clients) <= _MOST_NAMED, len(table.methods)
-    with matplotlib.rc_context(_STYLE):
-        height = 1.4 + len(table.clients) * (0.15 + 0.1 * count) if is_few else 3.6
-        figure = Figure(figsize=(5.6, height), layout="constrained")
-        axes = figure.add_subplot()
-        for method, label in enumerate(table.methods):
-            means, stds, _ = np.array(
-                [table.summary(method, own) for own in table.clients], float
-            ).T
-            style: dict[str, Any] = {"color": _COLOURS[method % len(_COLOURS)], "label": label}
-            if is_few:
-                places = np.arange(len(means)) + 0.7 * ((method + 0.5) / count - 0.5)
-                axes.errorbar(
-                    means, places, xerr=stds, fmt="os^vD"[method % 5], ms=4, lw=1, **style
-                )
-            else:
-                known = np.sort(means[~np.isnan(means)])
-                axes.plot(np.linspace(0, 100, len(known)), known, lw=1.2, **style)
-        if is_few:
-            axes.set_yticks(range(len(table.clients)), table.clients, parse_math=False)
-            axes.set(xlabel=in_words(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
+    """Save a figure of each client's score, or of each method's sorted scores if there are many."""
+    has_names = len(table.clients) <= _MAX_NAMED_CLIENTS
+    height = 1.4 + len(table.clients) * (0.15 + 0.1 * len(table.methods)) if has_names else 3.6
+    figure = Figure(figsize=(5.6, height), layout="constrained")
+    axes = figure.add_subplot()
+    for index, label in enumerate(table.methods):
+        means, stds, _ = np.array([table.statistics(index, c) for c in table.clients], float).T
+        style: dict[str, Any] = {"color": _COLOURS[index % len(_COLOURS)], "label": label}
+        if has_names:
+            y = np.arange(len(means)) + 0.7 * ((index + 0.5) / len(table.methods) - 0.5)
+            axes.errorbar(means, y, xerr=stds, fmt="os^vD"[index % 5], ms=4, lw=1, **style)
         else:
-            axes.set(xlabel="clients, from the lowest score (%)", ylabel=in_words(table.metric))
-        axes.grid(axis="x" if is_few else "both", alpha=0.25, linewidth=0.5)
-        columns = max(1, min(4, 70 // (max(map(len, table.methods)) + 8)))
-        for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).texts:
-            text.set_parse_math(False)
-        _save(figure, path)
+            scores = np.sort(means[~np.isnan(means)])
+            axes.plot(np.linspace(0, 100, len(scores)), scores, lw=1.2, **style)
+    if has_names:
+        axes.set_yticks(range(len(table.clients)), table.clients, parse_math=False)
+        axes.set(xlabel=in_words(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
+    else:
+        axes.set(xlabel="clients, from the lowest score (%)", ylabel=in_words(table.metric))
+    axes.grid(axis="x" if has_names else "both", alpha=0.25, linewidth=0.5)
+    _save_with_legend(figure, path, ncols=max(1, min(4, 70 // (max(map(len, table.methods)) + 8))))
 
 
-def _save(figure: Figure, path: Path) -> None:
+def _save_with_legend(figure: Figure, path: Path, **options: Any) -> None:
+    for text in figure.legend(loc="outside lower center", frameon=False, **options).texts:
+        text.set_parse_math(False)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         drawing.save(figure, path, dpi=200)
+    console.warn(f"the plot is in {path}", "note")
 
 
-def _panel(
+def _draw_panel(
     axes: Axes, panel: Panel, labels: list[str], log: bool, since: int, x: str
 ) -> list[Line2D]:
-    legend, groups, tags = [], panel.groups, panel.tags
-    for group in groups:
-        # A group with nothing finished shows what it has so far, and says so.
-        runs = group.counted or [run for run in group.runs if run.record]
+    """Draw a panel's curves and mark where burn-in ends. Return the entries for the legend."""
+    legend = []
+    for group in panel.groups:
+        # A group without a finished run shows what it has so far, and its label says so.
+        runs = group.counted_runs or [run for run in group.runs if run.record]
         label = group.label
-        if not group.counted:
+        if not group.counted_runs:
             label += f" ({', '.join(sorted({run.status for run in group.runs}))})"
         elif len(runs) < len(group.runs):
             label += f" ({len(runs)} of {len(group.runs)} runs)"
-        lap, number = divmod(labels.index(group.label), len(_COLOURS))
-        colour = _COLOURS[number]
-        for position, tag in enumerate(tags):
-            curves, xs = ([run.curves[own] for run in runs if run.curves[tag]] for own in (tag, x))
-            shared = set.intersection(*map(set, curves + xs)) if curves else set()
-            rounds = sorted(round for round in shared if round >= since)
-            if not rounds:
-                continue
-            scores = np.array([[curve[round] for round in rounds] for curve in curves])
-            places = np.mean([[own[round] for round in rounds] for own in xs], 0)
-            mean, marker = scores.mean(0), "o" * (len(rounds) == 1)
-            dashes = _DASHES[(position + lap) % len(_DASHES)]
-            axes.plot(places, mean, linestyle=dashes, marker=marker, color=colour, linewidth=1.2)
-            if len(curves) > 1:
-                std = scores.std(0, ddof=1)
-                low = np.where(mean > std, mean - std, scores.min(0)) if log else mean - std
-                axes.fill_between(places, low, mean + std, color=colour, alpha=0.18, linewidth=0)
-        dashes = _DASHES[lap % len(_DASHES)]
         if not any(run.curves[x] for run in runs):
             label += f" (no {x})"
-        legend.append(
-            Line2D([], [], color=colour, linestyle=dashes, label=textwrap.fill(label, 70))
-        )
+        # When the colours run out, they repeat with the next line style.
+        first_dash, colour_index = divmod(labels.index(group.label), len(_COLOURS))
+        colour = _COLOURS[colour_index]
+        for dash, tag in enumerate(panel.tags, first_dash):
+            _draw_mean(axes, runs, x, tag, since, log, colour, _DASHES[dash % len(_DASHES)])
+        dashes = _DASHES[first_dash % len(_DASHES)]
+        legend.append(Line2D([], [], color=colour, ls=dashes, label=textwrap.fill(label, 70)))
+    if len(panel.tags) > 1:
+        for dash, tag in enumerate(panel.tags):
+            legend.append(Line2D([], [], color="grey", ls=_DASHES[dash % len(_DASHES)], label=tag))
+    if x == "round":
+        settings = [group.runs[0].job.settings for group in panel.groups]
+        ends = {s.burn_in_rounds for s in settings if since < (s.burn_in_rounds or 0) < s.rounds}
+        for end in filter(None, ends):
+            legend.append(axes.axvline(end, color="grey", ls=":", lw=0.9, label="end of burn-in"))
+    return legend
 
-    for position, tag in enumerate(tags if len(tags) > 1 else []):
-        legend.append(Line2D([], [], color="grey", linestyle=_DASHES[position % 4], label=tag))
-    settings = [group.runs[0].job.settings for group in groups]
-    ends = {
-        own.burn_in_rounds for own in settings if since < (own.burn_in_rounds or 0) < own.rounds
-    }
-    marks = [
-        axes.axvline(end, color="grey", linestyle=":", lw=0.9, label="end of burn-in")
-        for end in filter(None, ends if x == "round" else ())
-    ]
+
+def _draw_mean(
+    axes: Axes, runs: list[Run], x: str, y: str, since: int, log: bool, colour: str, dashes: Any
+) -> None:
+    """Draw the mean of tag `y` against that of tag `x`, in the rounds that all runs have logged."""
+    runs = [run for run in runs if run.curves[y]]
+    logged = [set(run.curves[tag]) for run in runs for tag in (x, y)] or [set()]
+    rounds = sorted(round for round in set.intersection(*logged) if round >= since)
+    if not rounds:
+        return
+    xs = np.mean([[run.curves[x][round] for round in rounds] for run in runs], 0)
+    scores = np.array([[run.curves[y][round] for round in rounds] for run in runs])
+    mean = scores.mean(0)
+    axes.plot(xs, mean, ls=dashes, marker="o" if len(xs) == 1 else "", color=colour, linewidth=1.2)
+    if len(runs) > 1:
+        std = scores.std(0, ddof=1)
+        low = np.where(mean > std, mean - std, scores.min(0)) if log else mean - std
+        axes.fill_between(xs, low, mean + std, color=colour, alpha=0.18, linewidth=0)
+
+
+def _format_axes(axes: Axes, panel: Panel, log: bool, x: str) -> None:
+    axes.set_title(panel.title, fontsize=9, parse_math=False)
     axes.set_xlabel(in_words(x), parse_math=False)
-    # With several tags, the legend tells their splits apart.
-    metrics = dict.fromkeys(map(metric_of, tags)) if len(tags) > 1 else tags
+    # With several tags the legend names their splits, so the axis names only the metrics.
+    metrics = dict.fromkeys(map(metric_of, panel.tags)) if len(panel.tags) > 1 else panel.tags
     axes.set_ylabel(textwrap.fill(", ".join(map(in_words, metrics)), 45), parse_math=False)
     axes.set_yscale("log" if log else "linear")
-    lasts = [np.max(line.get_xdata()) for line in axes.lines]
+    ends = [np.max(line.get_xdata()) for line in axes.lines]
     if x == "round":
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    elif lasts and max(lasts) > 10 * min(lasts) > 0:  # or the shortest curve would be a dot
+        if not log and not panel.title:
+            _fit_later_rounds(axes)
+    elif ends and max(ends) > 10 * min(ends) > 0:  # A linear axis would hide the shortest curve.
         axes.set_xscale("log", nonpositive="mask")
-        if max(lasts) < 1000:
+        if max(ends) < 1000:
             axes.xaxis.set_major_locator(LogLocator(subs=[1, 2, 5]))
             axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     axes.grid(alpha=0.25, linewidth=0.5)
-    return legend + marks[:1]
 
 
 def _fit_later_rounds(axes: Axes) -> None:
-    """An untrained model's score would flatten the rest, so the first twentieth may run off."""
+    """Fit the y axis to the last 95% of the rounds if the earlier scores would flatten them."""
     bands = [path.vertices for band in axes.collections for path in band.get_paths()]
     curves = [line.get_xydata() for line in axes.lines if line.get_transform() is axes.transData]
     rounds, scores = np.vstack([np.empty((0, 2)), *bands, *curves]).T

@@ -1,15 +1,15 @@
-"""From folders to a table and a plot."""
+"""Run `fedrun report`: read run folders, print a table, and draw a plot if one is asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fedrun.errors import UsageError, nearest
 from fedrun.report import by_client, tables
 from fedrun.report import wide as wide_table
-from fedrun.report.best import best_line, contests, edges, method_of
-from fedrun.report.groups import Group, Run, grouped, read_runs
-from fedrun.report.summary import Row, summarise, validation_tag
+from fedrun.report.best import best_by_validation, describe_best, edge_warnings
+from fedrun.report.groups import Group, Run, group_runs, read_runs
+from fedrun.report.summary import Summary, summarise, validation_tag
 from fedrun.runs import versions
 from fedrun.support import console
 from fedrun.support.tags import HEADLINES, metric_of, personal_twin
@@ -30,141 +30,147 @@ def report(
     panels_by: str | None = None,
     best: bool = False,
     wide: bool = False,
-    beside: Sequence[str] = (),
+    extra_tags: Sequence[str] = (),
 ) -> None:
-    """The tags `beside` follow the headline, if the runs have logged them."""
+    """Print the report. The arguments are the options of `fedrun report`, except the last one.
+
+    Without `metrics`, show the most telling tag that was logged, and then any logged `extra_tags`.
+    """
     if last < 1:
         raise UsageError(f"--last {last} must be 1 or more.")
     if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UsageError(f"--plot {plot} must end in .png, .pdf or .svg.")
     if by and best:
         raise UsageError("--by client shows every group. Drop --best, and name the best folders.")
+    if by and (len(metrics) > 1 or last > 1 or target is not None or "val/" in "".join(metrics)):
+        raise UsageError("--by client shows one test metric of the last round. Drop the others.")
     if by:
-        return _by_client(folders, metrics, form, plot, is_windowed=last > 1 or target is not None)
-    asked = [metric.split(",") for metric in metrics]
-    wanted = [tag for panel in asked for tag in panel] or list(reversed(HEADLINES))
-    beside = ["test/accuracy", "test/loss"] if wide and not asked else list(beside)
-    twins = {*wanted, *beside, *map(personal_twin, wanted + beside)}
-    runs, logged = read_runs(folders, sorted({*twins, *map(validation_tag, twins), x or "round"}))
+        runs, _ = read_runs(folders, [])
+        return _report_by_client(runs, metric_of(metrics[0]) if metrics else None, form, plot)
+    if wide and not metrics:
+        extra_tags = ["test/accuracy", "test/loss"]
+    runs, tags_by_panel = _read_runs_and_tags(folders, metrics, extra_tags, x)
+    tags = list(dict.fromkeys(tag for panel in tags_by_panel for tag in panel))
+    if since and not (plot and 0 < since <= max(run.round for run in runs)):
+        raise UsageError(f"--since {since} needs --plot, and a round that a run has reached.")
+    if better:
+        val_tags = set(map(validation_tag, tags)) - {"val/loss"}
+        directions = dict.fromkeys([*tags, *val_tags], better)
+        runs = [replace(run, directions=run.directions | directions) for run in runs]
+
+    def summarise_all(groups: list[Group]) -> list[Summary]:
+        pairs = [(group, tag) for tag in tags for group in groups if _has_row(group, tag, tags)]
+        return [summarise(group, tag, last, target, x) for group, tag in pairs]
+
+    groups = group_runs(runs)
+    summaries = summarise_all(groups)
+    winners = best_by_validation(summaries)
+    notes = [*_notes_on_mixed_inputs(runs), *map(describe_best, winners)]
+    edges = [line for winner in winners for line in edge_warnings(winner.group, groups)]
+    for line in dict.fromkeys(edges):
+        console.warn(line)
+    if best:  # Grouping again shortens the labels to the settings that still vary.
+        groups = group_runs([run for group in _best_groups(groups, winners) for run in group.runs])
+        summaries = summarise_all(groups)
+    by_title = _split_into_panels(groups, panels_by) if panels_by else {"": groups}
+    window = "the last round" if last == 1 else f"each run's mean over its last {last} rounds"
+    remarks = [f"Mean ± standard deviation over seeds of {window}.", *notes]
+    render = wide_table.render if wide else tables.render
+    _print_table(render(form, summaries, target, x, remarks), form, notes)
+    if plot:
+        from fedrun.report.plot import Panel, plot_curves
+
+        panels = [Panel(by_title[name], tags, name) for tags in tags_by_panel for name in by_title]
+        plot_curves(panels, plot, log, since, x or "round")
+
+
+def _read_runs_and_tags(
+    folders: Sequence[Path], metrics: Sequence[str], extra_tags: Sequence[str], x: str | None
+) -> tuple[list[Run], list[list[str]]]:
+    """Return the runs with the curves that the report needs, and the tags to show in each panel."""
+    panels = [metric.split(",") for metric in metrics]
+    wanted = [tag for panel in panels for tag in panel] or list(reversed(HEADLINES))
+    needed = {*wanted, *extra_tags}
+    needed |= set(map(personal_twin, needed))
+    runs, logged = read_runs(folders, {*needed, *map(validation_tag, needed), x or "round"})
     if x and logged and not any(run.curves[x] for run in runs):
         raise UsageError(f"No run has logged {x}.{nearest(x, logged)}")
 
-    def with_twin(tag: str) -> list[str]:
-        """Personal scores stand beside the global ones, and in for those that a run lacks."""
-        own = dict.fromkeys([tag, personal_twin(tag)])
-        return [one for one in own if any(run.curves[one] for run in runs)]
-
-    if asked and logged and (missing := [tag for tag in wanted if not with_twin(tag)]):
-        raise UsageError(
-            f"No run has logged {missing[0]}.{nearest(missing[0], logged)} "
-            f"The tags: {', '.join(sorted(logged))}."
-        )
-    headline = next(filter(with_twin, wanted), "test/loss")
-    asked = asked or [[tag] for tag in dict.fromkeys([headline, *filter(with_twin, beside)])]
-    panels = [
-        list(dict.fromkeys(one for tag in panel for one in with_twin(tag) or [tag]))
-        for panel in asked
-    ]
-    tags = list(dict.fromkeys(tag for panel in panels for tag in panel))
-
-    if since and not (plot and 0 < since <= max(run.round for run in runs)):
-        raise UsageError(f"--since {since} needs --plot, and a round that a run has reached.")
-
-    if better:
-        given = dict.fromkeys(tags, better)
-        given |= {validation_tag(tag): better for tag in tags if validation_tag(tag) != "val/loss"}
-        runs = [replace(run, directions=run.directions | given) for run in runs]
-
-    def summarised(groups: list[Group]) -> list[Row]:
-        pairs = [(group, tag) for tag in tags for group in groups if _shows(group, tag, tags)]
-        return [summarise(group, tag, last, target, x) for group, tag in pairs]
-
-    groups = grouped(runs)
-    rows = summarised(groups)
-    winners = [contest[0] for contest in contests(rows)]
-    notes = [*_mixed_inputs(runs), *map(best_line, winners)]
-    for edge in dict.fromkeys(edge for row in winners for edge in edges(row.group, groups)):
-        console.warn(edge)
-    if best:
-        groups = grouped([run for group in _best(groups, winners) for run in group.runs])
-        rows = summarised(groups)
-    titled = _titled(groups, panels_by) if panels_by else {"": groups}
-    window = "the last round" if last == 1 else f"each run's mean over its last {last} rounds"
-    remarks = [f"Mean ± standard deviation over seeds of {window}.", *notes]
-    print((wide_table if wide else tables).render(form, rows, target, x, remarks))
-    for line in notes if form == "csv" else ():
-        console.warn(line, "note")
-    if plot:
-        from fedrun.report.plot import Panel
-        from fedrun.report.plot import plot as draw
-
-        parts = [Panel(own, tags, title) for tags in panels for title, own in titled.items()]
-        draw(parts, plot, log, since, x or "round")
-        console.warn(f"the plot is in {plot}", "note")
+    # A tag stands for both its global and its personal form, whichever the runs have logged.
+    forms = {tag: _logged_in(runs, [tag, personal_twin(tag)]) for tag in [*wanted, *extra_tags]}
+    if not panels:
+        headline = next((tag for tag in wanted if forms[tag]), "test/loss")
+        panels = [[headline]] + [[tag] for tag in extra_tags if forms[tag] and tag != headline]
+    elif logged and (missing := [tag for tag in wanted if not forms[tag]]):
+        advice = f"{nearest(missing[0], logged)} The tags: {', '.join(sorted(logged))}."
+        raise UsageError(f"No run has logged {missing[0]}.{advice}")
+    panels = [[form for tag in panel for form in forms[tag] or [tag]] for panel in panels]
+    return runs, [list(dict.fromkeys(panel)) for panel in panels]
 
 
-def _best(groups: list[Group], winners: list[Row]) -> list[Group]:
-    """One group for each method. One without a winner stays whole, so that its failures show."""
-    chosen = {method_of(row.group): row.group for row in reversed(winners)}
-    if not chosen and len({*map(method_of, groups)}) < len(groups):
+def _logged_in(runs: list[Run], tags: Iterable[str]) -> list[str]:
+    return [tag for tag in tags if any(run.curves[tag] for run in runs)]
+
+
+def _has_row(group: Group, tag: str, tags: list[str]) -> bool:
+    """Return whether the table gives the group a row for the tag."""
+    # Of a global tag and its personal form, show those that the group logged, or else the first.
+    forms = [other for other in tags if personal_twin(other) == personal_twin(tag)]
+    return tag in (_logged_in(group.runs, forms) or forms[:1])
+
+
+def _best_groups(groups: list[Group], winners: list[Summary]) -> list[Group]:
+    """Return each method's best group, or all its groups if none won, so that failures show."""
+    best = {winner.group.method_key: winner.group for winner in reversed(winners)}
+    if not best and len({group.method_key for group in groups}) < len(groups):
         raise UsageError(
             "--best chooses by validation, and no finished run has a validation score. Run them "
             "with data.val_fraction=0.1, or use fedrun tune."
         )
-    return [group for group in groups if chosen.get(method_of(group), group) is group]
+    return [group for group in groups if best.get(group.method_key, group) is group]
 
 
-def _titled(groups: list[Group], key: str) -> dict[str, list[Group]]:
-    """The groups by their value of a setting, which their labels then leave out."""
+def _split_into_panels(groups: list[Group], key: str) -> dict[str, list[Group]]:
+    """Return the groups under a title with their value of `key`, which their labels leave out."""
     varied = {name for group in groups for name in group.varied}
     if key not in varied:
         raise UsageError(f"--panels {key}: the runs differ in {', '.join(sorted(varied))} only.")
-    titled: dict[str, list[Group]] = {}
+    by_title: dict[str, list[Group]] = {}
     for group in groups:
         rest = dict(group.varied)
-        titled.setdefault(f"{key}={rest.pop(key, '-')}", []).append(replace(group, varied=rest))
-    return titled
+        by_title.setdefault(f"{key}={rest.pop(key, '-')}", []).append(replace(group, varied=rest))
+    return by_title
 
 
-def _shows(group: Group, tag: str, tags: list[str]) -> bool:
-    """Of a global score and its personal twin, a group gets a row for those that it has."""
-    pair = [own for own in tags if personal_twin(own) == personal_twin(tag)]
-    logged = [own for own in pair if any(run.curves[own] for run in group.runs)]
-    return tag in (logged or pair[:1])
-
-
-def _by_client(
-    folders: Sequence[Path], metrics: Sequence[str], form: str, plot: Path | None, is_windowed: bool
-) -> None:
-    if len(metrics) > 1 or is_windowed or any("val/" in own for own in metrics):
-        raise UsageError("--by client shows one test metric of the last round. Drop the others.")
-    runs, _ = read_runs(folders, [])
-    table = by_client.client_table(grouped(runs), metric_of(metrics[0]) if metrics else None)
-    table.notes.extend(_mixed_inputs(runs))
-    print(by_client.render(form, table))
-    for line in [*table.warnings, *table.notes[1:]] if form == "csv" else ():
-        console.warn(line, "note")
+def _report_by_client(runs: list[Run], metric: str | None, form: str, plot: Path | None) -> None:
+    table = by_client.read_client_table(group_runs(runs), metric)
+    table.notes.extend(_notes_on_mixed_inputs(runs))
+    _print_table(by_client.render(form, table), form, [*table.warnings, *table.notes[1:]])
     if plot:
         from fedrun.report.plot import plot_clients
 
         plot_clients(table, plot)
-        console.warn(f"the plot is in {plot}", "note")
 
 
-def _mixed_inputs(runs: Sequence[Run]) -> list[str]:
+def _print_table(table: str, form: str, notes: list[str]) -> None:
+    print(table)
+    if form == "csv":  # The other formats include the notes.
+        for note in notes:
+            console.warn(note, "note")
+
+
+def _notes_on_mixed_inputs(runs: Sequence[Run]) -> list[str]:
+    """Return a note for each input, such as a data file, that is not the same in all runs."""
+    started = [run for run in runs if run.record]
     seen: dict[versions.Input, set[str]] = {}
-    for run in filter(lambda run: run.record, runs):
+    for run in started:
         for key, version in versions.of_inputs(run.job.settings, run.record).items():
             seen.setdefault(key, set()).add(version)
-    mixed = sorted({key.name for key, found in seen.items() if len(found) > 1})
     notes = [
         f"These runs differ in more than their settings: {name} changed between them."
-        for name in mixed
+        for name in sorted({key.name for key in seen if len(seen[key]) > 1})
     ]
-    protected = {
-        run.record["settings"]["data"].get("protect") is True for run in runs if run.record
-    }
-    if len(protected) > 1:
+    if len({run.record["settings"]["data"].get("protect") is True for run in started}) > 1:
         notes.append(
             "Private runs prepare the data otherwise than the others, and may hold out other rows. "
             "For a baseline with the same features and test rows, give it data.protect=true."

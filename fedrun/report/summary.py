@@ -1,95 +1,98 @@
-"""The numbers of a report."""
+"""Compute the numbers of a report: means and standard deviations over seeds."""
 
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from fedrun.report.groups import Curve, Group, Run
 from fedrun.support.tags import is_cost, lower_is_better, metric_of
 
 
-@dataclass(frozen=True)
-class Row:
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """The statistics of one metric over the seeds of one group; one row of the default table."""
+
     group: Group
     metric: str
     mean: float | None
     std: float | None
-    runs: int
-    validation: float | None
-    to_target: float | None  # mean rounds, over the runs that reached it
-    reached: int
-    notes: str
+    by_seed: dict[tuple[int, int], float]  # each run's score, by `Run.seeds`
+    validation: float | None  # the mean of the matching validation metric
+    rounds_to_target: list[int]  # one for each run that reached --target
     x: float | None  # the mean last value of the tag that --x names
-    by_seed: dict[tuple[int, int], float]
+    notes: list[str]
 
     def sign(self, tag: str) -> int:
-        """1 if higher is better, else −1."""
+        """Return 1 if a higher value of the tag is better, and −1 if a lower one is."""
         directions = {k: v for run in self.group.runs for k, v in run.directions.items()}
         is_lower = lower_is_better(tag, directions) or (is_cost(tag) and tag not in directions)
         return -1 if is_lower else 1
 
     @property
-    def is_sound(self) -> bool:
-        return not any(run.status in ("diverged", "failed") for run in self.group.runs)
+    def run_count(self) -> int:
+        return len(self.by_seed)
+
+    @property
+    def has_failed_run(self) -> bool:
+        return any(run.status in ("diverged", "failed") for run in self.group.runs)
 
 
 def validation_tag(tag: str) -> str:
-    """The validation split's twin of a tag, or its loss where there is no twin."""
+    """Return the tag of the same metric on the validation split, or val/loss if there is none."""
     if tag.partition("/")[0] not in ("test", "val", "final", "personal"):
         return "val/loss"
-    return f"{'personal/' * ('personal/' in tag)}val/{metric_of(tag)}"
+    return f"personal/val/{metric_of(tag)}" if "personal/" in tag else f"val/{metric_of(tag)}"
 
 
-def summarise(group: Group, metric: str, last: int, target: float | None, x: str | None) -> Row:
-    def means(tag: str) -> dict[tuple[int, int], float]:
-        found = {run.seeds: _last_mean(run.curves[tag], run.round, last) for run in group.counted}
-        return {seeds: value for seeds, value in found.items() if value is not None}
+def mean_and_std(scores: Collection[float]) -> tuple[float | None, float | None]:
+    return mean_or_none(scores), statistics.stdev(scores) if len(scores) > 1 else None
 
-    by_seed = means(metric)
-    scores, validation = list(by_seed.values()), means(validation_tag(metric)).values()
-    ends = [run.curves[x][run.round] for run in group.counted if x and run.round in run.curves[x]]
-    firsts = [] if target is None else [_reaches(run, metric, target) for run in group.counted]
-    reached = [round for round in firsts if round is not None]
-    counted = {run.job.folder for run in group.counted}
-    notes = [_note(run, metric, last) for run in group.runs if run.job.folder not in counted]
-    if stops := [run.round for run in group.counted if run.record.get("stopped_at")]:
+
+def summarise(group: Group, metric: str, last: int, target: float | None, x: str | None) -> Summary:
+    """Summarise a metric over a group. A run's score is its mean over its `last` rounds."""
+    runs = group.counted_runs
+
+    def scores_by_seed(tag: str) -> dict[tuple[int, int], float]:
+        means = {run.seeds: _last_mean(run.curves[tag], run.round, last) for run in runs}
+        return {seeds: mean for seeds, mean in means.items() if mean is not None}
+
+    scores = scores_by_seed(metric)
+    mean, std = mean_and_std(scores.values())
+    validation = mean_or_none(scores_by_seed(validation_tag(metric)).values())
+    last_xs = [run.curves[x][run.round] for run in runs if x and run.round in run.curves[x]]
+    mean_x = mean_or_none(last_xs)
+    rounds = [] if target is None else [_round_of_target(run, metric, target) for run in runs]
+    reached = [round for round in rounds if round is not None]
+
+    notes = [_why_not_counted(run, metric, last) for run in group.runs if run not in runs]
+    if stops := [run.round for run in runs if run.record.get("stopped_at")]:
         notes.append(f"stopped early in round {', '.join(map(str, stops))}")
-    if len(scores) < len(counted):
-        notes.append(f"{len(counted) - len(scores)} without {metric}")
-    windows = {
-        tuple(r for r in run.curves[metric] if r > run.round - last) for run in group.counted
-    }
+    if len(scores) < len(runs):
+        notes.append(f"{len(runs) - len(scores)} without {metric}")
+    windows = {tuple(r for r in run.curves[metric] if r > run.round - last) for run in runs}
     if len(windows - {()}) > 1 and not stops:
         notes.append("the runs were evaluated in different rounds")
     if last > 1 and any(0 in window for window in windows):
         notes.append("the mean includes round 0, before any training")
-    return Row(
-        group,
-        metric,
-        statistics.fmean(scores) if scores else None,
-        statistics.stdev(scores) if len(scores) > 1 else None,
-        len(scores),
-        statistics.fmean(validation) if validation else None,
-        statistics.fmean(reached) if reached else None,
-        len(reached),
-        "; ".join(notes),
-        statistics.fmean(ends) if ends else None,
-        by_seed,
-    )
+    return Summary(group, metric, mean, std, scores, validation, reached, mean_x, notes)
+
+
+def mean_or_none(values: Collection[float]) -> float | None:
+    return statistics.fmean(values) if values else None
 
 
 def _last_mean(curve: Curve, end: int, last: int) -> float | None:
-    window = [value for round, value in curve.items() if round > end - last]
-    return statistics.fmean(window) if window else None
+    return mean_or_none([value for round, value in curve.items() if round > end - last])
 
 
-def _reaches(run: Run, metric: str, target: float) -> int | None:
+def _round_of_target(run: Run, metric: str, target: float) -> int | None:
+    """Return the first round in which the metric reaches the target, if it ever does."""
     sign = -1 if lower_is_better(metric, run.directions) else 1
-    return next(
-        (r for r, value in run.curves[metric].items() if sign * value >= sign * target), None
-    )
+    rounds = (round for round, value in run.curves[metric].items() if sign * value >= sign * target)
+    return next(rounds, None)
 
 
-def _note(run: Run, metric: str, last: int) -> str:
+def _why_not_counted(run: Run, metric: str, last: int) -> str:
     seed = f"seed {run.job.settings.seed}"
     if run.status == "finished":
         return f"{seed} again in {run.job.folder.name}, counted once"

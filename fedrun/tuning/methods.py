@@ -17,8 +17,6 @@ from fedrun.sweeps.manifest import job_names
 from fedrun.tuning.ranges import Range, split_off_ranges
 from fedrun.tuning.search import Trial
 
-_VAL_FRACTION = 0.1
-
 
 @dataclass
 class TunedMethod:
@@ -122,4 +120,4 @@ def _add_split(settings: Settings, overrides: list[str]) -> list[str]:
         if settings.data.val_fraction or "val" in Experiment(no_stopping).data.held_out:
             return overrides
     others = [line for line in overrides if key_of(line) != "data.val_fraction"]
-    return [*others, f"data.val_fraction={_VAL_FRACTION}"]
+    return [*others, "data.val_fraction=0.1"]

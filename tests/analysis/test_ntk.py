@@ -42,7 +42,7 @@ def test_h0_is_the_gram_matrix_of_the_jacobians_and_approaches_the_infinite_kern
     )
     assert_close(watcher.h0, jacobian @ jacobian.T, 1e-12)
     wider = [observer(f"model.width={width}")[0] for width in (1024, 16384)]
-    gaps = [(own.h0 - own.h_inf).norm() for own in (watcher, *wider)]
+    gaps = [(ntk.h0 - ntk.h_inf).norm() for ntk in (watcher, *wider)]
     assert gaps[0] > 3 * gaps[1] > 9 * gaps[2]
 
 

@@ -25,11 +25,11 @@ def rows(line, capsys):
 def test_best_keeps_each_methods_winner_within_each_condition(capsys):
     grid = "algo=fedavg,fedprox client.lr=1e-3,0.3 partition=iid,shards"
     assert cli(f"-m {grid} {QUICK} name=g") == 0
-    every, kept = (rows(f"outputs/g --metric test/loss {own}", capsys) for own in ("", "--best"))
+    every, kept = (rows(f"outputs/g --metric test/loss {best}", capsys) for best in ("", "--best"))
     assert len(kept) == 4
     for row in kept:
         alike = [o for o in every if (o["algo"], o["partition"]) == (row["algo"], row["partition"])]
-        assert row["mean"] == min(alike, key=lambda own: float(own["validation"]))["mean"]
+        assert row["mean"] == min(alike, key=lambda other: float(other["validation"]))["mean"]
 
 
 def test_only_a_winner_at_an_end_that_could_move_gets_a_warning(capsys):
@@ -47,8 +47,8 @@ def test_best_needs_validation(capsys):
 @pytest.mark.parametrize(("rates", "is_clear"), [("0.3,0.001", True), ("0.3,0.3", False)])
 def test_a_winner_is_marked_only_where_a_paired_test_supports_it(rates, is_clear, capsys):
     for label, rate, batch in zip("ab", rates.split(","), (20, 21), strict=True):
-        own = f"label={label} client.lr={rate} client.batch_size={batch} name=g/{label}"
-        assert cli(f"-m seed=range(3) rounds=2 {own}") == 0
+        method = f"label={label} client.lr={rate} client.batch_size={batch} name=g/{label}"
+        assert cli(f"-m seed=range(3) rounds=2 {method}") == 0
     a, b = (
         [metrics_of(f"outputs/g/{label}/seed={seed}")[-1]["test/macro_f1"] for seed in range(3)]
         for label in "ab"
@@ -79,7 +79,7 @@ def test_the_users_algorithm_has_its_files_name_and_a_command_that_repeats_it(ca
     found = rows("outputs/g", capsys)
     assert sorted(row["algo"] for row in found) == ["adjusted", "fedavg"]
     assert "algo._target_" not in found[0]
-    [best] = [own for own in report("outputs/g", capsys).out.splitlines() if "=adjusted" in own]
+    [best] = [text for text in report("outputs/g", capsys).out.splitlines() if "=adjusted" in text]
     assert main([*shlex.split(best.partition("): fedrun ")[2]), "name=again"]) == 0
     assert_same_run("outputs/again/seed=1", "outputs/g/algo=adjusted,seed=1")
 

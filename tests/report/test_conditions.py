@@ -24,13 +24,13 @@ def rows(line, capsys):
 
 
 def test_best_does_not_choose_the_easiest_of_a_users_data(capsys):
-    Path("own.py").write_text(LOADER)
-    assert cli(f"-m data=custom data._target_=own.load +data.blur=0,3 {QUICK} name=g") == 0
+    Path("user.py").write_text(LOADER)
+    assert cli(f"-m data=custom data._target_=user.load +data.blur=0,3 {QUICK} name=g") == 0
     assert [row["data.blur"] for row in rows("outputs/g --best", capsys)] == ["0", "3"]
 
 
 def test_a_users_file_declares_what_may_be_tuned_and_the_run_keeps_that(capsys):
-    Path("own.py").write_text(
+    Path("user.py").write_text(
         "import fedrun\n"
         "class Shrink(fedrun.Stage):\n"
         "    def __init__(self, budget, factor): self.factor = budget * factor\n"
@@ -38,7 +38,7 @@ def test_a_users_file_declares_what_may_be_tuned_and_the_run_keeps_that(capsys):
     )
     Path("configs/privacy").mkdir(parents=True)
     (file := Path("configs/privacy/shrink.yaml")).write_text(
-        "_target_: own.Shrink\n"
+        "_target_: user.Shrink\n"
         "_settings_: {budget: {default: 1.0}, factor: {default: 1.0, condition: false}}"
     )
     line = f"-cd configs privacy=shrink {QUICK} name=g"
@@ -77,7 +77,7 @@ def test_which_settings_are_conditions(line, fixed, tuned):
 
 def test_best_does_not_choose_between_two_versions_of_a_users_loader(capsys):
     for seed, text in enumerate([LOADER, LOADER.replace("blur=0.0", "blur=3.00")]):
-        Path("own.py").write_text(text)
-        assert cli(f"data=custom data._target_=own.load {QUICK} seed={seed} name=g/{seed}") == 0
+        Path("user.py").write_text(text)
+        assert cli(f"data=custom data._target_=user.load {QUICK} seed={seed} name=g/{seed}") == 0
     assert record_of("outputs/g/0")["data"]["source"] != record_of("outputs/g/1")["data"]["source"]
     assert len(rows("outputs/g --best", capsys)) == 2

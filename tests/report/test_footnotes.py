@@ -47,10 +47,10 @@ def test_the_table_of_a_tuning_has_them(capsys):
 
 
 def test_a_warning_is_stored_though_it_is_not_shown_but_not_one_about_the_machine(capsys):
-    Path("own.py").write_text(
+    Path("user.py").write_text(
         "import fedrun\nclass Broken(fedrun.Logger):\n    def log(self, row): raise OSError"
     )
-    line = f"attack=noise attack.share=0.01 logger=custom logger._target_=own.Broken {QUICK}"
+    line = f"attack=noise attack.share=0.01 logger=custom logger._target_=user.Broken {QUICK}"
     assert "without that logger" in output(f"{line} name=loud", capsys).err
     with console.quiet(warnings=False):
         assert not output(f"{line} name=quiet", capsys).err

@@ -19,7 +19,7 @@ from fedrun.report import latex
     ],
 )
 def test_text_is_escaped(text, expected):
-    assert latex.escaped(text) == expected
+    assert latex.escape(text) == expected
 
 
 @pytest.mark.parametrize("engine", ["pdflatex", "xelatex", "lualatex"])
@@ -34,7 +34,7 @@ def test_a_table_with_any_text_compiles(engine, capsys):
         cli("report outputs/r --format latex") == cli("report outputs/r --format latex --wide") == 0
     )
     codes = [*range(0x20, 0x7F), *range(0xA0, 0x500), *range(0x2000, 0x2300), 0x1F600]
-    letters = "\n\n".join(latex.escaped(chr(code)) for code in codes)
+    letters = "\n\n".join(latex.escape(chr(code)) for code in codes)
     body = f"{capsys.readouterr().out}\n{letters}"
     preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
     Path("table.tex").write_text(f"{preamble}\n{body}\n\\end{{document}}", encoding="utf-8")
