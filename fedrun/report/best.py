@@ -39,8 +39,8 @@ def edge_warnings(best: Group, groups: Sequence[Group]) -> Iterator[str]:
         yield from (f"The best of {tuning.method}: {edge}. Widen it." for edge in tuning.edges)
     rivals = [group for group in groups if group.method_key == best.method_key]
     for key, value in best.settings.items():
-        tried = {group.settings[key] for group in rivals if key in group.settings}
-        if len(tried) > 1 and key != "rounds" and set(map(type, tried)) <= {int, float}:
+        tried = [group.settings[key] for group in rivals if key in group.settings]
+        if key != "rounds" and set(map(type, tried)) <= {int, float} and len(set(tried)) > 1:
             setting = values.known().get(key)
             if value in (min(tried), max(tried)) and not (setting and setting.is_limit(value)):
                 yield (

@@ -112,6 +112,11 @@ def test_the_best_settings_are_chosen_by_validation_alone(capsys):
     assert report(capsys).endswith("Best by val/macro_f1 (0.6): fedrun client.lr=0.2 seed=0\n")
 
 
+def test_the_best_run_may_have_a_list_as_a_setting(capsys):
+    write_run("a", "algo=custom algo._target_=a.B", [0.5] * 4, validation=0.5, sizes=[1, 2])
+    assert "Best by val/macro_f1" in report(capsys)
+
+
 @pytest.mark.parametrize(
     ("second", "command"),
     [
