@@ -65,8 +65,7 @@ class Group:
 
     @property
     def label(self) -> str:
-        words = [text if key == "method" else f"{key}={text}" for key, text in self.varied.items()]
-        return " ".join(words)
+        return " ".join(v if key == "method" else f"{key}={v}" for key, v in self.varied.items())
 
     @cached_property
     def problem(self) -> str:
