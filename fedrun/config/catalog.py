@@ -4,15 +4,15 @@ A part's file names its code in `_target_` and lists its settings under `_settin
 plain keys, because Hydra would let those replace what a data set's recipe has chosen.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+import yaml
+from omegaconf._utils import get_yaml_loader
 
 from fedrun.config import released
 from fedrun.config.setting import CIRCUMSTANCES, Setting
@@ -91,12 +91,18 @@ def _node(path: Path, group: str) -> dict[str, Any]:
     """The file's keys for its group. If it is malformed, Hydra says so once it is chosen."""
     try:
         text = path.read_text(encoding="utf-8")
-        content: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except (OSError, ValueError, YAMLError, OmegaConfBaseException):
+        content: Any = deepcopy(_parse_yaml(text))
+    except (OSError, ValueError, yaml.YAMLError):
         return {}
     if isinstance(content, dict) and package_of(text) == "_global_":
         content = content.get(group)
     return content if isinstance(content, dict) else {}
+
+
+@cache
+def _parse_yaml(text: str) -> Any:
+    # This is OmegaConf's dialect, in which 1e-3 is a number, without the cost of its nodes.
+    return yaml.load(text, get_yaml_loader())
 
 
 def _setting(default: Any, type: Any = (), choices: Any = (), **rest: Any) -> Setting:

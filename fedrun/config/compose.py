@@ -6,15 +6,13 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
-from functools import partial
+from functools import cache, partial
 from itertools import chain, count, islice
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -28,8 +26,9 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from fedrun.config import catalog, recipes, values, yaml_files
+from fedrun.config import catalog, recipes, values
 from fedrun.config.composed import Composed, ComposedSweep, launcher_of
+from fedrun.config.loader import BUILT_IN, CachingLoader
 from fedrun.config.overrides import as_text, warn_if_respelled
 from fedrun.config.own import OwnConfigs
 from fedrun.config.schema import Settings
@@ -62,12 +61,9 @@ class Composer:
         setup_globals()
         OmegaConf.register_new_resolver(_ADAPTABLE, lambda value: value, replace=True)
         JobRuntime().set("name", "fedrun")
-        ConfigStore.instance().store("schema", _template())
-        search_path = create_config_search_path(str(catalog.CONFIGS))
+        ConfigStore.instance().repo["schema.yaml"] = _schema()
         self._own = OwnConfigs(config_dir)
-        if self._own.folder:
-            search_path.prepend("command-line", yaml_files.search_path_of(self._own.folder))
-        self.loader = ConfigLoaderImpl(search_path)
+        self.loader = CachingLoader(self._own.folder)
         self.config_name = config_name or "config"
         given = {"--config-dir": self._own.folder, "--config-name": config_name}
         self.flags = tuple(f"{flag}={value}" for flag, value in given.items() if value)
@@ -240,23 +236,27 @@ def _check_job_count(overrides: Sequence[Override]) -> None:
         )
 
 
-def _template() -> dict[str, Any]:
+@cache
+def _schema() -> ConfigNode:
     """Every key for Hydra. A part's are left open, so that it shows whether anything sets them."""
     template = values.nested(Settings())
     for group in values.PART_GROUPS:
         template[group] |= dict.fromkeys(catalog.settings_of(group), MISSING)
         template[group] |= catalog.built_in(group)["custom"].defaults
-    return template
+    return ConfigNode("schema.yaml", OmegaConf.create(template), None, None, BUILT_IN)
 
 
 def _resolved(config: DictConfig) -> dict[str, Any]:
     """The keys that something has set, as plain values."""
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    plain: dict[str, Any] = {}
     current = HydraConfig.instance()  # what ${hydra:runtime.cwd} and its like look up
     before = current.cfg
     try:
-        current.set_config(config)
-        plain = cast(dict, OmegaConf.to_container(own, resolve=True))
+        current.cfg = config
+        for key in [str(key) for key in config if key != "hydra"]:
+            value = MISSING if OmegaConf.is_missing(config, key) else config[key]
+            is_nested = OmegaConf.is_config(value)
+            plain[key] = OmegaConf.to_container(value, resolve=True) if is_nested else value
     finally:
         current.cfg = before
     for group in values.PART_GROUPS:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from fedrun.config import values
@@ -13,6 +14,13 @@ from fedrun.config.schema import Settings
 from fedrun.config.setting import spelled
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
+
+_PARSER = OverridesParser.create()
+
+
+@lru_cache(maxsize=1024)
+def parse_override(line: str) -> Override:
+    return _PARSER.parse_overrides([line])[0]
 
 
 def as_text(override: str) -> str:
@@ -22,7 +30,7 @@ def as_text(override: str) -> str:
         hint = nearest(key, ["export", "inspect", "predict", "resume", "report", "tune"])
         raise UsageError(f"'{key}' is neither KEY=VALUE nor a command.{hint}")
     try:
-        OverridesParser.create().parse_override(override)
+        parse_override(override)
     except HydraException:
         setting = values.known().get(values.key_of(key))
         if setting and list in setting.types and re.fullmatch(r"\[.+\]", value):
@@ -45,7 +53,7 @@ def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
     """Stored settings with some of them overridden. No recipe is applied again."""
     for line in overrides:
         try:
-            override = OverridesParser.create().parse_override(as_text(line))
+            override = parse_override(as_text(line))
         except HydraException:  # as_text has quoted the value, so the key is at fault
             raise values.unknown_key(values.key_of(line)) from None
         if override.is_sweep_override():
@@ -68,7 +76,7 @@ def warn_if_respelled(line: str) -> None:
     if not re.fullmatch(r"[-+.\w]+(,[-+.\w]+)*", texts, re.ASCII):  # Anything else stays text.
         return
     for typed in texts.split(","):
-        read = OverridesParser.create().parse_override(f"{key}={typed}").value()
+        read = parse_override(f"{key}={typed}").value()
         if type(read) in (int, float) and str(read) != typed:
             console.warn(
                 f"{key}={typed} is read as {read}. For the text, type \"{key}='{typed}'\"."
