@@ -3,10 +3,13 @@
 Most of Hydra's time goes into finding, parsing and merging the files that a command chooses. That
 result is cached, and only overrides of values, such as `client.lr=0.1`, are applied each time.
 The caches hold pickles, because Hydra changes its configs and unpickling is the fastest copy.
+A launcher imports Hydra's plug-ins anew. A config with their former classes cannot be pickled
+after that, and is not cached.
 """
 
 import pickle
 import re
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
 from typing import Any, Self
@@ -72,7 +75,8 @@ class CachingLoader(ConfigLoaderImpl):
         # With an interpolation or a setting of Hydra's, a file could depend on the environment.
         all_text = b"".join(text for text in repository.user_texts.values() if text)
         if _PYTHON not in repository.providers and not re.search(rb"\$\{|hydra", all_text):
-            _compositions[key] = pickle.dumps(config), dict(repository.user_texts)
+            with suppress(pickle.PicklingError):
+                _compositions[key] = pickle.dumps(config), dict(repository.user_texts)
         return config
 
 
@@ -102,7 +106,8 @@ class _Repository(ConfigRepository):
         file: Any = super().load_config(config_path)
         self.providers.add(file.provider)
         if file.provider in (BUILT_IN, "hydra"):
-            _built_in_files[key] = pickle.dumps(file)
+            with suppress(pickle.PicklingError):
+                _built_in_files[key] = pickle.dumps(file)
         return file
 
     def __deepcopy__(self, memo: dict) -> Self:
