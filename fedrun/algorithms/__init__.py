@@ -1,10 +1,4 @@
-"""One file per paper. A new one needs no entry here: released plug-ins import these names."""
+"""The built-in algorithms, one file per paper.
 
-from fedrun.algorithms.base import Algorithm
-from fedrun.algorithms.fedavg import FedAvg
-from fedrun.algorithms.fednova import FedNova
-from fedrun.algorithms.fedpa import FedPA
-from fedrun.algorithms.fedprox import FedProx
-from fedrun.algorithms.scaffold import Scaffold
-
-__all__ = ["Algorithm", "FedAvg", "FedNova", "FedPA", "FedProx", "Scaffold"]
+In formulas, θ is the global weights, w a client's weights, and Δᵢ the delta that client i sends.
+"""

@@ -4,7 +4,7 @@ from fedrun import Algorithm
 
 
 class Centralized(Algorithm):
-    """FedAvg with one client, which holds all the training rows."""
+    """Runs FedAvg with a single client, which holds all the training rows."""
 
     subspace = True
     pools_clients = True

@@ -9,7 +9,10 @@ from fedrun import Algorithm, Clients, Update
 
 @dataclass
 class Ditto(Algorithm):
-    """FedAvg. Each client also trains a model v of its own, with μ(v − θ) added to the gradient."""
+    """Runs FedAvg, and also trains a personal model v on each client.
+
+    μ(v − θ) is added to the personal model's gradient, which keeps v near the global weights θ.
+    """
 
     mu: float
 

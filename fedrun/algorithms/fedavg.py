@@ -6,6 +6,6 @@ from fedrun import Algorithm
 
 
 class FedAvg(Algorithm):
-    """Δᵢ = θ − w, which is what `Algorithm` does by default."""
+    """Each client trains from the global weights θ to w, and sends Δᵢ = θ − w for averaging."""
 
     subspace = True

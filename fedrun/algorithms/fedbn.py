@@ -11,8 +11,8 @@ _NORMS = _NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
 
 
 class FedBN(Algorithm):
-    """FedAvg, but the normalisation layers stay with the client, with their statistics."""
+    """Runs FedAvg, but each client keeps its normalisation layers and their statistics."""
 
     def local_parameters(self, model: nn.Module, head: str) -> list[str]:
         layers = model.named_modules()
-        return [name for name, own in layers if isinstance(own, _NORMS) and own.state_dict()]
+        return [name for name, layer in layers if isinstance(layer, _NORMS) and layer.state_dict()]

@@ -10,9 +10,10 @@ from fedrun import Algorithm, Clients, Server, Settings, Update
 
 @dataclass
 class FedDyn(Algorithm):
-    """Clients add α(w − θ) − gᵢ to the gradient, then set gᵢ ← gᵢ + αΔᵢ.
+    """Regularises each client's loss so that the clients' optima converge to the global optimum.
 
-    The server sets h ← h + share·Δ, and steps on Δ + h.
+    Client i adds α(w − θ) − gᵢ to its gradient, and after training sets gᵢ ← gᵢ + αΔᵢ. The server
+    sets h ← h + sΔ, where s is the cohort's share of all clients' weight, and steps on Δ + h.
     """
 
     alpha: float
@@ -33,7 +34,7 @@ class FedDyn(Algorithm):
         return mean["delta"] + server.state["h"]
 
     def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, float]:
-        """Beside a large rate, a strong pull makes the clients and the server oscillate."""
+        """Halve α until it suits the learning rate. If both are large, training oscillates."""
         alpha = self.alpha
         while alpha * settings.client.lr / (1 - settings.client.momentum) > 0.025:
             alpha /= 2

@@ -1,8 +1,9 @@
 """FedEP and FedSEP: Guo et al., Federated Learning as Variational Inference: A Scalable
 Expectation Propagation Approach, ICLR 2023, with the scaled identity as covariance.
 
-Each example has the precision λ. So q = N(θ, 1/nλ), client i's factor is N(mᵢ, 1/nᵢλ), and only
-the means change. Per example, −log(q/qᵢ) has the gradient λ[(n/nᵢ − 1)(w − θ) + mᵢ − θ].
+The posterior q is a product of one Gaussian factor qᵢ per client. Each example has the precision λ,
+so with n examples, nᵢ of them on client i, q = N(θ, 1/nλ) and qᵢ = N(mᵢ, 1/nᵢλ). Only the means
+change. A client's loss gains −log(q/qᵢ), with the gradient λ[(n/nᵢ − 1)(w − θ) + mᵢ − θ] per row.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from fedrun import Algorithm, Clients, Server, ServerSettings, Settings, Update,
 
 @dataclass
 class FedSEP(Algorithm):
-    """All factors are taken to lie at θ, so clients keep nothing."""
+    """Runs FedAvg during the burn-in, then EP with every mᵢ = θ, so that clients keep no state."""
 
     burn_in_rounds: int
     precision: float
@@ -30,7 +31,7 @@ class FedSEP(Algorithm):
         return {"delta": self.tilted_delta(clients, factor=clients.start)}
 
     def tilted_delta(self, clients: Clients, factor: Tensor) -> Tensor:
-        """θ less the tilted mean, which is that of the weights after each epoch that was begun."""
+        """Train with mᵢ = `factor`. Return θ minus the mean of the weights after each epoch."""
         precision = self.precision * clients.loss_scale
         stiffness = precision * (1 / clients.shares - 1)
         offset = precision * (factor - clients.start) - stiffness * clients.start
@@ -38,13 +39,14 @@ class FedSEP(Algorithm):
         for _ in range(clients.epochs):
             steps = clients.steps
             end = clients.train(1, correction=lambda w: offset.addcmul(stiffness, w))
-            is_begun = clients.steps > steps
-            total, count = total + is_begun * end, count + is_begun
+            has_trained = clients.steps > steps  # A straggler may have stopped before this epoch.
+            total, count = total + has_trained * end, count + has_trained
         return clients.start - total / count
 
     def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, float]:
-        """A step must not carry any client past θ. The smallest is pulled there hardest."""
-        client, pull, precision = settings.client, sizes.sum() / sizes - 1, self.precision
+        """Halve λ until no step pulls a client past θ. The smallest client is pulled hardest."""
+        client, precision = settings.client, self.precision
+        pull = sizes.sum() / sizes - 1
         if client.reduction == "sum":
             pull *= sizes if client.batch_size == "full" else np.minimum(sizes, client.batch_size)
         while client.optimizer == "sgd" and client.lr * precision * pull.max() > 1:
@@ -54,7 +56,10 @@ class FedSEP(Algorithm):
 
 @dataclass
 class FedEP(FedSEP):
-    """A factor starts at the burn-in's last θ, and takes its share of each step of the server."""
+    """Runs EP in which each client keeps the mean of its factor, as mᵢ = origin + moved.
+
+    `origin` is θ at the end of the burn-in. `moved` sums the client's parts of the server's steps.
+    """
 
     settings: Settings
 
@@ -81,18 +86,16 @@ class FedEP(FedSEP):
         if not server.state["has_begun"]:
             server.state["origin"].copy_(server.start)
             server.state["has_begun"].fill_(True)
-        # The factors have moved for a cohort of the usual size, and fewer or more may have come.
+        # The clients moved their factors for a cohort of the usual size, not of the actual size.
         return server.population_mean["delta"] * (server.cohort / server.usual_cohort)
 
     def server_optimizer(self, round: int, usual: ServerSettings) -> ServerSettings:
-        """θ stays the mean of the factors only under plain steps. A rate of 1 is a whole step."""
+        """After the burn-in, use plain SGD: only then does θ stay the mean of the factors."""
         if round <= self.burn_in_rounds or (usual.optimizer == "sgd" and not usual.momentum):
             return usual
+        # A learning rate of 1 is a full step of EP.
         lr = min(1.0, usual.lr / (1 - usual.momentum)) if usual.optimizer == "sgd" else 1.0
         return replace(usual, optimizer="sgd", lr=lr, momentum=0.0)
-
-    def depends_on(self) -> tuple[str, ...]:
-        return ()
 
     def check(self, settings: Settings) -> list[str]:
         if settings.server.weighting != "uniform":

@@ -8,28 +8,27 @@ from fedrun import Algorithm, Clients, Server, Settings, Update, UsageError
 
 
 class FedNova(Algorithm):
-    """Δ = (Σ qᵢaᵢ) Σ qᵢ(θ − wᵢ)/aᵢ, where aᵢ counts the gradients in client i's update."""
+    """Normalises each delta by the client's local work, so that more steps give no more influence.
+
+    Δ = (Σ qᵢaᵢ) Σ qᵢ(θ − wᵢ)/aᵢ. Here qᵢ is client i's weight in the mean, and aᵢ counts the
+    gradients in its delta: the number of steps, or more with momentum.
+    """
 
     subspace = True
-    _has_stages = False
 
-    def __init__(self, settings: Settings | None = None) -> None:
-        stages = settings.stages if settings else []
-        self._has_stages = not all(stage.traits.changes_nothing for stage in stages)
+    def __init__(self, settings: Settings) -> None:
+        self._has_stages = not all(stage.traits.changes_nothing for stage in settings.stages)
 
     def client_update(self, clients: Clients) -> Update:
         delta = clients.start - clients.train()
         k, beta = clients.steps, clients.momentum
         a = (k - beta * (1 - beta**k) / (1 - beta)) / (1 - beta)
-        if self._has_stages:  # They act on "delta", which must then be what really travels.
+        if self._has_stages:  # Stages act on "delta", so it must be what the server uses.
             return {"delta": delta / a, "a": a.double()}
         return {"delta": delta, "normalized": delta / a, "a": a.double()}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         return mean["a"] * mean["delta" if self._has_stages else "normalized"]
-
-    def depends_on(self) -> tuple[str, ...]:
-        return ()
 
     def check(self, settings: Settings) -> list[str]:
         if settings.client.optimizer != "sgd":

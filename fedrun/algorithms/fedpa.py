@@ -1,6 +1,4 @@
-"""FedPA: Al-Shedivat, Gillenwater, Xing and Rostamizadeh, Federated Learning via Posterior
-Averaging, ICLR 2021. Clients sample their local posteriors and send Δᵢ = Σ̂ᵢ⁻¹(θ − μ̂ᵢ).
-"""
+"""FedPA: Al-Shedivat et al., Federated Learning via Posterior Averaging, ICLR 2021."""
 
 from dataclasses import dataclass
 
@@ -12,6 +10,12 @@ from fedrun import Algorithm, Clients, Settings, Update, UsageError
 
 @dataclass
 class FedPA(Algorithm):
+    """Clients sample their local posteriors, and send Δᵢ = Σ̂ᵢ⁻¹(θ − μ̂ᵢ) in place of θ − w.
+
+    μ̂ᵢ and Σ̂ᵢ are the samples' mean and covariance. After `burn_in_epochs`, each epoch gives one
+    sample: the mean of the weights over its steps. The first `burn_in_rounds` rounds are FedAvg.
+    """
+
     burn_in_rounds: int
     burn_in_epochs: int
     shrinkage: float
@@ -31,7 +35,7 @@ class FedPA(Algorithm):
             steps.append(clients.steps)
         if clients.may_stop_early:
             is_taken = torch.cat(steps, 1).diff() > 0
-            delta = delta_of_taken(theta, samples, is_taken, self.shrinkage)
+            delta = straggler_delta(theta, samples, is_taken, self.shrinkage)
         else:
             delta = posterior_delta(theta, samples, self.shrinkage)
         beyond_fedavg = clients.weights.sub_(theta).add_(delta)
@@ -60,10 +64,11 @@ class FedPA(Algorithm):
 
 
 def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:
-    """Σ̂⁻¹(θ − x̄) for ℓ samples per client, [clients, ℓ, d], which are centred in place.
+    """Return Σ̂⁻¹(θ − x̄) per client. `samples` is [clients, ℓ, d], and is centred in place.
 
-    Σ̂ = ρ_ℓ I + (1 − ρ_ℓ)S, with ρ_ℓ = 1/(1 + (ℓ−1)ρ). For the centred samples C and r = θ − x̄,
-    Woodbury's identity gives (1 + (ℓ−1)ρ)[r − ρCᵀ(I + ρCCᵀ)⁻¹Cr], in O(ℓ²d) time.
+    x̄ and S are the samples' mean and covariance, and Σ̂ = ρ_ℓ I + (1 − ρ_ℓ)S with the shrinkage
+    ρ_ℓ = 1/(1 + (ℓ−1)ρ). For the centred samples C and r = θ − x̄, Woodbury's identity gives
+    (1 + (ℓ−1)ρ)[r − ρCᵀ(I + ρCCᵀ)⁻¹Cr], in O(ℓ²d) time.
     """
     count = samples.shape[1]
     mean = samples.mean(1, keepdim=True)
@@ -78,15 +83,15 @@ def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:
     return r.baddbmm_(solution.mT.to(c.dtype), c, beta=gain, alpha=-gain * rho).squeeze(1)
 
 
-def delta_of_taken(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float) -> Tensor:
-    """The same for clients that took only some of the samples, [clients, ℓ].
+def straggler_delta(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float) -> Tensor:
+    """Return `posterior_delta` of only the samples that `is_taken`, [clients, ℓ], marks.
 
-    A client that stopped before its first sample has its last iterate there, and sends θ less that.
+    If a client stopped before its first sample, that slot holds its last weights w: it sends θ − w.
     """
     is_taken[:, 0] = True
     count = is_taken.sum(1, keepdim=True).to(samples.dtype)
     mean = is_taken[:, None].to(samples.dtype) @ samples / count[:, None]
-    # A sample at the mean changes neither the mean nor CCᵀ, but only the factor 1 + (ℓ−1)ρ.
+    # Missing samples become the mean. That changes only the factor 1 + (ℓ−1)ρ, corrected below.
     torch.where(is_taken[:, :, None], samples, mean, out=samples)
     delta = posterior_delta(theta, samples, rho)
     return delta * (1 + (count - 1) * rho) / (1 + (samples.shape[1] - 1) * rho)

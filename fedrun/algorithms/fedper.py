@@ -6,7 +6,7 @@ from fedrun import Algorithm, Settings
 
 
 class FedPer(Algorithm):
-    """FedAvg, but the last layer stays with the client."""
+    """Runs FedAvg, but each client keeps a personal last layer."""
 
     def local_parameters(self, model: nn.Module, head: str) -> list[str]:
         return [head]

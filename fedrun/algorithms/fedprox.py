@@ -7,7 +7,7 @@ from fedrun import Algorithm, Clients, Update
 
 @dataclass
 class FedProx(Algorithm):
-    """Clients minimise their loss plus ½μ‖w − θ‖²."""
+    """Keeps each client's weights w near the global weights θ by adding ½μ‖w − θ‖² to its loss."""
 
     mu: float
 

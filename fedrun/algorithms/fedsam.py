@@ -11,13 +11,13 @@ from fedrun import Algorithm, Clients, Update
 
 @dataclass
 class FedSAM(Algorithm):
-    """Clients step with the same batch's gradient at w + ρg/‖g‖, where g is that at w."""
+    """Seeks flat minima: given a batch's gradient g at w, steps with its gradient at w + ρg/‖g‖."""
 
     radius: float  # ρ
 
     subspace = True
     hooks_keep_nothing = True
-    rate_margin = 4  # Near the largest stable rate, SAM bounces across the valley for ever.
+    rate_margin = 4  # Near SGD's largest stable learning rate, SAM oscillates for ever.
 
     def client_update(self, clients: Clients) -> Update:
         return {"delta": clients.start - clients.train(gradient=self._uphill_gradient)}

@@ -6,5 +6,7 @@ from fedrun import Algorithm
 
 
 class Local(Algorithm):
+    """Keeps the whole model on each client, so that nothing is sent or averaged."""
+
     def local_parameters(self, model: nn.Module, head: str) -> list[str]:
         return [""]

@@ -10,10 +10,10 @@ from fedrun import Algorithm, Batch, Clients, Settings, Update
 
 @dataclass
 class Moon(Algorithm):
-    """Clients add −μ log[e^(a/τ) / (e^(a/τ) + e^(b/τ))] to the loss.
+    """Pulls a client's features towards the global model's, and away from its previous model's.
 
-    a and b are the cosines of the last layer's input with that under θ and with that under the
-    client's previous weights, which at first are θ too.
+    The loss gains −μ log[e^(a/τ) / (e^(a/τ) + e^(b/τ))]. The features are the last layer's input,
+    a is their cosine similarity to the global model's, and b to the previous model's (at first θ).
     """
 
     mu: float
@@ -33,7 +33,7 @@ class Moon(Algorithm):
     def _loss(self, batch: Batch) -> Tensor:
         a = F.cosine_similarity(batch.features, batch.references["global"].features)
         b = F.cosine_similarity(batch.features, batch.references["previous"].features)
-        contrast = F.softplus((b - a) / self.temperature)  # the logarithm above, simplified
+        contrast = F.softplus((b - a) / self.temperature)  # the docstring's −log[...], simplified
         return batch.loss() + self.mu * contrast
 
     def check(self, settings: Settings) -> list[str]:

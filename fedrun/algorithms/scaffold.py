@@ -8,7 +8,11 @@ from fedrun import Algorithm, Clients, Server, Settings, Update, UsageError
 
 
 class Scaffold(Algorithm):
-    """Clients add c − cᵢ to the gradient, then set cᵢ ← cᵢ − c + (θ − w)/(Kη)."""
+    """Corrects client drift with control variates: c on the server, and cᵢ on client i.
+
+    A client adds c − cᵢ to its gradient. After K steps with the learning rate η, it sets
+    cᵢ ← cᵢ − c + (θ − w)/(Kη).
+    """
 
     client_state = ("c",)
     server_state = ("c",)

@@ -1,1 +1,1 @@
-"""What each kind of part is given and returns."""
+"""The base classes of all parts. Each says what its methods are given and must return."""

@@ -1,8 +1,8 @@
-"""What an algorithm is given and what it returns.
+"""The contract of a federated algorithm: how clients train, and how the server uses the result.
 
-An algorithm is arithmetic on flat tensors with a leading client axis: weights are
-[clients, parameters], and one client at a time is a batch of one. The same code then runs
-batched, in a subspace, on several ranks and on a GPU.
+An algorithm is arithmetic on flat tensors with one row per client: weights are
+[clients, parameters], even for a single client. The same code therefore runs batched, in a
+subspace, in several processes and on a GPU. θ stands for the global weights.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,75 +18,77 @@ from fedrun.contracts.part import Named, StatefulPart
 from fedrun.contracts.server import Server
 from fedrun.contracts.task import Task
 
-Update = dict[str, Tensor | float]
+Update = dict[str, Tensor | float]  # the result of `Algorithm.client_update`
 
 
 class Forward(NamedTuple):
+    """The result of running the model on one batch."""
+
     outputs: Tensor  # [rows, outputs]
     features: Tensor  # the input of the model's last layer, [rows, features]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One client's batch, for a local loss. Nothing here has a client axis."""
+    """One client's batch, as a local loss function receives it. No tensor has a client axis."""
 
     inputs: Tensor  # [rows, ...]
     targets: Tensor  # [rows, outputs]; a class is a one-hot row
     outputs: Tensor  # [rows, outputs]
     features: Tensor  # the input of the model's last layer, [rows, features]
     label_counts: Tensor  # the sum of all the client's targets, [outputs]
-    references: Mapping[str, Forward]  # the same rows under other weights, with no gradient
+    references: Mapping[str, Forward]  # this batch at `train`'s `references`; no gradients
     task: Task
 
     def loss(self, outputs: Tensor | None = None) -> Tensor:
-        """The task's loss for each row, of the model's outputs or of those given."""
+        """Return the task's training loss, [rows], for `outputs` (by default the model's)."""
         return self.task.training_loss(self.outputs if outputs is None else outputs, self.targets)
 
 
-Loss = Callable[[Batch], Tensor]
-OfWeights = Callable[[Tensor], Tensor]  # [clients, parameters] to the same
+Loss = Callable[[Batch], Tensor]  # returns the loss of each row, [rows]
+OfWeights = Callable[[Tensor], Tensor]  # maps weights to a tensor of the same shape
 
 
 class Clients(Protocol):
-    """Some of this round's clients, each at the global weights with a fresh optimiser."""
+    """Some of this round's clients, trained together. Each starts at θ with a new optimiser."""
 
     ids: Sequence[int]
     round: int
-    lr: float  # this round's
+    lr: float  # the clients' learning rate in this round
     epochs: int
     momentum: float
-    cohort: int  # how many clients a round is meant to have
-    may_stop_early: bool  # whether some may stop before their last epoch, as stragglers do
+    cohort: int  # the intended number of clients per round
+    may_stop_early: bool  # whether some clients (stragglers) may stop before their last epoch
     start: Tensor  # θ, [parameters]; read only
-    state: Named  # what each client keeps, [clients, ...]; changes are kept
-    server_state: Named  # `Server.state`; read only
+    state: Named  # each client's lasting tensors, [clients, ...]; changes to them are saved
+    server_state: Named  # the algorithm's `Server.state`; read only
 
     @property
     def weights(self) -> Tensor:
-        """A copy of the current iterates, [clients, parameters]."""
+        """Return a copy of each client's current weights, [clients, parameters]."""
 
     @property
     def sizes(self) -> Tensor:
-        """Each client's number of examples, [clients, 1]."""
+        """Return each client's number of training examples, [clients, 1]."""
 
     @property
     def shares(self) -> Tensor:
-        """Each client's part of all clients' rows, [clients, 1]. Under privacy it is refused."""
+        """Return each client's share of all training rows, [clients, 1]. Privacy forbids this."""
 
     @property
     def loss_scale(self) -> Tensor:
-        """A step's loss in units of the mean loss, [clients, 1].
+        """Return the ratio of a step's loss to the mean loss of its batch, [clients, 1].
 
-        That is 1, or under `client.reduction=sum` the mean size of the client's batches.
+        The ratio is 1, except under `client.reduction=sum`, where it is the mean batch size.
         """
 
     @property
     def label_counts(self) -> Tensor:
-        """The sum of each client's targets, [clients, outputs]."""
+        """Return the sum of each client's targets (its examples per class), [clients, outputs]."""
 
     @property
     def steps(self) -> Tensor:
-        """The steps that each client has taken in this round, [clients, 1]."""
+        """Return the number of steps that each client has taken in this round, [clients, 1]."""
 
     def train(
         self,
@@ -98,75 +100,86 @@ class Clients(Protocol):
         references: Mapping[str, Tensor] | None = None,
         gradient: Callable[[Tensor, OfWeights], Tensor] | None = None,
     ) -> Tensor:
-        """Go on for `epochs` (by default `client.epochs`) and return the last iterates.
+        """Continue training, and return each client's last weights, [clients, parameters].
 
-        `loss(batch)` gives each row's loss, in place of the task's. `references` are other
-        weights, at which the model is evaluated for it.
-
-        `gradient(weights, gradient_at)` gives the step's gradient. `gradient_at(weights)` takes
-        one on the step's batch, and only its first call changes the model's buffers.
-
-        `correction(weights)` is added to every gradient, after clipping and before momentum.
-        With `average`, return the mean of the iterates after each of this call's steps.
+        epochs: How long to train. The default is `client.epochs`.
+        correction: `correction(weights)` is added to every gradient, after clipping and before
+            momentum.
+        average: If true, return the mean of the weights after each step of this call instead.
+        loss: `loss(batch)` returns each row's loss, [rows], and replaces the task's loss.
+        references: Other weights by name, [parameters] or [clients, parameters]. The model also
+            runs at these weights, and `loss` finds the results in `batch.references`.
+        gradient: `gradient(weights, gradient_at)` returns the gradient to step with.
+            `gradient_at(weights)` computes the ordinary gradient on the step's batch. Only its
+            first call in a step updates the model's buffers.
         """
 
     def restart(self, weights: Tensor) -> None:
-        """Begin the round again from these weights: its first batch, buffers and optimiser."""
+        """Begin the round again from `weights`. Batch order, buffers and optimiser are reset."""
 
     def noise(self) -> Tensor:
-        """Fresh standard normal draws, [clients, parameters], keyed by round and client."""
+        """Return new standard normal noise, [clients, parameters], seeded by round and client."""
 
 
 class Algorithm(StatefulPart):
-    """The base of every algorithm. Left as it is, it is FedAvg."""
+    """The base class of all algorithms. With no method overridden, it is FedAvg."""
 
     subspace: ClassVar[bool] = False
-    """Whether `client_update` gives the same result when θ is shifted to zero and the weights are
-    rotated into the span of the client's gradients. Each class must claim it for itself."""
+    """Set this if `client_update` gives the same result when θ is shifted to zero and the weights
+    are rotated into the span of the client's gradients, which is faster. It is not inherited."""
 
     pools_clients: ClassVar[bool] = False
-    """Whether all training rows go to one client, whatever the partition."""
+    """Set this to give all training rows to one client, whatever the partition."""
 
     sent_once: ClassVar[tuple[str, ...]] = ()
-    """Names in the server's state that a client needs only once, and so are no round's traffic."""
+    """List the keys of the server's state that clients need only once, and not in every round.
+    Their bytes are left out of the communication metrics."""
 
     hooks_keep_nothing: ClassVar[bool] = False
-    """Whether the functions given to `clients.train` remember nothing from call to call. Only then
-    can clients with different numbers of steps share those calls. Each class must claim it."""
+    """Set this if the functions passed to `clients.train` remember nothing between calls. Clients
+    with different numbers of steps can then train together. It is not inherited."""
 
     rate_margin: ClassVar[float] = 1
-    """If the user sets no `client.lr`, plain SGD must be stable at this many times the rate."""
+    """A default `client.lr` is halved until plain SGD is stable at this multiple of it."""
 
     def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, Any]:
-        """Values that suit clients of these sizes, by dotted key.
+        """Return settings, such as {"algo.mu": 0.1}, that suit clients with `sizes` examples.
 
-        Only the keys that a YAML file marks as adaptable, and the user has not set, are changed.
+        A value is used only if a YAML file marks its key as adaptable and the user has not set it.
         """
         return {}
 
     def server_optimizer(self, round: int, usual: ServerSettings) -> ServerSettings:
-        """The server's optimiser in this round."""
+        """Return the server optimiser's settings for this round. `usual` holds the run's."""
         return usual
 
     def local_parameters(self, model: nn.Module, head: str) -> Collection[str]:
-        """The layers, parameters or buffers that stay with each client, by name.
+        """Return the names of the layers, parameters or buffers that never leave a client.
 
-        `head` names the last layer, and "" the whole model.
+        `head` is the name of the last layer. The name "" stands for the whole model.
         """
         return ()
 
     def personal_weights(self, weights: Tensor, state: Named) -> Tensor:
-        """What one client predicts with, given θ with its local parameters, and its state."""
+        """Return the weights that one client is evaluated with, [parameters].
+
+        `weights` is θ with this client's local parameters filled in. `state` has no client axis.
+        """
         return weights
 
     def client_update(self, clients: Clients) -> Update:
-        """Train, and return named values with one row per client; one of them is "delta".
+        """Train the clients, and return what they send: tensors by name, with one row per client.
 
-        The server gets the weighted mean of each. A name with a slash is logged as a tag.
+        "delta" is required. It is usually θ minus the trained weights, [clients, parameters].
+        The server receives the weighted mean of each tensor over the clients. A name with a slash,
+        such as "clipped/share", is logged as a metric instead.
         """
         w = clients.train()
-        return {"delta": torch.sub(clients.start, w, out=w)}  # θ − w, without one more vector
+        return {"delta": torch.sub(clients.start, w, out=w)}  # θ − w, in place to save memory
 
     def server_gradient(self, mean: Named, server: Server) -> Tensor:
-        """The vector that the server's optimiser treats as its gradient."""
+        """Return the gradient for the server's optimiser, [parameters].
+
+        `mean` holds the mean of each tensor that `client_update` sent, with no client axis.
+        """
         return mean["delta"]

@@ -1,4 +1,4 @@
-"""Somewhere that a run's metrics go. It lives in the run's first process only."""
+"""The contract of a logger, which receives a run's metrics in the run's first process only."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,24 +13,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunInfo:
+    """What a logger is told about a run when the run starts or resumes."""
+
     folder: Path
-    settings: dict[str, Any]  # those in use, by dotted key
-    overrides: list[str]  # as the user typed them
-    history: History  # the rounds that stand; any later ones from before a kill will come again
+    settings: dict[str, Any]  # the settings in use, by keys such as "client.lr"
+    overrides: list[str]  # the KEY=VALUE arguments, as the user typed them
+    history: History  # the rounds before a resume; `log` gets all later ones, even repeated ones
     sweep: str | None = None  # the name of the sweep that the run belongs to
 
 
 class Logger(Part):
-    """Left as it is, it logs nothing. Unlike other parts, it may keep anything on `self`."""
+    """The base class of all loggers. Unlike other parts, a logger may keep anything on `self`."""
 
     def open(self, run: RunInfo) -> None:
-        """Called at the start, and again whenever the run resumes."""
+        """Prepare to log. This is called when the run starts, and again whenever it resumes."""
 
     def log(self, row: Row) -> None:
-        """One round: "round", and each tag's value."""
+        """Log one round. `row` maps "round" and names such as "test/loss" to numbers."""
 
     def picture(self, tag: str, round: int, figure: "Figure") -> None:
-        """A Matplotlib figure."""
+        """Log a Matplotlib figure under the name `tag`."""
 
     def close(self, status: str) -> None:
-        """`status` is finished, diverged, failed or interrupted."""
+        """Stop logging. `status` is "finished", "diverged", "failed" or "interrupted"."""

@@ -1,4 +1,4 @@
-"""What all parts share."""
+"""The base classes of parts: algorithms, stages, participations, tasks and loggers."""
 
 from typing import Any, ClassVar, Literal
 
@@ -7,32 +7,36 @@ from torch import Tensor
 
 from fedrun.config.schema import Settings
 
-Named = dict[str, Tensor]
+Named = dict[str, Tensor]  # tensors by name
 
 
 class Part:
-    """Keep nothing that changes on `self`: it is not checkpointed, nor shared between workers."""
+    """A replaceable piece of a run.
+
+    Do not store changing values on `self`, which is neither checkpointed nor shared by workers.
+    """
 
     metric_directions: ClassVar[dict[str, Literal["lower", "higher"]]] = {}
-    """Which way is better, for each tag or metric that this part adds."""
+    """Say whether lower or higher is better, for each metric that this part adds."""
 
     def depends_on(self) -> tuple[str, ...]:
-        """Which of "rounds" and "algo" this part's work depends on, through `settings`.
+        """Return which of the settings "rounds" and "algo" affect this part's results.
 
         A run that depends on `rounds` cannot be extended, and a sweep shares no rounds between
-        jobs that differ in either. A part whose constructor takes `settings` is taken to depend on
-        both, unless its own package defines this method for it.
+        jobs that differ in a returned setting. If your constructor takes `settings` and your code
+        does not define this method, fedrun assumes that the part depends on both.
         """
         return ()
 
     def check(self, settings: Settings) -> list[str]:
-        """Raise `UsageError` for settings that cannot work, and return warnings."""
+        """Raise `UsageError` for settings that cannot work, and return a list of warnings."""
         return []
 
     def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
-        """The bytes that this part holds besides its state, by a phrase that says what they are.
+        """Return the memory that this part needs besides its state, as {description: bytes}.
 
-        `start` is the flat weights. A run for which they cannot fit is refused before it starts.
+        `start` is the initial weights, [parameters], and `cohort` the number of clients per round.
+        A run that would not fit in memory is refused before it starts.
         """
         return {}
 
@@ -41,21 +45,22 @@ class StatefulPart(Part):
     """A part for which the clients and the server keep tensors from round to round."""
 
     client_state: ClassVar[tuple[str, ...]] = ()
-    """Names of vectors that each client keeps, starting at zero."""
+    """List the names of the vectors, [parameters], that each client keeps. They start at zero."""
 
     server_state: ClassVar[tuple[str, ...]] = ()
-    """Names of vectors that the server keeps, starting at zero."""
+    """List the names of the vectors, [parameters], that the server keeps. They start at zero."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for kind in ("client_state", "server_state"):
-            if isinstance(name := vars(cls).get(kind), str):  # ("name") without its comma
-                setattr(cls, kind, (name,))
+            names = vars(cls).get(kind)
+            if isinstance(names, str):  # The author wrote ("name") and forgot the comma.
+                setattr(cls, kind, (names,))
 
     def first_client_state(self, start: Tensor) -> Named:
-        """One client's state, of any shapes, when it first trains from the weights `start`."""
+        """Return one client's initial state, of any shapes. `start` is θ when it first trains."""
         return {name: torch.zeros_like(start) for name in self.client_state}
 
     def first_server_state(self, start: Tensor) -> Named:
-        """The server's state, of any shapes, given the weights that the run starts from."""
+        """Return the server's initial state, of any shapes. `start` is the run's first θ."""
         return {name: torch.zeros_like(start) for name in self.server_state}

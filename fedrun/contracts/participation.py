@@ -1,4 +1,4 @@
-"""Who takes part in a round."""
+"""The contract of a participation, which chooses the clients that train in each round."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -13,16 +13,16 @@ from fedrun.contracts.part import Named, Part
 
 @dataclass(frozen=True)
 class Population:
-    """All clients, before a round. The arrays have an entry for each, and are read only."""
+    """All clients, as a round begins. The arrays have one entry per client and are read only."""
 
     round: int
-    cohort: int  # the setting, as a number
-    sizes: np.ndarray  # examples
-    weights: np.ndarray  # as `server.weighting` says
-    steps: np.ndarray  # in `client.epochs` epochs
-    rng: np.random.Generator  # keyed by round
-    state: Named  # starts empty, lasts from round to round, and is checkpointed
-    log: dict[str, Tensor | float] = field(default_factory=dict)  # tags for this round
+    cohort: int  # the intended number of clients per round
+    sizes: np.ndarray  # each client's number of training examples
+    weights: np.ndarray  # each client's weight in the mean update, by `server.weighting`
+    steps: np.ndarray  # each client's number of steps in `client.epochs` epochs
+    rng: np.random.Generator  # seeded by round
+    state: Named  # this part's tensors, empty at first; kept between rounds and checkpointed
+    log: dict[str, Tensor | float] = field(default_factory=dict)  # metrics to log in this round
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -30,18 +30,21 @@ class Population:
 
 @dataclass(frozen=True)
 class Cohort:
-    """The clients whose updates arrive in this round. There may be none."""
+    """The clients whose updates arrive in this round, if any. Arrays have one entry per id."""
 
-    ids: ArrayLike
-    weights: ArrayLike | None = None  # in the mean, on any scale; else the population's
-    steps: ArrayLike | None = None  # after which each client stops; else it does all its work
-    staleness: ArrayLike | None = None  # how many rounds ago each client got its θ; else 0
-    pending: Collection[int] = ()  # the rounds whose θ later cohorts will start from
+    ids: ArrayLike  # distinct client numbers
+    weights: ArrayLike | None = None  # weights in the mean, on any scale; default: the population's
+    steps: ArrayLike | None = None  # the steps after which each client stops; default: all of them
+    staleness: ArrayLike | None = None  # how many rounds ago each client received θ; default: 0
+    pending: Collection[int] = ()  # the rounds whose θ must be kept for later, stale clients
     clock: float | None = None  # the simulated time at the round's end
-    contacted: int | None = None  # how many clients were sent θ in this round; else `ids`
-    scale: float = 1.0  # multiplies the mean update, for weights that do not add up to 1
+    contacted: int | None = None  # how many clients were sent θ in this round; default: len(ids)
+    scale: float = 1.0  # a factor on the mean update, for weights that should not add up to 1
 
 
 class Participation(Part, ABC):
+    """The base class of all ways to choose a round's clients."""
+
     @abstractmethod
-    def draw(self, population: Population) -> Cohort: ...
+    def draw(self, population: Population) -> Cohort:
+        """Return this round's cohort. Use `population.rng`, so that the run is reproducible."""

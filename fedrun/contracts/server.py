@@ -1,4 +1,4 @@
-"""The server's side of a round, as an algorithm or a stage sees it."""
+"""The contract of the `server` argument that algorithms and stages receive."""
 
 from dataclasses import dataclass, field
 
@@ -11,17 +11,19 @@ from fedrun.contracts.part import Named
 
 @dataclass
 class Server:
+    """What the server knows in one round. A part may change `state` and add to `log`."""
+
     round: int
-    share: float  # the cohort's weight as a share of all clients' weight
-    state: Named  # this part's own; it lasts from round to round, and is checkpointed
-    log: dict[str, Tensor | float] = field(default_factory=dict)  # tags for this round
-    start: Tensor = field(default_factory=Tensor)  # θ, [parameters]; read only
+    share: float  # the cohort's weight as a fraction of all clients' weight
+    state: Named  # the tensors of the part that is called; kept between rounds and checkpointed
+    log: dict[str, Tensor | float] = field(default_factory=dict)  # metrics to log in this round
+    start: Tensor = field(default_factory=Tensor)  # the global weights θ, [parameters]; read only
     ids: list[int] = field(default_factory=list)  # the clients whose updates arrived, ascending
-    shares: Tensor = field(default_factory=Tensor)  # their weights in the mean, which add up to 1
-    rng: np.random.Generator = field(default_factory=np.random.default_rng)  # keyed by round
-    usual_cohort: int = 0  # the setting, as a number; more or fewer updates may arrive
-    # For an algorithm: the updates' mean as `server.weighting` weights them, whatever weights the
-    # participation has set. Times `share`, it keeps a mean over all clients up to date.
+    shares: Tensor = field(default_factory=Tensor)  # those clients' weights in the mean; sum 1
+    rng: np.random.Generator = field(default_factory=np.random.default_rng)  # seeded by round
+    usual_cohort: int = 0  # the intended number of clients per round; more or fewer may arrive
+    # Algorithms also get the updates' mean under `server.weighting`, even if the participation sets
+    # other weights. Add `share` times this mean to keep a mean over all clients up to date.
     population_mean: Named = field(default_factory=dict)
 
     @property
@@ -29,9 +31,9 @@ class Server:
         return len(self.ids)
 
     def noise(self, like: Tensor | None = None) -> Tensor:
-        """Fresh standard normal draws from `rng`, shaped like θ or like `like`."""
-        return normal(self.rng, self.start if like is None else like)
+        """Return new standard normal noise from `rng`, shaped like `like` (by default θ)."""
+        return normal_like(self.rng, self.start if like is None else like)
 
 
-def normal(rng: np.random.Generator, like: Tensor) -> Tensor:
+def normal_like(rng: np.random.Generator, like: Tensor) -> Tensor:
     return torch.from_numpy(rng.normal(size=tuple(like.shape))).to(like, copy=True)

@@ -1,7 +1,7 @@
-"""What happens to an update between a client and the server's step.
+"""The contract of a stage, which changes updates on their way from the clients to the server.
 
-An update holds all that the algorithm returned, less its tags, and the change in the model's
-buffers as "model.buffers". Parameters that stay with the client are not in it.
+An update is the dict that the algorithm's `client_update` returned, without the logged metrics and
+the parameters that stay on the client. The change in the model's buffers is in "model.buffers".
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named, StatefulPart
-from fedrun.contracts.server import Server, normal
+from fedrun.contracts.server import Server, normal_like
 
 BUFFERS = "model.buffers"
 
@@ -23,57 +23,57 @@ class Sender:
 
     id: int
     round: int
-    size: int  # its number of examples
-    state: Named  # what it keeps for this stage; changes in `send` are kept
-    server_state: Named  # this stage's, as the round began; read only
-    rng: np.random.Generator  # keyed by round and client
-    bytes: dict[str, float] = field(default_factory=dict)  # of values that travel compressed
+    size: int  # the client's number of training examples
+    state: Named  # the client's lasting tensors for this stage; changes made in `send` are saved
+    server_state: Named  # this stage's `Server.state` at the start of the round; read only
+    rng: np.random.Generator  # seeded by round and client
+    bytes: dict[str, float] = field(default_factory=dict)  # the size of each compressed tensor
 
     def noise(self, like: Tensor) -> Tensor:
-        """Fresh standard normal draws from `rng`."""
-        return normal(self.rng, like)
+        """Return new standard normal noise from `rng`, shaped like `like`."""
+        return normal_like(self.rng, like)
 
 
 class Stage(StatefulPart):
-    """Left as it is, it changes nothing. A hook that is not overridden costs nothing."""
+    """The base class of all stages. A method that is not overridden has no effect and no cost."""
 
     acts_on_empty_rounds: ClassVar[bool] = False
-    """Whether `adjust` and the server's step run, on a zero delta, when no update has arrived."""
+    """Set this to run `adjust` and the server's step, on a zero delta, when no update arrives."""
 
     hides_cohort: ClassVar[bool] = False
-    """Whether the result of `adjust` is all that the server's step may know of the clients. It then
-    gets the expected cohort in place of the real one, and no other stage may act on the server.
-    The data is then prepared without learning from the clients' rows."""
+    """Set this for privacy: the server's step then learns only the result of `adjust`, and sees the
+    expected cohort instead of the real one. No other stage may act on the server, and the data's
+    preparation is not fitted on the clients' rows."""
 
     def check_start(self, update: Named, server: Server) -> None:
-        """Raise `UsageError` before any training, given a sample of what the algorithm sends.
+        """Raise `UsageError` if this stage cannot work. This is called before any training.
 
-        `server` has the round and the state that the run starts from, and a cohort of the usual
-        size.
+        `update` is a sample of what the algorithm sends. `server` has the round and the state
+        that the run starts from, and a cohort of the intended size.
         """
 
     def describe(self, server: Server) -> dict[str, Any]:
-        """Facts for GROUP.json in the run's folder. A "summary" goes into the header too."""
+        """Return facts for the run's GROUP.json. The key "summary" is also shown in the header."""
         return {}
 
     def relabel(self, targets: Tensor, client: Sender) -> Tensor:
-        """The targets that one client trains on, [rows, outputs]."""
+        """Return the targets that one client trains on, [rows, outputs], given its true ones."""
         return targets
 
     def send(self, update: Named, client: Sender) -> Named:
-        """What one client sends, with no client axis. A name with a slash is logged as a tag."""
+        """Return what one client sends, with no client axis. Names with a slash are only logged."""
         return update
 
     def gather(self, updates: Named, server: Server) -> Named:
-        """See and change all updates at once. They have a row for each of `server.ids`."""
+        """Return all updates, changed as needed. Each tensor has a row per id in `server.ids`."""
         return updates
 
     def aggregate(self, updates: Named, server: Server) -> Named:
-        """Join the updates' rows into one. Only the stage in the group `aggregate` is asked."""
+        """Reduce each tensor from [clients, ...] to [...]. Only the `aggregate` stage does this."""
         return {
             name: torch.tensordot(server.shares.to(rows), rows, 1) for name, rows in updates.items()
         }
 
     def adjust(self, mean: Named, server: Server) -> Named:
-        """Change the joined update, before the algorithm's server step."""
+        """Return the aggregated update, changed as needed, for the algorithm's server step."""
         return mean

@@ -1,4 +1,4 @@
-"""What a model is trained for and scored by."""
+"""The contract of a task, which defines the loss and the metrics."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
@@ -10,18 +10,21 @@ from fedrun.contracts.part import Named, Part
 
 
 class Task(Part, ABC):
-    """Outputs and targets both have the shape [rows, outputs]; a class is a one-hot row.
-    `NextToken` has shapes of its own."""
+    """The base class of all tasks.
+
+    `outputs` (the model's logits or predictions) and `targets` both have the shape [rows, outputs],
+    and a class is a one-hot row. Only `NextToken` uses other shapes.
+    """
 
     kind: ClassVar[Literal["auto", "multiclass", "multilabel", "regression", "next_token"]] = "auto"
-    """How the labels must be read."""
+    """Say how the labels must be read. With "auto", the data decides."""
 
     couples_rows: bool = False
-    """Whether a row's loss depends on the other rows of its batch, as Cox's does. A trial on a few
-    rows usually finds that out; declare it if it shows only in rare batches."""
+    """Set this if a row's loss depends on the other rows of its batch, as in Cox regression.
+    fedrun usually detects this on a few rows, but can miss it if only rare batches show it."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A closed-form gradient belongs to its own loss, so a new loss does not inherit it."""
+        """Use autograd if a class overrides the loss, since an inherited `gradient` is wrong."""
         super().__init_subclass__(**options)
         hooks = {"loss", "training_loss", "gradient"}
         nearest = next(members for members in map(vars, cls.__mro__) if hooks & members.keys())
@@ -30,35 +33,35 @@ class Task(Part, ABC):
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each row, [rows]."""
+        """Return the loss of each row, [rows]."""
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """What training minimises, [rows], if that is not the loss that is logged."""
+        """Return the loss that training minimises, [rows]. By default it is the logged `loss`."""
         return self.loss(outputs, targets)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Of each row's training loss with respect to its outputs. A closed form is faster."""
+        """Return ∂training_loss/∂outputs, shaped like `outputs`. A closed form is faster."""
         with torch.enable_grad():
             outputs = outputs.detach().requires_grad_()
             [gradient] = torch.autograd.grad(self.training_loss(outputs, targets).sum(), outputs)
         return gradient.contiguous()
 
     def sizes(self, targets: Tensor) -> Tensor:
-        """How many examples each row counts as, such as its tokens. Its loss is their sum."""
+        """Return how many examples (say, tokens) each row holds, [rows]. `loss` sums over them."""
         return targets.new_ones(len(targets))
 
     def row_metrics(self, outputs: Tensor, targets: Tensor) -> Named:
-        """Metrics that, like the loss, are means over examples and exist for each client too."""
+        """Return each row's metrics, {name: [rows]}. They are averaged overall and per client."""
         return {}
 
     def counts(self, outputs: Tensor, targets: Tensor) -> Named:
-        """Statistics of one batch that add up over batches and processes."""
+        """Return statistics of one batch. `metrics` receives their sums over all batches."""
         return {}
 
     def samples(self, outputs: Tensor, targets: Tensor) -> Named:
-        """Values of each row, for metrics that need all rows at once, as a ranking does."""
+        """Return values per row. `metrics` receives them for all rows at once, as AUROC needs."""
         return {}
 
     def metrics(self, counts: Named) -> dict[str, float]:
-        """From the counts and the samples of a whole split. NaN means undefined."""
+        """Return a split's metrics, given its `counts` and `samples`. NaN means undefined."""
         return {}

@@ -1,12 +1,14 @@
-"""What a model is told about inputs that are token ids."""
+"""The contract between a model and inputs that are token ids."""
 
 from dataclasses import dataclass
 
-NO_TARGET = -1  # at a position that only pads
+NO_TARGET = -1  # the target at a padding position
 
 
 @dataclass(frozen=True)
 class TokenSpec:
-    count: int  # All ids are below it.
+    """What a model's constructor is told about the token ids, in its argument `token_spec`."""
+
+    count: int  # the size of the vocabulary; all ids are below it
     padding: int | None  # the id that fills up a shorter row
-    per_position: bool  # whether the outputs are [rows, positions, count], for the next token
+    per_position: bool  # whether to predict each next token, with outputs [rows, positions, count]

@@ -1,1 +1,1 @@
-"""One file for each way to choose a round's clients."""
+"""The built-in ways to choose a round's clients."""

@@ -10,49 +10,56 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedrun import Cohort, Population, Settings
-from fedrun.participation.devices import Devices
+from fedrun.participation.devices import SimulatedDevices
 
 
 class _Job(NamedTuple):
-    end: float  # in simulated seconds
+    """One client's local training in the simulation. Jobs are ordered by their end."""
+
+    end: float  # the simulated time at which the client finishes
     client: int
-    round: int  # whose θ it has
+    round: int  # the round whose θ the client started from
     steps: int
     arrives: bool
 
 
 @dataclass
-class FedBuff(Devices):
-    """`concurrency` clients are always at work, and the server steps when `cohort` updates have
-    arrived, each multiplied by (1 + staleness)^(−1/2). A client is in the buffer at most once.
+class FedBuff(SimulatedDevices):
+    """Trains asynchronously: `concurrency` clients always work, and their updates fill a buffer.
+
+    The server steps when the buffer holds `cohort` updates, at most one per client. Each update is
+    multiplied by (1 + staleness)^(−1/2).
     """
 
     concurrency: int = 100
     sizes: Sequence[int] | None = None
 
-    def memory_needed(
-        self, settings: Settings, start: torch.Tensor, cohort: int
-    ) -> dict[str, float]:
-        """A round's θ is kept until the slowest of the clients that it was sent to has reported."""
+    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
+        """Count the old θs. Each is kept until the slowest client that received it is done."""
         working = self.concurrency if self.sizes is None else min(self.concurrency, len(self.sizes))
-        # A fit to simulated schedules. The slowest takes so many times the mean.
+        # This ratio of the slowest client's time to the mean was fitted to simulated schedules.
         slowest = (1 + math.log(cohort)) * (1 + self.spread / 2)
         copies = round(min(working, settings.rounds, working / cohort * slowest))
-        what = f"about {copies:,} earlier models (see participation.concurrency)"
-        return {what: copies * start.nbytes}
+        description = f"about {copies:,} earlier models (see participation.concurrency)"
+        return {description: copies * start.nbytes}
 
     def draw(self, population: Population) -> Cohort:
         state = population.state
-        clock, jobs = float(state.get("clock", 0)), self._restored(state)
+        clock = float(state.get("clock", 0))
+        jobs: list[_Job] = []  # a heap of the running jobs
+        if "jobs" in state:
+            stored = zip(state["ends"].tolist(), state["jobs"].tolist(), strict=True)
+            jobs = [_Job(end, *fields) for end, fields in stored]
         arrived: list[_Job] = []
-        failed: list[_Job] = []  # They wait for the next round, as those in the buffer do.
+        failed: list[_Job] = []  # Like the arrived clients, these rest until the next round.
         contacted = 0
         while len(arrived) < population.cohort:
-            # Clients that end at one moment all report before any is replaced.
+            # Clients that finish at the same moment all report before any of them is replaced.
             if not contacted or not jobs or jobs[0].end > clock:
-                contacted += self._start(population, clock, jobs, arrived + failed)
+                contacted += self._start_jobs(population, clock, jobs, arrived + failed)
             if not jobs:
                 break
             job = heapq.heappop(jobs)
@@ -76,24 +83,21 @@ class FedBuff(Devices):
             contacted=contacted,
         )
 
-    def _start(
+    def _start_jobs(
         self, population: Population, clock: float, jobs: list[_Job], done: list[_Job]
     ) -> int:
-        """Put idle clients to work. Returns how many."""
+        """Push jobs for random idle clients onto the heap `jobs`, and return how many."""
         taken = np.sort([job.client for job in jobs + done]).astype(np.int64)
         idle = len(population) - len(taken)
         count = min(self.concurrency - len(jobs), idle)
         if count <= 0:
             return 0
-        places = population.rng.choice(idle, count, replace=False)
-        ids = places + (taken - np.arange(len(taken))).searchsorted(places, side="right")
-        steps, arrives = self.effort(population, ids)
-        ends = clock + self.seconds(ids, steps)
-        for end, client, own, does_arrive in zip(ends, ids, steps, arrives, strict=True):
-            job = _Job(float(end), int(client), population.round, int(own), bool(does_arrive))
-            heapq.heappush(jobs, job)
+        ranks = population.rng.choice(idle, count, replace=False)
+        # The r-th idle client's id is r plus the number of taken ids before it.
+        ids = ranks + (taken - np.arange(len(taken))).searchsorted(ranks, side="right")
+        steps, arrives = self.draw_work(population, ids)
+        ends = clock + self.durations(ids, steps)
+        columns = ends.tolist(), ids.tolist(), steps.tolist(), arrives.tolist()
+        for end, client, job_steps, job_arrives in zip(*columns, strict=True):
+            heapq.heappush(jobs, _Job(end, client, population.round, job_steps, job_arrives))
         return count
-
-    def _restored(self, state: dict[str, torch.Tensor]) -> list[_Job]:
-        ends, rest = (state[name].tolist() if name in state else [] for name in ("ends", "jobs"))
-        return [_Job(end, *own) for end, own in zip(ends, rest, strict=True)]

@@ -1,12 +1,14 @@
-"""Each client joins by its own coin, with the probability cohort/N."""
+"""Poisson sampling of clients, which differential privacy needs."""
 
 import numpy as np
 
 from fedrun import Cohort, Population
-from fedrun.participation.devices import Devices
+from fedrun.participation.devices import SimulatedDevices
 
 
-class Poisson(Devices):
+class Poisson(SimulatedDevices):
+    """Each of the N clients joins a round independently, with the probability cohort/N."""
+
     def draw(self, population: Population) -> Cohort:
         joins = population.rng.random(len(population)) < population.cohort / len(population)
-        return self.in_step(population, np.flatnonzero(joins))
+        return self.synchronous_cohort(population, np.flatnonzero(joins))

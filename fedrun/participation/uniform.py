@@ -1,10 +1,12 @@
-"""The same number of clients in every round, drawn without replacement."""
+"""Uniform sampling of clients."""
 
 from fedrun import Cohort, Population
-from fedrun.participation.devices import Devices
+from fedrun.participation.devices import SimulatedDevices
 
 
-class Uniform(Devices):
+class Uniform(SimulatedDevices):
+    """Draws exactly `cohort` clients in every round, without replacement."""
+
     def draw(self, population: Population) -> Cohort:
         drawn = population.rng.choice(len(population), population.cohort, replace=False)
-        return self.in_step(population, drawn)
+        return self.synchronous_cohort(population, drawn)

@@ -1,6 +1,6 @@
 """The modules that wrap a pretrained model for training.
 
-Their `state_dict` holds only what training changes, since the source has the rest.
+Their `state_dict` holds only what training changes, since `model.source` has the other weights.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ from fedrun.support.private_torch import BatchNorm
 
 
 class FineTuned(nn.Module):
-    """A model of `transformers` or `peft`. Its dropout is off, and so a run is the same batched."""
+    """Wraps a `transformers` or `peft` model. Dropout is off, so batching changes no result."""
 
     ignores_padding = True
 
@@ -53,15 +53,15 @@ class FineTuned(nn.Module):
         return {name: value.detach() for name, value in (trained | buffers).items()}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:  # type: ignore[override]
-        for name, place in self.state_dict().items():
-            place.copy_(tensors[name])
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(tensors[name])
 
     def library_model(self) -> Any:
         return self.model
 
 
 class StandardizingHead(nn.Linear):
-    """W (x − mean) / std + b, starting at zero."""
+    """A linear head that standardises its input: W (x − mean) / std + b. W and b start at zero."""
 
     mean: Tensor
     std: Tensor
@@ -79,10 +79,10 @@ class StandardizingHead(nn.Linear):
 
 
 class ScaledLora(FineTuned):
-    """A LoRA classifier whose head trains as it would on a frozen trunk.
+    """A LoRA classifier whose new head trains as fast as it would on a frozen trunk.
 
-    The new head has far to go, and its rates would wreck the trunk. So LoRA's matrices are
-    `scale` times their parameters, and a step of the same size moves them that much less.
+    The head needs a learning rate that would ruin the trunk. So each LoRA matrix is `scale` times
+    its stored parameters, and an optimiser step moves the matrix that much less.
     """
 
     def __init__(self, model: Any, tokens: TokenSpec | None, scale: float) -> None:
@@ -94,7 +94,7 @@ class ScaledLora(FineTuned):
 
     @contextmanager
     def as_trunk(self) -> Iterator[None]:
-        """Meanwhile, the model gives its head's inputs."""
+        """Make the model return the inputs of its head, inside this `with` block."""
         for head in self.heads:
             head.is_bypassed = True
         yield
@@ -106,10 +106,10 @@ class ScaledLora(FineTuned):
             head.mean, head.std = (torch.tensor(x, dtype=torch.float64) for x in (mean, std))
 
     def absorb(self, mean: list[float], std: list[float]) -> None:
-        """Turn the parameters that a new model has loaded into ordinary LoRA and a plain head."""
+        """Convert loaded weights to ordinary LoRA and a head that needs no standardised inputs."""
         self._set_scale(1.0, factor=self._scale)
         for head in self.heads:
-            _absorb(head, mean, std)
+            _absorb_input_scale(head, mean, std)
 
     @torch.no_grad()
     def _set_scale(self, scale: float, factor: float) -> None:
@@ -124,17 +124,18 @@ class ScaledLora(FineTuned):
 
 
 class OnTrunk(Linear):
-    """A linear head on a frozen trunk, whose outputs the engine may compute beforehand."""
+    """A linear head on a frozen trunk. The trunk's outputs may be computed once, beforehand."""
 
     ignores_padding = True
 
-    def __init__(self, trunk: FineTuned, place: str, outputs: int) -> None:
-        self._place, last = place, trunk.model.get_submodule(place)
+    def __init__(self, trunk: FineTuned, head_name: str, outputs: int) -> None:
+        last = trunk.model.get_submodule(head_name)
         super().__init__(last.in_features, outputs, bias=last.bias is not None)
-        # Identity is no use here, since a model may pool or reshape what its last layer gives.
-        wide = nn.Linear(last.in_features, last.in_features, bias=False)
-        nn.init.eye_(wide.weight)
-        trunk.model.set_submodule(place, wide)
+        self._head_name = head_name
+        # `nn.Identity` would not do, since a model may pool or reshape its last layer's output.
+        identity = nn.Linear(last.in_features, last.in_features, bias=False)
+        nn.init.eye_(identity.weight)
+        trunk.model.set_submodule(head_name, identity)
         self.trunk = trunk.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -149,21 +150,21 @@ class OnTrunk(Linear):
     load_state_dict: Callable[..., None] = FineTuned.load_state_dict
 
     def absorb(self, mean: list[float], std: list[float]) -> None:
-        """Make a head that was trained on standardised outputs fit the trunk's own."""
-        _absorb(self, mean, std)
+        """Convert a head that was trained on standardised inputs to take the trunk's outputs."""
+        _absorb_input_scale(self, mean, std)
 
     def library_model(self) -> Any:
-        """The trunk's model, with this head as its last layer."""
+        """Return a copy of the trunk's `transformers` model with this head as its last layer."""
         outputs, features = self.weight.shape
         last = nn.Linear(features, outputs, self.bias is not None).to(self.weight)
         last.load_state_dict(self.state_dict())
         model = deepcopy(self.trunk.model)
-        model.set_submodule(self._place, last)
+        model.set_submodule(self._head_name, last)
         return model
 
 
 @torch.no_grad()
-def _absorb(head: Any, mean: list[float], std: list[float]) -> None:
+def _absorb_input_scale(head: Any, mean: list[float], std: list[float]) -> None:
     head.weight.div_(head.weight.new_tensor(std))
     if head.bias is not None:
         head.bias.sub_(head.weight @ head.weight.new_tensor(mean))
@@ -171,7 +172,7 @@ def _absorb(head: Any, mean: list[float], std: list[float]) -> None:
 
 @torch.no_grad()
 def absorb_target_scale(head: Any, mean: list[float], std: list[float]) -> None:
-    """Make a head that was trained on standardised targets predict in their own unit."""
+    """Make a head that was trained on standardised targets predict in the original units."""
     head.weight.mul_(head.weight.new_tensor(std)[:, None])
     if head.bias is not None:
         head.bias.mul_(head.bias.new_tensor(std)).add_(head.bias.new_tensor(mean))

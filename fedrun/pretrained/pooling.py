@@ -1,11 +1,11 @@
-"""Which pooling turns a text model's tokens into one vector for each text."""
+"""Chooses the pooling that turns a text model's token vectors into one vector per text."""
 
 import json
 
 from fedrun.errors import UsageError
 from fedrun.support import hub
 
-# model.pooling for each of sentence-transformers' modes, in its present and its earlier spelling.
+# This maps sentence-transformers' modes, in their old and new spellings, to model.pooling.
 _MODES = {
     "mean": "mean",
     "mean_tokens": "mean",
@@ -21,10 +21,10 @@ _MODES = {
 
 
 def pooling_for(source: str, pooling: str, tune: str) -> str:
-    """`model.pooling`, with `auto` settled.
+    """Return the value of `model.pooling`, with `auto` replaced by a choice that suits the model.
 
-    `classifier` is transformers' sequence classifier. For most encoders it has a dense layer before
-    the head, which is of use only if the source has trained it to classify, or if the run does.
+    `classifier` means transformers' sequence classifier. For most encoders it has a dense layer
+    before the head, which helps only if it was pretrained to classify or trains in this run.
     """
     if pooling != "auto":
         return pooling
@@ -40,7 +40,7 @@ def pooling_for(source: str, pooling: str, tune: str) -> str:
 
 
 def _declared_pooling(source: str) -> str | None:
-    """That of a sentence-transformers model."""
+    """Return the pooling that a sentence-transformers model declares, or None for other models."""
     listing = hub.folder_of(source) / "modules.json"
     try:
         modules = json.loads(listing.read_bytes()) if listing.exists() else []

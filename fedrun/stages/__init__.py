@@ -1,1 +1,1 @@
-"""One file for each thing that may happen to an update on its way to the server."""
+"""The built-in stages: compression, attacks, privacy and aggregation of the clients' updates."""

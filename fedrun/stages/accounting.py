@@ -1,4 +1,4 @@
-"""The privacy that Poisson-sampled Gaussian rounds spend, by dp-accounting's accountants."""
+"""Computes the privacy budget ε of Poisson-sampled Gaussian rounds, with dp-accounting."""
 
 import logging
 import math
@@ -13,11 +13,11 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 
 from fedrun.errors import UsageError
 
-_MOST_POINTS = 50_000  # in the grid of one round's privacy loss
+_MAX_GRID_POINTS = 50_000  # for one round's privacy loss distribution
 
 
 class Phase(NamedTuple):
-    """Rounds with one sampling rate and one noise multiplier."""
+    """Consecutive rounds that have the same sampling probability and the same noise multiplier."""
 
     sampling: float
     noise: float
@@ -25,29 +25,29 @@ class Phase(NamedTuple):
 
 
 def pld_epsilon(phases: Sequence[Phase], delta: float) -> float:
-    """By the privacy loss distribution, which is tight but for a grid that can only raise ε."""
+    """Return ε from the privacy loss distribution. The only error, from its grid, raises ε."""
     phases = [phase for phase in phases if phase.rounds]
     if not phases:
         return 0.0
     if not all(phase.noise for phase in phases):
         return math.inf
-    spacing = max(_spacing(phase.sampling, phase.noise) for phase in phases)
+    spacing = max(_grid_spacing(phase.sampling, phase.noise) for phase in phases)
     losses = [_privacy_loss(*phase, spacing) for phase in phases]
     return float(reduce(pld.PrivacyLossDistribution.compose, losses).get_epsilon_for_delta(delta))
 
 
-def _spacing(sampling: float, noise: float) -> float:
-    """A tenth of the deviation of one round's loss, unless that makes the grid too long."""
+def _grid_spacing(sampling: float, noise: float) -> float:
+    """Return a tenth of the standard deviation of one round's loss, or more to limit the grid."""
     deviation = min(sampling * math.sqrt(math.expm1(min(noise**-2, 50))), 1 / noise)
     largest = math.log1p(sampling * math.expm1(min(10 / noise + noise**-2 / 2, 700)))
-    return max(deviation / 10, largest / _MOST_POINTS)
+    return max(deviation / 10, largest / _MAX_GRID_POINTS)
 
 
 @lru_cache(maxsize=64)
 def _privacy_loss(
     sampling: float, noise: float, rounds: int, spacing: float
 ) -> pld.PrivacyLossDistribution:
-    """Composed by powers of two, so that each further round costs one convolution."""
+    """Compose `rounds` rounds from cached powers of two, so each new round is one convolution."""
     if rounds == 1:
         return pld.from_gaussian_mechanism(
             noise, sampling_prob=sampling, value_discretization_interval=spacing
@@ -60,10 +60,10 @@ def _privacy_loss(
 
 @cache
 def renyi_cost(sampling: float, noise: float) -> np.ndarray:
-    """One round's Rényi divergence at each of the accountant's orders. Those of rounds add up."""
+    """Return one round's Rényi divergence at each order. The costs of several rounds add up."""
     logger = logging.getLogger("absl")
     level = logger.level
-    logger.setLevel(logging.ERROR)  # It warns of each order that it leaves out, which is safe.
+    logger.setLevel(logging.ERROR)  # The library warns when it skips an order, but that is safe.
     try:
         event = dp_accounting.PoissonSampledDpEvent(sampling, dp_accounting.GaussianDpEvent(noise))
         return rdp.RdpAccountant().compose(event).rdp
@@ -76,8 +76,8 @@ def renyi_epsilon(cost: np.ndarray, delta: float) -> float:
 
 
 @cache
-def noise_for(epsilon: float, delta: float, sampling: float, rounds: int, accountant: str) -> float:
-    """The least multiplier, to four digits, with which so many rounds stay within ε."""
+def min_noise(epsilon: float, delta: float, sampling: float, rounds: int, accountant: str) -> float:
+    """Return the smallest noise multiplier, to four digits, that keeps `rounds` rounds within ε."""
 
     def suffices(noise: float) -> bool:
         if accountant == "pld":

@@ -1,10 +1,12 @@
-"""Baruch, Baruch and Goldberg, A Little Is Enough, NeurIPS 2019."""
+"""ALIE: Baruch, Baruch and Goldberg, A Little Is Enough, NeurIPS 2019."""
 
 from torch import Tensor
 
-from fedrun.stages.faulty import Colluding
+from fedrun.stages.faulty import ColludingAttack
 
 
-class ALIE(Colluding):
-    def forged(self, honest: Tensor) -> Tensor:
+class ALIE(ColludingAttack):
+    """Faulty clients send the honest deltas' mean plus `scale` times their standard deviation."""
+
+    def forge(self, honest: Tensor) -> Tensor:
         return honest.mean(0) + self.scale * honest.std(0, correction=min(1, len(honest) - 1))

@@ -1,4 +1,4 @@
-"""The clients that misbehave, for testing aggregators. They are the same for a whole run."""
+"""The base classes of attacks, in which some clients are faulty in order to test aggregators."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,7 +15,9 @@ from fedrun.support import seeds
 
 
 @dataclass
-class Faulty(Stage):
+class Attack(Stage):
+    """Chooses a seeded `share` of the clients, which are faulty for the whole run."""
+
     settings: Settings
     sizes: np.ndarray
     names: Sequence[str] | None
@@ -26,33 +28,32 @@ class Faulty(Stage):
         order = seeds.generator(self.settings.seed, "faulty").permutation(len(self.sizes))
         self.faulty = frozenset(order[:count].tolist())
 
-    def depends_on(self) -> tuple[str, ...]:
-        return ()
-
     def check(self, settings: Settings) -> list[str]:
-        nobody = f"attack.share={self.share:g} of {len(self.sizes)} clients is nobody."
-        return [nobody] if self.share and not self.faulty else []
+        if self.share and not self.faulty:
+            return [f"attack.share={self.share:g} of {len(self.sizes)} clients is nobody."]
+        return []
 
     def describe(self, server: Server) -> dict[str, Any]:
         ids = sorted(self.faulty)
         return {
             "summary": f"{len(ids):,} of {len(self.sizes):,} clients are faulty",
-            "faulty": [self.names[own] for own in ids] if self.names else ids,
+            "faulty": [self.names[client] for client in ids] if self.names else ids,
         }
 
 
 @dataclass
-class Colluding(Faulty, ABC):
-    """They know the round's honest updates, and all send the same."""
+class ColludingAttack(Attack, ABC):
+    """An attack whose faulty clients see the round's honest deltas, and all send the same delta."""
 
     scale: float
 
     @abstractmethod
-    def forged(self, honest: Tensor) -> Tensor: ...
+    def forge(self, honest: Tensor) -> Tensor:
+        """Return the faulty delta, given the honest deltas as [clients, parameters]."""
 
     def gather(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
         faulty = [row for row, client in enumerate(server.ids) if client in self.faulty]
         honest = [row for row, client in enumerate(server.ids) if client not in self.faulty]
         if faulty and honest:
-            updates["delta"][faulty] = self.forged(updates["delta"][honest])
+            updates["delta"][faulty] = self.forge(updates["delta"][honest])
         return updates

@@ -15,13 +15,16 @@ from fedrun.contracts.stage import BUFFERS
 from fedrun.stages import accounting
 from fedrun.stages.arithmetic import norm
 
-_ADAPTING_RATE = 0.2
+_CLIP_LEARNING_RATE = 0.2  # how fast an adaptive clipping norm changes
 
 
 @dataclass
 class Gaussian(Stage):
-    """Each Δ is clipped to the norm C. Their sum gets N(0, (zC)²), and is divided by the expected
-    cohort."""
+    """Clips each delta to the norm C, and adds Gaussian noise to the sum of the deltas.
+
+    The noise is N(0, (zC)²), where z is the noise multiplier. The noisy sum is divided by the
+    expected cohort size. With `adaptive`, C follows the median norm of the deltas.
+    """
 
     settings: Settings
     sizes: np.ndarray
@@ -43,14 +46,15 @@ class Gaussian(Stage):
             raise UsageError("privacy=gaussian needs one of privacy.noise and privacy.epsilon.")
         clients = len(self.sizes)
         self._cohort = self.settings.cohort_of(clients)
-        self._sampling, rounds = self._cohort / clients, max(self.settings.rounds, 1)
+        self._sampling = self._cohort / clients
         self._z = self.noise or 0.0
         if self.epsilon:
-            self._z = accounting.noise_for(
+            rounds = max(self.settings.rounds, 1)
+            self._z = accounting.min_noise(
                 self.epsilon, self.delta, self._sampling, rounds, self.accountant
             )
         self._cost = accounting.renyi_cost(self._sampling, self._z)
-        self._count_noise = self._cohort / 20 if self._z else 0.0  # σ
+        self._count_noise = self._cohort / 20 if self._z else 0.0  # σ for the sum of the votes
 
     def check(self, settings: Settings) -> list[str]:
         is_poisson = settings.participation.traits.samples_independently
@@ -64,18 +68,22 @@ class Gaussian(Stage):
                 f"privacy.adaptive needs a noise below a tenth of the cohort, and it is "
                 f"{self._z:.3g}. Raise cohort to {math.floor(10 * self._z) + 1} or more."
             )
-        warnings = {
-            "privacy.noise=0 only clips, and gives no privacy.": not self._z,
-            f"privacy.delta={self.delta:g} is weak for {len(self.sizes):,} clients. Keep it below "
-            "one over their number.": self.delta * len(self.sizes) >= 1,
-            "The round in which the run stops depends on scores that ε does not cover.": (
-                settings.stop.patience or settings.stop.target is not None
-            ),
-        }
-        return [text for text, applies in warnings.items() if applies]
+        warnings = []
+        if not self._z:
+            warnings.append("privacy.noise=0 only clips, and gives no privacy.")
+        if self.delta * len(self.sizes) >= 1:
+            warnings.append(
+                f"privacy.delta={self.delta:g} is weak for {len(self.sizes):,} clients. Keep it "
+                "below one over their number."
+            )
+        if settings.stop.patience or settings.stop.target is not None:
+            warnings.append(
+                "The round in which the run stops depends on scores that ε does not cover."
+            )
+        return warnings
 
     def check_start(self, update: dict[str, Tensor], server: Server) -> None:
-        self._refuse_other_values(update)
+        self._check_only_delta(update)
         if BUFFERS in update and update[BUFFERS].any():
             raise UsageError(
                 "The model's buffers, such as BatchNorm's statistics, would reach the server "
@@ -119,35 +127,36 @@ class Gaussian(Stage):
 
     def first_server_state(self, start: Tensor) -> dict[str, Tensor]:
         return {
-            "cost": torch.zeros(len(self._cost), dtype=torch.float64, device=start.device),
+            "cost": start.new_zeros(len(self._cost), dtype=torch.float64),  # Rényi divergences
             "rounds": torch.tensor(0, device=start.device),
-            "phases": torch.zeros(0, 3, dtype=torch.float64, device=start.device),
-            "log_growth": torch.zeros((), dtype=torch.float64, device=start.device),  # of C
+            "phases": start.new_zeros(0, 3, dtype=torch.float64),  # one `Phase` per row
+            "log_growth": start.new_zeros((), dtype=torch.float64),  # log(C / `clip`)
         }
 
     def send(self, update: dict[str, Tensor], client: Sender) -> dict[str, Tensor]:
-        self._refuse_other_values(update)
-        clip, length = self._clip(client.server_state), norm(update["delta"]).item()
+        self._check_only_delta(update)
+        clip, length = self._clip_norm(client.server_state), norm(update["delta"]).item()
         if not math.isfinite(length):
             update["delta"].zero_()
         elif length > clip:
             update["delta"].div_(length / clip)
-        if BUFFERS in update:  # They did not change in the sample, and may not change now.
+        if BUFFERS in update:  # Buffers get no noise, so their changes must not be sent.
             update[BUFFERS].zero_()
-        # Centred, so that one client moves the count by a half at most.
+        # The vote says whether the delta was within C. As ±½, it moves the sum by at most ½.
         vote = update["delta"].new_tensor(0.5 if length <= clip else -0.5)
         return update | ({"vote": vote} if self.adaptive else {"privacy/clipped": 0.5 - vote})
 
     def adjust(self, mean: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
         state, z = server.state, self._z
-        clip = server.log["privacy/clip"] = self._clip(state)
+        clip = server.log["privacy/clip"] = self._clip_norm(state)
         if self.adaptive:
             votes = server.cohort * float(mean.get("vote", 0))
             excess = (votes + self._count_noise * server.rng.normal()) / self._cohort
-            state["log_growth"] -= _ADAPTING_RATE * excess
+            state["log_growth"] -= _CLIP_LEARNING_RATE * excess
             server.log["privacy/clipped"] = 0.5 - excess
             mean |= {"vote": mean["delta"].new_tensor(excess)}
-            z = z and (z**-2 - (2 * self._count_noise) ** -2) ** -0.5
+            if z:  # The votes spend some of ε, so the deltas need more noise.
+                z = (z**-2 - (2 * self._count_noise) ** -2) ** -0.5
         if math.isfinite(spent := self._epsilon_after(state, 1)):
             server.log["privacy/epsilon"] = spent
         state["cost"] += torch.tensor(self._cost).to(state["cost"])
@@ -156,27 +165,27 @@ class Gaussian(Stage):
         noise = server.noise().mul_(z * clip / self._cohort)
         return mean | {"delta": noise.add_(mean["delta"], alpha=server.cohort / self._cohort)}
 
-    def _clip(self, state: dict[str, Tensor]) -> float:
+    def _clip_norm(self, state: dict[str, Tensor]) -> float:
         return self.clip * math.exp(state["log_growth"])
 
     def _final_epsilon(self, server: Server) -> float:
         return self._epsilon_after(server.state, self.settings.rounds - server.round)
 
     def _epsilon_after(self, state: dict[str, Tensor], rounds: int) -> float:
-        """What has been spent once so many more rounds have passed."""
+        """Return the total ε that will have been spent after `rounds` more rounds."""
         if self.accountant == "pld":
             return accounting.pld_epsilon(self._phases_after(state, rounds), self.delta)
         cost = state["cost"].cpu().numpy() + (rounds * self._cost if rounds else 0)
         return accounting.renyi_epsilon(cost, self.delta)
 
     def _phases_after(self, state: dict[str, Tensor], rounds: int) -> list[accounting.Phase]:
-        """A branch with another cohort or noise begins a new phase."""
+        """Return the phases after `rounds` more rounds. A new cohort or noise begins a new one."""
         phases = [accounting.Phase(q, z, int(count)) for q, z, count in state["phases"].tolist()]
         if phases and phases[-1][:2] == (self._sampling, self._z):
             rounds += phases.pop().rounds
         return [*phases, accounting.Phase(self._sampling, self._z, rounds)]
 
-    def _refuse_other_values(self, update: dict[str, Tensor]) -> None:
+    def _check_only_delta(self, update: dict[str, Tensor]) -> None:
         if others := sorted(update.keys() - {"delta", BUFFERS}):
             raise UsageError(
                 f"Clients send {' and '.join(others)} beside their delta under "

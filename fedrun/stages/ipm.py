@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from fedrun.stages.faulty import Colluding
+from fedrun.stages.faulty import ColludingAttack
 
 
-class IPM(Colluding):
-    def forged(self, honest: Tensor) -> Tensor:
+class IPM(ColludingAttack):
+    """Faulty clients send the mean of the honest deltas, multiplied by −`scale`."""
+
+    def forge(self, honest: Tensor) -> Tensor:
         return -self.scale * honest.mean(0)

@@ -6,19 +6,22 @@ from torch import Tensor
 
 from fedrun import Settings
 from fedrun.stages.arithmetic import gram, gram_memory
-from fedrun.stages.robust import Guarding
+from fedrun.stages.robust import TolerantAggregator
 
 
-class Krum(Guarding):
-    """The update with the least summed squared distance to its n − f − 2 nearest."""
+class Krum(TolerantAggregator):
+    """Selects the update with the least total squared distance to its n − f − 2 nearest neighbours.
+
+    n is the number of updates, and f the number of faulty ones to tolerate.
+    """
 
     def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
         return gram_memory(start, cohort, matrices=4)
 
-    def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
         products = gram(updates["delta"])
         n, squares = len(products), products.diagonal()
-        # Exactly symmetric, so that of two updates that are nearest to each other the first wins.
+        # The matrix is exactly symmetric, so a tie between two neighbours goes to the first.
         distances = (squares[:, None] + squares - (products + products.T)).fill_diagonal_(math.inf)
         nearest = max(1, n - self.faulty_count(n) - 2)
         scores = distances.sort().values[:, :nearest].sum(1).nan_to_num(math.inf, math.inf)

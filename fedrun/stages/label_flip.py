@@ -1,16 +1,16 @@
-"""Faulty clients train on wrong labels."""
+"""The label-flipping attack."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fedrun import Sender, Settings, UsageError
-from fedrun.stages.faulty import Faulty
+from fedrun.stages.faulty import Attack
 
 
 @dataclass
-class LabelFlip(Faulty):
-    """Of K classes, y becomes K − 1 − y. Tags are mirrored in the same way."""
+class LabelFlip(Attack):
+    """Faulty clients train on the label K − 1 − y instead of y, where K is the number of labels."""
 
     task: str
 

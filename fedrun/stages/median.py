@@ -1,11 +1,13 @@
-"""The median by coordinate: Yin et al., Byzantine-Robust Distributed Learning, ICML 2018."""
+"""Coordinate-wise median: Yin et al., Byzantine-Robust Distributed Learning, ICML 2018."""
 
 from torch import Tensor
 
-from fedrun.stages.arithmetic import middle_mean
-from fedrun.stages.robust import Robust
+from fedrun.stages.arithmetic import trimmed_mean
+from fedrun.stages.robust import RobustAggregator
 
 
-class Median(Robust):
-    def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: middle_mean(rows, (len(rows) - 1) // 2) for name, rows in updates.items()}
+class Median(RobustAggregator):
+    """Takes the median of the updates in each coordinate."""
+
+    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: trimmed_mean(rows, (len(rows) - 1) // 2) for name, rows in updates.items()}

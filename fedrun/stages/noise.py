@@ -1,15 +1,17 @@
-"""Faulty clients send normal draws with the deviation `scale`."""
+"""The random-noise attack."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fedrun import Sender
-from fedrun.stages.faulty import Faulty
+from fedrun.stages.faulty import Attack
 
 
 @dataclass
-class Noise(Faulty):
+class Noise(Attack):
+    """Faulty clients replace their delta by normal noise with the standard deviation `scale`."""
+
     scale: float
 
     def send(self, update: dict[str, Tensor], client: Sender) -> dict[str, Tensor]:

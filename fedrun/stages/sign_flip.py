@@ -1,15 +1,17 @@
-"""Faulty clients send −scale·Δ."""
+"""The sign-flipping attack."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fedrun import Sender
-from fedrun.stages.faulty import Faulty
+from fedrun.stages.faulty import Attack
 
 
 @dataclass
-class SignFlip(Faulty):
+class SignFlip(Attack):
+    """Faulty clients multiply their delta by −`scale`."""
+
     scale: float
 
     def send(self, update: dict[str, Tensor], client: Sender) -> dict[str, Tensor]:

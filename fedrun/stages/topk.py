@@ -1,6 +1,4 @@
-"""Top-k with error feedback: Stich, Cordonnier and Jaggi, Sparsified SGD with Memory,
-NeurIPS 2018.
-"""
+"""Top-k with error feedback: Stich et al., Sparsified SGD with Memory, NeurIPS 2018."""
 
 import math
 from dataclasses import dataclass
@@ -9,12 +7,15 @@ import torch
 from torch import Tensor
 
 from fedrun import Sender, Stage
-from fedrun.stages.arithmetic import least_of_largest, portion
+from fedrun.stages.arithmetic import kth_largest, portion
 
 
 @dataclass
 class TopK(Stage):
-    """e ← e + Δ. The largest entries of e are sent, and zeroed in e."""
+    """Sends only the largest `fraction` of a delta's entries, by absolute value.
+
+    With `error_feedback`, the client keeps the other entries and adds them to its next delta.
+    """
 
     fraction: float
     error_feedback: bool
@@ -26,12 +27,14 @@ class TopK(Stage):
         error = update["delta"]
         if self.error_feedback:
             error = client.state["error"].add_(error)
-        count, sizes = max(1, math.ceil(portion(self.fraction, len(error)))), error.abs()
-        least = least_of_largest(sizes, count)
-        places = (sizes < least if least else sizes == 0).logical_not_().nonzero().flatten()
-        if len(places) > count:  # Of equal entries, the first are sent.
-            places = places[sizes[places].argsort(descending=True, stable=True)[:count]]
-        sent = torch.zeros_like(error).index_copy_(0, places, error[places])
-        error.index_fill_(0, places, 0)
-        client.bytes["delta"] = 8 * count  # an index and a value
+        count = max(1, math.ceil(portion(self.fraction, len(error))))
+        magnitudes = error.abs()
+        threshold = kth_largest(magnitudes, count)
+        is_small = magnitudes < threshold if threshold else magnitudes == 0  # False for NaN.
+        indices = is_small.logical_not_().nonzero().flatten()
+        if len(indices) > count:  # Among equal entries, the first ones are sent.
+            indices = indices[magnitudes[indices].argsort(descending=True, stable=True)[:count]]
+        sent = torch.zeros_like(error).index_copy_(0, indices, error[indices])
+        error.index_fill_(0, indices, 0)
+        client.bytes["delta"] = 8 * count  # 4 for each index and 4 for each value
         return update | {"delta": sent}

@@ -1,12 +1,14 @@
-"""The trimmed mean by coordinate: Yin et al., Byzantine-Robust Distributed Learning, ICML 2018."""
+"""The trimmed mean: Yin et al., Byzantine-Robust Distributed Learning, ICML 2018."""
 
 from torch import Tensor
 
-from fedrun.stages.arithmetic import middle_mean
-from fedrun.stages.robust import Guarding
+from fedrun.stages.arithmetic import trimmed_mean
+from fedrun.stages.robust import TolerantAggregator
 
 
-class TrimmedMean(Guarding):
-    def joined(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+class TrimmedMean(TolerantAggregator):
+    """Averages each coordinate without its `faulty_count` largest and smallest values."""
+
+    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
         cut = self.faulty_count(len(updates["delta"]))
-        return {name: middle_mean(rows, cut) for name, rows in updates.items()}
+        return {name: trimmed_mean(rows, cut) for name, rows in updates.items()}

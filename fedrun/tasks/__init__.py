@@ -1,4 +1,4 @@
-"""The built-in tasks. A user's own may subclass them."""
+"""The built-in tasks. A user's task may subclass them."""
 
 from fedrun.tasks.multiclass import Multiclass
 from fedrun.tasks.multilabel import Multilabel

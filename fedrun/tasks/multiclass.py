@@ -1,4 +1,4 @@
-"""One class per row, by softmax cross-entropy."""
+"""Multi-class classification."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,18 @@ from torch import Tensor
 
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
-from fedrun.tasks.scores import f1, ranking
+from fedrun.tasks.scores import f1, ranking_metrics
 
 
 class Multiclass(Task):
+    """Predicts one class per row, with the softmax cross-entropy loss."""
+
     kind = "multiclass"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        # A logit of −∞ rules a class out, and must not meet its target of 0.
-        logs = _over_classes(Tensor.log_softmax, outputs)
-        return -(logs.masked_fill(targets == 0, 0) * targets).sum(-1)
+        # A logit of −∞ rules a class out. Multiplied by its target of 0, it would give NaN.
+        log_probabilities = _over_classes(Tensor.log_softmax, outputs)
+        return -(log_probabilities.masked_fill(targets == 0, 0) * targets).sum(-1)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _over_classes(Tensor.softmax, outputs).sub_(targets)
@@ -31,25 +33,25 @@ class Multiclass(Task):
     def samples(self, outputs: Tensor, targets: Tensor) -> Named:
         if outputs.shape[-1] != 2:
             return {}
-        # The margin ranks as the probability does, and does not saturate.
-        return {
-            "margin": outputs[:, 1].double() - outputs[:, 0],
-            "is_positive": targets[:, 1] > 0.5,
-        }
+        # The margin orders the rows as the probability does, but it does not saturate.
+        margin = outputs[:, 1].double() - outputs[:, 0]
+        return {"margin": margin, "is_positive": targets[:, 1] > 0.5}
 
     def metrics(self, counts: Named) -> dict[str, float]:
         confusion = counts["confusion"]
         hits, actual, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-        return {
+        scores = {
             "macro_f1": f1(hits, predicted, actual)[actual + predicted > 0].mean().item(),
             "micro_f1": f1(hits.sum(), predicted.sum(), actual.sum()).item(),
             "balanced_accuracy": (hits / actual)[actual > 0].mean().item(),
-            **(ranking(counts["margin"], counts["is_positive"]) if "margin" in counts else {}),
         }
+        if "margin" in counts:
+            scores |= ranking_metrics(counts["margin"], counts["is_positive"])
+        return scores
 
 
 def _over_classes(function: Callable[[Tensor, int], Tensor], outputs: Tensor) -> Tensor:
-    """Few classes leave a CPU's vectors half empty, so there they run along the rows."""
+    """Apply `function` over the classes. With few classes, a CPU is faster on the transpose."""
     if outputs.is_cpu and outputs.shape[-1] < 16:
         return function(outputs.movedim(-1, 0), 0).movedim(0, -1).contiguous()
     return function(outputs, -1)

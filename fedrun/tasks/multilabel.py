@@ -1,4 +1,4 @@
-"""Any number of tags per row, by sigmoid cross-entropy averaged over the tags."""
+"""Multi-label classification."""
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +11,16 @@ from fedrun.tasks.scores import f1
 
 
 class Multilabel(Task):
+    """Predicts any number of labels per row, with sigmoid cross-entropy averaged over labels."""
+
     kind = "multilabel"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        most = torch.finfo(outputs.dtype).max  # A logit of ±∞ would give NaN.
-        outputs = outputs.clamp(-most, most)
+        limit = torch.finfo(outputs.dtype).max  # A logit of ±∞ would give NaN.
+        outputs = outputs.clamp(-limit, limit)
         if outputs.requires_grad or is_under_vmap(outputs):
             return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(-1)
-        # The same in a fifth of the time, but with a wrong derivative at 0.
+        # This gives the same loss five times as fast, but its derivative at 0 is wrong.
         wrong_side = outputs.relu().addcmul_(outputs, targets, value=-1)
         return wrong_side.sub_(outputs.abs().sigmoid_().log_()).mean(-1)
 
@@ -26,16 +28,16 @@ class Multilabel(Task):
         return outputs.sigmoid().sub_(targets).div_(outputs.shape[-1])
 
     def counts(self, outputs: Tensor, targets: Tensor) -> Named:
-        tags = outputs.shape[-1]
+        labels = outputs.shape[-1]
         predicted = (outputs > 0).to(targets.dtype)
-        top = outputs.topk(min(5, tags)).indices
+        top = outputs.topk(min(5, labels)).indices
         top_is_true = targets.gather(1, top)
         return {
             "actual": targets.sum(0),
             "predicted": predicted.sum(0),
             "hits": (predicted * targets).sum(0),
-            "top1_predicted": top[:, 0].bincount(minlength=tags),
-            "top1_hits": top[:, 0][top_is_true[:, 0] > 0].bincount(minlength=tags),
+            "top1_predicted": top[:, 0].bincount(minlength=labels),
+            "top1_hits": top[:, 0][top_is_true[:, 0] > 0].bincount(minlength=labels),
             "top5_hits": top_is_true.sum(),
         }
 

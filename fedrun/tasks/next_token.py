@@ -1,4 +1,4 @@
-"""The next token at every position, by softmax cross-entropy. A row counts as its tokens."""
+"""Language modelling, with softmax cross-entropy. Each token counts as one example."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +9,10 @@ from fedrun.contracts.tokens import NO_TARGET
 
 
 class NextToken(Task):
-    """Outputs are [rows, positions, tokens], and targets are ids, [rows, positions]."""
+    """Predicts the next token at every position of a row.
+
+    Outputs are logits, [rows, positions, tokens], and targets are token ids, [rows, positions].
+    """
 
     kind = "next_token"
 
@@ -20,7 +23,8 @@ class NextToken(Task):
         return losses.view(targets.shape).sum(1)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        targets, errors = targets.unsqueeze(2), outputs.softmax(2)
+        targets = targets.unsqueeze(2)
+        errors = outputs.softmax(2)
         errors.scatter_add_(2, targets.clamp(min=0), errors.new_full(targets.shape, -1))
         return errors.mul_(targets != NO_TARGET)
 

@@ -1,4 +1,4 @@
-"""Numbers, by half the squared error."""
+"""Regression, on the targets as they are or standardised."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from fedrun.contracts.task import Task
 
 
 class Regression(Task):
+    """Predicts numbers, with half the squared error as the loss."""
+
     kind = "regression"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -25,7 +27,7 @@ class Regression(Task):
 
 
 class StandardizedRegression(Regression):
-    """Trains on standardised targets, and reports the loss and RMSE in the targets' own unit."""
+    """Trains on standardised targets, and reports the loss and RMSE in the original units."""
 
     def __init__(self, std: list[float]) -> None:
         self._std = std
@@ -37,11 +39,11 @@ class StandardizedRegression(Regression):
         return outputs - targets
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return super().loss(self._unscaled(outputs), self._unscaled(targets))
+        return super().loss(self._unscale(outputs), self._unscale(targets))
 
     def counts(self, outputs: Tensor, targets: Tensor) -> Named:
-        return super().counts(self._unscaled(outputs), self._unscaled(targets))
+        return super().counts(self._unscale(outputs), self._unscale(targets))
 
-    def _unscaled(self, values: Tensor) -> Tensor:
-        """Column by column, since a tensor of the factors would have to follow the device."""
-        return torch.stack([values[:, at] * std for at, std in enumerate(self._std)], 1)
+    def _unscale(self, values: Tensor) -> Tensor:
+        """Multiply each column by its std. Plain floats, unlike a tensor, work on any device."""
+        return torch.stack([values[:, column] * std for column, std in enumerate(self._std)], 1)
