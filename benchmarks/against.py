@@ -1,4 +1,4 @@
-"""Seconds per round in the working tree beside a commit.
+"""Compare the seconds per round of the working tree with those of a commit.
 
 A machine's speed drifts by more than most changes do. So both runs are alive at once, and take
 turns of a few rounds while the other is suspended. The ratio is the median over pairs of turns.
@@ -34,7 +34,7 @@ class Run:
         self.turn()  # starts up and warms up
 
     def turn(self) -> float:
-        """The median round of a second or more, less the one that was suspended."""
+        """Run for a second or more. Return the median time of the rounds that were not paused."""
         first = len(self._lines()) + 1
         for process in self._family():
             process.resume()
@@ -78,7 +78,7 @@ def main() -> None:
             ):
                 pairs = [(old.turn(), new.turn()) for _ in range(options.turns)]
             before, after = map(median, zip(*pairs, strict=True))
-            low, ratio, high = quantiles([ours / theirs for theirs, ours in pairs])
+            low, ratio, high = quantiles([new_time / old_time for old_time, new_time in pairs])
             seconds = f"{before:.3g} s | {after:.3g} s"
             print(f"| `{name}` | {seconds} | {ratio:.3f} | {low:.2f} to {high:.2f} |", flush=True)
 

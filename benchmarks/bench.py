@@ -1,4 +1,4 @@
-"""fedrun beside pfl, then fedrun beside itself. See docs/performance.md for the method.
+"""Compare fedrun with pfl, then with other settings of fedrun. docs/performance.md has the method.
 
 python benchmarks/bench.py [--repeats N] [PART ...]
 """
@@ -48,7 +48,7 @@ def pfl_on(workload: str, processes: int) -> Sample:
     with tempfile.NamedTemporaryFile() as result:
         script = ["pfl_rounds.py", workload, result.name]
         threads = max(1, limits.cores() // processes)
-        peak = launch(torchrun * (processes > 1) + script, threads)
+        peak = launch(torchrun + script if processes > 1 else script, threads)
         return Sample(json.loads(Path(result.name).read_text()), peak)
 
 
@@ -62,8 +62,8 @@ def matrix_rate() -> float:
     return 2 * side**3 / best * (PROCESSES if DEVICE == "cuda" else 1)
 
 
-def arithmetic(workload: str) -> int:
-    """The matrix products and convolutions that fedrun really executes in a round."""
+def count_flops(workload: str) -> int:
+    """Count the FLOPs of the matrix products and convolutions that fedrun runs in a round."""
 
     def in_place_product(_into: tuple, a: tuple, b: tuple, **_: object) -> int:
         return 2 * int(np.prod(a)) * b[-1]
@@ -95,20 +95,22 @@ def beside_pfl(workloads: list[str], repeats: int) -> None:
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
     print(f"{device}, {limits.cores()} cores, torch {torch.__version__}, {rate / 1e9:.0f} GFLOP/s")
     layouts = sorted({1, PROCESSES})
-    pfl_columns = [f"pfl, {count} process{'es' * (count > 1)}" for count in layouts]
+    pfl_columns = [f"pfl, {count} process{'es' if count > 1 else ''}" for count in layouts]
     table(
         "workload", *pfl_columns, "fedrun", "ratio", "pfl MB", "fedrun MB", "share of matmul rate"
     )
     for name in workloads:
         sides = [partial(pfl_on, name, count) for count in layouts]
-        *theirs, ours = alternating(repeats, *sides, partial(fedrun_on, name))
-        better, seconds = min(theirs, key=lambda one: median(one.seconds)), median(ours.seconds)
-        ratio, share = median(better.seconds) / seconds, arithmetic(name) / seconds / rate
-        memory = f"{better.megabytes:.0f}", f"{ours.megabytes:.0f}"
+        *pfl_samples, fedrun_sample = alternating(repeats, *sides, partial(fedrun_on, name))
+        better = min(pfl_samples, key=lambda sample: median(sample.seconds))
+        seconds = median(fedrun_sample.seconds)
+        ratio = median(better.seconds) / seconds
+        share = count_flops(name) / seconds / rate
+        memory = f"{better.megabytes:.0f}", f"{fedrun_sample.megabytes:.0f}"
         row(
             f"`{name}`",
-            *map(spread, theirs),
-            spread(ours),
+            *map(spread, pfl_samples),
+            spread(fedrun_sample),
             f"{ratio:.3g}×",
             *memory,
             f"{share:.0%}",
@@ -154,8 +156,8 @@ def stages(repeats: int) -> None:
     for name in ("cnn", "lr_tags"):
         # With all clients in every round, privacy's Poisson sampling does the same work.
         plain = partial(fedrun_on, name, "+data.cohorts=1")
-        sides = [partial(plain, *own) for own in settings.values()]
-        base, *staged = (median(own.seconds) for own in alternating(repeats, plain, *sides))
+        sides = [partial(plain, *stage) for stage in settings.values()]
+        base, *staged = (median(side.seconds) for side in alternating(repeats, plain, *sides))
         row(f"`{name}`", *(f"{seconds / base:.2f}" for seconds in staged))
 
 

@@ -54,12 +54,13 @@ def fedrun(settings: list[str]) -> Sample:
 
 
 def alternating(repeats: int, *sides: Callable[[], Sample]) -> list[Sample]:
-    """The sides in turn, so that a busy spell of the machine hits all of them."""
+    """Run the sides in turn, so that a busy spell of the machine slows all of them alike."""
     turns = [[side() for side in sides] for _ in range(repeats)]
-    return [
-        Sample([s for one in own for s in one.seconds], max(one.megabytes for one in own))
-        for own in zip(*turns, strict=True)
-    ]
+    pooled = []
+    for samples in zip(*turns, strict=True):
+        seconds = [duration for sample in samples for duration in sample.seconds]
+        pooled.append(Sample(seconds, max(sample.megabytes for sample in samples)))
+    return pooled
 
 
 def spread(sample: Sample) -> str:

@@ -28,10 +28,8 @@ from workloads import LEARNING_RATE, MINILM, WORKLOADS, Workload, arrays
 
 
 def resnet56(outputs: int) -> nn.Module:
-    layers, width = (
-        [nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU(True)],
-        16,
-    )
+    width = 16
+    layers = [nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU(True)]
     for wider in [16] * 9 + [32] * 9 + [64] * 9:
         shortcut = nn.Sequential(nn.Conv2d(width, wider, 1, 2, bias=False), nn.BatchNorm2d(wider))
         layers.append(BasicBlock(width, wider, wider // width, shortcut if wider > width else None))
@@ -69,7 +67,7 @@ class Characters(nn.Module):
 
 
 class Lora(nn.Module):
-    """Without dropout, as in fedrun."""
+    """MiniLM with LoRA. Dropout is off, as in fedrun."""
 
     def __init__(self, outputs: int) -> None:
         import peft
@@ -92,11 +90,11 @@ def tokenized(texts: list[str]) -> list[list[int]]:
 
 
 class Network(nn.Module):
-    def __init__(self, own: Workload) -> None:
+    def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self.multilabel = own.multilabel
+        self.multilabel = workload.multilabel
         self.layers = {
-            "lr": partial(nn.Linear, own.shape[0]),
+            "lr": partial(nn.Linear, workload.shape[0]),
             "mlp": mlp,
             "lenet": lenet,
             "lstm": Characters,
@@ -106,7 +104,7 @@ class Network(nn.Module):
             "resnet18": lambda outputs: torchvision.models.resnet18(
                 num_classes=outputs, norm_layer=partial(nn.GroupNorm, 2)
             ),
-        }[own.model](own.outputs)
+        }[workload.model](workload.outputs)
 
     def loss(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         if self.multilabel:
@@ -129,30 +127,32 @@ class Stopwatch(TrainingProcessCallback):
         return False, Metrics()
 
 
-def main(workload: str, result: str) -> None:
-    own, data = WORKLOADS[workload], arrays(workload)
+def main(name: str, result: str) -> None:
+    workload, data = WORKLOADS[name], arrays(name)
     device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.allow_tf32 = False
     # Dense, because pfl's data sets are sliced tensors. They are made once, outside the timing.
-    x = data["x_train"].toarray() if own.multilabel else data["x_train"]
-    x = tokenized(x) if own.model == "pretrained" else x
-    columns = (torch.tensor(a, device=device).split(own.examples) for a in (x, data["y_train"]))
+    x = data["x_train"].toarray() if workload.multilabel else data["x_train"]
+    x = tokenized(x) if workload.model == "pretrained" else x
+    columns = (
+        torch.tensor(a, device=device).split(workload.examples) for a in (x, data["y_train"])
+    )
     users = list(zip(*columns, strict=True))
     sampler = get_user_sampler("minimize_reuse", list(range(len(users))))
     federated = FederatedDataset(lambda user: Dataset(users[user], user_id=user), sampler)
 
-    network, stopwatch = Network(own), Stopwatch()
-    local = partial(torch.optim.SGD, momentum=own.momentum)
-    local = partial(torch.optim.AdamW, weight_decay=0) if own.model == "pretrained" else local
+    network, stopwatch = Network(workload), Stopwatch()
+    local = partial(torch.optim.SGD, momentum=workload.momentum)
+    local = partial(torch.optim.AdamW, weight_decay=0) if workload.model == "pretrained" else local
     FederatedAveraging().run(
         # pfl evaluates in its first round only, which is the warm-up.
-        NNAlgorithmParams(own.rounds + 1, 10**6, own.cohort, val_cohort_size=None),
+        NNAlgorithmParams(workload.rounds + 1, 10**6, workload.cohort, val_cohort_size=None),
         SimulatedBackend(federated, val_data=None),
         PyTorchModel(network, local, torch.optim.SGD(network.parameters(), lr=1.0)),
         NNTrainHyperParams(
-            local_num_epochs=own.epochs,
+            local_num_epochs=workload.epochs,
             local_learning_rate=LEARNING_RATE,
-            local_batch_size=own.batch,
+            local_batch_size=workload.batch,
         ),
         NNEvalHyperParams(local_batch_size=None),
         callbacks=[stopwatch],

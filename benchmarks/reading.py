@@ -18,7 +18,7 @@ SHAPES = {
 
 
 def write(path: Path, rows: int, columns: int) -> None:
-    """Numbers with three decimals, which take longest, since each could be thousands."""
+    """Write numbers with three decimals. They are slowest to read: 1.234 could mean 1234."""
     values = np.random.default_rng(0).uniform(1, 9, (rows, columns))
     header = ",".join([*(f"x{n}" for n in range(columns)), "label"])
     formats = ["%.3f"] * columns + ["%d"]

@@ -19,7 +19,7 @@ _QUESTIONS = (
 
 
 def timed(*lines: str, source: Path = HERE.parent) -> Sample:
-    """Python with each of these arguments in turn, in an empty folder."""
+    """Run Python with each line of arguments in turn, in an empty folder, and time it all."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         for line in lines:

@@ -46,42 +46,43 @@ LEARNING_RATE = 0.01
 
 
 def arrays(workload: str, cohorts: int = 2) -> dict:
-    """Random rows for so many times the cohort's clients."""
-    own, rng = WORKLOADS[workload], np.random.default_rng(0)
-    rows = cohorts * own.cohort * own.examples
-    client = np.arange(rows) // own.examples
-    if own.model == "lstm":
-        ids = rng.integers(own.outputs, size=(rows, own.shape[0] + 1))
+    """Return random data for `cohorts` times as many clients as a round has."""
+    spec = WORKLOADS[workload]
+    rng = np.random.default_rng(0)
+    rows = cohorts * spec.cohort * spec.examples
+    client = np.arange(rows) // spec.examples
+    if spec.model == "lstm":
+        ids = rng.integers(spec.outputs, size=(rows, spec.shape[0] + 1))
         return {"x_train": ids[:, :-1], "y_train": ids[:, 1:], "client_train": client}
-    if own.model == "pretrained":  # Each word is one token, and the tokenizer adds two.
-        words = rng.choice(["light", "mass", "wave", "field", "spin"], (rows, own.shape[0] - 2))
+    if spec.model == "pretrained":  # Each word is one token, and the tokenizer adds two.
+        words = rng.choice(["light", "mass", "wave", "field", "spin"], (rows, spec.shape[0] - 2))
         texts = list(map(" ".join, words))
-        return {"x_train": texts, "y_train": np.arange(rows) % own.outputs, "client_train": client}
-    if not own.multilabel:
-        x = rng.normal(size=(rows, *own.shape)).astype(np.float32)
-        return {"x_train": x, "y_train": np.arange(rows) % own.outputs, "client_train": client}
+        return {"x_train": texts, "y_train": np.arange(rows) % spec.outputs, "client_train": client}
+    if not spec.multilabel:
+        x = rng.normal(size=(rows, *spec.shape)).astype(np.float32)
+        return {"x_train": x, "y_train": np.arange(rows) % spec.outputs, "client_train": client}
 
-    zipf = 1 / np.arange(1, own.shape[0] + 1)
-    words = rng.choice(own.shape[0], 20 * rows, p=zipf / zipf.sum())
+    zipf = 1 / np.arange(1, spec.shape[0] + 1)
+    words = rng.choice(spec.shape[0], 20 * rows, p=zipf / zipf.sum())
     where = np.arange(20 * rows) // 20, words
-    x = sparse.csr_array((np.full(20 * rows, 1 / 20, np.float32), where), (rows, own.shape[0]))
-    y = (rng.random((rows, own.outputs)) < 3 / own.outputs).astype(np.float32)
+    x = sparse.csr_array((np.full(20 * rows, 1 / 20, np.float32), where), (rows, spec.shape[0]))
+    y = (rng.random((rows, spec.outputs)) < 3 / spec.outputs).astype(np.float32)
     return {"x_train": x, "y_train": y, "client_train": client}
 
 
 def overrides(workload: str) -> list[str]:
-    """fedrun's settings. With no test split there is no evaluation."""
-    own = WORKLOADS[workload]
+    """Return fedrun's settings for a workload. With no test split there is no evaluation."""
+    spec = WORKLOADS[workload]
     return [
         "data=custom",
         "data._target_=workloads.arrays",
         f"+data.workload={workload}",
         "data.test_fraction=0",
-        f"model={own.model}",
-        f"cohort={own.cohort}",
+        f"model={spec.model}",
+        f"cohort={spec.cohort}",
         f"client.lr={LEARNING_RATE}",
-        f"client.momentum={own.momentum}",
-        f"client.epochs={own.epochs}",
-        f"client.batch_size={own.batch}",
-        *own.settings,
+        f"client.momentum={spec.momentum}",
+        f"client.epochs={spec.epochs}",
+        f"client.batch_size={spec.batch}",
+        *spec.settings,
     ]

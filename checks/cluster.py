@@ -44,11 +44,10 @@ squeue --noheader --array --states=all --format='%i|%T|%N'
 
 @contextmanager
 def cluster(folder: Path) -> Iterator[None]:
-    """While it runs, this process's environment leads to it."""
-    if missing := [
-        name for name in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(name)
-    ]:
-        raise SystemExit(f"{missing[0]} is missing. {__doc__}")
+    """Run the cluster inside the `with` block, and point this process's environment at it."""
+    for program in ("slurmctld", "slurmd", "sbatch", "munged"):
+        if not shutil.which(program):
+            raise SystemExit(f"{program} is missing. {__doc__}")
     host = socket.gethostname().partition(".")[0]
     ports = [free_port(), free_port()]
     (folder / "slurm.conf").write_text(_CONFIG.format(host=host, ports=ports, folder=folder))

@@ -41,11 +41,12 @@ def prepare(commit: str, work: Path) -> None:
 
 
 def start(side: str, source: Path, work: Path, options: argparse.Namespace) -> subprocess.Popen:
-    """This script again, importing that side's fedrun."""
+    """Start this script in a new process that imports fedrun from `source`."""
     environment = os.environ | {"PYTHONPATH": str(source), "FEDRUN_DATA": f"{work}/{side}-cache"}
     with (work / f"{side}.log").open("w") as log:
         command = [sys.executable, __file__, "--side", side, "--only", options.only]
-        command += ["--fp64"] * options.fp64
+        if options.fp64:
+            command.append("--fp64")
         return subprocess.Popen(command, cwd=work, env=environment, stdout=log, stderr=log)
 
 
@@ -54,7 +55,9 @@ def train_side(side: str, chosen: dict[str, str], fp64: bool) -> None:
 
     def train(name: str, line: str) -> None:
         settings = f"device=cpu workers=1 threads=1 {line} hydra.run.dir={side}/{name}"
-        fedrun(settings.replace("SIDE", side).split() + ["precision=fp64"] * fp64)
+        if fp64:
+            settings += " precision=fp64"
+        fedrun(settings.replace("SIDE", side).split())
 
     if side != "resumed":
         train("origin", ORIGIN)
@@ -70,7 +73,7 @@ def train_side(side: str, chosen: dict[str, str], fp64: bool) -> None:
 
 
 def differences(old: Path, new: Path, rounds: int = ROUNDS, tolerance: float = 0) -> list[str]:
-    """Tags that only the new side logs are no difference, and neither are timings."""
+    """Return what differs between two runs, ignoring timings and tags that only `new` logs."""
     is_close = partial(math.isclose, rel_tol=tolerance, abs_tol=tolerance)
     old_rows, new_rows = metrics_of(old), metrics_of(new)
     if not len(old_rows) == len(new_rows) == rounds + 1:
@@ -102,7 +105,8 @@ def is_one_group(old: Path, new: Path) -> bool:
 
 
 def compare(options: argparse.Namespace, work: Path, names: list[str]) -> int:
-    commit, tolerance = options.commit, 1e-8 * options.fp64
+    commit = options.commit
+    tolerance = 1e-8 if options.fp64 else 0.0
     if not (work / "source").exists():
         prepare(commit, work)
     for side in ("new", "resumed"):
@@ -114,11 +118,10 @@ def compare(options: argparse.Namespace, work: Path, names: list[str]) -> int:
 
     failed = 0
     for name in names:
-        problems = [
-            f"{side}: {', '.join(found)}"
-            for side in ("new", "resumed")
-            if (found := differences(work / "old" / name, work / side / name, ROUNDS, tolerance))
-        ]
+        problems = []
+        for side in ("new", "resumed"):
+            if differing := differences(work / "old" / name, work / side / name, ROUNDS, tolerance):
+                problems.append(f"{side}: {', '.join(differing)}")
         if not problems and not is_one_group(work / "old" / name, work / "new" / name):
             problems.append("report splits the two sides")
         if problems:
@@ -131,7 +134,7 @@ def compare(options: argparse.Namespace, work: Path, names: list[str]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", nargs="?", default="HEAD")
-    parser.add_argument("--only", default="", metavar="REGEX", help="of the cases' names")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the matching cases")
     parser.add_argument("--fp64", action="store_true", help="compare to 1e-8 in that precision")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -141,9 +144,8 @@ def main() -> int:
         return 0
     # The commit's runs are kept, so that a second comparison trains only the working tree's.
     commit = subprocess.check_output(["git", "rev-parse", "--short", options.commit], cwd=ROOT)
-    work = Path(
-        tempfile.gettempdir(), f"fedrun-compare-{commit.decode().strip()}{'-fp64' * options.fp64}"
-    )
+    suffix = "-fp64" if options.fp64 else ""
+    work = Path(tempfile.gettempdir(), f"fedrun-compare-{commit.decode().strip()}{suffix}")
     return compare(options, work, list(chosen))
 
 

@@ -75,13 +75,13 @@ def check_sweep() -> list[bool]:
     array = output("squeue", "--noheader", "--format=%F").split()[0]
     output("scancel", "--signal=KILL", f"{array}_0")
     output("scontrol", "requeue", f"{array}_1")
-    said = sweep.communicate(timeout=900)[0]
-    Path("sweep.log").write_text(said)
+    printed = sweep.communicate(timeout=900)[0]
+    Path("sweep.log").write_text(printed)
     logs = "".join(path.read_text() for path in Path("outputs/cluster").rglob("*_3_0_log.out"))
     results = [
         report("the killed job is failed", status_of(folders[0]) == "failed"),
         report("the sweep ends with status 1", sweep.returncode == 1),
-        report("it waits for the other three", said.count("\nfinished  ") == 3),
+        report("it waits for the other three", printed.count("\nfinished  ") == 3),
         report("a job met its time limit and was requeued", "this job is timed-out" in logs),
     ]
 
@@ -89,8 +89,8 @@ def check_sweep() -> list[bool]:
     unbroken = f"fedrun -m algo=fedavg,fedpa seed=0,1 name=unbroken {settings}"
     subprocess.run(unbroken.split(), capture_output=True, check=True)
     for folder in folders:
-        found = differences(Path("outputs/unbroken", folder.name), folder, SWEEP_ROUNDS)
-        results.append(report(f"{folder.name} equals an unbroken run", not found))
+        differing = differences(Path("outputs/unbroken", folder.name), folder, SWEEP_ROUNDS)
+        results.append(report(f"{folder.name} equals an unbroken run", not differing))
     return results
 
 
@@ -118,8 +118,8 @@ def check_script() -> list[bool]:
 
     unbroken = f"fedrun algo=fedpa workers=2 name=whole {settings}"
     subprocess.run(unbroken.split(), capture_output=True, check=True)
-    found = differences(Path("outputs/whole"), folder, SCRIPT_ROUNDS)
-    return [*results, report("the script's run equals an unbroken one", not found)]
+    differing = differences(Path("outputs/whole"), folder, SCRIPT_ROUNDS)
+    return [*results, report("the script's run equals an unbroken one", not differing)]
 
 
 def main() -> int:

@@ -43,10 +43,11 @@ def test_fedpa_delta_equals_a_dense_solve(count, rho):
     samples, theta = 100 + rng.normal(size=(3, count, 20)), 100 + rng.normal(size=20)
     delta = posterior_delta(torch.tensor(theta), torch.tensor(samples), rho)
     weight = 1 / (1 + (count - 1) * rho)
-    for own, found in zip(samples, delta, strict=True):
-        covariance = np.cov(own.T) if count > 1 else 0
+    for client_samples, client_delta in zip(samples, delta, strict=True):
+        covariance = np.cov(client_samples.T) if count > 1 else 0
         sigma = weight * np.eye(20) + (1 - weight) * covariance
-        np.testing.assert_allclose(found, np.linalg.solve(sigma, theta - own.mean(0)), atol=1e-9)
+        expected = np.linalg.solve(sigma, theta - client_samples.mean(0))
+        np.testing.assert_allclose(client_delta, expected, atol=1e-9)
 
 
 def test_fedpa_burn_in_is_fedavg_bit_for_bit():

@@ -82,8 +82,8 @@ def test_a_recipes_server_momentum_does_not_carry_sampled_clients_away():
 
 def test_it_downloads_what_fedavg_does(clients):
     line = f"{clients[2]} rounds=3 algo.burn_in_rounds=1"
-    ours, fedavgs = (simulate(f"{line} algo={algo}").metrics[-1] for algo in ("fedep", "fedavg"))
-    assert ours["comm/down_bytes"] == fedavgs["comm/down_bytes"] == 3 * 3 * 3 * 8
+    fedep, fedavg = (simulate(f"{line} algo={algo}").metrics[-1] for algo in ("fedep", "fedavg"))
+    assert fedep["comm/down_bytes"] == fedavg["comm/down_bytes"] == 3 * 3 * 3 * 8
 
 
 @pytest.mark.parametrize("algo", ["fedep", "fedsep"])

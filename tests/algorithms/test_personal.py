@@ -24,7 +24,7 @@ from support import (
 
 from fedrun.engine.machine.spill import Spill
 from fedrun.engine.setup.needs import Needs
-from fedrun.tasks.scores import ranking
+from fedrun.tasks.scores import ranking_metrics
 
 NORMED = "model=custom model._target_=toy_parts.normed"
 EXACT = "precision=fp64 client.epochs=2 client.batch_size=8"
@@ -54,11 +54,11 @@ def by_scikit_learn(outputs, y):
 @torch.no_grad()
 def assert_personal_scores(run, models):
     x = torch.tensor(TEST_X)
-    outputs = torch.stack([models[own].eval()(x)[row] for row, own in enumerate(TEST_SITE)])
+    outputs = torch.stack([models[site].eval()(x)[row] for row, site in enumerate(TEST_SITE)])
     for name, value in by_scikit_learn(outputs, TEST_Y).items():
         assert run.metrics[-1][f"personal/{name}"] == pytest.approx(value, abs=1e-9)
-    own = by_scikit_learn(outputs[TEST_SITE == 2], TEST_Y[TEST_SITE == 2])
-    assert run.metrics[-1]["clients/auroc/süd"] == pytest.approx(own["auroc"])
+    site_scores = by_scikit_learn(outputs[TEST_SITE == 2], TEST_Y[TEST_SITE == 2])
+    assert run.metrics[-1]["clients/auroc/süd"] == pytest.approx(site_scores["auroc"])
 
 
 @pytest.mark.parametrize("batched", ["", "engine.batch_clients=1"])
@@ -68,8 +68,8 @@ def test_kept_layers_train_and_score_as_in_a_plain_loop(algo, local, batched):
     line = f"{sites()} {NORMED} {EXACT} algo={algo} {batched}"
     run, loop = assert_equals_a_plain_loop(line, kind, rounds=3)
     models = [copy.deepcopy(loop.model) for _ in NAMES]
-    for model, own in zip(models, loop.previous.values(), strict=True):
-        kept = {k: v for k, v in own.state_dict().items() if k.startswith(local)}
+    for model, previous in zip(models, loop.previous.values(), strict=True):
+        kept = {k: v for k, v in previous.state_dict().items() if k.startswith(local)}
         model.load_state_dict(kept, strict=False)
     assert_personal_scores(run, models)
     assert not any(tag.startswith("test/") for tag in run.metrics[-1])
@@ -83,11 +83,11 @@ def test_fine_tuning_scores_a_tuned_copy_and_leaves_training_alone():
 
 def test_balanced_classes_weigh_as_in_scikit_learn():
     class Weighted(Loop):
-        def backward(self, own, x, y, client):
+        def backward(self, model, x, y, client):
             labels = Y[client == SITE]
             by_class = dict(zip(labels, compute_sample_weight("balanced", labels), strict=True))
             weights = torch.tensor([by_class[label] for label in y.tolist()])
-            (F.cross_entropy(own(x), y, reduction="none") * weights).mean().backward()
+            (F.cross_entropy(model(x), y, reduction="none") * weights).mean().backward()
 
     for model in ("lr", "mlp"):
         line = f"{sites()} {EXACT} model={model} client.class_weight=balanced"
@@ -102,7 +102,7 @@ def test_rankings_equal_scikit_learns_with_ties(seed):
         "auroc": sk.roc_auc_score(y, scores),
         "auprc": sk.average_precision_score(y, scores),
     }
-    assert ranking(torch.tensor(scores), torch.tensor(y)) == pytest.approx(expected)
+    assert ranking_metrics(torch.tensor(scores), torch.tensor(y)) == pytest.approx(expected)
 
 
 def table(folder):
@@ -130,8 +130,8 @@ def test_personal_models_need_held_out_rows_of_their_own(capsys):
 def test_dealt_clients_get_held_out_rows_with_their_own_label_mix(partition):
     data = data_of(f"partition={partition} partition.clients=10")
     owner, y = data.find_owners().of_rows["test"], data.held_out["test"].y
-    trained = np.stack([np.bincount(data.targets_of(own), minlength=10) for own in range(10)])
-    held = np.stack([np.bincount(y[owner == own], minlength=10) for own in range(10)])
+    trained = np.stack([np.bincount(data.targets_of(i), minlength=10) for i in range(10)])
+    held = np.stack([np.bincount(y[owner == i], minlength=10) for i in range(10)])
     assert np.abs(held - trained / trained.sum(0) * held.sum(0)).max() < 1
 
 
@@ -227,6 +227,6 @@ def test_report_gives_each_clients_mean_over_seeds(capsys):
     assert cli("report outputs/s --by client --metric auroc --format csv --plot p.png") == 0
     rows = {tuple(row[:2]): row for row in csv.reader(capsys.readouterr().out.splitlines())}
     for algo in ("local", "centralized"):
-        own = [float(table(f"outputs/s/algo={algo},seed={n}")["süd"]["auroc"]) for n in (0, 1)]
-        assert float(rows["süd", algo][3]) == pytest.approx(np.mean(own))
+        aucs = [float(table(f"outputs/s/algo={algo},seed={n}")["süd"]["auroc"]) for n in (0, 1)]
+        assert float(rows["süd", algo][3]) == pytest.approx(np.mean(aucs))
     assert rows["east", "local"][3:] == ["", "", "0"] and ("'=north", "local") in rows

@@ -175,8 +175,9 @@ def test_a_needed_argument_gets_the_default_of_the_part_that_it_comes_from(capsy
 
 
 def test_released_imports_still_work():
-    from fedrun.algorithms import FedAvg, FedNova, FedPA, FedProx, Scaffold
     from fedrun.algorithms.base import Algorithm, Server
+
+    from fedrun.algorithms import FedAvg, FedNova, FedPA, FedProx, Scaffold
 
     assert all(issubclass(kind, Algorithm) for kind in (FedAvg, FedNova, FedPA, FedProx, Scaffold))
     assert Server(1, 0.5, {}).log == {}

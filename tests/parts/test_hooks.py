@@ -40,15 +40,15 @@ def toy(group, name):
 
 
 class MoonLoop(Loop):
-    def backward(self, own, x, y, client):
-        features = own[:-1](x)
+    def backward(self, model, x, y, client):
+        features = model[:-1](x)
         with torch.no_grad():
             previous = copy.deepcopy(self.previous.get(client, self.model))
             previous.load_state_dict(dict(self.model.named_buffers()), strict=False)
             others = [model.eval()[:-1](x) for model in (self.model, previous)]
         logits = torch.stack([F.cosine_similarity(features, other) for other in others], 1) / 0.3
         contrast = F.cross_entropy(logits, torch.zeros_like(y))
-        (F.cross_entropy(own[-1](features), y) + 2 * contrast).backward()
+        (F.cross_entropy(model[-1](features), y) + 2 * contrast).backward()
 
 
 @alone_and_batched
@@ -71,12 +71,12 @@ def test_moon_says_where_it_is_fedavg():
 
 
 class SamLoop(Loop):
-    def backward(self, own, x, y, client):
-        uphill = copy.deepcopy(own)  # Its buffers are thrown away.
-        super().backward(own, x, y, client)
+    def backward(self, model, x, y, client):
+        uphill = copy.deepcopy(model)  # Its buffers are thrown away.
+        super().backward(model, x, y, client)
         used = [
             (w, v)
-            for w, v in zip(own.parameters(), uphill.parameters(), strict=True)
+            for w, v in zip(model.parameters(), uphill.parameters(), strict=True)
             if w.grad is not None
         ]
         norm = torch.cat([w.grad.flatten() for w, _ in used]).norm()
@@ -97,14 +97,14 @@ def test_fedsam_changes_buffers_once(model, at_once):
 
 
 class AdjustedLoop(Loop):
-    def backward(self, own, x, y, client):
+    def backward(self, model, x, y, client):
         counts = torch.tensor(np.bincount(self.data.targets_of(client), minlength=3))
-        F.cross_entropy(own(x) + 0.7 * (counts.double() + 1).log(), y).backward()
+        F.cross_entropy(model(x) + 0.7 * (counts.double() + 1).log(), y).backward()
 
 
 class FocalLoop(Loop):
-    def backward(self, own, x, y, client):
-        p = own(x).softmax(1)[range(len(y)), y]
+    def backward(self, model, x, y, client):
+        p = model(x).softmax(1)[range(len(y)), y]
         (-((1 - p) ** 2) * p.log()).mean().backward()
 
 
@@ -184,7 +184,7 @@ def test_a_stage_sees_buffers_and_an_attack_changes_labels_and_rows():
 
     alone = [sent("", [client]) for client in range(3)]
     median = sent("aggregate=middle", [0, 1, 2])
-    means = torch.stack([own.buffers["2.running_mean"] for own in alone])
+    means = torch.stack([result.buffers["2.running_mean"] for result in alone])
     assert_close(median.buffers["2.running_mean"], means.median(0).values, 1e-12)
 
     attack = f"{toy('attack', 'Colluding')} server.weighting=uniform"

@@ -11,7 +11,7 @@ from scipy import optimize, stats
 from support import arrays, assert_close, cli, engine_of, refused, simulate, trained, uneven
 
 from fedrun import Sender, Server
-from fedrun.stages.arithmetic import middle_mean
+from fedrun.stages.arithmetic import trimmed_mean
 from fedrun.stages.geometric_median import GeometricMedian
 from fedrun.stages.krum import Krum
 from fedrun.stages.median import Median
@@ -22,7 +22,7 @@ from fedrun.stages.trimmed_mean import TrimmedMean
 WEIGHTS = 21  # of `uneven`'s linear model
 
 
-def joined(stage, rows):
+def aggregated(stage, rows):
     server = Server(1, 1.0, {}, ids=list(range(len(rows))))
     return stage.aggregate({"delta": torch.tensor(rows)}, server)["delta"].numpy()
 
@@ -38,20 +38,20 @@ def test_aggregators_equal_scipys_and_drop_what_is_not_finite(count):
     rng = np.random.default_rng(count)
     rows = rng.normal(size=(count, 7)) * rng.choice([1, 1, 30], (count, 1))
     spoilt = np.r_[rows, [[np.inf] * 7], [[np.nan, *[0] * 6]]]
-    np.testing.assert_allclose(joined(Median(), spoilt), np.median(rows, 0))
+    np.testing.assert_allclose(aggregated(Median(), spoilt), np.median(rows, 0))
     faulty = max(count // 5, count > 2)
     trimmed = stats.trim_mean(rows, (faulty + 0.1) / count)
-    np.testing.assert_allclose(joined(TrimmedMean(0.2), spoilt), trimmed)
+    np.testing.assert_allclose(aggregated(TrimmedMean(0.2), spoilt), trimmed)
 
     squares = np.sort(((rows[:, None] - rows) ** 2).sum(2))[:, 1:]
     chosen = squares[:, : max(1, count - faulty - 2)].sum(1).argmin()
-    np.testing.assert_array_equal(joined(Krum(0.2), spoilt), rows[chosen])
+    np.testing.assert_array_equal(aggregated(Krum(0.2), spoilt), rows[chosen])
 
     def total(point):
         return np.linalg.norm(rows - point, axis=1).sum()
 
     least = optimize.minimize(total, rows.mean(0) + 0.1).fun
-    assert total(joined(GeometricMedian(), spoilt)) <= least + 1e-4
+    assert total(aggregated(GeometricMedian(), spoilt)) <= least + 1e-4
 
 
 @pytest.mark.parametrize("aggregator", ["trimmed_mean", "krum"])
@@ -96,15 +96,15 @@ def test_top_k_sends_exactly_k_entries_among_ties():
 @pytest.mark.parametrize(
     ("attack", "forged"),
     [
-        ("sign_flip attack.scale=3", lambda own, honest: -3 * own),
-        ("alie", lambda own, honest: honest.mean(0) + 1.5 * honest.std(0, ddof=1)),
-        ("ipm", lambda own, honest: -2 * honest.mean(0)),
+        ("sign_flip attack.scale=3", lambda delta, honest: -3 * delta),
+        ("alie", lambda delta, honest: honest.mean(0) + 1.5 * honest.std(0, ddof=1)),
+        ("ipm", lambda delta, honest: -2 * honest.mean(0)),
     ],
 )
 def test_faulty_clients_send_what_the_papers_say(attack, forged):
     line = f"{uneven()} precision=fp64 server.weighting=uniform rounds=1"
     with engine_of(line) as (experiment, engine):
-        deltas = np.stack([trained(experiment, engine, [own]).mean["delta"] for own in range(5)])
+        deltas = np.stack([trained(experiment, engine, [i]).mean["delta"] for i in range(5)])
     assert cli(f"{line} attack={attack} attack.share=0.4 name=a") == 0
     faulty = [*map(int, json.loads(Path("outputs/a/attack.json").read_text())["faulty"])]
     deltas[faulty] = forged(deltas[faulty], np.delete(deltas, faulty, 0))
@@ -181,7 +181,7 @@ def draws(line, rounds):
 def test_poisson_dropout_and_stragglers_have_their_rates():
     line = f"{many()} participation=poisson participation.dropout=0.3 participation.stragglers=0.5"
     rounds = list(draws(line, 600))
-    contacted, steps = [own.contacted for own in rounds], np.concatenate([r.steps for r in rounds])
+    contacted, steps = [r.contacted for r in rounds], np.concatenate([r.steps for r in rounds])
     assert (np.mean(contacted), np.var(contacted)) == pytest.approx((10, 7.5), rel=0.12)
     assert len(steps) / sum(contacted) == pytest.approx(0.7, abs=0.03)
     assert set(steps) == set(range(1, 21)) and steps.mean() == pytest.approx(15.25, abs=0.3)
@@ -205,13 +205,13 @@ def test_fedbuff_with_equal_times_and_no_more_clients_than_its_buffer_is_fedavg(
 
 def test_fedbuff_keeps_its_clients_at_work_and_discounts_stale_updates():
     rounds = list(draws(f"{many(200)} participation=fedbuff participation.concurrency=50", 200))
-    at_work = np.cumsum([own.contacted - len(own.ids) for own in rounds])
+    at_work = np.cumsum([r.contacted - len(r.ids) for r in rounds])
     assert set(at_work) == {49}  # The last to arrive is replaced after the step.
     last = rounds[-1]
     weights = (1 + last.round - last.started) ** -0.5
     np.testing.assert_allclose(last.shares, weights / weights.sum())
     # By Little's law, an update is as old as the concurrency in units of the buffer.
-    ages = [own.metrics["async/staleness"] for own in rounds[50:]]
+    ages = [r.metrics["async/staleness"] for r in rounds[50:]]
     assert np.mean(ages) == pytest.approx(49 / 10, rel=0.1)
 
 
@@ -229,7 +229,7 @@ def test_report_plots_against_bytes(capsys):
 
 def test_report_draws_a_panel_for_each_value_of_a_setting(capsys, monkeypatch):
     figures = []
-    monkeypatch.setattr("fedrun.support.drawing.save", lambda own, *_, **__: figures.append(own))
+    monkeypatch.setattr("fedrun.support.drawing.save", lambda fig, *_, **__: figures.append(fig))
     monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
     assert cli("-m attack=none,noise aggregate=mean,median rounds=1 name=s") == 0
     assert cli("report outputs/s --panels attack --plot p.png") == 0
@@ -245,7 +245,7 @@ def test_the_middle_of_any_number_of_rows_is_that_of_a_sort(count):
     )
     for cut in {count // 5, (count - 1) // 2}:
         expected = rows.sort(0).values[cut : count - cut].mean(0)
-        assert torch.allclose(middle_mean(rows, cut), expected, atol=1e-6)
+        assert torch.allclose(trimmed_mean(rows, cut), expected, atol=1e-6)
 
 
 def test_a_stale_update_counts_less_also_when_it_is_alone_in_the_buffer():
