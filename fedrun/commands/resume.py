@@ -1,4 +1,4 @@
-"""fedrun resume"""
+"""The command `fedrun resume` continues or extends a stored run, sweep or tuning."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -13,14 +13,13 @@ from fedrun.config.overrides import amended
 from fedrun.config.values import key_of
 from fedrun.errors import UsageError
 from fedrun.report.outcomes import conclude
-from fedrun.runs import corrections
-from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import run_job, with_ranks
-from fedrun.runs.folder import Job, shown
-from fedrun.runs.shared import sharing
+from fedrun.runs.folder import CONFIG, MANIFEST, TUNING, Job, shown
+from fedrun.runs.migrations import upgrade_settings
+from fedrun.runs.shared import sharing_rounds
 from fedrun.runs.storage import locked
-from fedrun.sweeps.jobs import Outcome, check_jobs, one_by_one
-from fedrun.sweeps.manifest import MANIFEST, add_jobs, find_jobs
+from fedrun.sweeps.jobs import Outcome, check_jobs, run_in_turn
+from fedrun.sweeps.manifest import add_jobs, find_jobs
 from fedrun.tuning import tuning
 
 if TYPE_CHECKING:
@@ -29,41 +28,42 @@ if TYPE_CHECKING:
 
 def resume(folder: Path, overrides: Sequence[str]) -> int:
     folder = folder.expanduser().resolve()
-    if (folder / run_folder.TUNING).exists():
+    if (folder / TUNING).exists():
         return tuning.resume(folder, overrides)
 
     def command(ranks: "Ranks | None") -> int:
-        from fedrun.runs.checkpoint import is_complete  # which imports torch
+        from fedrun.runs import checkpoint, describe  # These import torch.
 
-        jobs = [_amended(job, overrides) for job in find_jobs(folder)]
+        jobs = [_with_overrides(job, overrides) for job in find_jobs(folder)]
         check_jobs(jobs)
-        waiting = [job for job in jobs if not is_complete(job)]
+        waiting = [job for job in jobs if not checkpoint.is_complete(job)]
         if not waiting:
-            corrections.announce(corrections.of_run(folder, run_folder.read_record(folder) or {}))
-            run_folder.say_finished(folder)
+            describe.say_finished(folder)
             return 0
         if [job.folder for job in jobs] == [folder]:
             return run_job(jobs[0], ranks).exit_status
         is_sweep = (folder / MANIFEST).exists()
-        with locked(folder) if is_sweep else nullcontext(), sharing(folder, waiting) as waiting:
+        with locked(folder) if is_sweep else nullcontext():
             if is_sweep:
                 add_jobs(folder, jobs)
-            outcomes = dict(
-                zip((job.folder for job in waiting), one_by_one(waiting, ranks), strict=True)
-            )
-            return conclude(
-                folder, jobs, [outcomes.get(job.folder, Outcome("finished")) for job in jobs]
-            )
+            outcomes = {job.folder: Outcome("finished") for job in jobs}
+            with sharing_rounds(folder, waiting) as waiting:
+                for job, outcome in zip(waiting, run_in_turn(waiting, ranks), strict=True):
+                    outcomes[job.folder] = outcome
+            return conclude(folder, jobs, list(outcomes.values()))
 
     return with_ranks(command)
 
 
-def _amended(job: Job, overrides: Sequence[str]) -> Job:
-    """Starts from config.yaml, so that an edit to it is checked like any other change."""
-    plain, path = values.nested(job.settings), job.folder / run_folder.CONFIG
+def _with_overrides(job: Job, overrides: Sequence[str]) -> Job:
+    """Apply the overrides to config.yaml, so that an edit there is checked like any change."""
+    plain, path = values.nested(job.settings), job.folder / CONFIG
     if path.exists():
         try:
-            plain = values.nested(values.parse(yaml.safe_load(path.read_bytes())))
+            stored = yaml.safe_load(path.read_bytes())
+            if not isinstance(stored, dict):
+                raise UsageError("It holds no settings.")
+            plain = values.nested(values.parse(upgrade_settings(stored)))
         except (yaml.YAMLError, UsageError) as error:
             raise UsageError(
                 f"{shown(path)} is damaged; delete it to have it restored. {error}"

@@ -1,4 +1,4 @@
-"""fedrun --cfg"""
+"""The flag `--cfg` prints the settings of a run or a sweep, and trains nothing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,27 +15,27 @@ from fedrun.sweeps.manifest import job_names
 def show_sweep(
     composer: Composer, overrides: Sequence[str], which: str, package: str | None
 ) -> None:
-    """The settings that its jobs share, and then what is each job's own."""
+    """Print the settings that all jobs share, and then each job's other settings."""
     composed = composer.sweep(overrides)
     if which == "hydra":
-        single = [own for own in overrides if values.key_of(own).startswith("hydra")]
+        single = [line for line in overrides if values.key_of(line).startswith("hydra")]
         return show(composer, single, which, package)
-    names, jobs = job_names(composed), [values.used(job.settings) for job in composed.jobs]
+    names = job_names(composed)
+    jobs = [values.used(job.settings) for job in composed.jobs]
     if package not in (None, "_global_"):
-        jobs = [{k: v for k, v in job.items() if f"{k}.".startswith(f"{package}.")} for job in jobs]
+        prefix = f"{package}."
+        jobs = [{key: job[key] for key in job if f"{key}.".startswith(prefix)} for job in jobs]
         if not any(jobs):
             raise values.unknown_key(str(package))
-    shared = {k: v for k, v in jobs[0].items() if all(k in job and job[k] == v for job in jobs)}
-    own = [{key: value for key, value in job.items() if key not in shared} for job in jobs]
-    shown = {"shared": shared, "jobs": dict(zip(names, own, strict=True))}
-    print(
-        f"# {len(jobs):,} jobs\n{yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)}",
-        end="",
-    )
+    shared = dict(item for item in jobs[0].items() if all(item in job.items() for job in jobs))
+    varied = [{key: value for key, value in job.items() if key not in shared} for job in jobs]
+    shown = {"shared": shared, "jobs": dict(zip(names, varied, strict=True))}
+    print(f"# {len(jobs):,} jobs")
+    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
 
 
 def show(composer: Composer, overrides: Sequence[str], which: str, package: str | None) -> None:
-    """`which` is job, hydra or all, and `package` a dotted key within that."""
+    """Print a run's settings. `which` is job, hydra or all, and `package` a dotted key within."""
     settings = composer.run(overrides).settings
     package = None if package == "_global_" else package
     if which == "job" and not package:

@@ -1,4 +1,4 @@
-"""fedrun -m: the jobs one after another, or through one of Hydra's launchers."""
+"""The command `fedrun -m` runs a sweep's jobs in turn, or through one of Hydra's launchers."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,6 @@ from fedrun.report.outcomes import conclude
 from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import with_ranks
 from fedrun.runs.folder import Job, shown
-from fedrun.runs.migrations import as_it_began
 from fedrun.runs.storage import locked
 from fedrun.sweeps.jobs import Outcome, check_jobs
 from fedrun.sweeps.launch import run_jobs
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> tuple[int, dict[Path, Outcome]]:
-    """The exit status, and how the job in each folder ended."""
+    """Run the sweep. Return its exit status, and the outcome of the job in each folder."""
     composed = composer.sweep(overrides)
     names = job_names(composed)
 
@@ -29,10 +28,8 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> tuple[int, dict[Path,
         folder = run_folder.new_folder(composed.jobs[0].settings, composed.folder, "sweep")
         folders = tuple(folder / name for name in names)
         jobs = [
-            as_it_began(
-                Job(own, job.settings, job.overrides, Path.cwd(), folders, flags=composer.flags)
-            )
-            for own, job in zip(folders, composed.jobs, strict=True)
+            Job(job_folder, job.settings, job.overrides, Path.cwd(), folders, flags=composer.flags)
+            for job_folder, job in zip(folders, composed.jobs, strict=True)
         ]
         if (folder / run_folder.RECORD).exists():
             raise UsageError(f"{shown(folder)} holds a single run. Choose another name.")

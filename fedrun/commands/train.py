@@ -1,4 +1,4 @@
-"""fedrun: one run."""
+"""The command `fedrun KEY=VALUE ...` trains one run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from fedrun.config.compose import Composer
 from fedrun.runs.entry import run_job, with_ranks
 from fedrun.runs.folder import Job, new_folder
-from fedrun.runs.migrations import as_it_began
 from fedrun.runs.result import Result
 
 if TYPE_CHECKING:
@@ -21,6 +20,6 @@ def run_composed(composer: Composer, overrides: Sequence[str]) -> Result:
     def command(ranks: "Ranks | None") -> Result:
         folder = new_folder(settings, composed.folder, f"{settings.algo.name}_{settings.data.name}")
         job = Job(folder, settings, composed.overrides, Path.cwd(), flags=composer.flags)
-        return run_job(as_it_began(job), ranks)
+        return run_job(job, ranks)
 
     return with_ranks(command)

@@ -1,1 +1,1 @@
-"""What a run and a sweep keep on disk."""
+"""Run one job, and store it in a folder from which it can be resumed."""

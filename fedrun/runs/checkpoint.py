@@ -1,8 +1,8 @@
-"""checkpoint.pt: tensors and plain values only, so that loading it runs no code.
+"""Save and load checkpoint.pt. It holds only tensors and plain values, so loading runs no code.
 
-The clients' state lies beside it in clients/, so that a checkpoint writes only what has changed.
-The two checkpoints share no file, so that one damaged file leaves one of them whole.
-Format 1 held the clients' state in checkpoint.pt itself.
+The clients' state is stored beside it in clients/, so that a checkpoint writes only the clients
+that have changed. The latest and the previous checkpoint share no file, so one damaged file
+always leaves one of them intact.
 """
 
 import json
@@ -20,35 +20,30 @@ from fedrun.engine.network.network import Network
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
-from fedrun.runs.folder import BEST, MODEL, Job, is_finished, metrics_lines, shown
+from fedrun.runs.folder import BEST, MODEL, Job, Record, is_finished, metrics_lines, shown
+from fedrun.runs.migrations import UNKNOWN, upgrade_checkpoint
 from fedrun.runs.storage import FORMAT, check_format, is_sound_archive, write_atomically, writing
 from fedrun.support import console
 from fedrun.support.tags import History
 
 LATEST, PREVIOUS, CLIENTS = "checkpoint.pt", "checkpoint.previous.pt", "clients"
-_FILE_BYTES = 2**20  # A file stays until all its clients have trained again, so it is small.
-_SIGNS_OF_DAMAGE = (
-    pickle.PickleError,
-    OSError,
-    EOFError,
-    RuntimeError,
-    ValueError,
-    KeyError,
-    TypeError,
-)
+_FILE_BYTES = 2**20  # A file is kept until all its clients have trained again, so it must be small.
+_DAMAGE = (pickle.PickleError, OSError, EOFError, RuntimeError, ValueError, KeyError, TypeError)
 
 
 class Checkpoint(NamedTuple):
-    state: dict[str, Any]  # a `State.stored`
+    """A loaded checkpoint, or the initial state of a new run."""
+
+    state: dict[str, Any]  # as `State.stored` returns it
     history: History
-    client_files: dict[int, str]  # where in its folder each client's state is
+    client_files: dict[int, str]  # by client, the file in clients/ that holds its state
 
 
 class Saver:
-    """Writes a folder's checkpoints. `client_files` are those of the one that it goes on from.
+    """Writes a folder's checkpoints. `client_files` belong to the checkpoint that the run loaded.
 
-    A new checkpoint replaces the previous one, and takes over its files for the clients that
-    have not trained since.
+    A new checkpoint replaces the older of the two, and reuses that one's files for the clients
+    that have not trained since.
     """
 
     def __init__(self, folder: Path, network: Network, client_files: dict[int, str]) -> None:
@@ -58,7 +53,7 @@ class Saver:
         self._current_in_latest = dict(client_files)
         self._current_in_previous: dict[int, str] = {}
 
-    def note(self, before: State, after: State) -> None:
+    def note_trained_clients(self, before: State, after: State) -> None:
         for client, tensors in after.clients.items():
             if tensors is not before.clients.get(client):
                 self._current_in_latest.pop(client, None)
@@ -66,7 +61,7 @@ class Saver:
 
     def save(self, state: State, history: History) -> None:
         self._save_checkpoint(state, history)
-        if not (self._folder / PREVIOUS).exists():  # The first one has nothing to fall back on.
+        if not (self._folder / PREVIOUS).exists():  # The first checkpoint needs a backup too.
             self._save_checkpoint(state, history)
         self.save_models(state)
 
@@ -78,10 +73,11 @@ class Saver:
 
     def _save_checkpoint(self, state: State, history: History) -> None:
         folder, layout = self._folder, self._network.layout
-        files = {k: name for k, name in self._current_in_previous.items() if k in state.clients}
+        reusable = self._current_in_previous
+        files = {client: name for client, name in reusable.items() if client in state.clients}
         # A round may be saved twice, and the other checkpoint's files must stay as they are.
         paths = (folder / CLIENTS / f"{state.round}_{number}.pt" for number in count())
-        for ids in _packed(state, sorted(state.clients.keys() - files.keys())):
+        for ids in _group_into_files(state, sorted(state.clients.keys() - files.keys())):
             path = next(path for path in paths if not path.exists())
             with writing(path):
                 path.parent.mkdir(exist_ok=True)
@@ -102,22 +98,22 @@ class Saver:
 
 
 def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest sound checkpoint, and the damaged files that were passed over for it."""
+    """Return the newest intact checkpoint, if any, and the newer ones that are damaged."""
     damaged: list[Path] = []
     for path in filter(Path.exists, [folder / LATEST, folder / PREVIOUS]):
-        found = _sound_checkpoint(path)
-        if found is None:
+        checkpoint = _load_if_intact(path)
+        if checkpoint is None:
             damaged.append(path)
             continue
         if damaged:
             console.notify(
                 f"{shown(damaged[0])} is damaged, or a file in {CLIENTS}/ is; using the one of "
-                f"round {found.state['round']}."
+                f"round {checkpoint.state['round']}."
             )
-        return found, damaged
+        return checkpoint, damaged
     if damaged:
         raise UsageError(
-            f"{shown(damaged[0])} is damaged, or a file in {CLIENTS}/ is, and there is no sound "
+            f"{shown(damaged[0])} is damaged, or a file in {CLIENTS}/ is, and there is no intact "
             "earlier checkpoint. Nothing was changed. Restore it from a copy, or start again "
             "under another name."
         )
@@ -125,57 +121,59 @@ def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
 
 
 def is_complete(job: Job) -> bool:
-    """Whether the job has finished, and nothing in its folder is left to restore."""
+    """Return whether the job has finished, and nothing in its folder needs to be restored."""
     return is_finished(job) and not _needs_repair(job.folder)
 
 
 def _needs_repair(folder: Path) -> bool:
-    """Whether one checkpoint is lost, and going on from the other would make it again."""
+    """Return whether one checkpoint is damaged or missing, and the other can restore it."""
     if not (folder / PREVIOUS).exists():  # It may have been deleted to save space.
         return False
-    is_latest_sound = _sound_checkpoint(folder / LATEST) is not None
-    is_previous_sound = _sound_checkpoint(folder / PREVIOUS) is not None
-    return is_latest_sound != is_previous_sound
+    is_latest_intact = _load_if_intact(folder / LATEST) is not None
+    is_previous_intact = _load_if_intact(folder / PREVIOUS) is not None
+    return is_latest_intact != is_previous_intact
 
 
-def _sound_checkpoint(path: Path) -> Checkpoint | None:
+def _load_if_intact(path: Path) -> Checkpoint | None:
     try:
-        state = _read(path)
+        state = upgrade_checkpoint(_read(path))
         history = [json.loads(line) for line in state.pop("metrics").splitlines()]
-        files = state.pop("client_files", {})
+        files = state.pop("client_files")
         folder = path.parent / CLIENTS
-        held = {name: _read(folder / name, mmap=True) for name in set(files.values())}
-        state["clients"] |= {k: held[name]["clients"][k] for k, name in files.items()}
-    except _SIGNS_OF_DAMAGE:
+        loaded = {name: _read(folder / name, mmap=True)["clients"] for name in set(files.values())}
+        state["clients"] |= {client: loaded[name][client] for client, name in files.items()}
+    except _DAMAGE:
         return None
     return Checkpoint(state, history, files)
 
 
-def has_same_frozen(folder: Path, record: dict[str, Any], experiment: Experiment) -> bool:
-    """Frozen weights are in no checkpoint, but they are in model.pt, which is asked if the
-    fingerprint differs or is missing: another CPU may round the same draws otherwise."""
-    frozen = experiment.network.frozen
-    if record.get("frozen") == experiment.frozen_fingerprint:
+def has_same_frozen_weights(folder: Path, record: Record, experiment: Experiment) -> bool:
+    """Return whether the experiment's frozen weights equal those of the run in `folder`.
+
+    If the fingerprints differ, the weights are compared with model.pt within a tolerance, since
+    another CPU may round the same random numbers differently.
+    """
+    if record["frozen"] == experiment.frozen_fingerprint:
         return True
     if not is_sound_archive(folder / MODEL):
-        return "frozen" not in record
+        return record["frozen"] == UNKNOWN
     saved = torch.load(folder / MODEL, "cpu", weights_only=True)
     return all(
-        name not in saved
-        or (saved[name].shape == own.shape and saved[name].to(own).allclose(own, 1e-5, 1e-7))
-        for name, own in frozen.items()
+        saved[name].shape == weights.shape and saved[name].to(weights).allclose(weights, 1e-5, 1e-7)
+        for name, weights in experiment.network.frozen.items()
+        if name in saved
     )
 
 
 def set_aside(damaged: list[Path]) -> None:
-    """Keep a damaged file, but not where the next save would make it the one to fall back on."""
+    """Rename damaged checkpoints, so that the next save does not keep one as the previous one."""
     for path in damaged:
         with writing(path):
             path.replace(path.with_suffix(".damaged"))
 
 
-def _packed(state: State, clients: Iterable[int]) -> Iterator[list[int]]:
-    """The clients of each file."""
+def _group_into_files(state: State, clients: Iterable[int]) -> Iterator[list[int]]:
+    """Yield groups of clients, so that the state of each group fills one file."""
     ids: list[int] = []
     size = 0
     for client in clients:

@@ -1,4 +1,4 @@
-"""clients.csv: each client's last scores on its own test rows."""
+"""Write and read clients.csv, which holds each client's last scores on its own test rows."""
 
 import csv
 from pathlib import Path
@@ -14,7 +14,7 @@ def write(folder: Path, rows: list[dict[str, Any]]) -> None:
     path = folder / CLIENT_SCORES
     if not rows:
         with writing(path):
-            path.unlink(missing_ok=True)  # It would be of an earlier round.
+            path.unlink(missing_ok=True)  # It would hold an earlier round's scores.
         return
     metrics = {name: None for row in rows for name in row if name != "train_examples"}
     names = [*metrics, "train_examples"]
@@ -22,14 +22,17 @@ def write(folder: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def read(folder: Path) -> dict[str, dict[str, float]]:
-    """By client, the scores that are defined."""
+    """Return each client's scores by the client's name. Empty cells are left out."""
     path = folder / CLIENT_SCORES
     if not path.exists():
         return {}
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            rows = {as_written(row.pop("client")): row for row in csv.DictReader(file)}
-        return {name: {k: float(v) for k, v in row.items() if v} for name, row in rows.items()}
+            scores = {}
+            for row in csv.DictReader(file):
+                client = as_written(row.pop("client"))
+                scores[client] = {metric: float(cell) for metric, cell in row.items() if cell}
+            return scores
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"{path} has been changed ({error}). Restore it, or delete it with model.pt and "

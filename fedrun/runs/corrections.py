@@ -1,38 +1,55 @@
-"""Which of the second release's faults affect a stored run. CHANGELOG.md describes them.
+"""Find the faults of earlier releases that affect a stored run. CHANGELOG.md describes them.
 
-They are told from the folder alone, so that `report` can name them without the data.
+A fault is a phrase that `sentence` completes. Most faults show in the run's folder, so `report`
+can name them without the data or torch. The others are found and stored when the run is resumed.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.runs.folder import PREPARATION, read_metrics
+from fedrun.errors import UsageError
+from fedrun.runs.folder import PREPARATION, Record, read_metrics, read_record
 from fedrun.runs.storage import read_json
 from fedrun.support import console
 
-_CORRECTED_IN = 3  # the revision
+if TYPE_CHECKING:
+    from fedrun.engine.setup.experiment import Experiment
+
+_CORRECTED_IN = 3  # the first `migrations.REVISION` that has none of these faults
 
 
-def of_run(folder: Path, record: dict[str, Any]) -> list[str]:
-    """With those that only the data or the model shows, if a resume has recorded them."""
-    found = list(record.get("corrections", []))
-    if record.get("began_in_revision", 1) < _CORRECTED_IN and record.get("round"):
-        settings, typed = (
-            values.parse(record["settings"]),
-            {*map(values.key_of, record["overrides"])},
-        )
+def of_run(folder: Path, record: Record | None) -> list[str]:
+    """Return the faults that the run's folder shows, and those that a resume has stored."""
+    if not record:
+        return []
+    faults = list(record["corrections"])
+    if record["began_in_revision"] < _CORRECTED_IN and record["round"]:
+        settings = values.parse(record["settings"])
+        typed = set(map(values.key_of, record["overrides"]))
         preparation = read_json(folder / PREPARATION) if (folder / PREPARATION).exists() else {}
         losses = [row["train/loss"] for row in read_metrics(folder)[0] if "train/loss" in row]
-        found += _of_defaults(settings, typed, preparation, losses)
-        found += _of_methods(settings, typed, record.get("clients") or settings.partition.clients)
-        found += _of_privacy(settings, preparation)
+        faults += _default_faults(settings, typed, preparation, losses)
+        faults += _method_faults(settings, typed, record["clients"])
+        faults += _privacy_faults(settings, preparation)
         if settings.model.name == "pretrained":
-            found += _of_pretrained(settings, preparation)
-    return found
+            faults += _pretrained_faults(settings, preparation)
+    return faults
+
+
+def find_on_resume(record: Record, experiment: "Experiment", state: dict[str, Any]) -> list[str]:
+    """Return the faults that only the data or the model shows. `state` is the checkpoint's."""
+    faults: list[str] = []
+    if state["round"] and record["revision"] == 1:
+        for fault in _first_release_faults(record, experiment, state):
+            faults.append(f"up to round {state['round']}, {fault}")
+    if state["round"] and record["revision"] < _CORRECTED_IN:
+        faults += _data_and_loss_faults(experiment)
+    return faults
 
 
 def announce(faults: list[str]) -> None:
@@ -44,9 +61,10 @@ def sentence(fault: str) -> str:
     return f"An earlier release began this run, and {fault}."
 
 
-def _of_defaults(
+def _default_faults(
     settings: Settings, typed: set[str], preparation: dict[str, Any], losses: list[float]
 ) -> Iterator[str]:
+    """Yield the faults of earlier defaults. `typed` holds the keys that the user set."""
     task, labels = preparation.get("task"), preparation.get("labels") or []
     data, server, model = settings.data, settings.server, settings.model.name
     if losses and losses[-1] > 1e6 * max(min(losses), 1):
@@ -69,7 +87,7 @@ def _of_defaults(
             yield f"it learnt from the column '{name}', which looks like an id"
 
 
-def _of_methods(settings: Settings, typed: set[str], clients: int) -> Iterator[str]:
+def _method_faults(settings: Settings, typed: set[str], clients: int) -> Iterator[str]:
     algo, server, participation = settings.algo.name, settings.server, settings.participation
     is_past_burn_in = settings.rounds > (settings.burn_in_rounds or 0)
     is_regular = participation.name == "uniform" and not participation.dropout
@@ -95,20 +113,89 @@ def _of_methods(settings: Settings, typed: set[str], clients: int) -> Iterator[s
             yield "the aggregator guarded against no update at all"
 
 
-def _of_privacy(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
+def _privacy_faults(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
     if settings.privacy.name != "gaussian":
         return
-    learnt = {"features", "vocabulary", "unit_norm_centre", "trunk"} & preparation.keys()
-    if learnt or "tokens" in preparation.get("tokenizer", {}):
+    fitted = {"features", "vocabulary", "unit_norm_centre", "trunk"} & preparation.keys()
+    if fitted or "tokens" in preparation.get("tokenizer", {}):
         yield "its ε does not hold, since the data was prepared by all clients' rows"
     if settings.algo.name in ("fedep", "fedsep"):
         yield "its ε does not hold, since every update depends on all clients' sizes"
     yield "its ε is a Rényi bound, which is higher than need be"
 
 
-def _of_pretrained(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
+def _pretrained_faults(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
     if "tokenizer" not in preparation or preparation["task"] == "next_token":
         return
     yield "its head read transformers' classifier, which need not be the model's own pooling"
     if settings.model.tune == "lora" and preparation["task"] == "multilabel":
         yield "LoRA's recipe did not learn rare tags"
+
+
+def _data_and_loss_faults(experiment: "Experiment") -> Iterator[str]:
+    from fedrun.data.examples import Examples
+    from fedrun.data.prepare.scaling import features_are_far
+
+    settings, data, network = experiment.settings, experiment.data, experiment.network
+    are_numbers = not (data.images or network.inputs.tokens or data.is_past_trunk)
+    is_unscaled = settings.data.name in ("arrays", "leaf", "libsvm") and are_numbers
+    if is_unscaled and isinstance(data.train, Examples) and features_are_far(data.train.x):
+        yield "its features were not scaled, though they are far from order 1"
+    if experiment.task.couples_rows:
+        yield "its loss couples rows, and was logged over other rows than each batch's"
+    has_classes = settings.task.is_built_in and data.task != "regression"
+    if has_classes and network.habits.last_function in ("Softmax", "Sigmoid"):
+        yield "its model gives probabilities, which the loss took for logits"
+    if settings.model.name == "pretrained" or "verbatim" in settings.data.declaration.settings:
+        yield from _reading_faults(experiment)
+
+
+def _reading_faults(experiment: "Experiment") -> Iterator[str]:
+    """Read the data again as a new run would, and yield how it differs from this run's data."""
+    from fedrun.data.load import load_data
+
+    settings, old = experiment.settings, experiment.data
+    data = settings.data.having(verbatim=False)
+    model = settings.model.having(processor=True, chat_markers=False)
+    try:
+        with console.quiet(warnings=False):
+            new = load_data(replace(settings, data=data, model=model))
+    except UsageError:
+        yield "its file is refused as ambiguous today"
+        return
+    if new.fingerprints["source"] != old.fingerprints["source"]:
+        yield "its file is read otherwise today"
+    elif new.images and new.images.processor:
+        yield "its images were not prepared as the model's own processor does"
+    elif new.task == "next_token" and (new.of_clients([0]).x != old.of_clients([0]).x).any():
+        yield "chat markers framed its plain text"
+
+
+def _first_release_faults(
+    record: Record, experiment: "Experiment", state: dict[str, Any]
+) -> Iterator[str]:
+    from torch import nn
+
+    from fedrun.engine.network.layers import STRETCHES
+
+    settings, network = experiment.settings, experiment.network
+    layers = list(network.module.modules())
+    if "clients batched" in record["path"]:
+        embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
+        if any(layer.padding_idx is not None or layer.scale_grad_by_freq for layer in embeddings):
+            yield "batching mishandled an embedding's padding row or frequencies"
+        if network.habits.draws_in_python:
+            yield "batched clients shared the model's random draws"
+    if any(isinstance(layer, nn.Dropout) and layer.p and layer.inplace for layer in layers):
+        yield "dropout in place was lost unless its result was used"
+    if network.habits.dropout_calls > STRETCHES:
+        yield "dropout masks repeated"
+    if any(tensor.is_complex() for tensor in (network.frozen | network.initial_buffers).values()):
+        yield "complex tensors were made real"
+    vectors = [value for value in state["server"].values() if isinstance(value, dict)]
+    if any(part.dtype != network.inputs.dtype for vector in vectors for part in vector.values()):
+        yield "a resume changed the type of server.state"
+    if network.frozen and settings.start_from:
+        origin = read_record(Path(settings.start_from))
+        if origin and origin["settings"]["seed"] != settings.seed:
+            yield "the branch had other frozen weights than its origin"

@@ -1,7 +1,8 @@
-"""What a run says about itself: its header, its warnings and its line of progress."""
+"""Print what a run says about itself: its header, its warnings and its scores."""
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import spelled
+from fedrun.contracts.model import MODEL_FILES
 from fedrun.contracts.part import Named
 from fedrun.data.clients import partition
 from fedrun.data.examples import FederatedData
@@ -17,19 +19,37 @@ from fedrun.engine.scoring.personal import has_own_models
 from fedrun.engine.setup.experiment import Engine, Experiment
 from fedrun.engine.state import State
 from fedrun.parts import build
-from fedrun.runs.folder import Job
+from fedrun.runs import corrections
+from fedrun.runs.folder import Job, read_record, shown
 from fedrun.support import console
 from fedrun.support.tags import HEADLINES, Row, personal_twin
 
+Header = dict[str, str]  # the text of each line, by its title
 
-def introduce(experiment: Experiment, engine: Engine, observer: Observer, job: Job) -> None:
-    summaries = {group: own["summary"] for group, own in engine.facts.items() if "summary" in own}
-    console.fields(_header(experiment, job, engine.placement) | summaries | observer.header)
-    for warning in _warnings(experiment, job.overrides):
+
+def introduce(
+    experiment: Experiment,
+    engine: Engine,
+    observer: Observer,
+    job: Job,
+    last_header: Header | None = None,
+) -> None:
+    """Print the header and the warnings about the settings.
+
+    With `last_header`, print only the lines that differ from it, and then update it in place.
+    """
+    header = _header(experiment, engine, job) | observer.header
+    last = {} if last_header is None else last_header
+    console.fields({title: text for title, text in header.items() if last.get(title) != text})
+    console.fields({title: "(not in this job)" for title in last if title not in header})
+    last.clear()
+    last.update(header)
+    for warning in _find_warnings(experiment, job.overrides):
         console.warn(warning)
 
 
-def headline(burn_in: int | None, latest: Row) -> str:
+def format_scores(burn_in: int | None, latest: Row) -> str:
+    """Format the main metrics for a line of progress. `latest` has the last value of each."""
     tags = dict.fromkeys([*HEADLINES, *map(personal_twin, HEADLINES)])
     words = [f"{tag} {latest[tag]:.4g}" for tag in tags if tag in latest]
     if latest.get("scored_in", latest["round"]) < latest["round"]:
@@ -40,43 +60,53 @@ def headline(burn_in: int | None, latest: Row) -> str:
 
 
 def conclude(experiment: Experiment, state: State, test_counts: Named) -> None:
+    """Say how the run ended, and warn if its scores may mislead."""
     if state.has_stopped:
         console.say(f"Stopped early, by {experiment.stopping.tag}.")
     if state.best and state.round:
         tag = experiment.stopping.best_tag
-        console.say(f"best.pt is of round {state.best.round:,}: {tag} {state.records[tag][1]:.4g}")
+        score = f"{tag} {state.records[tag][1]:.4g}"
+        console.say(f"best.pt holds the model of round {state.best.round:,}, with {score}.")
     untrained = len(experiment.data.sizes) - len(state.clients)
     if has_own_models(experiment.algorithm) and state.clients and untrained:
         console.warn(
             f"{untrained:,} of {len(experiment.data.sizes):,} clients were never drawn, and are "
             "scored with untrained personal parts. Raise cohort or rounds."
         )
-    if state.round and "confusion" in test_counts:
+    if state.round and "confusion" in test_counts and experiment.data.task == "multiclass":
         _warn_of_rare_class(experiment, test_counts["confusion"])
 
 
 def _warn_of_rare_class(experiment: Experiment, confusion: Tensor) -> None:
     actual, predicted = confusion.sum(1), confusion.sum(0)
     is_rare = (actual >= 5) & (actual < actual.sum() / len(actual) / 2)
-    neglected = (is_rare & (predicted < actual / 4)).nonzero().flatten().tolist()
-    if neglected and experiment.data.task == "multiclass":
+    if neglected := (is_rare & (predicted < actual / 4)).nonzero().flatten().tolist():
         first, labels = neglected[0], experiment.data.labels or []
-        advice = " Try client.class_weight=balanced." * (
-            experiment.settings.client.class_weight == "none"
-        )
+        is_weighted = experiment.settings.client.class_weight != "none"
+        advice = "" if is_weighted else " Try client.class_weight=balanced."
         console.warn(
             f"The model predicts class '{labels[first]}' for {predicted[first]:,.0f} test rows, "
             f"and {actual[first]:,.0f} have it, so accuracy flatters it.{advice}"
         )
 
 
-def attributes(experiment: Experiment) -> dict[str, str]:
-    """What each part that must not change holds on `self`."""
+def say_finished(folder: Path) -> None:
+    """Say that nothing is left to do in the folder of a run or a sweep."""
+    record = read_record(folder)
+    corrections.announce(corrections.of_run(folder, record))
+    advice = "A higher rounds= extends it."
+    if record and record["stopped_at"]:
+        advice = "To go past its early stop, branch with start_from=."
+    console.say(f"{shown(folder)} is already finished. {advice}")
+
+
+def part_attributes(experiment: Experiment) -> dict[str, str]:
+    """Return the attributes of each part as text. Only a logger's may change during a run."""
     parts = [part for group, part in experiment.parts.items() if group != "logger"]
     return {type(part).__name__: repr(vars(part)) for part in parts}
 
 
-def warn_of_changes(before: dict[str, str], after: dict[str, str]) -> None:
+def warn_of_changed_parts(before: dict[str, str], after: dict[str, str]) -> None:
     for name in before:
         if before[name] != after[name]:
             console.warn(
@@ -85,133 +115,127 @@ def warn_of_changes(before: dict[str, str], after: dict[str, str]) -> None:
             )
 
 
-def _header(experiment: Experiment, job: Job, placement: dict[str, Any]) -> dict[str, str]:
-    settings, data, network = experiment.settings, experiment.data, experiment.network
-    precision: str = settings.precision
-    if precision == "bf16" and not network.bf16:
-        precision += " (lr stays in fp32)"
-    lines = {
-        "data": _data(settings.data.name, data),
-        "split": f"{partition.describe(data.partition)}; {_clients(data)}",
-        "model": f"{job.title_of(settings.model)}: {network.layout.size:,} trained parameters, "
-        f"input {list(data.input_shape)}{_kind_of_input(experiment)}",
-        "algorithm": _algorithm(experiment, job),
-    }
+def _header(experiment: Experiment, engine: Engine, job: Job) -> Header:
+    settings, data = experiment.settings, experiment.data
+    lines = {"data": _format_data(settings.data.name, data), "clients": _format_clients(data)}
+    if not data.client_names:  # Otherwise the data itself says which client has a row.
+        lines["partition"] = partition.describe(data.partition)
+    lines["model"] = _format_model(experiment, job)
+    lines["algorithm"] = _format_part(settings.algo, job)
+    lines["training"] = _format_training(experiment)
     if reasons := experiment.choices.reasons:
         used = values.flat(settings)
         lines["adapted"] = "; ".join(
             f"{key}={spelled(used[key])}, since {reason}" for key, reason in reasons.items()
         )
-    defaults = Settings()
     others = [settings.task, settings.participation, *settings.stages, settings.logger]
-    usual = {own.group: (own.name, own.declaration.defaults) for own in defaults.choices}
-
-    def is_usual(choice: Choice) -> bool:
-        name, options = usual[choice.group]
-        return choice.name == name and options.items() <= choice.options.items()
-
-    if chosen := [own for own in others if not is_usual(own)]:
-        lines["with"] = "; ".join(f"{own.group} {_with_settings(own, job)}" for own in chosen)
-    lines["device"] = (
-        f"{placement['device']}, {precision}, workers={placement['workers']}, "
-        f"threads={placement['threads']}; {placement['path']}"
-    )
+    if chosen := [choice for choice in others if not _is_default(choice)]:
+        lines["options"] = "; ".join(f"{part.group}={_format_part(part, job)}" for part in chosen)
     if experiment.stopping.is_on:
-        rules = (f"{key}={own}" for key, own in vars(settings.stop).items() if own is not None)
-        lines["stop"] = f"by {experiment.stopping.tag}; {' '.join(rules)}"
+        rules = [f"{key}={rule}" for key, rule in vars(settings.stop).items() if rule is not None]
+        lines["early stop"] = f"by {experiment.stopping.tag}; {' '.join(rules)}"
+    device, workers, threads = (engine.placement[key] for key in ("device", "workers", "threads"))
+    lines["device"] = f"{device}, {settings.precision}, workers={workers}, threads={threads}"
+    if settings.precision == "bf16" and not experiment.network.bf16:
+        lines["device"] += "; this model stays in fp32"
+    if reason := engine.trainer.chunks.plan.why_alone:
+        lines["speed"] = f"clients train one at a time, which can be slower ({reason})"
     if size := experiment.needs.client_state_bytes:
         lines["state"] = f"up to {console.size(size)} of client state per worker"
+    for group, facts in engine.facts.items():
+        if "summary" in facts:
+            lines[group] = facts["summary"]
     return lines
 
 
-def _kind_of_input(experiment: Experiment) -> str:
-    source, tokens = experiment.data.preparation.get("pretrained"), experiment.network.inputs.tokens
-    if source:
-        return f", from {source}" + "'s frozen trunk" * experiment.data.is_past_trunk
-    if not tokens:
-        return ""
-    return f" of token ids, padded with {'nothing' if tokens.padding is None else tokens.padding}"
+def _is_default(choice: Choice) -> bool:
+    default = getattr(Settings(), choice.group)
+    has_default_options = default.declaration.defaults.items() <= choice.options.items()
+    return choice.name == default.name and has_default_options
 
 
-def _data(name: str, data: FederatedData) -> str:
+def _format_data(name: str, data: FederatedData) -> str:
     splits = {"train": data.train, **data.held_out}
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in splits.items())
     remark = f" ({data.remark})" if data.remark else ""
-    noun = "classes" if data.task == "multiclass" else "tags"
-    outputs = f", {data.outputs:,} {noun}{_named(data.labels)}" if data.labels else ""
+    text = f"{name}{remark}: {counts}; {data.task}"
+    if labels := data.labels:
+        text += f", {data.outputs:,} {'classes' if data.task == 'multiclass' else 'tags'}"
+        if len(labels) <= 2 or labels != list(range(len(labels))):
+            text += _format_names(labels)
     if data.are_ids and data.tokens:
-        outputs += f", {data.tokens.count:,} tokens"
+        text += f", {data.tokens.count:,} tokens"
     if positive := data.preparation.get("positive"):
-        outputs += f", positive{_listed(positive)}"
-    return f"{name}{remark}: {counts}; {data.task}{outputs}"
+        text += f", positive{_format_names(positive)}"
+    return text
 
 
-def _clients(data: FederatedData) -> str:
-    count = len(data.sizes)
+def _format_clients(data: FederatedData) -> str:
     sizes = " to ".join(f"{size:,}" for size in sorted({data.sizes.min(), data.sizes.max()}))
-    names = _listed(data.client_names) if data.client_names else ""
-    return f"{count:,} {'client' if count == 1 else 'clients'} of {sizes} examples{names}"
+    names = _format_names(data.client_names) if data.client_names else ""
+    return f"{len(data.sizes):,}{names}, with {sizes} training examples each"
 
 
-def _named(labels: list[Any]) -> str:
-    return "" if len(labels) > 2 and labels == list(range(len(labels))) else _listed(labels)
+def _format_names(names: list[Any]) -> str:
+    words = [str(name)[:30] for name in names[:8]]
+    return f" ({', '.join(words)}{', …' if len(names) > 8 else ''})"
 
 
-def _listed(names: list[Any]) -> str:
-    shown = [str(name)[:30] for name in names[:8]]
-    return f" ({', '.join(shown)}{', …' * (len(names) > len(shown))})"
+def _format_model(experiment: Experiment, job: Job) -> str:
+    model, data, network = experiment.settings.model, experiment.data, experiment.network
+    text = job.title_of(model) + (" (one linear layer)" if model.traits.is_linear else "")
+    text += f": {network.layout.size:,} trained parameters, input shape {list(data.input_shape)}"
+    if source := data.preparation.get(MODEL_FILES):
+        text += f", on the frozen layers of {source}" if data.is_past_trunk else f", from {source}"
+    elif tokens := network.inputs.tokens:
+        padding = "nothing" if tokens.padding is None else tokens.padding
+        text += f" of token ids, padded with {padding}"
+    return text
 
 
-def _algorithm(experiment: Experiment, job: Job) -> str:
-    settings, cohort = experiment.settings, f"cohort {experiment.sampler.cohort:,}"
-    if settings.cohort not in ("all", experiment.sampler.cohort):
-        cohort += f" (shrunk from {settings.cohort:,} to all clients)"
-    name = _with_settings(settings.algo, job)
-    server = f"server {settings.server.optimizer}"
+def _format_training(experiment: Experiment) -> str:
+    settings, cohort = experiment.settings, experiment.sampler.cohort
+    text = f"rounds={settings.rounds}, with {cohort:,} of the clients in each"
+    if settings.cohort not in ("all", cohort):
+        text += f" (cohort={settings.cohort} is more than there are)"
+    text += f"; server optimiser {settings.server.optimizer}"
     last = experiment.algorithm.server_optimizer(settings.rounds, settings.server)
     if last != settings.server:
-        server += f", and later {last.optimizer} with lr={last.lr:g} momentum={last.momentum:g}"
-    return f"{name}; {settings.rounds:,} rounds, {cohort}, {server}"
+        text += f", and later {last.optimizer} with lr={last.lr:g} momentum={last.momentum:g}"
+    return text
 
 
-def _with_settings(choice: Choice, job: Job) -> str:
-    keys = choice.declaration.settings if choice.is_built_in else choice.options
-    unused = build.not_taken(choice)
-    used = [key for key in keys if f"{choice.group}.{key}" not in unused]
-    return " ".join(
-        [
-            job.title_of(choice),
-            *(
-                f"{key}={spelled(choice.options[key])}"
-                for key in used
-                if choice.options[key] is not None
-            ),
-        ]
-    )
+def _format_part(choice: Choice, job: Job) -> str:
+    """Format a part's name and the settings that it uses."""
+    words, unused = [job.title_of(choice)], build.not_taken(choice)
+    for key in choice.declaration.settings if choice.is_built_in else choice.options:
+        if f"{choice.group}.{key}" not in unused and choice.options[key] is not None:
+            words.append(f"{key}={spelled(choice.options[key])}")
+    return " ".join(words)
 
 
-def _warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
-    settings, data, found = experiment.settings, experiment.data, list(experiment.warnings)
+def _find_warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
+    settings, data, warnings = experiment.settings, experiment.data, list(experiment.warnings)
     in_use = set(values.used(replace(settings, partition=data.partition)))
     in_use -= {key for choice in settings.choices for key in build.not_taken(choice)}
     if data.tokens and not settings.data.is_built_in:  # fedrun applies these, not the loader.
         in_use |= {"data.padding", "data.tokenizer", "data.max_length", "data.max_words"}
-    if "pretrained" in data.preparation:
+    if settings.model.traits.brings_tokenizer:
         in_use -= {"data.tokenizer", "data.max_words"}
-    # Deeper keys are those of the user's own arguments, such as algo.schedule.warmup.
+    # Deeper keys belong to the arguments of the user's code, such as algo.schedule.warmup.
     typed = [key for key in map(values.key_of, overrides) if key.count(".") == 1]
     if unused := ", ".join(key for key in typed if key not in in_use and "/" not in key):
-        found.append(f"Unused with the parts and optimisers that are chosen: {unused}.")
-    if 0 < settings.rounds <= (burn_in := build.burn_in_rounds(settings.algo) or 0):
-        found.append(
+        warnings.append(f"Unused with the parts and optimisers that are chosen: {unused}.")
+    burn_in = build.burn_in_rounds(settings.algo) or 0
+    if 0 < settings.rounds <= burn_in:
+        warnings.append(
             f"{type(experiment.algorithm).__name__} never samples: all {settings.rounds} rounds "
             f"lie within algo.burn_in_rounds={burn_in}, so this run is FedAvg."
         )
     if experiment.local_parameters and settings.eval.clients is False:
-        found.append("There is no global model, and eval.clients=false, so nothing is scored.")
+        warnings.append("There is no global model, and eval.clients=false, so nothing is scored.")
     if experiment.stopping.is_on and re.match("test/|personal/(?!val/)", experiment.stopping.tag):
-        found.append("Stopping by a test score makes that score too good. Use a val/ tag.")
+        warnings.append("Stopping by a test score makes that score too good. Use a val/ tag.")
     if "test" not in data.held_out:
-        found.append("There is no test split, so no test/ tags. Set data.test_fraction.")
-
-    return found
+        warnings.append("There is no test split, so no test/ tags. Set data.test_fraction.")
+    return warnings

@@ -1,4 +1,4 @@
-"""Entering a run from a command: under torchrun or not, and with a last word on where it is."""
+"""Start a run from a command, with or without torchrun, and tell the user where it is stored."""
 
 import shlex
 from collections.abc import Callable
@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 
 def run_job(job: Job, ranks: "Ranks | None") -> Result:
+    """Train a single run and say where it is. A run that diverges gives a result too."""
     from fedrun.runs.job import train
 
     try:
@@ -32,7 +33,7 @@ def run_job(job: Job, ranks: "Ranks | None") -> Result:
 
 
 def with_ranks(command: Callable[["Ranks | None"], T]) -> T:
-    """Run the command, which under torchrun happens on rank 0 while the others serve it."""
+    """Import torch and call `command`. Under torchrun, rank 0 calls it and the others follow."""
     with startup.importing_torch():
         import fedrun.runs.job  # noqa: F401
         from fedrun.engine.machine.ranks import under_torchrun
@@ -48,6 +49,4 @@ def say_where(folder: Path) -> None:
 
 def say_how_to_resume(folder: Path) -> None:
     if folder.exists():
-        console.warn(
-            f"fedrun resume {shlex.quote(shown(folder))} goes on from here.", "interrupted"
-        )
+        console.warn(f"To continue, run fedrun resume {shlex.quote(shown(folder))}", "interrupted")

@@ -1,9 +1,8 @@
-"""One run from its folder to its result: check, restore, train, record."""
+"""Run one job: check its folder, restore its state, train, and record the results."""
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,104 +17,113 @@ from fedrun.engine.machine.ranks import Ranks, started
 from fedrun.engine.scoring import by_client
 from fedrun.engine.setup.experiment import Engine, Experiment
 from fedrun.errors import Diverged
-from fedrun.parts import build, usercode
-from fedrun.runs import (
-    adapted,
-    checkpoint,
-    client_scores,
-    corrections,
-    describe,
-    migrations,
-    start,
-    versions,
-)
+from fedrun.parts import build
+from fedrun.runs import checkpoint, client_scores, describe, start, versions
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
 from fedrun.runs.loggers.guarded import Guarded
 from fedrun.runs.loggers.tensorboard import TensorBoard
+from fedrun.runs.record import add_placement, new_record, write_setup
 from fedrun.runs.recorder import Recorder
 from fedrun.runs.result import Result
 from fedrun.runs.shared import SharedRounds
-from fedrun.runs.storage import locked, write_json
+from fedrun.runs.start import CheckedJob
+from fedrun.runs.storage import locked
 from fedrun.runs.stored_run import save_adapter
 from fedrun.support import console, signals
 from fedrun.support.tags import History, Row
 
 
-def train(job: Job, ranks: Ranks | None = None, slot: int = 0, slots: int = 1) -> Result:
-    """Start or continue the job. `ranks` are torchrun's; `slots` jobs share this machine."""
-    settings, folder = job.settings, job.folder
-    with ExitStack() as stack:
-        stack.enter_context(signals.interruptible())
-        stack.enter_context(locked(folder))
-        stack.enter_context(run_folder.working_in(job.workdir))
-        stack.enter_context(process.left_as_found())
-        stack.enter_context(process.shortage_explained())
-        allowance = hardware.allowance(settings, slot, slots)
-        warnings = stack.enter_context(console.collected_warnings())
-        code = {k: v for target in settings.targets for k, v in usercode.sources(target).items()}
-        job = adapted.with_stored_values(job)
-        old = start.checked_record(job, code)
-        experiment = Experiment(
-            migrations.reading_as_it_began(job, old), start.model_seed(job, old)
-        )
-        start.check_inputs(job, old, experiment)
-        start.check_extension(job, old, experiment)
-        settings = experiment.choices.applied_to(job.settings)
-        job = replace(job, settings=settings)
-        if checkpoint.is_complete(job):
-            corrections.announce(corrections.of_run(folder, old or {}))
-            run_folder.say_finished(folder)
-            return Result(folder, "finished", run_folder.read_metrics(folder)[0])
+def train(
+    job: Job,
+    ranks: Ranks | None = None,
+    slot: int = 0,
+    slots: int = 1,
+    last_header: describe.Header | None = None,
+) -> Result:
+    """Start or continue the job.
 
-        network = experiment.network
-        observer = observer_for(settings, experiment.data, network.module)
-        loggers = _loggers(experiment, observer)
-        begin, origin = start.starting_point(job, old, experiment)
-        record = start.new_record(job, old, experiment, begin=begin, code=code, origin=origin)
-        if old is None:
-            versions.check_siblings(settings, record, job.siblings)
-        inputs = [record["data"], code, record["frozen"], record["versions"], allowance]
-        shared = SharedRounds(job, [*inputs, ranks and ranks.size], experiment.depends_on)
-        is_borrowed = bool(begin.history) and not (folder / checkpoint.LATEST).exists()
-        if not begin.state["round"] and (found := shared.latest()):
-            begin, is_borrowed = found, True
-        engine = stack.enter_context(_leading(experiment, allowance, ranks, begin.state))
+    `ranks` is given under torchrun. The job is number `slot` of the `slots` jobs that share this
+    machine. A sweep passes `last_header`, so that a job prints only the header lines that differ.
+    """
+    with (
+        signals.interruptible(),
+        locked(job.folder),
+        run_folder.working_in(job.workdir),
+        process.left_as_found(),
+        process.shortage_explained(),
+    ):
+        allowance = hardware.allowance(job.settings, slot, slots)
+        with console.collected_warnings() as warnings:
+            checked = start.check_job(job)
+            if checkpoint.is_complete(checked.job):
+                describe.say_finished(job.folder)
+                history = run_folder.read_metrics(job.folder)[0]
+            else:
+                history = _train_checked(checked, allowance, ranks, warnings, last_header)
+    return Result(job.folder, "finished", history)
+
+
+def _train_checked(
+    checked: CheckedJob,
+    allowance: Allowance,
+    ranks: Ranks | None,
+    warnings: list[str],
+    last_header: describe.Header | None,
+) -> History:
+    """Train the rounds that the folder lacks. The console adds each new warning to `warnings`."""
+    job, experiment, old_record, code = checked
+    observer = observer_for(job.settings, experiment.data, experiment.network.module)
+    loggers = _build_loggers(experiment, observer)
+    begin, origin = start.find_starting_point(checked)
+    record = new_record(checked, begin.state, origin)
+    if old_record is None:
+        versions.check_siblings(job.settings, record, job.siblings)
+
+    # Take over the first rounds from another job of the sweep, if one has trained the same rounds.
+    inputs = [record["data"], code, record["frozen"], record["versions"], allowance]
+    shared = SharedRounds(job, [*inputs, ranks.size if ranks else None], experiment.depends_on)
+    borrowed = None if begin.state["round"] else shared.load_latest()
+    begin = borrowed or begin
+    is_unsaved = bool(begin.history) and not (job.folder / checkpoint.LATEST).exists()
+
+    with _start_engine(experiment, allowance, ranks, begin.state) as engine:
         state = engine.state
+        describe.introduce(experiment, engine, observer, job, last_header)
+        if begin.history and not borrowed:
+            console.say(f"Continuing from round {state.round}.")
+        add_placement(record, old_record, engine.placement)
+        if old_record and state.is_last(job.settings):  # No round is left that would warn again.
+            warnings += [text for text in old_record["warnings"] if text not in warnings]
+        record["warnings"] = warnings
 
-        describe.introduce(experiment, engine, observer, job)
-        if begin.history:
-            console.say(f"Going on from round {state.round}.")
-        record = start.with_placement(record, old, engine.placement)
-        if old and state.is_last(settings):  # No round is left that would warn again.
-            warnings += [text for text in old.get("warnings", []) if text not in warnings]
-        record["warnings"] = warnings  # Later ones join this list, and are saved with the record.
-        saver = checkpoint.Saver(folder, network, begin.client_files)
+        saver = checkpoint.Saver(job.folder, experiment.network, begin.client_files)
         with signals.uninterrupted():
-            start.write_setup(job, experiment.data, record, code)
-            for group, facts in engine.facts.items():
-                write_json(folder / f"{group}.json", facts)
-            # A branch gets a checkpoint of its own at once, since its origin may move on.
-            if is_borrowed:
+            write_setup(checked, record, engine)
+            if borrowed or is_unsaved:  # Save at once, since a branch's origin may change.
                 saver.save(state, begin.history)
                 record["round"] = state.round
 
-        history, repeated = _standing(begin.history, state.round == 0 or state.is_last(settings))
-        with Recorder(
-            job, record, saver, state=state, history=history, loggers=loggers
-        ) as recorder:
+        evaluates_again = state.round == 0 or state.is_last(job.settings)
+        history, repeated_row = _split_history(begin.history, evaluates_again)
+        with Recorder(job, record, saver, state, history, loggers) as recorder:
             recorder.picture("partition", 0, figures.partition(experiment.data))
-            _record_rounds(experiment, engine, observer, recorder, shared, repeated)
-            pictures = figures.of_test(experiment.data, engine.evaluator.test_counts)
-            for tag, figure in (pictures | observer.figures(recorder.history)).items():
-                recorder.picture(tag, recorder.state.round, figure)
-            client_scores.write(folder, engine.evaluator.client_rows)
-            describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
-        if run_folder.exports_adapter(settings, record, experiment.data.task):
-            save_adapter(folder)
+            _record_rounds(experiment, engine, observer, recorder, shared, repeated_row)
+            _record_results(experiment, engine, observer, recorder, job.folder)
+        if run_folder.exports_adapter(job.settings, record, experiment.data.task):
+            save_adapter(job.folder)
         if remark := observer.conclusion(recorder.history):
             console.say(remark)
-    return Result(folder, "finished", recorder.history)
+    return recorder.history
+
+
+def _split_history(history: History, repeats_last_row: bool) -> tuple[History, Row]:
+    """Return the rows that stay, and the last row apart if the loop will evaluate it again.
+
+    The final/ metrics are dropped, since they belong to the run's new last round.
+    """
+    rows = [{k: v for k, v in row.items() if not k.startswith("final/")} for row in history]
+    return (rows[:-1], rows[-1]) if rows and repeats_last_row else (rows, {})
 
 
 def _record_rounds(
@@ -124,62 +132,71 @@ def _record_rounds(
     observer: Observer,
     recorder: Recorder,
     shared: SharedRounds,
-    repeated: Row,
+    repeated_row: Row,
 ) -> None:
+    """Run the round loop, log each round, and show the progress."""
     settings, views = experiment.settings, experiment.network.layout.views
-    attributes = describe.attributes(experiment)
+    attributes = describe.part_attributes(experiment)
     burn_in = build.burn_in_rounds(settings.algo)
-    latest: Row = {}
+    latest: Row = {}  # the latest value of every metric
     with console.progress("round", settings.rounds, engine.state.round) as show:
         for state, metrics in rounds(experiment, engine):
-            if not repeated:
+            if not repeated_row:
                 before, after = views(recorder.state.weights), views(state.weights)
-                seen = observer.measure(state.round, before, after, recorder.history)
-                metrics |= {tag: value for tag, value in seen.items() if math.isfinite(value)}
-            recorder.log(state, {"round": state.round, **repeated, **metrics})
-            shared.offer(experiment.network, state, recorder.history)
-            repeated = {}
-            latest |= recorder.history[-1]
-            if "time/eval_s" in recorder.history[-1]:
+                observed = observer.measure(state.round, before, after, recorder.history)
+                metrics |= {tag: value for tag, value in observed.items() if math.isfinite(value)}
+            row = {"round": state.round, **repeated_row, **metrics}
+            repeated_row = {}
+            recorder.log(state, row)
+            shared.save_if_shared(experiment.network, state, recorder.history)
+            latest |= row
+            if "time/eval_s" in row:
                 latest["scored_in"] = state.round
             if not state.is_last(settings):
-                show(state.round, describe.headline(burn_in, latest))
+                show(state.round, describe.format_scores(burn_in, latest))
             if state.round == engine.state.round + 1:
-                describe.warn_of_changes(attributes, describe.attributes(experiment))
-    console.say(
-        f"round {latest['round']:,}/{settings.rounds:,}  {describe.headline(burn_in, latest)}"
-    )
+                describe.warn_of_changed_parts(attributes, describe.part_attributes(experiment))
+    scores = describe.format_scores(burn_in, latest)
+    console.say(f"round {latest['round']:,}/{settings.rounds:,}  {scores}")
 
 
-def _standing(history: History, is_last_repeated: bool) -> tuple[History, Row]:
-    """The rows that stand, and the row of a first or last round that the loop measures again."""
-    rows = [{k: v for k, v in row.items() if not k.startswith("final/")} for row in history]
-    return (rows[:-1], rows[-1]) if rows and is_last_repeated else (rows, {})
+def _record_results(
+    experiment: Experiment, engine: Engine, observer: Observer, recorder: Recorder, folder: Path
+) -> None:
+    """Write the figures and the clients' scores after the last round, and say how the run ended."""
+    pictures = figures.of_test(experiment.data, engine.evaluator.test_counts)
+    for tag, figure in (pictures | observer.figures(recorder.history)).items():
+        recorder.picture(tag, recorder.state.round, figure)
+    client_scores.write(folder, engine.evaluator.client_rows)
+    describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
 
 
-def _loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
+def _build_loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
+    """Return TensorBoard, with the charts that suit this run, and the user's chosen logger."""
+    data = experiment.data
     overview = {"loss": ["(train|val|test|personal)/(global_)?loss"]}
-    if experiment.data.task in ("multiclass", "multilabel"):
+    if data.task in ("multiclass", "multilabel"):
         overview["macro-F1"] = ["(val|test|personal)/macro_f1"]
     charts = {"Overview": overview, **observer.charts, "Updates": {"norm and drift": ["update/.*"]}}
     if experiment.owners and len(experiment.owners.names) <= by_client.FEW:
-        is_binary, has_classes = experiment.data.outputs == 2, experiment.data.task == "multiclass"
-        names = by_client.CHARTED[: 1 + has_classes + (has_classes and is_binary)]
-        charts["By client"] = {name: [f"clients/{name}/.*"] for name in names}
+        count = 1  # The second metric needs classes, and the third needs exactly two classes.
+        if data.task == "multiclass":
+            count = 3 if data.outputs == 2 else 2
+        charts["By client"] = {name: [f"clients/{name}/.*"] for name in by_client.CHARTED[:count]}
     return [TensorBoard(charts), Guarded(experiment.build(experiment.settings.logger, Logger))]
 
 
 @contextmanager
-def _leading(
-    experiment: Experiment, allowance: Allowance, ranks: Ranks | None, stored: dict[str, Any]
+def _start_engine(
+    experiment: Experiment, allowance: Allowance, ranks: Ranks | None, state: dict[str, Any]
 ) -> Iterator[Engine]:
-    """Rank 0's engine, with the other ranks following it. They are started unless given."""
+    """Yield rank 0's engine. The other ranks follow it, and are started unless `ranks` is given."""
     processes = ranks.local_size if ranks else experiment.needs.workers(allowance)
     experiment.needs.check_memory(allowance, processes)
     order = worker.Order(
         settings=experiment.settings,
         model_seed=experiment.model_seed,
-        stored=stored,
+        stored=state,
         workdir=str(Path.cwd()),
         allowance=None if ranks else allowance,
     )
@@ -187,8 +204,8 @@ def _leading(
         team.broadcast(order)
         try:
             worker.agree(team, experiment)
-            with experiment.engine(allowance, team, stored) as engine:
+            with experiment.engine(allowance, team, state) as engine:
                 yield engine
         except BaseException as error:
-            team.in_step = isinstance(error, Diverged)  # which every rank sees in the same round
+            team.in_step = isinstance(error, Diverged)  # Every rank diverges in the same round.
             raise

@@ -1,65 +1,139 @@
-"""Going on with a run that an earlier release began. CHANGELOG.md lists what changed."""
+"""Turn what earlier releases stored into today's form, once, when it is loaded.
 
-from collections.abc import Iterator
+Format 1 is the first release's, and format 2 is the second's and today's. Keys were added within
+format 2 as well. CHANGELOG.md lists what changed. `fedrun report` loads this module, so torch and
+NumPy are only imported inside functions.
+"""
+
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.errors import UsageError
-from fedrun.runs.folder import PREPARATION, Job, read_record, working_in
 from fedrun.runs.storage import read_json
-from fedrun.support import console, hub
+from fedrun.support import hub
+from fedrun.support.tags import History
 
 if TYPE_CHECKING:
     from fedrun.engine.setup.experiment import Experiment
+    from fedrun.runs.folder import Job, Record
 
-REVISION = 3  # of the arithmetic; a record without one is of revision 1
+REVISION = 3  # the version of the arithmetic; it rises when a release corrects results
+UNKNOWN = "unknown"  # a fingerprint or checksum that an earlier release did not store
+PREPARATION = "preparation.json"  # folder.py names the other files, and imports this module.
 
-
-def as_it_began(job: Job) -> Job:
-    """The command that began a run still continues it, although its recipe has changed since."""
-    record = read_record(job.folder)
-    if record is None or record.get("began_in_revision", 1) > 1:
-        return job
-    theirs, typed = values.parse(record["settings"]).server, set(map(values.key_of, job.overrides))
-    if not job.settings.server.bias_correction or "server.bias_correction" in typed:
-        return job
-    beta2 = job.settings.server.beta2 if "server.beta2" in typed else theirs.beta2
-    server = replace(job.settings.server, beta2=beta2, bias_correction=theirs.bias_correction)
-    return replace(job, settings=replace(job.settings, server=server))
-
-
-def with_stored_choices(settings: Settings, folder: Path) -> Settings:
-    """Let the model restore the choices of the run in `folder`, or of a new branch's origin."""
-    if settings.start_from and not (folder / PREPARATION).exists():
-        folder = Path(settings.start_from)
-    record = read_record(folder)
-    if record is None or "pretrained" not in record["data"] or not (folder / PREPARATION).exists():
-        return settings
-    stored, preparation = values.parse(record["settings"]), read_preparation(folder, record)
-    return settings.model_hooks.restore_settings(settings, stored, preparation)
+# A run that was stored before a setting existed behaved as if the setting had its former value.
+# The keys are a group and a part, where "" means every part. Other settings take their defaults.
+_FORMER_VALUES: dict[str, dict[str, dict[str, Any]]] = {
+    "compress": {"qsgd": {"bucket": None, "norm": "l2"}},
+    "data": {
+        "": {"protect": False, "scale_targets": False},
+        "arrays": {"scale": "none"},
+        "leaf": {"scale": "none"},
+        "libsvm": {"scale": "none"},
+    },
+    "model": {"custom": {"ends_in": "logits"}},
+    "privacy": {"gaussian": {"accountant": "rdp"}},
+}
 
 
-def read_preparation(folder: Path, record: dict[str, Any], *advice: str) -> dict[str, Any]:
+def upgrade_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Add the former values that a run's nested settings lack. `values.parse` adds the rest."""
+    upgraded = dict(stored)
+    for group, by_part in _FORMER_VALUES.items():
+        if isinstance(options := stored.get(group), dict):
+            former = by_part.get("", {}) | by_part.get(options.get("name", ""), {})
+            upgraded[group] = former | options
+    return upgraded
+
+
+def former_values(flat: dict[str, Any]) -> dict[str, Any]:
+    """Return the former values for the parts that the settings choose. Both use dotted keys."""
+    former: dict[str, Any] = {}
+    for group, by_part in _FORMER_VALUES.items():
+        options = by_part.get("", {}) | by_part.get(flat.get(f"{group}.name", ""), {})
+        former |= {f"{group}.{name}": value for name, value in options.items()}
+    return former
+
+
+def without_former_values(flat: dict[str, Any]) -> dict[str, Any]:
+    """Drop each setting that has its former value, since an older run did not store it."""
+    former = former_values(flat)
+    return {key: value for key, value in flat.items() if key not in former or former[key] != value}
+
+
+def upgrade_record(stored: "Record") -> "Record":
+    """Return the content of a run.json with every key that other code reads."""
+    settings = stored["settings"]
+    record = {
+        "round": 0,
+        "revision": 1,
+        "began_in_revision": 1,
+        "model_seed": settings["seed"],
+        "clients": settings["partition"]["clients"],
+        "frozen": UNKNOWN,
+        "adapter": {"adapter_config.json": UNKNOWN, "adapter_model.safetensors": UNKNOWN},
+        "head": "",
+        "takes_ids": False,
+        "keeps_parameters": False,
+    }
+    record |= dict.fromkeys(["file", "code", "origin", "stop_metric", "stopped_at", "best_round"])
+    record |= {key: [] for key in ("corrections", "warnings", "flags", "adaptable")}
+    record |= {key: {} for key in ("asked", "adapted", "conditions", "metric_directions")}
+    record |= stored | {"settings": upgrade_settings(settings)}
+    if record["origin"]:
+        record["origin"] = {"warnings": []} | record["origin"]
+    return record
+
+
+def upgrade_listed_job(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return one job of a sweep.json with every key."""
+    defaults = {"command": 0, "failed": False, "flags": []}
+    return defaults | stored | {"settings": upgrade_settings(stored["settings"])}
+
+
+def upgrade_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a checkpoint.pt with every key.
+
+    Format 1 has the clients' state in this file, so it names no client files. It did not count
+    bytes either, so its `traffic` is None until the next round gives an estimate.
+    """
+    empty: dict[str, Any] = {key: {} for key in ("parts", "past", "records", "client_files")}
+    return empty | {"best": None, "has_stopped": False, "traffic": None} | stored
+
+
+def upgrade_state(
+    state: dict[str, Any], history: History, experiment: "Experiment"
+) -> dict[str, Any]:
+    """Add to a loaded checkpoint's state what only the experiment that continues it can supply."""
+    if state["format"] > 1:
+        return state
+    state = experiment.stopping.rebased(state, history)  # Format 1 did not track the best round.
+    buffers = dict(state["buffers"])
+    for name, initial in experiment.initial.buffers.items():
+        if initial.is_complex() and not buffers[name].is_complex():
+            buffers[name] = initial  # Format 1 stored only the real part.
+    return state | {"buffers": buffers}
+
+
+def read_preparation(folder: Path, record: "Record", *advice: str) -> dict[str, Any]:
     """Return a run's preparation.json in today's form. `advice` is shown if it is damaged."""
     preparation = read_json(folder / PREPARATION, *advice)
     if "features" in preparation and "fill" not in preparation:
         preparation["fill"] = preparation["mean"]  # Format 1 filled a table's gaps with the means.
     if "input_shape" not in preparation:
-        preparation = _with_shapes(preparation, folder, record)
+        preparation = _with_shapes(preparation, record)
     if "pretrained" in preparation and "pretrained_settings" not in preparation:
-        # A folder without these was trained before there were any choices.
+        # The run was trained before these settings existed.
         source = _downloaded_revision(preparation["pretrained"], record["data"]["pretrained"])
         choices = {"pooling": "classifier", "processor": False, "chat_markers": True}
         preparation |= {"pretrained": source, "pretrained_settings": {"source": source} | choices}
     return preparation
 
 
-def _with_shapes(
-    preparation: dict[str, Any], folder: Path, record: dict[str, Any]
-) -> dict[str, Any]:
+def _with_shapes(preparation: dict[str, Any], record: "Record") -> dict[str, Any]:
     """Add the shapes, which format 1 lacks. Except for a table or a text, this reads the data."""
     from fedrun.data.load import load_data
     from fedrun.engine.machine import process
@@ -67,15 +141,15 @@ def _with_shapes(
     if names := preparation.get("features") or preparation.get("vocabulary"):
         shape, outputs = (len(names),), len(preparation["labels"] or [0])
         return preparation | {"input_shape": shape, "stored_shape": shape, "outputs": outputs}
-    job = Job(folder, values.parse(record["settings"]), [], Path(record["workdir"]))
-    settings = reading_as_it_began(job, record)
-    with working_in(job.workdir), process.left_as_found():
+    settings = _with_former_reading(values.parse(record["settings"]), record, preparation)
+    workdir = Path(record["workdir"])
+    with chdir(workdir if workdir.is_dir() else "."), process.left_as_found():
         return load_data(settings).preparation | preparation
 
 
 def _downloaded_revision(source: str, fingerprint: str) -> str:
-    """The source with the revision that has these files, if the hub's local cache holds one."""
-    from fedrun.data.io import cache  # not at the top, since commands start without NumPy
+    """Return SOURCE@REVISION if the hub's local cache has a revision with this fingerprint."""
+    from fedrun.data.io import cache
 
     for folder in hub.downloaded_revisions(source):
         if cache.content(hub.files_in(folder)) == fingerprint:
@@ -83,113 +157,35 @@ def _downloaded_revision(source: str, fingerprint: str) -> str:
     return source
 
 
-def reading_as_it_began(job: Job, record: dict[str, Any] | None) -> Settings:
-    """The data keeps the features and the classes that the run's model was built for."""
-    settings, stored = with_stored_choices(job.settings, job.folder), job.folder / PREPARATION
-    revision = record.get("began_in_revision", 1) if record else REVISION
-    if revision == REVISION or not stored.exists():
+def reading_as_it_began(job: "Job", record: "Record | None") -> Settings:
+    """Return settings that load the model and read the data as the job's stored run did."""
+    settings = with_stored_model_choices(job.settings, job.folder, record)
+    if record and record["began_in_revision"] < REVISION and (job.folder / PREPARATION).exists():
+        return _with_former_reading(settings, record, read_json(job.folder / PREPARATION))
+    return settings
+
+
+def with_stored_model_choices(
+    settings: Settings, folder: Path, record: "Record | None"
+) -> Settings:
+    """Let a pretrained model restore the revision and the other choices of the run in `folder`."""
+    if record is None or "pretrained" not in record["data"] or not (folder / PREPARATION).exists():
         return settings
-    data, preparation = settings.data.having(verbatim=True), read_json(stored)
-    labels = preparation["labels"] or []
+    stored, preparation = values.parse(record["settings"]), read_preparation(folder, record)
+    return settings.model_hooks.restore_settings(settings, stored, preparation)
+
+
+def _with_former_reading(
+    settings: Settings, record: "Record", preparation: dict[str, Any]
+) -> Settings:
+    """Keep the features and classes that the model was built for. Today's rules may find others."""
+    data, labels = settings.data.having(verbatim=True), preparation["labels"] or []
     if preparation["task"] == "multiclass" and len(labels) > 20 and type(labels[-1]) is int:
         data = data.having(task="multiclass")  # Today they might be taken for a quantity.
     if data.name == "table":
         features = preparation["features"]
         data = data.having(features=list(dict.fromkeys(feature["column"] for feature in features)))
-        if revision == 1:
-            marked = {feature["column"] for feature in features if feature["value"] is not None}
-            data = data.having(categorical=sorted(marked))
+        if record["began_in_revision"] == 1:
+            one_hot = {feature["column"] for feature in features if feature["value"] is not None}
+            data = data.having(categorical=sorted(one_hot))
     return replace(settings, data=data)
-
-
-def corrections(
-    record: dict[str, Any], experiment: "Experiment", stored: dict[str, Any]
-) -> list[str]:
-    """The faults in the rounds up to the `stored` state that only the data or the model shows."""
-    if not stored["round"]:
-        return []
-    revision = record.get("revision", 1)
-    found = _of_first_release(record, experiment, stored) if revision == 1 else []
-    return [*found, *_of_both_releases(experiment)] if revision < REVISION else found
-
-
-def _of_both_releases(experiment: "Experiment") -> Iterator[str]:
-    from fedrun.data.examples import Examples
-    from fedrun.data.prepare.scaling import features_are_far
-
-    settings, data, network = experiment.settings, experiment.data, experiment.network
-    are_numbers = not (data.images or network.inputs.tokens or data.is_past_trunk)
-    is_unscaled = settings.data.name in ("arrays", "leaf", "libsvm") and are_numbers
-    if is_unscaled and isinstance(data.train, Examples) and features_are_far(data.train.x):
-        yield "its features were not scaled, though they are far from order 1"
-    if experiment.task.couples_rows:
-        yield "its loss couples rows, and was logged over other rows than each batch's"
-    has_classes = settings.task.is_built_in and data.task != "regression"
-    if has_classes and network.habits.last_function in ("Softmax", "Sigmoid"):
-        yield "its model gives probabilities, which the loss took for logits"
-    is_pretrained = settings.model.name == "pretrained"
-    if is_pretrained or "verbatim" in settings.data.declaration.settings:
-        yield from _of_reading(experiment)
-
-
-def _of_reading(experiment: "Experiment") -> Iterator[str]:
-    """Read the data again, as a new run would."""
-    from fedrun.data.load import load_data
-
-    settings, began = experiment.settings, experiment.data
-    model = settings.model.having(processor=True, chat_markers=False)
-    try:
-        with console.quiet(warnings=False):
-            today = load_data(
-                replace(settings, data=settings.data.having(verbatim=False), model=model)
-            )
-    except UsageError:
-        yield "its file is refused as ambiguous today"
-        return
-    if today.fingerprints["source"] != began.fingerprints["source"]:
-        yield "its file is read otherwise today"
-    elif today.images and today.images.processor:
-        yield "its images were not prepared as the model's own processor does"
-    elif today.task == "next_token" and (today.of_clients([0]).x != began.of_clients([0]).x).any():
-        yield "chat markers framed its plain text"
-
-
-def _of_first_release(
-    record: dict[str, Any], experiment: "Experiment", stored: dict[str, Any]
-) -> list[str]:
-    from torch import nn
-
-    from fedrun.engine.network.layers import STRETCHES
-
-    network, layers = experiment.network, list(experiment.network.module.modules())
-    embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
-    dropouts = [layer for layer in layers if isinstance(layer, nn.Dropout) and layer.p]
-    constants = network.frozen | network.initial_buffers
-    was_batched = "clients batched" in record["path"]
-    types = {
-        own.dtype
-        for value in stored["server"].values()
-        if isinstance(value, dict)
-        for own in value.values()
-    }
-    faults = {
-        "batching mishandled an embedding's padding row or frequencies": was_batched
-        and any(own.padding_idx is not None or own.scale_grad_by_freq for own in embeddings),
-        "batched clients shared the model's random draws": was_batched
-        and network.habits.draws_in_python,
-        "dropout in place was lost unless its result was used": any(
-            own.inplace for own in dropouts
-        ),
-        "dropout masks repeated": network.habits.dropout_calls > STRETCHES,
-        "complex tensors were made real": any(own.is_complex() for own in constants.values()),
-        "a resume changed the type of server.state": bool(types - {network.inputs.dtype}),
-        "the branch had other frozen weights than its origin": (
-            network.frozen and _origin_had_another_seed(experiment.settings)
-        ),
-    }
-    return [f"up to round {stored['round']}, {fault}" for fault in faults if faults[fault]]
-
-
-def _origin_had_another_seed(settings: Settings) -> bool:
-    origin = read_record(Path(settings.start_from)) if settings.start_from else None
-    return origin is not None and origin["settings"]["seed"] != settings.seed

@@ -1,4 +1,4 @@
-"""Keeps a running job's folder up to date, and saves the last whole round however it ends."""
+"""Keep a running job's folder up to date, and save the last whole round however the job ends."""
 
 import json
 import os
@@ -11,31 +11,35 @@ from fedrun.config import values
 from fedrun.contracts.logger import Logger, RunInfo
 from fedrun.engine.state import State
 from fedrun.errors import Diverged, FedrunError, UsageError
+from fedrun.runs import folder as run_folder
 from fedrun.runs.checkpoint import LATEST, Saver
-from fedrun.runs.folder import METRICS, RECORD, Job, has_sound_models, metrics_lines, sweep_of
+from fedrun.runs.folder import METRICS, RECORD, Job, Record, has_intact_models, metrics_lines
 from fedrun.runs.storage import write_atomically, write_json, writing
 from fedrun.support import signals
 from fedrun.support.tags import History, Row
 
 _SHORTEST_INTERVAL_S = 30.0
-_SAVING_SHARE = 0.01  # of the run's time
+_SAVING_SHARE = 0.01  # the largest share of the run's time that saving may take
 
 
 class Recorder:
-    """A context manager. `state` is the last whole round's, and `history` leads up to it."""
+    """Logs the rounds and saves checkpoints, as a context manager that sets the run's status.
+
+    `state` is the state after the last whole round, and `history` has the metrics up to it.
+    """
 
     def __init__(
         self,
         job: Job,
-        record: dict[str, Any],
+        record: Record,
         saver: Saver,
-        *,
         state: State,
         history: History,
         loggers: Sequence[Logger],
     ) -> None:
         self._job, self._record, self._saver, self._loggers = job, record, saver, loggers
-        self.state, self.history, self._is_saved = state, history, True
+        self.state, self.history = state, history
+        self._is_saved = True
         self._due_at = time.monotonic() + _SHORTEST_INTERVAL_S
         self._closing = ExitStack()
 
@@ -43,22 +47,21 @@ class Recorder:
         job, path = self._job, self._job.folder / METRICS
         try:
             best = self.state.best
-            self._record["best_round"] = best and best.round
+            self._record["best_round"] = best.round if best else None
             self._set_status("running")
             has_checkpoint = (job.folder / LATEST).exists()
-            # At once, since a run that diverges again never reaches another checkpoint.
-            if has_checkpoint and not has_sound_models(job.folder, self._record):
+            # Restore the models first, since a run that diverges again saves no checkpoint.
+            if has_checkpoint and not has_intact_models(job.folder, self._record):
                 self._saver.save_models(self.state)
             write_atomically(path, metrics_lines(self.history))
             with writing(path):
                 self._metrics = path.open("a")
             self._closing.enter_context(suppress(OSError))  # A full disk has been reported already.
             self._closing.enter_context(self._metrics)
+            sweep = run_folder.sweep_name(job.folder)
             for logger in self._loggers:
                 settings, history = values.used(job.settings), list(self.history)
-                logger.open(
-                    RunInfo(job.folder, settings, job.overrides, history, sweep_of(job.folder))
-                )
+                logger.open(RunInfo(job.folder, settings, job.overrides, history, sweep))
                 self._closing.callback(self._close, logger)
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -78,7 +81,7 @@ class Recorder:
             with writing(self._job.folder / METRICS):
                 self._metrics.write(json.dumps(row) + "\n")
                 self._metrics.flush()
-            self._saver.note(self.state, state)
+            self._saver.note_trained_clients(self.state, state)
             self.state, self._is_saved = state, False
             for logger in self._loggers:
                 logger.log(dict(row))
@@ -96,7 +99,8 @@ class Recorder:
         return round % every == 0 if isinstance(every, int) else time.monotonic() >= self._due_at
 
     def _save(self) -> None:
-        began, state, folder = time.monotonic(), self.state, self._job.folder
+        began = time.monotonic()
+        state, folder = self.state, self._job.folder
         with writing(folder / METRICS):
             os.fsync(self._metrics.fileno())
         rows = [row for row in self.history if row["round"] <= state.round]
@@ -104,8 +108,8 @@ class Recorder:
         self._record |= {
             "round": state.round,
             "stopped_at": state.round if state.has_stopped else None,
-            "best_round": state.best and state.best.round,
-            "adapter": None,  # its checksums, once it is exported from this checkpoint
+            "best_round": state.best.round if state.best else None,
+            "adapter": None,  # The checksums are added when the adapter is exported.
         }
         self._set_status("running")
         now = time.monotonic()

@@ -1,7 +1,7 @@
-"""Rounds that several jobs of a sweep have in common, such as FedPA's burn-in, are computed once.
+"""Train the rounds that several jobs of a sweep have in common, such as a burn-in, only once.
 
-The first job to reach the end of such a stretch leaves a checkpoint in the sweep's .shared folder,
-and later ones go on from it as they would from their own.
+The first job that reaches the end of the common rounds saves a checkpoint in the sweep's .shared
+folder. Later jobs continue from that checkpoint as they would from one of their own.
 """
 
 import json
@@ -23,72 +23,76 @@ if TYPE_CHECKING:
     from fedrun.engine.state import State
     from fedrun.runs.checkpoint import Checkpoint
 
-_NOT_OF_A_ROUND = ("algo.", "logger.", "label", "adaptable")
+_NOT_COMPARED = ("algo.", "logger.", "label", "adaptable")  # They do not change a FedAvg round.
 
 
 @contextmanager
-def sharing(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """The jobs, each knowing the rounds at which it parts from another."""
-    keys, ends = [_key(job.settings) for job in jobs], [_as_fedavg(job.settings) for job in jobs]
-    alike: dict[str, list[int]] = {}
-    for key, end in zip(keys, ends, strict=True):
-        alike.setdefault(key, []).append(end)
-
-    def forks(key: str, end: int) -> tuple[Path, ...]:
-        others = list(alike[key])
-        others.remove(end)
-        rounds = sorted({min(end, other) for other in others} - {0}, reverse=True)
-        return tuple(folder / ".shared" / str(round) for round in rounds)
-
+def sharing_rounds(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """Yield the jobs with a shared folder for each round after which they differ from another."""
+    keys = [_round_settings(job.settings) for job in jobs]
+    lengths = [_count_fedavg_rounds(job.settings) for job in jobs]
+    lengths_by_key: dict[str, list[int]] = {}
+    for key, length in zip(keys, lengths, strict=True):
+        lengths_by_key.setdefault(key, []).append(length)
+    sharing = []
+    for job, key, length in zip(jobs, keys, lengths, strict=True):
+        others = list(lengths_by_key[key])
+        others.remove(length)
+        rounds = sorted({min(length, other) for other in others} - {0}, reverse=True)
+        folders = tuple(folder / ".shared" / str(round) for round in rounds)
+        sharing.append(replace(job, shared_folders=folders))
     try:
-        found = map(forks, keys, ends)
-        yield [replace(job, forks=own) for job, own in zip(jobs, found, strict=True)]
+        yield sharing
     finally:
         shutil.rmtree(folder / ".shared", ignore_errors=True)
 
 
 class SharedRounds:
-    """`inputs` is whatever the results depend on besides the settings, and `depends_on` is what
-    the job's parts read of those in which sharing jobs differ."""
+    """Loads and saves the checkpoints that one job shares with the other jobs of its sweep.
+
+    Jobs share one only if they have equal `inputs`, which are all that results depend on besides
+    the settings, and equal values of the settings in `depends_on`, which their parts read.
+    """
 
     def __init__(self, job: Job, inputs: list[Any], depends_on: set[str]) -> None:
         from fedrun.data.io.cache import fingerprint
 
         read = [getattr(job.settings, key) for key in sorted(depends_on)]
-        name = fingerprint(_key(job.settings), json.dumps([inputs, read], default=repr))
-        self._folders = {int(fork.name): fork / name for fork in job.forks}
-        self._tags = job.settings.algo.traits.burn_in_tags
+        name = fingerprint(_round_settings(job.settings), json.dumps([inputs, read], default=repr))
+        self._folders = {int(folder.name): folder / name for folder in job.shared_folders}
+        self._tags = job.settings.algo.traits.burn_in_tags  # Other algorithms do not log these.
 
-    def latest(self) -> "Checkpoint | None":
+    def load_latest(self) -> "Checkpoint | None":
         from fedrun.runs import checkpoint
 
         for folder in self._folders.values():
-            with suppress(UsageError):  # A damaged one only costs its rounds.
-                if found := checkpoint.load(folder)[0]:
-                    rows = [
-                        row | self._tags if "train/loss" in row else row for row in found.history
-                    ]
-                    return checkpoint.Checkpoint(found.state, rows, {})
+            with suppress(UsageError):  # If a checkpoint is damaged, its rounds are trained again.
+                if stored := checkpoint.load(folder)[0]:
+                    for row in stored.history:
+                        if "train/loss" in row:
+                            row |= self._tags
+                    return stored._replace(client_files={})
         return None
 
-    def offer(self, network: "Network", state: "State", history: History) -> None:
+    def save_if_shared(self, network: "Network", state: "State", history: History) -> None:
         from fedrun.runs.checkpoint import Saver
 
         if state.round in self._folders and not state.has_stopped:
             rows = [{tag: row[tag] for tag in row if tag not in self._tags} for row in history]
             with suppress(OSError, UsageError):
-                self._folders[state.round].mkdir(parents=True)  # Only one job can.
+                self._folders[state.round].mkdir(parents=True)  # This succeeds for one job only.
                 Saver(self._folders[state.round], network, {}).save(state, rows)
 
 
-def _as_fedavg(settings: Settings) -> int:
-    """How many of its rounds are FedAvg's. The last is evaluated in its own way."""
+def _count_fedavg_rounds(settings: Settings) -> int:
+    """Count the first rounds that equal FedAvg's. The last never counts: it is scored in full."""
     lengths = {"all": settings.rounds, "burn_in": settings.burn_in_rounds, "none": 0}
     rounds = lengths[settings.algo.traits.fedavg_rounds]
     return 0 if settings.start_from else max(0, min(rounds or 0, settings.rounds - 1))
 
 
-def _key(settings: Settings) -> str:
-    used = {key: own for key, own in values.used(settings).items() if key != "rounds"}
-    used |= values.decisive(settings)
-    return repr({k: v for k, v in used.items() if not k.startswith(_NOT_OF_A_ROUND)})
+def _round_settings(settings: Settings) -> str:
+    """Return a text that is equal for jobs whose FedAvg rounds give equal results."""
+    used = {key: value for key, value in values.used(settings).items() if key != "rounds"}
+    used |= values.decisive(settings)  # This adds `rounds` again if every round depends on it.
+    return repr({key: value for key, value in used.items() if not key.startswith(_NOT_COMPARED)})

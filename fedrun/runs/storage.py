@@ -1,4 +1,4 @@
-"""Writing that survives a kill or a full disk, and the format version of what is written."""
+"""Write files so that they survive a kill or a full disk, check them, and lock folders."""
 
 import json
 import os
@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 
 from fedrun.errors import UsageError
 
-FORMAT = 2
+FORMAT = 2  # the version of the stored files; migrations.py upgrades earlier ones
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a system error inside the block into a message that names `path`."""
     try:
         yield
     except OSError as error:
@@ -31,14 +32,17 @@ def writing(path: Path) -> Iterator[None]:
 def write_atomically(
     path: Path, content: str | Callable[[IO[bytes]], object], previous: Path | None = None
 ) -> None:
-    """The file is either wholly new or as it was. Its old self may live on as `previous`."""
+    """Replace the file completely or not at all. The old file moves to `previous`, if given."""
     staged = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
             with staged.open("wb") as file:
                 with suppress(OSError):  # A file that its owner has made private stays so.
                     shutil.copymode(path, staged)
-                file.write(content.encode()) if isinstance(content, str) else content(file)
+                if isinstance(content, str):
+                    file.write(content.encode())
+                else:
+                    content(file)
                 file.flush()
                 os.fsync(file.fileno())
             if previous and path.exists():
@@ -65,7 +69,7 @@ def read_json(path: Path, advice: str = "Restore it from a copy.") -> dict[str, 
 
 
 def is_sound_archive(path: Path) -> bool:
-    """`torch.load` does not verify the checksums of the zip files that it reads."""
+    """Return whether a zip file's checksums are right. `torch.load` does not verify them."""
     with (
         suppress(OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError),
         zipfile.ZipFile(path) as archive,
@@ -85,9 +89,9 @@ def check_format(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Create and hold a folder. The system frees the lock when its process dies.
+    """Create and lock a folder. The system frees the lock if this process dies.
 
-    A folder that was empty and stays so is removed, so that a refused run leaves no trace.
+    A folder that is still empty at the end is removed, so that a refused run leaves nothing.
     """
     lock = FileLock(folder / ".lock", timeout=0)
     with writing(folder):

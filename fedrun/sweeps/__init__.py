@@ -1,1 +1,1 @@
-"""Many runs: their list, and running them in turn or through a launcher."""
+"""List the jobs of a sweep, and run them in turn or through a launcher."""

@@ -1,13 +1,13 @@
-"""Running a sweep's jobs, so that one that fails does not stop the others."""
+"""Run a sweep's jobs in this process, so that a job that fails does not stop the others."""
 
 import traceback
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedrun.errors import Diverged, FedrunError, Interrupted
-from fedrun.runs import folder as run_folder
 from fedrun.runs.adapted import with_stored_values
-from fedrun.runs.folder import Job
+from fedrun.runs.changes import check_settings
+from fedrun.runs.folder import Job, read_record
 from fedrun.support import console, startup
 
 if TYPE_CHECKING:
@@ -15,40 +15,46 @@ if TYPE_CHECKING:
 
 
 class Outcome(NamedTuple):
+    """How a job ended."""
+
     status: str
     exit_status: int = 0
     message: str = ""
 
 
 def check_jobs(jobs: Sequence[Job]) -> None:
-    """Refuse now what would be refused hours into the sweep."""
+    """Check each job's settings against its stored run now, and not hours into the sweep."""
     for job in jobs:
-        if record := run_folder.read_record(job.folder):
-            run_folder.check_settings(job.folder, record, with_stored_values(job).settings)
+        if record := read_record(job.folder):
+            check_settings(job.folder, record, with_stored_values(job).settings)
 
 
-def one_by_one(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:
+def run_in_turn(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:
+    """Run the jobs until a signal arrives, and return an outcome for every job."""
     outcomes: list[Outcome] = []
+    last_header: dict[str, str] = {}
     try:
         for number, job in enumerate(jobs, 1):
             console.say(f"\n[{number}/{len(jobs)}] {job.folder.name}")
-            outcomes.append(attempt(job, ranks))
+            outcomes.append(attempt(job, ranks, last_header=last_header))
             if outcomes[-1].message:
                 console.warn(f"{job.folder.name}: {outcomes[-1].message}", "error")
     except Interrupted as signal:
         outcomes.append(Outcome("interrupted", signal.exit_status))
-    return (outcomes + [Outcome("not started")] * len(jobs))[: len(jobs)]
+    outcomes += [Outcome("not started") for _ in jobs[len(outcomes) :]]
+    return outcomes[: len(jobs)]  # The signal may have come after the last job had ended.
 
 
-def attempt(job: Job, ranks: "Ranks | None" = None, slot: int = 0, slots: int = 1) -> Outcome:
-    with startup.importing_torch():  # In a launcher's process, this is the first time.
+def attempt(job: Job, ranks: "Ranks | None" = None, **options: Any) -> Outcome:
+    """Train the job, and return an error as its outcome. The `options` go to `train`."""
+    with startup.importing_torch():  # A launcher's process has not imported torch yet.
         from fedrun.runs.job import train
 
     try:
-        return Outcome(train(job, ranks, slot, slots).status)
+        return Outcome(train(job, ranks, **options).status)
     except FedrunError as error:
         status = "diverged" if isinstance(error, Diverged) else "failed"
         return Outcome(status, error.exit_status, str(error))
-    except Exception as error:  # The user's own code keeps its traceback, and the sweep goes on.
+    except Exception as error:  # An error in the user's code is shown with its traceback.
         traceback.print_exc()
         return Outcome("failed", 1, repr(error))

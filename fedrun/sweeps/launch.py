@@ -1,7 +1,8 @@
-"""Jobs in a launcher's processes, perhaps on other machines.
+"""Run a sweep's jobs through one of Hydra's launchers, perhaps on other machines.
 
-Files in the sweep's .launch folder are all that passes between them and the sweep: each job's
-start and outcome, the order to stop, and the locks by which jobs side by side share the machine.
+The sweep and its jobs communicate only through files in the mailbox, the sweep's .launch folder.
+NUMBER.started and NUMBER.outcome report on a job, `stop` holds the signal that stops all jobs, and
+NUMBER.slot is a lock by which the jobs on one machine share its cores and GPUs.
 """
 
 import json
@@ -12,7 +13,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -21,11 +21,11 @@ from filelock import FileLock, Timeout
 
 from fedrun.config.composed import ComposedSweep
 from fedrun.errors import Interrupted, UsageError
-from fedrun.runs.folder import RECORD, Job, read_record
-from fedrun.runs.shared import sharing
-from fedrun.runs.storage import locked, write_atomically, write_json, writing
+from fedrun.runs.folder import RECORD, Job
+from fedrun.runs.shared import sharing_rounds
+from fedrun.runs.storage import locked, read_json, write_atomically, write_json, writing
 from fedrun.support import console, limits, signals
-from fedrun.sweeps.jobs import Outcome, attempt, one_by_one
+from fedrun.sweeps.jobs import Outcome, attempt, run_in_turn
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
@@ -34,31 +34,30 @@ if TYPE_CHECKING:
 def run_jobs(
     composed: ComposedSweep, folder: Path, jobs: Sequence[Job], ranks: "Ranks | None"
 ) -> list[Outcome]:
-    """In turn, unless the sweep has a launcher."""
+    """Run the jobs through the sweep's launcher, or in turn if it has none."""
     if ranks and composed.launcher != "basic":
         raise UsageError("Under torchrun the jobs run in turn. Drop hydra/launcher.")
-    with sharing(folder, jobs) as jobs:
+    with sharing_rounds(folder, jobs) as jobs:
         if composed.launcher == "basic":
-            return one_by_one(jobs, ranks)
-        return _launched(composed, folder, jobs)
+            return run_in_turn(jobs, ranks)
+        return _launch(composed, folder, jobs)
 
 
-def _launched(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> list[Outcome]:
+def _launch(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> list[Outcome]:
     mailbox = folder / ".launch"
     shutil.rmtree(mailbox, ignore_errors=True)
     with writing(mailbox):
         mailbox.mkdir()
     outcomes: dict[int, Outcome] = {}
 
-    def collect() -> None:
+    def collect_outcomes() -> None:
         for path in mailbox.glob("*.outcome"):
             if (number := int(path.stem)) not in outcomes:
                 outcome = outcomes[number] = Outcome(*json.loads(path.read_text()))
-                console.say(
-                    f"[{len(outcomes)}/{len(jobs)}] {jobs[number].folder.name}: {outcome.status}"
-                )
+                name = jobs[number].folder.name
+                console.say(f"[{len(outcomes)}/{len(jobs)}] {name}: {outcome.status}")
                 if outcome.message:
-                    console.warn(f"{jobs[number].folder.name}: {outcome.message}", "error")
+                    console.warn(f"{name}: {outcome.message}", "error")
 
     def stop(number: int) -> None:
         if _stop_signal(mailbox):  # A second signal does not wait for jobs that are still queued.
@@ -67,55 +66,56 @@ def _launched(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> lis
 
     slots = composed.side_by_side(limits.cores())
     # submitit_local gives every job the same GPUs, by default none. fedrun shares them out itself.
-    gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
-    task = partial(
-        _run, jobs, mailbox, slots, gpus if composed.launcher == "submitit_local" else {}
-    )
+    kept = ["CUDA_VISIBLE_DEVICES"] if composed.launcher == "submitit_local" else []
+    task = partial(_run_launched, jobs, mailbox, slots, {name: os.getenv(name) for name in kept})
     console.say(f"Launching {len(jobs)} jobs with {composed.launcher}.")
-    with signals.interruptible(stop), _repeatedly(collect):
-        for numbers in takewhile(lambda _: not _stop_signal(mailbox), composed.batches()):
+    with signals.interruptible(stop), _polling(collect_outcomes):
+        for numbers in composed.batches():
+            if _stop_signal(mailbox):
+                break
             try:
                 with _waiting_for_all(composed.launcher):
                     composed.launch(task, folder, numbers)
             except Exception as error:  # The launcher lost a process, or could not submit.
                 if not _stop_signal(mailbox):
                     console.warn(f"{composed.launcher}: {error}", "error")
-    collect()
-    return [outcomes.get(number) or _lost(job, mailbox, number) for number, job in enumerate(jobs)]
+    collect_outcomes()
+    return [outcomes.get(i) or _infer_outcome(job, mailbox, i) for i, job in enumerate(jobs)]
 
 
-def _lost(job: Job, mailbox: Path, number: int) -> Outcome:
-    """Of a job that has not said how it ended."""
+def _infer_outcome(job: Job, mailbox: Path, number: int) -> Outcome:
+    """Work out how a job ended that has not reported it. Mark a killed job's record as failed."""
     stop = _stop_signal(mailbox)
     if not (mailbox / f"{number}.started").exists():
         return Outcome("not started", 128 + stop if stop else 1)
     if stop:
         return Outcome("interrupted", 128 + stop)
     with suppress(UsageError), locked(job.folder):
-        record = read_record(job.folder) or {}
-        if record.get("status") == "running":
+        record = read_json(job.folder / RECORD)  # It is written back, so it is not upgraded.
+        if record["status"] == "running":
             write_json(job.folder / RECORD, record | {"status": "failed", "message": "killed"})
-        elif record.get("status") == "interrupted":  # at a time limit, and not requeued again
+        elif record["status"] == "interrupted":  # It reached a time limit, and was not requeued.
             return Outcome("interrupted", 1)
     return Outcome("failed", 1)
 
 
 @contextmanager
 def _waiting_for_all(launcher: str) -> Iterator[None]:
-    """Hydra's launcher for submitit raises at the first job that dies, while others run on."""
+    """Wait for all jobs after an error. Hydra's submitit launcher raises as soon as one dies."""
     if not launcher.startswith("submitit"):
         yield
         return
     import submitit
 
-    submit, submitted = submitit.AutoExecutor.map_array, []
+    submit = submitit.AutoExecutor.map_array
+    submitted: list[Any] = []
 
-    def noting(*arguments: Any) -> list[Any]:
+    def submit_and_remember(*arguments: Any) -> list[Any]:
         submitted.extend(submit(*arguments))
         return submitted
 
     try:
-        with patch.object(submitit.AutoExecutor, "map_array", noting):
+        with patch.object(submitit.AutoExecutor, "map_array", submit_and_remember):
             yield
     except Exception:
         for job in submitted:
@@ -123,9 +123,11 @@ def _waiting_for_all(launcher: str) -> Iterator[None]:
         raise
 
 
-def _run(
+def _run_launched(
     jobs: Sequence[Job], mailbox: Path, slots: int, environment: dict[str, str | None], number: int
 ) -> None:
+    """Run job `number` in a launcher's process, and write its outcome to the mailbox."""
+
     def pass_on_stop() -> None:
         if _stop_signal(mailbox):
             os.kill(os.getpid(), signal.SIGINT)
@@ -134,26 +136,29 @@ def _run(
         return
     (mailbox / f"{number}.started").touch()
     for name, value in environment.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     # Outside training, a signal must not kill a process that the launcher still waits for.
     with signals.interruptible(lambda _number: None):
         try:
-            with console.quiet(), _slot(mailbox, slots) as slot, _repeatedly(pass_on_stop):
-                outcome = attempt(jobs[number], None, slot, slots)
+            with console.quiet(), _free_slot(mailbox, slots) as slot, _polling(pass_on_stop):
+                outcome = attempt(jobs[number], slot=slot, slots=slots)
         except Interrupted as error:
-            stop = _stop_signal(mailbox)  # It arrived here as SIGINT, whichever it was.
+            stop = _stop_signal(mailbox)  # The sweep's signal was passed on as SIGINT.
             outcome = Outcome("interrupted", 128 + stop if stop else error.exit_status)
         write_atomically(mailbox / f"{number}.outcome", json.dumps(outcome))
 
 
 def _stop_signal(mailbox: Path) -> int:
+    """Return the number of the signal that has stopped the sweep, or 0."""
     return int((mailbox / "stop").read_text()) if (mailbox / "stop").exists() else 0
 
 
 @contextmanager
-def _slot(mailbox: Path, slots: int) -> Iterator[int]:
-    """The lowest number that no running job holds."""
+def _free_slot(mailbox: Path, slots: int) -> Iterator[int]:
+    """Lock and yield the lowest slot number that no running job holds."""
     for slot in range(slots if slots > 1 else 0):
         lock = FileLock(mailbox / f"{slot}.slot", timeout=0)
         with suppress(Timeout):
@@ -168,7 +173,8 @@ def _slot(mailbox: Path, slots: int) -> Iterator[int]:
 
 
 @contextmanager
-def _repeatedly(action: Callable[[], None]) -> Iterator[None]:
+def _polling(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` every 0.3 seconds in another thread, while the block runs."""
     done = threading.Event()
 
     def repeat() -> None:

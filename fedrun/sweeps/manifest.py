@@ -1,4 +1,4 @@
-"""A sweep's folder: its jobs' names, and the list of all its jobs, started or not."""
+"""Name a sweep's jobs, and keep its manifest (sweep.json), which lists them, started or not."""
 
 import hashlib
 import re
@@ -11,12 +11,13 @@ from typing import Any
 from fedrun.config import values
 from fedrun.config.composed import ComposedSweep
 from fedrun.errors import UsageError
-from fedrun.runs.folder import MANIFEST, RECORD, TUNING, Job
+from fedrun.runs.folder import MANIFEST, RECORD, TUNING, Job, typed_values
+from fedrun.runs.migrations import upgrade_listed_job, upgrade_record
 from fedrun.runs.storage import read_json, write_json
 
 
 def job_name(varied: dict[str, str]) -> str:
-    """A folder's name from the values of the varied settings. A path is named by its last part."""
+    """Return a folder name for these values of the swept settings. A path gives its last part."""
     whole = ",".join(f"{key}={value}" for key, value in varied.items()) or "run"
     safe = re.sub(r"[^\w=,.+-]", "_", re.sub(r"=[^,]*/(?=[^,])", "=", whole))
     if safe == whole and len(safe.encode()) <= 240:
@@ -31,8 +32,7 @@ def job_names(composed: ComposedSweep) -> list[str]:
         raise UsageError("name is the whole sweep's folder, so it cannot be swept.")
     names = []
     for job in composed.jobs:
-        lines = (line.partition("=") for line in job.overrides)
-        typed = {values.key_of(key): value.strip("'\"") for key, _, value in lines}
+        typed = {key: text.strip("'\"") for key, text in typed_values(job.overrides).items()}
         names.append(job.folder or job_name({key: typed[key] for key in composed.varied}))
     for name, count in Counter(names).items():
         if count > 1 or Path(name).is_absolute() or ".." in Path(name).parts or name == ".":
@@ -42,11 +42,11 @@ def job_names(composed: ComposedSweep) -> list[str]:
     return names
 
 
-def read_jobs(folder: Path) -> list[Job]:
-    listed = _listed(folder)
+def _read_jobs(folder: Path) -> list[Job]:
+    listed = _read_manifest(folder)
     by_command: dict[int, list[Path]] = {}
     for name, job in listed.items():
-        by_command.setdefault(job.get("command", 0), []).append(folder / name)
+        by_command.setdefault(job["command"], []).append(folder / name)
     siblings = {command: tuple(folders) for command, folders in by_command.items()}
     return [
         Job(
@@ -54,54 +54,57 @@ def read_jobs(folder: Path) -> list[Job]:
             values.parse(job["settings"]),
             job["overrides"],
             Path(job["workdir"]),
-            siblings=siblings[job.get("command", 0)],
-            failed=job.get("failed", False),
-            flags=tuple(job.get("flags", ())),
+            siblings=siblings[job["command"]],
+            failed=job["failed"],
+            flags=tuple(job["flags"]),
         )
         for name, job in listed.items()
     ]
 
 
 def add_jobs(folder: Path, jobs: Sequence[Job], *, together: bool = False) -> None:
-    """Add to the list, or bring it up to date. Jobs listed `together` become siblings."""
-    listed = _listed(folder)
-    new_command = 1 + max((job.get("command", 0) for job in listed.values()), default=0)
+    """Add the jobs to the manifest, or update them there. Jobs added `together` are siblings."""
+    listed = _read_manifest(folder)
+    new_command = 1 + max((job["command"] for job in listed.values()), default=0)
     for job in jobs:
         name = str(job.folder.relative_to(folder))
+        old_command = listed[name]["command"] if name in listed else 0
         listed[name] = {
             "overrides": job.overrides,
             "workdir": str(job.workdir),
             "settings": values.nested(job.settings),
-            "command": new_command if together else listed.get(name, {}).get("command", 0),
+            "command": new_command if together else old_command,
             "failed": job.failed,
             "flags": job.flags,
         }
     write_json(folder / MANIFEST, {"jobs": listed})
 
 
-def _listed(folder: Path) -> dict[str, Any]:
-    return read_json(folder / MANIFEST)["jobs"] if (folder / MANIFEST).exists() else {}
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    stored = read_json(folder / MANIFEST)["jobs"] if (folder / MANIFEST).exists() else {}
+    return {name: upgrade_listed_job(job) for name, job in stored.items()}
 
 
 def find_jobs(root: Path) -> list[Job]:
-    """Every run at or below `root`, and every job that a sweep there has yet to start.
+    """Return every run at or below `root`, and every job that a sweep there has yet to start.
 
-    Of a tuning, only the winners' runs on fresh seeds count.
+    In a tuning's folder, only the runs of the winning settings count, and not the trials.
     """
     root = root.expanduser().resolve()
-    jobs = {
-        job.folder: job for path in sorted(root.rglob(MANIFEST)) for job in read_jobs(path.parent)
-    }
+    jobs: dict[Path, Job] = {}
+    for path in sorted(root.rglob(MANIFEST)):
+        jobs |= {job.folder: job for job in _read_jobs(path.parent)}
     for path in sorted(root.rglob(RECORD)):
-        record = read_json(path)
+        record = upgrade_record(read_json(path))
         settings = values.parse(record["settings"])
-        if listed := jobs.get(path.parent):  # An extension of its sweep may not have reached it.
+        if listed := jobs.get(path.parent):  # The sweep may have been extended since.
             settings = replace(settings, rounds=max(settings.rounds, listed.settings.rounds))
-        workdir, flags = Path(record["workdir"]), tuple(record.get("flags", ()))
+        workdir, flags = Path(record["workdir"]), tuple(record["flags"])
         jobs[path.parent] = Job(path.parent, settings, record["overrides"], workdir, flags=flags)
     for path in root.rglob(TUNING):
         final = {path.parent / name for name in read_json(path)["final"]}
-        jobs = {at: job for at, job in jobs.items() if at in final or path.parent not in at.parents}
+        others = {folder for folder in jobs if path.parent in folder.parents} - final
+        jobs = {folder: job for folder, job in jobs.items() if folder not in others}
         if not jobs:
             raise UsageError(f"{path.parent} has no winners yet. Its trials are in trials/.")
     if not jobs:

@@ -1,3 +1,5 @@
+"""Run the commands of docs/getting-started.md as they are written."""
+
 import os
 import re
 import subprocess

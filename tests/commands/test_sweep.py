@@ -1,3 +1,5 @@
+"""Sweeps: their folders, their output, launchers, signals and resuming."""
+
 import os
 import signal
 import subprocess
@@ -115,6 +117,26 @@ def test_a_signal_reaches_the_jobs_of_a_launcher():
     ] * 2
 
 
+def titles_by_job(output):
+    """Return the first word of each line that each job of a sweep printed below its name."""
+    jobs = [block.splitlines() for block in output.split("\n\n") if block.lstrip().startswith("[")]
+    return [[line.split()[0] for line in lines if line][1:] for lines in jobs]
+
+
+def test_a_later_job_prints_only_the_header_lines_that_differ(capsys, monkeypatch):
+    monkeypatch.setattr("fedrun.support.console._SECONDS_BETWEEN_LINES", float("inf"))
+    assert cli(f"-m {uneven()} algo=scaffold,fedavg seed=0,1 rounds=1 name=s") == 0
+    output = capsys.readouterr().out
+    first, *later = titles_by_job(output)
+    assert first[:2] == ["data", "clients"] and "state" in first
+    assert later == [["round"], ["algorithm", "state", "round"], ["round"]]
+    assert "state      (not in this job)" in output and output.count("tensorboard --logdir") == 1
+
+    assert cli("resume outputs/s rounds=2") == 0
+    first, second, *_ = titles_by_job(capsys.readouterr().out)
+    assert first[:2] == ["data", "clients"] and second == ["Continuing", "round"]
+
+
 def test_a_refused_job_is_failed_in_the_report_too(capsys):
     assert cli("-m data=arrays data.path=absent.npz") == 2
     output = capsys.readouterr().out
@@ -136,7 +158,7 @@ def test_users_text_stays_inside_one_folder_name(value):
     assert name != job_name({"data.path": f"other/{value}"})
 
 
-def test_no_state_in_own_modules_passes_from_job_to_job():
+def test_no_state_in_user_modules_passes_from_job_to_job():
     Path("drawn.py").write_text(
         "import numpy as np\nrng = np.random.default_rng(0)\n"
         "def load(rows=99):\n"
@@ -153,7 +175,7 @@ def test_no_state_in_own_modules_passes_from_job_to_job():
 def test_an_extension_that_is_cut_short_goes_on_to_the_new_length(monkeypatch, capsys):
     assert cli(f"-m {uneven()} rounds=1 seed=0,1 name=sweep") == 0
     with monkeypatch.context() as patch:
-        patch.setattr("fedrun.runs.job.train", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr("fedrun.runs.job.train", lambda *_, **__: signal.raise_signal(signal.SIGINT))
         assert cli("resume outputs/sweep rounds=3") == 130
     assert cli("report outputs/sweep") == 0
     assert "seed 1 stopped after round 1 of 3" in capsys.readouterr().out
@@ -186,8 +208,8 @@ def test_one_killed_job_of_submitit_leaves_the_others_their_own_outcome_and_thei
         "        return mean['delta']\n"
     )
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,5")
-    own = "algo=custom algo._target_=own.Own +algo.dies=1,0 device=cpu"
-    process = in_a_shell(f"-m {uneven()} {own} rounds=1 name=s hydra/launcher=submitit_local")
+    algo = "algo=custom algo._target_=own.Own +algo.dies=1,0 device=cpu"
+    process = in_a_shell(f"-m {uneven()} {algo} rounds=1 name=s hydra/launcher=submitit_local")
     output = process.communicate(timeout=300)[0]
     assert (
         "failed       algo.dies=1\nfinished     algo.dies=0" in output and process.returncode == 1

@@ -1,3 +1,5 @@
+"""A single run from the command line: what it prints, and what it stores."""
+
 import json
 import subprocess
 import sys
@@ -43,8 +45,17 @@ def test_a_line_of_progress_says_when_its_scores_are_older(capsys, monkeypatch):
 def test_the_header_tells_of_a_shrunk_cohort_unused_settings_and_client_state(capsys):
     assert cli(f"{uneven()} algo=scaffold cohort=50 algo.mu=1 partition.clients=3 rounds=1") == 0
     output = capsys.readouterr()
-    assert "cohort 5 (shrunk from 50" in output.out and "420 B of client state" in output.out
+    assert "5 of the clients in each (cohort=50 is more" in output.out
+    assert "420 B of client state" in output.out
     assert "algo.mu, partition.clients" in output.err
+
+
+def test_the_header_mentions_batching_only_if_user_code_prevents_it(capsys):
+    assert cli(f"{uneven()} rounds=0 name=plain") == 0
+    assert "batched" not in capsys.readouterr().out
+    assert "clients batched" in record_of("outputs/plain")["path"]
+    assert cli(f"{uneven()} model=custom model._target_=toys.Branching rounds=0") == 0
+    assert "one at a time, which can be slower (the code cannot be" in capsys.readouterr().out
 
 
 def test_a_diverged_run_names_the_round_and_keeps_the_last_good_one(capsys):
@@ -58,7 +69,7 @@ def test_a_diverged_run_names_the_round_and_keeps_the_last_good_one(capsys):
     assert fedrun.run(["model=mlp", "client.lr=1e30"]).status == "diverged"
 
 
-def test_an_error_in_own_code_keeps_its_traceback_and_the_rounds_before_it():
+def test_an_error_in_user_code_keeps_its_traceback_and_the_rounds_before_it():
     with pytest.raises(ZeroDivisionError):
         cli("algo=custom algo._target_=toys.Buggy name=run")
     assert (record_of("outputs/run")["status"], record_of("outputs/run")["round"]) == ("failed", 2)
@@ -71,12 +82,13 @@ def test_state_kept_on_the_algorithm_itself_is_warned_about(capsys):
 
 def test_the_examples_run_together_from_their_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(EXAMPLES)
-    own = (
+    parts = (
         "algo=clipped model=custom model._target_=nets.Tiny +model.hidden=9 "
         "data=custom data._target_=loaders.blobs"
     )
     assert (
-        cli(f"--config-dir configs {own} +data.sites=8 rounds=10 hydra.run.dir={tmp_path}/run") == 0
+        cli(f"--config-dir configs {parts} +data.sites=8 rounds=10 hydra.run.dir={tmp_path}/run")
+        == 0
     )
     assert metrics_of(tmp_path / "run")[-1]["test/macro_f1"] > 0.85
     assert model_of(tmp_path / "run")["layers.1.weight"].shape == (9, 3)
@@ -115,7 +127,7 @@ def test_a_wheel_built_from_the_sdist_runs_with_its_own_configs():
 @pytest.mark.parametrize(
     ("line", "width"), [("", 7), ("model.width=200", 200), ("model.bias=false", 7)]
 )
-def test_a_settings_default_does_not_replace_that_of_own_code(line, width):
+def test_a_settings_default_does_not_replace_that_of_user_code(line, width):
     assert cli(f"model=custom model._target_=toys.of_width {line} rounds=0 name=run") == 0
     assert cli("resume outputs/run rounds=1") == 0
     assert len(model_of("outputs/run")["1.weight"]) == width

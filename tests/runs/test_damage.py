@@ -1,4 +1,4 @@
-"""One damaged file never costs a run, and never changes a prediction."""
+"""A run can be restored after any one file is damaged, and it never predicts from that file."""
 
 import shutil
 from pathlib import Path
@@ -26,13 +26,13 @@ def cut(path):
 
 
 def stored_clients(folder):
-    found, damaged = checkpoint.load(Path(folder))
+    stored, damaged = checkpoint.load(Path(folder))
     assert not damaged
-    return found.state["round"], found.state["clients"]
+    return stored.state["round"], stored.state["clients"]
 
 
 def test_each_file_in_turn_is_damaged_and_restored(capsys, monkeypatch):
-    # A file for each client, so that those who rest keep theirs over several checkpoints.
+    # With one file per client, a client that is not drawn keeps its file for several checkpoints.
     monkeypatch.setattr(checkpoint, "_FILE_BYTES", 1)
     line = f"{uneven(sizes=(23, 9, 16))} algo=ditto cohort=1 data.val_fraction=0.2 client.epochs=1"
     assert cli(f"{line} checkpoint.every=1 rounds=5 device=cpu name=run") == 0
@@ -51,8 +51,8 @@ def test_each_file_in_turn_is_damaged_and_restored(capsys, monkeypatch):
         shutil.rmtree(RUN)
         shutil.copytree("whole", RUN)
         damage(path)
-        status, said = predictions()
-        assert said.out == expected if status == 0 else "Resume the run" in said.err, path
+        status, output = predictions()
+        assert output.out == expected if status == 0 else "Resume the run" in output.err, path
 
         assert cli(f"resume {RUN}") == 0
         assert "already finished" not in capsys.readouterr().out, path

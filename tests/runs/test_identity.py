@@ -1,4 +1,4 @@
-"""All that a run depends on is part of it: frozen weights, state, and a sweep's inputs."""
+"""A run continues only with the same frozen weights, the same state and the same inputs."""
 
 import json
 import signal
@@ -24,8 +24,8 @@ from fedrun.runs import job
 FROZEN = "model=custom model._target_=odd_models.FrozenStart"
 
 
-def as_if_released(folder):
-    """With only what the first release recorded."""
+def make_record_old(folder):
+    """Remove the keys from a run's record that the first release did not store."""
     keys = record_of(TESTS / "runs/format1")
     record = {key: value for key, value in record_of(folder).items() if key in keys}
     Path(folder, "run.json").write_text(json.dumps(record))
@@ -47,7 +47,7 @@ def test_a_changed_pretrained_file_is_refused(is_old, capsys):
     line = f"{uneven()} {FROZEN} +model.file=trunk.pt rounds=1"
     assert cli(f"{line} name=run") == 0
     if is_old:
-        as_if_released("outputs/run")
+        make_record_old("outputs/run")
     torch.save(2 * torch.eye(6), "trunk.pt")
     assert "other frozen weights" in refused("resume outputs/run rounds=2", capsys)
     assert "other frozen weights" in refused(f"{line} start_from=outputs/run", capsys)
@@ -62,13 +62,13 @@ def test_state_keeps_its_types_through_a_resume():
     assert_same_run("outputs/whole", "outputs/parts")
 
 
-def stopped_after_one_job(line, monkeypatch):
-    def train(own, *arguments):
-        if list(own.folder.parent.glob("*/run.json")):
+def interrupt_after_one_job(line, monkeypatch):
+    def train(next_job, *arguments, **options):
+        if list(next_job.folder.parent.glob("*/run.json")):
             signal.raise_signal(signal.SIGINT)
-        return real(own, *arguments)
+        return real_train(next_job, *arguments, **options)
 
-    real = job.train
+    real_train = job.train
     with monkeypatch.context() as patch:
         patch.setattr(job, "train", train)
         assert cli(line) == 130
@@ -79,9 +79,9 @@ def stopped_after_one_job(line, monkeypatch):
 def test_a_sweep_does_not_go_on_with_other_inputs(changed, again, capsys, monkeypatch):
     source = "import fedrun\nclass Own(fedrun.Algorithm): ...\n"
     Path("own.py").write_text(source)
-    own = "algo=custom algo._target_=own.Own"
-    line = f"-m {uneven()} {own} data.max_client_size=9,8 rounds=1 name=sweep"
-    stopped_after_one_job(line, monkeypatch)
+    algo = "algo=custom algo._target_=own.Own"
+    line = f"-m {uneven()} {algo} data.max_client_size=9,8 rounds=1 name=sweep"
+    interrupt_after_one_job(line, monkeypatch)
     if changed == "data.npz":
         uneven((23, 9, 16, 1, 6))
     else:
@@ -134,14 +134,14 @@ def test_an_old_run_says_so_where_its_continuation_is_affected(capsys):
     for name, inplace in {"plain": "false", "affected": "true"}.items():
         model = f"model=custom model._target_=odd_models.Dropping +model.inplace={inplace}"
         assert cli(f"{uneven()} {model} engine.batch_clients=1 rounds=1 name={name}") == 0
-        as_if_released(f"outputs/{name}")
+        make_record_old(f"outputs/{name}")
         assert cli(f"resume outputs/{name} rounds=2") == cli(f"report outputs/{name}") == 0
         output = capsys.readouterr()
         for text in (output.out, output.err):
             assert ("up to round 1, dropout in place" in text) == (name == "affected")
 
 
-def test_googles_rates_get_their_optimiser_and_an_old_run_keeps_its_own():
+def test_a_recipe_sets_the_optimiser_and_an_old_run_resumes_with_its_former_one(capsys):
     tags = (
         "data=synthetic_tags data.clients=20 data.max_words=50 data.max_tags=5 eval.max_examples=9"
     )
@@ -155,6 +155,7 @@ def test_googles_rates_get_their_optimiser_and_an_old_run_keeps_its_own():
         == cli(f"{line} {former} rounds=2 name=whole")
         == 0
     )
-    as_if_released("outputs/old")
-    assert cli(f"{line} rounds=2 name=old") == 0
+    make_record_old("outputs/old")
+    assert "fedrun resume outputs/old" in refused(f"{line} rounds=2 name=old", capsys)
+    assert cli("resume outputs/old rounds=2") == 0
     assert_same_run("outputs/old", "outputs/whole")

@@ -1,4 +1,4 @@
-"""Runs and sweeps that are killed at random moments. `make kills` runs all cases, 300 times."""
+"""Kill runs and sweeps at random moments. `make kills` runs all cases, with 300 kills in all."""
 
 import math
 import os
@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 from support import assert_same_run, exit_status, slow, small_cifar, start, uneven
 
-OWN_NET = "CIFAR model=custom model._target_=toys.conv_net client.batch_size=2"
+USER_NET = "CIFAR model=custom model._target_=toys.conv_net client.batch_size=2"
 PARTS = " ".join(
     f"{group}=custom {group}._target_=toy_parts.{name}"
     for group, name in {"compress": "TopK", "privacy": "Private", "participation": "Late"}.items()
 )
 CASES = [
-    f"{OWN_NET} algo=fedpa workers=2",  # dropout, augmentation and BatchNorm
+    f"{USER_NET} algo=fedpa workers=2",  # dropout, augmentation and BatchNorm
     "-m algo=fedavg,scaffold,feddyn",
-    f"{OWN_NET} algo=fedsam",
+    f"{USER_NET} algo=fedsam",
     "algo=moon model=mlp model.width=8 workers=3",
     "algo=fedadam server.bias_correction=true client.optimizer=adamw model=mlp model.width=8",
     "data=custom data._target_=toys.tagged algo=fedpa",
@@ -39,7 +39,7 @@ def rounds_logged(folder):
 
 
 def kill_at_random(process, folder, rng):
-    """A fifth of the time while it starts, else within its next few rounds."""
+    """Signal the process within its next few rounds or, one time in five, while it starts."""
     if rng.random() < 0.2:
         time.sleep(rng.uniform(0, 0.4))
     else:
@@ -80,7 +80,7 @@ def test_random_kills_change_no_bit(case, device):
         )
         status = kill_at_random(start(command), folder, rng)
         assert status <= 0 or status > 128, Path("stderr.txt").read_text()
-        if status == 0:  # It was too quick, so the next kills need another run.
+        if status == 0:  # The run finished first, so the next kills need another run.
             names.append(f"killed{len(names)}")
         kills += status != 0
     assert exit_status(start(f"{line} name={names[-1]}")) == 0

@@ -1,4 +1,4 @@
-"""A run that is killed, interrupted, extended or branched equals one that is not."""
+"""A run that is killed, interrupted, extended or branched gives an unbroken run's results."""
 
 import os
 import resource
@@ -26,6 +26,8 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedrun
+from fedrun.runs import checkpoint
+from fedrun.runs.folder import read_record
 from fedrun.runs.storage import locked
 
 FEDPA = "algo.burn_in_rounds=6 server.momentum=0.9 device=cpu"
@@ -60,7 +62,7 @@ def test_rounds_that_are_repeated_have_one_point_in_both_logs(capsys):
     with Path("outputs/run/metrics.jsonl").open("a") as file:
         file.write('{"round": 8, "tra')
     assert cli("resume outputs/run") == 0
-    assert "torn" in capsys.readouterr().err
+    assert "damaged lines" in capsys.readouterr().err
     rows = metrics_of("outputs/run")
     assert [row["round"] for row in rows] == list(range(11))
     for reader in (watching, EventAccumulator("outputs/run")):
@@ -111,7 +113,7 @@ def test_a_branch_after_the_burn_in_equals_the_straight_run(capsys, monkeypatch)
         cli(f"{line} rounds=6 name=burn") == cli(f"{line} algo=fedpa rounds=8 name=straight") == 0
     )
     branch = f"{line} algo=fedpa rounds=7 name=branch start_from=outputs/burn"
-    with monkeypatch.context() as patch:  # Stopped between its record and its first checkpoint.
+    with monkeypatch.context() as patch:  # Stop the branch before its first checkpoint.
         patch.setattr(
             "fedrun.runs.checkpoint.Saver.save", lambda *_: signal.raise_signal(signal.SIGINT)
         )
@@ -195,20 +197,20 @@ def test_a_damaged_checkpoint_gives_way_to_the_previous_one(damage, capsys):
     line = f"{uneven()} model=mlp checkpoint.every=2 device=cpu"
     assert cli(f"{line} rounds=4 name=run") == cli(f"{line} rounds=6 name=unbroken") == 0
 
-    def spoil(name):
+    def damage_file(name):
         content = bytearray(Path("outputs/run", name).read_bytes())
         content[len(content) // 2] ^= 1
         Path("outputs/run", name).write_bytes(content[:999] if damage == "cut" else content)
 
-    spoil("checkpoint.pt")
+    damage_file("checkpoint.pt")
     assert cli("resume outputs/run rounds=6") == 0
     assert "using the one of round 2" in capsys.readouterr().err
     assert Path("outputs/run/checkpoint.damaged").exists()
     assert_same_run("outputs/run", "outputs/unbroken")
-    spoil("checkpoint.pt")
-    spoil("checkpoint.previous.pt")
+    damage_file("checkpoint.pt")
+    damage_file("checkpoint.previous.pt")
     before = snapshot("outputs")
-    assert "no sound earlier checkpoint" in refused("resume outputs/run rounds=8", capsys)
+    assert "no intact earlier checkpoint" in refused("resume outputs/run rounds=8", capsys)
     assert snapshot("outputs") == before
 
 
@@ -235,11 +237,25 @@ def test_a_folder_of_format_1_resumes_and_a_later_format_is_refused(capsys):
     assert cli(" ".join([*record_of("old")["overrides"], "name=unbroken"])) == 0
     assert metrics_of("old")[:4] == stored
     assert_close(model_of("old"), model_of("outputs/unbroken"), 1e-9)
-    for ours, unbroken in zip(metrics_of("old"), metrics_of("outputs/unbroken"), strict=True):
-        assert ours == pytest.approx({tag: unbroken[tag] for tag in ours}, abs=1e-9)
-    assert unbroken.keys() - ours.keys() == {"async/clock"}  # whose earlier rounds are unknown
+    for resumed, unbroken in zip(metrics_of("old"), metrics_of("outputs/unbroken"), strict=True):
+        assert resumed == pytest.approx({tag: unbroken[tag] for tag in resumed}, abs=1e-9)
+    assert unbroken.keys() - resumed.keys() == {"async/clock"}  # Format 1 kept no clock.
     Path("old/run.json").write_text('{"format": 3}')
     assert "Upgrade fedrun" in refused("resume old", capsys)
+
+
+@pytest.mark.parametrize("name", ["format1", "format2/raw"])
+def test_an_old_record_and_checkpoint_are_loaded_with_every_key_of_a_new_one(name):
+    assert cli(f"{uneven()} rounds=0 name=run") == 0
+    old, new = TESTS / "runs" / name, Path("outputs/run")
+    assert read_record(old).keys() == record_of(new).keys()
+    assert checkpoint.load(old)[0].state.keys() == checkpoint.load(new)[0].state.keys()
+
+
+def test_an_empty_config_file_is_called_damaged(capsys):
+    shutil.copytree(TESTS / "runs/format1", "old")
+    Path("old/config.yaml").write_text("")
+    assert "config.yaml is damaged" in refused("resume old", capsys)
 
 
 def test_metrics_that_were_cut_after_the_end_are_restored():
@@ -251,7 +267,7 @@ def test_metrics_that_were_cut_after_the_end_are_restored():
 
 
 def test_a_released_run_on_a_table_goes_on_with_the_features_that_it_began_with():
-    """Its dates were one-hot features, and its ? a category."""
+    """The first release read the dates as one-hot features, and "?" as a category."""
     shutil.copytree(TESTS / "runs/format1_table", ".", dirs_exist_ok=True)
     stored = metrics_of("run")
     assert cli("resume run rounds=4") == 0

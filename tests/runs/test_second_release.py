@@ -1,6 +1,6 @@
-"""Folders that the second release left in round 3 of 4, beside its own unbroken runs' metrics.
+"""Resume runs that the second release left in round 3 of 4, and compare with its unbroken runs.
 
-Today their data would be refused or prepared otherwise, and their stages have other defaults.
+Today their data would be refused or prepared differently, and their stages have other defaults.
 """
 
 import json
@@ -12,7 +12,7 @@ import pytest
 from support import TESTS, cli, metrics_of, record_of, settings_of
 
 from fedrun.config import values
-from fedrun.runs import corrections
+from fedrun.runs import corrections, migrations
 
 STORED = TESTS / "runs/format2"
 
@@ -35,7 +35,7 @@ def test_it_resumes_as_that_release_would_have_and_names_its_faults(name, file, 
     assert [fault for fault in faults if fault not in warnings] == []
     unbroken = json.loads(Path(f"{name}_unbroken.jsonl").read_text().splitlines()[-1])
     last = metrics_of(name)[-1]
-    del last["comm/up_bytes"]  # QSGD's are corrected.
+    del last["comm/up_bytes"]  # QSGD's count of bytes has been corrected since.
     assert last == pytest.approx({tag: unbroken[tag] for tag in last}, rel=1e-9)
     assert record_of(name)["adapted"] == {}
     assert cli(f"predict {name} {file}") == 0
@@ -53,7 +53,7 @@ def test_its_first_command_continues_it_too(name):
 def test_a_private_run_keeps_its_noise():
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     assert cli("resume private") == 0
-    before, after = (Path(at, "private/privacy.json").read_text() for at in (STORED, "."))
+    before, after = (Path(root, "private/privacy.json").read_text() for root in (STORED, "."))
     assert json.loads(after)["noise"] == json.loads(before)["noise"]
 
 
@@ -75,6 +75,7 @@ def test_a_private_run_keeps_its_noise():
 )
 def test_only_an_affected_run_of_an_earlier_release_is_marked(line, fault):
     record = {"settings": values.nested(settings_of(line)), "overrides": [], "round": 100}
-    found = corrections.of_run(Path(), record | {"began_in_revision": 2})
-    assert any(fault in text for text in found) if fault else not found
+    record = migrations.upgrade_record(record)
+    faults = corrections.of_run(Path(), record | {"began_in_revision": 2})
+    assert any(fault in text for text in faults) if fault else not faults
     assert not corrections.of_run(Path(), record | {"began_in_revision": 3})

@@ -1,4 +1,4 @@
-"""What a real TensorBoard, on loopback, makes of a sweep."""
+"""Check what a real TensorBoard server, on the loopback address, shows of a sweep."""
 
 import json
 import re

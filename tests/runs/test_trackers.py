@@ -1,3 +1,5 @@
+"""MLflow and Weights & Biases get every round once, also after a kill and a resume."""
+
 import json
 import socket
 from pathlib import Path
@@ -39,9 +41,9 @@ def test_mlflow_has_one_run_for_each_with_every_round_once(capsys):
     for run in runs:
         points = client.get_metric_history(run.info.run_id, "test/loss")
         expected = losses(f"outputs/s/{run.info.run_name}")
-        assert sorted((own.step, own.value) for own in points) == expected
+        assert sorted((point.step, point.value) for point in points) == expected
         assert run.info.status == "FINISHED"
-        assert "partition.png" in [own.path for own in client.list_artifacts(run.info.run_id)]
+        assert "partition.png" in [file.path for file in client.list_artifacts(run.info.run_id)]
 
 
 def test_mlflow_gets_every_score_whatever_the_clients_are_called(capsys):
@@ -61,11 +63,11 @@ def test_mlflow_gets_every_score_whatever_the_clients_are_called(capsys):
     assert "without that logger" not in capsys.readouterr().err
     sent = MlflowClient(uri).get_run(json.loads(Path("outputs/r/mlflow.json").read_text())["id"])
     logged = metrics_of("outputs/r")[-1]
-    ours, theirs = (
+    logged_losses, sent_losses = (
         sorted(value for tag, value in metrics.items() if tag.startswith("clients/loss/"))
         for metrics in (logged, sent.data.metrics)
     )
-    assert len(ours) == len(names) and theirs == ours
+    assert len(logged_losses) == len(names) and sent_losses == logged_losses
     assert sent.data.metrics["clients/loss/north"] == logged["clients/loss/north"]
 
 
@@ -82,27 +84,29 @@ def test_wandb_has_one_run_with_every_round_once_after_a_kill():
     assert "without that logger" not in Path("stderr.txt").read_text()
 
     [path] = folder.glob("wandb/offline-run-*/*.wandb")
-    records = [Record.FromString(own) for own in log_records(path.read_bytes())]
-    [run] = [own.run for own in records if own.HasField("run")]
+    records = [Record.FromString(raw) for raw in log_records(path.read_bytes())]
+    [run] = [record.run for record in records if record.HasField("run")]
     assert (run.run_id, run.run_group) == (json.loads(first_id)["id"], "s")
     points = [
-        (own.history.step.num, json.loads(item.value_json))
-        for own in records
-        for item in own.history.item
+        (record.history.step.num, json.loads(item.value_json))
+        for record in records
+        for item in record.history.item
         if "test/loss" in (item.key, *item.nested_key)
     ]
     assert points == losses(folder)
 
 
 def log_records(content):
-    """LevelDB's log, after a header of 7 bytes. A record is split where a block of 32 kB ends."""
+    """Yield the records of a LevelDB log. It has a 7-byte header, and blocks of 32 kB."""
     at, record = 7, b""
     while at + 7 <= len(content):
         size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
         record += content[at + 7 : at + 7 + size]
         at += 7 + size
-        at += left if (left := -at % 2**15) < 7 else 0
-        if kind in (1, 4):
+        left_in_block = -at % 2**15
+        if left_in_block < 7:  # No record's header fits there.
+            at += left_in_block
+        if kind in (1, 4):  # a whole record, or the last piece of one
             yield record
             record = b""
 

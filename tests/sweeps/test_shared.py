@@ -1,3 +1,5 @@
+"""A sweep trains the rounds that its jobs have in common once, with unchanged results."""
+
 from pathlib import Path
 
 import pytest

@@ -1,1 +1,1 @@
-"""Where a run's metrics go, besides its folder."""
+"""Loggers send a run's metrics to TensorBoard, MLflow or Weights & Biases."""

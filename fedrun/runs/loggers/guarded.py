@@ -1,4 +1,4 @@
-"""A logger that fails costs a warning, never the run."""
+"""Keep a logger's errors from ending the run."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from fedrun.support.tags import Row
 
 
 class Guarded(Logger):
+    """Wraps a logger. After its first error, this warns once and stops calling it."""
+
     def __init__(self, logger: Logger) -> None:
         self._logger, self._has_failed = logger, False
 

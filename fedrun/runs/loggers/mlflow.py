@@ -1,4 +1,4 @@
-"""MLflow. Its own variables, such as MLFLOW_TRACKING_URI, apply."""
+"""Log to MLflow. Its environment variables, such as MLFLOW_TRACKING_URI, apply."""
 
 import hashlib
 import os
@@ -19,6 +19,8 @@ _LONGEST_KEY = 250
 
 @dataclass
 class MLflow(Logger):
+    """Keeps one MLflow run for each folder, and sends each round once, also after a resume."""
+
     project: str | None
     uri: str | None
 
@@ -29,27 +31,28 @@ class MLflow(Logger):
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        # By default it would try a server that is down for minutes.
+        # By default, MLflow would retry a server that is down for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
         self._client = client = MlflowClient(self.uri)
         path, store = run.folder / "mlflow.json", client.tracking_uri
         if not path.exists() or read_json(path)["store"] != store:
             tags = {"fedrun.folder": str(run.folder), "fedrun.sweep": run.sweep or ""}
-            experiment = self._experiment(self.project or run.sweep or "fedrun")
+            experiment = self._find_or_create_experiment(self.project or run.sweep or "fedrun")
             created = client.create_run(experiment, tags=tags, run_name=run.folder.name)
             write_json(path, {"id": created.info.run_id, "store": store})
         self._id = read_json(path)["id"]
         client.update_run(self._id, "RUNNING")
 
-        had = client.get_run(self._id).data
+        logged = client.get_run(self._id).data
         # MLflow lets no parameter change, so an extended run keeps its first `rounds`.
         new = {_key(key): str(value) for key, value in run.settings.items()}
-        client.log_batch(self._id, params=[Param(k, new[k]) for k in new if k not in had.params])
+        params = [Param(key, value) for key, value in new.items() if key not in logged.params]
+        client.log_batch(self._id, params=params)
         self._sent = {
-            (key, own.step)
-            for key in had.metrics
-            for own in client.get_metric_history(self._id, key)
+            (key, point.step)
+            for key in logged.metrics
+            for point in client.get_metric_history(self._id, key)
         }
         self._waiting: list[Any] = []
         self._due = time.monotonic() + _SECONDS_BETWEEN_CALLS
@@ -80,26 +83,26 @@ class MLflow(Logger):
         self._client.log_batch(self._id, self._waiting)
         self._waiting, self._due = [], time.monotonic() + _SECONDS_BETWEEN_CALLS
 
-    def _experiment(self, name: str) -> str:
+    def _find_or_create_experiment(self, name: str) -> str:
         from mlflow.exceptions import MlflowException
 
         if self._client.get_experiment_by_name(name) is None:
-            with suppress(MlflowException):  # A job beside this one was first.
+            with suppress(MlflowException):  # A parallel job may have just created it.
                 self._client.create_experiment(name)
         return self._client.get_experiment_by_name(name).experiment_id
 
 
 def _key(tag: str) -> str:
-    """MLflow takes a name that is a plain relative path, and some tags hold a client's name."""
+    """Return the tag as a plain relative path, as MLflow requires. It may hold a client's name."""
     parts = tag.split("/", 2 if tag.startswith("clients/") else -1)
-    key = "/".join(map(_folder_name, parts))
+    key = "/".join(map(_escape, parts))
     if len(key.encode()) <= _LONGEST_KEY:
         return key
     start = key.encode()[: _LONGEST_KEY - 9].decode(errors="ignore")
     return f"{start}_{hashlib.sha256(tag.encode()).hexdigest()[:8]}"
 
 
-def _folder_name(text: str) -> str:
-    """Characters that MLflow refuses are replaced by their code points."""
+def _escape(text: str) -> str:
+    """Replace the characters that MLflow refuses with their code points."""
     refused = "." if text in (".", "..") else r"[^\w. -]"
     return re.sub(refused, lambda match: f"_{ord(match[0]):x}_", text) or "_"

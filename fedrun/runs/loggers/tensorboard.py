@@ -1,4 +1,4 @@
-"""TensorBoard's event file. It is derived from the metrics, and written anew at every start."""
+"""Write TensorBoard's event file. Every start of a run writes it anew from the metrics."""
 
 import os
 import time
@@ -20,7 +20,7 @@ from fedrun.runs.storage import writing
 from fedrun.support import drawing
 from fedrun.support.tags import History, Row
 
-Charts = dict[str, dict[str, list[str]]]  # section, then chart, then the tags drawn in it
+Charts = dict[str, dict[str, list[str]]]  # by section and chart, the patterns of the tags to draw
 
 _MAIN_SETTINGS = (
     *("seed", "data.name", "model.name", "partition.name"),
@@ -29,7 +29,7 @@ _MAIN_SETTINGS = (
 
 
 class TensorBoard(Logger):
-    """Writes in the caller's thread, so a full disk is an error there and not a lost thread."""
+    """Writes events in the caller's thread, so that a full disk raises an error there."""
 
     def __init__(self, charts: Charts) -> None:
         self._charts = charts
@@ -41,11 +41,11 @@ class TensorBoard(Logger):
             self._file = self._path.open("wb")
             self._records = RecordWriter(self._file)
             self._write(Event(file_version="brain.Event:2"))
-            # Tells a running TensorBoard to forget what it read from earlier files.
+            # This tells a running TensorBoard to forget what it read from earlier files.
             self._write(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
             self._replay(run.history)
             for path in stale:
-                # Emptied now and removed at the next start: a reader whose file vanishes is stuck.
+                # TensorBoard hangs if its file vanishes, so only the next start removes the file.
                 if path.stat().st_size:
                     path.write_bytes(b"")
                 else:
@@ -62,12 +62,13 @@ class TensorBoard(Logger):
         width, height = map(int, figure.bbox.size)
         image = Summary.Image(height=height, width=width, colorspace=4)
         image.encoded_image_string = drawing.png(figure).getvalue()
-        self._value(round, tag=tag, image=image)
+        self._write_value(round, tag=tag, image=image)
 
     def close(self, status: str) -> None:
         self._file.close()
 
     def _replay(self, history: History) -> None:
+        """Log the earlier rounds, with clock times that are as far apart as the rounds took."""
         seconds = [row.get("time/train_s", 0) + row.get("time/eval_s", 0) for row in history]
         clock = time.time() - sum(seconds)
         for row, spent in zip(history, seconds, strict=True):
@@ -75,9 +76,9 @@ class TensorBoard(Logger):
             self.log(row, clock)
 
     def _write_code_block(self, tag: str, text: str) -> None:
-        """Indented, because TensorBoard reads any other text as Markdown."""
+        """Write the text indented, because TensorBoard reads any other text as Markdown."""
         indented = "".join(f"    {line}\n" for line in text.splitlines())
-        self._for_plugin("text", tag, indented.encode())
+        self._write_tensor("text", tag, indented.encode())
 
     def _write_charts(self) -> None:
         layout = layout_pb2.Layout()
@@ -85,15 +86,15 @@ class TensorBoard(Logger):
             section = layout.category.add(title=title)
             for name, tags in charts.items():
                 section.chart.add(title=name).multiline.tag.extend(f"^{tag}$" for tag in tags)
-        self._for_plugin("custom_scalars", "custom_scalars__config__", layout.SerializeToString())
+        self._write_tensor("custom_scalars", "custom_scalars__config__", layout.SerializeToString())
 
     def _write_hparams(self, run: RunInfo) -> None:
-        """The session's record alone: TensorBoard then joins the columns of all the runs."""
+        """Write only this run's settings. TensorBoard then joins the columns of all runs."""
         session = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
         typed = set(map(key_of, run.overrides)) - {"name"}
         for key, value in run.settings.items():
             column = key.removesuffix(".name")
-            # Every setting would push the metrics off the page.
+            # Showing every setting would push the metrics off the page.
             if not (key in _MAIN_SETTINGS or {key, column} & typed or key.startswith("algo.")):
                 continue
             if isinstance(value, int | float) and not isinstance(value, bool):
@@ -102,17 +103,15 @@ class TensorBoard(Logger):
                 session.hparams[column].string_value = str(value)
         data = plugin_data_pb2.HParamsPluginData(session_start_info=session)
         metadata = hparams.create_summary_metadata(data)
-        self._value(
-            0, tag=hparams.SESSION_START_INFO_TAG, metadata=metadata, tensor=hparams.NULL_TENSOR
-        )
+        tag = hparams.SESSION_START_INFO_TAG
+        self._write_value(0, tag=tag, metadata=metadata, tensor=hparams.NULL_TENSOR)
 
-    def _for_plugin(self, plugin: str, tag: str, content: bytes) -> None:
+    def _write_tensor(self, plugin: str, tag: str, content: bytes) -> None:
         metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name=plugin))
-        self._value(
-            0, tag=tag, metadata=metadata, tensor=TensorProto(dtype=DT_STRING, string_val=[content])
-        )
+        tensor = TensorProto(dtype=DT_STRING, string_val=[content])
+        self._write_value(0, tag=tag, metadata=metadata, tensor=tensor)
 
-    def _value(self, round: int, **fields: Any) -> None:
+    def _write_value(self, round: int, **fields: Any) -> None:
         self._write(Event(step=round, summary=Summary(value=[Summary.Value(**fields)])))
 
     def _write(self, event: Event, clock: float | None = None) -> None:

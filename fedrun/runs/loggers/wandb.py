@@ -1,4 +1,4 @@
-"""Weights & Biases. Its own variables, such as WANDB_MODE and WANDB_ENTITY, apply."""
+"""Log to Weights & Biases. Its environment variables, such as WANDB_MODE, apply."""
 
 import os
 import secrets
@@ -17,6 +17,8 @@ from fedrun.support.tags import Row
 
 @dataclass
 class WandB(Logger):
+    """Keeps one W&B run for each folder, and sends each round once, also after a resume."""
+
     project: str | None
 
     def __post_init__(self) -> None:
@@ -39,18 +41,18 @@ class WandB(Logger):
             allow_val_change=True,
             settings=wandb.Settings(init_timeout=30, console="off", quiet=True),
         )
-        # Offline there is nothing to resume. The new record gets all rounds, and replaces the old.
+        # W&B cannot resume offline. The new record gets all rounds, and replaces the old one.
         for old in run.folder.glob("wandb/offline-run-*"):
             if not os.path.realpath(self._run.dir).startswith(str(old.resolve())):
                 shutil.rmtree(old)
-        self._first = self._run.starting_step if self._run.resumed else 0
+        self._first_round = self._run.starting_step if self._run.resumed else 0
         for row in run.history:
             self.log(row)
 
     def log(self, row: Row) -> None:
-        if row["round"] >= self._first:
+        if row["round"] >= self._first_round:
             self._run.log(row, step=row["round"])
-        else:  # It has this round, which may have gained its final/ tags since.
+        else:  # W&B has this round already, but the round may have gained final/ tags since.
             self._run.summary.update({tag: row[tag] for tag in row if tag.startswith("final/")})
 
     def picture(self, tag: str, round: int, figure: Any) -> None:
