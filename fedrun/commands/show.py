@@ -29,9 +29,9 @@ def show_sweep(
             raise values.unknown_key(str(package))
     shared = dict(item for item in jobs[0].items() if all(item in job.items() for job in jobs))
     varied = [{key: value for key, value in job.items() if key not in shared} for job in jobs]
-    shown = {"shared": shared, "jobs": dict(zip(names, varied, strict=True))}
+    printed = {"shared": shared, "jobs": dict(zip(names, varied, strict=True))}
     print(f"# {len(jobs):,} jobs")
-    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    print(yaml.safe_dump(printed, sort_keys=False, allow_unicode=True), end="")
 
 
 def show(composer: Composer, overrides: Sequence[str], which: str, package: str | None) -> None:
@@ -41,16 +41,16 @@ def show(composer: Composer, overrides: Sequence[str], which: str, package: str 
     if which == "job" and not package:
         print(config_text(settings), end="")
         return
-    shown: Any = {} if which == "hydra" else values.nested(settings)
+    printed: Any = {} if which == "hydra" else values.nested(settings)
     if which != "job":
-        shown = {"hydra": composer.hydra_settings(overrides)} | shown
+        printed = {"hydra": composer.hydra_settings(overrides)} | printed
     for key in package.split(".") if package else ():
-        if not isinstance(shown, dict) or key not in shown:
-            hint = nearest(key, shown) if isinstance(shown, dict) else ""
+        if not isinstance(printed, dict) or key not in printed:
+            hint = nearest(key, printed) if isinstance(printed, dict) else ""
             raise UsageError(f"--cfg {which} has no {package}.{hint}")
-        shown = shown[key]
-    if not isinstance(shown, dict | list):
-        print(shown)
+        printed = printed[key]
+    if not isinstance(printed, dict | list):
+        print(printed)
         return
     heading = f"# @package {package}\n" if package else ""
-    print(heading + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    print(heading + yaml.safe_dump(printed, sort_keys=False, allow_unicode=True), end="")

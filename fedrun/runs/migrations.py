@@ -121,8 +121,8 @@ def upgrade_state(
 def read_preparation(folder: Path, record: "Record", *advice: str) -> dict[str, Any]:
     """Return a run's preparation.json in today's form. `advice` is shown if it is damaged."""
     preparation = read_json(folder / PREPARATION, *advice)
-    if "features" in preparation and "fill" not in preparation:
-        preparation["fill"] = preparation["mean"]  # Format 1 filled a table's gaps with the means.
+    if "features" in preparation:  # Format 1 filled gaps with the means, and described no column.
+        preparation = {"fill": preparation["mean"], "columns": {}} | preparation
     if "input_shape" not in preparation:
         preparation = _with_shapes(preparation, record)
     if "pretrained" in preparation and "pretrained_settings" not in preparation:
