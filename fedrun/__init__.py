@@ -43,8 +43,8 @@ __all__ = [
     "sweep",
 ]
 
-# Imported on first use, so that --help and report start without torch.
-_HOMES = {
+# These are imported on first use, so that --help and report start without torch.
+_NAMES_BY_MODULE = {
     "contracts.algorithm": ["Algorithm", "Batch", "Clients", "Update"],
     "contracts.logger": ["Logger", "RunInfo"],
     "contracts.participation": ["Cohort", "Participation", "Population"],
@@ -59,7 +59,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(import_module(f"fedrun.{module}"), name)
     raise AttributeError(f"module 'fedrun' has no attribute {name!r}")

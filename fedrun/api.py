@@ -1,4 +1,4 @@
-"""fedrun from Python."""
+"""The Python interface: `fedrun.run`, `fedrun.sweep` and `fedrun.load`."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from fedrun.commands import sweep as sweep_command
 from fedrun.commands.train import run_composed
 from fedrun.config import values
-from fedrun.config.compose import Composer, hydra_left_as_found
+from fedrun.config.compose import Composer, restore_hydra_state
 from fedrun.config.overrides import as_value
 from fedrun.errors import Interrupted, UsageError
 from fedrun.parts import objects
@@ -23,88 +23,98 @@ def run(overrides: Overrides = (), config_dir: str | None = None) -> Result:
     """Train as the command line would, with {"algo": "fedpa", "rounds": 5} or ["algo=fedpa"].
 
     In a dict, a part may be a class, a function or an object.
-    A diverged run comes back with that status. A bad setting or file raises `UsageError`.
+    A diverged run is returned with that status. A bad setting or file raises `UsageError`.
     """
     check_platform()
-    with hydra_left_as_found():
+    with restore_hydra_state():
         composer = Composer(config_dir)
-        return run_composed(composer, _lines(composer, overrides))
+        return run_composed(composer, _to_overrides(composer, overrides))
 
 
 def sweep(overrides: Overrides, config_dir: str | None = None) -> list[Result]:
     """Run every combination, as `fedrun -m` would. In a dict, a list or a range is swept.
 
-    A job that fails comes back with that status.
+    A job that fails is returned with that status.
     """
     check_platform()
-    with hydra_left_as_found():
+    with restore_hydra_state():
         composer = Composer(config_dir)
-        status, outcomes = sweep_command.sweep(composer, _lines(composer, overrides, sweeps=True))
+        status, outcomes = sweep_command.sweep(
+            composer, _to_overrides(composer, overrides, is_sweep=True)
+        )
     if status > 128:
         raise Interrupted(status - 128)
-    return [Result(at, own.status, run_folder.read_metrics(at)[0]) for at, own in outcomes.items()]
+    return [_result(folder, outcome.status) for folder, outcome in outcomes.items()]
 
 
 def load(folder: str | os.PathLike) -> Result:
-    """A stored run, finished or not."""
+    """Open a stored run, whether it has finished or not."""
     folder = Path(folder).expanduser().resolve()
     if (record := run_folder.read_record(folder)) is None:
         inner = next(folder.glob(f"*/{run_folder.RECORD}"), None)
         hint = f" Load one of the runs in it, such as {inner.parent.name}." if inner else ""
         raise UsageError(f"{folder} is not a run's folder.{hint}")
-    return Result(folder, record["status"], run_folder.read_metrics(folder)[0])
+    return _result(folder, record["status"])
 
 
-def _lines(composer: Composer, overrides: Overrides, sweeps: bool = False) -> list[str]:
+def _result(folder: Path, status: str) -> Result:
+    return Result(folder, status, run_folder.read_metrics(folder)[0])
+
+
+def _to_overrides(composer: Composer, overrides: Overrides, is_sweep: bool = False) -> list[str]:
+    """Return the caller's settings as the words of a command line."""
     if isinstance(overrides, str):
         raise UsageError('fedrun takes a dict, or a list of overrides such as ["algo=fedpa"].')
     if not isinstance(overrides, Mapping):
         return list(overrides)
-    lines, own_groups = {}, set()
-    for key, value in _flat(overrides):
-        options = list(value) if sweeps and _is_swept(key, value) else [value]
-        if key in values.PART_GROUPS and any(
-            own == "custom" or not isinstance(own, str) for own in options
-        ):
-            own_groups.add(key)
-            options = [
-                own if isinstance(own, str) else _option(composer, key, own) for own in options
-            ]
-        lines[key] = ",".join(as_value(_plain(key, own)) for own in options)
-    # An argument of the user's own code needs no + here.
-    return [
-        f"{'++' * ('.' in key and key.partition('.')[0] in own_groups)}{key}={text}"
-        for key, text in lines.items()
-    ]
+    texts, custom_groups = {}, set()
+    for key, value in _flatten(overrides):
+        options = list(value) if is_sweep and _is_swept(key, value) else [value]
+        if key in values.PART_GROUPS:
+            if any(not isinstance(option, str) or option == "custom" for option in options):
+                custom_groups.add(key)
+            options = [_option_name(composer, key, option) for option in options]
+        texts[key] = ",".join(as_value(_plain_value(key, option)) for option in options)
+    # With ++, Hydra accepts an argument of the user's code, whose key it does not know.
+    prefixes = tuple(f"{group}." for group in custom_groups)
+    return [f"{'++' if key.startswith(prefixes) else ''}{key}={texts[key]}" for key in texts]
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(settings: Mapping[str, Any], group: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield dotted keys and values. {"algo": {"name": "fedpa"}} chooses algo=fedpa."""
     for name, value in settings.items():
-        key = f"{prefix}{name}"
+        key = f"{group}.{name}" if group else str(name)
         if isinstance(value, Mapping) and not (key == "data" and "x_train" in value):
-            yield from _flat(value, f"{key}.")
+            yield from _flatten(value, key)
+        elif name == "name" and group in values.GROUPS:
+            yield group, value
         else:
-            yield (prefix[:-1] if name == "name" and prefix[:-1] in values.GROUPS else key), value
+            yield key, value
 
 
 def _is_swept(key: str, value: Any) -> bool:
-    """A setting that takes a list is swept by a list of lists."""
+    """Return whether this is a list to sweep. A setting that takes a list needs a list of lists."""
     if not isinstance(value, list | tuple | range) and getattr(value, "ndim", 0) != 1:
         return False
     takes_list = key in values.known() and list in values.known()[key].types
-    return not takes_list or any(isinstance(own, list | tuple) for own in value)
+    return not takes_list or any(isinstance(item, list | tuple) for item in value)
 
 
-def _plain(key: str, value: Any) -> Any:
+def _plain_value(key: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple | range):
-        return [_plain(key, own) for own in value]
-    if value is None or isinstance(value, str | int | float | os.PathLike):
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return [_plain_value(key, item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
     raise UsageError(f"{key} is no place for an object. Pass the whole part as one.")
 
 
-def _option(composer: Composer, group: str, part: Any) -> str:
+def _option_name(composer: Composer, group: str, part: Any) -> str:
+    """Return the name that chooses `part`, which is a name, a class, a function or an object."""
+    if isinstance(part, str):
+        return part
     if isinstance(part, list | tuple):
         raise UsageError(f"{group} has several values. Use fedrun.sweep.")
     return composer.add_option(group, objects.name_of(part), objects.target_for(part, group))

@@ -36,24 +36,26 @@ examples:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with signals.interruptible():
             commands = {"report": _report, "predict": _predict, "export": _export, "tune": _tune}
-            own_options = commands.get("".join(arguments[:1]))
-            return own_options(arguments[1:]) if own_options else _train(arguments)
+            if arguments and arguments[0] in commands:
+                return commands[arguments[0]](arguments[1:])
+            return _run_with_settings(arguments)
     except FedrunError as error:
-        console.warn(f"{error}{_mended(arguments, error)}", "error")
+        console.warn(f"{error}{_suggest_command(arguments, error)}", "error")
         return error.exit_status
     except KeyboardInterrupt as signal:
         return getattr(signal, "exit_status", 130)
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # The reader has gone, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 
 
-def _mended(arguments: list[str], error: FedrunError) -> str:
-    """The same command with the error's remedy, where it has one."""
+def _suggest_command(arguments: list[str], error: FedrunError) -> str:
+    """Return advice that repeats the command with the error's remedy, or "" if it has none."""
     if not isinstance(error, UsageError) or not error.remedy or "resume" in arguments:
         return ""
     from fedrun.config.overrides import as_value
@@ -64,7 +66,14 @@ def _mended(arguments: list[str], error: FedrunError) -> str:
     return f"\nTo go on:\n  {shlex.join(['fedrun', *kept, *added])}"
 
 
-def _train(arguments: list[str]) -> int:
+def _add_config_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
+    add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
+
+
+def _run_with_settings(arguments: list[str]) -> int:
+    """Handle the commands that share Hydra's flags: training, a sweep, `inspect` and `resume`."""
     from fedrun.config.compose import Composer
     from fedrun.config.values import GROUPS
 
@@ -72,8 +81,7 @@ def _train(arguments: list[str]) -> int:
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
-    add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
+    _add_config_flags(parser)
     add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the settings; train nothing")
     add("-p", "--package", metavar="KEY", help="the part of --cfg to print, such as hydra.launcher")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; --cfg always resolves
@@ -81,7 +89,8 @@ def _train(arguments: list[str]) -> int:
     add("--version", action="version", version=f"fedrun {__version__}")
     add("-h", "--help", action="store_true", help="show this text")
     options = parser.parse_intermixed_args(arguments)
-    composer, words = Composer(options.config_dir, options.config_name), options.overrides
+    composer = Composer(options.config_dir, options.config_name)
+    words = options.overrides
     command = words.pop(0) if words[:1] in (["inspect"], ["resume"]) else "train"
 
     if options.help and words and command == "train":
@@ -104,13 +113,14 @@ def _train(arguments: list[str]) -> int:
     elif options.cfg:
         from fedrun.commands.show import show, show_sweep
 
-        (show_sweep if options.multirun else show)(composer, words, options.cfg, options.package)
+        print_settings = show_sweep if options.multirun else show
+        print_settings(composer, words, options.cfg, options.package)
     else:
-        return _work(command, composer, words, options.multirun)
+        return _run_command(command, composer, words, options.multirun)
     return 0
 
 
-def _work(command: str, composer: "Composer", words: list[str], is_sweep: bool) -> int:
+def _run_command(command: str, composer: "Composer", words: list[str], is_sweep: bool) -> int:
     limits.check_platform()
     if command == "resume":
         from fedrun.commands.resume import resume
@@ -118,20 +128,19 @@ def _work(command: str, composer: "Composer", words: list[str], is_sweep: bool) 
         if not words:
             raise UsageError("fedrun resume needs the folder of a run or a sweep.")
         return resume(Path(words[0]), words[1:])
-    elif command == "inspect":
-        composed = composer.run(words)
+    if command == "inspect":
+        composed = composer.run(words)  # A bad setting is refused before the slow import.
         from fedrun.commands.inspect import inspect
 
         inspect(composed)
-    elif is_sweep:
+        return 0
+    if is_sweep:
         from fedrun.commands.sweep import sweep
 
         return sweep(composer, words)[0]
-    else:
-        from fedrun.commands.train import run_composed
+    from fedrun.commands.train import run_composed
 
-        return run_composed(composer, words).exit_status
-    return 0
+    return run_composed(composer, words).exit_status
 
 
 def _tune(arguments: list[str]) -> int:
@@ -142,12 +151,11 @@ def _tune(arguments: list[str]) -> int:
     )
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="interval(A,B) is searched; A,B are rows")
-    add("--trials", type=int, default=20, metavar="N", help="for each row (20)")
+    add("--trials", type=int, default=20, metavar="N", help="trials for each row (20)")
     add("--seeds", type=int, default=3, metavar="N", help="runs of each winner (3)")
     add("--batch", type=int, default=2, metavar="N", help="a row's trials that start together (2)")
     add("--no-pruning", dest="pruning", action="store_false", help="run every trial to its end")
-    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own YAML files")
-    add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in that folder")
+    _add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
     limits.check_platform()
     from fedrun.tuning.tuning import Command, tune
@@ -155,7 +163,7 @@ def _tune(arguments: list[str]) -> int:
     return tune(Command(**vars(options)))
 
 
-def _parser_for_a_model(command: str, description: str) -> argparse.ArgumentParser:
+def _stored_model_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"fedrun {command}", description=description)
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's folder")
@@ -165,8 +173,8 @@ def _parser_for_a_model(command: str, description: str) -> argparse.ArgumentPars
 
 
 def _export(arguments: list[str]) -> int:
-    parser = _parser_for_a_model("export", "Save a peft adapter, or a model for transformers.")
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new one")
+    parser = _stored_model_parser("export", "Save a peft adapter, or a model for transformers.")
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder to write to")
     options = parser.parse_intermixed_args(arguments)
     from fedrun.commands.export import export
 
@@ -175,11 +183,11 @@ def _export(arguments: list[str]) -> int:
 
 
 def _predict(arguments: list[str]) -> int:
-    parser = _parser_for_a_model("predict", "Predict for new rows, as CSV.")
+    parser = _stored_model_parser("predict", "Predict for new rows, as CSV.")
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="a table, arrays, an image or a folder of images")
     add("settings", nargs="*", metavar="KEY=VALUE", help="how to read it, as data.decimal=comma")
-    add("--output", type=Path, metavar="FILE", help="in place of standard output")
+    add("--output", type=Path, metavar="FILE", help="write here, not to standard output")
     options = parser.parse_intermixed_args(arguments)
     from fedrun.commands.predict import predict
 
@@ -195,25 +203,17 @@ def _report(arguments: list[str]) -> int:
     )
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs, at any depth")
-    add(
-        "--metric",
-        dest="metrics",
-        action="append",
-        default=[],
-        metavar="TAG",
-        help="repeat it for more panels; A,B share one (default: test/macro_f1, or the like)",
-    )
+    metric_help = "repeat it for more panels; A,B share one (default: test/macro_f1, or the like)"
+    add("--metric", dest="metrics", action="append", default=[], metavar="TAG", help=metric_help)
     add("--last", type=int, default=1, metavar="K", help="average each run's last K rounds (1)")
     add("--target", type=float, metavar="X", help="add the rounds needed to reach this value")
-    add("--better", choices=["lower", "higher"], help="the metrics' direction; else by their names")
+    add("--better", choices=["lower", "higher"], help="which way is better; else the name decides")
     add("--best", action="store_true", help="keep each method's best settings by validation")
     add("--wide", action="store_true", help="a column for each metric, with its winner marked")
     add("--by", choices=["client"], help="a row for each client, and a column for each method")
     add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
-    add(
-        "--x", metavar="TAG", help="plot against this tag, such as comm/up_bytes, and add its total"
-    )
+    add("--x", metavar="TAG", help="plot against a tag, such as comm/up_bytes, and add its total")
     add("--panels", dest="panels_by", metavar="KEY", help="a panel for each value of this setting")
     add("--log", action="store_true", help="a logarithmic y axis")
     add("--since", type=int, default=0, metavar="ROUND", help="start the plot at this round")

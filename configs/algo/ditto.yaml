@@ -1,4 +1,4 @@
 name: ditto
 _target_: fedrun.algorithms.ditto.Ditto
 _settings_:
-  mu: {default: 0.1, at_least: 0, doc: Pull of the personal model towards the global one.}
+  mu: {default: 0.1, at_least: 0, doc: How strongly the personal model is pulled towards the global one.}

@@ -8,5 +8,5 @@ algo:
     precision:
       default: 0.05
       above: 0
-      doc: λ, for each example. Unless you set it, it is halved until the smallest client is stable.
+      doc: The precision λ of each example. Unless you set it, it is halved until the smallest client is stable.
 server: {weighting: uniform}

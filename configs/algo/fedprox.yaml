@@ -1,4 +1,4 @@
 name: fedprox
 _target_: fedrun.algorithms.fedprox.FedProx
 _settings_:
-  mu: {default: 0.01, at_least: 0, doc: Weight of the proximal term.}
+  mu: {default: 0.01, at_least: 0, group_wide: true, doc: Weight of the proximal term.}

@@ -1,4 +1,4 @@
 name: fedsam
 _target_: fedrun.algorithms.fedsam.FedSAM
 _settings_:
-  radius: {default: 0.05, at_least: 0, doc: ρ; how far uphill the gradient is taken.}
+  radius: {default: 0.05, at_least: 0, doc: The distance ρ uphill at which the gradient is taken.}

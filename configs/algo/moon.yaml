@@ -2,4 +2,4 @@ name: moon
 _target_: fedrun.algorithms.moon.Moon
 _settings_:
   mu: {default: 1.0, at_least: 0, doc: Weight of the contrastive term.}
-  temperature: {default: 0.5, above: 0, doc: τ; it divides the cosines.}
+  temperature: {default: 0.5, above: 0, doc: "The temperature τ, which divides the cosine similarities."}

@@ -2,4 +2,7 @@ name: alie
 _target_: fedrun.stages.alie.ALIE
 _settings_:
   share: label_flip
-  scale: {default: 1.5, at_least: 0, doc: Deviations from the honest mean.}
+  scale:
+    default: 1.5
+    at_least: 0
+    doc: Standard deviations by which faulty updates differ from the honest mean.

@@ -2,4 +2,4 @@ name: noise
 _target_: fedrun.stages.noise.Noise
 _settings_:
   share: label_flip
-  scale: {default: 1.0, at_least: 0, doc: Deviation of each entry.}
+  scale: {default: 1.0, at_least: 0, doc: Standard deviation of the noise that faulty clients send.}

@@ -2,4 +2,4 @@ name: sign_flip
 _target_: fedrun.stages.sign_flip.SignFlip
 _settings_:
   share: label_flip
-  scale: {default: 1.0, at_least: 0, doc: Times the opposite of the true delta.}
+  scale: {default: 1.0, at_least: 0, doc: Faulty clients send their true update times minus this.}

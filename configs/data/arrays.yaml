@@ -10,16 +10,17 @@ data:
       default: auto
       choices: [auto, none, pooled, log]
       condition: false
-      doc: How numbers are scaled; `auto` is `pooled` if they are far from order 1.
+      doc: How numeric features are scaled; `auto` is `pooled` if they are far from order 1.
     task:
       default: auto
       choices: [auto, multiclass, multilabel, regression, next_token]
-      doc: "`auto` goes by the labels. `custom` is the same as `task=custom`."
+      group_wide: true
+      doc: The kind of task; `auto` infers it from the labels. `custom` is the same as `task=custom`.
     positive:
       default: null
       type: [str, list, bool]
       doc: The labels that count as 1; all others are 0.
-    shape: {default: null, type: list, doc: "Gives flat rows a shape, such as `[1,28,28]`."}
+    shape: {default: null, type: list, doc: "Reshape each flat row to this, such as `[1,28,28]`."}
     padding:
       default: auto
       type: [int, "null"]
@@ -28,7 +29,17 @@ data:
     tokenizer: text
     max_length: text
     max_words: text
-    test_fraction: {default: 0.2, at_least: 0, below: 1, doc: Where no test split is given.}
-    min_client_size: {default: 1, above: 0, doc: Smaller clients are dropped.}
-    max_client_size: {default: null, type: int, above: 0, doc: A client's first rows kept.}
+    test_fraction:
+      default: 0.2
+      at_least: 0
+      below: 1
+      group_wide: true
+      doc: Share of the data held out for testing, if it has no test split.
+    min_client_size: {default: 1, above: 0, group_wide: true, doc: Clients with fewer rows are dropped.}
+    max_client_size:
+      default: null
+      type: int
+      above: 0
+      group_wide: true
+      doc: Each client keeps only this many of its first rows.
 client: {lr: "${adaptable:0.05}"}

@@ -3,7 +3,13 @@ data:
   name: images
   _target_: fedrun.data.readers.images.images
   _settings_:
-    image_size: {default: null, type: int, above: 0, condition: false, doc: "Resize to this square; any images under `model=pretrained` too."}
+    image_size:
+      default: null
+      type: int
+      above: 0
+      condition: false
+      group_wide: true
+      doc: Resize images to a square of this side. With `model=pretrained` it applies to any images.
     file: {default: null, type: str, doc: The column of image names in a labels file.}
     label: table
     client: table

@@ -6,10 +6,10 @@ data:
   _traits_: {has_known_optimum: true}
   scale_targets: false
   _settings_:
-    clients: {default: 2, above: 0, at_most: 1000000, doc: Clients generated.}
-    rows: {default: 1000, above: 0, doc: Rows per client.}
-    dimensions: {default: 2, at_least: 2, at_most: 10000, doc: Features.}
-    noise: {default: 10.0, at_least: 0, doc: Deviation of the label noise.}
+    clients: {default: 2, above: 0, at_most: 1000000, group_wide: true, doc: Number of clients to generate.}
+    rows: {default: 1000, above: 0, group_wide: true, doc: Rows for each client.}
+    dimensions: {default: 2, at_least: 2, at_most: 10000, group_wide: true, doc: Number of features.}
+    noise: {default: 10.0, at_least: 0, group_wide: true, doc: Standard deviation of the label noise.}
     min_client_size: arrays
     max_client_size: arrays
 model: {bias: false}

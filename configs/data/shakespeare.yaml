@@ -5,7 +5,10 @@ data:
   _target_: fedrun.data.readers.tff.shakespeare
   task: next_token
   _settings_:
-    task: {default: next_token, choices: [next_token], doc: There are no labels.}
+    task:
+      default: next_token
+      choices: [next_token]
+      doc: The task is always to predict the next token, since there are no labels.
     text: text
     client: table
     missing_values: table

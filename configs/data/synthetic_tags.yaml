@@ -9,7 +9,11 @@ data:
   _target_: fedrun.data.readers.generated.synthetic_tags
   clients: 342477
   _settings_:
-    clients: {default: 2, above: 0, at_most: 100000000, doc: "Clients generated; the recipe sets 342,477."}
+    clients:
+      default: 2
+      above: 0
+      at_most: 100000000
+      doc: Number of clients to generate; the recipe sets 342,477.
     max_words: text
     max_tags: table
     min_client_size: arrays

@@ -7,20 +7,29 @@ data:
   test_fraction: 0.1
   tokenizer: "${adaptable:bag}"
   _settings_:
-    text: {default: null, type: [str, list], doc: The text columns; else `text`.}
-    max_words: {default: 10000, above: 0, condition: next_token, doc: Most frequent words or tokens kept.}
+    text:
+      default: null
+      type: [str, list]
+      group_wide: true
+      doc: The columns of text; `null` uses the one called `text`.
+    max_words:
+      default: 10000
+      above: 0
+      condition: next_token
+      group_wide: true
+      doc: How many of the most frequent words or tokens are kept.
     tokenizer:
       default: bag
       condition: next_token
       choices: [bag, chars, words]
-      doc: "Where the order counts, `bag` becomes `chars` for the next token, else `words`."
+      doc: How text becomes input. If the model needs the order, `bag` becomes `chars` for the next token and `words` for labels.
     max_length:
       default: null
       type: int
       at_least: 2
       at_most: 100000
       condition: next_token
-      doc: Tokens in a row; else 80 for the next token, and 128.
+      doc: Most tokens in a row; `null` is 80 for the next token and 128 for labels.
     label: table
     client: table
     decimal: table

@@ -2,4 +2,4 @@ name: mlflow
 _target_: fedrun.runs.loggers.mlflow.MLflow
 _settings_:
   project: wandb
-  uri: {default: null, type: str, doc: The tracking server or store; else MLflow's own default.}
+  uri: {default: null, type: str, doc: The tracking server or store; `null` uses MLflow's default.}

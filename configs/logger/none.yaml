@@ -1,3 +1,3 @@
-# TensorBoard alone.
+# Metrics go only to TensorBoard.
 name: none
 _target_: fedrun.Logger

@@ -4,4 +4,4 @@ _settings_:
   ends_in:
     default: auto
     choices: [auto, logits, softmax, sigmoid]
-    doc: What your classifier's last step gives. Probabilities are turned back into logits.
+    doc: What your classifier's outputs are. Probabilities are turned back into logits.

@@ -3,4 +3,4 @@ name: lr
 _target_: fedrun.models.small.linear
 _traits_: {is_linear: true, trains_one_layer: true}
 _settings_:
-  bias: {default: true, doc: Whether there is a bias.}
+  bias: {default: true, group_wide: true, doc: Whether the layer has a bias.}

@@ -3,6 +3,6 @@ name: lstm
 _target_: fedrun.models.sequences.lstm
 _traits_: {reads_token_ids: true, needs_sequences: true}
 _settings_:
-  width: {default: 256, above: 0, doc: Of each layer's state.}
-  depth: {default: 2, above: 0, at_most: 100, doc: Layers.}
-  embedding: {default: 8, above: 0, doc: Size of a token's vector.}
+  width: {default: 256, above: 0, doc: Size of each layer's hidden state.}
+  depth: {default: 2, above: 0, at_most: 100, doc: Number of layers.}
+  embedding: {default: 8, above: 0, doc: Size of a token's embedding.}

@@ -2,4 +2,8 @@
 name: mlp
 _target_: fedrun.models.small.mlp
 _settings_:
-  width: {default: 200, above: 0, doc: "Neurons per hidden layer; `two_layer` sets 4,096."}
+  width:
+    default: 200
+    above: 0
+    group_wide: true
+    doc: Neurons in each hidden layer; `two_layer` sets 4,096.

@@ -10,19 +10,24 @@ _settings_:
     default: null
     type: str
     condition: next_token
-    doc: A folder, or NAME or NAME@REVISION on the Hugging Face hub; else a small model for this data.
-  tune: {default: auto, choices: [auto, head, lora, full], doc: "What trains; `auto` is `lora` for the next token, else `head`."}
+    doc: A folder, or NAME or NAME@REVISION on the Hugging Face hub; `null` picks a small model for the data.
+  tune:
+    default: auto
+    choices: [auto, head, lora, full]
+    doc: Which weights train; `auto` is `lora` for the next token, and otherwise `head`.
   pooling:
     default: auto
     choices: [auto, mean, cls, max, last, weighted_mean, mean_sqrt_len, classifier]
-    doc: "Of a text's tokens; `auto` is the source's own, and `classifier` that of transformers' classifier."
-  processor: {default: true, doc: "False takes only the sizes, mean and deviation from the source's image processor."}
-  chat_markers: {default: false, doc: "Starts and ends each text as a chat model's messages are, not as documents."}
-  rank: {default: 8, above: 0, at_most: 4096, doc: LoRA's r.}
-  alpha: {default: 16.0, above: 0, doc: LoRA's α.}
-  freeze_a: {default: false, doc: "Trains only LoRA's B, whose mean is exact."}
+    doc: How a text's tokens are pooled; `auto` does as the source does, and `classifier` as transformers' classifier does.
+  processor:
+    default: true
+    doc: Prepare images with the source's processor; false takes only its sizes, mean and standard deviation.
+  chat_markers: {default: false, doc: "Start and end each text as a chat message, not as a document."}
+  rank: {default: 8, above: 0, at_most: 4096, doc: The rank r of LoRA's matrices.}
+  alpha: {default: 16.0, above: 0, doc: "LoRA's α, which scales BA by α/r."}
+  freeze_a: {default: false, doc: "Train only LoRA's B, so that averaging the clients is exact."}
   lora_scale:
     default: null
     type: float
     above: 0
-    doc: For labels, A and B are this times their parameters, and the head reads standardised inputs.
+    doc: With labels, LoRA's A and B are this factor times the trained parameters, and the head reads standardised inputs.

@@ -5,4 +5,5 @@ _settings_:
   norm:
     default: auto
     choices: [auto, group, batch]
-    doc: "`auto` is `batch` for `resnet56`, else `group`."
+    group_wide: true
+    doc: The normalisation layers; `auto` is `batch` for `resnet56`, and otherwise `group`.

@@ -3,4 +3,4 @@ name: resnet56
 _target_: fedrun.models.resnet.resnet56
 _settings_:
   norm: resnet18
-  depth: {default: 56, at_least: 8, at_most: 1202, doc: "Layers, 6n + 2."}
+  depth: {default: 56, at_least: 8, at_most: 1202, doc: "Number of layers, of the form 6n + 2."}

@@ -3,5 +3,5 @@ name: transformer
 _target_: fedrun.models.sequences.transformer
 _traits_: {reads_token_ids: true, needs_sequences: true}
 _settings_:
-  width: {default: 128, above: 0, doc: Of each position's state.}
+  width: {default: 128, above: 0, doc: Size of each position's hidden state.}
   depth: lstm

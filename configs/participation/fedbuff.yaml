@@ -1,7 +1,7 @@
 name: fedbuff
 _target_: fedrun.participation.fedbuff.FedBuff
 _settings_:
-  concurrency: {default: 100, above: 0, at_most: 100000, doc: Clients at work at any time.}
+  concurrency: {default: 100, above: 0, at_most: 100000, doc: Number of clients that train at any time.}
   dropout: uniform
   stragglers: uniform
   spread: uniform

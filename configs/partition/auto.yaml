@@ -1,2 +1,2 @@
-# natural where the data has client ids, else dirichlet.
+# The data's own clients (natural) if it has client ids, and otherwise dirichlet.
 name: auto

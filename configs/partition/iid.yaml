@@ -1,2 +1,2 @@
-# Shuffled, and of equal size.
+# The rows are shuffled and divided into clients of equal size.
 name: iid

@@ -1,2 +1,2 @@
-# Pieces of the rows sorted by label.
+# The rows are sorted by label and cut into shards. Each client gets partition.shards of them.
 name: shards

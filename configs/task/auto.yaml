@@ -1,2 +1,2 @@
-# The sibling that the labels call for.
+# The task is inferred from the labels.
 name: auto

@@ -1,1 +1,1 @@
-"""One file per command: arguments in, exit status out."""
+"""The work behind the commands of `fedrun.cli`, with one file for each command."""

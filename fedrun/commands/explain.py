@@ -1,4 +1,4 @@
-"""fedrun --help SETTING: what a key, a group or a choice means."""
+"""fedrun --help SETTING: explain a setting, a group or one of its options."""
 
 import ast
 import textwrap
@@ -14,82 +14,89 @@ from fedrun.support import console
 
 
 def explain(composer: Composer, word: str) -> None:
+    """Print the meaning of a word such as `client.lr`, `algo` or `algo=fedpa`."""
     key, _, chosen = word.lstrip("+").partition("=")
-    settings = dict(values.SCHEMA)
-    users: dict[str, dict[str, Setting]] = {}
+    # Each key has a declaration for each part that has it, or one under "" from the schema.
+    declarations = {name: {"": setting} for name, setting in values.SCHEMA.items()}
     for group in values.PART_GROUPS:
-        for name, part in composer.declarations(group).items():
-            for own, setting in part.settings.items():
-                settings.setdefault(f"{group}.{own}", setting)
-                users.setdefault(f"{group}.{own}", {})[name] = setting
+        for option, part in composer.declarations(group).items():
+            for name, setting in part.settings.items():
+                declarations.setdefault(f"{group}.{name}", {})[option] = setting
 
-    inside = [own for own in settings if own.startswith(f"{key}.") and own != f"{key}.name"]
-    if key in values.GROUPS and chosen:
-        if chosen not in composer.options(key):
-            raise UsageError(f"There is no {word}.{nearest(chosen, composer.options(key))}")
-        _say(word, _summary(composer, key, chosen))
-        for own in inside:
-            if chosen in users.get(own, {}):
-                _say(own, _described(users[own][chosen], own))
-        if recipe := _recipe(key, chosen):
-            console.say(f"\nIts file:\n{textwrap.indent(recipe, '    ')}")
-    elif key in values.GROUPS or inside:
-        for name in composer.options(key) if key in values.GROUPS else ():
-            _say(f"{key}={name}", _summary(composer, key, name))
-        for own in inside:
-            _say(own, _with_users(own, settings[own], users.get(own, {})))
-    elif key in settings:
-        _say(key, _with_users(key, settings[key], users.get(key, {})))
+    members = [name for name in declarations if name.startswith(f"{key}.")]
+    options = composer.options(key) if key in values.GROUPS else []
+    if options and chosen:
+        if chosen not in options:
+            raise UsageError(f"There is no {word}.{nearest(chosen, options)}")
+        _print_entry(word, _summary(composer, key, chosen))
+        for name in members:
+            if chosen in declarations[name]:
+                _print_entry(name, _describe(name, declarations[name][chosen]))
+        text = _built_in_text(composer, key, chosen)
+        if "@package _global_" in text:  # The file also sets keys outside its group.
+            console.say(f"\nIts file:\n{textwrap.indent(text, '    ')}")
+    elif options or members:
+        for option in options:
+            _print_entry(f"{key}={option}", _summary(composer, key, option))
+        for name in members:
+            if name != f"{key}.name":
+                _print_entry(name, _describe_by_part(name, declarations[name]))
+    elif key in declarations:
+        _print_entry(key, _describe_by_part(key, declarations[key]))
         console.say("A data set's recipe may choose another default; --cfg job shows it.")
     else:
-        raise values.unknown_key(key, settings)
+        raise values.unknown_key(key, declarations)
 
 
-def _say(title: str, text: str) -> None:
+def _print_entry(title: str, text: str) -> None:
     console.say(title)
     for line in text.replace("`", "").splitlines():
         console.say(textwrap.fill(line, 100, initial_indent="    ", subsequent_indent="    "))
 
 
-def _described(setting: Setting, key: str) -> str:
+def _describe(key: str, setting: Setting) -> str:
     text = f"{setting.doc} It takes {setting.allowed}; by default {spelled(setting.default)}."
     if setting.only:
         text += f" Used with {key.partition('.')[0]}.{setting.only}.".replace(".name=", "=")
-    return (text + " It may change when a run resumes." * setting.free).strip()
+    if setting.free:
+        text += " It may change when a run resumes."
+    return text.strip()
 
 
-def _with_users(key: str, setting: Setting, users: dict[str, Setting]) -> str:
-    """Parts may give one key different meanings and defaults."""
+def _describe_by_part(key: str, by_part: dict[str, Setting]) -> str:
+    """Return a line for each meaning or default that parts give to this key."""
+    if list(by_part) == [""]:
+        return _describe(key, by_part[""])
     by_text: dict[str, list[str]] = {}
-    for name, own in users.items():
-        by_text.setdefault(_described(own, key), []).append(name)
-    lines = [
-        f"{key.partition('.')[0]}={','.join(names)}: {text}" for text, names in by_text.items()
-    ]
-    return "\n".join(lines) or _described(setting, key)
+    for name, setting in by_part.items():
+        if name:
+            by_text.setdefault(_describe(key, setting), []).append(name)
+    group = key.partition(".")[0]
+    return "\n".join(f"{group}={','.join(names)}: {text}" for text, names in by_text.items())
 
 
 def _summary(composer: Composer, group: str, name: str) -> str:
-    """The comment at the top of its file, or else the first paragraph on its code."""
-    path = catalog.CONFIGS / group / f"{name}.yaml"
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    lines = [line for line in lines if "@package" not in line]
-    comment = " ".join(line[2:] for line in takewhile(lambda line: line[:1] == "#", lines))
+    """Return the first comment in the option's file, or else the start of its code's docstring."""
+    lines = _built_in_text(composer, group, name).splitlines()
+    comments = takewhile(lambda line: line.startswith("#"), lines)
+    comment = " ".join(line[2:] for line in comments if "@package" not in line)
     part = composer.declarations(group).get(name) if group in values.PART_GROUPS else None
     if comment or not part:
         return comment
     if not part.target:
-        return f"Your own code: {group}._target_=module.name." * (name == "custom")
+        return f"Your own code: {group}._target_=module.name." if name == "custom" else ""
+    # The source is parsed and not imported, so that --help does not wait for torch.
     module, _, attribute = part.target.rpartition(".")
     source = Path(fedrun.__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
     if not module.startswith("fedrun.") or not source.exists():
         return "" if module.startswith("fedrun") else f"Your {part.target}."
-    tree = ast.parse(source.read_bytes())
-    return " ".join((ast.get_docstring(tree) or attribute).partition("\n\n")[0].split())
+    docstring = ast.get_docstring(ast.parse(source.read_bytes())) or attribute
+    return " ".join(docstring.partition("\n\n")[0].split())
 
 
-def _recipe(group: str, name: str) -> str:
-    """A file that sets keys outside its group."""
-    path = catalog.CONFIGS / group / f"{name}.yaml"
-    text = path.read_text(encoding="utf-8").strip() if path.exists() else ""
-    return text if "@package _global_" in text else ""
+def _built_in_text(composer: Composer, group: str, name: str) -> str:
+    """Return the text of the option's built-in file, or "" if the option is the user's."""
+    file = f"{group}/{name}.yaml"
+    if file in composer.user.replaced or not (catalog.CONFIGS / file).exists():
+        return ""
+    return (catalog.CONFIGS / file).read_text(encoding="utf-8").strip()

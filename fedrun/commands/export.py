@@ -1,4 +1,4 @@
-"""fedrun export: a tuned pretrained model, for use without fedrun."""
+"""fedrun export: save a fine-tuned model for use without fedrun."""
 
 from pathlib import Path
 

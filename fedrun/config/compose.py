@@ -1,4 +1,4 @@
-"""From a command line to checked settings, through Hydra. No DictConfig leaves this package."""
+"""Composing checked settings from a command line, with Hydra. No DictConfig leaves this package."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from functools import cache, partial
-from itertools import chain, count, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from hydra import version
@@ -16,7 +16,7 @@ from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
@@ -27,208 +27,230 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fedrun.config import catalog, recipes, values
-from fedrun.config.composed import Composed, ComposedSweep, launcher_of
+from fedrun.config.composed import Composed, ComposedSweep, launcher_name
 from fedrun.config.loader import BUILT_IN, CachingLoader
-from fedrun.config.overrides import as_text, warn_if_respelled
-from fedrun.config.own import OwnConfigs
+from fedrun.config.overrides import parse_override, quote_if_needed, warn_if_read_as_number
 from fedrun.config.schema import Settings
+from fedrun.config.user_configs import UserConfigs
 from fedrun.errors import UsageError, nearest
 from fedrun.support import console
 
 MOST_JOBS = 10_000
-_ADAPTABLE = "adaptable"  # ${adaptable:0.05} in a recipe: a value that may be fitted to the data
+_ADAPTABLE = "adaptable"  # In a recipe, ${adaptable:0.05} is a value that may be fitted to data.
 _NO_OTHER_SWEEPER = (
     "Only Hydra's basic sweeper is supported; drop hydra/sweeper. To search with Optuna, use\n"
     "  fedrun tune algo=fedavg,fedpa 'client.lr=tag(log,interval(1e-3,1))'"
 )
+_Load = Callable[[list[str]], DictConfig]
 
 
-class _Loaded(NamedTuple):
+class _Draft(NamedTuple):
+    """A config as Hydra composed it, before it is resolved and checked."""
+
     config: DictConfig
+    typed: list[str]  # the overrides as the user typed them, without those for Hydra itself
     added: set[str]  # keys that were typed without the + that Hydra needs
-    appended: int = 0  # overrides at the end that were not typed
-
-    @property
-    def typed(self) -> list[str]:
-        lines = _as_typed(self.config.hydra.overrides.task)
-        lines = lines[: len(lines) - self.appended]
-        return [own.lstrip("+") if values.key_of(own) in self.added else own for own in lines]
 
 
 class Composer:
+    """Turns overrides into the settings of a run or a sweep. Every fault raises `UsageError`."""
+
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         version.setbase("1.3")
         setup_globals()
         OmegaConf.register_new_resolver(_ADAPTABLE, lambda value: value, replace=True)
         JobRuntime().set("name", "fedrun")
         ConfigStore.instance().repo["schema.yaml"] = _schema()
-        self._own = OwnConfigs(config_dir)
-        self.loader = CachingLoader(self._own.folder)
+        self.user = UserConfigs(config_dir)
+        self.loader = CachingLoader(self.user.folder)
         self.config_name = config_name or "config"
-        given = {"--config-dir": self._own.folder, "--config-name": config_name}
-        self.flags = tuple(f"{flag}={value}" for flag, value in given.items() if value)
+        flags = {"--config-dir": self.user.folder, "--config-name": config_name}
+        self.flags = tuple(f"{flag}={value}" for flag, value in flags.items() if value)
 
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group, ObjectType.CONFIG)
 
     def add_option(self, group: str, name: str, target: str) -> str:
-        """Make the user's code a choice of its group, as a YAML file would. Returns its name."""
-        names = chain([name], (f"{name}_{number}" for number in count(2)))
-        name = next(own for own in names if own not in self.options(group))
+        """Make the user's code an option of its group, as a YAML file would. Return its name."""
+        option, number = name, 1
+        while option in self.options(group):
+            number += 1
+            option = f"{name}_{number}"
         node: Any = OmegaConf.load(catalog.CONFIGS / group / "custom.yaml")
         node.get(group, node)["_target_"] = target
-        ConfigStore.instance().store(name, node, group, "_global_" if group in node else None)
-        return name
+        ConfigStore.instance().store(option, node, group, "_global_" if group in node else None)
+        return option
 
     def declarations(self, group: str) -> dict[str, catalog.Declaration]:
-        """The built-in parts and the user's, by the names that choose them."""
-        return catalog.built_in(group) | self._own.parts[group]
+        """Return the built-in parts and the user's parts, by the names that choose them."""
+        return catalog.built_in(group) | self.user.parts[group]
 
     def complete(self, request: str, parse: Callable[[list[str]], Namespace]) -> None:
         """Serve Hydra's shell completion: install=SHELL, uninstall=SHELL or query=SHELL.
 
-        `parse` stands in for Hydra's own parser of arguments, which fails from Python 3.14 on.
+        `parse` replaces Hydra's parser of arguments, which fails from Python 3.14 on.
         """
         from unittest.mock import patch
 
         action, _, shell = request.partition("=")
-        kinds: list[Any] = Plugins.instance().discover(CompletionPlugin)
-        shells = {kind.provides(): kind for kind in kinds}
+        plugins: list[Any] = Plugins.instance().discover(CompletionPlugin)
+        shells = {plugin.provides(): plugin for plugin in plugins}
         if shell not in shells or action not in ("install", "uninstall", "query"):
             raise UsageError(f"Give -sc install=SHELL, with SHELL one of: {', '.join(shells)}.")
-        plugin = shells[shell](self.loader)
+        arguments = [self.config_name] if action == "query" else []
         with patch("hydra._internal.utils.get_args", parse):
-            plugin.query(self.config_name) if action == "query" else getattr(plugin, action)()
+            getattr(shells[shell](self.loader), action)(*arguments)
 
     def run(self, overrides: Sequence[str]) -> Composed:
-        with self._explained():
-            loaded = self._load(overrides, RunMode.RUN)
-            if loaded.config.hydra.mode == RunMode.MULTIRUN:
+        """Compose and check the settings of one run."""
+        with self._usage_errors():
+            draft = self._load(overrides, RunMode.RUN)
+            if draft.config.hydra.mode == RunMode.MULTIRUN:
                 console.warn("hydra.mode is ignored, so this is one run. Add -m to sweep.")
-            return self._composed(loaded, loaded.config.hydra.run.dir)
+            return self._finish(draft, draft.config.hydra.run.dir)
 
     def hydra_settings(self, overrides: Sequence[str]) -> dict[str, Any]:
-        with self._explained():
-            return _as_typed(self._load(overrides, RunMode.RUN).config.hydra)
+        with self._usage_errors():
+            return _unresolved(self._load(overrides, RunMode.RUN).config.hydra)
 
-    def sweep(self, overrides: Sequence[str]) -> "ComposedSweep":
+    def sweep(self, overrides: Sequence[str]) -> ComposedSweep:
         """Compose and check every job before the first one starts."""
-        with self._explained():
-            loaded = self._load(overrides, RunMode.MULTIRUN)
-            master = loaded.config
+        with self._usage_errors():
+            master, typed, _ = self._load(overrides, RunMode.MULTIRUN)
             if not master.hydra.sweeper._target_.endswith(".BasicSweeper"):
                 raise UsageError(_NO_OTHER_SWEEPER)
-            params = _as_typed(master.hydra.sweeper).get("params") or {}
-            preset = [f"{k}={v}" for k, v in params.items()]
-            parsed = OverridesParser.create(self.loader).parse_overrides([*preset, *loaded.typed])
-            if ranged := [own.key_or_group for own in parsed if own.is_interval_sweep()]:
-                raise UsageError(f"{ranged[0]} is a range. Search it with fedrun tune, without -m.")
-            _check_job_count(parsed)
-            jobs, lines = [], BasicSweeper.split_arguments(parsed, None)[0]
-            for number, line in enumerate(console.track(lines, "checking jobs", len(lines))):
-                job = self._with_recipe(partial(self.loader.load_sweep_config, master), line)
+            params = _unresolved(master.hydra.sweeper).get("params") or {}
+            preset = [f"{key}={value}" for key, value in params.items()]
+            parsed = OverridesParser.create(self.loader).parse_overrides([*preset, *typed])
+            _check_sweep(parsed)
+            jobs, commands = [], BasicSweeper.split_arguments(parsed, None)[0]
+            for number, lines in enumerate(console.track(commands, "checking jobs", len(commands))):
+                job = self._load_with_recipe(partial(self.loader.load_sweep_config, master), lines)
                 job.config.hydra.job.num = number
-                jobs.append(self._composed(job, job.config.hydra.sweep.subdir))
+                jobs.append(self._finish(job, job.config.hydra.sweep.subdir))
             if not jobs:
                 raise UsageError("The sweep has no jobs: a range() or glob() in it is empty.")
             varied = [override.key_or_group for override in parsed if override.is_sweep_override()]
             return ComposedSweep(jobs, varied, master.hydra.sweep.dir, master, self.loader)
 
-    def _load(self, overrides: Sequence[str], mode: RunMode) -> _Loaded:
+    def _load(self, overrides: Sequence[str], mode: RunMode) -> _Draft:
+        """Compose a typed command, and refuse or report the features of Hydra that fedrun lacks."""
         load = partial(self.loader.load_configuration, self.config_name, run_mode=mode)
-        compose = self._with_recipe if mode == RunMode.RUN else self._with_own_keys
-        loaded = compose(load, [self._own.for_hydra(as_text(own)) for own in overrides])
+        lines = [quote_if_needed(override) for override in overrides]
+        if mode == RunMode.RUN:
+            _check_single_values(lines)
+            draft = self._load_with_recipe(load, lines)
+        else:
+            draft = self._load_with_user_keys(load, lines)
         for override in overrides:
-            warn_if_respelled(override)
-        hydra = loaded.config.hydra
+            warn_if_read_as_number(override)
+        hydra = draft.config.hydra
         if hydra.callbacks or hydra.job.chdir:
             raise UsageError("hydra.callbacks and hydra.job.chdir are not supported; drop them.")
-        is_launched = mode == RunMode.MULTIRUN and launcher_of(loaded.config) != "basic"
+        is_launched = mode == RunMode.MULTIRUN and launcher_name(draft.config) != "basic"
         if hydra.job.env_set.keys() - hydra.job.env_copy and not is_launched:
             console.warn("hydra.job.env_set acts only under a launcher. Export the variables.")
-        return loaded
+        return draft
 
-    def _with_recipe(
-        self, load: Callable[[list[str]], DictConfig], overrides: Sequence[str]
-    ) -> _Loaded:
-        """A model's recipe also drops the values that were tuned for the data's own model."""
-        loaded = self._with_own_keys(load, overrides)
-        choices, name = loaded.config.hydra.runtime.choices, recipes.recipe_for(loaded.config)
-        if name is None or choices.get(recipes.GROUP, "absent") is not None:
-            return loaded
-        more = [f"{recipes.GROUP}={name}", *["~tuned"] * ("tuned" in choices)]
-        return self._with_own_keys(load, [*overrides, *more])._replace(appended=len(more))
+    def _load_with_recipe(self, load: _Load, overrides: Sequence[str]) -> _Draft:
+        """Compose, and compose again with the model's recipe if it needs one and none is chosen."""
+        draft = self._load_with_user_keys(load, overrides)
+        choices = draft.config.hydra.runtime.choices
+        traits = self.user.traits("model", choices.get("model"), draft.typed)
+        recipe = recipes.find_recipe(draft.config, traits)
+        if recipe is None or choices.get(recipes.GROUP, "absent") is not None:
+            return draft
+        lines = [*overrides, f"{recipes.GROUP}={recipe}"]
+        if "tuned" in choices:  # Those values were tuned for the data set's usual model.
+            lines.append("~tuned")
+        return self._load_with_user_keys(load, lines)._replace(typed=draft.typed)
 
-    def _with_own_keys(
-        self, load: Callable[[list[str]], DictConfig], overrides: Sequence[str]
-    ) -> _Loaded:
+    def _load_with_user_keys(self, load: _Load, overrides: Sequence[str]) -> _Draft:
         """Compose, with a + before each key that Hydra lacks and one of the user's files has."""
         added: set[str] = set()
         while True:
-            lines = [f"+{own}" if own.partition("=")[0] in added else own for own in overrides]
+            lines = [f"+{line}" if line.partition("=")[0] in added else line for line in overrides]
             try:
-                return _Loaded(load(lines), added)
+                config = load(lines)
+                break
             except HydraException as error:
                 key = _refused_key(error)
-                if key is None or key in added or key not in self._own.keys:
+                if key is None or key in added or key not in self.user.keys:
                     raise
                 added.add(key)
+        lines = _unresolved(config.hydra.overrides.task)
+        typed = [line.lstrip("+") if values.key_of(line) in added else line for line in lines]
+        return _Draft(config, typed, added)
 
-    def _composed(self, loaded: _Loaded, folder: Any) -> Composed:
-        plain = _resolved(loaded.config)
-        choices, typed = loaded.config.hydra.runtime.choices, set(map(values.key_of, loaded.typed))
+    def _finish(self, draft: _Draft, folder: Any) -> Composed:
+        config, typed, added = draft
+        plain, choices = _resolve(config), config.hydra.runtime.choices
+        self.user.announce_replacements(choices)
         for group in values.PART_GROUPS:
             if isinstance(plain.get(group), dict):
-                self._own.complete(group, plain[group], choices.get(group), loaded.added, typed)
-        for_hydra = _as_typed(loaded.config.hydra.overrides.task)
-        if "adaptable" not in typed:
-            plain["adaptable"] = _adaptable_keys(loaded.config)
-        return Composed(values.parse_new(plain), loaded.typed, str(folder) or None, for_hydra)
+                self.user.finish_group(group, plain[group], choices.get(group), added, typed)
+        if "adaptable" not in map(values.key_of, typed):
+            plain["adaptable"] = _adaptable_keys(config)
+        for_launcher = _unresolved(config.hydra.overrides.task)
+        return Composed(values.parse_new(plain), typed, str(folder) or None, for_launcher)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _usage_errors(self) -> Iterator[None]:
+        """Turn the errors of Hydra, OmegaConf and YAML into a `UsageError`."""
         try:
             yield
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
-            text = str(error) or str(error.__cause__)
             if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
-                group, _, option = str(error.missing_cfg_file).rpartition("/")
-                known = self.options(group)
-                hint = nearest(option, known)
-                if option in ("joblib", "submitit_local", "submitit_slurm"):
-                    hint = f" Install hydra-{option.partition('_')[0]}-launcher first."
-                text = f"There is no {group}={option}.{hint} The choices: {', '.join(known)}."
-                text = _NO_OTHER_SWEEPER if group == "hydra/sweeper" else text
-            elif key := _refused_key(error):
-                raise values.unknown_key(key, self._own.keys) from None
-            elif match := re.match(r"Ambiguous value for argument '(.+)'", text):
-                text = f"{match[1]} has several values. Add -m to sweep, or write a list as [a,b]."
-            elif match := re.match(r"Sweep parameters '(.*interval\(.+)' requires", text):
-                text = f"{match[1]} is a range. Search it with fedrun tune."
+                raise self._unknown_option(str(error.missing_cfg_file)) from None
+            if key := _refused_key(error):
+                raise values.unknown_key(key, self.user.keys) from None
+            text = str(error) or str(error.__cause__)
             raise UsageError(text.split("\n\nConfig search path")[0].strip()) from None
+
+    def _unknown_option(self, config_path: str) -> UsageError:
+        group, _, option = config_path.rpartition("/")
+        if group == "hydra/sweeper":
+            return UsageError(_NO_OTHER_SWEEPER)
+        known = self.options(group)
+        hint = nearest(option, known)
+        if option in ("joblib", "submitit_local", "submitit_slurm"):
+            hint = f" Install hydra-{option.partition('_')[0]}-launcher first."
+        return UsageError(f"There is no {group}={option}.{hint} The choices: {', '.join(known)}.")
 
 
 @contextmanager
-def hydra_left_as_found() -> Iterator[None]:
-    """The caller may be a Hydra application itself."""
-    Plugins.instance()  # They store their configs once only, so those must stay.
+def restore_hydra_state() -> Iterator[None]:
+    """Undo the changes to Hydra's globals afterwards, since the caller may use Hydra itself."""
+    Plugins.instance()  # Plug-ins store their configs only once, so those must be kept.
     store, runtime, base = ConfigStore.instance(), JobRuntime(), version.VersionBase.instance()
-    groups = {name: copy(own) if isinstance(own, dict) else own for name, own in store.repo.items()}
-    before = groups, deepcopy(runtime.conf), base.version_base
+    saved = {name: copy(entry) for name, entry in store.repo.items()}, deepcopy(runtime.conf)
+    saved_version = base.version_base
     try:
         yield
     finally:
-        store.repo, runtime.conf = before[:2]
-        base.version_base = before[2]
+        store.repo, runtime.conf = saved
+        base.version_base = saved_version
 
 
-def _check_job_count(overrides: Sequence[Override]) -> None:
-    """Before Hydra lists the jobs, which for a huge range() would never end."""
-    counts = {
-        own.key_or_group: sum(1 for _ in islice(own.sweep_iterator(), MOST_JOBS + 1))
-        for own in overrides
-        if own.is_discrete_sweep()
-    }
+def _check_single_values(lines: Sequence[str]) -> None:
+    for line in lines:
+        override = parse_override(line)
+        if override.value_type == ValueType.SIMPLE_CHOICE_SWEEP:
+            advice = "Add -m to sweep, or write a list as [a,b]."
+            raise UsageError(f"{line} has several values. {advice}")
+        if override.is_interval_sweep():
+            raise UsageError(f"{line} is a range. Search it with fedrun tune.")
+
+
+def _check_sweep(overrides: Sequence[Override]) -> None:
+    """Refuse intervals and too many jobs. Hydra would take for ever to list a huge range()."""
+    counts = {}
+    for override in overrides:
+        key = override.key_or_group
+        if override.is_interval_sweep():
+            raise UsageError(f"{key} is a range. Search it with fedrun tune, without -m.")
+        if override.is_discrete_sweep():
+            counts[key] = len(list(islice(override.sweep_iterator(), MOST_JOBS + 1)))
     if math.prod(counts.values()) > MOST_JOBS:
         raise UsageError(
             f"The sweep over {' and '.join(counts)} has more jobs than the limit of {MOST_JOBS:,}. "
@@ -238,21 +260,20 @@ def _check_job_count(overrides: Sequence[Override]) -> None:
 
 @cache
 def _schema() -> ConfigNode:
-    """Every key for Hydra. A part's are left open, so that it shows whether anything sets them."""
-    template = values.nested(Settings())
+    """Return a config with every key. Parts' settings are MISSING, which shows if they get set."""
+    schema = values.nested(Settings())
     for group in values.PART_GROUPS:
-        template[group] |= dict.fromkeys(catalog.settings_of(group), MISSING)
-        template[group] |= catalog.built_in(group)["custom"].defaults
-    return ConfigNode("schema.yaml", OmegaConf.create(template), None, None, BUILT_IN)
+        schema[group] |= dict.fromkeys(catalog.settings_of(group), MISSING)
+        schema[group] |= catalog.built_in(group)["custom"].defaults
+    return ConfigNode("schema.yaml", OmegaConf.create(schema), None, None, BUILT_IN)
 
 
-def _resolved(config: DictConfig) -> dict[str, Any]:
-    """The keys that something has set, as plain values."""
+def _resolve(config: DictConfig) -> dict[str, Any]:
+    """Return the keys that something has set, as plain values with interpolations resolved."""
     plain: dict[str, Any] = {}
-    current = HydraConfig.instance()  # what ${hydra:runtime.cwd} and its like look up
-    before = current.cfg
+    current = HydraConfig.instance()  # Interpolations such as ${hydra:runtime.cwd} read it.
+    before, current.cfg = current.cfg, config
     try:
-        current.cfg = config
         for key in [str(key) for key in config if key != "hydra"]:
             value = MISSING if OmegaConf.is_missing(config, key) else config[key]
             is_nested = OmegaConf.is_config(value)
@@ -270,18 +291,18 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def _adaptable_keys(config: DictConfig) -> list[str]:
-    """The settings that a recipe marks as adaptable, and that nothing has set since."""
+    """Return the settings that a recipe marks as adaptable and that nothing has overridden."""
     return [
         f"{group}.{name}"
         for group in ("algo", "client", "data", "server")
         if isinstance(config[group], DictConfig)
-        for name, value in _as_typed(config[group]).items()
+        for name, value in _unresolved(config[group]).items()
         if str(value).startswith(f"${{{_ADAPTABLE}:")
     ]
 
 
 def _missing_keys(node: dict[str, Any]) -> Iterator[str]:
-    """OmegaConf's own would read a ${ in the resolved texts once more."""
+    """Yield the keys without a value. `OmegaConf.missing_keys` would resolve any ${ once more."""
     for key, value in node.items():
         if isinstance(value, dict):
             yield from (f"{key}.{inner}" for inner in _missing_keys(value))
@@ -290,10 +311,11 @@ def _missing_keys(node: dict[str, Any]) -> Iterator[str]:
 
 
 def _refused_key(error: Exception) -> str | None:
+    """Return the unknown key that Hydra has refused. Only the error's text holds the whole key."""
     match = re.match(r"Could not override '(?!hydra)([^']+)'", str(error))
     return match[1] if match else None
 
 
-def _as_typed(node: Any) -> Any:
-    """Unresolved, so that ${seed} gets each job's own value and not the first one's."""
+def _unresolved(node: Any) -> Any:
+    """Return plain values that keep their interpolations, so that each job resolves them anew."""
     return OmegaConf.to_container(node, resolve=False)

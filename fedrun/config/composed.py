@@ -1,4 +1,4 @@
-"""What composing gives: a run's settings, or a sweep's jobs with the way to launch them."""
+"""The results of composing: a run's settings, or a sweep's jobs with the way to launch them."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -12,7 +12,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from fedrun.config.overrides import quoted
+from fedrun.config.overrides import quote
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
 
@@ -26,34 +26,38 @@ _LAUNCHERS = {
 
 @dataclass(frozen=True)
 class Composed:
+    """The checked settings of one run, with the command that gave them."""
+
     settings: Settings
-    overrides: list[str]  # as typed, without Hydra's own
+    overrides: list[str]  # as typed, without those for Hydra itself
     folder: str | None  # hydra.run.dir, or hydra.sweep.subdir for a job of a sweep
-    for_hydra: list[str]  # the overrides in the form that composes
+    for_launcher: list[str]  # the overrides with the + and the recipe that Hydra needs
 
 
 @dataclass(frozen=True)
 class ComposedSweep:
+    """The checked jobs of a sweep, and Hydra's launcher for them."""
+
     jobs: list[Composed]
-    varied: list[str]
+    varied: list[str]  # the keys that are swept
     folder: str  # hydra.sweep.dir, or empty
     _master: DictConfig
     _loader: ConfigLoaderImpl
 
     @property
     def launcher(self) -> str:
-        return launcher_of(self._master)
+        return launcher_name(self._master)
 
     def side_by_side(self, cores: int) -> int:
-        """How many jobs the launcher runs at once on this machine."""
-        most = min(len(self.jobs), self._batch_size)
+        """Return how many jobs the launcher runs at once on this machine."""
+        per_batch = min(len(self.jobs), self._batch_size)
         if self.launcher == "joblib":
-            asked = self._master.hydra.launcher.n_jobs or 1
-            return min(most, asked if asked > 0 else max(1, cores + 1 + asked))
-        return most if self.launcher == "submitit_local" else 1
+            n_jobs = self._master.hydra.launcher.n_jobs or 1
+            return min(per_batch, n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs))
+        return per_batch if self.launcher == "submitit_local" else 1
 
     def batches(self) -> list[range]:
-        """The numbers of the jobs that are launched together."""
+        """Return the jobs' numbers, in batches that are launched one after another."""
         numbers, size = range(len(self.jobs)), self._batch_size
         return [numbers[first : first + size] for first in numbers[::size]]
 
@@ -62,7 +66,7 @@ class ComposedSweep:
         master = deepcopy(self._master)
         master.hydra.sweep.dir = path = str(folder).replace("${", r"\${")
         # Jobs make their own folders, so the launcher must leave no numbered ones.
-        master.hydra.overrides.hydra += [quoted("hydra.sweep.dir", path), "hydra.sweep.subdir=."]
+        master.hydra.overrides.hydra += [quote("hydra.sweep.dir", path), "hydra.sweep.subdir=."]
         if self.launcher == "joblib":
             master.hydra.launcher.batch_size = "1"
 
@@ -73,9 +77,9 @@ class ComposedSweep:
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=call, config=master
         )
-        overrides = [self.jobs[number].for_hydra for number in numbers]
+        overrides = [self.jobs[number].for_launcher for number in numbers]
         for result in launcher.launch(overrides, initial_job_idx=numbers[0]):
-            _ = result.return_value  # raises what the task raised
+            _ = result.return_value  # This raises whatever the task raised.
 
     @property
     def _batch_size(self) -> int:
@@ -85,7 +89,7 @@ class ComposedSweep:
         return size or len(self.jobs)
 
 
-def launcher_of(config: DictConfig) -> str:
-    """By its class, since a config of the user's own may have any name."""
+def launcher_name(config: DictConfig) -> str:
+    """Name the launcher by its class, since a user's config for it may have any name."""
     kind = config.hydra.launcher._target_.rpartition(".")[2]
     return _LAUNCHERS.get(kind, kind)

@@ -1,7 +1,7 @@
-"""Which settings are conditions: parts of the problem, as opposed to things to tune.
+"""Telling conditions, which are settings that define the problem, from settings to tune.
 
 A search over a condition would only find the easiest problem. So settings are chosen, and methods
-compared, among runs whose conditions are equal.
+are compared, only among runs whose conditions are equal.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,22 +9,23 @@ from pathlib import Path
 
 from fedrun.config import catalog, values
 from fedrun.config.schema import Choice, Settings
+from fedrun.config.setting import OPEN_EPSILON
 
 # In these groups, a setting is a condition unless it declares otherwise.
 _GROUPS = ("data", "partition", "task", "participation", "compress", "attack", "privacy")
 
 
 def keys(settings: Settings, by_user: Mapping[str, bool | str]) -> set[str]:
-    """The run's conditions. `by_user` is the result of `declared_by_user`."""
+    """Return the keys of the run's conditions. `by_user` is the result of `declared_by_user`."""
     declared = {key: setting.condition for key, setting in values.SCHEMA.items()}
     for choice in settings.choices:
-        siblings = catalog.settings_of(choice.group) if choice.is_built_in else {}
-        for name, setting in (siblings | choice.declaration.settings).items():
+        for name, setting in choice.known_settings.items():
             declared[f"{choice.group}.{name}"] = setting.condition
-    # Each aggregator gets its own best settings, and its own options are tuned with them.
-    declared |= {"aggregate.name": True, "aggregate._target_": True}
     declared |= by_user
-    circumstances = _circumstances(settings)
+    circumstances = {settings.task.name, settings.data.task}
+    privacy = settings.privacy
+    if not privacy.traits.changes_nothing and not privacy.options.get(privacy.traits.budget):
+        circumstances.add(OPEN_EPSILON)
 
     def is_condition(key: str) -> bool:
         rule = declared.get(key)
@@ -36,12 +37,12 @@ def keys(settings: Settings, by_user: Mapping[str, bool | str]) -> set[str]:
 
 
 def users_parts(settings: Settings) -> list[Choice]:
-    """The user's own parts whose code is part of the problem."""
+    """Return the user's parts whose code helps to define the problem."""
     return [part for part in settings.choices if part.group in _GROUPS and not part.is_built_in]
 
 
 def declared_by_user(settings: Settings, flags: Sequence[str]) -> dict[str, bool | str]:
-    """What the YAML files in --config-dir say about the settings of the user's chosen parts."""
+    """Return the `condition` that files in --config-dir give each setting of a chosen part."""
     folder = dict(flag.split("=", 1) for flag in flags).get("--config-dir")
     if folder is None:
         return {}
@@ -52,14 +53,3 @@ def declared_by_user(settings: Settings, flags: Sequence[str]) -> dict[str, bool
         for name, setting in part.settings.items()
         if part.target == choice.target and setting.condition is not None
     }
-
-
-def _circumstances(settings: Settings) -> set[str]:
-    """Those of `setting.CIRCUMSTANCES` that hold in this run."""
-    found = set()
-    if "next_token" in (settings.task.name, settings.data.task):
-        found.add("next_token")
-    privacy = settings.privacy
-    if not privacy.traits.changes_nothing and not (privacy.is_built_in and privacy.epsilon):
-        found.add("open_epsilon")
-    return found

@@ -30,7 +30,7 @@ from fedrun.config.overrides import parse_override
 # Hydra's names for where a config comes from. "schema" means that Python code has stored it.
 BUILT_IN, _USER_FOLDER, _PYTHON = "main", "command-line", "schema"
 # Hydra reads or fills in these keys itself while it composes.
-_HYDRAS_KEYS = re.compile(r"hydra($|\.(searchpath|job|runtime|overrides))")
+_KEYS_SET_BY_HYDRA = re.compile(r"hydra($|\.(searchpath|job|runtime|overrides))")
 _built_in_files: dict[tuple[str, str], bytes] = {}
 # For each list of choices: the composed config, and the user's files as they were then.
 _compositions: dict[tuple, tuple[bytes, dict[str, bytes | None]]] = {}
@@ -55,10 +55,12 @@ class CachingLoader(ConfigLoaderImpl):
         parsed = [parse_override(line) for line in overrides]
         if run_mode != RunMode.RUN or any(map(_needs_plain_hydra, parsed)):
             return super()._load_configuration_impl(config_name, overrides, run_mode, **options)
-        of_values = Overrides(self.repository, parsed).config_overrides
-        choices = [str(override.input_line) for override in parsed if override not in of_values]
+        value_overrides = Overrides(self.repository, parsed).config_overrides
+        choices = [
+            str(override.input_line) for override in parsed if override not in value_overrides
+        ]
         config = self._compose_choices(config_name, choices)
-        self._apply_overrides_to_config(of_values, config)
+        self._apply_overrides_to_config(value_overrides, config)
         _record_command(config.hydra, parsed)
         return config
 
@@ -116,14 +118,14 @@ class _Repository(ConfigRepository):
 
 
 def _needs_plain_hydra(override: Override) -> bool:
-    return override.is_sweep_override() or bool(_HYDRAS_KEYS.match(override.key_or_group))
+    return override.is_sweep_override() or bool(_KEYS_SET_BY_HYDRA.match(override.key_or_group))
 
 
 def _record_command(hydra: DictConfig, overrides: list[Override]) -> None:
     """Fill in the keys in which Hydra describes the command line."""
-    of_task = [override for override in overrides if not override.is_hydra_override()]
-    hydra.overrides.task = [override.input_line for override in of_task]
-    hydra.overrides.hydra = [other.input_line for other in overrides if other not in of_task]
+    task_overrides = [override for override in overrides if not override.is_hydra_override()]
+    hydra.overrides.task = [override.input_line for override in task_overrides]
+    hydra.overrides.hydra = [other.input_line for other in overrides if other not in task_overrides]
     rules = hydra.job.config.override_dirname
-    hydra.job.override_dirname = get_overrides_dirname(of_task, **rules)
+    hydra.job.override_dirname = get_overrides_dirname(task_overrides, **rules)
     hydra.runtime.cwd = str(Path.cwd())

@@ -1,4 +1,4 @@
-"""KEY=VALUE in Hydra's grammar: writing it, and applying it to stored settings."""
+"""Overrides, which are KEY=VALUE in Hydra's grammar: reading, writing and applying them."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def parse_override(line: str) -> Override:
     return _PARSER.parse_overrides([line])[0]
 
 
-def as_text(override: str) -> str:
+def quote_if_needed(override: str) -> str:
     """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
@@ -35,12 +35,12 @@ def as_text(override: str) -> str:
         setting = values.known().get(values.key_of(key))
         if setting and list in setting.types and re.fullmatch(r"\[.+\]", value):
             return f"{key}={as_value([item.strip() for item in value[1:-1].split(',')])}"
-        return quoted(key, value)
+        return quote(key, value)
     return override
 
 
 def as_value(value: Any) -> str:
-    """In the form that Hydra reads back as the same value."""
+    """Format a value so that Hydra reads it back unchanged."""
     if isinstance(value, list):
         return f"[{','.join(map(as_value, value))}]"
     is_word = re.fullmatch(r"(?ai)(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", str(value))
@@ -50,24 +50,25 @@ def as_value(value: Any) -> str:
 
 
 def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
-    """Stored settings with some of them overridden. No recipe is applied again."""
+    """Apply overrides to a run's stored, nested settings. No recipe is applied again."""
     for line in overrides:
         try:
-            override = parse_override(as_text(line))
-        except HydraException:  # as_text has quoted the value, so the key is at fault
+            override = parse_override(quote_if_needed(line))
+        except HydraException:  # Any value parses once it is quoted, so the key is at fault.
             raise values.unknown_key(values.key_of(line)) from None
         if override.is_sweep_override():
-            raise UsageError(f"{line}: a run that goes on takes one value for a setting.")
+            raise UsageError(f"{line}: a resumed run takes one value for a setting.")
         key = override.key_or_group
-        *groups, leaf = [key, "name"] if key in values.GROUPS else key.split(".")
-        if len(groups) > 1 or (groups and not isinstance(plain.get(groups[0]), dict)):
+        group, _, name = (f"{key}.name" if key in values.GROUPS else key).rpartition(".")
+        node = plain.get(group) if group else plain
+        if not isinstance(node, dict):
             raise values.unknown_key(key)
-        (plain[groups[0]] if groups else plain)[leaf] = override.value()
+        node[name] = override.value()
     return values.parse(plain)
 
 
-def warn_if_respelled(line: str) -> None:
-    """Hydra reads 1.10 and 2026_01_05 as numbers, which a setting that takes text spells anew."""
+def warn_if_read_as_number(line: str) -> None:
+    """Warn where a text changes because Hydra reads it as a number, as 1.10 becomes 1.1."""
     key = values.key_of(line)
     setting = values.known().get(key)
     if setting is None or str not in setting.types:
@@ -83,5 +84,5 @@ def warn_if_respelled(line: str) -> None:
             )
 
 
-def quoted(key: str, value: str) -> str:
+def quote(key: str, value: str) -> str:
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"

@@ -1,11 +1,11 @@
-"""The settings that every run has. Those of a part are in its YAML file; see `catalog`."""
+"""The settings that every run has. A part's settings are in its YAML file; see `catalog`."""
 
-import pkgutil
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from fedrun.config import catalog
+from fedrun.config.setting import OPEN_EPSILON, Setting
 from fedrun.config.traits import Traits
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def setting(default: Any, doc: str, **rules: Any) -> Any:
-    """`rules` are fields of `Setting`. The annotation gives the types."""
+    """Declare a field as a setting. `rules` are fields of `Setting`; the annotation gives types."""
     return field(default=default, metadata={"doc": doc, **rules})
 
 
@@ -24,7 +24,8 @@ class Choice:
     group: str
     name: str
     _target_: str | None = None  # the user's code; a built-in part's is in the catalog
-    options: dict[str, Any] = field(default_factory=dict)  # the part's, and all others that are set
+    options: dict[str, Any] = field(default_factory=dict)  # its settings, and others that are set
+    _traits_: dict[str, Any] = field(default_factory=dict, repr=False)  # from the user's YAML file
 
     @property
     def is_built_in(self) -> bool:
@@ -35,8 +36,14 @@ class Choice:
         return catalog.built_in(self.group)[self.name]
 
     @property
+    def known_settings(self) -> dict[str, Setting]:
+        """The part's settings. A built-in part accepts its siblings' too, for mixed sweeps."""
+        siblings = catalog.settings_of(self.group) if self.is_built_in else {}
+        return siblings | self.declaration.settings
+
+    @property
     def traits(self) -> Traits:
-        return self.declaration.traits
+        return Traits(**self.declaration.traits | self._traits_)
 
     @property
     def target(self) -> str:
@@ -47,6 +54,7 @@ class Choice:
         return self.name if self.is_built_in else self.target
 
     def having(self, **options: Any) -> Self:
+        """Return a copy with these options, which are not checked."""
         return replace(self, options=self.options | options)
 
     def __getattr__(self, key: str) -> Any:
@@ -60,165 +68,265 @@ class Choice:
         raise AttributeError(f"There is no setting {self.group}.{key}.")
 
 
-def _choice(group: str, name: str) -> Any:
-    return field(default_factory=lambda: Choice(group, name))
+def _choice(group: str, name: str, **rules: Any) -> Any:
+    return field(default_factory=lambda: Choice(group, name), metadata=rules)
 
 
 @dataclass(frozen=True)
 class ClientSettings:
-    optimizer: Literal["sgd", "adamw"] = setting("sgd", "Fresh in every round.")
-    lr: float = setting(0.1, "Learning rate in round 1.", above=0)
+    """How each client trains within a round."""
+
+    optimizer: Literal["sgd", "adamw"] = setting(
+        "sgd", "The clients' optimiser, which starts anew in every round."
+    )
+    lr: float = setting(0.1, "The clients' learning rate in round 1.", above=0)
     momentum: float = setting(
-        0.0, "Starts from zero in every round.", at_least=0, below=1, only="optimizer=sgd"
+        0.0,
+        "The clients' momentum, which starts from zero in every round.",
+        at_least=0,
+        below=1,
+        only="optimizer=sgd",
     )
-    weight_decay: float = setting(0.0, "As in `torch.optim.SGD` or `AdamW`.", at_least=0)
-    epochs: int = setting(5, "Local epochs per round.", above=0, at_most=10**6)
+    weight_decay: float = setting(0.0, "Weight decay, as in PyTorch's SGD or AdamW.", at_least=0)
+    epochs: int = setting(5, "Local epochs in each round.", above=0, at_most=10**6)
     steps_per_epoch: int | None = setting(
-        None, "Batches per epoch; else one pass.", above=0, at_most=10**6
+        None,
+        "Batches in an epoch; `null` is one pass over the client's data.",
+        above=0,
+        at_most=10**6,
     )
-    batch_size: int | Literal["full"] = setting(20, "`full` takes the whole client.", above=0)
-    reduction: Literal["mean", "sum"] = setting("mean", "Of the loss over a batch.")
+    batch_size: int | Literal["full"] = setting(
+        20, "Examples in a batch; `full` takes all of a client's.", above=0
+    )
+    reduction: Literal["mean", "sum"] = setting(
+        "mean", "Whether a batch's loss is the mean or the sum over its examples."
+    )
     class_weight: Literal["none", "balanced"] = setting(
         "none", "`balanced` gives each of a client's classes the same weight in training."
     )
-    clip_norm: float | None = setting(None, "Largest norm of a batch's gradient.", above=0)
-    schedule: Literal["constant", "exponential", "cosine"] = setting("constant", "By round.")
+    clip_norm: float | None = setting(
+        None, "Each batch's gradient is clipped to this norm.", above=0
+    )
+    schedule: Literal["constant", "exponential", "cosine"] = setting(
+        "constant", "How the learning rate changes from round to round."
+    )
     lr_decay: float = setting(
-        0.99, "Factor per round.", above=0, at_most=1, only="schedule=exponential"
+        0.99,
+        "The learning rate is multiplied by this in each round.",
+        above=0,
+        at_most=1,
+        only="schedule=exponential",
     )
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    optimizer: Literal["sgd", "adagrad", "adam", "yogi"] = setting("sgd", "Steps on the delta.")
-    lr: float = setting(1.0, "Learning rate.", above=0)
-    momentum: float = setting(0.0, "β.", at_least=0, below=1, only="optimizer=sgd,adam,yogi")
-    beta2: float = setting(0.99, "β₂.", at_least=0, below=1, only="optimizer=adam,yogi")
-    epsilon: float = setting(1e-3, "ε.", above=0, only="optimizer=adagrad,adam,yogi")
-    bias_correction: bool = setting(False, "Of m and v, as in Keras.", only="optimizer=adam,yogi")
-    weighting: Literal["size", "uniform"] = setting("size", "Of the clients in the mean.")
+    """How the server averages the clients' updates and steps on the result."""
+
+    optimizer: Literal["sgd", "adagrad", "adam", "yogi"] = setting(
+        "sgd", "The server's optimiser, which takes the mean update as its gradient."
+    )
+    lr: float = setting(1.0, "The server's learning rate.", above=0)
+    momentum: float = setting(
+        0.0, "The server's momentum β.", at_least=0, below=1, only="optimizer=sgd,adam,yogi"
+    )
+    beta2: float = setting(
+        0.99, "Decay β₂ of the second moment.", at_least=0, below=1, only="optimizer=adam,yogi"
+    )
+    epsilon: float = setting(
+        1e-3, "The ε in the step's denominator.", above=0, only="optimizer=adagrad,adam,yogi"
+    )
+    bias_correction: bool = setting(
+        False, "Correct the bias of both moments, as Keras does.", only="optimizer=adam,yogi"
+    )
+    weighting: Literal["size", "uniform"] = setting(
+        "size", "How clients are weighted in the mean update."
+    )
 
 
 @dataclass(frozen=True)
 class Data(Choice):
-    """What applies to any data set is here."""
+    """The chosen data set, with the settings that apply to every data set."""
 
     group: str = "data"
     name: str = "digits"
-    path: str | None = setting(None, "A local file or folder; replaces a download.", free=True)
-    val_fraction: float = setting(0.0, "Share of the training data held out.", at_least=0, below=1)
+    path: str | None = setting(
+        None, "A local file or folder, used in place of a download.", group_wide=True, free=True
+    )
+    val_fraction: float = setting(
+        0.0, "Share of the training data for validation.", group_wide=True, at_least=0, below=1
+    )
     split_by: Literal["auto", "row", "client"] = setting(
-        "auto", "What is held out; `auto` is `client` for `text` with ids, else `row`."
+        "auto",
+        "Whether rows or whole clients are held out; `auto` is `client` for `text` with ids.",
+        group_wide=True,
     )
-    train_size: int | None = setting(None, "A seeded, stratified subset.", above=0)
+    train_size: int | None = setting(
+        None, "Train on a stratified subset of this many rows.", group_wide=True, above=0
+    )
     unit_norm: bool = setting(
-        False, "Flatten, centre, and scale each row to norm 1.", condition=False
+        False,
+        "Flatten and centre the rows, and scale each to norm 1.",
+        group_wide=True,
+        condition=False,
     )
-    binary: bool = setting(False, "Regress on +1 for odd classes and −1 for even ones.")
+    binary: bool = setting(
+        False, "Regress on +1 for odd classes and −1 for even ones.", group_wide=True
+    )
     scale_targets: bool | Literal["auto"] = setting(
         "auto",
-        "Train a regression on standardised targets; `auto` if they are far from order 1.",
+        "Standardise regression targets; `auto` does so if they are far from order 1.",
         condition=False,
     )
     protect: bool | Literal["auto"] = setting(
-        "auto", "Prepare the data without learning from clients' rows; `auto` under privacy."
+        "auto",
+        "Prepare the data without learning from clients' rows; `auto` does so under privacy.",
     )
     public_fraction: float = setting(
-        0.0, "Share of the clients that are public and only prepare the data.", at_least=0, below=1
+        0.0,
+        "Share of the clients that are public. They only serve to prepare the data.",
+        at_least=0,
+        below=1,
     )
 
 
 @dataclass(frozen=True)
 class Partition:
+    """How the training examples are divided among the clients."""
+
     name: Literal["auto", "dirichlet", "iid", "pachinko", "shards", "classes", "natural"] = setting(
-        "auto", "Set by `partition=`."
+        "auto", "How rows are divided among clients. `partition=` sets it."
     )
-    seed: int | None = setting(None, "Seeds the splits and clients; else `seed`.", at_least=0)
+    seed: int | None = setting(
+        None, "Seed of the splits and the clients; `null` uses `seed`.", at_least=0
+    )
     clients: int = setting(
         10, "Number of clients.", above=0, only="name=auto,dirichlet,iid,pachinko,shards,classes"
     )
     alpha: float = setting(
-        0.5, "Smaller is more skewed.", above=0, only="name=auto,dirichlet,pachinko"
+        0.5,
+        "Dirichlet concentration; smaller values skew the labels more.",
+        above=0,
+        only="name=auto,dirichlet,pachinko",
     )
     convention: Literal["prior", "symmetric", "per_class"] = setting(
-        "prior", "What `alpha` means.", only="name=auto,dirichlet"
+        "prior", "Which of three published meanings `alpha` has.", only="name=auto,dirichlet"
     )
-    fine_alpha: float = setting(10.0, "Within a coarse label.", above=0, only="name=pachinko")
-    shards: int = setting(2, "Shards per client.", above=0, only="name=shards")
-    classes: int = setting(1, "Classes per client.", above=0, only="name=classes")
+    fine_alpha: float = setting(
+        10.0, "Dirichlet concentration within a coarse label.", above=0, only="name=pachinko"
+    )
+    shards: int = setting(2, "Shards for each client.", above=0, only="name=shards")
+    classes: int = setting(1, "Classes for each client.", above=0, only="name=classes")
 
 
 @dataclass(frozen=True)
 class EvalSettings:
-    every: int = setting(1, "Rounds between evaluations; the last has one.", above=0, free=True)
-    train: bool = setting(False, "Add `train/global_loss`.", free=True)
-    max_examples: int | None = setting(
-        None, "One fixed subset of each split.", above=0, condition=True
+    """When the model is evaluated, and on which examples."""
+
+    every: int = setting(
+        1, "Rounds between evaluations. The last round always has one.", above=0, free=True
     )
-    final: bool = setting(False, "End with the whole splits, as `final/...`.", free=True)
+    train: bool = setting(
+        False, "Also log the global model's training loss, `train/global_loss`.", free=True
+    )
+    max_examples: int | None = setting(
+        None, "Evaluate on a fixed subset of this size from each split.", above=0, condition=True
+    )
+    final: bool = setting(
+        False, "At the end, evaluate on the whole splits as `final/...`.", free=True
+    )
     clients: bool | Literal["auto"] = setting(
         "auto",
-        "Score each client; `auto` for personal models and up to 50 natural clients.",
+        "Evaluate each client; `auto` does so for personal models and up to 50 natural clients.",
         free=True,
     )
     finetune_epochs: int = setting(
-        0, "Each client tunes a copy before it is scored.", at_least=0, at_most=10**6
+        0,
+        "Epochs for which each client fine-tunes a copy before it is evaluated.",
+        at_least=0,
+        at_most=10**6,
     )
 
 
 @dataclass(frozen=True)
 class StopSettings:
-    patience: int | None = setting(None, "Rounds without a better value.", above=0)
-    target: float | None = setting(None, "A value that is good enough.")
-    metric: str | None = setting(None, "A tag; else the validation macro-F1, or loss.")
-    bars: list | None = setting(None, "`[[round,value],...]`: ends there if the score is worse.")
+    """The rules for early stopping."""
+
+    patience: int | None = setting(
+        None, "Stop after this many rounds without improvement.", above=0
+    )
+    target: float | None = setting(None, "Stop when the metric reaches this value.")
+    metric: str | None = setting(
+        None, "The metric to stop by; `null` is validation macro-F1 or loss."
+    )
+    bars: list | None = setting(
+        None, "Stop at a round of `[[round,value],...]` if the metric is worse."
+    )
 
 
 @dataclass(frozen=True)
 class CheckpointSettings:
+    """When a run saves its state."""
+
     every: int | Literal["auto"] = setting(
-        "auto", "Rounds; `auto` goes by time.", above=0, free=True
+        "auto", "Rounds between checkpoints; `auto` saves by elapsed time.", above=0, free=True
     )
 
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """Choices that change a run's speed, and its results only by rounding."""
+
     batch_clients: int | Literal["auto"] = setting(
-        "auto", "Most clients trained as one model; 1 is one at a time.", above=0, free=True
+        "auto", "Most clients that train at once; 1 trains them one at a time.", above=0, free=True
     )
-    subspace: bool = setting(True, "Train `lr` in the span of a client's rows.", free=True)
+    subspace: bool = setting(
+        True, "Train `model=lr` in the span of a client's rows, for speed.", free=True
+    )
 
 
 @dataclass(frozen=True)
 class NtkSettings:
-    enabled: bool = setting(False, "Log the FL-NTK quantities.")
+    """The analysis of a run by its neural tangent kernel."""
+
+    enabled: bool = setting(False, "Log the quantities of FL-NTK's analysis.")
 
 
 @dataclass(frozen=True)
 class Settings:
-    seed: int = setting(0, "Seeds weights, cohorts, batches and noise.", at_least=0)
+    """All settings of a run. The key `client.lr` is `settings.client.lr`."""
+
+    seed: int = setting(0, "Seed of the weights, cohorts, batches and noise.", at_least=0)
     rounds: int = setting(
-        100, "0 evaluates the initial model.", at_least=0, free=True, condition="open_epsilon"
+        100,
+        "Number of rounds; 0 only evaluates the initial model.",
+        at_least=0,
+        free=True,
+        condition=OPEN_EPSILON,
     )
     cohort: int | Literal["all"] = setting(
-        10, "Clients per round.", above=0, condition="open_epsilon"
+        10, "Clients in each round.", above=0, condition=OPEN_EPSILON
     )
-    name: str | None = setting(None, "Folder under `outputs/`.", free=True)
+    name: str | None = setting(None, "The run's folder under `outputs/`.", free=True)
     label: str | None = setting(None, "The method's name in tables and legends.", free=True)
     start_from: str | None = setting(
-        None, "A run whose last checkpoint this one branches from.", condition="open_epsilon"
+        None, "A run whose last checkpoint this run starts from.", condition=OPEN_EPSILON
     )
-    device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", free=True)
+    device: str = setting("auto", "Where to train: `auto`, `cpu`, `cuda` or `cuda:N`.", free=True)
     workers: int | Literal["auto"] = setting(
-        "auto", "Processes per run.", above=0, at_most=1024, free=True
+        "auto", "Processes for each run.", above=0, at_most=1024, free=True
     )
     threads: int | Literal["auto"] = setting(
-        "auto", "Threads per worker.", above=0, at_most=1024, free=True
+        "auto", "Threads for each worker.", above=0, at_most=1024, free=True
     )
     adaptable: list | None = setting(
-        None, "Keys that may be fitted to the data; else those that a recipe marks.", free=True
+        None,
+        "Keys that may be fitted to the data; `null` means those that a recipe marks.",
+        free=True,
     )
-    precision: Literal["fp32", "tf32", "bf16", "fp64"] = setting("fp32", "Of the arithmetic.")
+    precision: Literal["fp32", "tf32", "bf16", "fp64"] = setting(
+        "fp32", "Floating-point format of the arithmetic."
+    )
     algo: Choice = _choice("algo", "fedavg")
     client: ClientSettings = field(default_factory=ClientSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
@@ -235,7 +343,8 @@ class Settings:
     compress: Choice = _choice("compress", "none")
     attack: Choice = _choice("attack", "none")
     privacy: Choice = _choice("privacy", "none")
-    aggregate: Choice = _choice("aggregate", "mean")
+    # Each aggregator gets its best settings, and its options are tuned with them.
+    aggregate: Choice = _choice("aggregate", "mean", condition=True)
     logger: Choice = _choice("logger", "none")
 
     @property
@@ -244,29 +353,34 @@ class Settings:
 
     @property
     def model_hooks(self) -> "ModelHooks":
-        return pkgutil.resolve_name(self.model.traits.hooks)()
+        return self.model.traits.load_hooks()
 
     def cohort_of(self, clients: int) -> int:
+        """Return how many of this many clients take part in a round."""
         return clients if self.cohort == "all" else min(self.cohort, clients)
 
     @property
     def choices(self) -> list[Choice]:
-        values = (getattr(self, own.name) for own in fields(self))
+        values = (getattr(self, member.name) for member in fields(self))
         return [value for value in values if isinstance(value, Choice)]
 
     @property
     def stages(self) -> list[Choice]:
-        """In the order in which an update meets them."""
+        """The stages, in the order in which an update passes through them."""
         return [self.compress, self.attack, self.privacy, self.aggregate]
 
     @cached_property
     def targets(self) -> list[str]:
-        """The user's own code that the results depend on."""
-        own = [choice for choice in self.choices if not choice.is_built_in]
-        return [choice.target for choice in own if choice is not self.logger]
+        """The user's code that the results depend on, each as `module.name`."""
+        custom = [choice for choice in self.choices if not choice.is_built_in]
+        targets = [choice.target for choice in custom if choice is not self.logger]
+        if "hooks" in self.model._traits_:
+            targets.append(self.model.traits.hooks)
+        return targets
 
     @property
     def burn_in_rounds(self) -> int | None:
-        """Of an algorithm that has such a phase."""
-        has_burn_in = "burn_in_rounds" in self.algo.declaration.settings
-        return self.algo.burn_in_rounds if has_burn_in else None
+        """The length of the algorithm's burn-in, or None if it declares none."""
+        is_declared = "burn_in_rounds" in self.algo.declaration.settings
+        has_burn_in = is_declared or self.algo.traits.fedavg_rounds == "burn_in"
+        return self.algo.options.get("burn_in_rounds") if has_burn_in else None

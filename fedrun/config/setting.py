@@ -1,4 +1,4 @@
-"""One setting: its default, its meaning and the values that it takes."""
+"""The declaration of one setting, and the check of a value against it."""
 
 import math
 from dataclasses import dataclass
@@ -7,21 +7,23 @@ from typing import Any
 
 from fedrun.errors import UsageError
 
-TYPE_NAMES = {
+_TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
     bool: "true or false",
     str: "text",
     list: "a list",
+    dict: "a mapping",
     NoneType: "null",
 }
-# Some settings are conditions only where the task is to predict the next token, since they change
-# what a token is; or only in a private run that is not given its ε, since they change that.
-CIRCUMSTANCES = ("next_token", "open_epsilon")
+# A value of `Setting.condition`: the setting changes ε in a private run that is not given its ε.
+OPEN_EPSILON = "open_epsilon"
 
 
 @dataclass(frozen=True)
 class Setting:
+    """A setting's default, its meaning and the values that it takes."""
+
     default: Any
     doc: str = ""
     types: tuple[type, ...] = ()
@@ -30,13 +32,17 @@ class Setting:
     at_least: float | None = None
     below: float | None = None
     at_most: float | None = None
-    only: str = ""  # such as "optimizer=adam,yogi": the neighbouring key's values that use it
+    only: str = ""  # With "optimizer=adam,yogi", it is used only if that key has such a value.
     free: bool = False  # whether it may change when a run resumes
-    # Whether it is part of the problem, or in which circumstance. By default its group decides.
+    # Whether it defines the problem; see `conditions`. A task's name or OPEN_EPSILON means that it
+    # does so only in such runs. By default its group decides.
     condition: bool | str | None = None
+    # Whether any run may hold it, whichever part is chosen. A user's code then gets it only
+    # through an argument of its name, never in **kwargs, and may rely on its default.
+    group_wide: bool = False
 
-    def checked(self, key: str, value: Any) -> Any:
-        """The value in this setting's own type."""
+    def check(self, key: str, value: Any) -> Any:
+        """Return the value converted to this setting's type, or raise `UsageError`."""
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if value in self.choices:
             return value
@@ -54,12 +60,12 @@ class Setting:
 
     @property
     def allowed(self) -> str:
-        """The values that it takes, in words."""
-        *others, last = [*map(self._described, self.types), *self.choices]
+        """The values that the setting takes, in words."""
+        *others, last = [*map(self._describe, self.types), *self.choices]
         return f"{', '.join(others)} or {last}" if others else last
 
     def is_limit(self, value: float) -> bool:
-        """Whether the setting takes no number beyond this one, on one side."""
+        """Return whether `value` is the smallest or the largest number that the setting takes."""
         is_first_whole = float not in self.types and value - 1 == self.above
         return is_first_whole or value in (self.at_least, self.at_most)
 
@@ -72,20 +78,22 @@ class Setting:
             and (self.at_most is None or value <= self.at_most)
         )
 
-    def _described(self, kind: type) -> str:
+    def _describe(self, kind: type) -> str:
         bounds = {
             "above {:,}": self.above,
             "{:,} or more": self.at_least,
             "below {:,}": self.below,
             "up to {:,}": self.at_most,
         }
-        limits = ", ".join(text.format(at) for text, at in bounds.items() if at is not None)
+        limits = ", ".join(
+            text.format(bound) for text, bound in bounds.items() if bound is not None
+        )
         is_limited = limits and kind in (int, float)
-        return f"{TYPE_NAMES[kind]} ({limits})" if is_limited else TYPE_NAMES[kind]
+        return f"{_TYPE_NAMES[kind]} ({limits})" if is_limited else _TYPE_NAMES[kind]
 
 
 def spelled(value: Any) -> str:
-    """A value as it is typed on the command line."""
+    """Format a value as it is typed on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(spelled, value))}]"
     if value is None or isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""From a key that does not exist to the one that was meant. No guess beats a wrong one."""
+"""Suggesting the key that a user meant. No suggestion is better than a wrong one."""
 
 import difflib
 from collections.abc import Sequence
@@ -28,37 +28,39 @@ _NAMES = {
 }
 
 
-def meant_by(key: str, known: Sequence[str]) -> list[str]:
-    group, name = _split(key.lower().replace("-", "_"))
-    name = _ours(name, _NAMES)
-    if name in known and name != key:  # one of the run's own, such as client.num_rounds
+def suggest_keys(key: str, known: Sequence[str]) -> list[str]:
+    """Return the known keys that `key` may stand for, as a synonym or a typo."""
+    group, name = _split_group(key.lower().replace("-", "_"))
+    name = _translate(name, _NAMES)
+    if name in known and name != key:  # For example, client.num_rounds means rounds.
         return [name]
     if not group:
-        name = _ours(name, _GROUPS)
+        name = _translate(name, _GROUPS)
         same_name = [other for other in known if other.endswith(f".{name}")]
-        return same_name or _typos(name, [other for other in known if "." not in other])
+        return same_name or _closest(name, [other for other in known if "." not in other])
     groups = sorted({other.partition(".")[0] for other in known if "." in other})
-    group = next(iter(_typos(group, groups)), group)
+    group = (_closest(group, groups) or [group])[0]
     within = [other.partition(".")[2] for other in known if other.startswith(f"{group}.")]
-    if found := _typos(name, within):
-        return [f"{group}.{found[0]}"]
-    # The name of a setting in another group could mean something else, as epsilon does.
-    return []
+    # Other groups are not searched, since a name could mean something else there, as epsilon does.
+    return [f"{group}.{match}" for match in _closest(name, within)]
 
 
-def _split(key: str) -> tuple[str, str]:
-    """local_epochs and server_lr name their group too."""
+def _split_group(key: str) -> tuple[str, str]:
+    """Split a key into its group and its name, also where _ joins them, as in server_lr."""
     group, _, name = key.rpartition(".")
     first, _, rest = name.partition("_")
-    is_whole = _ours(name, _NAMES) != name
-    if rest and not is_whole and _ours(first, _GROUPS) in _GROUPS:
+    is_whole = _translate(name, _NAMES) != name
+    if rest and not is_whole and _translate(first, _GROUPS) in _GROUPS:
         group, name = first, rest
-    return _ours(group, _GROUPS), name
+    return _translate(group, _GROUPS), name
 
 
-def _ours(word: str, synonyms: dict[str, str]) -> str:
-    return next((ours for ours, theirs in synonyms.items() if word in theirs.split()), word)
+def _translate(word: str, synonyms: dict[str, str]) -> str:
+    for name, others in synonyms.items():
+        if word in others.split():
+            return name
+    return word
 
 
-def _typos(word: str, known: Sequence[str]) -> list[str]:
+def _closest(word: str, known: Sequence[str]) -> list[str]:
     return difflib.get_close_matches(word, known, n=1, cutoff=0.8)

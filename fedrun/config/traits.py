@@ -1,25 +1,30 @@
 """Facts that a part declares under `_traits_` in its YAML file, so that no other code names it."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+import pkgutil
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin
+
+from fedrun.config.setting import Setting
+from fedrun.errors import UsageError, nearest
 
 
 @dataclass(frozen=True)
 class Traits:
-    """Each default is the safe answer for a part that declares nothing."""
+    """A part's traits. Each default is the safe answer for a part that declares nothing."""
 
     # Algorithms. A sweep computes rounds that equal FedAvg's once for all of its jobs.
     fedavg_rounds: Literal["none", "burn_in", "all"] = "none"
     burn_in_tags: dict[str, float] = field(default_factory=dict)  # logged in each burn-in round
 
     # Models.
-    hooks: str = "fedrun.contracts.model.ModelHooks"
+    hooks: str = "fedrun.contracts.model.ModelHooks"  # its subclass, as `module.name`
     is_linear: bool = False  # It consists of one linear layer.
     trains_one_layer: bool = False
     reads_token_ids: bool = False
     needs_sequences: bool = False  # The order of a row's values matters to it.
     brings_tokenizer: bool = False
-    only_task: str | None = None
+    only_task: str | None = None  # the only kind of task that it can learn
     uses_settings: list[str] = field(default_factory=list)  # keys of other groups that it reads
 
     # Data sets.
@@ -30,4 +35,34 @@ class Traits:
 
     # Participations and stages.
     samples_independently: bool = False  # Each client joins with the same probability.
-    changes_nothing: bool = False
+    changes_nothing: bool = False  # The stage passes every update on as it is.
+    budget: str = ""  # the privacy setting that gives ε for all rounds together
+
+    def load_hooks(self) -> Any:
+        """Return the model's `ModelHooks`."""
+        from fedrun.parts import usercode  # It imports this module.
+
+        if self.hooks.startswith("fedrun."):
+            return pkgutil.resolve_name(self.hooks)()
+        return usercode.load(self.hooks, "_traits_.hooks")()
+
+
+def check_traits(traits: Any, source: str) -> dict[str, Any]:
+    """Check the names and types of declared traits. `source` says where they are from."""
+    if not isinstance(traits, dict):
+        raise UsageError(f"{source}: _traits_ must look like {{is_linear: true}}.")
+    annotations: dict[str, Any] = {trait.name: trait.type for trait in fields(Traits)}
+    checked = {}
+    for name, value in traits.items():
+        if name not in annotations:
+            hint = nearest(str(name), annotations) or f" The traits are {', '.join(annotations)}."
+            raise UsageError(f"{source}: there is no trait {name}.{hint}")
+        origin, arguments = get_origin(annotations[name]), get_args(annotations[name])
+        if origin is Literal:
+            rule = Setting(None, choices=arguments)
+        elif origin is UnionType:
+            rule = Setting(None, types=arguments)
+        else:
+            rule = Setting(None, types=(origin or annotations[name],))
+        checked[name] = rule.check(f"{source}: the trait {name}", value)
+    return checked

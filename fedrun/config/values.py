@@ -1,4 +1,4 @@
-"""Settings to and from plain values, with every type and range checked on the way in."""
+"""Converting `Settings` to and from plain dicts. Parsing checks every type and range."""
 
 import re
 import types
@@ -12,16 +12,17 @@ from fedrun.config import catalog
 from fedrun.config.former import with_former_values
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import Setting
-from fedrun.config.synonyms import meant_by
+from fedrun.config.synonyms import suggest_keys
+from fedrun.config.traits import check_traits
 from fedrun.errors import UsageError, nearest
 
 _DEFAULTS = Settings()
 PART_GROUPS = [choice.group for choice in _DEFAULTS.choices]
-GROUPS = [*PART_GROUPS, "partition", "experiment"]  # whose choices are files
+GROUPS = [*PART_GROUPS, "partition", "experiment"]  # all groups whose options are files
 _TARGET = Setting(None, "Your class or function, as `module.name`.", (str, types.NoneType))
 
 
-def _from_field(field: Field) -> Setting:
+def _setting_from_field(field: Field) -> Setting:
     is_union = get_origin(field.type) in (Union, types.UnionType)
     kinds: tuple[Any, ...] = get_args(field.type) if is_union else (field.type,)
     plain = tuple(kind for kind in kinds if get_origin(kind) is not Literal)
@@ -29,24 +30,26 @@ def _from_field(field: Field) -> Setting:
     return Setting(field.default, types=plain, choices=choices, **field.metadata)
 
 
-def _declared(group: Any, prefix: str = "") -> dict[str, Setting]:
-    found = {}
+def _collect_settings(group: Any, prefix: str = "", **rules: Any) -> dict[str, Setting]:
+    """Return the settings of a dataclass by dotted key. `rules` apply to the choice of a part."""
+    settings = {}
     if isinstance(group, Choice):
-        found[f"{prefix}name"] = Setting(group.name, f"Set by `{group.group}=`.", (str,))
-        found[f"{prefix}_target_"] = replace(_TARGET, only="name=custom")
+        doc = f"The name of the chosen part, which `{group.group}=` sets."
+        settings[f"{prefix}name"] = Setting(group.name, doc, (str,), **rules)
+        settings[f"{prefix}_target_"] = replace(_TARGET, only="name=custom", **rules)
     for field in fields(group):
         if is_dataclass(value := getattr(group, field.name)):
-            found |= _declared(value, f"{field.name}.")
+            settings |= _collect_settings(value, f"{field.name}.", **field.metadata)
         elif field.metadata:
-            found[prefix + field.name] = _from_field(field)
-    return found
+            settings[prefix + field.name] = _setting_from_field(field)
+    return settings
 
 
-SCHEMA = _declared(_DEFAULTS)
+SCHEMA = _collect_settings(_DEFAULTS)
 
 
 def known() -> dict[str, Setting]:
-    """The schema's settings and those of all built-in parts."""
+    """Return the settings of the schema and of all built-in parts, by dotted key."""
     return SCHEMA | {
         f"{group}.{key}": setting
         for group in PART_GROUPS
@@ -55,13 +58,13 @@ def known() -> dict[str, Setting]:
 
 
 def parse(stored: dict[str, Any]) -> Settings:
-    """Settings that were stored, by this release or an earlier one."""
+    """Parse the nested settings that a run has stored, in this release or an earlier one."""
     return parse_new(with_former_values(stored))
 
 
 def parse_new(values: Mapping[str, Any]) -> Settings:
     """Check nested plain values. Paths become absolute, so that a run resumes from anywhere."""
-    settings: Settings = _build(_DEFAULTS, _with_task_chosen(values), "")
+    settings: Settings = _parse_group(_DEFAULTS, _with_task_chosen(values), "")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", settings.device):
         raise UsageError(f"device={settings.device} must be auto, cpu, cuda or cuda:N.")
     if settings.name is not None:
@@ -80,15 +83,17 @@ def parse_new(values: Mapping[str, Any]) -> Settings:
 
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    """The settings with new values for some dotted keys."""
+    """Return checked settings that have new values for some dotted keys."""
     values = nested(settings)
     for key, value in changes.items():
         group, _, name = key.rpartition(".")
-        (values[group] if group else values)[name] = value
+        node = values[group] if group else values
+        node[name] = value
     return parse_new(values)
 
 
 def flat(settings: Settings) -> dict[str, Any]:
+    """Return every setting's value by dotted key."""
     values: dict[str, Any] = {}
     for name, value in nested(settings).items():
         if isinstance(value, dict):
@@ -99,50 +104,56 @@ def flat(settings: Settings) -> dict[str, Any]:
 
 
 def nested(group: Any) -> dict[str, Any]:
-    """What `parse` takes, and what config.yaml holds."""
+    """Return settings as nested dicts, which is the form of `parse` and of config.yaml."""
     values = {}
     for field in fields(group):
         value = getattr(group, field.name)
         values[field.name] = nested(value) if is_dataclass(value) else deepcopy(value)
     if isinstance(group, Choice):
         del values["group"]
+        if not group._traits_:
+            del values["_traits_"]
         values.update(values.pop("options"))
     return values
 
 
 def used(settings: Settings) -> dict[str, Any]:
-    """The flat settings, less those that belong to a part or an optimiser that is not chosen."""
+    """Return the flat settings, without those of parts and optimisers that are not chosen."""
     values = flat(settings)
+    read_by_model = settings.model.traits.uses_settings
 
     def is_used(key: str) -> bool:
         group, _, name = key.partition(".")
-        if key in settings.model.traits.uses_settings:
+        if key in read_by_model:
             return True
         if key not in SCHEMA:
             choice = getattr(settings, group)
             return name in choice.declaration.settings or not choice.is_built_in
-        neighbour, _, users = SCHEMA[key].only.partition("=")
-        return not neighbour or values[f"{group}.{neighbour}"] in users.split(",")
+        selector, _, options = SCHEMA[key].only.partition("=")
+        return not selector or values[f"{group}.{selector}"] in options.split(",")
 
     return {key: value for key, value in values.items() if is_used(key)}
 
 
 def is_free(key: str) -> bool:
-    """Whether the setting may change when a run resumes."""
+    """Return whether the setting may change when a run resumes."""
     return key.startswith("logger.") or (key in SCHEMA and SCHEMA[key].free)
 
 
 def decisive(settings: Settings) -> dict[str, Any]:
-    """The settings that results depend on, beyond rounding."""
+    """Return the flat settings that the results depend on by more than rounding."""
     values = {key: value for key, value in used(settings).items() if not is_free(key)}
-    # Every step depends on the run's length under these.
-    if settings.client.schedule == "cosine" or values.get("privacy.epsilon"):
+    # To be safe, a user's argument counts as a budget if a built-in budget has its name.
+    budgets = [catalog.traits_of("privacy", name).budget for name in catalog.built_in("privacy")]
+    budgets.append(settings.privacy.traits.budget)
+    has_budget = any(values.get(f"privacy.{name}") for name in budgets)
+    if settings.client.schedule == "cosine" or has_budget:  # Every step depends on `rounds`.
         values["rounds"] = settings.rounds
     return values
 
 
 def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat settings in a form that stays the same when a release adds a setting."""
+    """Drop flat settings that have their defaults, so that adding a setting changes nothing."""
     defaults = {key: setting.default for key, setting in SCHEMA.items()}
     for group in PART_GROUPS:
         if part := catalog.built_in(group).get(values.get(f"{group}.name", "")):
@@ -154,9 +165,9 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def unknown_key(key: str, own: Iterable[str] = ()) -> UsageError:
-    """`own` are the keys of the user's YAML files."""
-    meant = meant_by(key, [*known(), *own, *GROUPS])
+def unknown_key(key: str, user_keys: Iterable[str] = ()) -> UsageError:
+    """Return the error for a key that does not exist, with a suggestion if there is one."""
+    meant = suggest_keys(key, [*known(), *user_keys, *GROUPS])
     hint = f" Did you mean {' or '.join(meant)}?" if meant else " See fedrun --cfg job for all."
     if (group := key.rpartition(".")[0]) in PART_GROUPS:
         hint += f" (With {group}=custom, an argument of your own code is written +{key}=VALUE.)"
@@ -164,37 +175,37 @@ def unknown_key(key: str, own: Iterable[str] = ()) -> UsageError:
 
 
 def _with_task_chosen(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """data.task=custom is another way to say task=custom."""
+    """Rewrite data.task=custom as task=custom, which means the same."""
     data, task = values.get("data"), values.get("task", {})
     if isinstance(data, Mapping) and isinstance(task, Mapping) and data.get("task") == "custom":
         return {**values, "data": {**data, "task": "auto"}, "task": {**task, "name": "custom"}}
     return values
 
 
-def _build(defaults: Any, values: Any, prefix: str) -> Any:
-    """A group of the same kind as `defaults`."""
+def _parse_group(defaults: Any, values: Any, prefix: str) -> Any:
+    """Check the values of one group, and return them in a dataclass like `defaults`."""
     if not isinstance(values, Mapping):
         raise UsageError(f"{prefix[:-1]} is a group of settings; set one as {prefix}KEY=VALUE.")
-    subgroups = {name: own for name, own in vars(defaults).items() if is_dataclass(own)}
-    checked = {
-        name: _build(own, values.get(name, {}), f"{name}.") for name, own in subgroups.items()
-    }
-    others = {}
+    checked, others = {}, {}
+    for name, default in vars(defaults).items():
+        if is_dataclass(default):
+            checked[name] = _parse_group(default, values.get(name, {}), f"{name}.")
     for name, value in values.items():
         key = f"{prefix}{name}"
         if key in SCHEMA:
-            checked[name] = SCHEMA[key].checked(key, value)
-        elif name not in subgroups:
+            checked[name] = SCHEMA[key].check(key, value)
+        elif name not in checked:
             others[name] = value
     group = replace(defaults, **checked)
     if isinstance(group, Choice):
-        return _with_options(group, others)
+        return _parse_options(group, others)
     if others:
-        raise _unknown(prefix, *others.popitem())
+        raise _unknown_nested_key(prefix, *others.popitem())
     return group
 
 
-def _with_options(choice: Choice, given: dict[str, Any]) -> Choice:
+def _parse_options(choice: Choice, values: dict[str, Any]) -> Choice:
+    """Check the chosen part's name and settings, and fill in its defaults."""
     group, parts = choice.group, catalog.built_in(choice.group)
     if choice.name not in parts:
         hint = nearest(choice.name, parts) or " For your own code, the name is custom."
@@ -202,23 +213,21 @@ def _with_options(choice: Choice, given: dict[str, Any]) -> Choice:
     if not (choice.is_built_in or choice._target_):
         raise UsageError(f"{group}=custom needs {group}._target_=module.name, your own code.")
 
-    # A sibling's setting is unused here, so that one sweep can hold both.
-    siblings = catalog.settings_of(group) if choice.is_built_in else {}
-    declared = siblings | choice.declaration.settings
-    options = choice.declaration.defaults
-    for name, value in given.items():
+    traits = check_traits(values.pop(catalog.TRAITS_KEY, {}), f"{group}.{catalog.TRAITS_KEY}")
+    declared, options = choice.known_settings, choice.declaration.defaults
+    for name, value in values.items():
         if name in declared:
-            options[name] = declared[name].checked(f"{group}.{name}", value)
+            options[name] = declared[name].check(f"{group}.{name}", value)
         elif choice.is_built_in:
-            raise _unknown(f"{group}.", name, value)
+            raise _unknown_nested_key(f"{group}.", name, value)
         else:
             options[name] = value
-    # A built-in part goes by its name alone, so that stored runs survive its code's moving.
-    target = None if choice.is_built_in else choice._target_
-    return replace(choice, _target_=target, options=options)
+    if choice.is_built_in:  # Only its name is stored, so that its code can move.
+        return replace(choice, _target_=None, options=options)
+    return replace(choice, _traits_=traits, options=options)
 
 
-def _unknown(prefix: str, name: str, value: Any) -> UsageError:
+def _unknown_nested_key(prefix: str, name: str, value: Any) -> UsageError:
     inner = next(iter(value), None) if isinstance(value, Mapping) else None
     return unknown_key(f"{prefix}{name}.{inner}" if inner else f"{prefix}{name}")
 

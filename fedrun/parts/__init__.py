@@ -1,1 +1,1 @@
-"""From a group's settings to the object that they name, be it built in or the user's."""
+"""Building the part that a group's settings name, whether it is built in or the user's."""

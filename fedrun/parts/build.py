@@ -1,17 +1,18 @@
-"""Calling a part's code with its settings. Built-in parts and users' parts go the same way."""
+"""Calling a part's code with its settings. Built-in parts and users' parts are treated alike."""
 
 import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from fedrun.config import catalog, released
+from fedrun.config import catalog, values
 from fedrun.config.schema import Choice
 from fedrun.errors import UsageError, nearest
 from fedrun.parts import usercode
 
 
 def build(choice: Choice, contract: type, **offered: Any) -> Any:
+    """Call the part's code, and check that the result is an instance of `contract`."""
     part = call(choice, **offered)
     if not isinstance(part, contract):
         library = "fedrun" if contract.__module__.startswith("fedrun") else "torch.nn"
@@ -23,7 +24,7 @@ def build(choice: Choice, contract: type, **offered: Any) -> Any:
 
 
 def call(choice: Choice, **offered: Any) -> Any:
-    """Call the code with its group's settings, and whichever of `offered` it has a name for."""
+    """Call the code with its group's settings, and with those of `offered` that it names."""
     code = load(choice)
     if missing := sorted(getattr(code, "__abstractmethods__", ())):
         raise UsageError(f"{choice.target} must define {' and '.join(missing)}.")
@@ -43,13 +44,14 @@ def call(choice: Choice, **offered: Any) -> Any:
 
 
 def load(choice: Choice) -> Callable[..., Any]:
+    """Import the part's class or function."""
     if choice.is_built_in:
         return pkgutil.resolve_name(choice.target)
     return usercode.load(choice.target, f"{choice.group}._target_")
 
 
 def burn_in_rounds(choice: Choice) -> int | None:
-    """The algorithm's argument of that name, whether it is built in or the user's."""
+    """Return the algorithm's argument `burn_in_rounds`, or None if it takes none."""
     if choice.is_built_in:
         return choice.burn_in_rounds if "burn_in_rounds" in choice.declaration.settings else None
     code = load(choice)
@@ -59,7 +61,7 @@ def burn_in_rounds(choice: Choice) -> int | None:
 
 
 def not_taken(choice: Choice) -> list[str]:
-    """Built-in parts' settings that are set, and that the user's code has no argument for."""
+    """Return the group's keys that are set but are not passed to the user's code."""
     if choice.is_built_in:
         return []
     taken = _arguments(choice, load(choice)) | choice.declaration.settings
@@ -67,34 +69,33 @@ def not_taken(choice: Choice) -> list[str]:
 
 
 def _arguments(choice: Choice, code: Callable[..., Any]) -> dict[str, Any]:
+    """Return the settings that the part's code is called with."""
     parameters = inspect.signature(code).parameters
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
-
-    def is_released(name: str) -> bool:
-        return released.has_setting(f"{choice.group}.{name}")
-
-    def is_passed(name: str) -> bool:
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    built_in = catalog.settings_of(choice.group)
+    arguments = {}
+    for name, value in choice.options.items():
         if not choice.is_built_in and name in choice.declaration.settings:
-            return False  # fedrun applies these itself, as with data.test_fraction.
-        if name in parameters or name not in catalog.settings_of(choice.group):
-            return True
-        # It may be meant for a built-in part, as a recipe's settings are.
-        return takes_any and not is_released(name)
-
-    arguments = {name: value for name, value in choice.options.items() if is_passed(name)}
-    # A built-in default fills an argument that has none, and never replaces the code's own.
-    for name in [name for name, own in parameters.items() if own.default is own.empty]:
-        if name in arguments:
+            continue  # fedrun applies these itself, as it does data.test_fraction.
+        # A built-in part's setting may be set for that part alone, as by a recipe.
+        is_for_kwargs = takes_any and name in built_in and not built_in[name].group_wide
+        if name in parameters or name not in built_in or is_for_kwargs:
+            arguments[name] = value
+    # A built-in default fills a required argument, but never replaces the code's default.
+    inherited = _inherited_defaults(choice.group, code)
+    for name, parameter in parameters.items():
+        if name in arguments or parameter.default is not parameter.empty:
             continue
-        if name in (inherited := _inherited_defaults(choice.group, code)):
+        setting = built_in.get(name) or values.SCHEMA.get(f"{choice.group}.{name}")
+        if name in inherited:
             arguments[name] = inherited[name]
-        elif is_released(name):
+        elif setting and setting.group_wide:
             arguments[name] = getattr(choice, name)
     return arguments
 
 
 def _inherited_defaults(group: str, code: Callable[..., Any]) -> dict[str, Any]:
-    """Those of the built-in parts that the code subclasses."""
-    ancestors = {f"{own.__module__}.{own.__name__}" for own in getattr(code, "__mro__", ())}
+    """Return the default settings of the built-in parts that the code subclasses."""
+    ancestors = {f"{base.__module__}.{base.__name__}" for base in getattr(code, "__mro__", ())}
     parts = [part for part in catalog.built_in(group).values() if part.target in ancestors]
     return {name: value for part in parts for name, value in part.defaults.items()}

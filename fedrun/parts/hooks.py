@@ -1,4 +1,4 @@
-"""Which hooks a part defines, and which of its names look like hooks that nothing calls."""
+"""Finding the hooks that a part overrides, and its names that look like misspelt hooks."""
 
 import inspect
 import re
@@ -10,11 +10,15 @@ from fedrun.errors import nearest
 
 
 def overrides(part: object, contract: type, hook: str) -> bool:
+    """Return whether the part has replaced the contract's version of this hook."""
     return getattr(getattr(part, hook), "__func__", None) is not getattr(contract, hook)
 
 
 def dependencies(part: Any, made_by: Callable[..., Any]) -> tuple[str, ...]:
-    """What `Part.depends_on` says, or the safe answer for a part that could read anything."""
+    """Return `part.depends_on()`, which names those of `rounds` and `algo` that the part reads.
+
+    A part that takes `settings` and inherits the method from another package may read both.
+    """
     is_declared = made_by.__module__.split(".")[0] == part.depends_on.__module__.split(".")[0]
     if not is_declared and "settings" in inspect.signature(made_by).parameters:
         return "rounds", "algo"
@@ -22,30 +26,34 @@ def dependencies(part: Any, made_by: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def unknown_hooks(part: object, contract: type) -> list[str]:
-    """A warning for each public name of the user's classes that nothing would ever read."""
-    classes = type(part).__mro__
-    not_theirs = ("fedrun", "abc", "typing", "builtins")
-    theirs = [own for own in classes if own.__module__.partition(".")[0] not in not_theirs]
-    known = {name for own in classes if own not in theirs for name in vars(own)}
-    known |= inspect.signature(type(part)).parameters.keys()  # a dataclass's fields
+    """Return a warning for each public name in the user's classes that nothing would read."""
+    user_classes = []
+    known = set(inspect.signature(type(part)).parameters)  # a dataclass's fields
+    for base in type(part).__mro__:
+        if base.__module__.partition(".")[0] in ("fedrun", "abc", "typing", "builtins"):
+            known.update(vars(base))
+        else:
+            user_classes.append(base)
 
-    members = [(own, name, value) for own in theirs for name, value in vars(own).items()]
+    # Only the source tells `self.loss` from `batch.loss`; compiled code lists just the name.
+    members = [(base, name, value) for base in user_classes for name, value in vars(base).items()]
     source = "".join(_source(value) for _, _, value in members)
-    owners = "|".join(["self", "cls", r"super\(\)", *(own.__name__ for own in theirs)])
-    known |= set(re.findall(rf"\b(?:{owners})\.(\w+)", source))
+    owners = "|".join(["self", "cls", r"super\(\)", *(base.__name__ for base in user_classes)])
+    known.update(re.findall(rf"\b(?:{owners})\.(\w+)", source))
 
     hooks = [name for name in dir(contract) if not name.startswith("_")]
     return [
-        f"{own.__name__}.{name} has no effect: fedrun.{contract.__name__} has no such hook, and "
+        f"{base.__name__}.{name} has no effect: fedrun.{contract.__name__} has no such hook, and "
         f"the class does not use it.{nearest(name, hooks)} The hooks are {', '.join(hooks)}. "
         "Start a helper's name with _."
-        for own, name, _ in members
+        for base, name, _ in members
         if not name.startswith("_") and name not in known
     ]
 
 
 def _source(member: Any) -> str:
-    function = getattr(member, "fget", None) or getattr(member, "func", member)  # of a property
-    with suppress(OSError, TypeError):  # not a function, or typed at a prompt
+    """Return the source of a method or property, or "" for other members and code from a prompt."""
+    function = getattr(member, "fget", None) or getattr(member, "func", member)
+    with suppress(OSError, TypeError):
         return inspect.getsource(function)
     return ""

@@ -1,4 +1,4 @@
-"""The user's own classes and functions: finding them and recording their source."""
+"""Importing the user's classes and functions, and recording their source."""
 
 import ast
 import hashlib
@@ -17,19 +17,19 @@ from fedrun.errors import UsageError, nearest
 from fedrun.support import seeds
 
 PACKAGE = " (package)"  # ends the name of a package that is recorded as a digest
-_MOST_PARSED = 100  # files in a package, unless it holds the target and lies in the current folder
-_seen: dict[str, dict[Path, bytes]] = {}  # by target module, when it was last loaded
+_MAX_PARSED_FILES = 100  # A package with more files is recorded as a digest.
+_loaded_sources: dict[str, dict[Path, bytes]] = {}  # by target module, as it was last loaded
 _imported: set[str] = set()  # the user's modules that only fedrun has imported
 
 
 def sources(target: str) -> dict[str, str]:
-    """The text of the target's module and of the user's modules that it imports, by name."""
+    """Return the text of the target's module and of the user's modules that it imports, by name."""
     if target.startswith("__main__."):
         try:
             return {target: inspect.getsource(load(target, "_target_"))}
         except (OSError, TypeError):  # typed at a prompt, so there is no source
             return {}
-    modules, packages = _files(target)
+    modules, packages = _find_files(target)
     texts = {name: path.read_text(errors="replace") for name, path in modules.items()}
     return texts | {name + PACKAGE: _digest(folder) for name, folder in packages.items()}
 
@@ -61,23 +61,23 @@ def load(target: str, key: str) -> Callable[..., Any]:
 
 
 def seed_own_code(settings: Settings, purpose: str, round: int = 0, client: int = 0) -> None:
-    """The user's code may draw from the global generators. Built-in parts never do."""
+    """Seed the global generators if there is user code. Built-in parts never draw from them."""
     if settings.targets:
         seeds.seed_globally(settings.seed, purpose, round, client)
 
 
 def forget() -> None:
-    """Have the next run import the user's modules afresh, so that no state in them carries over."""
+    """Have the next run import the user's modules anew, so that their state does not carry over."""
     while _imported:
         sys.modules.pop(_imported.pop(), None)
 
 
 def _prepare_import(target: str) -> None:
     """Drop modules that changed since an earlier run in this process, so new code really runs."""
-    files, module = _files(target)[0], target.rpartition(".")[0]
-    now = {path: path.read_bytes() for path in files.values()}
-    if _seen.setdefault(module, now) != now:
-        _seen[module] = now
+    files, module = _find_files(target)[0], target.rpartition(".")[0]
+    current = {path: path.read_bytes() for path in files.values()}
+    if _loaded_sources.setdefault(module, current) != current:
+        _loaded_sources[module] = current
         for name, path in files.items():
             sys.modules.pop(name, None)
             # Python would trust the compiled file after a same-sized edit within one second.
@@ -86,32 +86,37 @@ def _prepare_import(target: str) -> None:
     _imported.update(files.keys() - sys.modules.keys())
 
 
-def _files(target: str) -> tuple[dict[str, Path], dict[str, Path]]:
-    """The user's modules that the target imports, and the folders of the large packages."""
+def _find_files(target: str) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Find the user's modules that the target imports, and the folders of large packages."""
     modules: dict[str, Path] = {}
     packages: dict[str, Path | None] = {}
-    waiting, seen = [target], set()
+    waiting = [target]
+    seen = set()
     while waiting:
         name = waiting.pop()
         if name in seen or not name:
             continue
         seen.add(name)
-        if (top := name.partition(".")[0]) not in packages:
+        top = name.partition(".")[0]
+        if top not in packages:
             packages[top] = _large_package(top, is_target=target.startswith(f"{top}."))
         waiting.append(name.rpartition(".")[0])
-        if not packages[top] and (path := _own_file(name)):
+        if not packages[top] and (path := _user_file(name)):
             modules[name] = path
-            waiting += _imports(name, path)
+            waiting += _imported_names(name, path)
     large = {name: folder for name, folder in sorted(packages.items()) if folder}
     return dict(sorted(modules.items())), large
 
 
 def _large_package(name: str, is_target: bool) -> Path | None:
-    """A library outside site-packages, as from pip's --target or --editable."""
-    path = _own_file(name)
+    """Return the folder of a large package outside site-packages, such as an editable install.
+
+    The target's package in the current folder is the user's project, and never counts as large.
+    """
+    path = _user_file(name)
     if path is None or path.stem != "__init__" or (is_target and path.is_relative_to(Path.cwd())):
         return None
-    return path.parent if any(islice(path.parent.rglob("*.py"), _MOST_PARSED, None)) else None
+    return path.parent if any(islice(path.parent.rglob("*.py"), _MAX_PARSED_FILES, None)) else None
 
 
 def _digest(folder: Path) -> str:
@@ -121,8 +126,8 @@ def _digest(folder: Path) -> str:
     return f"its Python files have the digest {digest.hexdigest()[:20]}\n"
 
 
-def _own_file(module: str) -> Path | None:
-    """The module's source file, unless it belongs to Python, fedrun or an installed package."""
+def _user_file(module: str) -> Path | None:
+    """Return the module's source file, unless it is Python's, fedrun's or an installed one."""
     parts = module.split(".")
     if parts[0] in ("fedrun", "__main__"):
         return None
@@ -139,7 +144,8 @@ def _own_file(module: str) -> Path | None:
     return None if installed or path.is_relative_to(sysconfig.get_path("stdlib")) else path
 
 
-def _imports(module: str, path: Path) -> list[str]:
+def _imported_names(module: str, path: Path) -> list[str]:
+    """Return the absolute name of everything that the module imports."""
     package = module.split(".") if path.stem == "__init__" else module.split(".")[:-1]
     names = []
     for node in ast.walk(ast.parse(path.read_bytes(), str(path))):
