@@ -51,7 +51,7 @@ def explain(composer: Composer, word: str) -> None:
 def _print_entry(title: str, text: str) -> None:
     console.say(title)
     for line in text.replace("`", "").splitlines():
-        console.say(textwrap.fill(line, 100, initial_indent="    ", subsequent_indent="    "))
+        console.say(textwrap.indent(textwrap.fill(line, 96, break_on_hyphens=False), "    "))
 
 
 def _describe(key: str, setting: Setting) -> str:

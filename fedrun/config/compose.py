@@ -271,7 +271,7 @@ def _schema() -> ConfigNode:
 def _resolve(config: DictConfig) -> dict[str, Any]:
     """Return the keys that something has set, as plain values with interpolations resolved."""
     plain: dict[str, Any] = {}
-    current = HydraConfig.instance()  # Interpolations such as ${hydra:runtime.cwd} read it.
+    current: Any = HydraConfig.instance()  # Interpolations such as ${hydra:runtime.cwd} read it.
     before, current.cfg = current.cfg, config
     try:
         for key in [str(key) for key in config if key != "hydra"]:

@@ -19,7 +19,7 @@ def test_every_setting_and_choice_is_explained(capsys):
 def test_a_key_has_each_parts_own_meaning_and_the_users_too(capsys):
     assert cli(f"--config-dir {EXAMPLES}/configs --help algo.mu algo.strength") == 0
     shown = capsys.readouterr().out
-    assert all(own in shown for own in ("algo=ditto:", "algo=fedprox:", "0 is FedAvg."))
+    assert all(text in shown for text in ("algo=ditto:", "algo=fedprox:", "0 is FedAvg."))
     assert "client.lr" in refused("--help client.learning_rate", capsys)
 
 

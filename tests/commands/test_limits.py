@@ -47,8 +47,8 @@ def test_a_size_past_its_limit_is_refused(line, capsys, monkeypatch):
 
 
 def test_a_shortage_that_was_not_foreseen_gets_a_message(capsys):
-    Path("own.py").write_text("import torch\ndef huge(): return torch.nn.Linear(10**8, 10**8)")
-    assert cli("model=custom model._target_=own.huge") == 1
+    Path("plugin.py").write_text("import torch\ndef huge(): return torch.nn.Linear(10**8, 10**8)")
+    assert cli("model=custom model._target_=plugin.huge") == 1
     assert "Out of memory" in capsys.readouterr().err
 
 
@@ -80,7 +80,7 @@ PAST_ULIMIT = {
     f"{TEXTS} model=lstm data.max_length=100000": "data.max_length",
     f"{TEXTS} model=transformer data.max_length=100000": "data.max_length",
     "IMAGES model=cnn client.batch_size=full": "client.batch_size",
-    "aggregate=custom aggregate._target_=own.Greedy": "2.6 GB for a million models",
+    "aggregate=custom aggregate._target_=plugin.Greedy": "2.6 GB for a million models",
 }
 
 
@@ -88,7 +88,7 @@ PAST_ULIMIT = {
 @pytest.mark.parametrize("case", PAST_ULIMIT)
 def test_what_cannot_fit_under_ulimit_is_refused_before_any_round(case, capsys):
     speeches()
-    Path("own.py").write_text(
+    Path("plugin.py").write_text(
         "import fedrun\n"
         "class Greedy(fedrun.Stage):\n"
         "    def memory_needed(self, settings, start, cohort):\n"
@@ -110,7 +110,7 @@ def test_state_goes_to_disk_where_ulimit_does_not_count_files(monkeypatch):
     line = "algo=scaffold model=mlp model.width=200 rounds=2 client.epochs=1 device=cpu"
     assert cli(f"{line} name=free") == 0
     kept, keep = [], Spill.__call__
-    monkeypatch.setattr(Spill, "__call__", lambda *given: kept.append(1) or keep(*given))
+    monkeypatch.setattr(Spill, "__call__", lambda *args: kept.append(1) or keep(*args))
     with ulimit(resource.RLIMIT_DATA, 2e9):
         left = limits.left_by_ulimit()
     assert left == (pytest.approx(2e9, rel=0.01), float("inf"))

@@ -33,7 +33,7 @@ def test_a_class_an_object_and_a_local_class_equal_the_target():
     imported = importlib.import_module("mine").Clipped
     for part in [
         {"algo": Clipped(0.1)},
-        *({"algo": own, "algo.tau": 0.1} for own in (imported, Local)),
+        *({"algo": kind, "algo.tau": 0.1} for kind in (imported, Local)),
     ]:
         assert_same_run(fedrun.run(part | {"rounds": 2}).folder, typed.folder)
 
@@ -51,13 +51,14 @@ def test_a_module_and_arrays_are_left_as_they_were_and_give_a_model():
 def test_a_sweep_gives_a_result_for_each_job_and_keeps_objects_apart(capsys):
     algos = ["fedavg", Clipped(0.1), Clipped(0.2)]
     results = fedrun.sweep({"algo": algos, "seed": range(2), "rounds": 1, "name": "s"})
-    assert [own.settings["seed"] for own in results] == [0, 1] * 3
-    assert len({own.metrics[-1]["test/loss"] for own in results}) == 6
+    assert [result.settings["seed"] for result in results] == [0, 1] * 3
+    assert len({result.metrics[-1]["test/loss"] for result in results}) == 6
     assert "Clipped_2 " in capsys.readouterr().out.rpartition("runs")[2]
     with pytest.raises(fedrun.UsageError, match="Load one of the runs"):
         fedrun.load("outputs/s")
     statuses = [
-        own.status for own in fedrun.sweep(["algo=fedpa,fedavg", "client.epochs=1", "rounds=1"])
+        result.status
+        for result in fedrun.sweep(["algo=fedpa,fedavg", "client.epochs=1", "rounds=1"])
     ]
     assert statuses == ["failed", "finished"]
 
@@ -81,7 +82,7 @@ def test_the_same_object_resumes_in_another_process_and_a_changed_one_is_refused
     names["Scaled"].factor = 0.6
     with pytest.raises(fedrun.UsageError, match="other settings"):
         names["run"](3)
-    fedrun.parts.objects._given.clear()
+    fedrun.parts.objects._registered.clear()
     assert "passed from Python" in refused("resume outputs/r rounds=3", capsys)
 
 
@@ -103,9 +104,9 @@ def test_refusals(settings, cause):
 def test_the_notebook_runs():
     cells = json.loads((EXAMPLES / "notebook.ipynb").read_text())["cells"]
     names = {"__name__": "__main__"}
-    for cell in [own for own in cells if own["cell_type"] == "code"]:
+    for cell in [cell for cell in cells if cell["cell_type"] == "code"]:
         exec("".join(cell["source"]), names)
-    assert [own.status for own in names["results"]] == ["finished"] * 6
+    assert [result.status for result in names["results"]] == ["finished"] * 6
     assert names["accuracy"] > 0.8
 
 

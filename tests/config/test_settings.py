@@ -36,6 +36,7 @@ from fedrun.errors import UsageError
         ("server.optimizer=adamw", "sgd, adagrad, adam or yogi"),
         ("client=3", "group of settings"),
         ("seed=0,1", "Add -m"),
+        ("client.lr=tag(log,interval(0.1,1))", "Search it with fedrun tune"),
         ("name=../up", "inside outputs/"),
         ("device=gpu", "auto, cpu, cuda"),
         ("device=cuda:99", "device=cpu"),
@@ -105,12 +106,17 @@ def test_paths_need_no_quoting_for_hydra():
     assert Composer().run([f"data.path={path}"]).settings.data.path == str(Path(path).resolve())
 
 
-def test_own_yaml_is_found_and_one_that_is_hidden_is_refused(capsys):
+def test_a_users_file_is_found_and_wins_over_a_built_in_one_with_one_notice(capsys):
     assert cli(f"algo=clipped --config-dir {EXAMPLES / 'configs'} algo.tau=0.5 --cfg job") == 0
     assert yaml.safe_load(capsys.readouterr().out)["algo"]["tau"] == 0.5
-    Path("own/algo").mkdir(parents=True)
-    Path("own/algo/fedavg.yaml").write_text("name: fedprox")
-    assert "Rename it" in refused("--config-dir own", capsys)
+    Path("conf/algo").mkdir(parents=True)
+    Path("conf/algo/fedavg.yaml").write_text("_target_: a.B\n_settings_: {mu: {default: -1}}")
+    jobs = Composer("conf").sweep(["seed=0,1"]).jobs
+    assert [(job.settings.algo.target, job.settings.algo.mu) for job in jobs] == [("a.B", -1)] * 2
+    [notice] = capsys.readouterr().err.splitlines()
+    assert "algo/fedavg.yaml, algo.mu" in notice
+    Path("conf/config.yaml").write_text("rounds: 3")
+    assert "Rename it" in refused("--config-dir conf", capsys)
 
 
 def test_help_shows_the_groups_without_importing_torch():
@@ -136,7 +142,7 @@ def test_shell_completion(line, expected, monkeypatch, capsys):
 
 def reference_table():
     def row(key, setting, users):
-        name = f"`{key}`" + " †" * values.is_free(key)
+        name = f"`{key}` †" if values.is_free(key) else f"`{key}`"
         users = f" For {', '.join(f'`{user}`' for user in users)}." if users else ""
         cells = name, f"`{spelled(setting.default)}`", setting.allowed, setting.doc + users
         return f"| {' | '.join(cells)} |\n"
@@ -146,13 +152,15 @@ def reference_table():
         group, _, name = key.rpartition(".")
         if group not in values.PART_GROUPS or name not in ("name", "_target_"):
             users = setting.only.partition("=")[2]
-            rows.setdefault(group, []).append(row(key, setting, users and users.split(",")))
+            rows.setdefault(group, []).append(row(key, setting, users.split(",") if users else []))
         elif name == "name":
             users = {}
             for option, part in catalog.built_in(group).items():
                 for declared in part.settings.items():
                     users.setdefault(declared, []).append(option)
-            rows[group] = [row(f"{group}.{k}", own, of) for (k, own), of in users.items()]
+            rows[group] = [
+                row(f"{group}.{name}", declared, parts) for (name, declared), parts in users.items()
+            ]
     head = "| Setting | Default | Values | Meaning |\n| --- | --- | --- | --- |\n"
     return head + "".join(line for lines in rows.values() for line in lines)
 
@@ -234,15 +242,15 @@ def test_cfg_shows_hydras_settings_and_any_part_of_them(capsys):
 
 
 def test_a_launcher_goes_by_its_class_and_takes_jobs_in_batches():
-    Path("own/hydra/launcher").mkdir(parents=True)
-    Path("own/hydra/launcher/mine.yaml").write_text("defaults: [joblib]\nn_jobs: 4")
+    Path("conf/hydra/launcher").mkdir(parents=True)
+    Path("conf/hydra/launcher/mine.yaml").write_text("defaults: [joblib]\nn_jobs: 4")
     line = ["hydra/launcher=mine", "seed=range(5)"]
-    assert Composer("own").sweep(line).side_by_side(16) == 4
-    composed = Composer("own").sweep([*line, "hydra.sweeper.max_batch_size=3"])
+    assert Composer("conf").sweep(line).side_by_side(16) == 4
+    composed = Composer("conf").sweep([*line, "hydra.sweeper.max_batch_size=3"])
     assert (composed.side_by_side(16), composed.batches()) == (3, [range(3), range(3, 5)])
 
 
 def test_the_oldest_tensorboard_that_is_allowed_does_without_pkg_resources():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    [wanted] = [Requirement(own) for own in project["dependencies"] if "tensorboard" in own]
+    [wanted] = [Requirement(line) for line in project["dependencies"] if "tensorboard" in line]
     assert "2.20.0" not in wanted.specifier and version("tensorboard") in wanted.specifier
