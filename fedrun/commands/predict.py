@@ -1,4 +1,4 @@
-"""fedrun predict: a stored run's model on new rows."""
+"""`fedrun predict` applies a stored run's model to the rows of a new file."""
 
 import glob
 import sys
@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from fedrun.config import values
 from fedrun.config.overrides import amended
 from fedrun.contracts.tokens import TokenSpec
-from fedrun.data import new_rows
-from fedrun.data.augment import ImageInput
-from fedrun.data.examples import Matrix, token_spec
-from fedrun.data.prepare import sequences, tokenizers
+from fedrun.data.examples import Matrix
+from fedrun.data.new_rows import read_new_rows
+from fedrun.data.prepare import sequences
+from fedrun.data.prepare.preparation import Preparation
+from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.errors import UsageError
 from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
@@ -26,7 +27,7 @@ from fedrun.runs.stored_run import StoredRun
 from fedrun.support import console
 from fedrun.support.spreadsheet import as_csv
 
-_READING = [
+_ALLOWED_SETTINGS = [
     f"data.{name}" for name in ("date_format", "decimal", "encoding", "missing_values", "sheet")
 ]
 _BATCH = 256
@@ -40,8 +41,8 @@ def predict(
     client: str | None = None,
     best: bool = False,
 ) -> None:
-    if others := [line for line in settings if values.key_of(line) not in _READING]:
-        raise UsageError(f"predict takes no {others[0]}, only {', '.join(_READING)}.")
+    if others := [line for line in settings if values.key_of(line) not in _ALLOWED_SETTINGS]:
+        raise UsageError(f"predict takes no {others[0]}, only {', '.join(_ALLOWED_SETTINGS)}.")
     with console.quiet():  # Standard output is for the predictions.
         trained = StoredRun(run)
         corrections.announce(corrections.of_run(run, run_folder.read_record(run) or {}))
@@ -49,35 +50,40 @@ def predict(
             _check_output(output, file, trained)
         preparation = trained.preparation
         # Client 1 of a partition is not the data's site 1, neither for its model nor for scaling.
-        site = None if trained.has_dealt_clients else client
-        rows = new_rows.read(file, trained.settings.data, _given(settings), preparation, site)
-        is_by_row = rows.clients and not (trained.has_global_model or trained.has_dealt_clients)
-        owners = np.array(rows.clients if is_by_row else [client] * rows.x.shape[0], object)
-        tokens = token_spec(preparation) if trained.takes_ids else None
-        if tokens and "tokenizer" not in preparation:
-            _check_ids(rows.x, tokens, file)
-        width = 2 if preparation["task"] == "next_token" else preparation["outputs"]
+        site = client if trained.has_named_clients else None
+        rows = read_new_rows(file, trained.settings.data, _parse(settings), preparation, site)
+        x = preparation.transform(rows.examples).x
+        is_by_row = rows.clients and trained.has_named_clients and not trained.has_global_model
+        owners = np.array(rows.clients if is_by_row else [client] * x.shape[0], object)
+        tokens = preparation.tokens if trained.takes_ids else None
+        if tokens and not preparation.tokenizer:
+            _check_ids(x, tokens, file)
+        width = 2 if preparation.task == "next_token" else preparation.outputs
         outputs = torch.zeros(len(owners), width, dtype=torch.float64)
         has_model = owners != ""
         for owner in dict.fromkeys(owners[has_model]):
-            places = np.flatnonzero(owners == owner)
-            model = trained.model(owner, best)
-            outputs[places] = _outputs(model, rows.x[places], preparation, tokens)
+            indices = np.flatnonzero(owners == owner)
+            outputs[indices] = _run_model(
+                trained.model(owner, best), x[indices], preparation, tokens
+            )
 
-    predictions = _columns(outputs, preparation)
+    predictions = _to_columns(outputs, preparation)
     if not has_model.all():
         console.warn(f"{file}: {(~has_model).sum():,} rows name no client, and get no prediction.")
         for row in np.flatnonzero(~has_model):
             for column in predictions.values():
                 column[row] = ""
-    others_by_name = {f"input_{k}" if k in predictions else k: v for k, v in rows.others.items()}
-    columns = others_by_name | predictions
+    inputs = {f"input_{k}" if k in predictions else k: v for k, v in rows.other_columns.items()}
+    columns = inputs | predictions
     text = as_csv([list(columns), *zip(*columns.values(), strict=True)])
-    write_atomically(output, text) if output else sys.stdout.write(text)
+    if output:
+        write_atomically(output, text)
+    else:
+        sys.stdout.write(text)
 
 
-def _given(settings: Sequence[str]) -> dict[str, Any]:
-    """The values of these data settings, checked as a table's are."""
+def _parse(settings: Sequence[str]) -> dict[str, Any]:
+    """Return the values of these data settings, which are checked as those of data=table are."""
     table = amended({"data": {"name": "table"}}, settings).data
     names = [values.key_of(line).removeprefix("data.") for line in settings]
     return {name: getattr(table, name) for name in names}
@@ -87,7 +93,8 @@ def _check_output(output: Path, file: Path, trained: StoredRun) -> None:
     target, data = output.resolve(), trained.data_path
     if _is_part_of(target, file.resolve()):
         raise UsageError(f"--output {output} would replace a file that is read. Choose another.")
-    if data and _would_change_data(target, data, "label_column" in trained.preparation):
+    is_table = trained.preparation.file_format.label_column is not None
+    if data and _would_change_data(target, data, is_table):
         raise UsageError(
             f"--output {output} would change the data that the run was trained on. Choose another."
         )
@@ -96,17 +103,17 @@ def _check_output(output: Path, file: Path, trained: StoredRun) -> None:
 
 
 def _is_part_of(target: Path, path: Path) -> bool:
-    """A CSV file in a folder is taken for earlier predictions, which may be replaced."""
+    """Return whether the target is `path` or a file in it. A CSV file there may be replaced."""
     is_other_file = target.exists() and target.suffix.lower() != ".csv"
     return target == path or (target.is_relative_to(path) and is_other_file)
 
 
-def _would_change_data(target: Path, data: Path, is_file_of_rows: bool) -> bool:
+def _would_change_data(target: Path, data: Path, is_table: bool) -> bool:
     if not data.exists() and glob.has_magic(str(data)):
         matches = glob.glob(str(data), recursive=True)  # noqa: PTH207
         return target in {Path(match).resolve() for match in matches} or target.match(str(data))
     # In a folder of tables, a new file would be one more client.
-    is_client = is_file_of_rows and target.parent == data.resolve()
+    is_client = is_table and target.parent == data.resolve()
     return is_client or _is_part_of(target, data.resolve())
 
 
@@ -118,47 +125,40 @@ def _check_ids(x: Matrix, tokens: TokenSpec, file: Path) -> None:
 
 
 @torch.no_grad()
-def _outputs(
-    model: nn.Module, x: Matrix, preparation: dict[str, Any], tokens: TokenSpec | None
+def _run_model(
+    model: nn.Module, x: Matrix, preparation: Preparation, tokens: TokenSpec | None
 ) -> Tensor:
-    """For the next token: the most likely id after each row's last token, and its probability."""
+    """Return each row's outputs or, for the next token, the likeliest id and its probability."""
     dtype = torch.int64 if tokens else next(model.parameters()).dtype
-    rows, parts = 4 if tokens and tokens.per_position else _BATCH, []
-    for batch in (x[start : start + rows] for start in range(0, x.shape[0], rows)):
-        outputs = model(_input(batch, preparation).to(dtype))
+    images = None if preparation.find(UnitNorm) else preparation.images  # That step converts them.
+    batch_size = 4 if tokens and tokens.per_position else _BATCH
+    parts = []
+    for start in range(0, x.shape[0], batch_size):
+        batch = x[start : start + batch_size]
+        inputs = torch.tensor(batch.toarray() if sparse.issparse(batch) else batch)
+        outputs = model((images(inputs, torch.float64) if images else inputs).to(dtype))
         if tokens and tokens.per_position:
-            last = outputs[range(len(batch)), sequences.last_places(batch, tokens.padding)]
-            chance, token = last.double().softmax(1).max(1)
-            outputs = torch.stack([token, chance], 1)
+            last = outputs[range(len(batch)), sequences.last_positions(batch, tokens.padding)]
+            probability, token = last.double().softmax(1).max(1)
+            outputs = torch.stack([token, probability], 1)
         parts.append(outputs.reshape(batch.shape[0], -1))
     return torch.cat(parts).double()
 
 
-def _input(stored: Matrix, preparation: dict[str, Any]) -> Tensor:
-    x = torch.tensor(stored.toarray() if sparse.issparse(stored) else stored)
-    if images := preparation.get("images"):
-        hashable: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in images.items()}
-        x = ImageInput(**hashable)(x, torch.float64)
-    if centre := preparation.get("unit_norm_centre"):
-        x = x.flatten(1) - torch.tensor(centre, dtype=torch.float64)
-        x = x / x.norm(dim=1, keepdim=True)
-    return x
-
-
-def _columns(outputs: Tensor, preparation: dict[str, Any]) -> dict[str, list[Any]]:
-    labels = preparation["labels"]
-    if preparation["task"] == "next_token":
-        ids: list[Any] = outputs[:, 0].long().tolist()
-        if "tokenizer" in preparation:
-            ids = [*map(tokenizers.restored(preparation["tokenizer"]).spelled, ids)]
-        return {"prediction": ids, "probability": outputs[:, 1].tolist()}
+def _to_columns(outputs: Tensor, preparation: Preparation) -> dict[str, list[Any]]:
+    labels, tokenizer = preparation.labels, preparation.tokenizer
+    if preparation.task == "next_token":
+        ids = outputs[:, 0].long().tolist()
+        tokens = [tokenizer.decode(token) for token in ids] if tokenizer else ids
+        return {"prediction": tokens, "probability": outputs[:, 1].tolist()}
     if labels is None:
         names = [f"prediction_{n + 1}" for n in range(outputs.shape[1])]
         return dict(zip(names if names[1:] else ["prediction"], outputs.T.tolist(), strict=True))
-    if preparation["task"] == "multilabel":
-        chances = outputs.sigmoid()
+    if preparation.task == "multilabel":
+        probabilities = outputs.sigmoid()
         chosen = ["|".join(str(labels[tag]) for tag in np.flatnonzero(row > 0)) for row in outputs]
     else:
-        chances, chosen = outputs.softmax(1), [labels[own] for own in outputs.argmax(1).tolist()]
-    by_label = zip(labels, chances.T.tolist(), strict=True)
+        probabilities = outputs.softmax(1)
+        chosen = [labels[number] for number in outputs.argmax(1).tolist()]
+    by_label = zip(labels, probabilities.T.tolist(), strict=True)
     return {"prediction": chosen} | {f"p_{label}": column for label, column in by_label}

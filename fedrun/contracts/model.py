@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from fedrun.data.examples import FederatedData, Source
+    from fedrun.data.prepare.preparation import Preparation
     from fedrun.data.prepare.tokenizers import Tokenizer
     from fedrun.runs.stored_run import StoredRun
 
@@ -18,7 +19,7 @@ MODEL_FILES = "pretrained"  # the key of the model files' fingerprint in a run's
 
 
 class ModelHooks:
-    """A model names its subclass in the trait `hooks`. The hooks stand in the order of a run."""
+    """A model names its subclass in the trait `hooks`. The hooks are listed in calling order."""
 
     def choose_recipe(self, config: Mapping[str, Any]) -> str | None:
         """Return the file of configs/model_recipe/ that suits the composed settings, if any."""
@@ -35,9 +36,10 @@ class ModelHooks:
         return source
 
     def tokenizer(self, source: "Source", settings: Settings) -> "Tokenizer | None":
+        """Return the model's tokenizer, or None to let data.tokenizer choose one."""
         return None
 
-    def fingerprint_files(self, settings: Settings, preparation: dict[str, Any]) -> str | None:
+    def fingerprint_files(self, settings: Settings, preparation: "Preparation") -> str | None:
         """Return a fingerprint of the files that the model's first weights are read from."""
         return None
 
@@ -47,7 +49,7 @@ class ModelHooks:
         """Return the module to train, its data, and whether fedrun's tests cover that module."""
         return module, data, settings.model.is_built_in
 
-    def finish_module(self, module: "nn.Module", preparation: dict[str, Any]) -> None:
+    def finish_module(self, module: "nn.Module", preparation: "Preparation") -> None:
         """Make a module that has loaded a run's weights ready to predict."""
 
     def has_adapter(self, settings: Settings, task: str) -> bool:

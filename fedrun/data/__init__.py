@@ -1,1 +1,1 @@
-"""Reading data, splitting it and dealing it to clients."""
+"""Read data, split it, prepare it for the model and divide it among the clients."""

@@ -1,10 +1,10 @@
-"""The one form that all data takes: a few large arrays, with no object per client."""
+"""The classes that hold data. They keep a few large arrays, and no object per client."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -16,17 +16,28 @@ from fedrun.data.augment import ImageInput
 from fedrun.data.io.cache import fingerprint
 from fedrun.errors import UsageError
 
+if TYPE_CHECKING:
+    from fedrun.data.prepare.preparation import Preparation
+    from fedrun.data.prepare.step import Step
+
 Matrix = Any  # a NumPy array or a SciPy CSR array, with one example per row
 
 
 @dataclass(frozen=True)
 class Examples:
-    x: Matrix  # floats, token ids, or uint8 images as [rows, height, width, channels]
-    y: Matrix  # class numbers, [rows, outputs], or the next tokens' ids
-    client: np.ndarray | None = None  # whole numbers from 0
+    """Examples that are held in memory, one per row."""
+
+    x: Matrix  # floats, token ids, texts, or uint8 images as [rows, height, width, channels]
+    y: Matrix  # class numbers, [rows, outputs], the next tokens' ids, or None for rows to predict
+    client: np.ndarray | None = None  # each row's client number, from 0
+    client_names: list[str] | None = None  # by client number
 
     def __len__(self) -> int:
         return int(self.x.shape[0])
+
+    @property
+    def arrays(self) -> tuple[Matrix, Matrix, np.ndarray | None]:
+        return self.x, self.y, self.client
 
     @property
     def client_count(self) -> int:
@@ -35,16 +46,17 @@ class Examples:
     def take(self, rows: np.ndarray) -> "Examples":
         if sparse.issparse(self.x) or not self.x.flags.c_contiguous:
             x = self.x[rows]
-        else:  # on all threads, into memory that the engine need not copy again
+        else:  # Torch copies on all threads, into memory that the engine need not copy again.
             x = torch.from_numpy(self.x).index_select(0, torch.from_numpy(rows)).numpy()
-        return Examples(x, self.y[rows], None if self.client is None else self.client[rows])
+        client = None if self.client is None else self.client[rows]
+        return Examples(x, self.y[rows], client, self.client_names)
 
 
 @dataclass(frozen=True)
 class LazyExamples:
-    """Examples that are read or made client by client, when they are asked for."""
+    """Examples that are read or generated client by client, when they are needed."""
 
-    offsets: np.ndarray
+    offsets: np.ndarray  # Client i has the rows from offsets[i] to offsets[i + 1].
     read: Callable[[int, np.ndarray], tuple[Matrix, Matrix]]  # (client, its rows) to sparse x, y
 
     def __len__(self) -> int:
@@ -55,90 +67,124 @@ class LazyExamples:
         return len(self.offsets) - 1
 
     def take(self, rows: np.ndarray) -> Examples:
-        owner = self.offsets.searchsorted(rows, side="right") - 1
-        starts = np.flatnonzero(np.diff(owner, prepend=-1))
-        runs = zip(owner[starts], np.split(rows, starts[1:]), strict=True)
-        parts = [self.read(int(client), own - self.offsets[client]) for client, own in runs]
+        clients = self.offsets.searchsorted(rows, side="right") - 1
+        starts = np.flatnonzero(np.diff(clients, prepend=-1))
+        groups = zip(clients[starts], np.split(rows, starts[1:]), strict=True)
+        parts = [self.read(int(client), group - self.offsets[client]) for client, group in groups]
         x, y = (sparse.vstack(column, format="csr") for column in zip(*parts, strict=True))
-        return Examples(x, y, owner)
+        return Examples(x, y, clients)
 
 
 Split = Examples | LazyExamples
-Encoder = Callable[[Examples], Examples]
-# Learns from the public split if there is one, and else from the training split, though nothing
-# across clients if `learns_nothing`. Gives the encoder and, for the run's folder, what it learnt.
-Fit = Callable[[Examples], tuple[Encoder, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """What a reader learnt about its files, and needs in order to read a new file the same way."""
+
+    label_column: str | None = None  # of a table; "" if the next token is predicted
+    text_columns: list[str] | None = None
+    features: list[dict[str, Any]] | None = None  # of a table; see `sheets.columns.Feature`
+    columns: dict[str, dict[str, Any]] | None = None  # how each column of a table was read
+    hashed: bool | None = None  # whether a table's categories are replaced by hash buckets
+    first_index: int | None = None  # the index of a LIBSVM file's first feature
+    bits: int | None = None  # the number of bits that 16-bit images use
 
 
 @dataclass(frozen=True)
 class Source:
-    """What a reader yields."""
+    """A data set as a reader returns it, before it is split, prepared and partitioned."""
 
     task: str
-    labels: list[Any] | None  # the value of each output; none for regression
+    labels: list[Any] | None  # the value of each output; None for regression
     train: Split
     test: Split | None = None
     val: Split | None = None
     images: ImageInput | None = None
-    texts: list[str] | None = None  # With them, x holds each row's place in this list.
-    fits: Sequence[Fit] = ()
+    texts: list[str] | None = None  # If there are texts, x holds each row's index in this list.
+    steps: Sequence["Step"] = ()  # to be fitted and applied after the split
+    applied_steps: Sequence["Step"] = ()  # steps that the rows have gone through already
     coarse: np.ndarray | None = None  # each class's coarse label
-    client_names: dict[str, list[str]] = field(default_factory=dict)  # by split, by client number
-    identity: str | None = None  # stands for the content where that is generated or never all read
-    preparation: dict[str, Any] = field(default_factory=dict)
-    remark: str = ""  # for the header
+    identity: str | None = None  # a fingerprint to use in place of the arrays' fingerprint
+    remark: str = ""  # for the run's header
     warnings: Sequence[str] = ()
+    written_labels: list[Any] | None = None  # the labels as the file spells them, such as 007
+    # `Preparation` takes over the following fields, and explains them.
+    file_format: FileFormat = FileFormat()
+    positive: list[Any] | None = None
+    tokens: TokenSpec | None = None
+    pretrained_settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def splits(self) -> dict[str, Split]:
-        given = {"train": self.train, "test": self.test, "val": self.val}
-        return {name: split for name, split in given.items() if split is not None}
+        splits = {"train": self.train, "test": self.test, "val": self.val}
+        return {name: split for name, split in splits.items() if split is not None}
+
+    @property
+    def loaded_splits(self) -> dict[str, Examples]:
+        """The splits of a data set that is known to be in memory."""
+        return cast(dict[str, Examples], self.splits)
 
     @property
     def fingerprint(self) -> str:
-        arrays = (part for split in self.splits.values() for part in vars(split).values())
+        arrays = (array for split in self.loaded_splits.values() for array in split.arrays)
         return self.identity or fingerprint(self.labels, *arrays)
+
+    def map_splits(self, change: Callable[[Examples], Examples]) -> "Source":
+        """Return the data set with `change` applied to each split."""
+        splits: dict[str, Any] = {name: change(rows) for name, rows in self.loaded_splits.items()}
+        return replace(self, **splits)
+
+    def with_step(self, step: "Step") -> "Source":
+        return replace(self, steps=[*self.steps, step])
+
+    def look_up_texts(self, rows: Examples) -> Examples:
+        """Return the rows with their texts in x, in place of the texts' indices."""
+        return replace(rows, x=np.array(self.texts, object)[rows.x[:, 0].astype(int)])
 
 
 @dataclass(frozen=True)
 class Owners:
-    """The clients that train, in their order, and then those with held-out rows only."""
+    """All the clients: first those that train, in order, and then those with held-out rows only."""
 
     names: list[str]
-    sizes: np.ndarray  # training rows
-    of_rows: dict[str, np.ndarray]  # by held-out split, each row's client
+    sizes: np.ndarray  # each client's number of training rows
+    of_rows: dict[str, np.ndarray]  # for each held-out split, each row's client
 
 
 @dataclass(frozen=True)
 class FederatedData:
+    """The prepared data of a run, and the division of its training rows among the clients."""
+
     task: str
     train: Split
     held_out: dict[str, Split]  # "test" and "val", where they exist
-    offsets: np.ndarray  # client i owns positions offsets[i] to offsets[i + 1] of `indices`
+    offsets: np.ndarray  # Client i has the positions offsets[i] to offsets[i + 1] of `indices`.
     images: ImageInput | None
-    preparation: dict[str, Any]  # labels, vocabulary, scaling: all that new data must go through
+    preparation: "Preparation"
     partition: Partition  # with `auto` resolved
     remark: str
-    indices: np.ndarray | None = None  # training rows, client after client; else already in order
-    source_rows: dict[str, np.ndarray] = field(default_factory=dict)  # before they were split
+    indices: np.ndarray | None = None  # training rows, client after client; None if in that order
+    source_rows: dict[str, np.ndarray] = field(default_factory=dict)  # row numbers before the split
     fingerprints: dict[str, str] = field(default_factory=dict)
-    client_names: list[str] | None = None  # as in the user's file, where the clients are its own
-    natural_clients: int = 0  # how many the data brings itself, if the partition goes by them
-    find_owners: Callable[[], Owners] | None = None  # not for data that is read client by client
+    client_names: list[str] | None = None  # as in the user's file, if the file names the clients
+    natural_clients: int = 0  # the number of clients in the file, if the partition follows them
+    find_owners: Callable[[], Owners] | None = None  # None for data that is read client by client
     is_past_trunk: bool = False  # whether the rows are a frozen trunk's outputs
-    public: Split | None = None  # the rows that anything may be learnt from, if there are any
+    public: Split | None = None  # the rows that steps may be fitted on, if there are any
 
     @cached_property
     def sizes(self) -> np.ndarray:
+        """Each client's number of training rows."""
         return np.diff(self.offsets)
 
     @cached_property
-    def _first(self) -> Examples:
+    def _first_row(self) -> Examples:
         return self.train.take(np.arange(1))
 
     @property
     def is_sparse(self) -> bool:
-        return bool(sparse.issparse(self._first.x))
+        return bool(sparse.issparse(self._first_row.x))
 
     @property
     def is_augmented(self) -> bool:
@@ -146,38 +192,43 @@ class FederatedData:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return tuple(map(int, self._first.x.shape[1:]))
+        """The shape of one example in memory."""
+        return tuple(map(int, self._first_row.x.shape[1:]))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example as the model receives it."""
         return self.images.output_shape(self.stored_shape) if self.images else self.stored_shape
 
     @property
     def labels(self) -> list[Any] | None:
-        return self.preparation["labels"]
+        return self.preparation.labels
 
     @property
     def tokens(self) -> TokenSpec | None:
-        """If the rows could be token ids."""
-        return None if self.is_past_trunk else token_spec(self.preparation)
+        """The description of the tokens, or None if the rows cannot be token ids."""
+        return None if self.is_past_trunk else self.preparation.tokens
 
     @property
     def are_ids(self) -> bool:
-        """Whether the rows can be nothing but token ids."""
-        return bool(self.tokens) and (self.task == "next_token" or "tokenizer" in self.preparation)
+        """Whether the rows are certainly token ids, and not just whole numbers."""
+        has_tokenizer = self.preparation.tokenizer is not None
+        return bool(self.tokens) and (self.task == "next_token" or has_tokenizer)
 
     @property
     def outputs(self) -> int:
+        """The number of the model's outputs."""
         if self.tokens and self.tokens.per_position:
             return self.tokens.count
-        return len(self.labels) if self.labels else int(self._first.y.shape[1])
+        return len(self.labels) if self.labels else int(self._first_row.y.shape[1])
 
     def rows_of(self, clients: Sequence[int]) -> np.ndarray:
-        """The training rows of these clients, one client after another."""
+        """Return the numbers of these clients' training rows, one client after another."""
         rows = np.concatenate([np.arange(*self.offsets[c : c + 2]) for c in clients])
         return rows if self.indices is None else self.indices[rows]
 
     def of_clients(self, clients: Sequence[int]) -> Examples:
+        """Return these clients' training examples, one client after another."""
         return self.train.take(self.rows_of(clients))
 
     def targets_of(self, client: int) -> Matrix:
@@ -185,14 +236,34 @@ class FederatedData:
             return self.of_clients([client]).y
         return self.train.y[self.indices[slice(*self.offsets[client : client + 2])]]
 
+    @property
+    def loaded_splits(self) -> dict[str, Examples]:
+        """All splits of data that is in memory, with "public" if that is not the training split."""
+        splits = {"train": self.train, **self.held_out}
+        if self.public is not None and self.public is not self.train:
+            splits["public"] = self.public
+        return cast(dict[str, Examples], splits)
 
-def learns_nothing(config: Data) -> bool:
-    """Whether the clients' rows are protected, and there are no public ones to prepare them by."""
+    def with_splits(self, splits: dict[str, Examples]) -> "FederatedData":
+        """Return the data with new versions of its `loaded_splits`."""
+        held_out: dict[str, Split] = dict(splits)
+        train = held_out.pop("train")
+        public = held_out.pop("public", None if self.public is None else train)
+        return replace(self, train=train, public=public, held_out=held_out)
+
+    def transformed_by(self, step: "Step") -> "FederatedData":
+        """Fit one more step, apply it to every split, and add it to the preparation."""
+        data = self.with_splits(step.fit_transform(self.loaded_splits))
+        return replace(data, preparation=self.preparation.with_step(step))
+
+
+def forbids_fitting(config: Data) -> bool:
+    """Return whether the clients' rows are protected and there are no public rows to fit on."""
     return config.protect is True and not config.public_fraction
 
 
-def token_spec(preparation: dict[str, Any]) -> TokenSpec | None:
-    return TokenSpec(**preparation["tokens"]) if "tokens" in preparation else None
+def token_spec(preparation: Any) -> TokenSpec | None:  # TEMPORARY, as is `_DictView`.
+    return preparation.tokens
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:
@@ -201,14 +272,15 @@ def evenly_spaced(total: int, count: int) -> np.ndarray:
 
 
 def offsets_of(sizes: Any) -> np.ndarray:
+    """Return where consecutive groups of these sizes start, followed by the last group's end."""
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
 
 
-def numbered(ids: Any) -> tuple[list[str], np.ndarray]:
-    """The clients' names in order, and each row's client."""
-    names, numbers = np.unique(ids, return_inverse=True)
-    is_float = names.dtype.kind == "f"
-    return [str(own).removesuffix(".0" * is_float) for own in names.tolist()], numbers
+def number_clients(ids: Any) -> tuple[np.ndarray, list[str]]:
+    """Turn each row's client id into a client number. Also return the clients' sorted names."""
+    unique, numbers = np.unique(ids, return_inverse=True)
+    suffix = ".0" if unique.dtype.kind == "f" else ""
+    return numbers, [str(name).removesuffix(suffix) for name in unique.tolist()]
 
 
 def rows_by_client(client: np.ndarray) -> dict[int, np.ndarray]:
@@ -217,8 +289,8 @@ def rows_by_client(client: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(numbers.tolist(), rows, strict=True))
 
 
-def shaped(x: Matrix, shape: list[Any] | None) -> Matrix:
-    """The rows in the shape that data.shape asks for."""
+def reshape_rows(x: Matrix, shape: list[Any] | None) -> Matrix:
+    """Give each row the shape that data.shape asks for, if any."""
     if shape is None:
         return x
     values = math.prod(x.shape[1:])

@@ -1,7 +1,7 @@
-"""From settings to clients: read, split, encode and partition."""
+"""Load a run's data: read it, split it, fit and apply the preparation, and partition it."""
 
-from dataclasses import asdict, replace
-from typing import Any, cast
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -16,151 +16,66 @@ from fedrun.data.examples import (
     LazyExamples,
     Owners,
     Source,
-    learns_nothing,
-    offsets_of,
+    forbids_fitting,
 )
 from fedrun.data.io.cache import fingerprint
 from fedrun.data.prepare.labels import strata
-from fedrun.data.prepare.positive import with_positive
-from fedrun.data.prepare.sequences import tokenizer_for, with_tokens
-from fedrun.data.prepare.unit_norm import with_binary_targets, with_unit_norm
+from fedrun.data.prepare.preparation import Preparation
+from fedrun.data.prepare.sequences import choose_tokenizer, with_tokens
+from fedrun.data.prepare.targets import with_binary_targets, with_positive
+from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.errors import UsageError
 from fedrun.parts import build
 from fedrun.support import console
 
 
 def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
-    """If `pooled`, one client gets all the training rows."""
-    config, seed = settings.data, settings.data_seed
-    _check_sequences(settings)
-    is_text = config.is_built_in and "text" in config.declaration.settings
-    source = _read(
-        config.having(tokenizer=_reader_tokenizer(settings)) if is_text else config, seed
-    )
-    if config.protect is True and source.preparation.get("bits", 16) < 16:
-        raise UsageError(
-            "These 16-bit images would be scaled by the brightest pixel of all clients, which "
-            "privacy does not allow. Save them with 8 bits, or with the whole range of 16."
-        )
-    source = with_tokens(settings.model_hooks.prepare_inputs(source, settings), settings)
+    """Return the data that the settings describe. If `pooled`, one client has all training rows."""
+    source = read_source(settings)
     for warning in source.warnings:
         console.warn(warning)
     identity = source.fingerprint
     if isinstance(source.train, LazyExamples):
-        _check_lazy(settings, pooled)
-        data = _as_given(source, replace(settings.partition, name="natural"))
-        data = data if config.protect is True else replace(data, public=data.train)
+        data = _keep_lazy_clients(source, source.train, settings, pooled)
     else:
-        data = _dealt(source, settings, pooled)
+        data = _split_and_partition(source, settings, pooled)
     fingerprints = {
         "source": identity,
         "split": fingerprint(identity, *data.source_rows.values()),
         "partition": fingerprint(data.indices, data.offsets),
     }
     if isinstance(source.val, Examples):
-        fingerprints["val"] = fingerprint(*vars(source.val).values())
+        fingerprints["val"] = fingerprint(*source.val.arrays)
     if model_files := settings.model_hooks.fingerprint_files(settings, data.preparation):
         fingerprints[MODEL_FILES] = model_files
-    shapes = {"stored_shape": data.stored_shape, "input_shape": data.input_shape}
-    preparation = data.preparation | shapes | {"outputs": data.outputs}
+    preparation = replace(
+        data.preparation,
+        stored_shape=data.stored_shape,
+        input_shape=data.input_shape,
+        outputs=data.outputs,
+    )
     return replace(data, fingerprints=fingerprints, preparation=preparation)
 
 
-def _reader_tokenizer(settings: Settings) -> str:
-    """For a bag, the reader finds the words by a pattern that it learns from all the texts."""
-    tokenizer = tokenizer_for(settings)
-    return "words" if tokenizer == "bag" and settings.data.protect is True else tokenizer
-
-
-def _as_given(source: Source, dealing: Partition) -> FederatedData:
-    train, images = source.train, {"images": asdict(source.images)} if source.images else {}
-    return FederatedData(
-        task=source.task,
-        train=train,
-        held_out={name: split for name, split in source.splits.items() if name != "train"},
-        offsets=train.offsets if isinstance(train, LazyExamples) else offsets_of([len(train)]),
-        images=source.images,
-        preparation={"task": source.task, "labels": source.labels, **source.preparation, **images},
-        partition=dealing,
-        remark=source.remark,
-    )
-
-
-def _dealt(source: Source, settings: Settings, pooled: bool) -> FederatedData:
-    config, seed, dealing = settings.data, settings.data_seed, settings.partition
-    pool = cast(Examples, source.train)
-    preparation = _as_given(source, dealing).preparation
-    if config.val_fraction and source.val is not None:
-        console.warn("data.val_fraction cuts a validation split in place of the given one.")
-    if config.unit_norm:
-        source = with_unit_norm(source, centred=not learns_nothing(config))
-    source = with_binary_targets(source) if config.binary else source
-    classes = strata(pool.y, source.task)
-    rows = split_rows(config, pool, classes, source.test is None, seed)
-    held_out = _encoded(source, rows, preparation)
-    train = held_out.pop("train")
-    public = held_out.pop("public", None if config.protect is True else train)
-
-    has_labels = source.task != "next_token"
-    classes = classes[rows["train"]] if has_labels else strata(train.y, source.task)
-
-    if dealing.name == "auto":
-        dealing = replace(dealing, name="dirichlet" if has_labels else "iid")
-        dealing = dealing if pool.client is None else replace(dealing, name="natural")
-    if not has_labels and dealing.name not in ("natural", "iid"):
+def read_source(settings: Settings) -> Source:
+    """Read the data set, in the form that the model needs. No step is fitted yet."""
+    _check_sequences(settings)
+    config = settings.data
+    if config.is_built_in and "text" in config.declaration.settings:
+        tokenizer = choose_tokenizer(settings)
+        if tokenizer == "bag" and config.protect is True:
+            tokenizer = "words"  # For a bag, the reader would fit its word pattern on all texts.
+        config = config.having(tokenizer=tokenizer)
+    source = _call_reader(config, settings.data_seed)
+    if config.protect is True and (source.file_format.bits or 16) < 16:
         raise UsageError(
-            f"partition={dealing.name} goes by labels, and next-token data has none.",
-            {"partition": "auto"},
+            "These 16-bit images would be scaled by the brightest pixel of all clients, which "
+            "privacy does not allow. Save them with 8 bits, or with the whole range of 16."
         )
-    is_natural = dealing.name == "natural" and train.client is not None
-    names = source.client_names
-    names = names | (dict.fromkeys(rows, names["train"]) if "train" in names else {})
-    natural: list[int] = np.unique(train.client).tolist() if is_natural else []
-    if is_natural and "train" in names:
-        preparation["clients"] = [names["train"][client] for client in natural]
-
-    def deal(how: Partition) -> tuple[np.ndarray, np.ndarray]:
-        return partition.deal(how, classes, train.client, source.coarse, seed)
-
-    as_one = replace(dealing, name="iid", clients=1)
-    indices, offsets = deal(as_one if pooled else dealing)
-
-    def find_owners() -> Owners:
-        """A pooled model is scored on the clients that the other algorithms have."""
-        dealt = Dealt(train, *(deal(dealing) if pooled else (indices, offsets)), is_natural)
-        return owners_of(dealt, held_out, names, preparation["task"], seed)
-
-    return replace(
-        _as_given(source, as_one if pooled else dealing),
-        task=preparation["task"],
-        train=train,
-        held_out=held_out,
-        public=public,
-        offsets=offsets,
-        indices=indices,
-        preparation=preparation,
-        source_rows=rows,
-        client_names=None if pooled else preparation.get("clients"),
-        natural_clients=len(natural),
-        find_owners=find_owners,
-    )
+    return with_tokens(settings.model_hooks.prepare_inputs(source, settings), settings)
 
 
-def _encoded(
-    source: Source, rows: dict[str, np.ndarray], preparation: dict[str, Any]
-) -> dict[str, Any]:
-    """The final splits. What the encoders learn joins `preparation`."""
-    pool = source.train
-    splits: dict[str, Any] = source.splits
-    splits |= {name: pool.take(own) for name, own in rows.items() if len(own) < len(pool)}
-    for fit in source.fits:
-        encode, learnt = fit(splits.get("public", splits["train"]))
-        splits = {name: encode(split) for name, split in splits.items()}
-        preparation |= learnt
-    return splits
-
-
-def _read(config: Data, seed: int) -> Source:
+def _call_reader(config: Data, seed: int) -> Source:
     if "positive" in config.declaration.settings and config.positive is not None:
         by_class = config.having(task="multiclass") if config.task == "auto" else config
         return with_positive(build.call(config, config=by_class, seed=seed), config)
@@ -171,19 +86,12 @@ def _read(config: Data, seed: int) -> Source:
     return from_loader(config, seed)
 
 
-def _check_sequences(settings: Settings) -> None:
+def _keep_lazy_clients(
+    source: Source, train: LazyExamples, settings: Settings, pooled: bool
+) -> FederatedData:
+    """Return data that is read client by client, with the splits and clients that it has."""
     config = settings.data
-    has_sequences = not config.is_built_in or "tokenizer" in config.declaration.settings
-    if config.task == "next_token" and not has_sequences:
-        raise UsageError(f"data={config.name} has no sequences. Use data=text or data=arrays.")
-    is_ordered = config.task == "next_token" or settings.model.traits.brings_tokenizer
-    if is_ordered and (config.unit_norm or (config.binary and config.task == "next_token")):
-        raise UsageError("data.unit_norm and data.binary are for FL-NTK's models. Drop them.")
-
-
-def _check_lazy(settings: Settings, pooled: bool) -> None:
-    config = settings.data
-    asked = {
+    needs_all_rows = {
         f"partition={settings.partition.name}": settings.partition.name not in ("auto", "natural"),
         f"algo={settings.algo.title}": pooled,
         "data.train_size": config.train_size,
@@ -192,8 +100,112 @@ def _check_lazy(settings: Settings, pooled: bool) -> None:
         "data.unit_norm": config.unit_norm,
         "data.binary": config.binary,
     }
-    if setting := next(filter(asked.get, asked), None):
+    for setting, is_set in needs_all_rows.items():
+        if is_set:
+            raise UsageError(
+                f"data={config.name} is read client by client and is never whole in memory, "
+                f"which {setting} needs. Drop that setting."
+            )
+    return FederatedData(
+        task=source.task,
+        train=train,
+        held_out={name: split for name, split in source.splits.items() if name != "train"},
+        public=None if config.protect is True else train,
+        offsets=train.offsets,
+        images=source.images,
+        preparation=Preparation.of_source(source),
+        partition=replace(settings.partition, name="natural"),
+        remark=source.remark,
+    )
+
+
+def _split_and_partition(source: Source, settings: Settings, pooled: bool) -> FederatedData:
+    config, seed = settings.data, settings.data_seed
+    pool = cast(Examples, source.train)
+    if config.val_fraction and source.val is not None:
+        console.warn("data.val_fraction cuts a validation split in place of the given one.")
+    if config.unit_norm:
+        source = source.with_step(UnitNorm(source.images, centred=not forbids_fitting(config)))
+    if config.binary:
+        source = with_binary_targets(source)
+    classes = strata(pool.y, source.task)
+    rows = split_rows(config, pool, classes, source.test is None, seed)
+    held_out, preparation = _prepare_splits(source, rows)
+    train = held_out.pop("train")
+    public = held_out.pop("public", None if config.protect is True else train)
+
+    has_labels = source.task != "next_token"
+    classes = classes[rows["train"]] if has_labels else strata(train.y, source.task)
+    method = _resolve_partition(settings.partition, has_labels, train.client is not None)
+    is_natural = method.name == "natural" and train.client is not None
+    natural: list[int] = np.unique(train.client).tolist() if is_natural else []
+    if is_natural and train.client_names:
+        preparation = replace(preparation, clients=[train.client_names[n] for n in natural])
+
+    def deal(method: Partition) -> tuple[np.ndarray, np.ndarray]:
+        return partition.deal(method, classes, train.client, source.coarse, seed)
+
+    training_method = replace(method, name="iid", clients=1) if pooled else method
+    indices, offsets = deal(training_method)
+
+    def find_owners() -> Owners:
+        # A pooled model is scored on the clients that the other algorithms have.
+        dealt = Dealt(train, *(deal(method) if pooled else (indices, offsets)), is_natural)
+        splits = held_out | {"train": train}
+        names = {name: split.client_names for name, split in splits.items() if split.client_names}
+        return owners_of(dealt, held_out, names, preparation.task, seed)
+
+    return FederatedData(
+        task=preparation.task,
+        train=train,
+        held_out=dict(held_out),
+        public=public,
+        offsets=offsets,
+        indices=indices,
+        images=None if config.unit_norm else source.images,
+        preparation=preparation,
+        partition=training_method,
+        remark=source.remark,
+        source_rows=rows,
+        client_names=None if pooled else preparation.clients,
+        natural_clients=len(natural),
+        find_owners=find_owners,
+    )
+
+
+def _prepare_splits(
+    source: Source, rows: dict[str, np.ndarray]
+) -> tuple[dict[str, Examples], Preparation]:
+    """Cut the splits out of the source's training rows, and fit and apply the source's steps."""
+    pool, splits = source.train, source.loaded_splits
+    splits |= {name: pool.take(chosen) for name, chosen in rows.items() if len(chosen) < len(pool)}
+    if source.texts is not None:
+        splits = {name: source.look_up_texts(split) for name, split in splits.items()}
+    preparation = Preparation.of_source(source)
+    for step in source.steps:
+        splits = step.fit_transform(splits)
+        preparation = preparation.with_step(step)
+    return splits, preparation
+
+
+def _resolve_partition(method: Partition, has_labels: bool, has_clients: bool) -> Partition:
+    if method.name == "auto" and has_clients:
+        return replace(method, name="natural")
+    if method.name == "auto":
+        return replace(method, name="dirichlet" if has_labels else "iid")
+    if not has_labels and method.name not in ("natural", "iid"):
         raise UsageError(
-            f"data={config.name} is read client by client and is never whole in memory, "
-            f"which {setting} needs. Drop that setting."
+            f"partition={method.name} goes by labels, and next-token data has none.",
+            {"partition": "auto"},
         )
+    return method
+
+
+def _check_sequences(settings: Settings) -> None:
+    config = settings.data
+    has_sequences = not config.is_built_in or "tokenizer" in config.declaration.settings
+    if config.task == "next_token" and not has_sequences:
+        raise UsageError(f"data={config.name} has no sequences. Use data=text or data=arrays.")
+    is_ordered = config.task == "next_token" or settings.model.traits.brings_tokenizer
+    if is_ordered and (config.unit_norm or (config.binary and config.task == "next_token")):
+        raise UsageError("data.unit_norm and data.binary are for FL-NTK's models. Drop them.")

@@ -1,4 +1,4 @@
-"""How a pretrained model joins a run. Torch is imported late, so that commands start quickly."""
+"""The hooks of a pretrained model. They import torch late, so that commands start quickly."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from fedrun.data.examples import FederatedData, Source
+    from fedrun.data.prepare.preparation import Preparation
     from fedrun.data.prepare.tokenizers import Tokenizer
     from fedrun.runs.stored_run import StoredRun
 
@@ -60,14 +61,16 @@ class PretrainedHooks(ModelHooks):
         return prepare_inputs(source, settings)
 
     def tokenizer(self, source: "Source", settings: Settings) -> "Tokenizer":
-        from fedrun.data.prepare.tokenizers import ModelsOwn
+        from fedrun.data.prepare.tokenizers import PretrainedTokenizer
 
-        return ModelsOwn(source.preparation["pretrained"], settings.model.chat_markers)
+        return PretrainedTokenizer(
+            source.pretrained_settings["source"], settings.model.chat_markers
+        )
 
-    def fingerprint_files(self, settings: Settings, preparation: dict[str, Any]) -> str:
+    def fingerprint_files(self, settings: Settings, preparation: "Preparation") -> str:
         from fedrun.data.io import cache
 
-        return cache.content(hub.files_of(preparation["pretrained"]))
+        return cache.content(hub.files_of(preparation.pretrained))
 
     def prepare_training(
         self, module: "nn.Module", data: "FederatedData", settings: Settings
@@ -77,9 +80,9 @@ class PretrainedHooks(ModelHooks):
         module, data = prepare_head(module, data, settings)
         return module, data, data.is_past_trunk  # Without its trunk, it is a plain linear layer.
 
-    def finish_module(self, module: Any, preparation: dict[str, Any]) -> None:
-        if "trunk" in preparation:
-            module.absorb(**preparation["trunk"])
+    def finish_module(self, module: Any, preparation: "Preparation") -> None:
+        if preparation.trunk:
+            module.absorb(**preparation.trunk)
 
     def has_adapter(self, settings: Settings, task: str) -> bool:
         return what_trains(settings.model.tune, task == "next_token") == "lora"

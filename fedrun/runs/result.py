@@ -1,7 +1,6 @@
-"""What a run gives back to Python."""
+"""The result that `fedrun.run` returns."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
+    """A run's folder, status and metrics, with access to its settings and models."""
+
     folder: Path
     status: str
     metrics: History  # one dict per round, as in metrics.jsonl
@@ -26,17 +27,17 @@ class Result:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those in use, by dotted key; none if the run never started."""
+        """The settings in use, by dotted key. The dict is empty if the run never started."""
         record = read_record(self.folder)
         return values.used(values.parse(record["settings"])) if record else {}
 
     def model(self, client: str | int | None = None, best: bool = False) -> "nn.Module":
-        """The global model, the best validation round's, or a client's own, ready to evaluate."""
-        from fedrun.data.prepare.scaling import scale_inputs
+        """Load the global model, the `best` validation round's, or a client's personal one."""
+        from fedrun.data.prepare.scaling import FeatureScaling
         from fedrun.runs.stored_run import StoredRun
 
         trained = StoredRun(self.folder)
         model = trained.model(None if client is None else str(client), best)
-        if learnt := trained.preparation.get("feature_scale"):  # Callers give it unscaled rows.
-            model.register_forward_pre_hook(partial(scale_inputs, learnt))
+        if scaling := trained.preparation.find(FeatureScaling):  # Callers pass unscaled rows.
+            model.register_forward_pre_hook(scaling.scale_inputs)
         return model

@@ -1,7 +1,7 @@
-"""A stored run's models, without training anything and mostly without its data."""
+"""Load the models of a stored run. Only a client's fine-tuned model needs the run's data."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,10 @@ from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.data.load import load_data
-from fedrun.data.prepare.scaling import in_targets_unit
+from fedrun.data.prepare.preparation import Preparation
+from fedrun.data.prepare.scaling import TargetScaling
+from fedrun.data.prepare.sequences import TokenIds
+from fedrun.data.prepare.tokenizers import PretrainedTokenizer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
@@ -33,26 +36,35 @@ _RESUME = "Resume the run to restore it."
 
 
 class StoredRun:
+    """A run's folder, opened to predict with its models or to export them."""
+
     def __init__(self, folder: Path) -> None:
         record = run_folder.read_record(folder)
         if record is None:
-            hint = (
-                " It is a sweep's; name one of its jobs." * (folder / run_folder.MANIFEST).exists()
-            )
+            is_sweep = (folder / run_folder.MANIFEST).exists()
+            hint = " It is a sweep's; name one of its jobs." if is_sweep else ""
             raise UsageError(f"{shown(folder)} is not a run's folder.{hint}")
-        self.folder, self._record = folder.resolve(), record
+        self.folder = folder.resolve()
+        self._record = record
         self._job = Job(self.folder, values.parse(record["settings"]), [], Path(record["workdir"]))
         self.settings = migrations.reading_as_it_began(self._job, record)
         if record["status"] != "finished":
             console.warn(f"{shown(folder)} is {record['status']}, at round {record['round']}.")
 
     @cached_property
-    def preparation(self) -> dict[str, Any]:
-        stored = migrations.read_preparation(self.folder, self._record, _RESUME)
-        if "source" in stored.get("tokenizer", {}):  # A folder is relative to where the run began.
+    def preparation(self) -> Preparation:
+        preparation = Preparation.restore(self._read_preparation())
+        step = preparation.find(TokenIds)
+        if step and isinstance(step.tokenizer, PretrainedTokenizer):
             source = self.settings.model.source
-            local = self._job.workdir / source
-            stored["tokenizer"]["source"] = str(local) if local.is_dir() else source
+            local = self._job.workdir / source  # A folder is relative to where the run began.
+            step.tokenizer = replace(
+                step.tokenizer, source=str(local) if local.is_dir() else source
+            )
+        return preparation
+
+    def _read_preparation(self) -> dict[str, Any]:
+        stored = migrations.read_preparation(self.folder, self._record, _RESUME)
         if "input_shape" in stored:
             return stored
         # Format 1 has no shapes. Those of a table or text follow; others need the data.
@@ -60,44 +72,47 @@ class StoredRun:
             shapes = dict.fromkeys(["input_shape", "stored_shape"], (len(names),))
             return stored | shapes | {"outputs": len(stored["labels"] or [0])}
         with run_folder.working_in(self._job.workdir), process.left_as_found():
-            return load_data(self.settings).preparation | stored
+            return load_data(self.settings).preparation.stored() | stored
 
     @property
     def has_global_model(self) -> bool:
         return not self._record.get("keeps_parameters")
 
     def model(self, client: str | None = None, best: bool = False) -> nn.Module:
-        """Where clients have no models of their own, each has the global one."""
+        """Load the global model, or the client's personal model if the run has such models."""
         if client is None and not self.has_global_model:
             raise UsageError(
                 f"Part of {shown(self.folder)}'s model stays with the clients, so there is no "
-                f"global one. Name a client: {', '.join(self._names[:20])}."
+                f"global one. Name a client: {', '.join(self._client_names[:20])}."
             )
         with run_folder.working_in(self._job.workdir), process.left_as_found():
-            number = None if client is None else self._number(client)
-            module = self._built()
-            module.load_state_dict(self._state_dict(run_folder.BEST if best else run_folder.MODEL))
-            if number is not None and (own := self._own(module, number)):
+            number = None if client is None else self._client_number(client)
+            module = self._build_module()
+            module.load_state_dict(
+                self._read_weights(run_folder.BEST if best else run_folder.MODEL)
+            )
+            personal = None if number is None else self._personal_model(module, number)
+            if personal:
                 if best:
                     raise UsageError("The clients' own models are kept for the last round only.")
-                tensors = Layout(module).views(own.weights) | own.buffers
+                tensors = Layout(module).views(personal.weights) | personal.buffers
                 with torch.no_grad():
-                    for name, place in [*module.named_parameters(), *module.named_buffers()]:
+                    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
                         if name in tensors:
-                            place.copy_(tensors[name])
+                            tensor.copy_(tensors[name])
         self.settings.model_hooks.finish_module(module, self.preparation)
-        if learnt := self.preparation.get("target_scale"):
-            module.register_forward_hook(partial(in_targets_unit, learnt))
+        if scaling := self.preparation.find(TargetScaling):
+            module.register_forward_hook(scaling.unscale_outputs)
         return module.eval()
 
     @property
     def takes_ids(self) -> bool:
-        return bool(self._record.get("takes_ids")) or "tokenizer" in self.preparation
+        return bool(self._record.get("takes_ids")) or self.preparation.tokenizer is not None
 
     def export(
         self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True
     ) -> None:
-        """In the form of the library that the model came from."""
+        """Write the model in the format of the library that it came from."""
         module = self.model(client, best)
         with writing(folder), run_folder.working_in(self._job.workdir):
             self.settings.model_hooks.export(self, module, folder, merge)
@@ -107,9 +122,9 @@ class StoredRun:
         return self._record["head"]
 
     @property
-    def has_dealt_clients(self) -> bool:
-        """Whether a partition made the clients, whose numbers then mean nothing in the data."""
-        return "clients" not in self.preparation
+    def has_named_clients(self) -> bool:
+        """Whether the data names the clients. A partition's numbers mean nothing in the data."""
+        return self.preparation.clients is not None
 
     @property
     def data_path(self) -> Path | None:
@@ -118,19 +133,20 @@ class StoredRun:
         return self._job.workdir / path if path else None
 
     @property
-    def _names(self) -> list[str]:
+    def _client_names(self) -> list[str]:
         count = self._record.get("clients") or self.settings.partition.clients
-        return self.preparation.get("clients") or [*map(str, range(count))]
+        return self.preparation.clients or [*map(str, range(count))]
 
-    def _number(self, client: str) -> int:
-        if client not in self._names:
+    def _client_number(self, client: str) -> int:
+        names = self._client_names
+        if client not in names:
             raise UsageError(
                 f"No client '{client}' has trained in {shown(self.folder)}."
-                f"{nearest(client, self._names)} The clients: {', '.join(self._names[:20])}."
+                f"{nearest(client, names)} The clients: {', '.join(names[:20])}."
             )
-        return self._names.index(client)
+        return names.index(client)
 
-    def _built(self) -> nn.Module:
+    def _build_module(self) -> nn.Module:
         settings, preparation = self.settings, self.preparation
         if not settings.model.is_built_in:
             stored = read_json(self.folder / run_folder.CODE, _RESUME)["sources"]
@@ -144,7 +160,7 @@ class StoredRun:
         module = built_model(settings, preparation, start.model_seed(self._job, self._record))
         return module.double() if settings.precision == "fp64" else module.float()
 
-    def _state_dict(self, name: str) -> dict[str, Any]:
+    def _read_weights(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         if name == run_folder.BEST and not path.exists() and self._record.get("best_round") is None:
             raise UsageError(
@@ -156,59 +172,61 @@ class StoredRun:
         return torch.load(path, "cpu", weights_only=True)
 
     @cached_property
-    def _stored(self) -> dict[str, Any]:
+    def _checkpoint_state(self) -> dict[str, Any]:
         with console.quiet(warnings=False):
-            found = checkpoint.load(self.folder)[0]
-        if found is None:
+            loaded = checkpoint.load(self.folder)[0]
+        if loaded is None:
             raise UsageError(
                 f"{shown(self.folder)} has no checkpoint, which holds clients' models."
             )
-        if found.state["round"] < self._record["round"]:
+        if loaded.state["round"] < self._record["round"]:
             raise UsageError(
                 f"The clients' models of round {self._record['round']} are damaged or missing in "
                 f"{shown(self.folder)}. Resume the run to restore them."
             )
-        return found.state
+        return loaded.state
 
-    def _own(self, module: nn.Module, client: int) -> Model | None:
+    def _personal_model(self, module: nn.Module, client: int) -> Model | None:
         if self.settings.eval.finetune_epochs:
-            return self._tuned(client)
+            return self._fine_tune(client)
         algorithm = build.build(self.settings.algo, Algorithm, settings=self.settings)
         if not has_own_models(algorithm):
             return None
         layout, dtype = Layout(module), next(module.parameters()).dtype
-        state = State.restored(self._of_client(client), layout, torch.device("cpu"), dtype)
+        state = State.restored(self._state_of_client(client), layout, torch.device("cpu"), dtype)
         chosen = algorithm.local_parameters(module, self._record["head"])
         return own_model(algorithm, LocalParameters(module, chosen), state, client)
 
-    def _tuned(self, client: int) -> Model:
-        """The tuned copies are not stored, so this needs the client's training rows."""
+    def _fine_tune(self, client: int) -> Model:
+        """Fine-tune the client's model again on its training rows, because it is not stored."""
         settings = _for_this_machine(self.settings)
         experiment = Experiment(settings, start.model_seed(self._job, self._record))
         start.check_inputs(self._job, self._record, experiment)
         allowance = hardware.allowance(settings)
-        with experiment.engine(allowance, Ranks(), self._of_client(client)) as engine:
+        with experiment.engine(allowance, Ranks(), self._state_of_client(client)) as engine:
             [(_, model)] = engine.personal.models(engine.state, [client])
         return model
 
-    def _of_client(self, client: int) -> dict[str, Any]:
-        states = self._stored["clients"]
-        return self._stored | {"clients": {client: states[client]} if client in states else {}}
+    def _state_of_client(self, client: int) -> dict[str, Any]:
+        """Return the checkpoint's state without the other clients' states."""
+        states = self._checkpoint_state["clients"]
+        return self._checkpoint_state | {
+            "clients": {client: states[client]} if client in states else {}
+        }
 
 
 def _for_this_machine(settings: Settings) -> Settings:
-    """On the CPU, if the run's device or precision is not to be had here."""
+    """Return the settings, changed to the CPU if this machine lacks their device or precision."""
     try:
         hardware.allowance(settings)
     except UsageError:
-        return replace(
-            settings, device="cpu", precision="fp64" if settings.precision == "fp64" else "fp32"
-        )
+        precision = "fp64" if settings.precision == "fp64" else "fp32"
+        return replace(settings, device="cpu", precision=precision)
     return settings
 
 
 def save_adapter(folder: Path) -> None:
-    """A finished LoRA run's folder holds its global adapter, which is small."""
+    """Write a finished LoRA run's global adapter, which is small, into the run's folder."""
     StoredRun(folder).export(folder / run_folder.ADAPTER, merge=False)
     record, checksums = read_json(folder / run_folder.RECORD), run_folder.adapter_checksums(folder)
     write_json(folder / run_folder.RECORD, record | {"adapter": checksums})

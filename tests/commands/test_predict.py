@@ -49,7 +49,8 @@ def predicted(line, capsys):
 
 def loss(predictions, labels):
     pairs = zip(predictions, labels, strict=True)
-    return pytest.approx(-np.mean([np.log(float(row[f"p_{own}"])) for row, own in pairs]), abs=1e-5)
+    losses = [-np.log(float(row[f"p_{label}"])) for row, label in pairs]
+    return pytest.approx(np.mean(losses), abs=1e-5)
 
 
 @pytest.mark.parametrize(

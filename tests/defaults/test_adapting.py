@@ -15,6 +15,7 @@ from support import assert_close, assert_same_run, cli, metrics_of, record_of, r
 
 import fedrun
 from fedrun.config.compose import Composer
+from fedrun.data.prepare.scaling import FeatureScaling, TargetScaling
 
 
 def predicted(line, capsys):
@@ -147,9 +148,8 @@ def test_features_of_order_one_are_left_alone_and_so_are_those_that_a_model_scal
     line = f"{write_arrays('b.npz', 15.5 * x, y)} rounds=0 model=custom model._target_="
     assert "data.scale" in simulate(f"{line}nets.Tiny").experiment.choices.reasons
     for name in ("Dividing", "LookingUp", "Skipping"):
-        assert not simulate(f"{line}declaring_parts.{name}").experiment.data.preparation.get(
-            "feature_scale"
-        )
+        data = simulate(f"{line}declaring_parts.{name}").experiment.data
+        assert not data.preparation.find(FeatureScaling)
 
 
 def test_a_model_that_fits_the_raw_rows_and_the_ntk_theorem_get_them_as_they_are():
@@ -157,13 +157,11 @@ def test_a_model_that_fits_the_raw_rows_and_the_ntk_theorem_get_them_as_they_are
     warm = "rounds=0 model=custom model._target_=declaring_parts.trained_before"
     assert simulate(f"{write_arrays('a.npz', x, x.sum(1))} {warm}").metrics[0]["test/rmse"] < 1e-3
     run = simulate(f"{write_arrays('b.npz', x, x.argmax(1))} {warm}")
-    assert (
-        run.metrics[0]["test/accuracy"] == 1
-        and "feature_scale" not in run.experiment.data.preparation
-    )
+    assert run.metrics[0]["test/accuracy"] == 1
+    assert not run.experiment.data.preparation.find(FeatureScaling)
     theorem = "experiment=ntk_theorem data.train_size=40 data.binary=false model.width=8 rounds=0"
     data = simulate(f"{theorem} {write_arrays('a.npz', x, x.sum(1))} partition=iid").experiment.data
-    assert "target_scale" not in data.preparation
+    assert not data.preparation.find(TargetScaling)
 
 
 def test_the_loaded_model_takes_the_files_rows_and_a_loaders_raw_rows_are_asked_about():

@@ -252,7 +252,7 @@ def test_under_privacy_no_row_decides_how_the_trunks_outputs_are_scaled(tune):
     line = f"{classified()} {tiny('bert')} model.tune={tune} rounds=0 data.test_fraction=0"
 
     def scaling(more):
-        return simulate(f"{line} {more}").experiment.data.preparation["trunk"]
+        return simulate(f"{line} {more}").experiment.data.preparation.trunk
 
     assert scaling("data.max_client_size=2") != scaling("")
     assert scaling("data.max_client_size=2 data.protect=true") == scaling("data.protect=true")

@@ -34,7 +34,7 @@ from tiny_models import (
 )
 from tokenizers import processors
 
-from fedrun.data.prepare.tokenizers import ModelsOwn
+from fedrun.data.prepare.tokenizers import PretrainedTokenizer
 from fedrun.support import hub
 
 
@@ -229,11 +229,14 @@ def test_a_chat_models_plain_text_is_framed_as_a_document():
     save_tokenizer("gpt", words, **special)
     rows = data_of(line).train
     assert set(rows.x[:, 0]) == {0} and not np.isin(rows.y, [1, 2]).any()
-    assert ModelsOwn("gpt").framed(["to be"]) == [[1, 3, 4, 2]]  # for a run that stored no choice
+    # A run that stored no choice keeps the chat markers.
+    assert PretrainedTokenizer("gpt").encode_with_ends(["to be"]) == [[1, 3, 4, 2]]
 
     adds_start = processors.TemplateProcessing(f"{words[1]} $A", special_tokens=[(words[1], 1)])
     save_tokenizer("gpt", words, adds_start, **special)
-    assert ModelsOwn("gpt", chat_markers=False).framed(["to be"]) == [[1, 3, 4, 0]]
+    assert PretrainedTokenizer("gpt", chat_markers=False).encode_with_ends(["to be"]) == [
+        [1, 3, 4, 0]
+    ]
 
 
 def test_a_language_model_with_a_nested_configuration_learns():

@@ -37,8 +37,8 @@ def of_ids(x, name="data.npz"):
 
 
 class TokenLoop(Loop):
-    def backward(self, own, x, y, client):
-        F.cross_entropy(own(x.long()).mT, y.long(), ignore_index=-1).backward()
+    def backward(self, model, x, y, client):
+        F.cross_entropy(model(x.long()).mT, y.long(), ignore_index=-1).backward()
 
     def weights(self):
         return np.array([(self.data.targets_of(c) >= 0).sum() for c in range(len(self.data.sizes))])
@@ -66,7 +66,7 @@ def test_padding_on_either_side_changes_no_loss_or_metric(model, task):
     on_the_left = np.array([np.roll(row, 7 - n) for row, n in zip(IDS, LENGTHS, strict=True)])
     for other in map(run, [np.pad(IDS, [(0, 0), (0, 4)]), on_the_left]):
         assert_close(other.model, plain.model, 1e-8)
-        for tag in [own for own in plain.metrics[2] if own.startswith(("train/", "test/"))]:
+        for tag in [tag for tag in plain.metrics[2] if tag.startswith(("train/", "test/"))]:
             assert other.metrics[2][tag] == pytest.approx(plain.metrics[2][tag])
 
 
@@ -110,10 +110,11 @@ def test_windows_hold_every_character_once_and_the_vocabulary_is_the_training_ro
     data = data_of(f"data=shakespeare data.path={speeches()} data.max_length={length}")
     with Path("speeches.csv").open() as file:
         texts = [row["text"] for row in csv.DictReader(file)]
-    own, tokens = [texts[row] for row in data.source_rows["train"]], data.preparation["tokenizer"]
-    spelled = "".join(tokens["tokens"][token] for token in data.train.y[data.train.y >= 0])
-    assert spelled == "<end>".join([*own, ""])
-    assert set(tokens["tokens"][4:]) == set("".join(own))
+    trained_on = [texts[row] for row in data.source_rows["train"]]
+    tokens = data.preparation.tokenizer.tokens
+    spelled = "".join(tokens[token] for token in data.train.y[data.train.y >= 0])
+    assert spelled == "<end>".join([*trained_on, ""])
+    assert set(tokens[4:]) == set("".join(trained_on))
     assert (data.train.x[:, 1:] == data.train.y[:, :-1])[data.train.y[:, 1:] >= 0].all()
 
 
@@ -124,7 +125,7 @@ def test_tensorflow_federateds_shakespeare():
     }.items():
         with h5py.File(f"shakespeare_{split}.h5", "w") as file:
             for role, snippets in roles.items():
-                file[f"examples/{role}/snippets"] = [own.encode() for own in snippets]
+                file[f"examples/{role}/snippets"] = [text.encode() for text in snippets]
     run = simulate("data=shakespeare data.path=. model.width=4 rounds=1")
     assert run.experiment.sampler.sizes.tolist() == [3, 9]
     assert run.experiment.data.client_names == ["A", "B"]

@@ -1,4 +1,4 @@
-"""Which rows are kept, and which of them are held out."""
+"""Choose which rows are kept, and which of them are held out from training."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fedrun.support import seeds
 def split_rows(
     config: Data, examples: Examples, classes: np.ndarray, needs_test: bool, seed: int
 ) -> dict[str, np.ndarray]:
-    """The rows of "train", and of "public", "test" and "val" where they are cut from it."""
+    """Return the row numbers of "train", and of "public", "test" and "val" if those are cut."""
     client = examples.client
     if client is None:
         if config.split_by == "client" or config.min_client_size > 1 or config.max_client_size:
@@ -21,7 +21,7 @@ def split_rows(
             )
         rows = np.arange(len(examples))
     else:
-        rows = _within_client_limits(config, client)
+        rows = _rows_within_limits(config, client)
 
     is_protected = config.protect is True and client is not None
     if is_protected and config.train_size is not None:
@@ -46,9 +46,9 @@ def split_rows(
             ids = np.unique(client[rows])
             held = np.isin(client[rows], rng.permutation(ids)[: max(1, round(fraction * len(ids)))])
         elif client is not None and is_protected:
-            held = _within_each_client(client[rows], fraction, seed, f"{name} split")
+            held = _mask_per_client(client[rows], fraction, seed, f"{name} split")
         else:
-            held = _stratified(classes[rows], max(1, round(fraction * len(rows))), rng)
+            held = _stratified_mask(classes[rows], max(1, round(fraction * len(rows))), rng)
         parts[name], rows = rows[held], rows[~held]
         if not len(rows):
             raise UsageError(
@@ -61,12 +61,13 @@ def split_rows(
             raise UsageError(
                 f"data.train_size={config.train_size:,} exceeds the {len(rows):,} training rows."
             )
-        rows = rows[_stratified(classes[rows], config.train_size, seeds.generator(seed, "subset"))]
+        rng = seeds.generator(seed, "subset")
+        rows = rows[_stratified_mask(classes[rows], config.train_size, rng)]
     return {"train": rows, **parts}
 
 
-def clients_within_limits(config: Data, sizes: np.ndarray) -> np.ndarray:
-    """Each client's size after data.min_client_size and data.max_client_size; 0 if dropped."""
+def limit_client_sizes(config: Data, sizes: np.ndarray) -> np.ndarray:
+    """Return the sizes after data.min_client_size and data.max_client_size; 0 if dropped."""
     if sizes.max() < config.min_client_size:
         raise UsageError(
             f"data.min_client_size={config.min_client_size:,} drops every client: the largest "
@@ -76,16 +77,16 @@ def clients_within_limits(config: Data, sizes: np.ndarray) -> np.ndarray:
     return np.minimum(kept, config.max_client_size or sizes.max())
 
 
-def _within_client_limits(config: Data, client: np.ndarray) -> np.ndarray:
+def _rows_within_limits(config: Data, client: np.ndarray) -> np.ndarray:
     sizes = np.bincount(client)
     order = np.argsort(client, kind="stable")
     position = np.empty_like(order)
     position[order] = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    return np.flatnonzero(position < clients_within_limits(config, sizes)[client])
+    return np.flatnonzero(position < limit_client_sizes(config, sizes)[client])
 
 
-def _within_each_client(client: np.ndarray, fraction: float, seed: int, purpose: str) -> np.ndarray:
-    """A mask in which no client's part depends on another's rows. Each keeps a row to train on."""
+def _mask_per_client(client: np.ndarray, fraction: float, seed: int, purpose: str) -> np.ndarray:
+    """Mark a share of each client's rows, independently of other clients, but never all of them."""
     mask = np.zeros(len(client), bool)
     for number, rows in rows_by_client(client).items():
         rng = seeds.generator(seed, purpose, client=number)
@@ -96,8 +97,8 @@ def _within_each_client(client: np.ndarray, fraction: float, seed: int, purpose:
     return mask
 
 
-def _stratified(classes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """A mask of `count` rows, evenly spaced through the shuffled rows of class after class."""
+def _stratified_mask(classes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Mark `count` rows, evenly spaced through the rows after shuffling and sorting by class."""
     order = np.lexsort((rng.random(len(classes)), classes))
     mask = np.zeros(len(classes), bool)
     mask[order[(np.arange(count) * len(classes) + rng.integers(len(classes))) // count]] = True

@@ -1,4 +1,4 @@
-"""From labels as they were saved to a task and its targets."""
+"""Turn saved labels into a task and its targets, and count tags or words."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from fedrun.data.examples import Matrix
 from fedrun.errors import UsageError
 
 _FEW_CLASSES = 20
-MOST_CLASSES = 1000  # without data.task=multiclass
-MOST_CLASSES_ASKED = 5000  # the confusion matrix grows with the square
+MOST_CLASSES = 1000  # unless data.task=multiclass is given
+MOST_CLASSES_ASKED = 5000  # The confusion matrix grows with the square of this number.
 
 
 def encode(values: np.ndarray, task: str, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
-    """The task, the value of each output, and the targets."""
+    """Return the task, the value of each output, and the targets. `where` is for messages."""
     if values.ndim == 2 and values.shape[1] == 1 and task != "multilabel":
         values = values[:, 0]
     numeric = values.dtype.kind in "biuf"
@@ -60,7 +60,10 @@ def encode(values: np.ndarray, task: str, where: str) -> tuple[str, list[Any] | 
 
 
 def _are_class_numbers(values: np.ndarray, counts: np.ndarray) -> bool:
-    """A few values are classes. Many must count up from 0 or 1, and lack a quantity's rare tail."""
+    """Return whether these whole numbers look like classes, and not like a quantity.
+
+    A few values always do. Many values must count up from 0 or 1, and none may be very rare.
+    """
     if len(values) <= _FEW_CLASSES:
         return True
     is_numbering = values[0] in (0, 1) and values[-1] <= len(values)
@@ -80,10 +83,14 @@ def _check_class_count(count: int, rows: int, task: str, where: str, numeric: bo
         )
 
 
+def positions(items: Iterable[Any]) -> dict[Any, int]:
+    return {item: position for position, item in enumerate(items)}
+
+
 def count_matrix(
     rows: Iterable[Sequence[Any]], columns: dict[Any, int], width: int | None = None
 ) -> Matrix:
-    """How often each of the known `columns` occurs in each row."""
+    """Count each row's items in a sparse matrix. An item that `columns` lacks is ignored."""
     indices, ends = [], [0]
     for row in rows:
         indices += [columns[item] for item in row if item in columns]
@@ -95,24 +102,25 @@ def count_matrix(
 
 
 def count_all(rows: Sequence[Sequence[str]]) -> tuple[list[str], Matrix]:
-    """Every item that occurs, in alphabetical order, and its count in each row."""
+    """Return all the items that occur, in alphabetical order, and their counts in each row."""
     names = sorted({item for row in rows for item in row})
-    return names, count_matrix(rows, {name: column for column, name in enumerate(names)})
+    return names, count_matrix(rows, positions(names))
 
 
 def most_frequent(counts: Matrix, limit: int) -> np.ndarray:
+    """Return up to `limit` columns with the largest sums, largest first, without empty ones."""
     totals = counts.sum(axis=0)
     return np.argsort(-totals, kind="stable")[: min(limit, np.count_nonzero(totals))]
 
 
 def shares(counts: Matrix, totals: Any) -> Matrix:
-    """Each row's counts divided by its total."""
+    """Divide each row's counts by that row's total."""
     data = counts.data / np.repeat(totals, np.diff(counts.indptr))
     return sparse.csr_array((data, counts.indices, counts.indptr), shape=counts.shape)
 
 
 def strata(y: Matrix, task: str) -> np.ndarray:
-    """One class per row, to split and partition by: its rarest tag, or its target's decile."""
+    """Return a group for each row to stratify by: its class, rarest tag, or target's decile."""
     if task == "multiclass":
         return np.asarray(y)
     if task == "next_token":

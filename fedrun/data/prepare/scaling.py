@@ -1,26 +1,97 @@
-"""Bringing arrays of features, and a regression's targets, to order 1, which default rates suit."""
+"""The steps that scale features and regression targets to order 1, which the default rates suit."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 from torch import Tensor
 
-from fedrun.data.examples import Examples, FederatedData, Matrix
+from fedrun.data.examples import Examples, Matrix
+from fedrun.data.prepare.step import Step
 
-_ROW_NORM = 8  # that shorter sparse rows get on average, as 64 standardised features have
-_MOST_ROWS = 20_000  # that are looked at to tell whether features are far from order 1
+_ROW_NORM = 8  # Short sparse rows are stretched to this norm, which 64 standardised features have.
+_MOST_ROWS = 20_000  # the size of the sample that `features_are_far` looks at
 
 
-def signed_log(x: np.ndarray) -> np.ndarray:
-    """Tames numbers of any size, and needs no statistics."""
-    return np.sign(x) * np.log1p(np.abs(x))
+@dataclass
+class FeatureScaling(Step):
+    """Standardise each feature of an array or, with `log`, take its signed logarithm."""
+
+    log: bool = False
+    centred: bool = True  # whether the mean may be subtracted
+    mean: list[float] | None = None  # None for sparse rows, which centring would make dense
+    std: list[float] | None = None
+
+    def fit(self, rows: Examples) -> None:
+        if self.log:
+            return
+        x = _by_feature(rows.x)
+        if sparse.issparse(x):
+            sizes = _root_mean_squares(x)
+            std = np.maximum(sizes, 1)  # A rare feature must not grow more than the others.
+            self.std = (std * min(1, np.linalg.norm(sizes / std) / _ROW_NORM)).tolist()
+        else:
+            self.mean, self.std = _moments(x, self.centred)
+
+    def transform(self, rows: Examples) -> Examples:
+        x = rows.x
+        if sparse.issparse(x) and self.mean is None:
+            values = x.data / np.take(self.std, x.indices) if self.std else signed_log(x.data)
+            return replace(rows, x=sparse.csr_array((values, x.indices, x.indptr), x.shape))
+        x = x.toarray() if sparse.issparse(x) else x
+        return replace(rows, x=self._scale(x).astype(x.dtype, copy=False))
+
+    def stored(self) -> dict[str, Any]:
+        state = {"log": self.log, "mean": self.mean, "std": self.std}
+        return {"feature_scale": {key: value for key, value in state.items() if value}}
+
+    def scale_inputs(self, _module: Any, inputs: tuple[Tensor]) -> Tensor:
+        """Scale a model's raw inputs as in training. This is a forward pre-hook."""
+        return self._scale(*inputs)
+
+    def _scale(self, x: Any) -> Any:
+        """Scale a dense array or a tensor."""
+        if self.log:
+            return signed_log(x)
+        constant: Any = x.new_tensor if isinstance(x, Tensor) else np.array
+        shape = (-1, 1, 1) if x.ndim == 4 else (-1,)
+        return (x - constant(self.mean or 0).reshape(shape)) / constant(self.std).reshape(shape)
+
+
+@dataclass
+class TargetScaling(Step):
+    """Standardise each target of a regression."""
+
+    changes_targets = True
+
+    centred: bool = True  # whether the mean may be subtracted
+    mean: list[float] = field(default_factory=list)
+    std: list[float] = field(default_factory=list)
+
+    def fit(self, rows: Examples) -> None:
+        self.mean, self.std = _moments(rows.y, self.centred)
+
+    def transform(self, rows: Examples) -> Examples:
+        return replace(rows, y=(rows.y - self.mean) / self.std)
+
+    def stored(self) -> dict[str, Any]:
+        return {"target_scale": {"mean": self.mean, "std": self.std}}
+
+    def unscale_outputs(self, _module: Any, _inputs: Any, outputs: Tensor) -> Tensor:
+        """Convert a model's outputs back to the unit of the targets. This is a forward hook."""
+        return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
+
+
+def signed_log(x: Any) -> Any:
+    """Return sign(x) log(1 + |x|) of an array or a tensor. This scaling needs no statistics."""
+    library: Any = torch if isinstance(x, Tensor) else np
+    return library.sign(x) * library.log1p(library.abs(x))
 
 
 def features_are_far(x: Matrix) -> bool:
-    """Whether some feature is too large, too small or too far from 0 to train on as it is."""
+    """Return whether some feature is too large, too small or too far from 0 to train on."""
     x = _by_feature(x[:: max(1, x.shape[0] // _MOST_ROWS)])
     if sparse.issparse(x):
         sizes = _root_mean_squares(x)
@@ -35,94 +106,32 @@ def features_are_far(x: Matrix) -> bool:
 
 
 def targets_are_far(y: np.ndarray, is_tolerant: bool) -> bool:
-    """Training `is_tolerant` if its steps grow in proportion to the targets."""
+    """Return whether some target is too large or too small to train on.
+
+    Training `is_tolerant` of a wider range if its steps grow in proportion to the targets.
+    """
     mean, std = y.mean(0), y.std(0)
     if is_tolerant:
         return bool((np.hypot(mean, std) > 30).any())
     return bool(((np.hypot(mean, std) > 3) | ((np.ptp(y, axis=0) > 0) & (std < 0.1))).any())
 
 
-def with_scaled_features(data: FederatedData, scale: str, centred: bool) -> FederatedData:
-    learnt: dict[str, Any] = {"log": True}
-    if scale == "pooled":
-        x = _by_feature(cast(Examples, data.public).x)
-        if sparse.issparse(x):  # Centring would fill it, and a rare feature must not grow.
-            sizes = _root_mean_squares(x)
-            std = np.maximum(sizes, 1)
-            learnt = {"std": (std * min(1, np.linalg.norm(sizes / std) / _ROW_NORM)).tolist()}
-        else:
-            learnt = _moments(x, centred)
-    return _encoded(
-        data, lambda rows: replace(rows, x=scaled_features(rows.x, learnt)), feature_scale=learnt
-    )
-
-
-def scaled_features(x: Matrix, learnt: dict[str, Any]) -> Matrix:
-    if sparse.issparse(x) and "mean" not in learnt:
-        std = learnt.get("std")
-        values = x.data / np.take(std, x.indices) if std else signed_log(x.data)
-        return sparse.csr_array((values, x.indices, x.indptr), x.shape)
-    x = x.toarray() if sparse.issparse(x) else x
-    if "log" in learnt:
-        return signed_log(x)
-    shape = (-1, 1, 1) if x.ndim == 4 else (-1,)
-    mean, std = (np.reshape(learnt.get(name, 0), shape) for name in ("mean", "std"))
-    return ((x - mean) / std).astype(x.dtype)
-
-
-def with_scaled_targets(data: FederatedData, centred: bool) -> FederatedData:
-    learnt = _moments(cast(Examples, data.public).y, centred)
-
-    def encode(rows: Examples) -> Examples:
-        return replace(rows, y=(rows.y - learnt["mean"]) / learnt["std"])
-
-    return _encoded(data, encode, target_scale=learnt)
-
-
-def scale_inputs(learnt: dict[str, Any], _module: Any, inputs: tuple[Tensor]) -> Tensor:
-    """Scale a model's raw inputs as in training. This is `scaled_features` as a PyTorch hook."""
-    [x] = inputs
-    if "log" in learnt:
-        return x.sign() * x.abs().log1p()
-    shape = (-1, 1, 1) if x.ndim == 4 else (-1,)
-    mean, std = (x.new_tensor(learnt.get(name, 0)).reshape(shape) for name in ("mean", "std"))
-    return (x - mean) / std
-
-
-def in_targets_unit(learnt: dict[str, Any], _module: Any, _inputs: Any, outputs: Tensor) -> Tensor:
-    """A forward hook for a model that was trained on standardised targets."""
-    return outputs * outputs.new_tensor(learnt["std"]) + outputs.new_tensor(learnt["mean"])
-
-
 def _by_feature(x: Matrix) -> Matrix:
-    """[values, features]. An image's features are its channels, and a sequence's its last axis."""
+    """Return x as [values, features]. The features are an image's channels, or the last axis."""
     if sparse.issparse(x):
         return x.toarray() if 2 * x.nnz > np.prod(x.shape, dtype=float) else x
     x = np.moveaxis(x, 1, -1) if x.ndim == 4 else x
     return x.reshape(-1, x.shape[-1])
 
 
-def _moments(x: np.ndarray, centred: bool) -> dict[str, Any]:
+def _moments(x: np.ndarray, centred: bool) -> tuple[list[float], list[float]]:
+    """Return the columns' means and standard deviations, or else zeros and root mean squares."""
     if not centred:
         sizes = np.sqrt(np.square(x, dtype=np.float64).mean(0))
-        return {"mean": [0.0] * len(sizes), "std": np.where(sizes > 0, sizes, 1).tolist()}
+        return [0.0] * len(sizes), np.where(sizes > 0, sizes, 1).tolist()
     std = np.where(np.ptp(x, axis=0) > 0, x.std(0, np.float64), 1)
-    return {"mean": x.mean(0, np.float64).tolist(), "std": std.tolist()}
+    return x.mean(0, np.float64).tolist(), std.tolist()
 
 
 def _root_mean_squares(x: Matrix) -> np.ndarray:
     return np.sqrt(x.power(2).mean(axis=0))
-
-
-def _encoded(
-    data: FederatedData, encode: Callable[[Any], Examples], **learnt: Any
-) -> FederatedData:
-    train = encode(data.train)
-    public = train if data.public is data.train else data.public and encode(data.public)
-    return replace(
-        data,
-        train=train,
-        public=public,
-        held_out={name: encode(split) for name, split in data.held_out.items()},
-        preparation=data.preparation | learnt,
-    )

@@ -1,61 +1,63 @@
-"""From texts to token ids, by a vocabulary of the training rows or by a pretrained model's."""
+"""Tokenizers, which turn texts into token ids.
+
+Each has a `count` of ids, a `padding` id, the `longest` sequence that it allows, and three methods:
+`encode` gives at most `length` ids per text, `encode_with_ends` gives all of a text's ids between a
+start and an end token, and `decode` gives one id's text.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from fedrun.data.prepare import hashing
-from fedrun.data.prepare.words import word_pattern, words_of
+from fedrun.data.prepare import hashing, labels
+from fedrun.data.prepare.words import find_word_pattern, split_words
 from fedrun.errors import UsageError
 from fedrun.support import hub
 
 _SPECIAL = ["<padding>", "<unknown>", "<start>", "<end>"]
 UNKNOWN, _START, _END = 1, 2, 3
-# What stood between documents in pretraining. A chat model's bos and eos mark its messages instead.
+# These stood between documents in pretraining. A chat model's bos and eos mark messages instead.
 _DOCUMENT_SEPARATORS = ["<|endoftext|>", "<|end_of_text|>"]
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Of words, or without a pattern of characters."""
+    """A tokenizer that knows the most frequent words or characters of the training texts."""
 
     tokens: list[str]
-    pattern: str | None
+    pattern: str | None  # the regular expression of a word, or None for characters
     padding = 0
     longest = None
 
     @classmethod
-    def learnt(cls, texts: list[str], by_word: bool, most: int) -> Self:
-        pattern = word_pattern(texts) if by_word else None
-        split = words_of(texts, pattern) if pattern else texts
-        counts = Counter(token for text in split for token in text)
+    def of_texts(cls, texts: list[str], by_word: bool, max_tokens: int) -> Self:
+        pattern = find_word_pattern(texts) if by_word else None
+        counts = Counter(token for text in _split(texts, pattern) for token in text)
         by_frequency = sorted(counts, key=lambda token: (-counts[token], token))
-        return cls(_SPECIAL + by_frequency[:most], pattern)
+        return cls(_SPECIAL + by_frequency[:max_tokens], pattern)
 
     @property
     def count(self) -> int:
         return len(self.tokens)
 
-    def framed(self, texts: list[str]) -> list[list[int]]:
-        """Between a start and an end."""
-        return [[_START, *ids, _END] for ids in self.cut(texts, None)]
+    def encode_with_ends(self, texts: list[str]) -> list[list[int]]:
+        return [[_START, *ids, _END] for ids in self.encode(texts, None)]
 
-    def cut(self, texts: list[str], length: int | None) -> list[list[int]]:
-        ids = {token: number for number, token in enumerate(self.tokens)}
-        split = words_of(texts, self.pattern) if self.pattern else texts
+    def encode(self, texts: list[str], length: int | None) -> list[list[int]]:
+        ids, split = labels.positions(self.tokens), _split(texts, self.pattern)
         return [[ids.get(token, UNKNOWN) for token in text[:length]] for text in split]
 
-    def spelled(self, token: int) -> str:
+    def decode(self, token: int) -> str:
         return self.tokens[token]
 
 
 @dataclass(frozen=True)
-class Hashed:
-    """Ids that no text has decided. Below U+0100, a character has an id to itself."""
+class HashingTokenizer:
+    """A tokenizer that is fitted on no text. Characters below U+0100 get distinct ids."""
 
     buckets: int
-    pattern: str | None
+    pattern: str | None  # the regular expression of a word, or None for characters
     padding = 0
     longest = None
 
@@ -63,14 +65,14 @@ class Hashed:
     def count(self) -> int:
         return len(_SPECIAL) + self.buckets
 
-    def framed(self, texts: list[str]) -> list[list[int]]:
-        return [[_START, *ids, _END] for ids in self.cut(texts, None)]
+    def encode_with_ends(self, texts: list[str]) -> list[list[int]]:
+        return [[_START, *ids, _END] for ids in self.encode(texts, None)]
 
-    def cut(self, texts: list[str], length: int | None) -> list[list[int]]:
-        split = words_of(texts, self.pattern) if self.pattern else texts
+    def encode(self, texts: list[str], length: int | None) -> list[list[int]]:
+        split = _split(texts, self.pattern)
         return [[len(_SPECIAL) + self._bucket(token) for token in text[:length]] for text in split]
 
-    def spelled(self, token: int) -> str:
+    def decode(self, token: int) -> str:
         bucket = token - len(_SPECIAL)
         if bucket < 0:
             return _SPECIAL[token]
@@ -81,10 +83,12 @@ class Hashed:
 
 
 @dataclass(frozen=True)
-class ModelsOwn:
+class PretrainedTokenizer:
+    """The tokenizer that comes with a pretrained model."""
+
     source: str
     chat_markers: bool = True  # whether a chat model's texts start and end as its messages do
-    padding = -1  # Many have no token for it, and the model makes its mask from this.
+    padding = -1  # Many tokenizers have no padding token. The model makes its mask from this id.
 
     @property
     def count(self) -> int:
@@ -93,17 +97,17 @@ class ModelsOwn:
     @property
     def longest(self) -> int | None:
         positions = getattr(self._config, "max_position_embeddings", None)
-        return positions and min(positions, self._tokenizer.model_max_length)
+        return min(positions, self._tokenizer.model_max_length) if positions else None
 
-    def framed(self, texts: list[str]) -> list[list[int]]:
+    def encode_with_ends(self, texts: list[str]) -> list[list[int]]:
         start, end = self._start_and_end()
         encoded = self._tokenizer(texts, add_special_tokens=False).input_ids
         return [[start, *ids, end] for ids in encoded]
 
-    def cut(self, texts: list[str], length: int | None) -> list[list[int]]:
+    def encode(self, texts: list[str], length: int | None) -> list[list[int]]:
         return self._tokenizer(texts, truncation=bool(length), max_length=length).input_ids
 
-    def spelled(self, token: int) -> str:
+    def decode(self, token: int) -> str:
         return self._tokenizer.decode([token])
 
     def _start_and_end(self) -> tuple[int, int]:
@@ -113,7 +117,7 @@ class ModelsOwn:
         separators = [added[token] for token in _DOCUMENT_SEPARATORS if token in added]
         if separators and not self.chat_markers:
             end = separators[0]
-            if tokenizer("").input_ids[:1] != [start]:  # It does not start plain text.
+            if tokenizer("").input_ids[:1] != [start]:  # Plain text does not start with bos.
                 start = None
         if end is None:
             raise UsageError(
@@ -126,23 +130,28 @@ class ModelsOwn:
     def _config(self) -> Any:
         config = hub.load("AutoConfig", self.source).get_text_config()
         if not hasattr(config, "vocab_size"):
-            raise self._reads_no_text()
+            raise self._no_tokenizer_error()
         return config
 
     @cached_property
     def _tokenizer(self) -> Any:
         if not any(hub.folder_of(self.source).glob("tokenizer*")):
-            raise self._reads_no_text()
+            raise self._no_tokenizer_error()
         return hub.load("AutoTokenizer", self.source)
 
-    def _reads_no_text(self) -> UsageError:
+    def _no_tokenizer_error(self) -> UsageError:
         return UsageError(f"model.source={self.source} has no tokenizer, and this data is text.")
 
 
-Tokenizer = Vocabulary | Hashed | ModelsOwn
+Tokenizer = Vocabulary | HashingTokenizer | PretrainedTokenizer
 
 
-def restored(fields: dict[str, Any]) -> Tokenizer:
+def restore_tokenizer(fields: dict[str, Any]) -> Tokenizer:
     if "buckets" in fields:
-        return Hashed(**fields)
-    return ModelsOwn(**fields) if "source" in fields else Vocabulary(**fields)
+        return HashingTokenizer(**fields)
+    return PretrainedTokenizer(**fields) if "source" in fields else Vocabulary(**fields)
+
+
+def _split(texts: list[str], pattern: str | None) -> list[Any]:
+    """Return each text as a list of words or, without a pattern, as its string of characters."""
+    return split_words(texts, pattern) if pattern else texts

@@ -1,1 +1,1 @@
-"""One reader per format. Each yields a `Source`."""
+"""The readers of data sets, one per format. Each returns a `Source`."""

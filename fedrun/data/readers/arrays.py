@@ -1,4 +1,4 @@
-"""Data that is already arrays: .npz files, the user's own loader, LEAF's JSON, and the digits."""
+"""Read data that consists of arrays: .npz files, a user's loader, LEAF's JSON, and the digits."""
 
 import json
 import zipfile
@@ -15,7 +15,7 @@ from scipy import sparse
 
 from fedrun.config.schema import Data
 from fedrun.data.augment import ImageInput
-from fedrun.data.examples import Examples, Matrix, Source, numbered, shaped
+from fedrun.data.examples import Examples, Matrix, Source, number_clients, reshape_rows
 from fedrun.data.io import cache, files
 from fedrun.data.prepare import labels
 from fedrun.errors import UsageError, nearest
@@ -24,7 +24,7 @@ from fedrun.support import seeds
 
 _SPLITS = ("train", "test", "val")
 _NAMES = [f"{part}_{split}" for split in _SPLITS for part in ("x", "y", "client")]
-_ALIASES = {  # MedMNIST's, and scikit-learn's habit
+_ALIASES = {  # the names that MedMNIST and scikit-learn use
     alias.format(split): f"{part}_{split}"
     for split in _SPLITS
     for alias, part in {"{}_images": "x", "{}_labels": "y", "X_{}": "x", "Y_{}": "y"}.items()
@@ -32,7 +32,7 @@ _ALIASES = {  # MedMNIST's, and scikit-learn's habit
 
 
 def digits() -> Source:
-    """From scikit-learn's file, since importing it takes longer than the whole run."""
+    """Read scikit-learn's file directly, because importing scikit-learn takes longer than a run."""
     package = cast(Path, distribution("scikit-learn").locate_file("sklearn"))
     rows = np.loadtxt(package / "datasets/data/digits.csv.gz", delimiter=",")
     examples = Examples(rows[:, :-1].reshape(-1, 1, 8, 8) / 16, rows[:, -1].astype(np.int64))
@@ -47,10 +47,10 @@ def arrays(config: Data) -> Source:
             "one, with client_train naming each row's client, or load them with data=custom. Files "
             "that hold pickled objects, as PFLlib's do, are never opened: they can run code."
         )
-    return from_arrays(saved_arrays(path), config, str(path))
+    return from_arrays(load_npz(path), config, str(path))
 
 
-def saved_arrays(path: Path) -> dict[str, np.ndarray]:
+def load_npz(path: Path) -> dict[str, np.ndarray]:
     with files.reading(path, "an .npz file of plain arrays", zipfile.BadZipFile, zlib.error):
         if not zipfile.is_zipfile(path):
             raise ValueError("save it with numpy.savez(file, x_train=..., y_train=...)")
@@ -69,8 +69,8 @@ def saved_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def from_loader(config: Data, seed: int) -> Source:
-    """What the user's own function returns."""
-    build.load(config)  # first, so that whatever importing it draws leaves the seed alone
+    """Call the user's function, and make a data set of the arrays that it returns."""
+    build.load(config)  # The import may draw random numbers, so it comes before the seeding.
     seeds.seed_globally(seed, "data")
     path = {"path": config.path} if config.path else {}
     loaded = build.call(config, seed=seed, **path)
@@ -95,7 +95,7 @@ def leaf(config: Data) -> Source:
         return {
             f"{part}_{split}": values
             for split, paths in listed.items()
-            for part, values in leaf_split(paths).items()
+            for part, values in read_leaf_split(paths).items()
         }
 
     key = {split: cache.content(paths) for split, paths in listed.items()}
@@ -103,128 +103,128 @@ def leaf(config: Data) -> Source:
     return from_arrays(cache.cached("leaf", key, parse, sources), config, str(root))
 
 
-def leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
+def read_leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
     parts: dict[str, list[np.ndarray]] = {"x": [], "y": [], "client": []}
     for path in paths:
         files.refuse_above(path, 2e9, "Split it into several files in one folder.")
         form = "LEAF's JSON, with x and y for each user in user_data"
         with files.reading(path, form, KeyError, TypeError, AttributeError):
             # num_samples is often wrong, so it is not consulted.
-            for user, own in json.loads(path.read_bytes())["user_data"].items():
-                if len(own["x"]) != len(own["y"]):
-                    raise ValueError(f"user {user} has {len(own['x'])} x and {len(own['y'])} y")
-                if None in own["y"]:
-                    raise ValueError(f"y of user {user} is missing in row {own['y'].index(None)}")
-                if own["y"]:
-                    parts["x"].append(_leaf_rows(own["x"]))
-                    parts["y"].append(np.array(own["y"]))
-                    parts["client"].append(np.full(len(own["y"]), user))
+            for user, rows in json.loads(path.read_bytes())["user_data"].items():
+                if len(rows["x"]) != len(rows["y"]):
+                    raise ValueError(f"user {user} has {len(rows['x'])} x and {len(rows['y'])} y")
+                if None in rows["y"]:
+                    raise ValueError(f"y of user {user} is missing in row {rows['y'].index(None)}")
+                if rows["y"]:
+                    parts["x"].append(_leaf_rows(rows["x"]))
+                    parts["y"].append(np.array(rows["y"]))
+                    parts["client"].append(np.full(len(rows["y"]), user))
     with files.reading(paths[0].parent, "LEAF data with rows of one shape"):
         return {name: np.concatenate(values) for name, values in parts.items()}
 
 
 def _leaf_rows(rows: list[Any]) -> np.ndarray:
-    """Sent140's rows have five fields, of which the last is the text."""
+    """Return one user's numbers or texts. Of Sent140's five fields, the last is the text."""
     try:
         return np.array(rows, np.float32)
     except ValueError:
         if not all(isinstance(part, str) for row in rows for part in row):
             raise
         are_fields = all(isinstance(row, list) and len(row) == 5 for row in rows)
-        return np.array([row[-1] if are_fields else _joined(row) for row in rows])
+        return np.array([row[-1] if are_fields else _join_words(row) for row in rows])
 
 
-def _joined(row: Any) -> str:
+def _join_words(row: Any) -> str:
     return row if isinstance(row, str) else " ".join(row)
 
 
-def _taken_texts(named: dict[str, Any], splits: list[str], where: str) -> list[str] | None:
-    """If x holds strings, they are returned, and their places in that list stand in for them."""
+def _extract_texts(named: dict[str, Any], splits: list[str], where: str) -> list[str] | None:
+    """If x holds strings, return them all, and replace them in `named` by their indices."""
     first = named["x_train"]
     is_listed = not sparse.issparse(first) and np.iterable(first)
-    if not is_listed or not any(isinstance(own, str | bytes) for own in islice(first, 1)):
+    if not is_listed or not any(isinstance(row, str | bytes) for row in islice(first, 1)):
         return None
     texts: list[str] = []
     for name in (f"x_{split}" for split in splits):
-        own = [row.decode() if isinstance(row, bytes) else row for row in named[name]]
-        if others := [row for row, text in enumerate(own) if not isinstance(text, str)]:
+        rows = [row.decode() if isinstance(row, bytes) else row for row in named[name]]
+        if others := [row for row, text in enumerate(rows) if not isinstance(text, str)]:
             raise UsageError(f"{where}: {name}, row {others[0]} is no text, and others are.")
-        named[name] = np.arange(len(texts), len(texts) + len(own))
-        texts += map(str, own)
+        named[name] = np.arange(len(texts), len(texts) + len(rows))
+        texts += map(str, rows)
     return texts
 
 
 def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
+    """Check arrays that are named x_train, y_train and so on, and make a data set of them."""
     named = {k if _ALIASES.get(k, k) in named else _ALIASES[k]: v for k, v in named.items()}
-    splits = [own for own in _SPLITS if own == "train" or {f"x_{own}", f"y_{own}"} & set(named)]
-    shape = config.shape if "shape" in config.declaration.settings else None
+    splits = [name for name in _SPLITS if name == "train" or {f"x_{name}", f"y_{name}"} & {*named}]
     is_unlabelled = config.task == "next_token"
     for name in (f"{part}_{split}" for split in splits for part in "xy"):
         if name not in named and not (is_unlabelled and name[0] == "y"):
             raise UsageError(f"{where} has no {name}. It holds: {', '.join(named) or 'nothing'}.")
-    warnings = [
-        f"{where}: {name} is not used.{nearest(name, _NAMES)}"
-        for name in named
-        if name not in _NAMES
-    ]
+    unused = [name for name in named if name not in _NAMES]
+    warnings = [f"{where}: {name} is not used.{nearest(name, _NAMES)}" for name in unused]
 
-    texts = _taken_texts(named, splits, where)
+    texts = _extract_texts(named, splits, where)
     if texts is not None and is_unlabelled and "y_train" in named:
         warnings.append(f"{where}: y is not used, since each token's target is the next one.")
-        named = {name: own for name, own in named.items() if not name.startswith("y_")}
-    xs, ys, clients, client_names = [], [], {}, {}
-    for split in splits:
-        x = features_of(named[f"x_{split}"], f"{where}: x_{split}", shape)
-        y = _plain(named.get(f"y_{split}", np.empty((x.shape[0], 0))))
-        ids = _plain(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
-        for name, values in {"y": y, "client": ids}.items():
-            if values is not None and (values.ndim == 0 or len(values) != x.shape[0]):
-                raise UsageError(
-                    f"{where}: x_{split} has {x.shape[0]:,} rows, and {name}_{split} has the "
-                    f"shape {list(values.shape)}."
-                )
-        _refuse_missing(y, f"{where}: y_{split}")
-        if ids is not None and (unowned := _missing(ids)).any():
-            warnings.append(f"{where}: dropped {unowned.sum():,} {split} rows with no client id.")
-            x, y, ids = x[~unowned], y[~unowned], ids[~unowned]
-        if not len(y):
-            raise UsageError(f"{where}: x_{split} has no rows.")
-        xs.append(x)
-        ys.append(y[:, 0] if y.shape[1:] == (1,) and config.task != "multilabel" else y)
-        if ids is not None:
-            client_names[split], clients[split] = numbered(ids)
+        named = {name: array for name, array in named.items() if not name.startswith("y_")}
+    examples = {split: _read_split(named, split, config, where, warnings) for split in splits}
 
+    xs, ys = [rows.x for rows in examples.values()], [rows.y for rows in examples.values()]
     forms = {(x.shape[1:], x.dtype == np.uint8, sparse.issparse(x)) for x in xs}
     if len(forms) > 1 or len({(y.shape[1:], y.dtype.kind == "U") for y in ys}) > 1:
-        found = ", ".join(f"{a.dtype}{list(a.shape)}" for a in [*xs, *ys])
-        raise UsageError(f"{where}: the splits' arrays differ in kind: {found}.")
+        kinds = ", ".join(f"{array.dtype}{list(array.shape)}" for array in [*xs, *ys])
+        raise UsageError(f"{where}: the splits' arrays differ in kind: {kinds}.")
     task, names, targets = config.task, None, np.concatenate(ys)
     if not is_unlabelled:
         task, names, targets = labels.encode(targets, task, f"{where}: y")
-    parts = np.split(targets, np.cumsum([len(y) for y in ys])[:-1])
-    given = dict(zip(splits, map(Examples, xs, parts, map(clients.get, splits)), strict=True))
+    for split, y in zip(splits, np.split(targets, np.cumsum([*map(len, ys)])[:-1]), strict=True):
+        examples[split] = replace(examples[split], y=y)
     images = ImageInput() if xs[0].dtype == np.uint8 else None
-    source = Source(task, names, given["train"], given.get("test"), images=images, texts=texts)
-    # The first release read no validation arrays, so they have a fingerprint of their own.
-    return replace(
-        source,
-        val=given.get("val"),
-        identity=source.fingerprint,
-        client_names=client_names,
-        warnings=warnings,
+    source = Source(
+        task, names, examples["train"], examples.get("test"), images=images, texts=texts
     )
+    # The first release read no validation arrays, so the source's fingerprint leaves them out.
+    return replace(source, val=examples.get("val"), identity=source.fingerprint, warnings=warnings)
 
 
-def _plain(values: Any) -> np.ndarray:
+def _read_split(
+    named: Mapping[str, Any], split: str, config: Data, where: str, warnings: list[str]
+) -> Examples:
+    """Return one split, with its labels not yet encoded. This may add to `warnings`."""
+    shape = config.shape if "shape" in config.declaration.settings else None
+    x = to_features(named[f"x_{split}"], f"{where}: x_{split}", shape)
+    y = _to_array(named.get(f"y_{split}", np.empty((x.shape[0], 0))))
+    ids = _to_array(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
+    for name, values in {"y": y, "client": ids}.items():
+        if values is not None and (values.ndim == 0 or len(values) != x.shape[0]):
+            raise UsageError(
+                f"{where}: x_{split} has {x.shape[0]:,} rows, and {name}_{split} has the "
+                f"shape {list(values.shape)}."
+            )
+    _refuse_missing(y, f"{where}: y_{split}")
+    if ids is not None and (lacks_id := _is_missing(ids)).any():
+        warnings.append(f"{where}: dropped {lacks_id.sum():,} {split} rows with no client id.")
+        x, y, ids = x[~lacks_id], y[~lacks_id], ids[~lacks_id]
+    if not len(y):
+        raise UsageError(f"{where}: x_{split} has no rows.")
+    if y.shape[1:] == (1,) and config.task != "multilabel":
+        y = y[:, 0]
+    return Examples(x, y) if ids is None else Examples(x, y, *number_clients(ids))
+
+
+def _to_array(values: Any) -> np.ndarray:
     array = values.toarray() if sparse.issparse(values) else np.asarray(values)
-    if array.dtype.kind == "O":  # as pandas gives text, with None or NaN where it is missing
+    if array.dtype.kind == "O":  # pandas gives texts as objects, and missing ones as None or NaN.
         array = np.array(["" if v is None or v != v else v for v in array.tolist()])
     return array.astype(str) if array.dtype.kind == "S" else array
 
 
-def features_of(values: Any, where: str, shape: list[int] | None) -> Matrix:
+def to_features(values: Any, where: str, shape: list[int] | None) -> Matrix:
+    """Check the values, and return them as floats or as uint8 images with the channels last."""
     try:
-        values = shaped(values if sparse.issparse(values) else np.asarray(values), shape)
+        values = reshape_rows(values if sparse.issparse(values) else np.asarray(values), shape)
     except ValueError:
         raise UsageError(f"{where} has rows of different lengths. Pad them, with 0.") from None
     if sparse.issparse(values):
@@ -244,12 +244,12 @@ def features_of(values: Any, where: str, shape: list[int] | None) -> Matrix:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _missing(values: np.ndarray) -> np.ndarray:
+def _is_missing(values: np.ndarray) -> np.ndarray:
     return values == "" if values.dtype.kind == "U" else ~np.isfinite(values)
 
 
 def _refuse_missing(values: np.ndarray, where: str) -> None:
-    missing = _missing(values)
+    missing = _is_missing(values)
     if missing.any():
         row, *column = (int(i) for i in np.unravel_index(missing.argmax(), missing.shape))
         at = f", column {', '.join(map(str, column))}" if column else ""

@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009): the original files, Parquet, or class folders."""
+"""Read CIFAR-10 and CIFAR-100 (Krizhevsky, 2009) from the original files, Parquet or folders."""
 
 import hashlib
 import io
@@ -51,14 +51,14 @@ _COARSE = """4 1 14 8 0 6 7 7 18 3 3 14 9 18 7 11 3 9 7 11 6 11 5 10 7 6 13 15 3
 
 
 def cifar10(config: Data) -> Source:
-    return as_source(config, 10, _splits(config, 10))
+    return to_source(config, 10, _read_splits(config, 10))
 
 
 def cifar100(config: Data) -> Source:
-    return as_source(config, 100, _splits(config, 100))
+    return to_source(config, 100, _read_splits(config, 100))
 
 
-def as_source(config: Data, classes: int, splits: dict[str, Examples]) -> Source:
+def to_source(config: Data, classes: int, splits: dict[str, Examples]) -> Source:
     for name in ("train", "test"):
         if name not in splits:
             raise UsageError(f"{config.path} has no {name} split of CIFAR-{classes}.")
@@ -85,7 +85,7 @@ def as_source(config: Data, classes: int, splits: dict[str, Examples]) -> Source
     )
 
 
-def _splits(config: Data, classes: int) -> dict[str, Examples]:
+def _read_splits(config: Data, classes: int) -> dict[str, Examples]:
     remote = ARCHIVES[classes]
     if config.path is None:
         return _from_batches([download(remote, config.name)], classes)
@@ -97,7 +97,7 @@ def _splits(config: Data, classes: int) -> dict[str, Examples]:
         return _from_parquet(root, classes)
     if (root / "train").is_dir():
         return _from_folders(root, classes)
-    loose = [path for name in BATCHES[classes] if (path := files.find(root, name))]
+    loose = list(filter(None, (files.find(root, name) for name in BATCHES[classes])))
     if len(loose) == len(BATCHES[classes]):
         return _from_batches(loose, classes)
     if archive := files.find(root, remote.name):
@@ -113,7 +113,7 @@ def _by_split(arrays: dict[str, Any]) -> dict[str, Examples]:
 
 
 def _from_batches(paths: list[Path], classes: int) -> dict[str, Examples]:
-    """`paths` is the archive alone, or all its batches."""
+    """Read the original pickles. `paths` holds either the archive or all its unpacked batches."""
     checksums = BATCHES[classes]
 
     def parse() -> dict[str, Any]:
@@ -163,12 +163,12 @@ def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
 
 def _from_folders(root: Path, classes: int) -> dict[str, Examples]:
     source = read_folders(root)
-    found = source.labels or []
+    names = source.labels or []
     splits: dict[str, Any] = source.splits
     known = _NAMES[classes].split()
-    if unknown := set(found) - set(known):
+    if unknown := set(names) - set(known):
         raise UsageError(
             f"{root}: {min(unknown)} is not a class of CIFAR-{classes}. Try data=images."
         )
-    number = np.array([known.index(name) for name in found])
+    number = np.array([known.index(name) for name in names])
     return {name: Examples(split.x, number[split.y]) for name, split in splits.items()}

@@ -1,10 +1,10 @@
-"""Data made from the seed."""
+"""Generate synthetic data from the seed."""
 
 import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data.clients.split import clients_within_limits
+from fedrun.data.clients.split import limit_client_sizes
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
 from fedrun.support import limits, seeds
 
@@ -13,15 +13,17 @@ _HELD_OUT_CLIENTS = 200
 
 
 def least_squares(config: Data, seed: int) -> Source:
-    """Clients whose inputs are stretched in different directions and whose optima differ."""
+    """Generate clients that differ in their optima and in how their inputs are stretched."""
     size = config.dimensions
-    values = config.clients * (config.rows * (size + 2) * 6 + size**2)  # two splits, and copies
+    values = config.clients * (
+        config.rows * (size + 2) * 6 + size**2
+    )  # two splits and their copies
     limits.check_fits(8 * values, "data.clients, data.rows and data.dimensions")
     train: list[tuple[np.ndarray, np.ndarray]] = []
     test: list[tuple[np.ndarray, np.ndarray]] = []
     for client in range(config.clients):
         rng = seeds.generator(seed, "least squares", client=client)
-        if size == 2 and client < 2:  # FedPA's picture
+        if size == 2 and client < 2:  # These two clients imitate the figure in FedPA's paper.
             angle, truth = [(0.4, np.array([-4.0, 2.0])), (1.5, np.array([4.0, 4.0]))][client]
             axes = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
         else:
@@ -31,30 +33,29 @@ def least_squares(config: Data, seed: int) -> Source:
             split.append((x, x @ truth[:, None] + rng.normal(0, config.noise, (config.rows, 1))))
     owner = np.repeat(np.arange(config.clients), config.rows)
 
-    def joined(split: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
+    def join(split: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
         return Examples(np.vstack([x for x, _ in split]), np.vstack([y for _, y in split]), owner)
 
     return Source(
-        "regression", None, joined(train), joined(test), identity="generated", remark="synthetic"
+        "regression", None, join(train), join(test), identity="generated", remark="synthetic"
     )
 
 
 def synthetic_tags(config: Data, seed: int) -> Source:
-    """Stack Overflow's shape: uneven clients, Zipf words, and clients that differ in topic."""
-
+    """Imitate Stack Overflow, with uneven clients that differ in topic, and Zipf's law of words."""
     limits.check_fits(48 * config.clients, f"data.clients={config.clients:,}")
     weights = config.max_words * config.max_tags
     limits.check_fits(max(4 * weights, 100 * config.max_tags), "data.max_words and data.max_tags")
 
     def split(name: str, clients: int) -> LazyExamples:
-        # Log-normal sizes with Stack Overflow's mean of 397 examples, and a long tail.
+        # The sizes are log-normal, with Stack Overflow's mean of 397 examples and a long tail.
         drawn = seeds.generator(seed, f"{name} sizes").lognormal(4.77, 1.56, clients)
-        sizes = clients_within_limits(config, np.ceil(drawn).astype(np.int64))
+        sizes = limit_client_sizes(config, np.ceil(drawn).astype(np.int64))
         ids = np.flatnonzero(sizes)
 
         def read(client: int, rows: np.ndarray) -> tuple[Matrix, Matrix]:
             rng = seeds.generator(seed, f"{name} questions", client=int(ids[client]))
-            return _questions(rng, rows, config.max_words, config.max_tags)
+            return _generate_questions(rng, rows, config.max_words, config.max_tags)
 
         return LazyExamples(offsets_of(sizes[ids]), read)
 
@@ -69,11 +70,11 @@ def synthetic_tags(config: Data, seed: int) -> Source:
     )
 
 
-def _questions(
+def _generate_questions(
     rng: np.random.Generator, rows: np.ndarray, words: int, tags: int
 ) -> tuple[Matrix, Matrix]:
     favourites = _zipf(rng.random(_FAVOURITES), tags)
-    # One row of draws per example, so that an example does not depend on which others are read.
+    # Each example has its own row of draws, so it does not depend on which others are read.
     draws = rng.random((rows.max() + 1, 2 * _TAGS + _WORDS))[rows]
     coin, pick, rank = np.split(draws, [_TAGS, 2 * _TAGS], axis=1)
     tag = np.where(coin < 0.7, favourites[(pick * _FAVOURITES).astype(int)], _zipf(pick, tags))
@@ -85,7 +86,7 @@ def _questions(
 
 
 def _zipf(uniform: np.ndarray, count: int) -> np.ndarray:
-    """Ranks below `count`, each about as likely as 1 / (rank + 1)."""
+    """Turn uniform numbers into ranks below `count`, with probabilities like 1 / (rank + 1)."""
     return np.minimum(((count + 1) ** uniform).astype(np.int32) - 1, count - 1)
 
 

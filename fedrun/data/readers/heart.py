@@ -1,4 +1,4 @@
-"""UCI Heart Disease's four hospitals, prepared and split as in FLamby (Ogier du Terrail et al.)."""
+"""Read UCI Heart Disease, prepared and split as in FLamby (Ogier du Terrail et al.)."""
 
 from pathlib import Path
 
@@ -19,16 +19,15 @@ MD5 = {
 
 
 def heart_disease(config: Data) -> Source:
-    hospitals = [_split(_located(name, config), client) for client, name in enumerate(MD5)]
-    train, test = (
-        Examples(*map(np.concatenate, zip(*parts, strict=True)))
-        for parts in zip(*hospitals, strict=True)
-    )
-    names = {"train": list(MD5), "test": list(MD5)}
-    return Source("multiclass", [0, 1], train, test, client_names=names, remark="FLamby's split")
+    hospitals = [_split(_locate(name, config), client) for client, name in enumerate(MD5)]
+    splits = []
+    for parts in zip(*hospitals, strict=True):
+        x, y, client = map(np.concatenate, zip(*parts, strict=True))
+        splits.append(Examples(x, y, client, list(MD5)))
+    return Source("multiclass", [0, 1], splits[0], splits[1], remark="FLamby's split")
 
 
-def _located(hospital: str, config: Data) -> Path:
+def _locate(hospital: str, config: Data) -> Path:
     remote = Remote(f"{HOME}processed.{hospital}.data", f"md5:{MD5[hospital]}")
     if config.path is None:
         return download(remote, "heart_disease")
@@ -41,17 +40,18 @@ def _located(hospital: str, config: Data) -> Path:
 
 
 def _split(path: Path, client: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The training and the test rows, both standardised by the first."""
+    """Return one hospital's training and test rows, both standardised by its training rows."""
     from sklearn.model_selection import train_test_split
 
     rows = np.genfromtxt(path, delimiter=",", usecols=[*range(10), 13])
     rows = rows[~np.isnan(rows).any(1)]
     pain, cardiogram = rows[:, [2]] == [2, 3, 4], rows[:, [6]] == [1, 2]
-    x, y = np.c_[rows[:, [0, 1, 3, 4, 5, 7, 8, 9]], pain, cardiogram], (rows[:, -1] > 0).astype(int)
+    x = np.c_[rows[:, [0, 1, 3, 4, 5, 7, 8, 9]], pain, cardiogram]
+    y = (rows[:, -1] > 0).astype(int)
     strata = y if np.bincount(y).min() > 2 else None
     parts = train_test_split(
         np.arange(len(y)), train_size=0.66, test_size=1 - 0.66, random_state=43, stratify=strata
     )
     mean, std = x[parts[0]].mean(0), x[parts[0]].std(0, ddof=1)
     x = (x - mean) / np.where(std > 0, std, 1)
-    return [(x[own], y[own], np.full(len(own), client)) for own in map(np.sort, parts)]
+    return [(x[part], y[part], np.full(len(part), client)) for part in map(np.sort, parts)]

@@ -1,4 +1,4 @@
-"""Image files, in one folder per class or listed in a file of labels."""
+"""Read image files, which are in one folder per class or are listed in a table of labels."""
 
 import re
 from dataclasses import replace
@@ -9,10 +9,11 @@ import numpy as np
 
 from fedrun.config.schema import Data
 from fedrun.data.augment import ImageInput
-from fedrun.data.examples import Examples, Source
+from fedrun.data.examples import Examples, FileFormat, Source
 from fedrun.data.io import cache, files, pixels
+from fedrun.data.prepare import labels
 from fedrun.data.sheets import formats
-from fedrun.data.sheets.labelled import Labelled, as_source
+from fedrun.data.sheets.labelled import LabelledSheet, to_source
 from fedrun.errors import UsageError
 
 _SPLITS = (
@@ -24,8 +25,8 @@ _SPLITS = (
 
 def images(config: Data) -> Source:
     path = files.given_path(config)
-    listing = _labels_file(path, config)
-    source = _listed(listing, config) if listing else read_folders(path, config.image_size)
+    listing = _find_labels_file(path, config)
+    source = _read_listed(listing, config) if listing else read_folders(path, config.image_size)
     return replace(source, images=ImageInput())
 
 
@@ -33,62 +34,64 @@ def read_folders(root: Path, side: int | None = None) -> Source:
     if not root.is_dir():
         raise UsageError(f"{root} must be a folder that holds one folder per class.")
     listed: dict[str, list[tuple[str, Path]]] = {}
-    for split, folder in _split_folders(root).items():
+    for split, folder in _find_split_folders(root).items():
         for child in _folders_in(folder / folder.name if _is_doubled(folder) else folder):
-            if own := images_below(child):
-                listed.setdefault(split, []).extend((child.name, path) for path in own)
+            for path in images_below(child):
+                listed.setdefault(split, []).append((child.name, path))
     names = sorted({name for items in listed.values() for name, _ in items})
     if "train" not in listed or len(names) < 2:
         raise UsageError(
             f"{root} must hold CLASS/image files for two classes or more. For images whose labels "
             "are in a table, give that table as data.path."
         )
-    for name in set(names) - {name for name, _ in listed["train"]}:
+    if untrained := set(names) - {name for name, _ in listed["train"]}:
+        name = min(untrained)
         raise UsageError(f"{root}: the class {name} has no training images. Rename or remove it.")
 
     paths = [path for split in sorted(listed) for _, path in listed[split]]
-    found = _decoded(paths, root, side)
+    parsed = _decode(paths, root, side)
     splits: dict[str, Any] = {}
-    number, start = {name: i for i, name in enumerate(names)}, 0
+    number, start = labels.positions(names), 0
     for split in sorted(listed):
         y = np.array([number[name] for name, _ in listed[split]])
-        splits[split], start = Examples(found["x"][start : start + len(y)], y), start + len(y)
+        splits[split] = Examples(parsed["x"][start : start + len(y)], y)
+        start += len(y)
     skipped = sorted(set(_files_below(root)) - set(paths))
     warning = f"Skipped {len(skipped):,} files that are not images in a class's folder, such as "
-    warnings = [warning + f"{path}." for path in skipped[:1]] + found["warnings"]
-    preparation = {"bits": found["bits"]}
-    return Source("multiclass", names, **splits, preparation=preparation, warnings=warnings)
+    warnings = [warning + f"{path}." for path in skipped[:1]] + parsed["warnings"]
+    file_format = FileFormat(bits=parsed["bits"])
+    return Source("multiclass", names, **splits, file_format=file_format, warnings=warnings)
 
 
 def images_below(path: Path) -> list[Path]:
-    return [own for own in _files_below(path) if own.suffix.lower() in pixels.SUFFIXES]
+    return [file for file in _files_below(path) if file.suffix.lower() in pixels.SUFFIXES]
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
-    """train/ and its like, or names such as seg_train/ if they hold classes; else the root."""
-    root = _unwrapped(root)
+def _find_split_folders(root: Path) -> dict[str, Path]:
+    """Return each split's folder, such as train/ or seg_train/. Else the root is for training."""
+    root = _unwrap(root)
     folders = _folders_in(root)
-    exact = {_SPLITS[own.name.lower()]: own for own in folders if own.name.lower() in _SPLITS}
+    exact = {_SPLITS[path.name.lower()]: path for path in folders if path.name.lower() in _SPLITS}
     if "train" in exact:
         return exact
-    found: dict[str, Path] = {}
+    matches: dict[str, Path] = {}
     for folder in folders:
         words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", folder.name)
         for split in {_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS}:
-            if found.setdefault(split, folder) != folder and _folders_in(folder):
-                raise UsageError(f"{found[split]} and {folder} both look like the {split} split.")
-    if "train" in found and _folders_in(found["train"]):
-        return found
-    if "train" in found and len(found) > 1:
+            if matches.setdefault(split, folder) != folder and _folders_in(folder):
+                raise UsageError(f"{matches[split]} and {folder} both look like the {split} split.")
+    if "train" in matches and _folders_in(matches["train"]):
+        return matches
+    if "train" in matches and len(matches) > 1:
         raise UsageError(
-            f"{root} holds splits, such as {found['train'].name}, with no folder per class in "
+            f"{root} holds splits, such as {matches['train'].name}, with no folder per class in "
             "them. If the labels are in a table, give that table as data.path."
         )
     return {"train": root}
 
 
-def _unwrapped(folder: Path) -> Path:
-    """Archives often unpack to a folder inside a folder."""
+def _unwrap(folder: Path) -> Path:
+    """Step into a folder that only wraps the data, as unpacking an archive often leaves one."""
     inner = _folders_in(folder)
     is_wrapper = len(inner) == 1 and len(_folders_in(inner[0])) > 1
     return inner[0] if is_wrapper else folder
@@ -98,49 +101,48 @@ def _is_doubled(folder: Path) -> bool:
     return _folders_in(folder) == [folder / folder.name]
 
 
-def _labels_file(path: Path, config: Data) -> Path | None:
+def _find_labels_file(path: Path, config: Data) -> Path | None:
     if path.is_file():
         return path
-    tables = [own for own in _visible(path) if own.suffix.lower() in formats.SUFFIXES - {".txt"}]
-    has_classes = len(_folders_in(_unwrapped(path))) > 1
+    tables = [file for file in _visible(path) if file.suffix.lower() in formats.SUFFIXES - {".txt"}]
+    has_classes = len(_folders_in(_unwrap(path))) > 1
     return tables[0] if len(tables) == 1 and (config.label or not has_classes) else None
 
 
-def _listed(listing: Path, config: Data) -> Source:
-    rows, present = Labelled([listing], config), images_below(listing.parent)
-    sheet, known = rows.sheet, _by_name(present, listing.parent)
+def _read_listed(listing: Path, config: Data) -> Source:
+    """Read the images that a table lists. By default, the column that names most images is used."""
+    rows = LabelledSheet([listing], config)
+    sheet, present = rows.sheet, images_below(listing.parent)
+    known = _index_by_name(present, listing.parent)
 
     def paths_in(column: str) -> list[Path | None]:
-        names = (
-            own.replace("\\", "/").removeprefix("./") for own in sheet.text(column).to_pylist()
-        )
-        return [known.get(name) for name in names]
+        names = sheet.text(column).to_pylist()
+        return [known.get(name.replace("\\", "/").removeprefix("./")) for name in names]
 
     columns = [sheet.find(config.file, "data.file")] if config.file else sheet.columns
-    listed = {name: paths_in(name) for name in columns if name not in rows.special}
+    listed = {name: paths_in(name) for name in columns if name not in rows.special_columns}
     column = max(listed, key=lambda name: len(set(listed[name]) - {None}), default=rows.label)
     paths = listed.get(column) or paths_in(column)
     if None in paths:
         rows.findings.problem(
-            f"{sheet.cite(column, np.array([own is None for own in paths]))}, which names no "
+            f"{sheet.cite(column, np.array([path is None for path in paths]))}, which names no "
             f"single image below {listing.parent}. data.file is the column of the files' names."
         )
     elif not config.verbatim:
-        paths = _without_repeats(rows, column, paths)
-    found = rows.encoded()
+        paths = _drop_repeats(rows, column, paths)
+    parsed = rows.encode_labels()
     if unlisted := len(set(present) - set(paths)):
         rows.findings.warn(f"{unlisted:,} images below {listing.parent} have no label.")
-    found |= _decoded([own for own in paths if own], listing, config.image_size)
-    source = as_source(found | {"warnings": rows.findings.warnings + found["warnings"]}, config)
-    return replace(source, preparation=source.preparation | {"bits": found["bits"]})
+    parsed |= _decode([path for path in paths if path], listing, config.image_size)
+    source = to_source(parsed | {"warnings": rows.findings.warnings + parsed["warnings"]}, config)
+    return replace(source, file_format=replace(source.file_format, bits=parsed["bits"]))
 
 
-def _without_repeats(rows: Labelled, column: str, paths: list[Path | None]) -> list[Path | None]:
-    """An image that is listed twice could be both trained and tested on."""
+def _drop_repeats(rows: LabelledSheet, column: str, paths: list[Path | None]) -> list[Path | None]:
+    """Drop the rows that list an image again, since it could land in both training and test."""
     sheet = rows.sheet
-    examples = list(
-        zip(paths, *(sheet.text(name).to_pylist() for name in rows.special), strict=True)
-    )
+    columns = [sheet.text(name).to_pylist() for name in rows.special_columns]
+    examples = list(zip(paths, *columns, strict=True))
     firsts: dict[Path | None, int] = {}
     first_rows = np.array([firsts.setdefault(path, row) for row, path in enumerate(paths)])
     differing = np.array([examples[first] != examples[row] for row, first in enumerate(first_rows)])
@@ -154,8 +156,8 @@ def _without_repeats(rows: Labelled, column: str, paths: list[Path | None]) -> l
     return [path for row, path in enumerate(paths) if first_rows[row] == row or differing[row]]
 
 
-def _by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
-    """Each image under its path and every end of it, with or without the suffix; none if shared."""
+def _index_by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
+    """Map every ending of a path, with or without its suffix, to the path; to None if shared."""
     known: dict[str, Path | None] = {}
     for path in paths:
         parts = path.relative_to(root).parts
@@ -165,17 +167,15 @@ def _by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
     return known | {path.relative_to(root).as_posix(): path for path in paths}
 
 
-def _decoded(paths: list[Path], origin: Path, side: int | None) -> dict[str, Any]:
+def _decode(paths: list[Path], origin: Path, side: int | None) -> dict[str, Any]:
     def decode() -> dict[str, Any]:
         bits = pixels.bit_depth(paths)
-        return {
-            "x": pixels.decode(paths, origin, (side, side) if side else None, bits),
-            "bits": bits,
-        }
+        x = pixels.decode(paths, origin, (side, side) if side else None, bits)
+        return {"x": x, "bits": bits}
 
-    found = cache.cached("images", [cache.content(paths), side], decode, paths)
-    note = f"{origin}: its 16-bit images use {found['bits']} bits, and are scaled by that range."
-    return found | {"warnings": [note] * (found["bits"] < 16)}
+    parsed = cache.cached("images", [cache.content(paths), side], decode, paths)
+    note = f"{origin}: its 16-bit images use {parsed['bits']} bits, and are scaled by that range."
+    return parsed | {"warnings": [note] if parsed["bits"] < 16 else []}
 
 
 def _visible(folder: Path) -> list[Path]:

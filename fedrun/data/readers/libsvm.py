@@ -1,4 +1,4 @@
-"""LIBSVM's sparse rows, each a label and INDEX:VALUE pairs."""
+"""Read LIBSVM's sparse format, in which each row is a label and INDEX:VALUE pairs."""
 
 import io
 from pathlib import Path
@@ -8,34 +8,32 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Examples, Matrix, Source, numbered
+from fedrun.data.examples import Examples, FileFormat, Matrix, Source, number_clients
 from fedrun.data.io import cache, files
 from fedrun.data.prepare import labels
-from fedrun.data.sheets.labelled import top_tags
+from fedrun.data.prepare.targets import FrequentTags
 from fedrun.errors import UsageError
 
 
 def libsvm(config: Data) -> Source:
     paths, warnings = files.given_files(config)
-    found = cache.cached(
-        "libsvm", [cache.content(paths), config.task], lambda: _parsed(paths, config), paths
-    )
-    names, client = numbered(np.repeat(files.names_of(paths), found["rows"]))
-    has_clients = not Path(str(config.path)).is_file()
-    is_tagged = found["task"] == "multilabel"
+    key = [cache.content(paths), config.task]
+    parsed = cache.cached("libsvm", key, lambda: _parse(paths, config), paths)
+    client, names = None, None
+    if not Path(str(config.path)).is_file():  # Each file of a folder or a glob is a client.
+        client, names = number_clients(np.repeat(files.names_of(paths), parsed["rows"]))
     return Source(
-        found["task"],
-        found["labels"],
-        Examples(found["x"], found["y"], client if has_clients else None),
-        fits=[top_tags(found["labels"], config)] if is_tagged else [],
-        client_names={"train": names} if has_clients else {},
-        preparation={"first_index": found["first_index"]},
+        parsed["task"],
+        parsed["labels"],
+        Examples(parsed["x"], parsed["y"], client, names),
+        steps=[FrequentTags(parsed["labels"], config)] if parsed["task"] == "multilabel" else [],
+        file_format=FileFormat(first_index=parsed["first_index"]),
         warnings=warnings,
     )
 
 
-def rows_of(path: Path) -> tuple[Matrix, list[tuple[float, ...]]]:
-    """The features, each in the column of its index, and each row's labels."""
+def read_rows(path: Path) -> tuple[Matrix, list[tuple[float, ...]]]:
+    """Return the features, each in the column of its index, and each row's labels."""
     from sklearn.datasets import load_svmlight_file
 
     with files.reading(path, "LIBSVM's format", OverflowError):
@@ -48,19 +46,21 @@ def rows_of(path: Path) -> tuple[Matrix, list[tuple[float, ...]]]:
     return sparse.csr_array(x), y
 
 
-def _parsed(paths: list[Path], config: Data) -> dict[str, Any]:
-    xs, ys = zip(*map(rows_of, paths), strict=True)
+def _parse(paths: list[Path], config: Data) -> dict[str, Any]:
+    xs, ys = zip(*map(read_rows, paths), strict=True)
+    width = max(x.shape[1] for x in xs)
     for x in xs:
-        x.resize(x.shape[0], max(own.shape[1] for own in xs))
-    x, rows = sparse.vstack(xs, format="csr"), [row for own in ys for row in own]
+        x.resize(x.shape[0], width)
+    x = sparse.vstack(xs, format="csr")
+    rows = [row for of_file in ys for row in of_file]
     if not x.nnz:
         raise UsageError(f"{config.path} holds no INDEX:VALUE pairs. Try data=table.")
     first = min(1, int(x.indices.min()))
-    found = {"x": x[:, first:], "first_index": first, "rows": [*map(len, ys)]}
+    parsed = {"x": x[:, first:], "first_index": first, "rows": [*map(len, ys)]}
     if config.task != "multilabel" and all(len(row) == 1 for row in rows):
         task, names, y = labels.encode(np.array(rows), config.task, f"{config.path}: the label")
-        return found | {"task": task, "labels": names, "y": y}
+        return parsed | {"task": task, "labels": names, "y": y}
     if config.task not in ("auto", "multilabel"):
         raise UsageError(f"{config.path} has rows without exactly one label. Drop data.task.")
     names, counts = labels.count_all([[f"{tag:.15g}" for tag in row] for row in rows])
-    return found | {"task": "multilabel", "labels": names, "y": counts.sign()}
+    return parsed | {"task": "multilabel", "labels": names, "y": counts.sign()}

@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, from IDX files."""
+"""Read MNIST and Fashion-MNIST from IDX files."""
 
 import gzip
 import re
@@ -54,15 +54,17 @@ def _locate(config: Data, index: int) -> Path:
     root = files.given_path(config)
     root = root.parent if root.is_file() else root
     # torchvision and the cache keep both sets below one root, under the same file names.
-    own, other = ("MNIST", "FashionMNIST")[:: 1 if config.name == "mnist" else -1]
-    if (root / own).is_dir() or (root / other).is_dir():
-        root /= own
+    wanted, other = "MNIST", "FashionMNIST"
+    if config.name != "mnist":
+        wanted, other = other, wanted
+    if (root / wanted).is_dir() or (root / other).is_dir():
+        root /= wanted
     elif files.find(root / config.name, "*-ubyte*"):
         root /= config.name
     for spelling in (name, f"{name}.gz", name.replace("-idx", ".idx")):
         if path := files.find(root, spelling):
             below = str(path.parent.relative_to(root)).lower()
-            if re.search("fashion|mnist", below) and ("fashion" in below) == (own == "MNIST"):
+            if re.search("fashion|mnist", below) and ("fashion" in below) == (wanted == "MNIST"):
                 raise UsageError(
                     f"{path} seems to be {other}'s. Set data.path to the folder of {config.name}."
                 )

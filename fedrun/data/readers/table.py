@@ -1,4 +1,4 @@
-"""A table: numbers and dates are standardised, and text columns are one-hot encoded."""
+"""Read a table. Numbers and dates become one feature each, and categories are one-hot encoded."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,24 +6,23 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Encoder, Examples, Source, learns_nothing, shaped
+from fedrun.data.examples import Source, forbids_fitting
 from fedrun.data.prepare import hashing
-from fedrun.data.sheets import as_trained, leaks, scaling, signs
+from fedrun.data.prepare.table import TableScaling
+from fedrun.data.sheets import as_trained, leaks, signs
 from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Feature, matrix
-from fedrun.data.sheets.labelled import Labelled, read_labelled
+from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
 from fedrun.data.sheets.sheet import among, names_in
 from fedrun.errors import UsageError
-from fedrun.support import console
 
 MOST_VALUES = 2.5e8
 
 
 def table(config: Data) -> Source:
-    source, found = read_labelled(config, _parsed)
-    features, names = found["features"], found["client_names"]
-    if config.scale == "client" and not names:
+    source, parsed = read_labelled(config, _parse)
+    if config.scale == "client" and not parsed["client_names"]:
         raise UsageError("data.scale=client needs clients: set data.client, or give a folder.")
-    if config.scale in ("pooled", "auto") and learns_nothing(config):
+    if config.scale in ("pooled", "auto") and forbids_fitting(config):
         raise UsageError(
             f"data.scale={config.scale} would carry each client's rows into every update, which "
             "privacy does not allow. Set data.public_fraction, or another data.scale.",
@@ -34,49 +33,38 @@ def table(config: Data) -> Source:
     if config.scale == "periodic" and config.shape:
         raise UsageError("data.scale=periodic makes six features of a number. Drop data.shape.")
 
-    def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
-        learnt = scaling.learn(train, features, names, config)
-        if config.scale == "periodic" and (narrow := scaling.narrow_columns(train.x, features)):
-            console.warn(
-                "Without statistics, the model can hardly tell the values of "
-                f"{', '.join(narrow[:20])} apart. Shift or rescale them in the file, or set "
-                "data.public_fraction."
-            )
-
-        def encode(rows: Examples) -> Examples:
-            x = scaling.apply(learnt, rows.x, rows.client, names)
-            return replace(rows, x=shaped(x, config.shape))
-
-        hashed = {"hashed": True} if config.protect is True else {}
-        return encode, {"features": features, "columns": found["columns"], **learnt, **hashed}
-
-    values = [feature["value"] for feature in features]
+    values = [feature["value"] for feature in parsed["features"]]
     numeric, marks = values.count(None), values.count(WAS_MISSING)
     remark = f"{numeric} numeric and {len(values) - numeric - marks} one-hot features"
-    remark += f", and {marks} for missing cells" * bool(marks)
-    return replace(source, fits=[*source.fits, fit], remark=remark)
+    if marks:
+        remark += f", and {marks} for missing cells"
+    file_format = replace(
+        source.file_format,
+        features=parsed["features"],
+        columns=parsed["columns"],
+        hashed=True if config.protect is True else None,
+    )
+    scaling = TableScaling(
+        parsed["features"], config.shape, config.scale, not forbids_fitting(config)
+    )
+    return replace(source, file_format=file_format, remark=remark).with_step(scaling)
 
 
-def _parsed(rows: Labelled) -> dict[str, Any]:
-    columns, left_out = _columns(rows)
-    report = {name: {"kind": "left out", "note": why} for name, why in left_out.items()}
-    report |= {
-        name: {"kind": kind} for name, kind in zip(rows.special, ("label", "client"), strict=False)
-    }
-    report |= {
-        own.name: {
-            "kind": own.kind,
-            "form": own.form,
-            "missing": own.missing.mean(),
-            **own.notation,
-        }
-        for own in columns
-    }
-    columns = _with_missing_handled(rows, columns)
-    found, sheet = rows.encoded(), rows.sheet
+def _parse(rows: LabelledSheet) -> dict[str, Any]:
+    columns, left_out = _choose_columns(rows)
+    report: dict[str, dict[str, Any]] = {}
+    for name, reason in left_out.items():
+        report[name] = {"kind": "left out", "note": reason}
+    for name, kind in zip(rows.special_columns, ("label", "client"), strict=False):
+        report[name] = {"kind": kind}
+    for column in columns:
+        description = {"kind": column.kind, "form": column.form, "missing": column.missing.mean()}
+        report[column.name] = description | column.notation
+    columns = _handle_missing(rows, columns)
+    parsed, sheet = rows.encode_labels(), rows.sheet
 
     if rows.config.protect is True:
-        columns = [_protected(column, rows) for column in columns]
+        columns = [_protect(column, rows) for column in columns]
         features = [feature for column in columns for feature in _fixed_features(column, rows)]
     else:
         features = [feature for column in columns for feature in column.features()]
@@ -88,30 +76,29 @@ def _parsed(rows: Labelled) -> dict[str, Any]:
             f"{MOST_VALUES:,.0f} values. Choose columns with data.features or data.exclude."
         )
     for column in columns:
-        if leaks.gives_away(column, found["task"], found["y"]):
+        if leaks.gives_away(column, parsed["task"], parsed["y"]):
             report[column.name]["note"] = "gives the label away"
             rows.findings.warn(
                 f"{sheet.where(column.name)} gives the label away, so scores may be too good. If "
                 "a new case would not have it, name it in data.exclude."
             )
     in_order = {name: report[name] for name in sheet.columns}
-    return found | {"x": matrix(columns, features), "features": features, "columns": in_order}
+    return parsed | {"x": matrix(columns, features), "features": features, "columns": in_order}
 
 
-def _columns(rows: Labelled) -> tuple[list[Column], dict[str, str]]:
-    """Those to learn from, and why each other one is left out."""
+def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
+    """Return the columns to learn from, and for each other column the reason to leave it out."""
     sheet, config, findings = rows.sheet, rows.config, rows.findings
     chosen = sheet.find_all(config.features, "data.features")
-    for name in set(chosen) & set(rows.special):
+    for name in set(chosen) & set(rows.special_columns):
         findings.problem(f"'{name}' is the label or the client. Take it out of data.features.")
-    left_out = dict.fromkeys(
-        sheet.columns.keys() - set(chosen or sheet.columns), "not in data.features"
-    )
+    unchosen = sheet.columns.keys() - set(chosen or sheet.columns)
+    left_out = dict.fromkeys(unchosen, "not in data.features")
     left_out |= dict.fromkeys(sheet.find_all(config.exclude, "data.exclude"), "in data.exclude")
 
     reader, columns = ColumnReader(sheet, config), []
     for name in dict.fromkeys(chosen or sheet.columns):
-        if name in left_out or name in rows.special:
+        if name in left_out or name in rows.special_columns:
             continue
         if not chosen and leaks.UNNAMED.fullmatch(name):
             left_out[name] = "has no name"
@@ -135,10 +122,10 @@ def _columns(rows: Labelled) -> tuple[list[Column], dict[str, str]]:
     return columns, left_out
 
 
-def _protected(column: Column, rows: Labelled) -> Column:
-    """In a form in which no client's cells decide how another's are read."""
+def _protect(column: Column, rows: LabelledSheet) -> Column:
+    """Return the column in a form in which no client's cells decide how another's are read."""
     if column.kind == "category":
-        return as_trained.hashed(column)
+        return as_trained.hash_categories(column)
     if column.kind == "number" and len(signs.signs_of(rows.sheet, column.name, column.values)) > 1:
         raise UsageError(
             f"{rows.sheet.where(column.name)} has numbers with and without a sign. Under privacy, "
@@ -147,8 +134,8 @@ def _protected(column: Column, rows: Labelled) -> Column:
     return column
 
 
-def _fixed_features(column: Column, rows: Labelled) -> list[Feature]:
-    """Features that do not show which values occur in a column, or whether any is missing."""
+def _fixed_features(column: Column, rows: LabelledSheet) -> list[Feature]:
+    """Return features that do not reveal which values a column has, or whether any is missing."""
     values: list[str | None] = [None]
     if column.kind == "category":
         values = [f"#{bucket}" for bucket in range(hashing.CATEGORY_BUCKETS)]
@@ -157,12 +144,13 @@ def _fixed_features(column: Column, rows: Labelled) -> list[Feature]:
     return [{"column": column.name, "value": value} for value in values]
 
 
-def _with_missing_handled(rows: Labelled, columns: list[Column]) -> list[Column]:
-    gaps = {column.name: missing for column in columns if (missing := column.missing).any()}
+def _handle_missing(rows: LabelledSheet, columns: list[Column]) -> list[Column]:
+    """Drop, announce or refuse the missing cells, as data.missing says."""
+    gaps = {column.name: column.missing for column in columns if column.missing.any()}
     if not gaps:
         return columns
     counts = [f"{missing.sum():,} in '{name}'" for name, missing in gaps.items()]
-    counted = ", ".join(counts[:20]) + ", …" * (len(counts) > 20)
+    counted = ", ".join(counts if len(counts) <= 20 else [*counts[:20], "…"])
     if rows.config.missing == "drop":
         incomplete = np.any(list(gaps.values()), axis=0)
         rows.drop(incomplete, f"a missing cell ({counted})")

@@ -1,4 +1,4 @@
-"""A table with text, and its labels unless the next token is to be predicted."""
+"""Read texts from a table, with their labels unless the next token is to be predicted."""
 
 import re
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 from fedrun.config.schema import Data
 from fedrun.data.examples import Source
 from fedrun.data.prepare import words
-from fedrun.data.sheets.labelled import Labelled, read_labelled
+from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
 from fedrun.data.sheets.sheet import Sheet, matches
 from fedrun.data.sheets.targets import listed
 from fedrun.errors import UsageError
@@ -24,32 +24,32 @@ def text(config: Data) -> Source:
             label=config.label or "Tags",
             client=config.client or "OwnerUserId",
         )
-    is_bag = config.tokenizer == "bag"  # whose counts are worth caching
-    source, found = read_labelled(config, _word_counts if is_bag else _texts)
-    return replace(
-        source,
-        texts=found.get("texts"),
-        fits=[*source.fits, words.top_words(found, config)] if is_bag else source.fits,
-        preparation=source.preparation | {"text_columns": found["text_columns"]},
-    )
+    is_bag = config.tokenizer == "bag"  # Word counts are slow to compute, so they are cached.
+    source, parsed = read_labelled(config, _parse_word_counts if is_bag else _parse_texts)
+    if is_bag:
+        pattern, counted = parsed["token_pattern"], parsed["words"]
+        bag = words.BagOfWords(pattern, True, [], counted, config.max_words, config.path)
+        source = source.with_step(bag)
+    file_format = replace(source.file_format, text_columns=parsed["text_columns"])
+    return replace(source, texts=parsed.get("texts"), file_format=file_format)
 
 
-def texts_of(sheet: Sheet, names: list[str]) -> list[str]:
-    """Each row's text. A column of lists holds text that is split already."""
+def join_texts(sheet: Sheet, names: list[str]) -> list[str]:
+    """Join these columns into one text per row. A column of lists holds text that is split."""
     columns = []
     for name in names:
         text = sheet.text(name)
         is_split = matches(text, r'^(\[(".*")?\])?$').all()
-        columns.append([" ".join(listed(own)) if is_split else own for own in text.to_pylist()])
+        columns.append([" ".join(listed(cell)) if is_split else cell for cell in text.to_pylist()])
     return [" ".join(row) for row in zip(*columns, strict=True)]
 
 
-def _texts(rows: Labelled) -> dict[str, Any]:
+def _parse_texts(rows: LabelledSheet) -> dict[str, Any]:
     sheet, findings = rows.sheet, rows.findings
     names = sheet.find_all(rows.config.text or "text", "data.text")
-    for name in set(names) & set(rows.special):
+    for name in set(names) & set(rows.special_columns):
         findings.problem(f"'{name}' is the label or the client. Take it out of data.text.")
-    found = rows.encoded()
+    parsed = rows.encode_labels()
     is_by_word = rows.config.tokenizer in ("bag", "words") and not rows.config.verbatim
     if is_by_word and any(matches(sheet.text(name), _UNSPACED).mean() > 0.1 for name in names):
         raise UsageError(
@@ -59,12 +59,14 @@ def _texts(rows: Labelled) -> dict[str, Any]:
             {"model": "lstm", "data.tokenizer": "chars"},
         )
     numbers = np.arange(len(sheet))[:, None]
-    return found | {"x": numbers, "texts": texts_of(sheet, names), "text_columns": names}
+    return parsed | {"x": numbers, "texts": join_texts(sheet, names), "text_columns": names}
 
 
-def _word_counts(rows: Labelled) -> dict[str, Any]:
-    found = _texts(rows)
-    found |= words.word_counts(found.pop("texts"))
-    if empty := np.count_nonzero(np.diff(found["x"].indptr) == 0):
+def _parse_word_counts(rows: LabelledSheet) -> dict[str, Any]:
+    parsed = _parse_texts(rows)
+    texts = parsed.pop("texts")
+    pattern = words.find_word_pattern(texts)
+    all_words, counts = words.count_words(texts, pattern)
+    if empty := np.count_nonzero(np.diff(counts.indptr) == 0):
         rows.findings.warn(f"{rows.sheet.title}: {empty:,} rows have no words; they are kept.")
-    return found
+    return parsed | {"x": counts, "words": all_words, "token_pattern": pattern}

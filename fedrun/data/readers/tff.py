@@ -1,4 +1,4 @@
-"""TensorFlow Federated's HDF5 files, which hold /examples/CLIENT/FEATURE."""
+"""Read TensorFlow Federated's HDF5 files, which hold /examples/CLIENT/FEATURE."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,11 +12,12 @@ import numpy as np
 
 from fedrun.config.schema import Data
 from fedrun.data.augment import ImageInput
-from fedrun.data.clients.split import clients_within_limits
+from fedrun.data.clients.split import limit_client_sizes
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
 from fedrun.data.io import cache, files
 from fedrun.data.io.download import Remote
-from fedrun.data.prepare.labels import count_matrix, shares
+from fedrun.data.prepare.labels import count_matrix, positions, shares
+from fedrun.data.prepare.words import BagOfWords
 from fedrun.data.readers import cifar
 from fedrun.data.readers.text import text
 from fedrun.support import console
@@ -34,43 +35,45 @@ _FORM = "TensorFlow Federated's HDF5"
 
 
 def fed_cifar100(config: Data) -> Source:
-    splits, names = _images(config, "fed_cifar100", "image", lambda x: x)
-    names["test"] = [f"test {name}" for name in names["test"]]  # other clients, numbered anew
-    return replace(cifar.as_source(config, 100, splits), client_names=names)
+    train, test = _read_images(config, "fed_cifar100", "image", lambda x: x)
+    # The test clients are other clients than the training clients, but have the same ids.
+    test = replace(test, client_names=[f"test {name}" for name in test.client_names or []])
+    return cifar.to_source(config, 100, {"train": train, "test": test})
 
 
 def femnist(config: Data) -> Source:
     # The pixels are 8-bit values divided by 255, so bytes hold them in a quarter of the memory.
-    splits, names = _images(config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round())
-    return Source("multiclass", list(range(62)), **splits, images=ImageInput(), client_names=names)
+    train, test = _read_images(
+        config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round()
+    )
+    return Source("multiclass", list(range(62)), train, test, images=ImageInput())
 
 
 def shakespeare(config: Data) -> Source:
-    """Also from a table of roles and their speeches."""
-    given = Path(config.path or "")
-    if given.is_file() and not {".h5", ".tar"} & set(given.suffixes):
+    """Read the HDF5 files, or else a table of roles and their speeches."""
+    path = Path(config.path or "")
+    if path.is_file() and not {".h5", ".tar"} & set(path.suffixes):
         return text(config.having(text=config.text or "text", client=config.client or "role"))
 
     texts: list[str] = []
     splits: dict[str, Any] = {}
-    names = {}
-    paths = _unpacked(config, "shakespeare", ["shakespeare_train.h5", "shakespeare_test.h5"])
+    paths = _unpack(config, "shakespeare", ["shakespeare_train.h5", "shakespeare_test.h5"])
     for split, path in zip(("train", "test"), paths, strict=True):
         with files.reading(path, _FORM, KeyError), h5py.File(path, locking=False) as file:
-            names[split] = sorted(file["examples"])
-            speeches = [file["examples"][role]["snippets"].asstr()[()] for role in names[split]]
+            roles = sorted(file["examples"])
+            speeches = [file["examples"][role]["snippets"].asstr()[()] for role in roles]
         owner = np.repeat(np.arange(len(speeches)), [*map(len, speeches)])
-        places = len(texts) + np.arange(len(owner))[:, None]
-        splits[split] = Examples(places, np.empty((len(owner), 0)), owner)
-        texts += [speech for own in speeches for speech in own]
-    return Source("next_token", None, **splits, texts=texts, client_names=names)
+        text_indices = len(texts) + np.arange(len(owner))[:, None]
+        splits[split] = Examples(text_indices, np.empty((len(owner), 0)), owner, roles)
+        texts += [speech for of_role in speeches for speech in of_role]
+    return Source("next_token", None, **splits, texts=texts)
 
 
 def stackoverflow(config: Data) -> Source:
     names = [f"stackoverflow_{part}.h5" for part in ("train", "test", "held_out")]
-    paths = _unpacked(config, "stackoverflow", names if config.val_fraction else names[:2], names)
+    paths = _unpack(config, "stackoverflow", names if config.val_fraction else names[:2], names)
     [word_file], [tag_file] = (
-        _unpacked(config, name, [name])
+        _unpack(config, name, [name])
         for name in ("stackoverflow.word_count", "stackoverflow.tag_count")
     )
     with files.reading(word_file, "words and counts", IndexError), word_file.open("rb") as lines:
@@ -78,7 +81,7 @@ def stackoverflow(config: Data) -> Source:
     with files.reading(tag_file, "a JSON object of tag counts", TypeError, AttributeError):
         counts = json.loads(tag_file.read_bytes())
         tags = sorted(counts.keys(), key=lambda tag: -counts[tag])[: config.max_tags]
-    train, test, *val = (_questions(path, config, words, tags) for path in paths)
+    train, test, *val = (_open_questions(path, config, words, tags) for path in paths)
     return Source(
         "multilabel",
         tags,
@@ -86,23 +89,23 @@ def stackoverflow(config: Data) -> Source:
         test,
         val[0] if val else None,
         identity=cache.content([*paths[:2], word_file, tag_file]),
-        preparation={"vocabulary": words, "token_pattern": r"\S+", "lower_case": False},
+        applied_steps=[BagOfWords(r"\S+", lower_case=False, vocabulary=words)],
     )
 
 
-def _unpacked(
+def _unpack(
     config: Data, archive: str, members: list[str], spare: Sequence[str] = ()
 ) -> list[Path]:
     remote = Remote(f"{HOME}{archive}.tar.bz2", f"sha256:{SHA256[archive]}")
     return files.unpacked(config, remote, members, spare)
 
 
-def _images(
+def _read_images(
     config: Data, archive: str, feature: str, to_bytes: Callable[[np.ndarray], np.ndarray]
-) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """The examples and the clients' names, by split."""
+) -> tuple[Examples, Examples]:
+    """Return the training and the test images."""
 
-    def read(path: Path) -> dict[str, Any]:
+    def read(path: Path) -> Examples:
         def parse() -> dict[str, Any]:
             x, y = [], []
             with files.reading(path, _FORM, KeyError), h5py.File(path, locking=False) as file:
@@ -111,47 +114,41 @@ def _images(
                     x.append(to_bytes(file["examples"][client][feature][()]).astype(np.uint8))
                     y.append(file["examples"][client]["label"][()].astype(np.int64))
                 owner = np.repeat(np.arange(len(y)), [len(labels) for labels in y])
-                return {
-                    "x": np.concatenate(x),
-                    "y": np.concatenate(y),
-                    "client": owner,
-                    "names": clients,
-                }
+                images, labels = np.concatenate(x), np.concatenate(y)
+                return {"x": images, "y": labels, "client": owner, "names": clients}
 
-        return cache.cached(archive, cache.content([path]), parse, [path])
+        parsed = cache.cached(archive, cache.content([path]), parse, [path])
+        return Examples(parsed["x"], parsed["y"], parsed["client"], parsed["names"])
 
-    train, test = _unpacked(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"])
-    found = {"train": read(train), "test": read(test)}
-    names = {split: own.pop("names") for split, own in found.items()}
-    return {split: Examples(**own) for split, own in found.items()}, names
+    train, test = _unpack(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"])
+    return read(train), read(test)
 
 
-def _questions(path: Path, config: Data, words: list[str], tags: list[str]) -> LazyExamples:
-    """Only the clients' names and sizes are read now. A client is encoded when it is drawn."""
+def _open_questions(path: Path, config: Data, words: list[str], tags: list[str]) -> LazyExamples:
+    """Read the clients' names and sizes. A client's questions are read when it is sampled."""
     with files.reading(path, _FORM, KeyError):
         group = h5py.File(path, locking=False)["examples"]
 
         def index() -> dict[str, Any]:
             ids = sorted(group)
             listing = console.track(ids, f"indexing {path.name}", len(ids))
-            return {
-                "ids": np.array(ids),
-                "sizes": np.array([len(group[i]["tags"]) for i in listing]),
-            }
+            sizes = [len(group[client]["tags"]) for client in listing]
+            return {"ids": np.array(ids), "sizes": np.array(sizes)}
 
-        found = cache.cached("stackoverflow", cache.content([path]), index, [path])
+        indexed = cache.cached("stackoverflow", cache.content([path]), index, [path])
     is_train = path.stem.endswith("train")
-    sizes = clients_within_limits(config, found["sizes"]) if is_train else found["sizes"]
-    ids, sizes = found["ids"][sizes > 0], sizes[sizes > 0]
-    word_column = {word.encode(): column for column, word in enumerate(words)}
-    tag_column = {tag.encode(): column for column, tag in enumerate(tags)}
+    sizes = limit_client_sizes(config, indexed["sizes"]) if is_train else indexed["sizes"]
+    ids, sizes = indexed["ids"][sizes > 0], sizes[sizes > 0]
+    word_column = positions(map(str.encode, words))
+    tag_column = positions(map(str.encode, tags))
 
     def read(client: int, rows: np.ndarray) -> tuple[Matrix, Matrix]:
+        """Compute the features of `BagOfWords` from the stored bytes, without decoding them."""
         with files.reading(path, _FORM, KeyError):
-            own = group[str(ids[client])]
-            first, last = rows.min(), rows.max()
+            stored, first = group[str(ids[client])], rows.min()
+            span = slice(first, rows.max() + 1)
             body, title, tagged = (
-                own[name][first : last + 1][rows - first] for name in ("tokens", "title", "tags")
+                stored[n][span][rows - first] for n in ("tokens", "title", "tags")
             )
         tokens = [a.split() + b.split() for a, b in zip(body, title, strict=True)]
         x = shares(count_matrix(tokens, word_column), [len(row) for row in tokens])

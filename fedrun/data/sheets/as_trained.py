@@ -1,4 +1,4 @@
-"""A new file's columns, read so that they mean what they meant in training.
+"""Read a new file's columns so that they mean what they meant in training.
 
 Another program may have saved the file, with other decimal marks, signs, dates and spellings.
 """
@@ -19,7 +19,7 @@ from fedrun.data.sheets.sheet import MISSING, Sheet, among, names_in, plain_spel
 
 @dataclass(frozen=True)
 class TrainedNumbers:
-    """What training knew of a column of numbers. Runs of earlier releases know less."""
+    """How a column of numbers was written in training. Runs of earlier releases stored less."""
 
     unit: str
     mark: str  # the decimal mark, or "" if no value depended on it
@@ -28,7 +28,10 @@ class TrainedNumbers:
 
 
 class NumbersAsTrained(Numbers):
-    """`run_decimal` is the run's data.decimal, and `config.decimal` the one given for this file."""
+    """A reader of numbers that settles doubts by the numbers that training saw.
+
+    `run_decimal` is the run's data.decimal, and `config.decimal` is the one given for this file.
+    """
 
     def __init__(
         self, sheet: Sheet, config: Data, trained: dict[str, TrainedNumbers], run_decimal: str
@@ -42,10 +45,10 @@ class NumbersAsTrained(Numbers):
         if reading.stray.any():
             what = f"number {trained.unit}".strip()
             sheet.findings.problem(f"{sheet.cite(name, reading.stray)}, which is no {what}")
-        return Column(name, "number", self._in_trained_unit(name, reading.values))
+        return Column(name, "number", self._to_trained_unit(name, reading.values))
 
     def _settled(self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]) -> str:
-        """The file's own mark, or else training's, unless the numbers' size speaks against it."""
+        """Return the file's decimal mark, or else training's if the numbers' size fits it."""
         if name in self._sheet.origins[0].number_columns:
             return "point"
         marks = self._certain_marks[separator]
@@ -72,7 +75,7 @@ class NumbersAsTrained(Numbers):
             raise self._doubt(name, row, as_thousands)
         return mark
 
-    def _in_trained_unit(self, name: str, values: np.ndarray) -> np.ndarray:
+    def _to_trained_unit(self, name: str, values: np.ndarray) -> np.ndarray:
         sheet, trained = self._sheet, self._trained[name]
         rows_by_sign = signs.signs_of(sheet, name, values)
         all_signs = sorted({*rows_by_sign, trained.sign or ""} - {""})
@@ -83,15 +86,15 @@ class NumbersAsTrained(Numbers):
                 f"and {had}. Convert them to the unit of the training file."
             )
         elif trained.sign == "%" and "" in rows_by_sign:
-            return self._rescaled(name, values, rows_by_sign[""], 100 * values)
+            return self._rescale_percentages(name, values, rows_by_sign[""], 100 * values)
         elif trained.sign != "%" and "%" in rows_by_sign:
-            return self._rescaled(name, values, rows_by_sign["%"], values / 100)
+            return self._rescale_percentages(name, values, rows_by_sign["%"], values / 100)
         return values
 
-    def _rescaled(
+    def _rescale_percentages(
         self, name: str, values: np.ndarray, rows: np.ndarray, converted: np.ndarray
     ) -> np.ndarray:
-        """A number without a sign may be 0.45 or 45 for 45%, and training's numbers say which."""
+        """Choose between 0.45 and 45 for 45% in these rows, by the size of training's numbers."""
         sheet, trained = self._sheet, self._trained[name]
         small, large = sorted([values, converted], key=lambda numbers: signs.size_of(numbers[rows]))
         is_large = signs.is_hundredfold_likely(large[rows], trained.size) if trained.size else None
@@ -110,8 +113,8 @@ class NumbersAsTrained(Numbers):
         return np.where(rows, chosen, values)
 
 
-def dates_as_trained(sheet: Sheet, name: str, form: str, config: Data) -> Column:
-    """In a format that is given for this file, else in training's, else in the one that fits."""
+def read_dates(sheet: Sheet, name: str, form: str, config: Data) -> Column:
+    """Read dates in the format given for this file, else in training's, else in one that fits."""
     values = sorted(set(texts_without(sheet, name, MISSING)) - {""})
     forms = dates.formats_of(values, [*names_in(config.date_format), form])[:1]
     forms = forms or dates.formats_of(values)
@@ -123,9 +126,9 @@ def dates_as_trained(sheet: Sheet, name: str, form: str, config: Data) -> Column
     return date_column(sheet, name, forms[0] if forms else form)
 
 
-def categories_as_trained(sheet: Sheet, name: str, known: list[str]) -> Column:
+def read_categories(sheet: Sheet, name: str, known: list[str]) -> Column:
     written = sheet.text(name)
-    values = np.array(as_known(written.to_pylist(), known), object)
+    values = np.array(respell(written.to_pylist(), known), object)
     is_new = ~np.isin(values, known)
     values[is_new & among(written, MISSING)] = ""
     if (unseen := is_new & (values != "")).any():
@@ -135,16 +138,15 @@ def categories_as_trained(sheet: Sheet, name: str, known: list[str]) -> Column:
     return Column(name, "category", values)
 
 
-def hashed(column: Column) -> Column:
-    """Each category replaced by its bucket, which does not depend on how it is spelled."""
+def hash_categories(column: Column) -> Column:
+    """Replace each category by its hash bucket, which does not depend on the spelling."""
     buckets = {text: hashing.category(str(_meaning(text))) for text in set(column.values) - {""}}
-    return replace(
-        column, values=np.array([buckets.get(text, "") for text in column.values], object)
-    )
+    values = np.array([buckets.get(text, "") for text in column.values], object)
+    return replace(column, values=values)
 
 
-def as_known(texts: Sequence[str], known: Iterable[str]) -> list[str]:
-    """Each text in the spelling of the one known value that it stands for, as TRUE for True."""
+def respell(texts: Sequence[str], known: Iterable[str]) -> list[str]:
+    """Replace each text by the one known value with the same meaning, such as TRUE by True."""
     exact = set(known)
     by_meaning: dict[str | float, list[str]] = {}
     for value in exact:
@@ -157,7 +159,7 @@ def as_known(texts: Sequence[str], known: Iterable[str]) -> list[str]:
 
 
 def _meaning(text: str) -> str | float:
-    """What is left of a value once a spreadsheet or pandas has saved it again."""
+    """Return a form of the text that stays equal when a spreadsheet or pandas saves it again."""
     if "-" in text and (day := dates.days(text, dates.ISO)) is not None:
         return day
     if number := re.fullmatch(r"(-?\d+)[.,](\d*?)0*", text):

@@ -1,8 +1,7 @@
-"""A sheet's examples: the rows that have a label and a client, parsed once and then cached."""
+"""Find the rows of a sheet that have a label and a client. The parsed result is cached."""
 
 import difflib
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Encoder, Examples, Fit, Source, learns_nothing, numbered
+from fedrun.data.examples import Examples, FileFormat, Source, number_clients
 from fedrun.data.io import cache, files
-from fedrun.data.prepare import labels
+from fedrun.data.prepare.targets import FrequentTags
 from fedrun.data.sheets import totals
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import SUFFIXES, read_sheet
@@ -20,22 +19,25 @@ from fedrun.data.sheets.sheet import MISSING, Sheet, among, matches
 from fedrun.data.sheets.targets import missing_labels, targets
 from fedrun.errors import UsageError
 
-# The settings that a parse depends on.
-_SHAPING = """header columns sheet encoding label client text features exclude categorical decimal
-    date_format missing missing_values task tokenizer verbatim protect""".split()  # noqa: SIM905
+# The cache's key includes these settings, because the parsed result depends on them.
+_PARSE_SETTINGS = """header columns sheet encoding label client text features exclude categorical
+    decimal date_format missing missing_values task tokenizer verbatim
+    protect""".split()  # noqa: SIM905
 
 
-class Labelled:
+class LabelledSheet:
+    """A sheet with its label and client columns. Rows that lack either value are dropped."""
+
     def __init__(self, paths: list[Path], config: Data, has_file_clients: bool = False) -> None:
         self.config, self.findings = config, Findings()
         self.sheet = read_sheet(paths, config, self.findings)
-        self.label = "" if config.task == "next_token" else self._label_column()
+        self.label = "" if config.task == "next_token" else self._find_label_column()
         self.client = next(iter(self.sheet.find_all(config.client, "data.client")), None)
         self._has_file_clients = has_file_clients
         if not config.verbatim:
-            self.sheet = totals.without_totals(self.sheet, config, self.special)
+            self.sheet = totals.without_totals(self.sheet, config, self.special_columns)
         if self.client:
-            self.drop(~self._owned(self.client), "no client id")
+            self.drop(~self._has_client_id(self.client), "no client id")
         if not self.label:
             return
         missing = missing_labels(self.sheet, self.label, config)
@@ -48,8 +50,8 @@ class Labelled:
         self.drop(missing, "no label")
 
     @property
-    def special(self) -> list[str]:
-        """The columns that are never features."""
+    def special_columns(self) -> list[str]:
+        """The label and client columns, which are never features."""
         return [name for name in (self.label, self.client) if name]
 
     def drop(self, rows: np.ndarray, what_they_have: str) -> None:
@@ -62,90 +64,75 @@ class Labelled:
             )
             self.sheet = self.sheet.filter(~rows)
 
-    def encoded(self) -> dict[str, Any]:
-        """The targets and the clients. All the problems that were found are refused here."""
+    def encode_labels(self) -> dict[str, Any]:
+        """Return the targets and the clients, or raise an error with all problems found so far."""
         nothing = np.empty((len(self.sheet), 0))
-        found = {"task": "next_token", "labels": None, "written": None, "y": nothing}
+        parsed = {"task": "next_token", "labels": None, "written": None, "y": nothing}
         with self.findings.gathering():
-            found = targets(self.sheet, self.label, self.config) if self.label else found
+            if self.label:
+                parsed = targets(self.sheet, self.label, self.config)
         self.findings.refuse_if_any()
         names, client = None, None
         if self.client:
-            names, client = numbered(
-                np.array(client_ids(self.sheet, self.client).to_pylist(), object)
-            )
+            ids = client_ids(self.sheet, self.client).to_pylist()
+            client, names = number_clients(np.array(ids, object))
             self.sheet.warn_of_lookalikes(self.client, names)
         elif self._has_file_clients:
             stems = files.names_of([origin.path for origin in self.sheet.origins])
-            names, client = numbered(np.array(stems)[self.sheet.origin_of_row])
-        return found | {"client": client, "client_names": names, "label_column": self.label}
+            client, names = number_clients(np.array(stems)[self.sheet.origin_of_row])
+        return parsed | {"client": client, "client_names": names, "label_column": self.label}
 
-    def _label_column(self) -> str:
-        """If there is none, a likely one stands in, so that the other problems show too."""
+    def _find_label_column(self) -> str:
+        """Find the label column. If it is missing, guess one, so that other problems show too."""
         wanted, names = self.config.label or "label", list(self.sheet.columns)
         try:
             return self.sheet.find(wanted, "data.label")
         except UsageError as error:
             close = difflib.get_close_matches(wanted, names, n=1, cutoff=0.75)
-            usual = [own for own in names if own.lower() in ("class", "target", "outcome", "y")]
+            usual = [name for name in names if name.lower() in ("class", "target", "outcome", "y")]
             likely = (close or usual or names[-1:])[0]
             self.findings.problem(f"{error} The guess below is '{likely}'.", label=likely)
             return likely
 
-    def _owned(self, name: str) -> np.ndarray:
+    def _has_client_id(self, name: str) -> np.ndarray:
         ids = client_ids(self.sheet, name)
-        owned = ~among(ids, [*MISSING, "none"])
-        is_named = not matches(ids, r"^[-+]?[\d.,]+$")[owned].all()
-        return owned | (among(ids, ["na"]) & is_named)  # Among names, NA may be a region.
+        has_id = ~among(ids, [*MISSING, "none"])
+        is_named = not matches(ids, r"^[-+]?[\d.,]+$")[has_id].all()
+        return has_id | (among(ids, ["na"]) & is_named)  # Among names, NA may be a region.
 
 
 def client_ids(sheet: Sheet, name: str) -> Any:
+    """Return a column of client ids as texts, with 7 in place of 7.0."""
     return pc.replace_substring_regex(sheet.text(name), r"^(\d+)\.0$", r"\1")
 
 
 def read_labelled(
-    config: Data, parse: Callable[[Labelled], dict[str, Any]]
+    config: Data, parse: Callable[[LabelledSheet], dict[str, Any]]
 ) -> tuple[Source, dict[str, Any]]:
-    """`parse` gives `Labelled.encoded`, "x", and whatever else its reader wants back."""
+    """Read the files in data.path, and return the data set and the cached result of `parse`.
+
+    That result must hold "x" and the entries of `LabelledSheet.encode_labels`, and may hold more.
+    """
     paths, warnings = files.given_files(config, SUFFIXES)
     has_file_clients = not Path(str(config.path)).is_file()
 
-    def parsed() -> dict[str, Any]:
-        rows = Labelled(paths, config, has_file_clients)
+    def read() -> dict[str, Any]:
+        rows = LabelledSheet(paths, config, has_file_clients)
         return parse(rows) | {"warnings": rows.findings.warnings}
 
     key = [cache.content(paths), [*map(str, paths)], has_file_clients]
-    key += [getattr(config, name) for name in _SHAPING]
-    found = cache.cached(config.name, key, parsed, paths)
-    return as_source(found | {"warnings": warnings + found["warnings"]}, config), found
+    key += [getattr(config, name) for name in _PARSE_SETTINGS]
+    parsed = cache.cached(config.name, key, read, paths)
+    return to_source(parsed | {"warnings": warnings + parsed["warnings"]}, config), parsed
 
 
-def as_source(found: dict[str, Any], config: Data) -> Source:
-    is_tagged = found["task"] == "multilabel"
+def to_source(parsed: dict[str, Any], config: Data) -> Source:
     return Source(
-        found["task"],
-        found["labels"],
-        Examples(found["x"], found["y"], found["client"]),
-        fits=[top_tags(found["labels"], config)] if is_tagged else [],
-        client_names={"train": found["client_names"]} if found["client_names"] else {},
-        preparation={"labels": found["written"], "label_column": found["label_column"]},
-        warnings=found["warnings"],
+        parsed["task"],
+        parsed["labels"],
+        Examples(parsed["x"], parsed["y"], parsed["client"], parsed["client_names"]),
+        steps=[FrequentTags(parsed["labels"], config)] if parsed["task"] == "multilabel" else [],
+        written_labels=parsed["written"],
+        file_format=FileFormat(label_column=parsed["label_column"]),
+        warnings=parsed["warnings"],
     )
-
-
-def top_tags(names: list[Any], config: Data) -> Fit:
-    def fit(train: Examples) -> tuple[Encoder, dict[str, Any]]:
-        if learns_nothing(config):
-            if len(names) > config.max_tags:
-                raise UsageError(
-                    f"There are {len(names):,} tags. Under privacy, choosing the most frequent "
-                    "takes public rows: set data.public_fraction, or keep all the tags.",
-                    {"data.max_tags": len(names)},
-                )
-            return lambda rows: rows, {}
-        kept = labels.most_frequent(train.y, config.max_tags)
-        if not len(kept):
-            raise UsageError("No training row has a tag. Check data.label.")
-        return lambda rows: replace(rows, y=rows.y[:, kept]), {"labels": [names[i] for i in kept]}
-
-    return fit

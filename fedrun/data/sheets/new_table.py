@@ -1,4 +1,4 @@
-"""Reading a table that a run has not seen, and turning its columns into that run's features."""
+"""Read a table that a run has not seen, and turn its columns into that run's unscaled features."""
 
 import math
 from contextlib import suppress
@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import numbered
+from fedrun.data.examples import FileFormat
 from fedrun.data.io import files
-from fedrun.data.sheets import as_trained, scaling
-from fedrun.data.sheets.columns import Column, ColumnReader, matrix
+from fedrun.data.prepare.preparation import Preparation
+from fedrun.data.prepare.table import TableScaling
+from fedrun.data.sheets import as_trained
+from fedrun.data.sheets.columns import ColumnReader, matrix
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import detected_encoding, read_sheet
 from fedrun.data.sheets.labelled import client_ids
 from fedrun.data.sheets.sheet import Sheet, folded, names_in
 from fedrun.errors import UsageError
 
-Preparation = dict[str, Any]
-
 
 def reading_settings(path: Path, run: Data) -> Data:
-    """The run's, but for those that the new file may well contradict."""
+    """Return the run's data settings, without those that may well differ for a new file."""
     config = run.having(decimal="auto", date_format=None, verbatim=False)
     if run.encoding:
         encoding = detected_encoding(files.unpacked_content(path)[1])
@@ -32,20 +32,20 @@ def reading_settings(path: Path, run: Data) -> Data:
     return config
 
 
-def read(path: Path, config: Data, preparation: Preparation, needed: list[str]) -> Sheet:
-    """A file may lack a header only if the run's did, and then it may also lack the label."""
-    is_by_place = config.header is False or config.columns
-    by_name = config.having(header="auto" if is_by_place else True, columns=None, text=needed)
-    if not is_by_place:
+def read_new_sheet(path: Path, config: Data, trained: FileFormat, needed: list[str]) -> Sheet:
+    """Read the file. If the run's file had no header, this one may lack a header and the label."""
+    by_position = config.header is False or config.columns
+    by_name = config.having(header="auto" if by_position else True, columns=None, text=needed)
+    if not by_position:
         return read_sheet([path], by_name, Findings())
     with suppress(UsageError):  # A single row looks like a header without data.
         sheet = read_sheet([path], by_name, Findings())
         if not sheet.findings.has_problems:
             return sheet
     sheet = read_sheet([path], config.having(header=False, columns=None), Findings())
-    names = list(preparation.get("columns") or names_in(config.columns) or sheet.columns)
-    if len(sheet.columns) == len(names) - 1:
-        names.remove(preparation["label_column"])
+    names = list(trained.columns or names_in(config.columns) or sheet.columns)
+    if len(sheet.columns) == len(names) - 1 and trained.label_column in names:
+        names.remove(trained.label_column)
     if len(sheet.columns) != len(names):
         raise UsageError(
             f"{path} has no header and {len(sheet.columns)} columns. Give the {len(names)} that "
@@ -54,67 +54,66 @@ def read(path: Path, config: Data, preparation: Preparation, needed: list[str]) 
     return replace(sheet, columns=dict(zip(names, sheet.columns.values(), strict=True)))
 
 
-def clients_of(sheet: Sheet, config: Data, preparation: Preparation) -> list[str] | None:
-    known = [*preparation.get("clients", ()), *preparation.get("by_client", ())]
+def find_clients(sheet: Sheet, config: Data, preparation: Preparation) -> list[str] | None:
+    """Return each row's client, from the client column or from a file named after a client."""
+    known = list(preparation.clients or [])
+    if scaling := preparation.find(TableScaling):
+        known.extend(scaling.by_client or [])
     for name in sheet.columns:
         if config.client and folded(name) == folded(config.client):
-            return as_trained.as_known(client_ids(sheet, name).to_pylist(), known)
+            return as_trained.respell(client_ids(sheet, name).to_pylist(), known)
     [stem] = files.names_of([sheet.origins[0].path])
     return [stem] * len(sheet) if stem in known else None
 
 
-def columns_of(
-    sheet: Sheet, found: dict[str, str], config: Data, run_decimal: str, preparation: Preparation
-) -> list[Column]:
-    """`found` gives the sheet's name for each of the run's columns."""
-    described = preparation.get("columns", {})  # The first release read nothing but numbers.
-    values: dict[str, list[Any]] = {name: [] for name in found}
-    trained = {}
-    for place, feature in enumerate(preparation["features"]):
+def read_features(
+    sheet: Sheet,
+    names: dict[str, str],
+    config: Data,
+    run_decimal: str,
+    trained: FileFormat,
+    scaling: TableScaling,
+) -> np.ndarray:
+    """Return the run's features. `names` gives the sheet's name for each of the run's columns."""
+    described = trained.columns or {}  # The first release read nothing but numbers.
+    values: dict[str, list[Any]] = {name: [] for name in names}
+    trained_numbers = {}
+    for feature, mean, std in zip(scaling.features, scaling.mean, scaling.std, strict=True):
         name = feature["column"]
         values[name].append(feature["value"])
         how = described.get(name, {"kind": "number", "form": ""})
         if feature["value"] is None and how["kind"] == "number":
-            trained[found[name]] = as_trained.TrainedNumbers(
-                how["form"], how.get("mark", ""), how.get("sign"), _usual_size(preparation, place)
+            size = math.hypot(mean, std) if scaling.pooled else None
+            trained_numbers[names[name]] = as_trained.TrainedNumbers(
+                how["form"], how.get("mark", ""), how.get("sign"), size
             )
-    numbers = as_trained.NumbersAsTrained(sheet, config, trained, run_decimal)
+    numbers = as_trained.NumbersAsTrained(sheet, config, trained_numbers, run_decimal)
 
     columns = []
     for name, known in values.items():
-        if found[name] in trained:
-            column = numbers.column(found[name])
+        if names[name] in trained_numbers:
+            column = numbers.column(names[name])
         elif None in known:
-            form = described[name]["form"]
-            column = as_trained.dates_as_trained(sheet, found[name], form, config)
-        elif preparation.get("hashed"):
+            column = as_trained.read_dates(sheet, names[name], described[name]["form"], config)
+        elif trained.hashed:
             reader = ColumnReader(sheet, config.having(categorical=None))
-            column = as_trained.hashed(reader.category(found[name], described[name]["form"]))
+            column = reader.category(names[name], described[name]["form"])
+            column = as_trained.hash_categories(column)
         else:
-            column = as_trained.categories_as_trained(sheet, found[name], known)
+            column = as_trained.read_categories(sheet, names[name], known)
         if (count := column.missing.sum()) and "" not in known:
             sheet.findings.warn(
-                f"{sheet.where(found[name])} lacks {count:,} values, and in training it lacked "
+                f"{sheet.where(names[name])} lacks {count:,} values, and in training it lacked "
                 "none. A number is filled in as usual, and text counts as no category."
             )
         columns.append(replace(column, name=name))
     sheet.findings.refuse_if_any()
-    return columns
+    return matrix(columns, scaling.features)
 
 
-def _usual_size(preparation: Preparation, feature: int) -> float | None:
-    """The root mean square of a feature's numbers in the training rows, as they were read."""
-    if not preparation.get("pooled", True):
-        return None
-    return math.hypot(preparation["mean"][feature], preparation["std"][feature])
-
-
-def scaled(
-    sheet: Sheet, columns: list[Column], preparation: Preparation, clients: list[str] | None
-) -> np.ndarray:
-    can_fall_back = "by_client" in preparation and preparation.get("pooled", True)
-    if unknown := can_fall_back and {*(clients or [""])} - {*preparation["by_client"]}:
+def warn_of_unknown_clients(sheet: Sheet, scaling: TableScaling, clients: list[str] | None) -> None:
+    if not (scaling.by_client and scaling.pooled):
+        return
+    if unknown := set(clients or [""]) - scaling.by_client.keys():
         who = f"the client '{min(unknown)}'" if clients else "rows that name no client"
         sheet.findings.warn(f"The run scaled by client; {who} will be scaled by all clients' rows.")
-    names, numbers = numbered(np.array(clients, object)) if clients else (None, None)
-    return scaling.apply(preparation, matrix(columns, preparation["features"]), numbers, names)

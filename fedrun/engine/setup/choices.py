@@ -1,4 +1,4 @@
-"""The settings as they are being adapted, and what was changed in them."""
+"""Track the settings that fedrun adapts to the data and the model before training."""
 
 from typing import Any
 
@@ -7,22 +7,25 @@ from fedrun.config.schema import Settings
 
 
 class Choices:
+    """The settings while they are being adapted, with the changes and their reasons."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._given = values.flat(settings)
+        self._initial = values.flat(settings)
         self._chosen: dict[str, Any] = {}
         self.reasons: dict[str, str] = {}  # by key, for the changes that are worth a mention
 
     @property
     def record(self) -> dict[str, Any]:
-        """For run.json: the keys that were open, the values before, and why they changed."""
+        """The entries for run.json: the adaptable keys, the values before, and the reasons."""
         return {
-            "adaptable": self._given["adaptable"] or [],
-            "asked": {key: self._given[key] for key in self._chosen},
+            "adaptable": self._initial["adaptable"] or [],
+            "asked": {key: self._initial[key] for key in self._chosen},
             "adapted": self.reasons,
         }
 
     def is_open(self, key: str) -> bool:
+        """Return whether the setting may be adapted, because the user has not set it."""
         return key in (self.settings.adaptable or ())
 
     def adapt(self, key: str, value: Any, reason: str) -> None:
@@ -31,13 +34,13 @@ class Choices:
             self.choose(key, value, reason)
 
     def choose(self, key: str, value: Any, reason: str | None = None) -> None:
-        """There is no reason to give where `auto` only takes its usual value."""
-        if value != self._chosen.get(key, self._given[key]):
+        """Change a setting. Give no reason if `auto` only takes its usual value."""
+        if value != self._chosen.get(key, self._initial[key]):
             self._chosen[key] = value
             self.settings = values.changed(self.settings, {key: value})
             if reason:
                 self.reasons[key] = reason
 
     def applied_to(self, settings: Settings) -> Settings:
-        """With nothing left open, so that workers and a resumed run take the same values."""
+        """Return the changed settings with nothing left to adapt, for workers and resumed runs."""
         return values.changed(settings, self._chosen | {"adaptable": None})

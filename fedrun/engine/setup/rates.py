@@ -1,4 +1,4 @@
-"""Learning rates that suit the data, where the user has set none."""
+"""Choose learning rates that suit the data, where the user has set none."""
 
 import math
 from dataclasses import replace
@@ -10,6 +10,9 @@ from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Examples, FederatedData, evenly_spaced, offsets_of, rows_by_client
+from fedrun.data.prepare.scaling import FeatureScaling
+from fedrun.data.prepare.table import TableScaling
+from fedrun.data.prepare.words import WordShares
 from fedrun.engine.local.batches import Work, batch_rows
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
@@ -19,7 +22,7 @@ from fedrun.engine.setup.choices import Choices
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 
-_STEPS, _MOST_CLIENTS, _MOST_FLOPS = 30, 32, 1e11  # of one trial
+_STEPS, _MOST_CLIENTS, _MOST_FLOPS = 30, 32, 1e11  # the limits of one trial of a rate
 _MOST_HALVINGS, _HOPELESS_HALVINGS = 60, 10
 _TYPICAL_LOGARITHM = 7  # about log(1000)
 _MOST_ADAPTIVE_RATE = 0.03
@@ -34,7 +37,7 @@ def adapt_rates(
         # An adaptive optimiser's first steps move every weight by about its rate.
         lr = min(choices.settings.server.lr, _MOST_ADAPTIVE_RATE)
         choices.adapt("server.lr", lr, "a larger one would swamp the hidden layers' weights")
-    if "token_pattern" in data.preparation and "feature_scale" not in data.preparation:
+    if data.preparation.find(WordShares) and not data.preparation.find(FeatureScaling):
         _adapt_to_word_shares(choices, data, has_hidden_layers)
         if data.task == "multilabel" and not has_hidden_layers:
             return  # These gradients are bounded, and the recipe's large first steps do no harm.
@@ -61,28 +64,29 @@ def adapt_rates(
 
 
 def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
-    """A bound on the rate for private data, on which no rate may be tried.
+    """Return a bound on the learning rate for private data, on which no rate may be tried.
 
     SGD is stable at rates below one over the loss's curvature. For a linear model, the curvature
     grows with a row's squared length, which is estimated here from the number of columns alone.
     """
-    preparation, client = data.preparation, settings.client
-    # A table stores its scaling in the preparation itself, and arrays under "feature_scale".
-    has_logarithms = "log" in preparation.get("feature_scale", preparation)
-    if "frequencies" in preparation:  # Each frequency adds sin² + cos² = 1.
-        columns = {feature["column"] for feature in preparation["features"]}
-        squared_length = len(preparation["frequencies"]) * len(columns)
-    elif has_logarithms and not data.is_sparse:
+    table = data.preparation.find(TableScaling)
+    scaling = table or data.preparation.find(FeatureScaling)
+    if table and table.frequencies:  # Each frequency adds sin² + cos² = 1.
+        columns = {feature["column"] for feature in table.features}
+        squared_length = len(table.frequencies) * len(columns)
+    elif scaling and scaling.log and not data.is_sparse:
         squared_length = _TYPICAL_LOGARITHM**2 * math.prod(data.input_shape)
     else:
         return math.inf
+    client = settings.client
     rows = batch_rows(client.batch_size, _TYPICAL_ROWS) if client.reduction == "sum" else 1
     return (1 if data.task == "regression" else 4) / (rows * (squared_length + 1))
 
 
 def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_layers: bool) -> None:
-    """The shares are small, and call for a rate of about 10 on one output's mean loss."""
-    client, rows = choices.settings.client, 1
+    """Adapt the rate to word shares, which are small. One output's mean loss needs about 10."""
+    client = choices.settings.client
+    rows = 1
     if client.reduction == "sum":
         largest = _TYPICAL_ROWS if choices.settings.data.protect else int(data.sizes.max())
         rows = batch_rows(client.batch_size, largest)
@@ -95,7 +99,10 @@ def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_laye
 def _halvings_until_stable(
     lr: float, settings: Settings, data: FederatedData, network: Network, task: Task
 ) -> int:
-    """A rate is unstable if some client's first steps, on average, double the untrained loss."""
+    """Return how often the rate must be halved until training is stable.
+
+    A rate is unstable if some client's first steps, on average, double the untrained loss.
+    """
     data = _public_clients(data)
     rows = batch_rows(settings.client.batch_size, int(data.sizes.max()))
     count = min(_MOST_CLIENTS, int(_MOST_FLOPS / (_STEPS * rows * network.cost.flops)))
@@ -124,6 +131,7 @@ def _halvings_until_stable(
 
 
 def _public_clients(data: FederatedData) -> FederatedData:
+    """Return the data with the public rows and their clients in place of the training rows."""
     if data.public is data.train:
         return data
     public = cast(Examples, data.public)
@@ -134,7 +142,7 @@ def _public_clients(data: FederatedData) -> FederatedData:
 
 
 def _hardest_clients(data: FederatedData, count: int) -> list[int]:
-    """The largest client, those whose inputs are largest, and others from all over."""
+    """Pick the largest client, the clients with the largest inputs, and a sample of others."""
     chosen = [int(data.sizes.argmax())]
     if isinstance(data.train, Examples) and not (data.images or data.are_ids):
         x = data.train.x

@@ -1,4 +1,4 @@
-"""Whether the features and the targets are scaled, and whether anything may be learnt for that."""
+"""Decide whether the rows are protected, and whether the features and the targets are scaled."""
 
 from contextlib import ExitStack
 
@@ -10,6 +10,10 @@ from fedrun.config.schema import Settings
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Examples, FederatedData, evenly_spaced
 from fedrun.data.prepare import scaling
+from fedrun.data.prepare.table import TableScaling
+from fedrun.data.prepare.tokenizers import HashingTokenizer, Vocabulary
+from fedrun.data.prepare.unit_norm import UnitNorm
+from fedrun.data.prepare.words import HashedWords
 from fedrun.engine.network.network import Network
 from fedrun.engine.setup.choices import Choices
 from fedrun.errors import UsageError
@@ -18,7 +22,7 @@ _NOT_PUBLIC = "Under privacy, that takes public rows: set data.public_fraction"
 
 
 def choose_protection(choices: Choices, is_private: bool, is_personal: bool) -> None:
-    """Before the data is read."""
+    """Resolve data.protect and the settings that follow from it, before the data is read."""
     if choices.settings.data.protect == "auto":
         choices.choose("data.protect", is_private)
     config = choices.settings.data
@@ -27,27 +31,28 @@ def choose_protection(choices: Choices, is_private: bool, is_personal: bool) -> 
         keeps_width = not choices.settings.model.is_built_in or config.options.get("shape")
         scale = "log" if keeps_width else "periodic"
         choices.adapt("data.scale", scale, "no statistics may be taken of protected rows")
-    needs_own_rows = is_personal or config.options.get("scale") == "client"
-    if config.protect and needs_own_rows and config.split_by == "auto":
+    needs_local_rows = is_personal or config.options.get("scale") == "client"
+    if config.protect and needs_local_rows and config.split_by == "auto":
         choices.choose("data.split_by", "row")
 
 
 def scaled(choices: Choices, data: FederatedData, network: Network, task: Task) -> FederatedData:
+    """Return the data with its targets and features scaled, where that is asked for or needed."""
     config = choices.settings.data
     tokens = network.inputs.tokens
     if config.protect and tokens and tokens.padding is None and config.padding == "auto":
         problem = "Under privacy, the rows must not decide which id pads them."
         raise UsageError(problem, {"data.padding": None})
-    is_by_letter = data.preparation.get("tokenizer", {}).get("pattern", "") is None
+    tokenizer = data.preparation.tokenizer
+    is_by_letter = isinstance(tokenizer, Vocabulary | HashingTokenizer) and not tokenizer.pattern
     if is_by_letter and data.task != "next_token":
         choices.adapt("data.tokenizer", "chars", "the texts are runs of letters")
-    data = _with_targets_scaled(choices, data, network, task)
+    data = _scale_targets(choices, data, network, task)
     has_scale = config.is_built_in and "scale" in config.declaration.settings
-    is_table = "features" in data.preparation  # whose reader knows which features are numbers
-    if has_scale and not is_table:
-        return _with_features_scaled(choices, data, network, task)
+    if has_scale and not data.preparation.find(TableScaling):  # A table is scaled already.
+        return _scale_features(choices, data, network, task)
     has_only_logarithms = "data.scale" in choices.reasons and config.scale == "log"
-    if has_only_logarithms and scaling.features_are_far(_judged_rows(data).x):
+    if has_only_logarithms and scaling.features_are_far(_rows_to_check(data).x):
         raise UsageError(
             f"The features need to be standardised. {_NOT_PUBLIC}. data.scale=periodic needs none, "
             "but gives the model six features for each number.",
@@ -56,7 +61,7 @@ def scaled(choices: Choices, data: FederatedData, network: Network, task: Task) 
     return data
 
 
-def _with_targets_scaled(
+def _scale_targets(
     choices: Choices, data: FederatedData, network: Network, task: Task
 ) -> FederatedData:
     settings = choices.settings
@@ -69,7 +74,7 @@ def _with_targets_scaled(
             is_possible
             and not (settings.data.is_built_in and settings.data.scale == "none")
             and (network.is_trusted or network.habits.last_function in ("Addmm", "Mm"))
-            and scaling.targets_are_far(_judged_rows(data).y, is_linear_sgd)
+            and scaling.targets_are_far(_rows_to_check(data).y, is_linear_sgd)
             and _may_be_scaled(settings, network, data, task)
         )
         reason = "the targets are far from order 1" if is_wanted else None
@@ -84,19 +89,21 @@ def _with_targets_scaled(
             "file, or train on them as they are with data.scale_targets=false.",
             {"data.public_fraction": 0.1},
         )
-    return scaling.with_scaled_targets(data, centred=_has_bias(network))
+    return data.transformed_by(scaling.TargetScaling(centred=_has_bias(network)))
 
 
-def _with_features_scaled(
+def _scale_features(
     choices: Choices, data: FederatedData, network: Network, task: Task
 ) -> FederatedData:
-    config = choices.settings.data
-    is_prepared = {"word_buckets", "unit_norm_centre", "pretrained"} & data.preparation.keys()
+    config, preparation = choices.settings.data, data.preparation
+    is_prepared = (
+        preparation.find(HashedWords) or preparation.find(UnitNorm) or preparation.pretrained
+    )
     are_numbers = not (is_prepared or data.images or network.inputs.tokens)
     if config.scale == "auto":
         is_wanted = (
             are_numbers
-            and scaling.features_are_far(_judged_rows(data).x)
+            and scaling.features_are_far(_rows_to_check(data).x)
             and (network.is_trusted or _takes_rows_as_they_are(network, data))
             and _may_be_scaled(choices.settings, network, data, task)
         )
@@ -113,22 +120,25 @@ def _with_features_scaled(
             "data.scale=none leaves the features as they are.",
             {"data.scale": "log"},
         )
-    return scaling.with_scaled_features(data, scale, centred=_has_bias(network))
+    return data.transformed_by(scaling.FeatureScaling(scale != "pooled", _has_bias(network)))
 
 
 def _has_bias(network: Network) -> bool:
-    """Centring would give a model without a bias an intercept."""
+    """Return whether the model has a bias. Without one, centring would add an intercept."""
     return any(parameter.ndim == 1 for parameter in network.parameters)
 
 
-def _judged_rows(data: FederatedData) -> Examples:
-    """Protected rows may only lead to a refusal, and never to another way of training."""
+def _rows_to_check(data: FederatedData) -> Examples:
+    """Return the rows whose scale is checked: the public rows, or else the protected ones.
+
+    Protected rows may only lead to a refusal, and never to another way of training.
+    """
     rows = data.public or data.train
     return rows if isinstance(rows, Examples) else rows.take(np.arange(min(len(rows), 1000)))
 
 
 def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, task: Task) -> bool:
-    """The NTK diagnostics and a model that is already trained both need the unscaled data."""
+    """Return False for the NTK diagnostics and for a trained model, which need unscaled data."""
     return not settings.ntk.enabled and (
         network.is_trusted or not _fits_already(network, data, task)
     )
@@ -136,16 +146,14 @@ def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, ta
 
 @torch.no_grad()
 def _fits_already(network: Network, data: FederatedData, task: Task) -> bool:
-    """Whether a user's model already predicts the raw rows clearly better than a constant does."""
+    """Return whether a user's model predicts the raw rows clearly better than a constant does."""
     if data.images or data.are_ids:
         return False
-    judged = _judged_rows(data)
-    rows = judged.take(evenly_spaced(len(judged), min(len(judged), 64)))
+    checked = _rows_to_check(data)
+    rows = checked.take(evenly_spaced(len(checked), min(len(checked), 64)))
     network.module.eval()
-    outputs, targets = (
-        network(network.inputs.stored(rows.x).clone()),
-        network.inputs.targets(rows.y),
-    )
+    outputs = network(network.inputs.stored(rows.x).clone())
+    targets = network.inputs.targets(rows.y)
     constant = torch.zeros_like(outputs)
     if data.task == "regression":
         constant += targets.mean(0)
@@ -154,12 +162,12 @@ def _fits_already(network: Network, data: FederatedData, task: Task) -> bool:
 
 @torch.no_grad()
 def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
-    """Whether a user's model gives the rows to its first layer, and makes no other use of them.
+    """Return whether a user's model gives the rows to its first layer and uses them nowhere else.
 
-    It may instead scale them itself, look some columns up as ids, or add them to its output.
+    A model may instead scale them itself, look some columns up as ids, or add them to its output.
     """
     layers = [layer for layer in network.module.modules() if list(layer.parameters(recurse=False))]
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):  # It takes no hooks.
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):  # These allow no hooks.
         return False
     rows = evenly_spaced(len(data.train), 16)
     x = network.inputs.stored(data.train.take(rows).x)
@@ -177,12 +185,12 @@ def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
             hooks.enter_context(layer.register_forward_pre_hook(repeat_first_inputs))
         network.module.eval()
         outputs = network(x.clone())
-        given = first_inputs[0] if first_inputs else None
+        first_input = first_inputs[0] if first_inputs else None
         if first_layer is None or not type(first_layer).__module__.startswith("torch.nn"):
             return False
-        if not (isinstance(given, Tensor) and given.is_floating_point()):
+        if not (isinstance(first_input, Tensor) and first_input.is_floating_point()):
             return False
         if not all(weights.requires_grad for weights in first_layer.parameters()):
             return False  # A frozen layer could not follow another scale.
-        are_same_values = given.flatten().sort().values.equal(x.flatten().sort().values)
+        are_same_values = first_input.flatten().sort().values.equal(x.flatten().sort().values)
         return are_same_values and outputs.equal(network(x.roll(1, 0)))

@@ -1,0 +1,157 @@
+"""The fitted steps and the facts about a run's data, which preparation.json stores."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Self, TypeVar
+
+from fedrun.contracts.tokens import TokenSpec
+from fedrun.data.augment import ImageInput
+from fedrun.data.examples import Examples, FileFormat, Source
+from fedrun.data.prepare.scaling import FeatureScaling, TargetScaling
+from fedrun.data.prepare.sequences import TokenIds
+from fedrun.data.prepare.step import Step
+from fedrun.data.prepare.table import TableScaling
+from fedrun.data.prepare.targets import BinaryTargets
+from fedrun.data.prepare.tokenizers import Tokenizer, restore_tokenizer
+from fedrun.data.prepare.unit_norm import UnitNorm
+from fedrun.data.prepare.words import BagOfWords, HashedWords, WordShares
+
+StepType = TypeVar("StepType", bound=Step)
+
+
+class _DictView(Mapping[str, Any]):
+    """TEMPORARY: lets callers read a `Preparation` as the dict that it stores."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.stored()[key]  # type: ignore[attr-defined]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored())  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        return len(self.stored())  # type: ignore[attr-defined]
+
+    def __or__(self, other: dict[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
+
+
+@dataclass(frozen=True)
+class Preparation(_DictView):
+    """Everything that is needed to read new rows and to transform them as in training."""
+
+    task: str
+    labels: list[Any] | None  # the value of each output; None for regression
+    steps: tuple[Step, ...] = ()  # fitted, in the order in which they are applied
+    file_format: FileFormat = field(default_factory=FileFormat)
+    positive: list[Any] | None = None  # the original labels that make up the positive class
+    clients: list[str] | None = None  # their names; None if a partition made the clients
+    images: ImageInput | None = None
+    tokens: TokenSpec | None = None  # None if the rows cannot be token ids
+    stored_shape: tuple[int, ...] = ()  # of one example after the steps
+    input_shape: tuple[int, ...] = ()  # of one example as the model receives it
+    outputs: int = 0
+    # The hooks of a pretrained model record the model settings that they resolved, and the mean
+    # and standard deviation by which the head's inputs are standardised.
+    pretrained_settings: dict[str, Any] = field(default_factory=dict)
+    trunk: dict[str, list[float]] | None = None
+
+    @classmethod
+    def of_source(cls, source: Source) -> Self:
+        """Return what is known before any of the source's steps is fitted."""
+        return cls(
+            source.task,
+            source.written_labels or source.labels,
+            tuple(source.applied_steps),
+            source.file_format,
+            positive=source.positive,
+            images=source.images,
+            tokens=source.tokens,
+            pretrained_settings=source.pretrained_settings,
+        )
+
+    def with_step(self, step: Step) -> Self:
+        return replace(self, steps=(*self.steps, step), **step.changed_facts())
+
+    def find(self, kind: type[StepType]) -> StepType | None:
+        """Return the step of this class, if there is one."""
+        return next((step for step in self.steps if isinstance(step, kind)), None)
+
+    def transform(self, rows: Examples) -> Examples:
+        """Apply the steps to rows as they were read. Rows to predict have None as their targets."""
+        for step in self.steps:
+            if rows.y is not None or not step.changes_targets:
+                rows = step.transform(rows)
+        return rows
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        step = self.find(TokenIds)
+        return step.tokenizer if step else None
+
+    @property
+    def reads_texts(self) -> bool:
+        return bool(self.find(WordShares) or self.find(TokenIds))
+
+    @property
+    def pretrained(self) -> str:
+        """The pretrained model's source with its revision, or "" for any other model."""
+        return self.pretrained_settings.get("source", "")
+
+    def stored(self) -> dict[str, Any]:
+        """Return the content of preparation.json."""
+        optional = vars(self.file_format) | {
+            "positive": self.positive,
+            "clients": self.clients,
+            "images": asdict(self.images) if self.images else None,
+            "tokens": asdict(self.tokens) if self.tokens else None,
+            "pretrained": self.pretrained or None,
+            "pretrained_settings": self.pretrained_settings or None,
+            "trunk": self.trunk,
+        }
+        stored: dict[str, Any] = {"task": self.task, "labels": self.labels}
+        stored |= {key: value for key, value in optional.items() if value is not None}
+        for step in self.steps:
+            stored |= step.stored()
+        shapes = {"stored_shape": self.stored_shape, "input_shape": self.input_shape}
+        return stored | shapes | {"outputs": self.outputs}
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any]) -> Self:
+        """Build the preparation from the content of preparation.json."""
+        images = ImageInput.restore(stored["images"]) if "images" in stored else None
+        return cls(
+            stored["task"],
+            stored["labels"],
+            tuple(_restore_steps(stored, images)),
+            FileFormat(**{entry.name: stored.get(entry.name) for entry in fields(FileFormat)}),
+            positive=stored.get("positive"),
+            clients=stored.get("clients"),
+            images=images,
+            tokens=TokenSpec(**stored["tokens"]) if "tokens" in stored else None,
+            stored_shape=tuple(stored["stored_shape"]),
+            input_shape=tuple(stored["input_shape"]),
+            outputs=stored["outputs"],
+            pretrained_settings=stored.get("pretrained_settings", {}),
+            trunk=stored.get("trunk"),
+        )
+
+
+def _restore_steps(stored: dict[str, Any], images: ImageInput | None) -> Iterator[Step]:
+    """Yield the steps in the order of training. Of `FrequentTags`, only the labels are stored."""
+    if "features" in stored:
+        yield TableScaling.restore(stored)
+    if "vocabulary" in stored:
+        yield BagOfWords(stored["token_pattern"], stored["lower_case"], stored["vocabulary"])
+    if "word_buckets" in stored:
+        yield HashedWords(stored["token_pattern"], stored["lower_case"], stored["word_buckets"])
+    if "tokenizer" in stored:
+        [length], per_position = stored["stored_shape"], stored["tokens"]["per_position"]
+        yield TokenIds(restore_tokenizer(stored["tokenizer"]), length, per_position)
+    if "unit_norm_centre" in stored:
+        yield UnitNorm(images, centre=stored["unit_norm_centre"])
+    if "positive" in stored and stored["task"] == "regression":
+        yield BinaryTargets(stored["positive"])
+    if "target_scale" in stored:
+        yield TargetScaling(**stored["target_scale"])
+    if "feature_scale" in stored:
+        yield FeatureScaling(**stored["feature_scale"])

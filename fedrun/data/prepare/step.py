@@ -1,0 +1,42 @@
+"""The base class of the preparation's steps."""
+
+from typing import Any, ClassVar
+
+from fedrun.data.examples import Examples
+
+
+class Step:
+    """One transformation of examples, as a transformer is in scikit-learn.
+
+    A subclass is a dataclass whose fields are its options and the state that `fit` sets.
+    `Preparation.restore` builds it again from the values that `stored` returned.
+    """
+
+    changes_targets: ClassVar[bool] = False  # Such a step is skipped for rows to predict.
+
+    def fit(self, rows: Examples) -> None:
+        """Learn the step's state from the rows."""
+
+    def transform(self, rows: Examples) -> Examples:
+        raise NotImplementedError
+
+    def stored(self) -> dict[str, Any]:
+        """Return the step's entries in preparation.json."""
+        return {}
+
+    def changed_facts(self) -> dict[str, Any]:
+        """Return new values for those fields of `Preparation` that the fitted step changes."""
+        return {}
+
+    def warn_about(self, transformed: Examples, was_fitted_on: bool) -> None:
+        """Warn if the step has lost much of a split's content."""
+
+    def fit_transform(self, splits: dict[str, Examples]) -> dict[str, Examples]:
+        """Fit on the public split, or else on the training split, and transform every split."""
+        fitted_on = "public" if "public" in splits else "train"
+        self.fit(splits[fitted_on])
+        transformed = {}
+        for name, rows in splits.items():
+            transformed[name] = self.transform(rows)
+            self.warn_about(transformed[name], name == fitted_on)
+        return transformed

@@ -1,0 +1,147 @@
+"""The step that fills in and scales a table's numbers, as data.scale says."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fedrun.data.examples import Examples, reshape_rows, rows_by_client
+from fedrun.data.prepare.scaling import signed_log
+from fedrun.data.prepare.step import Step
+from fedrun.errors import UsageError
+from fedrun.support import console
+
+# For data.scale=periodic. The lowest separates orders of magnitude, and the highest nearby values.
+_FREQUENCIES = [0.3, 1.0, 3.0]
+_OPTIONAL_STATE = ("log", "frequencies", "by_client")
+
+
+@dataclass
+class TableScaling(Step):
+    """Fill missing numbers with their column's median, and scale the numbers.
+
+    Features that mark a category or a missing cell stay as they are. With data.scale=client, a
+    client without training rows is scaled by the statistics of all clients.
+    """
+
+    features: list[dict[str, Any]]  # A feature is a number if its "value" is None.
+    shape: list[int] | None  # of a transformed row
+    scale: str = "pooled"  # the value of data.scale
+    may_pool: bool = True  # whether statistics may be computed across clients
+
+    fill: list[float] = field(default_factory=list)  # These three have one value per feature.
+    mean: list[float] = field(default_factory=list)
+    std: list[float] = field(default_factory=list)
+    pooled: bool = True  # whether `mean` and `std` were measured, and are not just 0 and 1
+    log: list[bool] | None = None  # for each feature, whether its signed logarithm is taken
+    frequencies: list[float] | None = None  # of the sines and cosines that replace each number
+    by_client: dict[str, dict[str, list[float]]] | None = None  # replaces fill, mean and std
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any]) -> Self:
+        state = {
+            key: stored[key] for key in ("mean", "std", "pooled", *_OPTIONAL_STATE) if key in stored
+        }
+        fill = stored.get("fill", stored["mean"])  # The first release stored no medians.
+        return cls(stored["features"], list(stored["stored_shape"]), fill=fill, **state)
+
+    def stored(self) -> dict[str, Any]:
+        stored: dict[str, Any] = {"fill": self.fill, "mean": self.mean, "std": self.std}
+        if not self.pooled:
+            stored["pooled"] = False
+        return stored | {key: vars(self)[key] for key in _OPTIONAL_STATE if vars(self)[key]}
+
+    def fit(self, rows: Examples) -> None:
+        zeros, ones = [0.0] * len(self.features), [1.0] * len(self.features)
+        self.fill = self._medians(rows.x) if self.may_pool else zeros
+        self.pooled = self.may_pool and self.scale not in ("none", "log", "periodic")
+        self.mean, self.std = self._moments(rows.x, self.fill, 1) if self.pooled else (zeros, ones)
+        if self.scale in ("log", "periodic"):
+            self.log = self._is_number.tolist()
+        if self.scale == "periodic":
+            self.frequencies = _FREQUENCIES
+            self._warn_of_narrow_columns(rows.x)
+        if self.scale == "client" and rows.client_names and rows.client is not None:
+            self.by_client = {
+                rows.client_names[client]: self._client_statistics(rows.x[indices])
+                for client, indices in rows_by_client(rows.client).items()
+            }
+
+    def transform(self, rows: Examples) -> Examples:
+        x = self._scale(rows.x, {})
+        if self.by_client:
+            clients = _rows_by_name(rows)
+            if not self.pooled:
+                _refuse_unknown_clients(set(clients or [""]) - self.by_client.keys())
+            for name, indices in clients.items():
+                x[indices] = self._scale(rows.x[indices], self.by_client.get(name, {}))
+        if self.frequencies:
+            angles = np.hstack([x[:, self._is_number] * factor for factor in self.frequencies])
+            x = np.hstack([np.sin(angles), np.cos(angles), x[:, ~self._is_number]])
+        return replace(rows, x=reshape_rows(x, self.shape))
+
+    @property
+    def _is_number(self) -> np.ndarray:
+        return np.array([feature["value"] is None for feature in self.features])
+
+    def _scale(self, x: np.ndarray, of_client: dict[str, list[float]]) -> np.ndarray:
+        x = _fill_missing(x, of_client.get("fill", self.fill))
+        if self.log:
+            x = np.where(self.log, signed_log(x), x)
+        return (x - of_client.get("mean", self.mean)) / of_client.get("std", self.std)
+
+    def _medians(self, x: np.ndarray) -> list[float]:
+        known = (column[~np.isnan(column)] for column in x.T)
+        return [
+            float(np.median(values)) if is_number and len(values) else 0.0
+            for values, is_number in zip(known, self._is_number, strict=True)
+        ]
+
+    def _moments(self, x: np.ndarray, fill: list[float], std_if_constant: Any) -> tuple[Any, Any]:
+        """Return the features' means and standard deviations, as lists."""
+        x, is_number = _fill_missing(x, fill), self._is_number
+        std = np.where(is_number & (np.ptp(x, axis=0) > 0), x.std(0), std_if_constant)
+        return np.where(is_number, x.mean(0), 0).tolist(), std.tolist()
+
+    def _client_statistics(self, x: np.ndarray) -> dict[str, list[float]]:
+        """If a column is constant within the client, the pooled standard deviation is used."""
+        statistics = {} if self.may_pool else {"fill": self._medians(x)}
+        mean, std = self._moments(x, statistics.get("fill", self.fill), self.std)
+        return statistics | {"mean": mean, "std": std}
+
+    def _warn_of_narrow_columns(self, x: np.ndarray) -> None:
+        """Warn of columns whose values are so close that the sines and cosines hardly differ."""
+        narrow = []
+        for feature, values in zip(self.features, x.T, strict=True):
+            known = values[~np.isnan(values)]
+            varies = feature["value"] is None and len(known) > 0 and np.ptp(known) > 0
+            if varies and signed_log(known).std() * _FREQUENCIES[-1] < 0.05:
+                narrow.append(feature["column"])
+        if narrow:
+            console.warn(
+                "Without statistics, the model can hardly tell the values of "
+                f"{', '.join(narrow[:20])} apart. Shift or rescale them in the file, or set "
+                "data.public_fraction."
+            )
+
+
+def _rows_by_name(rows: Examples) -> dict[str, np.ndarray]:
+    """Return each client's row numbers by the client's name; nothing if the rows name no client."""
+    if rows.client is None or not rows.client_names:
+        return {}
+    return {rows.client_names[n]: indices for n, indices in rows_by_client(rows.client).items()}
+
+
+def _refuse_unknown_clients(unknown: set[str]) -> None:
+    if unknown:
+        name = min(unknown)
+        who = f"The client '{name}' has none" if name else "Some rows name no client"
+        raise UsageError(
+            "Under privacy, data.scale=client can only scale a client by its own training rows. "
+            f"{who}. Train with data.split_by=row, or with another data.scale."
+        )
+
+
+def _fill_missing(x: np.ndarray, fill: list[float]) -> np.ndarray:
+    missing = np.isnan(x)
+    return np.where(missing, fill, x) if missing.any() else x
