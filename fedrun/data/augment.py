@@ -29,7 +29,7 @@ class ImageInput:
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
-        tuples = {key: tuple(stored[key]) for key in ("mean", "std") if stored.get(key)}
+        tuples: Any = {key: tuple(stored[key]) for key in ("mean", "std") if stored.get(key)}
         return cls(**stored | tuples)
 
     def output_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:

@@ -138,7 +138,7 @@ def _split_and_partition(source: Source, settings: Settings, pooled: bool) -> Fe
     classes = classes[rows["train"]] if has_labels else strata(train.y, source.task)
     method = _resolve_partition(settings.partition, has_labels, train.client is not None)
     is_natural = method.name == "natural" and train.client is not None
-    natural: list[int] = np.unique(train.client).tolist() if is_natural else []
+    natural = np.unique(cast(np.ndarray, train.client)).tolist() if is_natural else []
     if is_natural and train.client_names:
         preparation = replace(preparation, clients=[train.client_names[n] for n in natural])
 

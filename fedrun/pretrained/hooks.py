@@ -58,7 +58,8 @@ class PretrainedHooks(ModelHooks):
     def prepare_inputs(self, source: "Source", settings: Settings) -> "Source":
         from fedrun.pretrained.inputs import prepare_inputs
 
-        return prepare_inputs(source, settings)
+        tune = what_trains(settings.model.tune, source.task == "next_token")
+        return prepare_inputs(source, settings, tune)
 
     def tokenizer(self, source: "Source", settings: Settings) -> "Tokenizer":
         from fedrun.data.prepare.tokenizers import PretrainedTokenizer

@@ -13,15 +13,14 @@ from fedrun.data.augment import ImageInput, to_uint8_images
 from fedrun.data.examples import Examples, Source
 from fedrun.data.io import files, image_processors
 from fedrun.errors import UsageError
-from fedrun.pretrained.hooks import what_trains
 from fedrun.pretrained.pooling import pooling_for
 from fedrun.support import hub
 
 
-def prepare_inputs(source: Source, settings: Settings) -> Source:
+def prepare_inputs(source: Source, settings: Settings, tune: str) -> Source:
     """Return the data in the model's form, and record the model's source with its revision.
 
-    The run must later be opened with the same `pretrained_settings`.
+    `tune` is model.tune without `auto`. The run must later be opened with the recorded settings.
     """
     model = settings.model
     if source.texts is None:
@@ -34,7 +33,7 @@ def prepare_inputs(source: Source, settings: Settings) -> Source:
     if kind == "images":
         source = replace(source, images=_image_input(name, source, settings))
     elif kind == "text":
-        pooling = pooling_for(name, pooling, what_trains(model.tune, is_next_token=False))
+        pooling = pooling_for(name, pooling, tune)
     chosen = {
         "source": name,
         "pooling": pooling,

@@ -1,4 +1,4 @@
-"""Load the models of a stored run. Only a client's fine-tuned model needs the run's data."""
+"""Load the models of a stored run. Most of them do not need the run's data."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,6 @@ from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.model import MODEL_FILES
-from fedrun.data.load import load_data
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.scaling import TargetScaling
 from fedrun.data.prepare.sequences import TokenIds
@@ -53,7 +52,8 @@ class StoredRun:
 
     @cached_property
     def preparation(self) -> Preparation:
-        preparation = Preparation.restore(self._read_preparation())
+        stored = migrations.read_preparation(self.folder, self._record, _RESUME)
+        preparation = Preparation.restore(stored)
         step = preparation.find(TokenIds)
         if step and isinstance(step.tokenizer, PretrainedTokenizer):
             source = self.settings.model.source
@@ -62,17 +62,6 @@ class StoredRun:
                 step.tokenizer, source=str(local) if local.is_dir() else source
             )
         return preparation
-
-    def _read_preparation(self) -> dict[str, Any]:
-        stored = migrations.read_preparation(self.folder, self._record, _RESUME)
-        if "input_shape" in stored:
-            return stored
-        # Format 1 has no shapes. Those of a table or text follow; others need the data.
-        if names := stored.get("features") or stored.get("vocabulary"):
-            shapes = dict.fromkeys(["input_shape", "stored_shape"], (len(names),))
-            return stored | shapes | {"outputs": len(stored["labels"] or [0])}
-        with run_folder.working_in(self._job.workdir), process.left_as_found():
-            return load_data(self.settings).preparation.stored() | stored
 
     @property
     def has_global_model(self) -> bool:
@@ -220,7 +209,7 @@ def _for_this_machine(settings: Settings) -> Settings:
     try:
         hardware.allowance(settings)
     except UsageError:
-        precision = "fp64" if settings.precision == "fp64" else "fp32"
+        precision: Any = "fp64" if settings.precision == "fp64" else "fp32"
         return replace(settings, device="cpu", precision=precision)
     return settings
 

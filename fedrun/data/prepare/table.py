@@ -39,11 +39,9 @@ class TableScaling(Step):
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
-        state = {
-            key: stored[key] for key in ("mean", "std", "pooled", *_OPTIONAL_STATE) if key in stored
-        }
-        fill = stored.get("fill", stored["mean"])  # The first release stored no medians.
-        return cls(stored["features"], list(stored["stored_shape"]), fill=fill, **state)
+        keys = ("fill", "mean", "std", "pooled", *_OPTIONAL_STATE)
+        state = {key: stored[key] for key in keys if key in stored}
+        return cls(stored["features"], list(stored["stored_shape"]), **state)
 
     def stored(self) -> dict[str, Any]:
         stored: dict[str, Any] = {"fill": self.fill, "mean": self.mean, "std": self.std}
