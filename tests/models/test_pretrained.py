@@ -285,7 +285,7 @@ def test_a_frozen_trunk_runs_once_for_all_seeds_and_equals_running_it_in_every_s
     cached, _ = simulate(line), simulate(f"{line} seed=1")
     assert sum(rows) == 50 and cached.experiment.network.is_linear
     monkeypatch.setattr(
-        "fedrun.engine.setup.experiment.prepare_head", lambda module, data, _: (module, data)
+        "fedrun.pretrained.trunk.prepare_head", lambda module, data, _: (module, data)
     )
     assert_close(cached.model, simulate(line).model, 1e-10)
 
