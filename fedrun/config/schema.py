@@ -81,41 +81,26 @@ class ClientSettings:
     )
     lr: float = setting(0.1, "The clients' learning rate in round 1.", above=0)
     momentum: float = setting(
-        0.0,
-        "The clients' momentum, which starts from zero in every round.",
-        at_least=0,
-        below=1,
-        only="optimizer=sgd",
+        0.0, "Momentum, reset in every round.", at_least=0, below=1, only="optimizer=sgd"
     )
     weight_decay: float = setting(0.0, "Weight decay, as in PyTorch's SGD or AdamW.", at_least=0)
     epochs: int = setting(5, "Local epochs in each round.", above=0, at_most=10**6)
     steps_per_epoch: int | None = setting(
-        None,
-        "Batches in an epoch; `null` is one pass over the client's data.",
-        above=0,
-        at_most=10**6,
+        None, "Batches in an epoch; `null` is one pass over the data.", above=0, at_most=10**6
     )
     batch_size: int | Literal["full"] = setting(
         20, "Examples in a batch; `full` takes all of a client's.", above=0
     )
-    reduction: Literal["mean", "sum"] = setting(
-        "mean", "Whether a batch's loss is the mean or the sum over its examples."
-    )
+    reduction: Literal["mean", "sum"] = setting("mean", "How a batch's losses are combined.")
     class_weight: Literal["none", "balanced"] = setting(
         "none", "`balanced` gives each of a client's classes the same weight in training."
     )
-    clip_norm: float | None = setting(
-        None, "Each batch's gradient is clipped to this norm.", above=0
-    )
+    clip_norm: float | None = setting(None, "Clip each batch's gradient to this norm.", above=0)
     schedule: Literal["constant", "exponential", "cosine"] = setting(
         "constant", "How the learning rate changes from round to round."
     )
     lr_decay: float = setting(
-        0.99,
-        "The learning rate is multiplied by this in each round.",
-        above=0,
-        at_most=1,
-        only="schedule=exponential",
+        0.99, "Factor on `lr` in each round.", above=0, at_most=1, only="schedule=exponential"
     )
 
 
@@ -131,7 +116,7 @@ class ServerSettings:
         0.0, "The server's momentum β.", at_least=0, below=1, only="optimizer=sgd,adam,yogi"
     )
     beta2: float = setting(
-        0.99, "Decay β₂ of the second moment.", at_least=0, below=1, only="optimizer=adam,yogi"
+        0.99, "The second moment's decay β₂.", at_least=0, below=1, only="optimizer=adam,yogi"
     )
     epsilon: float = setting(
         1e-3, "The ε in the step's denominator.", above=0, only="optimizer=adagrad,adam,yogi"
@@ -139,9 +124,7 @@ class ServerSettings:
     bias_correction: bool = setting(
         False, "Correct the bias of both moments, as Keras does.", only="optimizer=adam,yogi"
     )
-    weighting: Literal["size", "uniform"] = setting(
-        "size", "How clients are weighted in the mean update."
-    )
+    weighting: Literal["size", "uniform"] = setting("size", "How the mean weights the clients.")
 
 
 @dataclass(frozen=True)
@@ -165,28 +148,19 @@ class Data(Choice):
         None, "Train on a stratified subset of this many rows.", group_wide=True, above=0
     )
     unit_norm: bool = setting(
-        False,
-        "Flatten and centre the rows, and scale each to norm 1.",
-        group_wide=True,
-        condition=False,
+        False, "Flatten, centre and scale each row to norm 1.", group_wide=True, condition=False
     )
     binary: bool = setting(
         False, "Regress on +1 for odd classes and −1 for even ones.", group_wide=True
     )
     scale_targets: bool | Literal["auto"] = setting(
-        "auto",
-        "Standardise regression targets; `auto` does so if they are far from order 1.",
-        condition=False,
+        "auto", "Standardise regression targets; `auto` if far from order 1.", condition=False
     )
     protect: bool | Literal["auto"] = setting(
-        "auto",
-        "Prepare the data without learning from clients' rows; `auto` does so under privacy.",
+        "auto", "Prepare the data without learning from clients' rows; `auto` under privacy."
     )
     public_fraction: float = setting(
-        0.0,
-        "Share of the clients that are public. They only serve to prepare the data.",
-        at_least=0,
-        below=1,
+        0.0, "Share of the clients that are public and only prepare the data.", at_least=0, below=1
     )
 
 
@@ -204,16 +178,13 @@ class Partition:
         10, "Number of clients.", above=0, only="name=auto,dirichlet,iid,pachinko,shards,classes"
     )
     alpha: float = setting(
-        0.5,
-        "Dirichlet concentration; smaller values skew the labels more.",
-        above=0,
-        only="name=auto,dirichlet,pachinko",
+        0.5, "Dirichlet α; smaller is more skewed.", above=0, only="name=auto,dirichlet,pachinko"
     )
     convention: Literal["prior", "symmetric", "per_class"] = setting(
         "prior", "Which of three published meanings `alpha` has.", only="name=auto,dirichlet"
     )
     fine_alpha: float = setting(
-        10.0, "Dirichlet concentration within a coarse label.", above=0, only="name=pachinko"
+        10.0, "Dirichlet α within a coarse label.", above=0, only="name=pachinko"
     )
     shards: int = setting(2, "Shards for each client.", above=0, only="name=shards")
     classes: int = setting(1, "Classes for each client.", above=0, only="name=classes")
@@ -241,10 +212,7 @@ class EvalSettings:
         free=True,
     )
     finetune_epochs: int = setting(
-        0,
-        "Epochs for which each client fine-tunes a copy before it is evaluated.",
-        at_least=0,
-        at_most=10**6,
+        0, "Epochs of fine-tuning before a client is evaluated.", at_least=0, at_most=10**6
     )
 
 
@@ -278,7 +246,7 @@ class EngineSettings:
     """Choices that change a run's speed, and its results only by rounding."""
 
     batch_clients: int | Literal["auto"] = setting(
-        "auto", "Most clients that train at once; 1 trains them one at a time.", above=0, free=True
+        "auto", "Most clients that train together in one batched model.", above=0, free=True
     )
     subspace: bool = setting(
         True, "Train `model=lr` in the span of a client's rows, for speed.", free=True
@@ -298,11 +266,7 @@ class Settings:
 
     seed: int = setting(0, "Seed of the weights, cohorts, batches and noise.", at_least=0)
     rounds: int = setting(
-        100,
-        "Number of rounds; 0 only evaluates the initial model.",
-        at_least=0,
-        free=True,
-        condition=OPEN_EPSILON,
+        100, "Rounds to train; 0 only evaluates.", at_least=0, free=True, condition=OPEN_EPSILON
     )
     cohort: int | Literal["all"] = setting(
         10, "Clients in each round.", above=0, condition=OPEN_EPSILON
@@ -320,9 +284,7 @@ class Settings:
         "auto", "Threads for each worker.", above=0, at_most=1024, free=True
     )
     adaptable: list | None = setting(
-        None,
-        "Keys that may be fitted to the data; `null` means those that a recipe marks.",
-        free=True,
+        None, "Keys that may be fitted to the data; `null` leaves it to the recipe.", free=True
     )
     precision: Literal["fp32", "tf32", "bf16", "fp64"] = setting(
         "fp32", "Floating-point format of the arithmetic."
