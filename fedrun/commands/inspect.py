@@ -25,7 +25,7 @@ from fedrun.runs.storage import writing
 from fedrun.support import console, drawing
 
 _SAMPLE_FLOPS = 3e10  # about half a second of one core
-_MOST_COLUMNS = 100
+_MAX_COLUMNS = 100
 
 
 @process.left_as_found()
@@ -65,7 +65,7 @@ def _show_columns(file_format: FileFormat) -> None:
     rows = [("column", "read as", "missing", "")]
     for position, (name, column) in enumerate(columns.items()):
         kind = column["kind"]
-        if position < _MOST_COLUMNS or kind in ("label", "client") or "note" in column:
+        if position < _MAX_COLUMNS or kind in ("label", "client") or "note" in column:
             read_as = f"{categories[name]} categories" if kind == "category" else kind
             form = f" ({column['form']})" if column.get("form") else ""
             missing = f"{100 * column['missing']:.3g}%" if column.get("missing") else ""

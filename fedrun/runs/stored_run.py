@@ -58,9 +58,8 @@ class StoredRun:
         if step and isinstance(step.tokenizer, PretrainedTokenizer):
             source = self.settings.model.source
             local = self._job.workdir / source  # A folder is relative to where the run began.
-            step.tokenizer = replace(
-                step.tokenizer, source=str(local) if local.is_dir() else source
-            )
+            source = str(local) if local.is_dir() else source
+            step.tokenizer = replace(step.tokenizer, source=source)
         return preparation
 
     @property
@@ -199,9 +198,8 @@ class StoredRun:
     def _state_of_client(self, client: int) -> dict[str, Any]:
         """Return the checkpoint's state without the other clients' states."""
         states = self._checkpoint_state["clients"]
-        return self._checkpoint_state | {
-            "clients": {client: states[client]} if client in states else {}
-        }
+        kept = {client: states[client]} if client in states else {}
+        return self._checkpoint_state | {"clients": kept}
 
 
 def _for_this_machine(settings: Settings) -> Settings:

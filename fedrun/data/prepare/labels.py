@@ -10,8 +10,8 @@ from fedrun.data.examples import Matrix
 from fedrun.errors import UsageError
 
 _FEW_CLASSES = 20
-MOST_CLASSES = 1000  # unless data.task=multiclass is given
-MOST_CLASSES_ASKED = 5000  # The confusion matrix grows with the square of this number.
+MAX_CLASSES = 1000  # unless data.task=multiclass is given
+MAX_CLASSES_ASKED = 5000  # The confusion matrix grows with the square of this number.
 
 
 def encode(values: np.ndarray, task: str, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
@@ -73,12 +73,12 @@ def _are_class_numbers(values: np.ndarray, counts: np.ndarray) -> bool:
 def _check_class_count(count: int, rows: int, task: str, where: str, numeric: bool) -> None:
     if count < 2:
         raise UsageError(f"{where} has one value only, so there is nothing to tell apart.")
-    most = min(MOST_CLASSES, max(_FEW_CLASSES, rows // 2)) if task == "auto" else MOST_CLASSES_ASKED
+    most = min(MAX_CLASSES, max(_FEW_CLASSES, rows // 2)) if task == "auto" else MAX_CLASSES_ASKED
     if count > most:
         raise UsageError(
             f"{where} has {count:,} different values in {rows:,} rows, too many to be classes. "
             "Check that it is the label. For a quantity, set data.task=regression; "
-            f"data.task=multiclass allows up to {MOST_CLASSES_ASKED:,} classes.",
+            f"data.task=multiclass allows up to {MAX_CLASSES_ASKED:,} classes.",
             {"data.task": "regression"} if numeric else None,
         )
 

@@ -141,9 +141,10 @@ def _restore_steps(stored: dict[str, Any], images: ImageInput | None) -> Iterato
     if "features" in stored:
         yield TableScaling.restore(stored)
     if "vocabulary" in stored:
-        yield BagOfWords(stored["token_pattern"], stored["lower_case"], stored["vocabulary"])
+        vocabulary, lower_case = stored["vocabulary"], stored["lower_case"]
+        yield BagOfWords(stored["token_pattern"], vocabulary=vocabulary, lower_case=lower_case)
     if "word_buckets" in stored:
-        yield HashedWords(stored["token_pattern"], stored["lower_case"], stored["word_buckets"])
+        yield HashedWords(stored["token_pattern"], stored["word_buckets"])
     if "tokenizer" in stored:
         [length], per_position = stored["stored_shape"], stored["tokens"]["per_position"]
         yield TokenIds(restore_tokenizer(stored["tokenizer"]), length, per_position)

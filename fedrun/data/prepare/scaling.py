@@ -12,7 +12,7 @@ from fedrun.data.examples import Examples, Matrix
 from fedrun.data.prepare.step import Step
 
 _ROW_NORM = 8  # Short sparse rows are stretched to this norm, which 64 standardised features have.
-_MOST_ROWS = 20_000  # the size of the sample that `features_are_far` looks at
+_MAX_ROWS = 20_000  # the size of the sample that `features_are_far` looks at
 
 
 @dataclass
@@ -92,7 +92,7 @@ def signed_log(x: Any) -> Any:
 
 def features_are_far(x: Matrix) -> bool:
     """Return whether some feature is too large, too small or too far from 0 to train on."""
-    x = _by_feature(x[:: max(1, x.shape[0] // _MOST_ROWS)])
+    x = _by_feature(x[:: max(1, x.shape[0] // _MAX_ROWS)])
     if sparse.issparse(x):
         sizes = _root_mean_squares(x)
         return bool(sizes.max() > 10 or 0 < np.linalg.norm(sizes) < 1.1)

@@ -148,12 +148,12 @@ def _with_bag_of_words(source: Source, texts: list[str], config: Data) -> Source
     is_protected = config.protect is True
     pattern = words.universal_word_pattern() if is_protected else words.find_word_pattern(texts)
     if forbids_fitting(config):
-        hashed = words.HashedWords(pattern, True, config.max_words)
+        hashed = words.HashedWords(pattern, config.max_words)
         encoded = source.map_splits(lambda rows: hashed.transform(source.look_up_texts(rows)))
         return replace(encoded, texts=None, applied_steps=[hashed])
     all_words, counts = words.count_words(texts, pattern)
     counted = source.map_splits(lambda rows: replace(rows, x=counts[rows.x[:, 0].astype(int)]))
-    step = words.BagOfWords(pattern, True, [], all_words, config.max_words, config.path)
+    step = words.BagOfWords(pattern, all_words, config.max_words, config.path)
     return replace(counted, texts=None).with_step(step)
 
 

@@ -12,7 +12,7 @@ from fedrun.data.examples import Examples
 from fedrun.data.prepare.step import Step
 from fedrun.errors import UsageError
 
-_MOST_VALUES = 3e8
+_MAX_VALUES = 3e8
 
 
 @dataclass
@@ -42,7 +42,7 @@ class UnitNorm(Step):
 
     def _flatten(self, rows: Examples) -> np.ndarray:
         x = rows.x
-        if np.prod(x.shape, dtype=float) > _MOST_VALUES:
+        if np.prod(x.shape, dtype=float) > _MAX_VALUES:
             advice = "Predict it in parts." if rows.y is None else "Set data.train_size."
             raise UsageError(f"This data is too large for data.unit_norm. {advice}")
         if self.images:

@@ -23,7 +23,8 @@ class WordShares(Step):
     """The base class of steps whose features are word counts divided by the text's length."""
 
     pattern: str  # the regular expression of a word
-    lower_case: bool  # If false, texts are split at white space, as in TensorFlow Federated.
+    # If this is false, texts are split at white space, as in TensorFlow Federated.
+    lower_case: bool = field(default=True, kw_only=True)
 
     def stored(self) -> dict[str, Any]:
         return {"token_pattern": self.pattern, "lower_case": self.lower_case}
@@ -41,10 +42,10 @@ class BagOfWords(WordShares):
     because a reader can cache them before the vocabulary is known.
     """
 
-    vocabulary: list[str] = field(default_factory=list)
     counted_words: list[str] = field(default_factory=list)
     max_words: int = 0
     path: str | None = None  # of the data, for messages
+    vocabulary: list[str] = field(default_factory=list)
 
     def fit(self, rows: Examples) -> None:
         columns = labels.most_frequent(rows.x, self.max_words)

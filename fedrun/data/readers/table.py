@@ -15,7 +15,7 @@ from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
 from fedrun.data.sheets.sheet import among, names_in
 from fedrun.errors import UsageError
 
-MOST_VALUES = 2.5e8
+MAX_VALUES = 2.5e8
 
 
 def table(config: Data) -> Source:
@@ -44,9 +44,8 @@ def table(config: Data) -> Source:
         columns=parsed["columns"],
         hashed=True if config.protect is True else None,
     )
-    scaling = TableScaling(
-        parsed["features"], config.shape, config.scale, not forbids_fitting(config)
-    )
+    may_pool = not forbids_fitting(config)
+    scaling = TableScaling(parsed["features"], config.shape, config.scale, may_pool)
     return replace(source, file_format=file_format, remark=remark).with_step(scaling)
 
 
@@ -70,10 +69,10 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
         features = [feature for column in columns for feature in column.features()]
     if not features:
         raise UsageError(f"{sheet.title} has no column left to learn from.")
-    if len(features) * len(sheet) > MOST_VALUES:
+    if len(features) * len(sheet) > MAX_VALUES:
         raise UsageError(
             f"{sheet.title}: {len(sheet):,} rows of {len(features):,} features pass the limit of "
-            f"{MOST_VALUES:,.0f} values. Choose columns with data.features or data.exclude."
+            f"{MAX_VALUES:,.0f} values. Choose columns with data.features or data.exclude."
         )
     for column in columns:
         if leaks.gives_away(column, parsed["task"], parsed["y"]):

@@ -28,8 +28,7 @@ def text(config: Data) -> Source:
     source, parsed = read_labelled(config, _parse_word_counts if is_bag else _parse_texts)
     if is_bag:
         pattern, counted = parsed["token_pattern"], parsed["words"]
-        bag = words.BagOfWords(pattern, True, [], counted, config.max_words, config.path)
-        source = source.with_step(bag)
+        source = source.with_step(words.BagOfWords(pattern, counted, config.max_words, config.path))
     file_format = replace(source.file_format, text_columns=parsed["text_columns"])
     return replace(source, texts=parsed.get("texts"), file_format=file_format)
 

@@ -22,10 +22,10 @@ from fedrun.engine.setup.choices import Choices
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 
-_STEPS, _MOST_CLIENTS, _MOST_FLOPS = 30, 32, 1e11  # the limits of one trial of a rate
-_MOST_HALVINGS, _HOPELESS_HALVINGS = 60, 10
+_STEPS, _MAX_CLIENTS, _MAX_FLOPS = 30, 32, 1e11  # the limits of one trial of a rate
+_MAX_HALVINGS, _HOPELESS_HALVINGS = 60, 10
 _TYPICAL_LOGARITHM = 7  # about log(1000)
-_MOST_ADAPTIVE_RATE = 0.03
+_MAX_ADAPTIVE_RATE = 0.03
 _TYPICAL_ROWS = 100  # stands in for the largest client's size, where that is private
 
 
@@ -35,7 +35,7 @@ def adapt_rates(
     has_hidden_layers = len(network.layout) > 2
     if has_hidden_layers and choices.settings.server.optimizer != "sgd":
         # An adaptive optimiser's first steps move every weight by about its rate.
-        lr = min(choices.settings.server.lr, _MOST_ADAPTIVE_RATE)
+        lr = min(choices.settings.server.lr, _MAX_ADAPTIVE_RATE)
         choices.adapt("server.lr", lr, "a larger one would swamp the hidden layers' weights")
     if data.preparation.find(WordShares) and not data.preparation.find(FeatureScaling):
         _adapt_to_word_shares(choices, data, has_hidden_layers)
@@ -105,7 +105,7 @@ def _halvings_until_stable(
     """
     data = _public_clients(data)
     rows = batch_rows(settings.client.batch_size, int(data.sizes.max()))
-    count = min(_MOST_CLIENTS, int(_MOST_FLOPS / (_STEPS * rows * network.cost.flops)))
+    count = min(_MAX_CLIENTS, int(_MAX_FLOPS / (_STEPS * rows * network.cost.flops)))
     if not count:  # The trial would take minutes.
         return 0
     clients = _hardest_clients(data, count)
@@ -124,7 +124,7 @@ def _halvings_until_stable(
     most = untrained + np.maximum(np.abs(untrained), np.abs(untrained).mean())
     if not np.isfinite(most).all():  # No rate will help, and the run will say so.
         return 0
-    for halvings in range(_MOST_HALVINGS):
+    for halvings in range(_MAX_HALVINGS):
         if (losses(lr / 2**halvings) <= most).all():
             return halvings
     return 0

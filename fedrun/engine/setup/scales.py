@@ -120,7 +120,8 @@ def _scale_features(
             "data.scale=none leaves the features as they are.",
             {"data.scale": "log"},
         )
-    return data.transformed_by(scaling.FeatureScaling(scale != "pooled", _has_bias(network)))
+    step = scaling.FeatureScaling(log=scale != "pooled", centred=_has_bias(network))
+    return data.transformed_by(step)
 
 
 def _has_bias(network: Network) -> bool:
