@@ -1,1 +1,1 @@
-"""How a round is computed. `loop.py` is the place to start."""
+"""How a run is computed. `setup/` builds it, and `loop.py` repeats the round in `round/`."""

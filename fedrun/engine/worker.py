@@ -1,4 +1,4 @@
-"""Ranks other than 0: they follow each job that rank 0 sends, and write nothing."""
+"""The ranks other than 0. They train each job that rank 0 sends them, and write no files."""
 
 import atexit
 import os
@@ -10,11 +10,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from fedrun.config.schema import Settings
-from fedrun.engine.loop import rounds
+from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.hardware import Allowance
 from fedrun.engine.machine.process import left_as_found, shortage_explained
 from fedrun.engine.machine.ranks import Ranks, joined, leave
+from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
 from fedrun.parts import usercode
@@ -24,20 +25,21 @@ T = TypeVar("T")
 
 
 class Order(NamedTuple):
+    """The message with which rank 0 starts a job on the other ranks."""
+
     settings: Settings
     model_seed: int
-    stored: dict[str, Any] | None  # the state to go on from
+    stored: dict[str, Any] | None  # the state to continue from
     workdir: str
-    allowance: Allowance | None  # none under torchrun, where each machine finds its own
+    allowance: Allowance | None  # None under torchrun, where each machine measures itself
 
 
-def agree(ranks: Ranks, experiment: Experiment) -> None:
-    """Ranks on other machines read their own copies of the data and of the user's code."""
+def check_same_inputs(ranks: Ranks, experiment: Experiment) -> None:
+    """Check that all ranks have the same data, frozen weights and user code."""
     code = [usercode.sources(target) for target in experiment.settings.targets]
-    for rank, theirs in enumerate(
-        seen := ranks.gather((experiment.data.fingerprints, experiment.frozen_fingerprint, code))
-    ):
-        if theirs != seen[0]:
+    by_rank = ranks.gather((experiment.data.fingerprints, experiment.frozen_fingerprint, code))
+    for rank, inputs in enumerate(by_rank):
+        if inputs != by_rank[0]:
             raise UsageError(
                 f"Rank {rank} has other data, frozen weights or code than rank 0. Give every "
                 "machine the same files, and seed any randomness in your own loader."
@@ -46,24 +48,24 @@ def agree(ranks: Ranks, experiment: Experiment) -> None:
 
 @shortage_explained()
 def follow(ranks: Ranks) -> Any:
-    """Serve orders. The first message that is not one ends the service, and is returned."""
+    """Train each job that rank 0 sends. Return the first message that is not an `Order`."""
     while isinstance(order := ranks.broadcast(), Order):
         with suppress(FileNotFoundError):
             os.chdir(order.workdir)
         with console.quiet(warnings=False), suppress(Diverged), left_as_found():
             experiment = Experiment(order.settings, order.model_seed)
-            agree(ranks, experiment)
+            check_same_inputs(ranks, experiment)
             allowance = order.allowance or hardware.allowance(order.settings)
-            with experiment.engine(allowance, ranks, order.stored) as engine:
-                for _ in rounds(experiment, engine):
+            with start_engine(experiment, allowance, ranks, order.stored) as engine:
+                for _ in run_rounds(experiment, engine):
                     pass
     return order
 
 
 def on_rank_zero(command: Callable[[Ranks], T]) -> T:
-    """Under torchrun: rank 0 runs the command, the others follow, and all get its outcome."""
+    """Run the command on torchrun's rank 0 while the others follow. All ranks get its outcome."""
     ranks = joined()
-    # The group lasts for the next command. Leaving it while others are in a job could hang.
+    # Leaving the process group at exit could hang while other ranks are still in a job.
     atexit.unregister(leave)
     outcome: Any
     if ranks.rank > 0:
@@ -103,7 +105,7 @@ def _main(store_path: str) -> int:
 
 
 if __name__ == "__main__":
-    # Orders are instances of that module's class, not of __main__'s.
+    # A pickled order is an instance of that module's `Order`, not of __main__'s.
     from fedrun.engine import worker
 
     sys.exit(worker._main(sys.argv[1]))

@@ -1,6 +1,5 @@
-"""Which path trains which clients. Rules decide, never timings, so two runs cannot differ."""
+"""Choosing how clients train. Rules decide and never timings, so a run always repeats exactly."""
 
-import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,55 +13,58 @@ from fedrun.engine.network.network import Network
 from fedrun.models.small import Perceptron
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
-_CONVOLUTION_BYTES = 2e6  # Past this step, grouped convolutions lose more than batching saves.
-_LARGEST_SUBSPACE = 2048  # Factoring grows with the cube.
+_CONVOLUTION_BYTES = 2e6  # For a larger step, batched convolutions are slower than plain ones.
+_LARGEST_SUBSPACE = 2048  # The time to find a subspace grows with the cube of the client's size.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Decides how many clients train together, and by which of the paths in `gradients/`."""
+
     settings: Settings
     data: FederatedData
     network: Network
     memory: float  # bytes that one chunk may take
-    why_dense: str  # empty if the subspace is exact here
-    why_alone: str  # empty if clients can be batched
-    padded: bool  # whether rows of weight 0 leave the others' results alone
+    why_no_subspace: str  # empty if a linear model may train in the span of a client's rows
+    why_not_batched: str  # empty if clients can be batched
+    padded: bool  # whether a short batch may be filled up with rows of weight 0
 
     @property
     def subspace_rows(self) -> int:
-        """Clients up to this size train in their subspace; for larger ones it would not pay."""
-        if self.why_dense:
+        """The largest client size at which training in the client's subspace saves time."""
+        if self.why_no_subspace:
             return 0
         features = math.prod(self.data.input_shape)
         if self.data.is_sparse:
             return min(features, _LARGEST_SUBSPACE)
-        repays_gram = 2 * self.data.outputs * self.settings.client.epochs
-        return min(features // 4, repays_gram, _LARGEST_SUBSPACE)
+        worth_factoring = 2 * self.data.outputs * self.settings.client.epochs
+        return min(features // 4, worth_factoring, _LARGEST_SUBSPACE)
 
     @property
     def flops_per_example(self) -> float:
-        """In their subspace, sparse rows meet only as many weights as their client has rows."""
         size = float(self.data.sizes.mean())
         if self.data.is_sparse and size <= self.subspace_rows:
-            return 6 * size * self.data.outputs
+            return 6 * size * self.data.outputs  # In the subspace, an example has `size` features.
         return self.network.cost.flops
 
     @property
-    def is_replayed(self) -> bool:
-        """A CUDA graph holds the model and the task's loss, so both must be built in.
+    def uses_cuda_graphs(self) -> bool:
+        """Whether steps are recorded as CUDA graphs, which needs a built-in model and task.
 
-        It would freeze whatever a user's code does in Python, and cannot wait for the host.
+        A graph would not repeat what a user's code does in Python, and cannot wait for the host.
         """
         is_built_in = self.network.is_trusted and self.settings.task.is_built_in
         return self.network.inputs.device.type == "cuda" and is_built_in
 
     @property
-    def holds_data(self) -> bool:
+    def keeps_data_on_gpu(self) -> bool:
         """Whether the training rows stay on the GPU, where they may take half a chunk's memory."""
         data, inputs = self.data, self.network.inputs
         if inputs.device.type != "cuda" or data.is_sparse:
             return False
-        width = 8 if inputs.tokens else 1 if data.images else inputs.dtype.itemsize
+        width = 1 if data.images else inputs.dtype.itemsize
+        if inputs.tokens:
+            width = 8
         return len(data.train) * math.prod(data.stored_shape) * width <= self.memory / 2
 
     @property
@@ -71,10 +73,10 @@ class Plan:
         is_on_cpu = network.inputs.device.type == "cpu"
         return type(network.module) is Perceptron and is_on_cpu and not network.bf16
 
-    def at_once(self, size: int) -> int:
-        """How many clients of this size train as one model."""
+    def clients_per_chunk(self, size: int) -> int:
+        """Return how many clients of this size train together as one batched model."""
         config, network = self.settings, self.network
-        if self.why_alone:
+        if self.why_not_batched:
             return 1
         if isinstance(config.engine.batch_clients, int):
             return config.engine.batch_clients
@@ -87,22 +89,24 @@ class Plan:
         return max(1, int(most))
 
     def bytes_per_client(self, size: int) -> tuple[float, float]:
-        """What one step touches, and what a round holds at most, FedPA's samples included."""
+        """Estimate the bytes that one step touches, and the most that a client's round holds."""
         network, outputs = self.network, self.data.outputs
         features = math.prod(self.data.input_shape)
-        weights, row = network.layout.size, 0 if self.data.is_sparse else features
+        weights = network.layout.size
+        row = 0 if self.data.is_sparse else features
         if size <= self.subspace_rows:
             weights, features, row = size * outputs, size, 3 * row + 6 * size
         rows = batch_rows(self.settings.client.batch_size, size)
         step = 3 * weights + rows * (features + 3 * network.cost.activations)
         targets = features if network.inputs.per_position else outputs
+        # An algorithm may keep one sample of the weights for each epoch.
         held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * targets)
-        if self.is_replayed and not network.is_linear:
+        if self.uses_cuda_graphs and not network.is_linear:
             held += 2 * weights  # The graphs work on a copy of the weights and gradients.
         return step * network.inputs.dtype.itemsize, held * network.inputs.dtype.itemsize
 
     def chunks(self, clients: Sequence[int]) -> Iterator[list[int]]:
-        """Split clients, given in falling order of size, into those that train as one model."""
+        """Split the clients into chunks. They must be sorted from the largest to the smallest."""
         chunk: list[int] = []
         most = smallest = 0
         for client in clients:
@@ -111,13 +115,16 @@ class Plan:
                 yield chunk
                 chunk = []
             if not chunk:
-                most, smallest = self.at_once(size), self._smallest_beside(size)
+                most, smallest = self.clients_per_chunk(size), self._smallest_in_chunk_with(size)
             chunk.append(client)
         if chunk:
             yield chunk
 
-    def _smallest_beside(self, size: int) -> int:
-        """A chunk takes one path, and is not padded to more than twice a client's rows."""
+    def _smallest_in_chunk_with(self, size: int) -> int:
+        """Return the smallest client size that may share a chunk with a client of this size.
+
+        All of a chunk's clients take the same path, and padding should at most double their work.
+        """
         if size <= self.subspace_rows:
             return size // 2 if size > 64 else 0
         rows = batch_rows(self.settings.client.batch_size, size)
@@ -125,10 +132,10 @@ class Plan:
 
     def describe(self, cohort: int) -> str:
         sizes = self.data.sizes
-        most = min(cohort, self.at_once(int(np.median(sizes))))
+        most = min(cohort, self.clients_per_chunk(int(np.median(sizes))))
         parts = [f"up to {most} clients batched" if most > 1 else "one client at a time"]
-        if self.why_alone:
-            parts[0] += f" ({self.why_alone})"
+        if self.why_not_batched:
+            parts[0] += f" ({self.why_not_batched})"
         if self.has_closed_form:
             parts.append("in closed form")
         share = float(np.mean(sizes <= self.subspace_rows))
@@ -138,12 +145,12 @@ class Plan:
             parts.append(f"in their subspace up to {self.subspace_rows} examples, else dense")
         elif self.network.is_linear or self.data.is_sparse:
             parts.append(
-                f"dense ({self.why_dense or 'too many examples per client for a subspace'})"
+                f"dense ({self.why_no_subspace or 'too many examples per client for a subspace'})"
             )
         return ", ".join(parts)
 
 
-def first_plan(
+def make_plan(
     settings: Settings,
     data: FederatedData,
     network: Network,
@@ -152,41 +159,26 @@ def first_plan(
     claims_subspace: bool,
     keeps_state: bool,
 ) -> Plan:
-    """What the rules allow. A trial of the user's code may restrict it."""
-    obstacles = {
-        "engine.subspace=false": not settings.engine.subspace,
-        "only model=lr has a subspace": not network.is_linear,
-        "the algorithm does not declare a subspace exact": not claims_subspace,
-        "the algorithm keeps state": keeps_state,
-        "only SGD stays in a subspace": settings.client.optimizer != "sgd",
-        "weight decay moves every weight": settings.client.weight_decay,
-        "augmentation changes the rows": data.is_augmented,
-    }
-    habits = network.habits
-    against_batching = {
-        "a parameter without a gradient must not decay": (
-            habits.has_unused and settings.client.weight_decay
-        ),
-        "the model draws from Python's or NumPy's generator": habits.draws_in_python,
-    }
-    return Plan(
-        settings,
-        data,
-        network,
-        memory=memory,
-        why_dense=next(filter(obstacles.get, obstacles), ""),
-        why_alone=next(filter(against_batching.get, against_batching), ""),
-        padded=not network.has_batch_norm,
-    )
+    """Make the fastest plan that the rules allow. A trial of the user's code may restrict it."""
+    why_no_subspace = why_not_batched = ""
+    if not settings.engine.subspace:
+        why_no_subspace = "engine.subspace=false"
+    elif not network.is_linear:
+        why_no_subspace = "only a linear model has a subspace"
+    elif not claims_subspace:
+        why_no_subspace = "the algorithm does not declare a subspace exact"
+    elif keeps_state:
+        why_no_subspace = "the algorithm keeps state"
+    elif settings.client.optimizer != "sgd":
+        why_no_subspace = "only SGD stays in a subspace"
+    elif settings.client.weight_decay:
+        why_no_subspace = "weight decay moves every weight"
+    elif data.is_augmented:
+        why_no_subspace = "augmentation changes the rows"
 
-
-def share_of(rank: int, ranks: int, cohort: Sequence[int], work: np.ndarray) -> list[int]:
-    """This rank's clients. Each in turn goes to the least loaded rank."""
-    loads = [(0, other) for other in range(ranks)]
-    own = []
-    for client, cost in zip(cohort, work.tolist(), strict=True):
-        load, taker = loads[0]
-        heapq.heapreplace(loads, (load + cost, taker))
-        if taker == rank:
-            own.append(client)
-    return own
+    if network.habits.has_unused and settings.client.weight_decay:
+        why_not_batched = "a parameter without a gradient must not decay"
+    elif network.habits.draws_in_python:
+        why_not_batched = "the model draws from Python's or NumPy's generator"
+    padded = not network.has_batch_norm
+    return Plan(settings, data, network, memory, why_no_subspace, why_not_batched, padded)

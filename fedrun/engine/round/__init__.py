@@ -1,1 +1,1 @@
-"""One round, in this order: `draw`, `train`, `aggregate` and `server`."""
+"""One round. Start with `run.py`, which calls the other modules in order."""

@@ -1,4 +1,4 @@
-"""Asking the participation who is in a round, and putting its answer into one form."""
+"""Asking the participation which clients take part in a round, and checking its answer."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -22,58 +22,66 @@ GROUP = "participation"
 
 @dataclass(frozen=True)
 class DrawnCohort:
-    """A round's clients in ascending order. Each array has an entry for each of them."""
+    """A round's clients, in ascending order of id. Each array has one entry for each client."""
 
     round: int
     ids: np.ndarray
-    shares: np.ndarray  # in the mean
-    share: float  # their part of all clients' weight
+    shares: np.ndarray  # their weights in the mean, which add up to 1
+    share: float  # the cohort's weight as a share of all clients' weight
     population_shares: np.ndarray | None  # by `server.weighting`, if the participation set others
-    scale: float  # of the mean update
-    steps: np.ndarray  # that each will take in `client.epochs` epochs
-    is_cut_short: bool  # whether the participation has set those
-    started: np.ndarray  # the round whose θ each has
-    contacted: int  # the clients that were sent θ
+    scale: float  # a factor for the mean update
+    steps: np.ndarray  # the number of steps that each will take
+    has_step_limits: bool  # whether the participation has set `steps`
+    start_rounds: np.ndarray  # the round whose θ each starts from
+    contacted: int  # the number of clients that were sent θ
     pending: frozenset[int]  # the rounds whose θ will still be needed
-    state: Named  # the participation's, after the draw
+    state: Named  # the participation's state after this draw
     metrics: dict[str, float]
 
-    def places(self, ids: Iterable[int]) -> np.ndarray:
+    def positions(self, ids: Iterable[int]) -> np.ndarray:
+        """Return where these clients stand in the cohort's arrays."""
         return self.ids.searchsorted(list(ids))
 
 
 class CohortSampler:
-    """All the clients. `rows` and `sizes` differ where the task counts a row as several."""
+    """Draws each round's cohort.
+
+    `rows` and `sizes` differ if the task counts a row as several examples, such as its tokens.
+    """
 
     def __init__(
         self, settings: Settings, participation: Participation, rows: np.ndarray, sizes: np.ndarray
     ) -> None:
-        self._settings, self._participation, self._rows = settings, participation, rows
-        self.sizes = _frozen(sizes)
-        self._weights = _frozen(
-            sizes if settings.server.weighting == "size" else np.ones_like(rows)
-        )
+        self.settings, self._participation, self._rows = settings, participation, rows
+        self.sizes = _read_only(sizes)
+        weights = sizes if settings.server.weighting == "size" else np.ones_like(rows)
+        self._weights = _read_only(weights)
         self._total_weight = float(self._weights.sum())
         self.cohort = settings.cohort_of(len(rows))
 
     @cached_property
     def _steps(self) -> np.ndarray:
-        config = self._settings.client
-        return _frozen(config.epochs * steps_per_epoch(config, self._rows))
+        config = self.settings.client
+        return _read_only(config.epochs * steps_per_epoch(config, self._rows))
 
     def draw(self, state: State) -> DrawnCohort:
-        """For the round after the state's."""
+        """Draw the cohort of the round that follows `state`."""
         population = self._population(state)
-        seed_own_code(self._settings, GROUP, population.round)
+        seed_own_code(self.settings, GROUP, population.round)
         cohort = self._participation.draw(population)
-        checks.check_lasting(population.state, "population.state")
+        checks.check_only_tensors(population.state, "population.state")
         if not isinstance(cohort, Cohort):
             raise UsageError("A participation's draw must return a fedrun.Cohort.")
-        return self._members(cohort, population, {population.round, *state.past})
+        return self._check_and_complete(cohort, population, {population.round, *state.past})
 
-    def members(self, state: State, cohort: Cohort) -> DrawnCohort:
-        """As if this cohort had been drawn."""
-        return self._members(cohort, self._population(state), {state.round + 1})
+    def accept(self, state: State, cohort: Cohort) -> DrawnCohort:
+        """Check a given cohort without sampling one; used by `fedrun inspect`."""
+        return self._check_and_complete(cohort, self._population(state), {state.round + 1})
+
+    def anonymize(self, cohort: DrawnCohort) -> DrawnCohort:
+        """Return a cohort of the usual size and equal weights, which hides who took part."""
+        shares, share = np.full(self.cohort, 1 / self.cohort), self.cohort / len(self.sizes)
+        return replace(cohort, ids=np.arange(self.cohort), shares=shares, share=share)
 
     def _population(self, state: State) -> Population:
         return Population(
@@ -82,11 +90,11 @@ class CohortSampler:
             sizes=self.sizes,
             weights=self._weights,
             steps=self._steps,
-            rng=seeds.generator(self._settings.seed, "cohort", state.round + 1),
+            rng=seeds.generator(self.settings.seed, "cohort", state.round + 1),
             state={k: v.to("cpu", copy=True) for k, v in state.parts.get(GROUP, {}).items()},
         )
 
-    def _members(
+    def _check_and_complete(
         self, cohort: Cohort, population: Population, known_rounds: set[int]
     ) -> DrawnCohort:
         drawn = _whole_numbers(cohort.ids, "ids")
@@ -94,7 +102,7 @@ class CohortSampler:
         if len(ids) < len(drawn) or ((ids < 0) | (ids >= len(population))).any():
             raise UsageError(f"A cohort's ids must be distinct, from 0 to {len(population) - 1}.")
 
-        def column(name: str, default: np.ndarray) -> np.ndarray:
+        def per_client(name: str, default: np.ndarray) -> np.ndarray:
             given = getattr(cohort, name)
             if given is None:
                 return default
@@ -103,10 +111,11 @@ class CohortSampler:
                 raise UsageError(f"A cohort's {name} must be one number, 0 or more, for each id.")
             return values[order]
 
-        usual = self._weights[ids]
-        weights, steps = column("weights", usual), column("steps", self._steps[ids])
-        staleness = column("staleness", np.zeros_like(ids))
-        started, pending = population.round - staleness, frozenset(map(int, cohort.pending))
+        usual_weights = self._weights[ids]
+        weights, steps = per_client("weights", usual_weights), per_client("steps", self._steps[ids])
+        staleness = per_client("staleness", np.zeros_like(ids))
+        start_rounds = population.round - staleness
+        pending = frozenset(map(int, cohort.pending))
         if len(ids) and not weights.sum() > 0:
             raise UsageError("A cohort's weights must not all be 0.")
         if ((steps < 1) | (steps > self._steps[ids])).any():
@@ -114,9 +123,9 @@ class CohortSampler:
                 "A cohort's steps must lie between 1 and each client's population.steps. "
                 "For more, raise client.epochs."
             )
-        if lost := {*started.tolist(), *pending} - known_rounds:
+        if lost := {*start_rounds.tolist(), *pending} - known_rounds:
             raise UsageError(
-                f"The θ of round {min(lost)} is not at hand in round {population.round}. Each "
+                f"The θ of round {min(lost)} is no longer kept in round {population.round}. Each "
                 "cohort's `pending` must list the rounds whose θ a later one will start from."
             )
 
@@ -130,23 +139,19 @@ class CohortSampler:
             round=population.round,
             ids=ids,
             shares=weights / weights.sum(),
-            share=float(usual.sum()) / self._total_weight,
-            population_shares=None if cohort.weights is None else usual / usual.sum(),
+            share=float(usual_weights.sum()) / self._total_weight,
+            population_shares=None
+            if cohort.weights is None
+            else usual_weights / usual_weights.sum(),
             scale=float(cohort.scale),
             steps=steps,
-            is_cut_short=cohort.steps is not None,
-            started=started,
+            has_step_limits=cohort.steps is not None,
+            start_rounds=start_rounds,
             contacted=len(ids) if cohort.contacted is None else int(cohort.contacted),
             pending=pending,
             state=population.state,
             metrics=metrics,
         )
-
-
-def expected(members: DrawnCohort, cohort: int, clients: int) -> DrawnCohort:
-    """A stand-in that says nothing of who came."""
-    shares = np.full(cohort, 1 / cohort)
-    return replace(members, ids=np.arange(cohort), shares=shares, share=cohort / clients)
 
 
 def _whole_numbers(given: ArrayLike, name: str) -> np.ndarray:
@@ -156,7 +161,7 @@ def _whole_numbers(given: ArrayLike, name: str) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def _frozen(array: np.ndarray) -> np.ndarray:
+def _read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view

@@ -1,6 +1,4 @@
-"""The server: what a part sees of it, and its optimisers (Reddi et al., Adaptive Federated
-Optimization, ICLR 2021).
-"""
+"""The `Server` that a part's hooks get, and the server's optimisers."""
 
 import torch
 from torch import Tensor
@@ -9,48 +7,52 @@ from fedrun.config.schema import ServerSettings, Settings
 from fedrun.contracts.part import Named
 from fedrun.contracts.server import Server
 from fedrun.engine.round.draw import DrawnCohort
-from fedrun.engine.state import cloned
+from fedrun.engine.state import clone_tensors
 from fedrun.support import seeds
 
 
-def server_for(
-    group: str, settings: Settings, members: DrawnCohort, start: Tensor, state: Named
+def make_server(
+    group: str, settings: Settings, cohort: DrawnCohort, start: Tensor, state: Named
 ) -> Server:
     return Server(
-        round=members.round,
-        share=members.share,
-        state=cloned(state),
+        round=cohort.round,
+        share=cohort.share,
+        state=clone_tensors(state),
         start=start,
-        ids=members.ids.tolist(),
-        shares=torch.tensor(members.shares).to(start),
-        rng=seeds.generator(settings.seed, f"{group} server", members.round),
+        ids=cohort.ids.tolist(),
+        shares=torch.tensor(cohort.shares).to(start),
+        rng=seeds.generator(settings.seed, f"{group} server", cohort.round),
     )
 
 
 def optimizer_step(
     config: ServerSettings, theta: Tensor, delta: Tensor, state: Named
 ) -> tuple[Tensor, Named]:
-    """New weights and state. The old ones stay whole, for a checkpoint in mid-round."""
+    """Return the new weights and optimiser state, and leave the old ones unchanged.
 
-    def last(name: str) -> Tensor:
+    The rules are those of Reddi et al., Adaptive Federated Optimization, ICLR 2021.
+    """
+
+    def previous(name: str) -> Tensor:
         return state[name] if name in state else torch.zeros_like(theta)
 
     lr, beta, beta2 = config.lr, config.momentum, config.beta2
     if config.optimizer == "sgd":
-        m = delta.add(last("m"), alpha=beta) if beta else delta
+        m = delta.add(previous("m"), alpha=beta) if beta else delta
         return theta.add(m, alpha=-lr), {"m": m} if beta else {}
 
-    v = last("v")
+    v = previous("v")
     if config.optimizer == "adagrad":
         m, new = delta, {"v": v.addcmul(delta, delta)}
     else:
-        m, square = last("m").lerp(delta, 1 - beta), delta.square()
+        m, square = previous("m").lerp(delta, 1 - beta), delta.square()
         if config.optimizer == "adam":
             new = {"m": m, "v": v.lerp(square, 1 - beta2)}
         else:
             new = {"m": m, "v": v.addcmul(square, (v - square).sign_(), value=beta2 - 1)}
         if config.bias_correction:
-            # In the rate, as Keras has it. torch.optim.Adam's ε is this one over √(1 − β₂ᵗ).
+            # Keras corrects the rate like this. torch.optim.Adam's ε is ours over √(1 − β₂ᵗ).
             t = int(state.get("steps", 0)) + 1
-            lr, new["steps"] = lr * (1 - beta2**t) ** 0.5 / (1 - beta**t), torch.tensor(t)
+            lr = lr * (1 - beta2**t) ** 0.5 / (1 - beta**t)
+            new["steps"] = torch.tensor(t)
     return theta.addcdiv(m, new["v"].sqrt().add_(config.epsilon), value=-lr), new

@@ -1,205 +1,196 @@
-"""Taking updates through the stages, in their order."""
+"""Passing updates through the stages: compression, attack, privacy and aggregation."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun.config.schema import Settings
 from fedrun.contracts.part import Named
-from fedrun.contracts.server import Server
 from fedrun.contracts.stage import Sender, Stage
 from fedrun.engine import checks
 from fedrun.engine.local.batches import Work
 from fedrun.engine.machine.spill import StoreTensor
-from fedrun.engine.round.draw import DrawnCohort
-from fedrun.engine.round.server import server_for
-from fedrun.engine.state import State, cloned
+from fedrun.engine.round.draw import CohortSampler, DrawnCohort
+from fedrun.engine.round.server import make_server
+from fedrun.engine.state import State, clone_tensors
 from fedrun.errors import UsageError
-from fedrun.parts.hooks import overrides, unknown_hooks
+from fedrun.parts.hooks import overrides
 from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
 
 
 class Stages:
-    """By group. Those that change nothing are left out."""
+    """A run's stages. Each list names the groups whose stage defines a certain hook."""
 
     def __init__(self, stages: dict[str, Stage]) -> None:
-        self.by_group = {group: own for group, own in stages.items() if type(own) is not Stage}
-        self.relabelling, self.sending = self._having("relabel"), self._having("send")
-        self.gathering, self.adjusting = self._having("gather"), self._having("adjust")
-        aggregating = self._having("aggregate")
-        if misplaced := [group for group in aggregating if group != "aggregate"]:
-            raise UsageError(
-                f"The stage in {misplaced[0]}= defines aggregate, which only the last stage may. "
-                "Choose it with aggregate= instead."
-            )
-        acting = {*self.relabelling, *self.sending, *self.gathering, *self.adjusting, *aggregating}
-        for group in self.by_group.keys() - acting:
-            if strangers := unknown_hooks(self.by_group[group], Stage):
-                raise UsageError(strangers[0])  # Nothing is left of the stage.
-        self.hiding = [group for group, own in self.by_group.items() if own.hides_cohort]
-        on_server = [
-            own
-            for own in [*self.gathering, *aggregating, *self.adjusting]
-            if own not in self.hiding
-        ]
-        if self.hiding and on_server:
-            raise UsageError(
-                f"{self.hiding[0]}= bounds what one client can change. The stage in "
-                f"{on_server[0]}= acts on several clients' updates, through which one could "
-                "change more. Drop either."
-            )
-        self.aggregates = bool(aggregating)
-        self.need_all_rows = bool(self.gathering or aggregating)
-        self.act_on_empty_rounds = any(own.acts_on_empty_rounds for own in stages.values())
-        # Stages up to the first that gathers get a client's update where it trained.
+        self.by_group = {group: part for group, part in stages.items() if type(part) is not Stage}
+        self.relabelling = self.groups_with("relabel")
+        self.sending = self.groups_with("send")
+        self.gathering = self.groups_with("gather")
+        self.adjusting = self.groups_with("adjust")
+        self.aggregates = bool(self.groups_with("aggregate"))
+        self.hiding = [group for group, stage in self.by_group.items() if stage.hides_cohort]
+        self.need_all_rows = bool(self.gathering) or self.aggregates
+        self.act_on_empty_rounds = any(stage.acts_on_empty_rounds for stage in stages.values())
+        # Up to the first stage that gathers, `send` runs on the rank that trained the client.
         groups = list(self.by_group)
         split = groups.index(self.gathering[0]) + 1 if self.gathering else len(groups)
-        self.early, self.late = groups[:split], groups[split:]
+        self.before_gathering, self.after_gathering = groups[:split], groups[split:]
 
-    def _having(self, hook: str) -> list[str]:
-        return [group for group, own in self.by_group.items() if overrides(own, Stage, hook)]
+    def groups_with(self, hook: str) -> list[str]:
+        return [group for group, stage in self.by_group.items() if overrides(stage, Stage, hook)]
 
 
-class Pipeline:
-    """The stages in one round. `start` is θ, less the parameters that stay with the clients."""
+class StageRunner:
+    """Calls the stages' hooks in one round, and checks what they return.
+
+    `theta` holds the global weights without the parameters that stay with the clients.
+    """
 
     def __init__(
         self,
-        settings: Settings,
         stages: Stages,
+        sampler: CohortSampler,
         state: State,
-        *,
-        start: Tensor,
-        members: DrawnCohort,
-        sizes: np.ndarray,
-        keep: StoreTensor,
+        cohort: DrawnCohort,
+        theta: Tensor,
+        store_tensor: StoreTensor,
     ) -> None:
-        self._settings, self.stages, self._state = settings, stages, state
-        self._start, self._members, self._sizes, self._keep = start, members, sizes, keep
-        self.servers: dict[str, Server] = {
-            group: server_for(group, settings, members, start, state.parts[group])
+        self.stages, self.store_tensor = stages, store_tensor
+        self._settings, self._sizes = sampler.settings, sampler.sizes
+        self._state, self._cohort, self._theta = state, cohort, theta
+        self._servers = {
+            group: make_server(group, sampler.settings, cohort, theta, state.parts[group])
             for group in stages.by_group
         }
-        self.client_states: dict[int, Named] = {}  # the new ones, of clients that this rank saw
-        self.tags: Named = {}  # that `send` has logged for those clients, weighted and summed
+        self.client_states: dict[int, Named] = {}  # what `send` has stored on this rank
 
     def relabel(self, targets: Tensor, work: Work) -> Tensor:
+        """Return the targets that a chunk's clients train on."""
         for group in self.stages.relabelling:
             relabelled = []
-            for client, own in zip(work.ids, targets.split(work.sizes.tolist()), strict=True):
-                new, _ = self._on_client(group, "relabel", own.clone(), client)
-                if getattr(new, "shape", None) != own.shape:
-                    hook = self._name(group, "relabel")
+            for client, old in zip(work.ids, targets.split(work.sizes.tolist()), strict=True):
+                new, _ = self._call_on_client(group, "relabel", old.clone(), client)
+                if getattr(new, "shape", None) != old.shape:
+                    hook = self._hook_name(group, "relabel")
                     raise UsageError(f"{hook} must return targets of the same shape.")
-                relabelled.append(new.to(own.dtype))
+                relabelled.append(new.to(old.dtype))
             targets = torch.cat(relabelled)
         return targets
 
     def send(
-        self, groups: Sequence[str], update: Named, client: int, sizes: dict[str, float]
-    ) -> Named:
-        """One client's update after those of these stages that act on it. They update `sizes`."""
-        for group in [group for group in groups if group in self.stages.sending]:
-            sent, sender = self._on_client(group, "send", cloned(update), client)
+        self, groups: Sequence[str], update: Named, client: int, tag_sums: Named
+    ) -> tuple[Named, dict[str, float]]:
+        """Pass one client's update through these stages, and add what they log to `tag_sums`.
+
+        Return the new update, and the size in bytes of each value that a stage compressed.
+        """
+        sizes: dict[str, float] = {}
+        for group in groups:
+            if group not in self.stages.sending:
+                continue
+            sent, sender = self._call_on_client(group, "send", clone_tensors(update), client)
             sizes |= sender.bytes
-            self._check(sent, update, (), self._name(group, "send"))
+            self._check_result(sent, update, (), self._hook_name(group, "send"))
             for name, value in sender.state.items():
-                kept = self.client_states.setdefault(client, {})
-                kept[f"{group}/{name}"] = self._keep(value)
-            update, tags = self._apart_from_tags(sent)
-            [share] = self._members.shares[self._members.places([client])]
+                client_state = self.client_states.setdefault(client, {})
+                client_state[f"{group}/{name}"] = self.store_tensor(value)
+            update, tags = self._split_off_tags(sent)
+            [share] = self._cohort.shares[self._cohort.positions([client])]
             for name, value in tags.items():
-                self.tags[name] = self.tags.get(name, 0) + share * value.double().reshape(())
-        return update
+                tag_sums[name] = tag_sums.get(name, 0) + share * value.double().reshape(())
+        return update, sizes
 
-    def gathered(self, updates: Named) -> Named:
-        """All clients' updates, after the stages from the first that gathers on."""
-        ids = self._members.ids.tolist()
-        for group in [*self.stages.gathering[:1], *self.stages.late]:
-            if group in self.stages.late and group in self.stages.sending:
-                given, updates = updates, {}
+    def gather(self, updates: Named) -> tuple[Named, Named]:
+        """Pass all updates through the remaining stages. Return them, and the tags of `send`."""
+        ids, tags = self._cohort.ids.tolist(), Named()
+        for group in [*self.stages.gathering[:1], *self.stages.after_gathering]:
+            if group in self.stages.after_gathering and group in self.stages.sending:
+                sent: Named = {}
                 for row, client in enumerate(ids):
-                    sent = self.send([group], {k: v[row] for k, v in given.items()}, client, {})
-                    place_row(updates, sent, row, len(ids))
+                    update = {name: rows[row] for name, rows in updates.items()}
+                    set_row(sent, self.send([group], update, client, tags)[0], row, len(ids))
+                updates = sent
             if group in self.stages.gathering:
-                updates = self._on_server(group, "gather", updates, (len(ids),))
-        return updates
+                updates = self._call_on_server(group, "gather", updates, (len(ids),))
+        return updates, tags
 
-    def aggregated(self, updates: Named) -> Named:
-        return self._on_server("aggregate", "aggregate", updates)
+    def aggregate(self, updates: Named) -> Named:
+        return self._call_on_server("aggregate", "aggregate", updates)
 
-    def adjusted(self, mean: Named) -> Named:
+    def adjust(self, mean: Named) -> Named:
         for group in self.stages.adjusting:
-            mean = self._on_server(group, "adjust", mean)
+            mean = self._call_on_server(group, "adjust", mean)
         return mean
 
-    def _on_client(self, group: str, hook: str, given: Any, client: int) -> tuple[Any, Sender]:
-        """The hook's result, and the client after it."""
-        stage, round, name = (
-            self.stages.by_group[group],
-            self._members.round,
-            self._name(group, hook),
-        )
-        kept = self._state.clients.get(client, {})
+    def server_metrics(self) -> dict[str, float]:
+        logs = [server.log for server in self._servers.values()]
+        return {tag: float(value) for log in logs for tag, value in log.items()}
+
+    def server_states(self) -> dict[str, Named]:
+        return {group: server.state for group, server in self._servers.items()}
+
+    def _call_on_client(self, group: str, hook: str, value: Any, client: int) -> tuple[Any, Sender]:
+        """Call a stage's hook for one client. Return its result, and the `Sender` that it got."""
+        stage, round = self.stages.by_group[group], self._cohort.round
+        stored = self._state.clients.get(client, {})
         seed_own_code(self._settings, f"{group} state", 0, client)
-        first = stage.first_client_state(self._start)
+        first = stage.first_client_state(self._theta)
         sender = Sender(
             id=client,
             round=round,
             size=int(self._sizes[client]),
-            state={k: kept.get(f"{group}/{k}", v).to(v, copy=True) for k, v in first.items()},
+            state={k: stored.get(f"{group}/{k}", v).to(v, copy=True) for k, v in first.items()},
             server_state=self._state.parts[group],
             rng=seeds.generator(self._settings.seed, f"{group} {hook}", round, client),
         )
         seed_own_code(self._settings, f"{group} {hook}", round, client)
-        complaint = f"{name} changed client.server_state in place."
-        with checks.read_only(sender.server_state.values(), complaint):
-            result = getattr(stage, hook)(given, sender)
+        message = f"{self._hook_name(group, hook)} changed client.server_state in place."
+        with checks.read_only(sender.server_state.values(), message):
+            result = getattr(stage, hook)(value, sender)
         checks.check_client_state(sender.state, checks.shapes(first), "client.state")
         return result, sender
 
-    def _on_server(self, group: str, hook: str, given: Named, rows: tuple[int, ...] = ()) -> Named:
-        server, name = self.servers[group], self._name(group, hook)
+    def _call_on_server(self, group: str, hook: str, values: Named, rows: tuple = ()) -> Named:
+        """Call a stage's hook on the server. Its result must have the leading shape `rows`."""
+        server, name = self._servers[group], self._hook_name(group, hook)
         seed_own_code(self._settings, f"{group} {hook}", server.round)
         shares = server.shares
-        complaint = f"{name} changed server.start or server.shares, which are read only."
-        with checks.read_only([server.start, shares], complaint):
-            result = getattr(self.stages.by_group[group], hook)(dict(given), server)
+        message = f"{name} changed server.start or server.shares, which are read only."
+        with checks.read_only([server.start, shares], message):
+            result = getattr(self.stages.by_group[group], hook)(dict(values), server)
         if server.shares is not shares:
-            raise UsageError(complaint)
-        checks.check_lasting(server.state, "server.state")
-        server.state = cloned(server.state)  # Later parts may change the result in place.
-        self._check(result, given, rows, name)
-        result, tags = self._apart_from_tags(result)
+            raise UsageError(message)
+        checks.check_only_tensors(server.state, "server.state")
+        server.state = clone_tensors(server.state)  # Later parts may change the result in place.
+        self._check_result(result, values, rows, name)
+        result, tags = self._split_off_tags(result)
         server.log |= tags
         return result
 
-    def _check(self, result: Named, given: Named, rows: tuple[int, ...], hook: str) -> None:
-        checks.check_delta(result, (*rows, len(self._start)), hook)
-        if lost := given.keys() - result.keys():
+    def _check_result(self, result: Named, values: Named, rows: tuple, hook: str) -> None:
+        checks.check_delta(result, (*rows, len(self._theta)), hook)
+        if lost := values.keys() - result.keys():
             raise UsageError(f"{hook} must pass on all that it is given, '{min(lost)}' too.")
 
-    def _apart_from_tags(self, values: Mapping[str, Tensor | float]) -> tuple[Named, Named]:
-        update: Named = {}
-        tags: Named = {}
+    def _split_off_tags(self, values: Mapping[str, Tensor | float]) -> tuple[Named, Named]:
+        """Split a hook's result into the update and the tags, whose names have a slash."""
+        update, tags = Named(), Named()
         for name, value in values.items():
             is_float = isinstance(value, Tensor) and value.is_floating_point()
-            dtype = None if is_float else self._start.dtype
-            place = tags if "/" in name else update
-            place[name] = torch.as_tensor(value, dtype=dtype, device=self._start.device)
+            dtype = None if is_float else self._theta.dtype
+            destination = tags if "/" in name else update
+            destination[name] = torch.as_tensor(value, dtype=dtype, device=self._theta.device)
         return update, tags
 
-    def _name(self, group: str, hook: str) -> str:
+    def _hook_name(self, group: str, hook: str) -> str:
         return f"{type(self.stages.by_group[group]).__name__}.{hook}"
 
 
-def place_row(rows: Named, update: Named, place: int, count: int) -> None:
-    """Put one client's values among `count` rows, which are zero until they are given."""
+def set_row(rows: Named, update: Named, position: int, count: int) -> None:
+    """Write one client's update into tensors with `count` rows, which start as zeros."""
     for name, value in update.items():
         if name not in rows:
             rows[name] = value.new_zeros(count, *value.shape)
-        rows[name][place] = value
+        rows[name][position] = value

@@ -1,75 +1,60 @@
-"""Weighted sums over a cohort, which grow chunk by chunk and are joined across the ranks."""
+"""Weighted sums over a cohort's clients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named
-from fedrun.engine.gradients.objective import weighted_sum
-from fedrun.engine.local.chunk import Chunk, is_vector
+from fedrun.engine.local.chunk import ChunkResult, is_vector
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.network.inputs import Inputs
 
+AddVectors = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (shares, rows, sum so far) to sum
+
 
 class Sums:
+    """Sums that grow chunk by chunk on one rank, and are then added up across the ranks."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self.update: Named = {}
-        self._types: dict[str, torch.dtype] = {}
         self.tags: Named = {}
-        self.training: Named = {}  # the loss, the examples, and the deltas' squared norms
-        self.up_bytes: dict[str, float] = {}
-        self.state_bytes = 0  # of the server's state that any one client has read
+        self.totals: Named = {}  # of the loss, the examples, and the deltas' squared norms
+        self._dtypes: dict[str, torch.dtype] = {}  # of the small values, which add up in float64
 
-    def add_training(self, chunk: Chunk) -> None:
-        _add(self.training, "loss", chunk.loss)
-        _add(self.training, "examples", self._inputs.upload(np.array(chunk.examples)))
-        self.state_bytes = max(self.state_bytes, chunk.state_bytes)
-
-    def add_bytes(self, sizes: Mapping[str, float], clients: int = 1) -> None:
-        for name, size in sizes.items():
-            self.up_bytes[name] = self.up_bytes.get(name, 0) + clients * size
-
-    def add_tags(self, tags: Named, shares: np.ndarray) -> None:
-        for name, rows in tags.items():
+    def add_metrics(self, result: ChunkResult, shares: np.ndarray) -> None:
+        _add(self.totals, "loss", result.loss)
+        _add(self.totals, "examples", self._inputs.upload(np.array(result.examples)))
+        for name, rows in result.tags.items():
             _add(self.tags, name, torch.tensordot(self._inputs.upload(shares), rows.double(), 1))
 
-    def add_update(
-        self,
-        update: Named,
-        shares: np.ndarray,
-        add_vectors: Callable[[Tensor, Tensor, Tensor | None], Tensor] = weighted_sum,
-    ) -> None:
+    def add_update(self, update: Named, shares: np.ndarray, add_vectors: AddVectors) -> None:
         q = self._inputs.upload(shares)
-        _add(self.training, "squares", q @ squared_norms(update["delta"]))
+        _add(self.totals, "squared_norms", q @ squared_norms(update["delta"]))
         for name, rows in update.items():
             if is_vector(name, update):
                 self.update[name] = add_vectors(q.to(rows.dtype), rows, self.update.get(name))
             else:
                 _add(self.update, name, torch.tensordot(q, rows.double(), 1))
-                self._types[name] = rows.dtype
+                self._dtypes[name] = rows.dtype
+
+    def combine(self, ranks: Ranks) -> None:
+        sums = self.update, self.tags, self.totals
+        self.update, self.tags, self.totals = ranks.sum(sums, self._inputs.device)
+        for dtypes in ranks.gather(self._dtypes):
+            self._dtypes = self._dtypes | dtypes
 
     @property
     def mean(self) -> Named:
-        """Each value in the type that the clients sent, though small ones are summed in float64."""
-        return self.update | {
-            name: self.update[name].to(kind) for name, kind in self._types.items()
-        }
-
-    def join(self, ranks: Ranks) -> None:
-        own = self.update, self.tags, self.training
-        self.update, self.tags, self.training = ranks.sum(own, self._inputs.device)
-        counted = ranks.gather((self.up_bytes, self.state_bytes, self._types))
-        self.up_bytes, self.state_bytes = {}, max(state for _, state, _ in counted)
-        for sizes, _, types in counted:
-            self._types |= types
-            self.add_bytes(sizes)
+        """The weighted mean of each value, in the dtype that the clients sent."""
+        small = {name: self.update[name].to(dtype) for name, dtype in self._dtypes.items()}
+        return self.update | small
 
 
 def squared_norms(vectors: Tensor) -> Tensor:
-    """Piece by piece: one float32 sum over millions of terms loses digits."""
+    """Return each vector's squared norm. It sums in pieces, as one long float32 sum loses digits."""
     pieces = [piece.norm(dim=-1) for piece in vectors.split(2**15 if vectors.is_cpu else 2**30, -1)]
     return torch.stack(pieces).double().square().sum(0)
 

@@ -1,4 +1,4 @@
-"""What a run asks of the machine, and so how many workers it gets."""
+"""Estimating a run's memory and work, to choose its workers and refuse what cannot fit."""
 
 from dataclasses import dataclass
 
@@ -21,11 +21,13 @@ _SAMPLE_ROWS = 100
 
 @dataclass(frozen=True)
 class Needs:
+    """The memory and computation that a run needs. Sizes are in bytes, for each process."""
+
     settings: Settings
     data: FederatedData
     network: Network
     cohort: int
-    bytes_per_client: int  # of state
+    bytes_per_client: int  # the size of one client's state
     gathers_rows: bool
     parts: list[Part]
 
@@ -42,28 +44,27 @@ class Needs:
 
     @property
     def client_state_bytes(self) -> int:
-        """The most that the clients' state can grow to, in each process."""
+        """The size that all clients' state can reach by the last round."""
         seen = min(len(self.data.sizes), self.settings.rounds * self.cohort)
         return seen * self.bytes_per_client
 
     @property
     def gathered_bytes(self) -> int:
-        """In each process."""
+        """The size of the cohort's updates, if a stage needs all of them at once."""
         rows = _COPIES_OF_ROWS * self.cohort if self.gathers_rows else 0
         return rows * self.network.initial_weights.nbytes
 
     def workers(self, allowance: Allowance) -> int:
-        in_script = any(
-            own.startswith(("__main__.", objects.PREFIX)) for own in self.settings.targets
-        )
+        unimportable = ("__main__.", objects.PREFIX)
+        in_script = any(target.startswith(unimportable) for target in self.settings.targets)
         if isinstance(self.settings.workers, int):
             if in_script and self.settings.workers > 1:
                 raise UsageError(
                     "Workers cannot import an object, or code from __main__. Move it into a module."
                 )
-            allowance.device(self.settings.workers - 1)
+            allowance.device(self.settings.workers - 1)  # It raises if there are too few GPUs.
             return self.settings.workers
-        # A linear model's round is too short to repay the reduction and a server step in each.
+        # A linear model's round is so short that communication would cost more than it saves.
         if in_script or self.network.is_linear or self.spills(allowance, 1):
             return 1
         held = self.client_state_bytes + self.gathered_bytes + sum(self._declared_bytes.values())
@@ -83,11 +84,11 @@ class Needs:
         if not allowance.gpus:  # On a GPU these are in the card's memory.
             held |= self._declared_bytes
             limits.check_fits(self._least_batch_bytes, "One batch (see client.batch_size)")
-        _check_half(held, processes, allowance.memory, "of memory")
-        _check_half(held, 1, allowance.ulimit.memory, "that ulimit leaves this process")
+        _check_fits_in_half(held, processes, allowance.memory, "of memory")
+        _check_fits_in_half(held, 1, allowance.ulimit.memory, "that ulimit leaves this process")
         # State on disk is mapped into the process, so it counts here all the same.
         held["the clients' state"] = self._peak_state_bytes
-        _check_half(
+        _check_fits_in_half(
             held, 1, allowance.ulimit.with_mapped_files, "that ulimit -v leaves this process"
         )
         if processes > 1 and self.spills(allowance, processes):
@@ -99,19 +100,19 @@ class Needs:
             )
 
     def spills(self, allowance: Allowance, processes: int) -> bool:
-        """Whether the clients' state is kept on disk."""
+        """Return whether the clients' state is too large for memory, and is kept on disk."""
         if self._peak_state_bytes + self.gathered_bytes > allowance.ulimit.memory / 2:
             return True
         return (self.client_state_bytes + self.gathered_bytes) * processes > allowance.memory / 2
 
     @property
     def _peak_state_bytes(self) -> int:
-        """Until a round ends, its clients have their old state too."""
+        """The clients' state during a round, when the cohort has both its old and new state."""
         return self.client_state_bytes + self.cohort * self.bytes_per_client
 
     @property
     def _declared_bytes(self) -> dict[str, float]:
-        """What the parts say that they hold, in each process."""
+        """The memory that the parts declare in `memory_needed`, by what it is for."""
         arguments = self.settings, self.network.initial_weights, self.cohort
         return {
             what: size
@@ -121,7 +122,7 @@ class Needs:
 
     @property
     def _least_batch_bytes(self) -> float:
-        """Of a built-in model. Another may compute its activations twice rather than keep them."""
+        """A lower bound on one batch's activations. It is 0 for a model that might not keep them."""
         network = self.network
         if not network.is_trusted:
             return 0
@@ -134,8 +135,8 @@ class Needs:
         return values * network.inputs.dtype.itemsize
 
 
-def _check_half(held: dict[str, float], processes: int, limit: float, of_what: str) -> None:
-    """The other half is for the data, the model, and the copies that a checkpoint makes."""
+def _check_fits_in_half(held: dict[str, float], processes: int, limit: float, of_what: str) -> None:
+    """Check that `held` fits in half the limit, which leaves room for data and checkpoints."""
     if sum(held.values()) * processes <= limit / 2:
         return
     sizes = " and ".join(f"{console.size(size)} for {what}" for what, size in held.items() if size)

@@ -1,4 +1,4 @@
-"""The user's own code is batched only after a trial shows that batching changes nothing."""
+"""Short trial runs that show whether a user's code gives the same results when it is batched."""
 
 import math
 import textwrap
@@ -30,56 +30,58 @@ _MOST_ROWS = 128
 _CLIENTS = [0, 1, 2]
 
 
-def tried(
+def try_batching(
     plan: Plan, algorithm: Algorithm, task: Task, local_parameters: LocalParameters, state: State
 ) -> Plan:
     """Train three small clients alone and together, and restrict the plan until they agree."""
-    if plan.at_once(int(plan.data.sizes.min())) == 1:
+    if plan.clients_per_chunk(int(plan.data.sizes.min())) == 1:
         return plan
 
     def outcomes(ids: list[int], padded: bool) -> Named:
-        trainer = ChunkTrainer(_dense(plan, padded=padded), algorithm, task, local_parameters)
+        trainer = ChunkTrainer(
+            _without_subspace(plan, padded=padded), algorithm, task, local_parameters
+        )
         return dict(_outcomes(trainer, state, ids))
 
-    each = [outcomes([client], plan.padded) for client in _CLIENTS]
+    alone = [outcomes([client], plan.padded) for client in _CLIENTS]
     for padded in (True, False) if plan.padded else (False,):
         try:
             with warnings.catch_warnings(action="ignore"):
                 together = outcomes(_CLIENTS, padded)
         except Exception as error:  # The same code has just run alone, so batching is the cause.
             cause = textwrap.shorten(str(error) or type(error).__name__, 110, placeholder="…")
-            return replace(plan, why_alone=f"the code cannot be batched: {cause}")
-        if all(own.keys() == together.keys() for own in each) and all(
-            _agree(torch.cat([own[name] for own in each]), together[name], plan)
+            return replace(plan, why_not_batched=f"the code cannot be batched: {cause}")
+        if all(single.keys() == together.keys() for single in alone) and all(
+            _agree(torch.cat([single[name] for single in alone]), together[name], plan)
             for name in together
         ):
             return replace(plan, padded=padded)
-    return replace(plan, why_alone="batched, the code gives other results")
+    return replace(plan, why_not_batched="batched, the code gives other results")
 
 
 def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
-    """Whether a client's update depends on others in its chunk.
+    """Return whether a client's update depends on the other clients in its chunk.
 
-    A linear model stands in for the real one, which may be too large or too odd to batch.
+    A linear model stands in for the real one, which may be too large or impossible to batch.
     """
     data = plan.data
-    if data.are_ids:  # `tried` judges it on the real model.
+    if data.are_ids:  # Only the real model can read them, so `try_batching` decides.
         return False
     module = Linear(math.prod(data.input_shape), data.outputs, bias=True)
     network = Network(module, data, plan.settings.precision, trusted=True)
-    plan = _dense(plan, network=network, padded=True)
+    plan = _without_subspace(plan, network=network, padded=True)
 
-    def of_others(distance: float) -> Named:
+    def outcomes_of_others(distance: float) -> Named:
         trainer = ChunkTrainer(
-            plan, _WithStray(algorithm, distance), task, LocalParameters(module, ())
+            plan, _WithOutlier(algorithm, distance), task, LocalParameters(module, ())
         )
         theta = network.initial_weights
         state = State(0, theta, {}, server=algorithm.first_server_state(theta.clone()))
         return {name: rows[1:] for name, rows in _outcomes(trainer, state, _CLIENTS)}
 
-    with suppress(Exception):  # The algorithm needs its real model, and `tried` will judge it.
+    with suppress(Exception):  # The algorithm needs its real model, and `try_batching` decides.
         try:
-            near, far = of_others(0), of_others(1e4)
+            near, far = outcomes_of_others(0), outcomes_of_others(1e4)
         except NotPerClient:
             return True
         return not all(_agree(near[name], far[name], plan) for name in near)
@@ -87,14 +89,18 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
 
 
 def sample_updates(trainer: ChunkTrainer, state: State) -> Iterator[Named]:
-    """What a small client would send in the next round, and in the last."""
+    """Yield the updates that a client with four examples would send in the next and last round."""
     rows = trainer.plan.data.train.take(np.arange(4) % len(trainer.plan.data.train))
     for round in sorted({state.round + 1, max(state.round + 1, trainer.plan.settings.rounds)}):
         yield trainer.train(state, Work(round, [0], np.array([4])), rows).update_of(0)
 
 
-class _WithStray(Algorithm):
-    """Starts client 0 far off, so that mixing shows even if it begins only past a threshold."""
+class _WithOutlier(Algorithm):
+    """Wraps an algorithm, and moves the first client's weights by `distance` before it trains.
+
+    If the other clients' updates change too, the algorithm mixes clients. A large distance also
+    reveals mixing that begins only past a threshold, as clipping does.
+    """
 
     def __init__(self, algorithm: Algorithm, distance: float) -> None:
         self._algorithm, self._distance = algorithm, distance
@@ -109,31 +115,32 @@ class _WithStray(Algorithm):
         return self._algorithm.client_update(clients)
 
 
-def _dense(plan: Plan, **changes: Any) -> Plan:
-    """Subspaces differ from client to client, and here their coordinates must be comparable."""
-    return replace(plan, why_dense="trial", **changes)
+def _without_subspace(plan: Plan, **changes: Any) -> Plan:
+    """Switch off the subspace, since a trial must compare results in the same coordinates."""
+    return replace(plan, why_no_subspace="trial", **changes)
 
 
 def _outcomes(trainer: ChunkTrainer, state: State, ids: list[int]) -> Iterator[tuple[str, Tensor]]:
-    """All that some of the three clients give back, in the first round and in the last."""
+    """Train some of the three trial clients, and yield every tensor that they return.
+
+    A user's algorithm is tried in the last round too, since it may have several phases.
+    """
     settings, train = trainer.plan.settings, trainer.plan.data.train
     batch = batch_rows(settings.client.batch_size, _MOST_ROWS)
     sizes = np.array([batch + 3, batch + 3, max(2, batch - 1)])
-    anywhere = seeds.generator(0, "trial").integers(len(train), size=sizes.sum())
-    rows = np.split(anywhere, sizes.cumsum()[:-1])
-    examples = train.take(np.concatenate([rows[client] for client in ids]))
+    random_rows = seeds.generator(0, "trial").integers(len(train), size=sizes.sum())
+    by_client = np.split(random_rows, sizes.cumsum()[:-1])
+    examples = train.take(np.concatenate([by_client[client] for client in ids]))
     real_ids = [client % len(trainer.plan.data.sizes) for client in ids]
     for round in {1, 1 if settings.algo.is_built_in else max(settings.rounds, 1)}:
         chunk = trainer.train(state, Work(round, real_ids, sizes[ids]), examples)
-        sent = {name: own for name, own in chunk.update.items() if name != BUFFERS}
+        sent = {name: rows for name, rows in chunk.update.items() if name != BUFFERS}
         groups = [sent, chunk.tags, chunk.state, chunk.objective.buffers]
         for group, values in enumerate(groups):
             for name, value in values.items():
                 real = torch.view_as_real(value) if value.is_complex() else value
-                yield (
-                    f"{round} {group} {name}",
-                    real[..., None].flatten(1).to(torch.float64, copy=True),
-                )
+                flat = real[..., None].flatten(1).to(torch.float64, copy=True)
+                yield f"{round} {group} {name}", flat
 
 
 def _agree(expected: Tensor, actual: Tensor, plan: Plan) -> bool:

@@ -1,0 +1,185 @@
+"""A round from beginning to end: the clients train, their updates are combined, the server steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedrun.contracts.part import Named
+from fedrun.contracts.stage import BUFFERS
+from fedrun.engine import checks
+from fedrun.engine.local.buffers import changed
+from fedrun.engine.local.chunk import ChunkTrainer, is_vector
+from fedrun.engine.local.read_tracker import ReadTracker
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.machine.spill import StoreTensor
+from fedrun.engine.round.draw import GROUP, CohortSampler, DrawnCohort
+from fedrun.engine.round.receive import ReceivedUpdates
+from fedrun.engine.round.server import make_server, optimizer_step
+from fedrun.engine.round.stages import StageRunner, Stages
+from fedrun.engine.round.sums import squared_norms
+from fedrun.engine.round.traffic import Traffic
+from fedrun.engine.round.train import train_clients
+from fedrun.engine.state import State
+from fedrun.errors import UsageError
+from fedrun.parts.usercode import seed_own_code
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class RoundRunner:
+    """Runs rounds on one rank. All ranks compute the same new state."""
+
+    trainer: ChunkTrainer
+    stages: Stages
+    sampler: CohortSampler
+    ranks: Ranks
+    has_client_state: bool
+    store_tensor: StoreTensor
+    warn_once: Callable[[str], None]
+
+    @torch.no_grad()
+    def run(self, state: State, cohort: DrawnCohort) -> tuple[State, Metrics]:
+        """Return the state after this cohort's round, and the round's metrics."""
+        trainer, local_parameters = self.trainer, self.trainer.local_parameters
+        theta = local_parameters.narrowed(state.weights)
+        stages = StageRunner(self.stages, self.sampler, state, cohort, theta, self.store_tensor)
+        traffic = Traffic(trainer, state)
+        received = ReceivedUpdates(cohort, stages, traffic, trainer.plan.network.inputs)
+
+        # 1. This rank trains its clients, and adds their updates to running sums.
+        for ids, result in train_clients(trainer, self.ranks, state, cohort, stages.relabel):
+            received.add(ids, result)
+
+        # 2. The ranks combine all updates into one mean, which the stages may then adjust.
+        mean = received.combine(self.ranks)
+        metrics = received.metrics()
+        if not mean and self.stages.act_on_empty_rounds:
+            mean = {"delta": torch.zeros_like(theta)}
+        if mean and self.stages.by_group:
+            mean = stages.adjust(mean)
+            metrics["update/norm"] = squared_norms(mean["delta"]).item() ** 0.5
+        metrics |= stages.server_metrics()
+        if mean and self.stages.by_group and mean["delta"].sum().isfinite():
+            # If a stage has dropped a client that diverged, that client must not end the run.
+            metrics = {tag: value for tag, value in metrics.items() if math.isfinite(value)}
+        population_mean = received.population_mean or dict(mean)
+        if cohort.scale != 1:
+            mean |= {name: cohort.scale * mean[name] for name in mean if is_vector(name, mean)}
+
+        # 3. The new state gets the averaged buffers, and whatever the clients and the parts keep.
+        buffers = state.buffers
+        if BUFFERS in mean:
+            buffers = buffers | changed(local_parameters.sent_buffers(buffers), mean.pop(BUFFERS))
+        broadcast = State(state.round, state.weights, state.buffers, server=state.server)
+        new_state = replace(
+            state,
+            round=cohort.round,
+            buffers=buffers,
+            clients=self._merge_client_states(state, received.client_states, stages.client_states),
+            parts=stages.server_states() | {GROUP: cohort.state},
+            past={round: state.past.get(round, broadcast) for round in sorted(cohort.pending)},
+        )
+
+        # 4. The server steps on the mean, unless no update has arrived.
+        is_delta_used = True
+        if mean:
+            tags = {} if self.stages.hiding else received.tags
+            new_state, server_metrics, is_delta_used = self._step_server(
+                new_state, cohort, self._widen(mean) | tags, self._widen(population_mean)
+            )
+            metrics |= server_metrics
+        new_state = replace(new_state, traffic=traffic.totals(cohort, is_delta_used))
+        return new_state, cohort.metrics | metrics
+
+    def _step_server(
+        self, state: State, cohort: DrawnCohort, mean: Named, population_mean: Named
+    ) -> tuple[State, Metrics, bool]:
+        """Ask the algorithm for the server's gradient, and let the server's optimiser step on it.
+
+        Return the new state, the metrics that the algorithm logged, and whether it used "delta".
+        """
+        settings, algorithm, theta = self.sampler.settings, self.trainer.algorithm, state.weights
+        if self.stages.hiding:
+            cohort = self.sampler.anonymize(cohort)
+        server = make_server("algo", settings, cohort, theta, state.server)
+        mean = _TrackedMean(mean, is_empty=not server.cohort)
+        server.population_mean = population_mean = _TrackedMean(population_mean, not server.cohort)
+        server.usual_cohort = self.sampler.cohort
+        seed_own_code(settings, "server", cohort.round)
+        with checks.read_only([theta], "server_gradient changed server.start in place."):
+            gradient = algorithm.server_gradient(mean, server)
+        if getattr(gradient, "shape", None) != theta.shape:
+            raise UsageError('server_gradient must return a tensor shaped like mean["delta"].')
+        checks.check_only_tensors(server.state, "server.state")
+
+        used = mean.read | population_mean.read
+        is_delta_used = "delta" in used or not used
+        if not is_delta_used:
+            self._warn_of_unused_delta(used)
+        is_reweighted = cohort.population_shares is not None and not population_mean.read
+        if (is_reweighted or self.stages.aggregates) and server.state and self.has_client_state:
+            self._warn_of_drifting_state()
+
+        local_parameters = self.trainer.local_parameters  # The server must leave these as they are.
+        gradient = local_parameters.widened(local_parameters.narrowed(gradient.to(theta)))
+        config = algorithm.server_optimizer(cohort.round, settings.server)
+        theta, optimizer = optimizer_step(config, theta, gradient, state.optimizer)
+        state = replace(state, weights=theta, optimizer=optimizer, server=server.state)
+        return state, {tag: float(value) for tag, value in server.log.items()}, is_delta_used
+
+    def _widen(self, mean: Named) -> Named:
+        """Give each vector the whole model's size, with zeros for the clients' local parameters."""
+        widen = self.trainer.local_parameters.widened
+        return mean | {name: widen(mean[name]) for name in mean if is_vector(name, mean)}
+
+    def _merge_client_states(self, state: State, *changes: dict[int, Named]) -> dict[int, Named]:
+        """Return all clients' states, after the changes that were made on any of the ranks."""
+        if not self.has_client_state:
+            return state.clients
+        on_this_rank = {
+            (client, name): value
+            for by_client in changes
+            for client, values in by_client.items()
+            for name, value in values.items()
+        }
+        merged = dict(state.clients)
+        for (client, name), value in self.ranks.each_rank(on_this_rank):
+            if value is not on_this_rank.get((client, name)):
+                value = self.store_tensor(value)
+            merged[client] = merged.get(client, {}) | {name: value}
+        return merged
+
+    def _warn_of_unused_delta(self, used: set[str]) -> None:
+        if self.stages.sending or self.stages.gathering or self.stages.adjusting:
+            self.warn_once(
+                f"{type(self.trainer.algorithm).__name__}'s server step uses "
+                f"{' and '.join(sorted(used))}, and not delta. "
+                "A stage that changes only delta has no effect on it."
+            )
+
+    def _warn_of_drifting_state(self) -> None:
+        part, advice = "participation", " Take that mean from server.population_mean."
+        if self.stages.aggregates:
+            part, advice = "aggregator", ""
+        self.warn_once(
+            f"The {part} sets its own weights, and server.share goes by server.weighting. "
+            f"If {type(self.trainer.algorithm).__name__} keeps the mean of its clients' state on "
+            f"the server, the two drift apart.{advice}"
+        )
+
+
+class _TrackedMean(ReadTracker):
+    """The mean as `server_gradient` gets it. If no update has arrived, every value is zero."""
+
+    def __init__(self, values: Named, is_empty: bool) -> None:
+        super().__init__(values)
+        self._is_empty = is_empty
+
+    def __missing__(self, name: str) -> Tensor:
+        if not self._is_empty:
+            raise KeyError(name)
+        return self["delta"].new_zeros(())

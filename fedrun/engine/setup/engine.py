@@ -1,0 +1,137 @@
+"""Placing an experiment on one rank: its device, threads, training path and first state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fedrun.engine import checks
+from fedrun.engine.local.chunk import ChunkTrainer
+from fedrun.engine.local.plan import Plan, make_plan
+from fedrun.engine.machine import process
+from fedrun.engine.machine.hardware import Allowance
+from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.machine.spill import Spill, StoreTensor, in_memory
+from fedrun.engine.round.run import RoundRunner
+from fedrun.engine.scoring.evaluator import Evaluator
+from fedrun.engine.scoring.personal import Personal
+from fedrun.engine.setup import trial
+from fedrun.engine.setup.checks import describe_stages
+from fedrun.engine.setup.experiment import Experiment
+from fedrun.engine.state import State
+from fedrun.parts import usercode
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The objects that train and evaluate an experiment on one rank."""
+
+    runner: RoundRunner
+    evaluator: Evaluator
+    personal: Personal
+    state: State  # before the next round
+    placement: dict[str, Any]  # the device, workers, threads and path, which all affect rounding
+    facts: dict[str, dict[str, Any]]  # each stage's description of itself, by group
+
+
+@contextmanager
+def start_engine(
+    experiment: Experiment, allowance: Allowance, ranks: Ranks, stored: dict | None
+) -> Iterator[Engine]:
+    """Set up this rank to continue from a checkpoint's state, or from round 0 if there is none."""
+    settings, needs, algorithm = experiment.settings, experiment.needs, experiment.algorithm
+    device, threads = allowance.device(ranks.local_rank), settings.threads
+    plan = _make_plan(experiment, allowance.chunk_memory(device))
+    if threads == "auto":
+        flops = needs.examples_per_round * plan.flops_per_example
+        threads = allowance.threads(flops, ranks.local_size)
+    with process.configured(device, settings.precision, threads):
+        experiment.network.move_to(device)
+        plan = _restrict_batching(experiment, plan)
+        store_tensor: StoreTensor = in_memory
+        if needs.spills(allowance, ranks.local_size):
+            store_tensor = Spill(needs.client_state_bytes)
+        parts = algorithm, experiment.task, experiment.local_parameters
+        trainer = ChunkTrainer(plan, *parts, not _declares(algorithm, "hooks_keep_nothing"))
+        runner = RoundRunner(
+            trainer,
+            experiment.stages,
+            experiment.sampler,
+            ranks,
+            has_client_state=needs.bytes_per_client > 0,
+            store_tensor=store_tensor,
+            warn_once=experiment.warn_once,
+        )
+        personal = Personal(plan, *parts)
+        evaluator = Evaluator(personal, experiment.owners, ranks)
+        placement = {
+            "device": torch.cuda.get_device_name(device) if allowance.gpus else "cpu",
+            "workers": ranks.size,
+            "threads": threads,
+            "path": plan.describe(experiment.sampler.cohort),
+        }
+        state = _first_state(experiment, stored, store_tensor)
+        facts = describe_stages(experiment.stages, trainer, state)
+        yield Engine(runner, evaluator, personal, state, placement, facts)
+
+
+def _declares(part: object, attribute: str) -> bool:
+    """Return whether the part's class itself sets the flag. It may not hold for a subclass."""
+    return bool(vars(type(part)).get(attribute))
+
+
+def _make_plan(experiment: Experiment, memory: float) -> Plan:
+    algorithm, theta = experiment.algorithm, experiment.initial.weights
+    has_state = algorithm.first_client_state(theta) or algorithm.first_server_state(theta)
+    return make_plan(
+        experiment.settings,
+        experiment.data,
+        experiment.network,
+        memory=memory,
+        claims_subspace=_declares(algorithm, "subspace"),
+        keeps_state=bool(has_state or experiment.local_parameters),
+    )
+
+
+def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
+    """Return a plan that batches clients only if that gives the same results as training alone."""
+    settings, algorithm, task = experiment.settings, experiment.algorithm, experiment.task
+    if task.couples_rows:
+        return replace(plan, why_not_batched="the loss couples a batch's rows")
+    if not settings.algo.is_built_in and trial.mixes_clients(plan, algorithm, task):
+        experiment.warnings.append(
+            "client_update combines the rows of several clients. Which clients share a call is "
+            "up to the engine, so each now gets a call of its own, where a median or a mean "
+            "over dim=0 changes nothing. Reduce with dim=1. An aggregator belongs in a "
+            "fedrun.Stage's aggregate, chosen with aggregate=custom."
+        )
+        return replace(plan, why_not_batched="client_update combines clients")
+    if settings.algo.is_built_in and settings.task.is_built_in and experiment.network.is_trusted:
+        return plan  # fedrun's tests already compare these parts batched and alone.
+    state = _first_state(experiment, None)  # Round 0 makes a resumed run choose the same path.
+    return trial.try_batching(plan, algorithm, task, experiment.local_parameters, state)
+
+
+def _first_state(
+    experiment: Experiment, stored: dict | None, store_tensor: StoreTensor = in_memory
+) -> State:
+    """Load the state onto the device, and add initial values for any that the parts still lack."""
+    layout, inputs = experiment.network.layout, experiment.network.inputs
+    stored = stored or experiment.initial.to_checkpoint(layout)
+    state = State.from_checkpoint(stored, layout, inputs.device, inputs.dtype, store_tensor)
+    # The first release stored only the real part of a complex buffer.
+    for name, first in experiment.initial.buffers.items():
+        if first.is_complex() and not state.buffers[name].is_complex():
+            state.buffers[name] = first.to(inputs.device)
+    usercode.seed_own_code(experiment.settings, "server state")
+    theta = experiment.local_parameters.narrowed(state.weights)
+    parts = {
+        group: stage.first_server_state(theta.clone()) | state.parts.get(group, {})
+        for group, stage in experiment.stages.by_group.items()
+    }
+    server = experiment.algorithm.first_server_state(state.weights.clone()) | state.server
+    for tensors in [server, *parts.values()]:
+        checks.check_only_tensors(tensors, "first_server_state")
+    return replace(state, server=server, parts=state.parts | parts)
