@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -68,9 +69,12 @@ def simulate(line):
         )
 
 
-def trained(experiment, engine, ids):
-    """What these clients send in the first round."""
-    return engine.trainer.train(engine.state, experiment.sampler.members(engine.state, Cohort(ids)))
+def first_round(experiment, engine, ids):
+    """Run the first round on these clients. `mean` is what the server's step was given."""
+    algorithm, cohort = experiment.algorithm, experiment.sampler.accept(engine.state, Cohort(ids))
+    with patch.object(algorithm, "server_gradient", wraps=algorithm.server_gradient) as step:
+        state, metrics = engine.runner.run(engine.state, cohort)
+    return SimpleNamespace(mean=dict(step.call_args.args[0]), state=state, metrics=metrics)
 
 
 def cli(line):
@@ -159,10 +163,17 @@ def assert_close(a, b, tolerance=0.0):
 
 
 def assert_same_results(fast, plain, tolerance):
+    """Two different runs must have the same weights, and the same losses and updates' sizes."""
+    assert fast is not plain and fast.model
     assert_close(fast.model, plain.model, tolerance)
-    for ours, theirs in zip(fast.metrics[1:], plain.metrics[1:], strict=True):
-        for tag in ("train/loss", "test/loss", "update/norm", "update/drift"):
-            assert ours.get(tag) == pytest.approx(theirs.get(tag), abs=tolerance)
+    compared = set()
+    for fast_row, plain_row in zip(fast.metrics[1:], plain.metrics[1:], strict=True):
+        assert fast_row.keys() == plain_row.keys()
+        tags = [tag for tag in plain_row if tag.endswith("/loss") or tag.startswith("update/")]
+        for tag in tags:
+            assert fast_row[tag] == pytest.approx(plain_row[tag], abs=tolerance), tag
+        compared.update(tags)
+    assert {"train/loss", "update/norm", "update/drift"} <= compared
 
 
 def assert_same_run(a, b, tolerance=0.0):

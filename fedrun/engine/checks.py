@@ -71,7 +71,7 @@ def check_delta(update: object, shape: tuple[int, ...], hook: str) -> None:
     if getattr(delta, "shape", None) != shape:
         actual = shapes(update) if isinstance(update, dict) else type(update).__name__
         raise UsageError(
-            f'{hook} must return a dict whose "delta" has the shape {list(shape)}. It gave {actual}.'
+            f'{hook} must return a dict whose "delta" has the shape {list(shape)}, not {actual}.'
         )
 
 

@@ -1,10 +1,11 @@
 """What every part gets from the engine: each one in configs/ and examples/, and some more."""
 
 import inspect
+import pkgutil
 
 import pytest
 from every_path import assert_same_on_every_path
-from support import EXAMPLES, assert_same_results, simulate, slow
+from support import EXAMPLES, assert_same_results, engine_of, simulate, slow
 
 from fedrun.config import catalog
 from fedrun.config.schema import Choice
@@ -38,6 +39,7 @@ MORE = [
     toy("algo", "Remembering") | toy("attack", "Colluding") | toy("privacy", "Smoothing"),
     STAGES | {"aggregate": "middle", "algo": "fednova"} | toy("model", "normed"),
 ]
+PARTS = FOUND + MORE
 COMMON = (
     "device=cpu precision=fp64 partition.convention=per_class partition.clients=8 cohort=5 "
     "data.train_size=300 algo.burn_in_rounds=2 client.epochs=3"
@@ -48,7 +50,30 @@ def typed(part):
     return " ".join(f"{key}={value}" for key, value in part.items())
 
 
-every_part = pytest.mark.parametrize("part", FOUND + MORE, ids=typed)
+def algorithm_of(part):
+    """The algorithm's class, found without composing the settings."""
+    name = part.get("algo", "fedavg")
+    declared = catalog.built_in("algo") | catalog.declared_in(EXAMPLES / "configs", "algo")
+    return pkgutil.resolve_name(part.get("algo._target_") or declared[name].target)
+
+
+def pools_clients(part):
+    return algorithm_of(part).pools_clients
+
+
+def has_subspace(part):
+    is_declared = vars(algorithm_of(part)).get("subspace", False)
+    return is_declared and not {"model", "client.optimizer"} & part.keys()
+
+
+def few_rows(part):
+    """Settings whose clients are small enough for a subspace."""
+    data = "data=custom data._target_=toys.tagged data.train_size=80"
+    if part.get("privacy") == "gaussian":  # It refuses a size that clients would compete for.
+        data += " data.train_size=null data.max_client_size=30"
+    if "task" in part:  # These tasks need classes, so they get the digits.
+        data = "partition.clients=40 data.train_size=200"
+    return f"{COMMON} rounds=4 {data} {typed(part)}"
 
 
 @pytest.mark.parametrize("part", FOUND, ids=typed)
@@ -60,27 +85,26 @@ def test_it_learns_the_digits_with_its_defaults_and_has_no_unknown_hook(part):
     assert not [warning for warning in run.experiment.warnings if "no effect" in warning]
 
 
-@every_part
+@pytest.mark.parametrize("part", [part for part in PARTS if not pools_clients(part)], ids=typed)
 def test_a_linear_model_is_batched_and_equals_one_at_a_time(part):
     line = f"{COMMON} rounds=4 model=lr engine.subspace=false {typed(part)}"
     batched, alone = simulate(line), simulate(f"{line} engine.batch_clients=1")
-    assert "clients batched" in batched.path or batched.experiment.algorithm.pools_clients
+    assert "clients batched" in batched.path and "one client at a time" in alone.path
     assert_same_results(batched, alone, 1e-9)
 
 
-@every_part
+@pytest.mark.parametrize("part", list(filter(has_subspace, PARTS)), ids=typed)
 def test_subspace_equals_dense_where_it_is_declared(part):
-    tagged = "data=custom data._target_=toys.tagged data.train_size=80"
-    if part.get("privacy") == "gaussian":  # It refuses a size that clients would compete for.
-        tagged += " data.train_size=null data.max_client_size=30"
-    wide = "partition.clients=40 data.train_size=200"  # few enough rows each, but not sparse
-    line = f"{COMMON} rounds=4 {wide if 'task' in part else tagged} {typed(part)}"
-    fast = simulate(line)
-    is_declared = vars(type(fast.experiment.algorithm)).get("subspace", False)
-    is_plain = not {"model", "client.optimizer"} & part.keys()
-    assert ("subspace" in fast.path.split("dense")[0]) == (is_declared and is_plain)
-    if is_declared and is_plain:
-        assert_same_results(fast, simulate(f"{line} engine.subspace=false"), 1e-8)
+    fast, dense = simulate(few_rows(part)), simulate(f"{few_rows(part)} engine.subspace=false")
+    assert "their subspace" in fast.path or "its subspace" in fast.path
+    assert "dense (engine.subspace=false)" in dense.path
+    assert_same_results(fast, dense, 1e-8)
+
+
+@pytest.mark.parametrize("part", [part for part in PARTS if not has_subspace(part)], ids=typed)
+def test_no_subspace_is_used_where_none_is_declared(part):
+    with engine_of(few_rows(part)) as (_, engine):
+        assert engine.runner.trainer.plan.subspace_rows == 0
 
 
 @pytest.mark.parametrize("parts", [FOUND, slow(MORE)], ids=["found", "more"])

@@ -44,7 +44,6 @@ def covering():
         yield " ".join(sorted({part for pair in best for part in pair}))
 
 
-@pytest.mark.slow
 def test_each_allowed_pair_is_the_same_batched_alone_on_two_ranks_and_resumed():
     assert_same_on_every_path([f"{COMMON} {parts}" for parts in covering()])
 

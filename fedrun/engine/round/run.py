@@ -1,4 +1,4 @@
-"""A round from beginning to end: the clients train, their updates are combined, the server steps."""
+"""A whole round: the clients train, their updates are combined, and the server steps."""
 
 import math
 from collections.abc import Callable

@@ -54,7 +54,7 @@ class Sums:
 
 
 def squared_norms(vectors: Tensor) -> Tensor:
-    """Return each vector's squared norm. It sums in pieces, as one long float32 sum loses digits."""
+    """Return the vectors' squared norms, summed in pieces since a long float32 sum loses digits."""
     pieces = [piece.norm(dim=-1) for piece in vectors.split(2**15 if vectors.is_cpu else 2**30, -1)]
     return torch.stack(pieces).double().square().sum(0)
 

@@ -122,7 +122,7 @@ class Needs:
 
     @property
     def _least_batch_bytes(self) -> float:
-        """A lower bound on one batch's activations. It is 0 for a model that might not keep them."""
+        """A lower bound on a batch's activations. It is 0 for a model that might not keep them."""
         network = self.network
         if not network.is_trusted:
             return 0
