@@ -22,9 +22,10 @@ from workloads import WORKLOADS, overrides
 
 from fedrun.config.compose import Composer
 from fedrun.engine.gradients import graphs
-from fedrun.engine.loop import rounds
+from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.support import limits
 
@@ -83,10 +84,10 @@ def count_flops(workload: str) -> int:
         experiment = Experiment(settings)
     with (
         patch.object(graphs, "_MOST_GRAPHS", 0),  # The counter cannot see into a graph.
-        experiment.engine(hardware.allowance(settings), Ranks(), None) as engine,
+        start_engine(experiment, hardware.find_resources(settings), Ranks(), None) as engine,
         FlopCounterMode(display=False, custom_mapping=counted) as counter,
     ):
-        list(rounds(experiment, engine))
+        list(run_rounds(experiment, engine))
     return counter.get_total_flops()
 
 

@@ -9,7 +9,7 @@ from fedrun.commands import sweep as sweep_command
 from fedrun.commands.train import run_composed
 from fedrun.config import values
 from fedrun.config.compose import Composer, restore_hydra_state
-from fedrun.config.overrides import as_value
+from fedrun.config.overrides import format_override_value
 from fedrun.errors import Interrupted, UsageError
 from fedrun.parts import objects
 from fedrun.runs import folder as run_folder
@@ -74,7 +74,9 @@ def _to_overrides(composer: Composer, overrides: Overrides, is_sweep: bool = Fal
             if any(not isinstance(option, str) or option == "custom" for option in options):
                 custom_groups.add(key)
             options = [_option_name(composer, key, option) for option in options]
-        texts[key] = ",".join(as_value(_plain_value(key, option)) for option in options)
+        texts[key] = ",".join(
+            format_override_value(_plain_value(key, option)) for option in options
+        )
     # With ++, Hydra accepts an argument of the user's code, whose key it does not know.
     prefixes = tuple(f"{group}." for group in custom_groups)
     return [f"{'++' if key.startswith(prefixes) else ''}{key}={texts[key]}" for key in texts]
@@ -96,7 +98,7 @@ def _is_swept(key: str, value: Any) -> bool:
     """Return whether this is a list to sweep. A setting that takes a list needs a list of lists."""
     if not isinstance(value, list | tuple | range) and getattr(value, "ndim", 0) != 1:
         return False
-    takes_list = key in values.known() and list in values.known()[key].types
+    takes_list = key in values.all_settings() and list in values.all_settings()[key].types
     return not takes_list or any(isinstance(item, list | tuple) for item in value)
 
 

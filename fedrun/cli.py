@@ -58,11 +58,11 @@ def _suggest_command(arguments: list[str], error: FedrunError) -> str:
     """Return advice that repeats the command with the error's remedy, or "" if it has none."""
     if not isinstance(error, UsageError) or not error.remedy or "resume" in arguments:
         return ""
-    from fedrun.config.overrides import as_value
+    from fedrun.config.overrides import format_override_value
     from fedrun.config.values import key_of
 
     kept = [word for word in arguments if key_of(word) not in error.remedy]
-    added = [f"{key}={as_value(value)}" for key, value in error.remedy.items()]
+    added = [f"{key}={format_override_value(value)}" for key, value in error.remedy.items()]
     return f"\nTo go on:\n  {shlex.join(['fedrun', *kept, *added])}"
 
 
@@ -158,9 +158,9 @@ def _tune(arguments: list[str]) -> int:
     _add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
     limits.check_platform()
-    from fedrun.tuning.tuning import Command, tune
+    from fedrun.tuning.tuning import TuneCommand, tune
 
-    return tune(Command(**vars(options)))
+    return tune(TuneCommand(**vars(options)))
 
 
 def _stored_model_parser(command: str, description: str) -> argparse.ArgumentParser:

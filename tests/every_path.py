@@ -13,19 +13,22 @@ import pytest
 import torch
 from support import assert_close, settings_of, torchrun
 
-from fedrun.engine.loop import rounds
+from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware
-from fedrun.engine.machine.ranks import Ranks, joined, leave
+from fedrun.engine.machine.ranks import Ranks, join_ranks, leave_ranks
+from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 
 
 def outcome(settings, ranks=None, stored=None):
     """Return each round's stored state and metrics."""
     experiment, by_round = Experiment(settings), {}
-    with experiment.engine(hardware.allowance(settings), ranks or Ranks(), stored) as engine:
-        for state, metrics in rounds(experiment, engine):
+    with start_engine(
+        experiment, hardware.find_resources(settings), ranks or Ranks(), stored
+    ) as engine:
+        for state, metrics in run_rounds(experiment, engine):
             file = io.BytesIO()
-            torch.save(state.stored(experiment.network.layout), file)
+            torch.save(state.to_checkpoint(experiment.network.layout), file)
             file.seek(0)
             untimed = {k: v for k, v in metrics.items() if not k.startswith("time/")}
             by_round[state.round] = torch.load(file, weights_only=True), untimed
@@ -55,10 +58,10 @@ def assert_same_on_every_path(lines):
 
 
 if __name__ == "__main__":
-    team = joined()
+    team = join_ranks()
     outcomes = [
         outcome(settings, team) for settings in pickle.loads(Path(sys.argv[1]).read_bytes())
     ]
     if team.rank == 0:
         torch.save(outcomes, "outcomes")
-    leave()
+    leave_ranks()

@@ -45,7 +45,7 @@ class Loop:
         return batches(self.config, round, client, size)
 
     def train(self, round, client):
-        rows = self.data.of_clients([client])
+        rows = self.data.examples_of([client])
         model = copy.deepcopy(self.model).train()
         if client in self.previous:
             previous = self.previous[client].state_dict()

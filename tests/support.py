@@ -25,9 +25,10 @@ from fedrun import Cohort
 from fedrun.cli import main
 from fedrun.config.compose import Composer
 from fedrun.data.load import load_data
-from fedrun.engine.loop import rounds
+from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 
 TESTS = Path(__file__).parent
@@ -52,14 +53,16 @@ def data_of(line):
 @contextmanager
 def engine_of(line):
     experiment = Experiment(settings_of(line))
-    with experiment.engine(hardware.allowance(experiment.settings), Ranks(), None) as engine:
+    with start_engine(
+        experiment, hardware.find_resources(experiment.settings), Ranks(), None
+    ) as engine:
         yield experiment, engine
 
 
 def simulate(line):
     """The real round loop, without a folder."""
     with engine_of(line) as (experiment, engine):
-        states, metrics = zip(*rounds(experiment, engine), strict=True)
+        states, metrics = zip(*run_rounds(experiment, engine), strict=True)
         return SimpleNamespace(
             model=experiment.network.state_dict(states[-1].weights, states[-1].buffers),
             states=states,
@@ -69,12 +72,15 @@ def simulate(line):
         )
 
 
-def first_round(experiment, engine, ids):
+def first_round(experiment, engine, ids, **cohort):
     """Run the first round on these clients. `mean` is what the server's step was given."""
-    algorithm, cohort = experiment.algorithm, experiment.sampler.accept(engine.state, Cohort(ids))
+    algorithm, drawn = (
+        experiment.algorithm,
+        experiment.sampler.accept(engine.state, Cohort(ids, **cohort)),
+    )
     with patch.object(algorithm, "server_gradient", wraps=algorithm.server_gradient) as step:
-        state, metrics = engine.runner.run(engine.state, cohort)
-    return SimpleNamespace(mean=dict(step.call_args.args[0]), state=state, metrics=metrics)
+        state, _ = engine.runner.run(engine.state, drawn)
+    return SimpleNamespace(mean=dict(step.call_args.args[0]), buffers=state.buffers)
 
 
 def cli(line):

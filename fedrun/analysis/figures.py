@@ -39,7 +39,7 @@ def label_counts(data: FederatedData) -> np.ndarray:
     return np.stack([np.bincount(labels, minlength=width) for labels in by_client])
 
 
-def partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
+def plot_partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
     counts = label_counts(data) if counts is None else counts
     shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[:, :_MAX_LABELS]
     nouns = {"multiclass": "class", "multilabel": "tag", "next_token": "token, by frequency"}
@@ -59,7 +59,7 @@ def partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
     return figure
 
 
-def of_test(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]:
+def plot_test_results(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]:
     if "confusion" in counts:
         return {"test/confusion": _confusion_matrix(data.labels, counts["confusion"].numpy())}
     if "hits" in counts:

@@ -22,7 +22,7 @@ class LeastSquares(Observer):
         super().__init__()
         self._clients = []  # the pairs Aᵢ = XᵢᵀXᵢ/nᵢ and bᵢ = Xᵢᵀyᵢ/nᵢ
         for client in range(len(data.sizes)):
-            rows = data.of_clients([client])
+            rows = data.examples_of([client])
             x = np.c_[rows.x, np.ones(len(rows))] if settings.model.bias else rows.x
             self._clients.append((x.T @ x / len(x), x.T @ rows.y[:, 0] / len(x)))
         q = data.sizes if settings.server.weighting == "size" else None

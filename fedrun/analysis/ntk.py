@@ -15,7 +15,7 @@ from fedrun.analysis.figures import new_figure
 from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.config.setting import spelled
+from fedrun.config.setting import format_value
 from fedrun.data.examples import FederatedData
 from fedrun.errors import UsageError
 from fedrun.support.tags import History
@@ -216,7 +216,7 @@ def _load_examples(settings: Settings, data: FederatedData) -> tuple[Tensor, Ten
     """Check that the theorem applies, and return the training inputs and targets in float64."""
     actual = values.flat(settings)
     fixes = [
-        f"{key.removesuffix('.name')}={spelled(value)}"
+        f"{key.removesuffix('.name')}={format_value(value)}"
         for key, value in _ASSUMED_SETTINGS.items()
         if actual[key] != value
     ]
@@ -237,7 +237,7 @@ def _load_examples(settings: Settings, data: FederatedData) -> tuple[Tensor, Ten
             f"{_MAX_ROWS:,} rows, and 4 GB). Lower data.train_size or model.width. {_HINT}"
         )
 
-    examples = data.of_clients(range(len(data.sizes)))
+    examples = data.examples_of(range(len(data.sizes)))
     x, y = torch.tensor(examples.x).flatten(1).double(), torch.tensor(examples.y[:, 0]).double()
     assert data.indices is not None
     source_rows = data.source_rows["train"][data.indices]

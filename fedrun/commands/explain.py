@@ -8,8 +8,8 @@ from pathlib import Path
 import fedrun
 from fedrun.config import catalog, values
 from fedrun.config.compose import Composer
-from fedrun.config.setting import Setting, spelled
-from fedrun.errors import UsageError, nearest
+from fedrun.config.setting import Setting, format_value
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import console
 
 
@@ -27,7 +27,7 @@ def explain(composer: Composer, word: str) -> None:
     options = composer.options(key) if key in values.GROUPS else []
     if options and chosen:
         if chosen not in options:
-            raise UsageError(f"There is no {word}.{nearest(chosen, options)}")
+            raise UsageError(f"There is no {word}.{did_you_mean(chosen, options)}")
         _print_entry(word, _summary(composer, key, chosen))
         for name in members:
             if chosen in declarations[name]:
@@ -55,7 +55,7 @@ def _print_entry(title: str, text: str) -> None:
 
 
 def _describe(key: str, setting: Setting) -> str:
-    text = f"{setting.doc} It takes {setting.allowed}; by default {spelled(setting.default)}."
+    text = f"{setting.doc} It takes {setting.allowed}; by default {format_value(setting.default)}."
     if setting.only:
         text += f" Used with {key.partition('.')[0]}.{setting.only}.".replace(".name=", "=")
     if setting.free:

@@ -14,13 +14,13 @@ from fedrun.analysis import figures, observer_for
 from fedrun.config.composed import Composed
 from fedrun.contracts.participation import Cohort
 from fedrun.data.examples import FileFormat, evenly_spaced
-from fedrun.engine.local.batches import Work
+from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.round.step import server_step
-from fedrun.engine.setup.experiment import Engine, Experiment
+from fedrun.engine.setup.engine import Engine, start_engine
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.runs import describe
-from fedrun.runs.folder import Job, shown
+from fedrun.runs.folder import Job, format_path
 from fedrun.runs.storage import writing
 from fedrun.support import console, drawing
 
@@ -28,20 +28,21 @@ _SAMPLE_FLOPS = 3e10  # about half a second of one core
 _MAX_COLUMNS = 100
 
 
-@process.left_as_found()
-@process.shortage_explained()
+@process.restore_global_state()
+@process.explain_out_of_memory()
 def inspect(composed: Composed) -> None:
     settings = composed.settings
-    allowance = hardware.allowance(settings)
+    resources = hardware.find_resources(settings)
     experiment = Experiment(settings)
-    data, workers = experiment.data, experiment.needs.workers(allowance)
+    data, workers = experiment.data, experiment.needs.workers(resources)
     observer = observer_for(settings, data, experiment.network.module)
-    experiment.needs.check_memory(allowance, workers)
+    experiment.needs.check_memory(resources, workers)
     # One worker is timed on its share of the machine. The others are assumed to be as fast.
-    with experiment.engine(allowance, Ranks(local_size=workers), None) as engine:
+    with start_engine(experiment, resources, Ranks(local_size=workers), None) as engine:
         shared = replace(engine, placement=engine.placement | {"workers": workers})
         job = Job(Path(), settings, composed.overrides, Path.cwd())
-        describe.introduce(experiment, shared, observer, job)
+        describe.print_header(experiment, shared, observer, job)
+        console.fields({"path": engine.placement["path"]})
         counts = figures.label_counts(data)
         skew = _format_skew(counts, len(data.sizes))
         console.fields({"sizes": _format_sizes(data.sizes), "skew": skew})
@@ -52,8 +53,8 @@ def inspect(composed: Composed) -> None:
     path = Path(composed.folder or "outputs/inspect", name).resolve()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        drawing.save(figures.partition(data, counts), path)
-    console.fields({"heat map": shown(path)})
+        drawing.save(figures.plot_partition(data, counts), path)
+    console.fields({"heat map": format_path(path)})
 
 
 def _show_columns(file_format: FileFormat) -> None:
@@ -104,10 +105,10 @@ def _estimate_costs(experiment: Experiment, engine: Engine, workers: int) -> dic
 
     unit = 1 if sys.platform == "darwin" else 1024
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    if not needs.spills(hardware.allowance(settings), workers):
+    if not needs.spills(hardware.find_resources(settings), workers):
         host += needs.client_state_bytes
-    plan, typical = engine.trainer.chunks.plan, int(np.median(experiment.data.sizes))
-    chunk = min(needs.cohort, plan.at_once(typical)) * plan.bytes_per_client(typical)[1]
+    plan, typical = engine.runner.trainer.plan, int(np.median(experiment.data.sizes))
+    chunk = min(needs.cohort, plan.clients_per_chunk(typical)) * plan.bytes_per_client(typical)[1]
     on_device = chunk + needs.gathered_bytes
     memory = console.size(workers * (host + on_device))
     if state.weights.is_cuda:
@@ -126,9 +127,8 @@ def _estimate_costs(experiment: Experiment, engine: Engine, workers: int) -> dic
 def _bytes_per_client(experiment: Experiment, engine: Engine) -> tuple[float, float]:
     """Measure the bytes sent up and down, in a round where the smallest client takes one step."""
     cohort = Cohort([experiment.data.sizes.argmin()], steps=[1])
-    members = experiment.sampler.members(engine.state, cohort)
-    trained = engine.trainer.train(engine.state, members)
-    state, _ = server_step(experiment, replace(engine.state, traffic=(0, 0)), members, trained)
+    state = replace(engine.state, traffic=(0, 0))
+    state, _ = engine.runner.run(state, experiment.sampler.accept(state, cohort))
     return state.traffic if state.traffic and not experiment.algorithm.pools_clients else (0, 0)
 
 
@@ -139,7 +139,7 @@ def _round_seconds(experiment: Experiment, engine: Engine) -> float:
         began = time.perf_counter()
         scale = 1.0
         if is_small:
-            engine.trainer.train(engine.state, experiment.sampler.draw(engine.state))
+            engine.runner.run(engine.state, experiment.sampler.draw(engine.state))
         else:
             scale = experiment.needs.examples_per_round / _train_a_little(experiment, engine)
     return (time.perf_counter() - began) * scale
@@ -147,7 +147,7 @@ def _round_seconds(experiment: Experiment, engine: Engine) -> float:
 
 def _train_a_little(experiment: Experiment, engine: Engine) -> float:
     """Train one chunk of clients on two batches each, and return the number of examples."""
-    data, trainer, config = experiment.data, engine.trainer.chunks, experiment.settings.client
+    data, trainer, config = experiment.data, engine.runner.trainer, experiment.settings.client
     cohort = evenly_spaced(len(data.sizes), experiment.needs.cohort).tolist()
     ids = next(trainer.plan.chunks(sorted(cohort, key=lambda client: -data.sizes[client])))
     sizes = whole = data.sizes[ids]
@@ -155,6 +155,6 @@ def _train_a_little(experiment: Experiment, engine: Engine) -> float:
         sizes = np.minimum(whole, 2 * config.batch_size)
     starts = whole.cumsum() - whole
     rows = np.concatenate([at + np.arange(size) for at, size in zip(starts, sizes, strict=True)])
-    chunk = trainer.train(engine.state, Work(1, ids, sizes), data.of_clients(ids).take(rows))
+    chunk = trainer.train(engine.state, ChunkWork(1, ids, sizes), data.examples_of(ids).take(rows))
     chunk.loss.item()  # This waits until the device has finished.
     return max(chunk.examples, 1)

@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedrun.config import values
-from fedrun.config.overrides import amended
+from fedrun.config.overrides import apply_overrides
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.examples import Matrix
 from fedrun.data.new_rows import read_new_rows
@@ -45,7 +45,7 @@ def predict(
         raise UsageError(f"predict takes no {others[0]}, only {', '.join(_ALLOWED_SETTINGS)}.")
     with console.quiet():  # Standard output is for the predictions.
         trained = StoredRun(run)
-        corrections.announce(corrections.of_run(run, run_folder.read_record(run) or {}))
+        corrections.warn_of_faults(corrections.find_faults(run, run_folder.read_record(run) or {}))
         if output:
             _check_output(output, file, trained)
         preparation = trained.preparation
@@ -84,7 +84,7 @@ def predict(
 
 def _parse(settings: Sequence[str]) -> dict[str, Any]:
     """Return the values of these data settings, which are checked as those of data=table are."""
-    table = amended({"data": {"name": "table"}}, settings).data
+    table = apply_overrides({"data": {"name": "table"}}, settings).data
     names = [values.key_of(line).removeprefix("data.") for line in settings]
     return {name: getattr(table, name) for name in names}
 
@@ -118,7 +118,7 @@ def _would_change_data(target: Path, data: Path, is_table: bool) -> bool:
 
 
 def _check_ids(x: Matrix, tokens: TokenSpec, file: Path) -> None:
-    if not sequences.are_ids(x) or x.max() >= tokens.count:
+    if not sequences.are_token_ids(x) or x.max() >= tokens.count:
         raise UsageError(
             f"{file} must hold token ids from 0 to {tokens.count - 1:,}, as the run's."
         )

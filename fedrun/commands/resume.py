@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import yaml
 
 from fedrun.config import values
-from fedrun.config.overrides import amended
+from fedrun.config.overrides import apply_overrides
 from fedrun.config.values import key_of
 from fedrun.errors import UsageError
-from fedrun.report.outcomes import conclude
-from fedrun.runs.entry import run_job, with_ranks
-from fedrun.runs.folder import CONFIG, MANIFEST, TUNING, Job, shown
+from fedrun.report.outcomes import conclude_sweep
+from fedrun.runs.entry import run_command, run_job
+from fedrun.runs.folder import CONFIG, MANIFEST, TUNING, Job, format_path
 from fedrun.runs.migrations import upgrade_settings
 from fedrun.runs.shared import sharing_rounds
 from fedrun.runs.storage import locked
@@ -50,9 +50,9 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
             with sharing_rounds(folder, waiting) as waiting:
                 for job, outcome in zip(waiting, run_in_turn(waiting, ranks), strict=True):
                     outcomes[job.folder] = outcome
-            return conclude(folder, jobs, list(outcomes.values()))
+            return conclude_sweep(folder, jobs, list(outcomes.values()))
 
-    return with_ranks(command)
+    return run_command(command)
 
 
 def _with_overrides(job: Job, overrides: Sequence[str]) -> Job:
@@ -66,8 +66,8 @@ def _with_overrides(job: Job, overrides: Sequence[str]) -> Job:
             plain = values.nested(values.parse(upgrade_settings(stored)))
         except (yaml.YAMLError, UsageError) as error:
             raise UsageError(
-                f"{shown(path)} is damaged; delete it to have it restored. {error}"
+                f"{format_path(path)} is damaged; delete it to have it restored. {error}"
             ) from None
     plain["rounds"] = max(plain["rounds"], job.settings.rounds)
     kept = [line for line in job.overrides if key_of(line) not in map(key_of, overrides)]
-    return replace(job, settings=amended(plain, overrides), overrides=[*kept, *overrides])
+    return replace(job, settings=apply_overrides(plain, overrides), overrides=[*kept, *overrides])

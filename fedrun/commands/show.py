@@ -7,7 +7,7 @@ import yaml
 
 from fedrun.config import values
 from fedrun.config.compose import Composer
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.runs.folder import config_text
 from fedrun.sweeps.manifest import job_names
 
@@ -46,7 +46,7 @@ def show(composer: Composer, overrides: Sequence[str], which: str, package: str 
         printed = {"hydra": composer.hydra_settings(overrides)} | printed
     for key in package.split(".") if package else ():
         if not isinstance(printed, dict) or key not in printed:
-            hint = nearest(key, printed) if isinstance(printed, dict) else ""
+            hint = did_you_mean(key, printed) if isinstance(printed, dict) else ""
             raise UsageError(f"--cfg {which} has no {package}.{hint}")
         printed = printed[key]
     if not isinstance(printed, dict | list):

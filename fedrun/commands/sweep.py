@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from fedrun.config.compose import Composer
 from fedrun.errors import UsageError
-from fedrun.report.outcomes import conclude
+from fedrun.report.outcomes import conclude_sweep
 from fedrun.runs import folder as run_folder
-from fedrun.runs.entry import with_ranks
-from fedrun.runs.folder import Job, shown
+from fedrun.runs.entry import run_command
+from fedrun.runs.folder import Job, format_path
 from fedrun.runs.storage import locked
 from fedrun.sweeps.jobs import Outcome, check_jobs
 from fedrun.sweeps.launch import run_jobs
@@ -32,13 +32,13 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> tuple[int, dict[Path,
             for job_folder, job in zip(folders, composed.jobs, strict=True)
         ]
         if (folder / run_folder.RECORD).exists():
-            raise UsageError(f"{shown(folder)} holds a single run. Choose another name.")
+            raise UsageError(f"{format_path(folder)} holds a single run. Choose another name.")
         if (folder / run_folder.TUNING).exists():
-            raise UsageError(f"{shown(folder)} holds a tuning. Choose another name.")
+            raise UsageError(f"{format_path(folder)} holds a tuning. Choose another name.")
         with locked(folder):
             check_jobs(jobs)
             add_jobs(folder, jobs, together=True)
             outcomes = run_jobs(composed, folder, jobs, ranks)
-            return conclude(folder, jobs, outcomes), dict(zip(folders, outcomes, strict=True))
+            return conclude_sweep(folder, jobs, outcomes), dict(zip(folders, outcomes, strict=True))
 
-    return with_ranks(command)
+    return run_command(command)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrun.config.compose import Composer
-from fedrun.runs.entry import run_job, with_ranks
+from fedrun.runs.entry import run_command, run_job
 from fedrun.runs.folder import Job, new_folder
 from fedrun.runs.result import Result
 
@@ -22,4 +22,4 @@ def run_composed(composer: Composer, overrides: Sequence[str]) -> Result:
         job = Job(folder, settings, composed.overrides, Path.cwd(), flags=composer.flags)
         return run_job(job, ranks)
 
-    return with_ranks(command)
+    return run_command(command)

@@ -32,10 +32,10 @@ from fedrun.config.loader import BUILT_IN, CachingLoader
 from fedrun.config.overrides import parse_override, quote_if_needed, warn_if_read_as_number
 from fedrun.config.schema import Settings
 from fedrun.config.user_configs import UserConfigs
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import console
 
-MOST_JOBS = 10_000
+MAX_JOBS = 10_000
 _ADAPTABLE = "adaptable"  # In a recipe, ${adaptable:0.05} is a value that may be fitted to data.
 _NO_OTHER_SWEEPER = (
     "Only Hydra's basic sweeper is supported; drop hydra/sweeper. To search with Optuna, use\n"
@@ -192,7 +192,7 @@ class Composer:
         if "adaptable" not in map(values.key_of, typed):
             plain["adaptable"] = _adaptable_keys(config)
         for_launcher = _unresolved(config.hydra.overrides.task)
-        return Composed(values.parse_new(plain), typed, str(folder) or None, for_launcher)
+        return Composed(values.parse(plain), typed, str(folder) or None, for_launcher)
 
     @contextmanager
     def _usage_errors(self) -> Iterator[None]:
@@ -212,7 +212,7 @@ class Composer:
         if group == "hydra/sweeper":
             return UsageError(_NO_OTHER_SWEEPER)
         known = self.options(group)
-        hint = nearest(option, known)
+        hint = did_you_mean(option, known)
         if option in ("joblib", "submitit_local", "submitit_slurm"):
             hint = f" Install hydra-{option.partition('_')[0]}-launcher first."
         return UsageError(f"There is no {group}={option}.{hint} The choices: {', '.join(known)}.")
@@ -250,10 +250,10 @@ def _check_sweep(overrides: Sequence[Override]) -> None:
         if override.is_interval_sweep():
             raise UsageError(f"{key} is a range. Search it with fedrun tune, without -m.")
         if override.is_discrete_sweep():
-            counts[key] = len(list(islice(override.sweep_iterator(), MOST_JOBS + 1)))
-    if math.prod(counts.values()) > MOST_JOBS:
+            counts[key] = len(list(islice(override.sweep_iterator(), MAX_JOBS + 1)))
+    if math.prod(counts.values()) > MAX_JOBS:
         raise UsageError(
-            f"The sweep over {' and '.join(counts)} has more jobs than the limit of {MOST_JOBS:,}. "
+            f"The sweep over {' and '.join(counts)} has more jobs than the limit of {MAX_JOBS:,}. "
             "Split it; several sweeps may share a name."
         )
 

@@ -48,7 +48,7 @@ class ComposedSweep:
     def launcher(self) -> str:
         return launcher_name(self._master)
 
-    def side_by_side(self, cores: int) -> int:
+    def parallel_jobs(self, cores: int) -> int:
         """Return how many jobs the launcher runs at once on this machine."""
         per_batch = min(len(self.jobs), self._batch_size)
         if self.launcher == "joblib":

@@ -36,7 +36,7 @@ def keys(settings: Settings, by_user: Mapping[str, bool | str]) -> set[str]:
     return set(filter(is_condition, values.used(settings)))
 
 
-def users_parts(settings: Settings) -> list[Choice]:
+def user_condition_parts(settings: Settings) -> list[Choice]:
     """Return the user's parts whose code helps to define the problem."""
     return [part for part in settings.choices if part.group in _GROUPS and not part.is_built_in]
 

@@ -11,8 +11,8 @@ from hydra.errors import HydraException
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.config.setting import spelled
-from fedrun.errors import UsageError, nearest
+from fedrun.config.setting import format_value
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import console
 
 _PARSER = OverridesParser.create()
@@ -27,29 +27,31 @@ def quote_if_needed(override: str) -> str:
     """Quote a value that Hydra's grammar rejects, such as a path that holds `=` or brackets."""
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
-        hint = nearest(key, ["export", "inspect", "predict", "resume", "report", "tune"])
+        hint = did_you_mean(key, ["export", "inspect", "predict", "resume", "report", "tune"])
         raise UsageError(f"'{key}' is neither KEY=VALUE nor a command.{hint}")
     try:
         parse_override(override)
     except HydraException:
-        setting = values.known().get(values.key_of(key))
+        setting = values.all_settings().get(values.key_of(key))
         if setting and list in setting.types and re.fullmatch(r"\[.+\]", value):
-            return f"{key}={as_value([item.strip() for item in value[1:-1].split(',')])}"
+            return (
+                f"{key}={format_override_value([item.strip() for item in value[1:-1].split(',')])}"
+            )
         return quote(key, value)
     return override
 
 
-def as_value(value: Any) -> str:
+def format_override_value(value: Any) -> str:
     """Format a value so that Hydra reads it back unchanged."""
     if isinstance(value, list):
-        return f"[{','.join(map(as_value, value))}]"
+        return f"[{','.join(map(format_override_value, value))}]"
     is_word = re.fullmatch(r"(?ai)(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", str(value))
     if is_word or not isinstance(value, str):
-        return spelled(value)
+        return format_value(value)
     return QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
 
 
-def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
+def apply_overrides(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
     """Apply overrides to a run's stored, nested settings. No recipe is applied again."""
     for line in overrides:
         try:
@@ -70,7 +72,7 @@ def amended(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
 def warn_if_read_as_number(line: str) -> None:
     """Warn where a text changes because Hydra reads it as a number, as 1.10 becomes 1.1."""
     key = values.key_of(line)
-    setting = values.known().get(key)
+    setting = values.all_settings().get(key)
     if setting is None or str not in setting.types:
         return
     texts = line.partition("=")[2]

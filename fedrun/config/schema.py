@@ -53,7 +53,7 @@ class Choice:
     def title(self) -> str:
         return self.name if self.is_built_in else self.target
 
-    def having(self, **options: Any) -> Self:
+    def with_options(self, **options: Any) -> Self:
         """Return a copy with these options, which are not checked."""
         return replace(self, options=self.options | options)
 
@@ -317,7 +317,7 @@ class Settings:
     def model_hooks(self) -> "ModelHooks":
         return self.model.traits.load_hooks()
 
-    def cohort_of(self, clients: int) -> int:
+    def cohort_size(self, clients: int) -> int:
         """Return how many of this many clients take part in a round."""
         return clients if self.cohort == "all" else min(self.cohort, clients)
 

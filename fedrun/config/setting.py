@@ -56,7 +56,7 @@ class Setting:
                 return [str(item) for item in value] if str in self.types else value
             elif type(value) is kind:
                 return value
-        raise UsageError(f"{key}={spelled(value)} must be {self.allowed}.")
+        raise UsageError(f"{key}={format_value(value)} must be {self.allowed}.")
 
     @property
     def allowed(self) -> str:
@@ -92,10 +92,10 @@ class Setting:
         return f"{_TYPE_NAMES[kind]} ({limits})" if is_limited else _TYPE_NAMES[kind]
 
 
-def spelled(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Format a value as it is typed on the command line."""
     if isinstance(value, list):
-        return f"[{','.join(map(spelled, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return str(value)

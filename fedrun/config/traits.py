@@ -6,7 +6,7 @@ from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from fedrun.config.setting import Setting
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ def check_traits(traits: Any, source: str) -> dict[str, Any]:
     checked = {}
     for name, value in traits.items():
         if name not in annotations:
-            hint = nearest(str(name), annotations) or f" The traits are {', '.join(annotations)}."
+            hint = (
+                did_you_mean(str(name), annotations) or f" The traits are {', '.join(annotations)}."
+            )
             raise UsageError(f"{source}: there is no trait {name}.{hint}")
         origin, arguments = get_origin(annotations[name]), get_args(annotations[name])
         if origin is Literal:

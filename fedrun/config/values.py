@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
 from fedrun.config import catalog
-from fedrun.config.former import with_former_values
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import Setting
 from fedrun.config.synonyms import suggest_keys
 from fedrun.config.traits import check_traits
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 
 _DEFAULTS = Settings()
 PART_GROUPS = [choice.group for choice in _DEFAULTS.choices]
@@ -48,7 +47,7 @@ def _collect_settings(group: Any, prefix: str = "", **rules: Any) -> dict[str, S
 SCHEMA = _collect_settings(_DEFAULTS)
 
 
-def known() -> dict[str, Setting]:
+def all_settings() -> dict[str, Setting]:
     """Return the settings of the schema and of all built-in parts, by dotted key."""
     return SCHEMA | {
         f"{group}.{key}": setting
@@ -57,12 +56,7 @@ def known() -> dict[str, Setting]:
     }
 
 
-def parse(stored: dict[str, Any]) -> Settings:
-    """Parse the nested settings that a run has stored, in this release or an earlier one."""
-    return parse_new(with_former_values(stored))
-
-
-def parse_new(values: Mapping[str, Any]) -> Settings:
+def parse(values: Mapping[str, Any]) -> Settings:
     """Check nested plain values. Paths become absolute, so that a run resumes from anywhere."""
     settings: Settings = _parse_group(_DEFAULTS, _with_task_chosen(values), "")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", settings.device):
@@ -82,14 +76,14 @@ def parse_new(values: Mapping[str, Any]) -> Settings:
     )
 
 
-def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """Return checked settings that have new values for some dotted keys."""
     values = nested(settings)
     for key, value in changes.items():
         group, _, name = key.rpartition(".")
         node = values[group] if group else values
         node[name] = value
-    return parse_new(values)
+    return parse(values)
 
 
 def flat(settings: Settings) -> dict[str, Any]:
@@ -135,14 +129,14 @@ def used(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in values.items() if is_used(key)}
 
 
-def is_free(key: str) -> bool:
+def may_change_on_resume(key: str) -> bool:
     """Return whether the setting may change when a run resumes."""
     return key.startswith("logger.") or (key in SCHEMA and SCHEMA[key].free)
 
 
-def decisive(settings: Settings) -> dict[str, Any]:
+def affecting_results(settings: Settings) -> dict[str, Any]:
     """Return the flat settings that the results depend on by more than rounding."""
-    values = {key: value for key, value in used(settings).items() if not is_free(key)}
+    values = {key: value for key, value in used(settings).items() if not may_change_on_resume(key)}
     # To be safe, a user's argument counts as a budget if a built-in budget has its name.
     budgets = [catalog.traits_of("privacy", name).budget for name in catalog.built_in("privacy")]
     budgets.append(settings.privacy.traits.budget)
@@ -167,7 +161,7 @@ def key_of(override: str) -> str:
 
 def unknown_key(key: str, user_keys: Iterable[str] = ()) -> UsageError:
     """Return the error for a key that does not exist, with a suggestion if there is one."""
-    meant = suggest_keys(key, [*known(), *user_keys, *GROUPS])
+    meant = suggest_keys(key, [*all_settings(), *user_keys, *GROUPS])
     hint = f" Did you mean {' or '.join(meant)}?" if meant else " See fedrun --cfg job for all."
     if (group := key.rpartition(".")[0]) in PART_GROUPS:
         hint += f" (With {group}=custom, an argument of your own code is written +{key}=VALUE.)"
@@ -208,7 +202,7 @@ def _parse_options(choice: Choice, values: dict[str, Any]) -> Choice:
     """Check the chosen part's name and settings, and fill in its defaults."""
     group, parts = choice.group, catalog.built_in(choice.group)
     if choice.name not in parts:
-        hint = nearest(choice.name, parts) or " For your own code, the name is custom."
+        hint = did_you_mean(choice.name, parts) or " For your own code, the name is custom."
         raise UsageError(f"{group}.name={choice.name} is not known.{hint}")
     if not (choice.is_built_in or choice._target_):
         raise UsageError(f"{group}=custom needs {group}._target_=module.name, your own code.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedrun.contracts.part import Part
-from fedrun.support.tags import History, Row
+from fedrun.support.tags import History, MetricsRow
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ class Logger(Part):
     def open(self, run: RunInfo) -> None:
         """Prepare to log. This is called when the run starts, and again whenever it resumes."""
 
-    def log(self, row: Row) -> None:
+    def log(self, row: MetricsRow) -> None:
         """Log one round. `row` maps "round" and names such as "test/loss" to numbers."""
 
     def picture(self, tag: str, round: int, figure: "Figure") -> None:

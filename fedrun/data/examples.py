@@ -210,7 +210,7 @@ class FederatedData:
         return None if self.is_past_trunk else self.preparation.tokens
 
     @property
-    def are_ids(self) -> bool:
+    def are_token_ids(self) -> bool:
         """Whether the rows are certainly token ids, and not just whole numbers."""
         has_tokenizer = self.preparation.tokenizer is not None
         return bool(self.tokens) and (self.task == "next_token" or has_tokenizer)
@@ -227,13 +227,13 @@ class FederatedData:
         rows = np.concatenate([np.arange(*self.offsets[c : c + 2]) for c in clients])
         return rows if self.indices is None else self.indices[rows]
 
-    def of_clients(self, clients: Sequence[int]) -> Examples:
+    def examples_of(self, clients: Sequence[int]) -> Examples:
         """Return these clients' training examples, one client after another."""
         return self.train.take(self.rows_of(clients))
 
     def targets_of(self, client: int) -> Matrix:
         if isinstance(self.train, LazyExamples) or self.indices is None:
-            return self.of_clients([client]).y
+            return self.examples_of([client]).y
         return self.train.y[self.indices[slice(*self.offsets[client : client + 2])]]
 
     @property
@@ -260,10 +260,6 @@ class FederatedData:
 def forbids_fitting(config: Data) -> bool:
     """Return whether the clients' rows are protected and there are no public rows to fit on."""
     return config.protect is True and not config.public_fraction
-
-
-def token_spec(preparation: Any) -> TokenSpec | None:  # TEMPORARY, as is `_DictView`.
-    return preparation.tokens
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:

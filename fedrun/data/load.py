@@ -8,7 +8,7 @@ import numpy as np
 from fedrun.config.schema import Data, Partition, Settings
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.data.clients import partition
-from fedrun.data.clients.owners import Dealt, owners_of
+from fedrun.data.clients.owners import PartitionedRows, assign_held_out_rows
 from fedrun.data.clients.split import split_rows
 from fedrun.data.examples import (
     Examples,
@@ -65,7 +65,7 @@ def read_source(settings: Settings) -> Source:
         tokenizer = choose_tokenizer(settings)
         if tokenizer == "bag" and config.protect is True:
             tokenizer = "words"  # For a bag, the reader would fit its word pattern on all texts.
-        config = config.having(tokenizer=tokenizer)
+        config = config.with_options(tokenizer=tokenizer)
     source = _call_reader(config, settings.data_seed)
     if config.protect is True and (source.file_format.bits or 16) < 16:
         raise UsageError(
@@ -77,7 +77,7 @@ def read_source(settings: Settings) -> Source:
 
 def _call_reader(config: Data, seed: int) -> Source:
     if "positive" in config.declaration.settings and config.positive is not None:
-        by_class = config.having(task="multiclass") if config.task == "auto" else config
+        by_class = config.with_options(task="multiclass") if config.task == "auto" else config
         return with_positive(build.call(config, config=by_class, seed=seed), config)
     if config.is_built_in:
         return build.call(config, config=config, seed=seed)
@@ -143,17 +143,19 @@ def _split_and_partition(source: Source, settings: Settings, pooled: bool) -> Fe
         preparation = replace(preparation, clients=[train.client_names[n] for n in natural])
 
     def deal(method: Partition) -> tuple[np.ndarray, np.ndarray]:
-        return partition.deal(method, classes, train.client, source.coarse, seed)
+        return partition.partition_rows(method, classes, train.client, source.coarse, seed)
 
     training_method = replace(method, name="iid", clients=1) if pooled else method
     indices, offsets = deal(training_method)
 
     def find_owners() -> Owners:
         # A pooled model is scored on the clients that the other algorithms have.
-        dealt = Dealt(train, *(deal(method) if pooled else (indices, offsets)), is_natural)
+        dealt = PartitionedRows(
+            train, *(deal(method) if pooled else (indices, offsets)), is_natural
+        )
         splits = held_out | {"train": train}
         names = {name: split.client_names for name, split in splits.items() if split.client_names}
-        return owners_of(dealt, held_out, names, preparation.task, seed)
+        return assign_held_out_rows(dealt, held_out, names, preparation.task, seed)
 
     return FederatedData(
         task=preparation.task,

@@ -19,7 +19,7 @@ from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.data.readers import arrays, libsvm, text
 from fedrun.data.readers.images import images_below
 from fedrun.data.sheets import new_table
-from fedrun.data.sheets.sheet import names_in
+from fedrun.data.sheets.sheet import setting_as_list
 from fedrun.errors import UsageError
 from fedrun.support import console
 
@@ -131,7 +131,7 @@ def _resize_images(x: Matrix, preparation: Preparation) -> Matrix:
     shape = preparation.stored_shape
     are_images = preparation.images and x.dtype == np.uint8 and x.ndim - 1 == len(shape) == 3
     if are_images and x.shape[1:] != shape and {x.shape[-1], shape[-1]} <= {1, 3}:
-        return pixels.fitted(x, shape)
+        return pixels.resize(x, shape)
     return x
 
 
@@ -151,13 +151,13 @@ def _read_sheet(
     path: Path, run: Data, overrides: dict[str, Any], preparation: Preparation, client: str | None
 ) -> NewRows:
     """Read the features or the texts from a table."""
-    config = new_table.reading_settings(path, run).having(**overrides)
+    config = new_table.reading_settings(path, run).with_options(**overrides)
     scaling, file_format = preparation.find(TableScaling), preparation.file_format
     if scaling:
         needed = list(dict.fromkeys(feature["column"] for feature in scaling.features))
     else:
         usual = ["Body", "Title"] if path.suffix.lower() == ".xml" else ["text"]
-        needed = file_format.text_columns or names_in(config.text) or usual
+        needed = file_format.text_columns or setting_as_list(config.text) or usual
     sheet = new_table.read_new_sheet(path, config, file_format, needed).with_empty_rows()
     names = {}  # the sheet's spelling of each needed column
     for name in needed:
@@ -165,7 +165,7 @@ def _read_sheet(
             names[name] = sheet.find(name, "")
         except UsageError:
             sheet.findings.problem(f"{path} needs one column '{name}', which the model reads.")
-    sheet.findings.refuse_if_any()
+    sheet.findings.raise_if_problems()
 
     if client is None:
         clients = new_table.find_clients(sheet, config, preparation)

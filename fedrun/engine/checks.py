@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedrun.contracts.part import Named
 from fedrun.errors import UsageError
-from fedrun.support.private_torch import changes_in_place
+from fedrun.support.private_torch import count_inplace_changes
 
 
 class NotPerClient(UsageError):
@@ -42,9 +42,9 @@ def sizes_are_private(what: str) -> UsageError:
 @contextmanager
 def read_only(tensors: Iterable[Tensor], message: str) -> Iterator[None]:
     """Raise a `UsageError` with this message if the block changes one of the tensors in place."""
-    before = [(tensor, changes_in_place(tensor)) for tensor in tensors]
+    before = [(tensor, count_inplace_changes(tensor)) for tensor in tensors]
     yield
-    if any(changes_in_place(tensor) != count for tensor, count in before):
+    if any(count_inplace_changes(tensor) != count for tensor, count in before):
         raise UsageError(message)
 
 

@@ -20,7 +20,7 @@ def run_rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, 
     settings, state = experiment.settings, engine.state
     if state.round == 0 or state.is_last(settings):
         metrics = _traffic_metrics(experiment, state) | _evaluate(experiment, engine, state)
-        state = experiment.stopping.judged(state, metrics, was_evaluated=False)
+        state = experiment.stopping.record_round(state, metrics, was_evaluated=False)
         yield state, metrics
 
     while not state.is_last(settings):
@@ -36,10 +36,10 @@ def run_rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, 
         is_due = state.round % settings.eval.every == 0 or state.round == settings.rounds
         if is_due:
             metrics |= _evaluate(experiment, engine, state)
-        state = experiment.stopping.judged(state, metrics, is_due)
+        state = experiment.stopping.record_round(state, metrics, is_due)
         if state.has_stopped and state.round < settings.rounds:  # A last round is scored in full.
             metrics |= _evaluate(experiment, engine, state)
-            state = experiment.stopping.judged(state, metrics, is_due)
+            state = experiment.stopping.record_round(state, metrics, is_due)
         yield state, metrics
 
 

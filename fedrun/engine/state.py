@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedrun.config.schema import Settings
 from fedrun.contracts.part import Named
-from fedrun.engine.machine.spill import StoreTensor, in_memory
+from fedrun.engine.machine.spill import StoreTensor, store_in_memory
 from fedrun.engine.network.layout import Layout
 
 
@@ -63,7 +63,7 @@ class State:
         layout: Layout,
         device: torch.device,
         dtype: torch.dtype,
-        store_tensor: StoreTensor = in_memory,
+        store_tensor: StoreTensor = store_in_memory,
     ) -> "State":
         saved_dtype = next(iter(saved["weights"].values())).dtype
 
@@ -86,15 +86,15 @@ class State:
             round=saved["round"],
             weights=restore(saved["weights"]),
             buffers=_map_values(restore, saved["buffers"]),
-            optimizer=_map_values(restore, saved.get("optimizer", {})),
-            server=_map_values(restore, saved.get("server", {})),
-            clients=_map_values(partial(_map_values, restore_for_client), saved.get("clients", {})),
-            parts=_map_values(partial(_map_values, restore), saved.get("parts", {})),
-            past=_map_values(nested, saved.get("past", {})),
-            records=saved.get("records", {}),
-            best=nested(saved["best"]) if saved.get("best") else None,
-            has_stopped=saved.get("has_stopped", False),
-            traffic=saved.get("traffic"),
+            optimizer=_map_values(restore, saved["optimizer"]),
+            server=_map_values(restore, saved["server"]),
+            clients=_map_values(partial(_map_values, restore_for_client), saved["clients"]),
+            parts=_map_values(partial(_map_values, restore), saved["parts"]),
+            past=_map_values(nested, saved["past"]),
+            records=saved["records"],
+            best=nested(saved["best"]) if saved["best"] else None,
+            has_stopped=saved["has_stopped"],
+            traffic=saved["traffic"],
         )
 
 

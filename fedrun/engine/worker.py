@@ -12,14 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 from fedrun.config.schema import Settings
 from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware
-from fedrun.engine.machine.hardware import Allowance
-from fedrun.engine.machine.process import left_as_found, shortage_explained
-from fedrun.engine.machine.ranks import Ranks, joined, leave
+from fedrun.engine.machine.hardware import Resources
+from fedrun.engine.machine.process import explain_out_of_memory, restore_global_state
+from fedrun.engine.machine.ranks import Ranks, join_ranks, leave_ranks
 from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
-from fedrun.parts import usercode
-from fedrun.support import console
+from fedrun.support import console, usercode
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class Order(NamedTuple):
     model_seed: int
     stored: dict[str, Any] | None  # the state to continue from
     workdir: str
-    allowance: Allowance | None  # None under torchrun, where each machine measures itself
+    resources: Resources | None  # None under torchrun, where each machine measures itself
 
 
 def check_same_inputs(ranks: Ranks, experiment: Experiment) -> None:
@@ -46,17 +45,17 @@ def check_same_inputs(ranks: Ranks, experiment: Experiment) -> None:
             )
 
 
-@shortage_explained()
+@explain_out_of_memory()
 def follow(ranks: Ranks) -> Any:
     """Train each job that rank 0 sends. Return the first message that is not an `Order`."""
     while isinstance(order := ranks.broadcast(), Order):
         with suppress(FileNotFoundError):
             os.chdir(order.workdir)
-        with console.quiet(warnings=False), suppress(Diverged), left_as_found():
+        with console.quiet(warnings=False), suppress(Diverged), restore_global_state():
             experiment = Experiment(order.settings, order.model_seed)
             check_same_inputs(ranks, experiment)
-            allowance = order.allowance or hardware.allowance(order.settings)
-            with start_engine(experiment, allowance, ranks, order.stored) as engine:
+            resources = order.resources or hardware.find_resources(order.settings)
+            with start_engine(experiment, resources, ranks, order.stored) as engine:
                 for _ in run_rounds(experiment, engine):
                     pass
     return order
@@ -64,9 +63,9 @@ def follow(ranks: Ranks) -> Any:
 
 def on_rank_zero(command: Callable[[Ranks], T]) -> T:
     """Run the command on torchrun's rank 0 while the others follow. All ranks get its outcome."""
-    ranks = joined()
+    ranks = join_ranks()
     # Leaving the process group at exit could hang while other ranks are still in a job.
-    atexit.unregister(leave)
+    atexit.unregister(leave_ranks)
     outcome: Any
     if ranks.rank > 0:
         outcome = follow(ranks)
@@ -80,7 +79,7 @@ def on_rank_zero(command: Callable[[Ranks], T]) -> T:
         if ranks.in_step:
             ranks.broadcast(outcome)
     if ranks.in_step:
-        atexit.register(leave)
+        atexit.register(leave_ranks)
     if isinstance(outcome, FedrunError):
         raise outcome
     return outcome
@@ -96,7 +95,7 @@ def _main(store_path: str) -> int:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
     try:
-        follow(joined(store_path))
+        follow(join_ranks(store_path))
     except FedrunError as error:
         if not isinstance(error, WorkerLost):
             console.warn(str(error), "error in a worker")

@@ -7,8 +7,8 @@ from typing import Any
 
 from fedrun.config import catalog, values
 from fedrun.config.schema import Choice
-from fedrun.errors import UsageError, nearest
-from fedrun.parts import usercode
+from fedrun.errors import UsageError, did_you_mean
+from fedrun.support import usercode
 
 
 def build(choice: Choice, contract: type, **offered: Any) -> Any:
@@ -36,7 +36,7 @@ def call(choice: Choice, **offered: Any) -> Any:
     except TypeError as error:
         hint = f" Give each argument as +{choice.group}.NAME=VALUE."
         if unknown := arguments.keys() - signature.parameters.keys():
-            hint = nearest(min(unknown), signature.parameters) or hint
+            hint = did_you_mean(min(unknown), signature.parameters) or hint
         raise UsageError(
             f"{choice.target}({', '.join(signature.parameters)}): {error}.{hint}"
         ) from None
@@ -60,7 +60,7 @@ def burn_in_rounds(choice: Choice) -> int | None:
     return _arguments(choice, code).get("burn_in_rounds", default)
 
 
-def not_taken(choice: Choice) -> list[str]:
+def unused_settings(choice: Choice) -> list[str]:
     """Return the group's keys that are set but are not passed to the user's code."""
     if choice.is_built_in:
         return []

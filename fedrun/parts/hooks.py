@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from fedrun.errors import nearest
+from fedrun.errors import did_you_mean
 
 
 def overrides(part: object, contract: type, hook: str) -> bool:
@@ -44,7 +44,7 @@ def unknown_hooks(part: object, contract: type) -> list[str]:
     hooks = [name for name in dir(contract) if not name.startswith("_")]
     return [
         f"{base.__name__}.{name} has no effect: fedrun.{contract.__name__} has no such hook, and "
-        f"the class does not use it.{nearest(name, hooks)} The hooks are {', '.join(hooks)}. "
+        f"the class does not use it.{did_you_mean(name, hooks)} The hooks are {', '.join(hooks)}. "
         "Start a helper's name with _."
         for base, name, _ in members
         if not name.startswith("_") and name not in known

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from fedrun.errors import UsageError
-from fedrun.parts.usercode import sources
+from fedrun.support.usercode import sources
 
 PREFIX = f"{__name__}."
 _INTERNAL_PREFIXES = ("__", "_abc_")  # of the members that Python adds to a class

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedrun.data.io import image_processors
 from fedrun.data.prepare.scaling import TargetScaling
-from fedrun.pretrained.modules import OnTrunk, absorb_target_scale
+from fedrun.pretrained.modules import HeadOnTrunk, absorb_target_scale
 from fedrun.support import hub
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def export_model(run: "StoredRun", module: Any, folder: Path, merge: bool) -> No
 
     settings, preparation = run.settings, run.preparation
     if scaling := preparation.find(TargetScaling):  # The exported model runs none of our hooks.
-        head = module if isinstance(module, OnTrunk) else module.get_submodule(run.head_name)
+        head = module if isinstance(module, HeadOnTrunk) else module.get_submodule(run.head_name)
         absorb_target_scale(head, scaling.mean, scaling.std)
     model = module.library_model()
     config, task = model.config, preparation.task
@@ -51,7 +51,7 @@ def export_model(run: "StoredRun", module: Any, folder: Path, merge: bool) -> No
 
 
 def _export_processor(config: Any, folder: Path, source: str, side: int | None) -> None:
-    processor = image_processors.settings_of(source, side)
+    processor = image_processors.processor_settings(source, side)
     if "pretrained_cfg" in processor:  # timm keeps it in the model's configuration.
         config.pretrained_cfg = processor["pretrained_cfg"]
         config.label_names = list(config.id2label.values())  # Else the source's names are saved.

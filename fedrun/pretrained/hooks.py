@@ -53,7 +53,7 @@ class PretrainedHooks(ModelHooks):
             for key, value in preparation["pretrained_settings"].items()
             if getattr(settings.model, key) == getattr(stored.model, key)
         }
-        return replace(settings, model=settings.model.having(**unchanged))
+        return replace(settings, model=settings.model.with_options(**unchanged))
 
     def prepare_inputs(self, source: "Source", settings: Settings) -> "Source":
         from fedrun.pretrained.inputs import prepare_inputs
@@ -71,7 +71,7 @@ class PretrainedHooks(ModelHooks):
     def fingerprint_files(self, settings: Settings, preparation: "Preparation") -> str:
         from fedrun.data.io import cache
 
-        return cache.content(hub.files_of(preparation.pretrained))
+        return cache.hash_files(hub.files_of(preparation.pretrained))
 
     def prepare_training(
         self, module: "nn.Module", data: "FederatedData", settings: Settings
@@ -83,7 +83,7 @@ class PretrainedHooks(ModelHooks):
 
     def finish_module(self, module: Any, preparation: "Preparation") -> None:
         if preparation.trunk:
-            module.absorb(**preparation.trunk)
+            module.absorb_input_scale(**preparation.trunk)
 
     def has_adapter(self, settings: Settings, task: str) -> bool:
         return what_trains(settings.model.tune, task == "next_token") == "lora"

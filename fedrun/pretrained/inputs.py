@@ -13,7 +13,7 @@ from fedrun.data.augment import ImageInput, to_uint8_images
 from fedrun.data.examples import Examples, Source
 from fedrun.data.io import files, image_processors
 from fedrun.errors import UsageError
-from fedrun.pretrained.pooling import pooling_for
+from fedrun.pretrained.pooling import choose_pooling
 from fedrun.support import hub
 
 
@@ -28,12 +28,12 @@ def prepare_inputs(source: Source, settings: Settings, tune: str) -> Source:
         source = source if source.images else _as_images(source)
     else:
         kind = "next_token" if source.task == "next_token" else "text"
-    name = hub.pinned(model.source or hub.DEFAULTS[kind])
+    name = hub.pin_revision(model.source or hub.DEFAULTS[kind])
     pooling = model.pooling
     if kind == "images":
         source = replace(source, images=_image_input(name, source, settings))
     elif kind == "text":
-        pooling = pooling_for(name, pooling, tune)
+        pooling = choose_pooling(name, pooling, tune)
     chosen = {
         "source": name,
         "pooling": pooling,
@@ -68,7 +68,9 @@ def _image_input(name: str, source: Source, settings: Settings) -> ImageInput:
     if settings.model.processor:
         shape = source.train.take(np.arange(1)).x.shape[1:]
         if not _equals_processor(_resize_and_scale(folder, None), name, shape):
-            images = ImageInput(processor=json.dumps(image_processors.settings_of(name, side)))
+            images = ImageInput(
+                processor=json.dumps(image_processors.processor_settings(name, side))
+            )
     if source.images and source.images.augment:
         images = replace(
             images, augment=True, crop=source.images.crop, padding=source.images.padding
@@ -80,7 +82,9 @@ def _equals_processor(images: ImageInput, name: str, shape: tuple[int, ...]) -> 
     """Compare `images` with the processor on one image of noise, up to rounding to bytes."""
     # The noise avoids black and white, since Pillow clips between its two passes of resizing.
     noise = torch.tensor(np.random.default_rng(0).integers(80, 176, (1, *shape), np.uint8))
-    expected = image_processors.process(json.dumps(image_processors.settings_of(name, None)), noise)
+    expected = image_processors.process(
+        json.dumps(image_processors.processor_settings(name, None)), noise
+    )
     actual = images(noise, expected.dtype)
     grey_level = 1 / (255 * min(images.std or [1]))
     return actual.shape == expected.shape and bool(

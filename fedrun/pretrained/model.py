@@ -10,8 +10,8 @@ from torch import nn
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.errors import UsageError
 from fedrun.pretrained.hooks import what_trains
-from fedrun.pretrained.modules import FineTuned, OnTrunk, ScaledLora, StandardizingHead
-from fedrun.pretrained.pooling import pooling_for
+from fedrun.pretrained.modules import FineTuned, HeadOnTrunk, ScaledLora, StandardizingHead
+from fedrun.pretrained.pooling import choose_pooling
 from fedrun.support import hub
 
 _AUTO_CLASSES = {
@@ -37,7 +37,7 @@ def pretrained(
     kind = "images"
     if token_spec is not None:
         kind = "next_token" if token_spec.per_position else "text"
-    source = hub.pinned(source or hub.DEFAULTS[kind])
+    source = hub.pin_revision(source or hub.DEFAULTS[kind])
     tune = what_trains(tune, kind == "next_token")
     if kind == "next_token":
         if tune == "head":
@@ -52,13 +52,13 @@ def pretrained(
         if tune == "head":
             torch.default_generator.manual_seed(0)
         if kind == "text":
-            pooling = pooling_for(source, pooling, tune)
+            pooling = choose_pooling(source, pooling, tune)
             model, new_layers = _load_text_classifier(source, outputs, pooling)
         else:
             model, new_layers = _load_image_classifier(source, outputs, tune)
     head_name = _find_head(model, source, outputs)
     if tune == "head":
-        return OnTrunk(FineTuned(model, token_spec), head_name, outputs)
+        return HeadOnTrunk(FineTuned(model, token_spec), head_name, outputs)
 
     head = model.get_submodule(head_name)
     if tune == "lora" and lora_scale:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.models.small import Linear
-from fedrun.support.private_torch import BatchNorm
+from fedrun.support.private_torch import BatchNormBase
 
 
 class FineTuned(nn.Module):
@@ -25,7 +25,7 @@ class FineTuned(nn.Module):
         super().__init__()
         self.model, self._tokens = model, tokens
         layers = self.named_modules() if trains_norms else ()
-        self._norms = [name for name, layer in layers if isinstance(layer, BatchNorm)]
+        self._norms = [name for name, layer in layers if isinstance(layer, BatchNormBase)]
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class ScaledLora(FineTuned):
         self._set_scale(scale, factor=1 / scale)
 
     @contextmanager
-    def as_trunk(self) -> Iterator[None]:
+    def without_head(self) -> Iterator[None]:
         """Make the model return the inputs of its head, inside this `with` block."""
         for head in self.heads:
             head.is_bypassed = True
@@ -105,7 +105,7 @@ class ScaledLora(FineTuned):
         for head in self.heads:
             head.mean, head.std = (torch.tensor(x, dtype=torch.float64) for x in (mean, std))
 
-    def absorb(self, mean: list[float], std: list[float]) -> None:
+    def absorb_input_scale(self, mean: list[float], std: list[float]) -> None:
         """Convert loaded weights to ordinary LoRA and a head that needs no standardised inputs."""
         self._set_scale(1.0, factor=self._scale)
         for head in self.heads:
@@ -123,7 +123,7 @@ class ScaledLora(FineTuned):
                 parameter.mul_(factor)
 
 
-class OnTrunk(Linear):
+class HeadOnTrunk(Linear):
     """A linear head on a frozen trunk. The trunk's outputs may be computed once, beforehand."""
 
     ignores_padding = True
@@ -149,7 +149,7 @@ class OnTrunk(Linear):
 
     load_state_dict: Callable[..., None] = FineTuned.load_state_dict
 
-    def absorb(self, mean: list[float], std: list[float]) -> None:
+    def absorb_input_scale(self, mean: list[float], std: list[float]) -> None:
         """Convert a head that was trained on standardised inputs to take the trunk's outputs."""
         _absorb_input_scale(self, mean, std)
 

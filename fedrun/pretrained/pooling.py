@@ -20,7 +20,7 @@ _MODES = {
 }
 
 
-def pooling_for(source: str, pooling: str, tune: str) -> str:
+def choose_pooling(source: str, pooling: str, tune: str) -> str:
     """Return the value of `model.pooling`, with `auto` replaced by a choice that suits the model.
 
     `classifier` means transformers' sequence classifier. For most encoders it has a dense layer

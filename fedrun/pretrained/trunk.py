@@ -18,9 +18,9 @@ from fedrun.data.examples import Examples, FederatedData, evenly_spaced
 from fedrun.data.io import cache
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.network.inputs import Inputs
-from fedrun.engine.network.network import used_length
+from fedrun.engine.network.network import unpadded_length
 from fedrun.models.small import Linear
-from fedrun.pretrained.modules import OnTrunk, ScaledLora
+from fedrun.pretrained.modules import HeadOnTrunk, ScaledLora
 from fedrun.support import console, seeds
 
 _BATCH = 64
@@ -31,12 +31,12 @@ def prepare_head(
     module: nn.Module, data: FederatedData, settings: Settings
 ) -> tuple[nn.Module, FederatedData]:
     """Return the module to train, and its data."""
-    if isinstance(module, OnTrunk) and not data.is_augmented:
+    if isinstance(module, HeadOnTrunk) and not data.is_augmented:
         return _without_trunk(module, data, settings)
     if isinstance(module, ScaledLora):
         rows = _fitting_rows(data)
         sample = rows[evenly_spaced(len(rows), min(len(rows), _SAMPLE))]
-        with module.as_trunk():
+        with module.without_head():
             outputs = _run_trunk(module, sample, data, settings)
         statistics = _statistics(outputs, module.heads[0].bias is not None)
         module.cpu().standardize(**statistics)
@@ -67,13 +67,13 @@ def _statistics(outputs: np.ndarray, has_bias: bool) -> dict[str, list[float]]:
 
 
 def _without_trunk(
-    module: OnTrunk, data: FederatedData, settings: Settings
+    module: HeadOnTrunk, data: FederatedData, settings: Settings
 ) -> tuple[nn.Module, FederatedData]:
     """Return the head alone, and the data with the trunk's outputs as its rows."""
     splits, preparation = data.loaded_splits, data.preparation
     inputs = {name: split.x for name, split in splits.items()}
     xs = _cached_outputs(module.trunk, inputs, data, settings)
-    if data.are_ids:  # A text model's outputs vary little around a large mean.
+    if data.are_token_ids:  # A text model's outputs vary little around a large mean.
         fitting = xs["train"]
         if data.public is not data.train:  # A row's rounding depends on its batch, so run apart.
             rows = {"fitting": _fitting_rows(data)}
@@ -105,9 +105,9 @@ def _cached_outputs(
         cache.fingerprint(distinct),
         asdict(data.images) if data.images else None,
         settings.precision == "fp64",
-        hardware.allowance(settings).device(0).type,
+        hardware.find_resources(settings).device(0).type,
     ]
-    outputs = cache.cached("trunk", key, compute, in_turn=True)["outputs"]
+    outputs = cache.cached("trunk", key, compute, exclusive=True)["outputs"]
     ends = np.cumsum([len(x) for x in inputs.values()])
     return dict(zip(inputs, np.split(outputs[inverse], ends[:-1]), strict=True))
 
@@ -116,17 +116,17 @@ def _cached_outputs(
 def _run_trunk(
     trunk: nn.Module, rows: np.ndarray, data: FederatedData, settings: Settings
 ) -> np.ndarray:
-    allowance, tokens = hardware.allowance(settings), data.tokens
+    resources, tokens = hardware.find_resources(settings), data.tokens
     dtype = torch.float64 if settings.precision == "fp64" else torch.float32
-    inputs = Inputs(allowance.device(0), dtype, data.images, data.outputs, tokens)
-    threads = allowance.threads(np.inf, 1) if settings.threads == "auto" else settings.threads
+    inputs = Inputs(resources.device(0), dtype, data.images, data.outputs, tokens)
+    threads = resources.threads(np.inf, 1) if settings.threads == "auto" else settings.threads
     lengths = (rows != tokens.padding).sum(1) if tokens else np.zeros(len(rows))
     order = lengths.argsort(kind="stable")
     parts = []
     starts = range(0, len(rows), _BATCH)
-    with process.configured(inputs.device, "fp32", threads):
+    with process.torch_settings(inputs.device, "fp32", threads):
         trunk.to(inputs.device, dtype)
         for start in console.track(starts, "running the trunk", len(starts)):
-            x = inputs.features(inputs.stored(rows[order[start : start + _BATCH]]))
-            parts.append(trunk(x[:, : used_length(x, tokens.padding)] if tokens else x).cpu())
+            x = inputs.features(inputs.upload_rows(rows[order[start : start + _BATCH]]))
+            parts.append(trunk(x[:, : unpadded_length(x, tokens.padding)] if tokens else x).cpu())
     return torch.cat(parts).numpy()[order.argsort()]

@@ -41,7 +41,7 @@ def edge_warnings(best: Group, groups: Sequence[Group]) -> Iterator[str]:
     for key, value in best.settings.items():
         tried = [group.settings[key] for group in rivals if key in group.settings]
         if key != "rounds" and set(map(type, tried)) <= {int, float} and len(set(tried)) > 1:
-            setting = values.known().get(key)
+            setting = values.all_settings().get(key)
             if value in (min(tried), max(tried)) and not (setting and setting.is_limit(value)):
                 yield (
                     f"The best of {best.settings['method']}: {key}={value} is at the edge of "

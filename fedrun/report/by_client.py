@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.report.footnotes import Footnotes
 from fedrun.report.groups import Group
 from fedrun.report.summary import mean_and_std
@@ -39,7 +39,7 @@ def read_client_table(groups: list[Group], metric: str | None) -> ClientTable:
         raise UsageError(f"No finished run has a clients.csv. {advice}")
     metric = metric or ("macro_f1" if "macro_f1" in columns else "loss")
     if metric not in columns:
-        advice = f"{nearest(metric, columns)} The columns: {', '.join(sorted(columns))}."
+        advice = f"{did_you_mean(metric, columns)} The columns: {', '.join(sorted(columns))}."
         raise UsageError(f"No clients.csv has {metric}.{advice}")
     scores: list[dict[str, list[float]]] = [{} for _ in groups]
     for index, name, row in rows:

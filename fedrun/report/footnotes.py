@@ -13,7 +13,7 @@ def warnings_of(group: Group) -> list[str]:
     """Return the distinct warnings. If seeds' warnings differ only in numbers, keep the first."""
     warnings: list[str] = []
     for run in group.runs:
-        texts = list(map(corrections.sentence, run.corrections))
+        texts = list(map(corrections.format_fault, run.corrections))
         texts += (run.record.get("origin") or {}).get("warnings", [])
         texts += run.record.get("warnings", [])
         seen = {_NUMBER.sub("", text) for text in warnings}

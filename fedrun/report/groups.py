@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedrun.config import conditions, values
-from fedrun.config.former import without_former_values
-from fedrun.config.setting import spelled
+from fedrun.config.setting import format_value
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Job
+from fedrun.runs.migrations import without_former_values
 from fedrun.runs.storage import read_json
 from fedrun.sweeps.manifest import find_jobs
 
@@ -98,7 +98,7 @@ def read_runs(folders: Iterable[Path], tags: Collection[str]) -> tuple[list[Run]
         curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
         round = rows[-1]["round"] if rows else 0
         directions = record.get("metric_directions", {})
-        faults = corrections.of_run(job.folder, record) if record else []
+        faults = corrections.find_faults(job.folder, record) if record else []
         runs.append(Run(job, record, curves, round, directions, _read_tuning(job.folder), faults))
     return runs, logged - {"round"}
 
@@ -149,14 +149,14 @@ def _grouping_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 def _experiment_settings(run: Run) -> dict[str, Any]:
     """Return the settings that affect a run's results, except for its seeds and start_from."""
-    settings = values.decisive(run.job.settings) | {"rounds": run.job.settings.rounds}
+    settings = values.affecting_results(run.job.settings) | {"rounds": run.job.settings.rounds}
     for choice in run.job.settings.choices:
         title = run.job.title_of(choice)
         is_named = title != choice.title or choice.group not in _LABELLED_CUSTOM
         if is_named and f"{choice.group}.name" in settings:
             settings[f"{choice.group}.name"] = title
     settings["method"] = run.job.settings.label
-    return {key: value for key, value in settings.items() if key not in run_folder.NOT_OF_A_GROUP}
+    return {key: value for key, value in settings.items() if key not in run_folder.REPEAT_KEYS}
 
 
 def _input_paths(run: Run) -> tuple[str | None, str | None]:
@@ -192,7 +192,7 @@ def _input_hashes(run: Run, has_one_split: bool) -> dict[str, Any]:
 
 def _problem_source_code(run: Run) -> list[str | None]:
     """Return the source code of the user's parts that define the problem, such as a data loader."""
-    targets = [part.target for part in conditions.users_parts(run.job.settings)]
+    targets = [part.target for part in conditions.user_condition_parts(run.job.settings)]
     path = run.job.folder / run_folder.CODE
     sources = read_json(path)["sources"] if targets and path.exists() else {}
     return [sources.get(target) or sources.get(target.rpartition(".")[0]) for target in targets]
@@ -208,7 +208,7 @@ def _normalise_origin(origin: dict[str, Any]) -> dict[str, Any]:
 def _free_settings(run: Run) -> dict[str, Any]:
     """Return the settings that may change when a run resumes, such as workers."""
     settings = values.used(run.job.settings)
-    keys = filter(values.is_free, settings)
+    keys = filter(values.may_change_on_resume, settings)
     return {key: settings[key] for key in keys if key not in ("name", "data.path", "adaptable")}
 
 
@@ -253,7 +253,7 @@ def _set_labels(groups: list[Group]) -> None:
 def _format_value(key: str, group: Group, groups: list[Group]) -> str:
     """Format a setting for a label. A data file goes by its name, plus its hash if names clash."""
     if key != "data.path":
-        return spelled(group.settings[key])
+        return format_value(group.settings[key])
     names = {g: Path(g.runs[0].job.settings.data.path or "default").name for g in groups}
     hashes = {other.settings[key] for other in groups if names[other] == names[group]}
     return f"{names[group]}#{group.settings[key]}" if len(hashes) > 1 else names[group]

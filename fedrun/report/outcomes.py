@@ -12,7 +12,7 @@ from fedrun.sweeps.jobs import Outcome
 from fedrun.sweeps.manifest import MANIFEST, add_jobs
 
 
-def conclude(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> int:
+def conclude_sweep(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> int:
     """Record which jobs failed, print the results, and return the exit status."""
     console.say()
     failed = []

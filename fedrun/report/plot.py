@@ -16,7 +16,7 @@ from fedrun.report.by_client import ClientTable
 from fedrun.report.groups import Group, Run
 from fedrun.runs.storage import writing
 from fedrun.support import console, drawing
-from fedrun.support.tags import in_words, metric_of
+from fedrun.support.tags import format_label, metric_of
 
 # Colour-blind readers can tell these apart. They are Okabe and Ito's palette, without its yellow.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -77,9 +77,9 @@ def plot_clients(table: ClientTable, path: Path) -> None:
             axes.plot(np.linspace(0, 100, len(scores)), scores, lw=1.2, **style)
     if has_names:
         axes.set_yticks(range(len(table.clients)), table.clients, parse_math=False)
-        axes.set(xlabel=in_words(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
+        axes.set(xlabel=format_label(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
     else:
-        axes.set(xlabel="clients, from the lowest score (%)", ylabel=in_words(table.metric))
+        axes.set(xlabel="clients, from the lowest score (%)", ylabel=format_label(table.metric))
     axes.grid(axis="x" if has_names else "both", alpha=0.25, linewidth=0.5)
     _save_with_legend(figure, path, ncols=max(1, min(4, 70 // (max(map(len, table.methods)) + 8))))
 
@@ -147,10 +147,10 @@ def _draw_mean(
 
 def _format_axes(axes: Axes, panel: Panel, log: bool, x: str) -> None:
     axes.set_title(panel.title, fontsize=9, parse_math=False)
-    axes.set_xlabel(in_words(x), parse_math=False)
+    axes.set_xlabel(format_label(x), parse_math=False)
     # With several tags the legend names their splits, so the axis names only the metrics.
     metrics = dict.fromkeys(map(metric_of, panel.tags)) if len(panel.tags) > 1 else panel.tags
-    axes.set_ylabel(textwrap.fill(", ".join(map(in_words, metrics)), 45), parse_math=False)
+    axes.set_ylabel(textwrap.fill(", ".join(map(format_label, metrics)), 45), parse_math=False)
     axes.set_yscale("log" if log else "linear")
     ends = [np.max(line.get_xdata()) for line in axes.lines]
     if x == "round":

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.report import by_client, tables
 from fedrun.report import wide as wide_table
 from fedrun.report.best import best_by_validation, describe_best, edge_warnings
@@ -12,7 +12,7 @@ from fedrun.report.groups import Group, Run, group_runs, read_runs
 from fedrun.report.summary import Summary, summarise, validation_tag
 from fedrun.runs import versions
 from fedrun.support import console
-from fedrun.support.tags import HEADLINES, metric_of, personal_twin
+from fedrun.support.tags import HEADLINES, metric_of, personal_tag
 
 
 def report(
@@ -91,18 +91,18 @@ def _read_runs_and_tags(
     panels = [metric.split(",") for metric in metrics]
     wanted = [tag for panel in panels for tag in panel] or list(reversed(HEADLINES))
     needed = {*wanted, *extra_tags}
-    needed |= set(map(personal_twin, needed))
+    needed |= set(map(personal_tag, needed))
     runs, logged = read_runs(folders, {*needed, *map(validation_tag, needed), x or "round"})
     if x and logged and not any(run.curves[x] for run in runs):
-        raise UsageError(f"No run has logged {x}.{nearest(x, logged)}")
+        raise UsageError(f"No run has logged {x}.{did_you_mean(x, logged)}")
 
     # A tag stands for both its global and its personal form, whichever the runs have logged.
-    forms = {tag: _logged_in(runs, [tag, personal_twin(tag)]) for tag in [*wanted, *extra_tags]}
+    forms = {tag: _logged_in(runs, [tag, personal_tag(tag)]) for tag in [*wanted, *extra_tags]}
     if not panels:
         headline = next((tag for tag in wanted if forms[tag]), "test/loss")
         panels = [[headline]] + [[tag] for tag in extra_tags if forms[tag] and tag != headline]
     elif logged and (missing := [tag for tag in wanted if not forms[tag]]):
-        advice = f"{nearest(missing[0], logged)} The tags: {', '.join(sorted(logged))}."
+        advice = f"{did_you_mean(missing[0], logged)} The tags: {', '.join(sorted(logged))}."
         raise UsageError(f"No run has logged {missing[0]}.{advice}")
     panels = [[form for tag in panel for form in forms[tag] or [tag]] for panel in panels]
     return runs, [list(dict.fromkeys(panel)) for panel in panels]
@@ -115,7 +115,7 @@ def _logged_in(runs: list[Run], tags: Iterable[str]) -> list[str]:
 def _has_row(group: Group, tag: str, tags: list[str]) -> bool:
     """Return whether the table gives the group a row for the tag."""
     # Of a global tag and its personal form, show those that the group logged, or else the first.
-    forms = [other for other in tags if personal_twin(other) == personal_twin(tag)]
+    forms = [other for other in tags if personal_tag(other) == personal_tag(tag)]
     return tag in (_logged_in(group.runs, forms) or forms[:1])
 
 
@@ -164,7 +164,7 @@ def _notes_on_mixed_inputs(runs: Sequence[Run]) -> list[str]:
     started = [run for run in runs if run.record]
     seen: dict[versions.Input, set[str]] = {}
     for run in started:
-        for key, version in versions.of_inputs(run.job.settings, run.record).items():
+        for key, version in versions.input_versions(run.job.settings, run.record).items():
             seen.setdefault(key, set()).add(version)
     notes = [
         f"These runs differ in more than their settings: {name} changed between them."

@@ -6,7 +6,7 @@ from fedrun.report.footnotes import Footnotes
 from fedrun.report.groups import Group
 from fedrun.report.summary import Summary
 from fedrun.support.spreadsheet import as_csv
-from fedrun.support.tags import in_words
+from fedrun.support.tags import format_label
 
 _SHRINK_TO_FIT = r"""
 % With \usepackage{graphicx}, it shrinks to the width of the line.
@@ -56,7 +56,7 @@ def render(
     else:
         legend = "Not tested: that takes several methods on one problem, and seeds that matter."
     footer = [legend, *footnotes.lines] if len(rows) > 1 else footnotes.lines
-    titles = list(map(in_words, keys + tags)) if form == "latex" else keys + tags
+    titles = list(map(format_label, keys + tags)) if form == "latex" else keys + tags
     table = tables.format_table(form, [[*titles, *last_columns], *rows], remarks, footer, marked)
     if form != "latex":
         return table

@@ -7,7 +7,7 @@ from typing import Any
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
-from fedrun.runs.folder import Job, Record, read_record, shown, typed_values
+from fedrun.runs.folder import Job, Record, format_path, read_record, typed_values
 from fedrun.runs.migrations import former_values
 
 # These settings decide what the model's inputs and outputs mean. A run resolves their `auto` once.
@@ -22,12 +22,14 @@ def with_stored_values(job: Job) -> Job:
         # A value that only the first command typed is a difference, for which the job is refused.
         typed = typed_values(record["overrides"])
         changes = {key: value for key, value in kept.items() if typed.get(key, "auto") == "auto"}
-        return replace(job, settings=values.changed(job.settings, changes | {"adaptable": None}))
+        return replace(
+            job, settings=values.with_changes(job.settings, changes | {"adaptable": None})
+        )
     if job.settings.start_from and (origin := read_record(Path(job.settings.start_from))):
         stored = _stored_for_open_keys(job.settings, _stored_settings(origin))
         changes = {key: stored[key] for key in _PREPARING if key in stored}
         changes["adaptable"] = [key for key in job.settings.adaptable or () if key not in changes]
-        return replace(job, settings=values.changed(job.settings, changes))
+        return replace(job, settings=values.with_changes(job.settings, changes))
     return job
 
 
@@ -37,7 +39,7 @@ def check_same_preparation(settings: Settings, origin: Settings, folder: Path) -
     shared = [key for key in _PREPARING if key in new and key in old]
     if different := {key: old[key] for key in shared if new[key] != old[key]}:
         raise UsageError(
-            f"start_from={shown(folder)} has another {min(different)}, so its "
+            f"start_from={format_path(folder)} has another {min(different)}, so its "
             "weights would mean something else here.",
             different,
         )

@@ -11,7 +11,7 @@ from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
 from fedrun.runs.adapted import check_same_preparation
 from fedrun.runs.checkpoint import Checkpoint
-from fedrun.runs.folder import NOT_OF_A_GROUP, Record, read_record, shown
+from fedrun.runs.folder import REPEAT_KEYS, Record, format_path, read_record
 from fedrun.runs.migrations import upgrade_state
 from fedrun.support import console
 
@@ -23,7 +23,7 @@ def start_branch(experiment: Experiment, initial: dict[str, Any]) -> tuple[Check
     """
     settings, fingerprints = experiment.settings, experiment.data.fingerprints
     folder = Path(str(settings.start_from))
-    where = f"start_from={shown(folder)}"
+    where = f"start_from={format_path(folder)}"
     record = read_record(folder)
     stored = checkpoint.load(folder)[0] if record else None
     if record is None or stored is None:
@@ -70,8 +70,10 @@ def start_branch(experiment: Experiment, initial: dict[str, Any]) -> tuple[Check
             )
 
     state = upgrade_state(state, stored.history, experiment)
-    begin = Checkpoint(experiment.stopping.rebased(state, stored.history), stored.history, {})
-    shared = {k: v for k, v in values.decisive(origin).items() if k not in NOT_OF_A_GROUP}
+    begin = Checkpoint(
+        experiment.stopping.rebuild_records(state, stored.history), stored.history, {}
+    )
+    shared = {k: v for k, v in values.affecting_results(origin).items() if k not in REPEAT_KEYS}
     return begin, {"round": state["round"], "settings": shared, "origin": record["origin"]}
 
 

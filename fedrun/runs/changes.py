@@ -5,32 +5,37 @@ from pathlib import Path
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.config.setting import spelled
+from fedrun.config.setting import format_value
 from fedrun.errors import UsageError
-from fedrun.parts import usercode
-from fedrun.runs.folder import CODE, Record, refusal, shown
+from fedrun.runs.folder import CODE, Record, format_path, mismatch_error
 from fedrun.runs.migrations import REVISION
 from fedrun.runs.storage import read_json
+from fedrun.support import usercode
 
 
 def check_settings(folder: Path, record: Record, settings: Settings) -> None:
     """Check that the settings give the stored run's results, and do not end before its round."""
-    old, new = values.decisive(values.parse(record["settings"])), values.decisive(settings)
+    old, new = (
+        values.affecting_results(values.parse(record["settings"])),
+        values.affecting_results(settings),
+    )
     if changed := [key for key in old | new if old.get(key) != new.get(key)]:
         # If another part was chosen, its name says enough without all of its settings.
         keys = [key for key in changed if key in old and key in new] or changed
-        lines = [f"{key}: {spelled(old.get(key))} -> {spelled(new.get(key))}" for key in keys]
+        lines = [
+            f"{key}: {format_value(old.get(key))} -> {format_value(new.get(key))}" for key in keys
+        ]
         if "rounds" in keys:
             lines.append("(client.schedule=cosine and privacy.epsilon depend on rounds)")
         if record["began_in_revision"] < REVISION:
             lines.append(
                 "(An earlier release began it, and defaults have changed since. "
-                f"fedrun resume {shown(folder)} continues it with its stored settings.)"
+                f"fedrun resume {format_path(folder)} continues it with its stored settings.)"
             )
-        raise refusal(folder, "other settings", lines)
+        raise mismatch_error(folder, "other settings", lines)
     if settings.rounds < record["round"]:
         raise UsageError(
-            f"{shown(folder)} is at round {record['round']}, past rounds={settings.rounds}. "
+            f"{format_path(folder)} is at round {record['round']}, past rounds={settings.rounds}. "
             "Raise rounds, or choose another name."
         )
 
@@ -44,7 +49,9 @@ def check_code(folder: Path, record: Record, code: dict[str, str]) -> None:
     except UsageError:
         if record["code"] in (None, fingerprint(code)):
             return
-        raise refusal(folder, "other code of yours", [f"{CODE} is damaged or missing"]) from None
+        raise mismatch_error(
+            folder, "other code of yours", [f"{CODE} is damaged or missing"]
+        ) from None
     lines: list[str] = []
     # If a module is not imported any more, the module that imported it shows the change.
     for name, source in code.items():
@@ -53,4 +60,4 @@ def check_code(folder: Path, record: Record, code: dict[str, str]) -> None:
             titles = f"{name}, as it was", f"{name}, now"
             lines += difflib.unified_diff(old, new, *titles, n=1, lineterm="")
     if lines:
-        raise refusal(folder, "other code of yours", lines[:40])
+        raise mismatch_error(folder, "other code of yours", lines[:40])

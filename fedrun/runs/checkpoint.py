@@ -20,9 +20,9 @@ from fedrun.engine.network.network import Network
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
-from fedrun.runs.folder import BEST, MODEL, Job, Record, is_finished, metrics_lines, shown
+from fedrun.runs.folder import BEST, MODEL, Job, Record, format_path, is_finished, metrics_lines
 from fedrun.runs.migrations import UNKNOWN, upgrade_checkpoint
-from fedrun.runs.storage import FORMAT, check_format, is_sound_archive, write_atomically, writing
+from fedrun.runs.storage import FORMAT, check_format, is_intact_archive, write_atomically, writing
 from fedrun.support import console
 from fedrun.support.tags import History
 
@@ -34,7 +34,7 @@ _DAMAGE = (pickle.PickleError, OSError, EOFError, RuntimeError, ValueError, KeyE
 class Checkpoint(NamedTuple):
     """A loaded checkpoint, or the initial state of a new run."""
 
-    state: dict[str, Any]  # as `State.stored` returns it
+    state: dict[str, Any]  # as `State.to_checkpoint` returns it
     history: History
     client_files: dict[int, str]  # by client, the file in clients/ that holds its state
 
@@ -81,10 +81,10 @@ class Saver:
             path = next(path for path in paths if not path.exists())
             with writing(path):
                 path.parent.mkdir(exist_ok=True)
-            states = {client: state.stored_client(layout, client) for client in ids}
+            states = {client: state.client_to_checkpoint(layout, client) for client in ids}
             _write(path, {"format": FORMAT, "clients": states})
             files |= dict.fromkeys(ids, path.name)
-        stored = replace(state, clients={}).stored(layout)
+        stored = replace(state, clients={}).to_checkpoint(layout)
         content = {"format": FORMAT, **stored, "metrics": metrics_lines(history)}
         _write(folder / LATEST, content | {"client_files": files}, folder / PREVIOUS)
 
@@ -107,14 +107,14 @@ def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
             continue
         if damaged:
             console.notify(
-                f"{shown(damaged[0])} is damaged, or a file in {CLIENTS}/ is; using the one of "
-                f"round {checkpoint.state['round']}."
+                f"{format_path(damaged[0])} is damaged, or a file in {CLIENTS}/ is; using the one "
+                f"of round {checkpoint.state['round']}."
             )
         return checkpoint, damaged
     if damaged:
         raise UsageError(
-            f"{shown(damaged[0])} is damaged, or a file in {CLIENTS}/ is, and there is no intact "
-            "earlier checkpoint. Nothing was changed. Restore it from a copy, or start again "
+            f"{format_path(damaged[0])} is damaged, or a file in {CLIENTS}/ is, and there is no "
+            "intact earlier checkpoint. Nothing was changed. Restore it from a copy, or start again "
             "under another name."
         )
     return None, []
@@ -155,7 +155,7 @@ def has_same_frozen_weights(folder: Path, record: Record, experiment: Experiment
     """
     if record["frozen"] == experiment.frozen_fingerprint:
         return True
-    if not is_sound_archive(folder / MODEL):
+    if not is_intact_archive(folder / MODEL):
         return record["frozen"] == UNKNOWN
     saved = torch.load(folder / MODEL, "cpu", weights_only=True)
     return all(
@@ -187,7 +187,7 @@ def _group_into_files(state: State, clients: Iterable[int]) -> Iterator[list[int
 
 
 def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
-    if not is_sound_archive(path):
+    if not is_intact_archive(path):
         raise ValueError
     return check_format(torch.load(path, "cpu", weights_only=True, mmap=mmap), path)
 

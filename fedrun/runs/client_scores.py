@@ -7,7 +7,7 @@ from typing import Any
 from fedrun.errors import UsageError
 from fedrun.runs.folder import CLIENT_SCORES
 from fedrun.runs.storage import write_atomically, writing
-from fedrun.support.spreadsheet import as_csv, as_written
+from fedrun.support.spreadsheet import as_csv, unescape_cell
 
 
 def write(folder: Path, rows: list[dict[str, Any]]) -> None:
@@ -30,7 +30,7 @@ def read(folder: Path) -> dict[str, dict[str, float]]:
         with path.open(newline="", encoding="utf-8-sig") as file:
             scores = {}
             for row in csv.DictReader(file):
-                client = as_written(row.pop("client"))
+                client = unescape_cell(row.pop("client"))
                 scores[client] = {metric: float(cell) for metric, cell in row.items() if cell}
             return scores
     except (KeyError, TypeError, ValueError) as error:

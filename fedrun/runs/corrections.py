@@ -1,6 +1,6 @@
 """Find the faults of earlier releases that affect a stored run. CHANGELOG.md describes them.
 
-A fault is a phrase that `sentence` completes. Most faults show in the run's folder, so `report`
+A fault is a phrase that `format_fault` completes. Most faults show in the run's folder, so `report`
 can name them without the data or torch. The others are found and stored when the run is resumed.
 """
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _CORRECTED_IN = 3  # the first `migrations.REVISION` that has none of these faults
 
 
-def of_run(folder: Path, record: Record | None) -> list[str]:
+def find_faults(folder: Path, record: Record | None) -> list[str]:
     """Return the faults that the run's folder shows, and those that a resume has stored."""
     if not record:
         return []
@@ -52,12 +52,12 @@ def find_on_resume(record: Record, experiment: "Experiment", state: dict[str, An
     return faults
 
 
-def announce(faults: list[str]) -> None:
+def warn_of_faults(faults: list[str]) -> None:
     for fault in faults:
-        console.notify(f"{sentence(fault)} Start it again under another name.")
+        console.notify(f"{format_fault(fault)} Start it again under another name.")
 
 
-def sentence(fault: str) -> str:
+def format_fault(fault: str) -> str:
     return f"An earlier release began this run, and {fault}."
 
 
@@ -108,7 +108,7 @@ def _method_faults(settings: Settings, typed: set[str], clients: int) -> Iterato
     if settings.compress.name == "qsgd":
         yield "QSGD had one norm for the whole vector, and its bytes were overcounted"
     if settings.aggregate.name in ("krum", "trimmed_mean"):
-        faulty = settings.aggregate.faulty * settings.cohort_of(clients)
+        faulty = settings.aggregate.faulty * settings.cohort_size(clients)
         if faulty and not math.floor(round(faulty, 9)):
             yield "the aggregator guarded against no update at all"
 
@@ -134,17 +134,17 @@ def _pretrained_faults(settings: Settings, preparation: dict[str, Any]) -> Itera
 
 def _data_and_loss_faults(experiment: "Experiment") -> Iterator[str]:
     from fedrun.data.examples import Examples
-    from fedrun.data.prepare.scaling import features_are_far
+    from fedrun.data.prepare.scaling import features_need_scaling
 
     settings, data, network = experiment.settings, experiment.data, experiment.network
     are_numbers = not (data.images or network.inputs.tokens or data.is_past_trunk)
     is_unscaled = settings.data.name in ("arrays", "leaf", "libsvm") and are_numbers
-    if is_unscaled and isinstance(data.train, Examples) and features_are_far(data.train.x):
+    if is_unscaled and isinstance(data.train, Examples) and features_need_scaling(data.train.x):
         yield "its features were not scaled, though they are far from order 1"
     if experiment.task.couples_rows:
         yield "its loss couples rows, and was logged over other rows than each batch's"
     has_classes = settings.task.is_built_in and data.task != "regression"
-    if has_classes and network.habits.last_function in ("Softmax", "Sigmoid"):
+    if has_classes and network.behaviour.last_function in ("Softmax", "Sigmoid"):
         yield "its model gives probabilities, which the loss took for logits"
     if settings.model.name == "pretrained" or "verbatim" in settings.data.declaration.settings:
         yield from _reading_faults(experiment)
@@ -155,8 +155,8 @@ def _reading_faults(experiment: "Experiment") -> Iterator[str]:
     from fedrun.data.load import load_data
 
     settings, old = experiment.settings, experiment.data
-    data = settings.data.having(verbatim=False)
-    model = settings.model.having(processor=True, chat_markers=False)
+    data = settings.data.with_options(verbatim=False)
+    model = settings.model.with_options(processor=True, chat_markers=False)
     try:
         with console.quiet(warnings=False):
             new = load_data(replace(settings, data=data, model=model))
@@ -167,7 +167,7 @@ def _reading_faults(experiment: "Experiment") -> Iterator[str]:
         yield "its file is read otherwise today"
     elif new.images and new.images.processor:
         yield "its images were not prepared as the model's own processor does"
-    elif new.task == "next_token" and (new.of_clients([0]).x != old.of_clients([0]).x).any():
+    elif new.task == "next_token" and (new.examples_of([0]).x != old.examples_of([0]).x).any():
         yield "chat markers framed its plain text"
 
 
@@ -176,7 +176,7 @@ def _first_release_faults(
 ) -> Iterator[str]:
     from torch import nn
 
-    from fedrun.engine.network.layers import STRETCHES
+    from fedrun.engine.network.layers import COUNTER_SEGMENTS
 
     settings, network = experiment.settings, experiment.network
     layers = list(network.module.modules())
@@ -184,11 +184,11 @@ def _first_release_faults(
         embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
         if any(layer.padding_idx is not None or layer.scale_grad_by_freq for layer in embeddings):
             yield "batching mishandled an embedding's padding row or frequencies"
-        if network.habits.draws_in_python:
+        if network.behaviour.draws_in_python:
             yield "batched clients shared the model's random draws"
     if any(isinstance(layer, nn.Dropout) and layer.p and layer.inplace for layer in layers):
         yield "dropout in place was lost unless its result was used"
-    if network.habits.dropout_calls > STRETCHES:
+    if network.behaviour.dropout_segments > COUNTER_SEGMENTS:
         yield "dropout masks repeated"
     if any(tensor.is_complex() for tensor in (network.frozen | network.initial_buffers).values()):
         yield "complex tensors were made real"

@@ -10,24 +10,24 @@ from torch import Tensor
 from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
-from fedrun.config.setting import spelled
-from fedrun.contracts.model import MODEL_FILES
+from fedrun.config.setting import format_value
 from fedrun.contracts.part import Named
 from fedrun.data.clients import partition
 from fedrun.data.examples import FederatedData
-from fedrun.engine.scoring.personal import has_own_models
-from fedrun.engine.setup.experiment import Engine, Experiment
+from fedrun.engine.scoring.personal import has_personal_models
+from fedrun.engine.setup.engine import Engine
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.parts import build
 from fedrun.runs import corrections
-from fedrun.runs.folder import Job, read_record, shown
+from fedrun.runs.folder import Job, format_path, read_record
 from fedrun.support import console
-from fedrun.support.tags import HEADLINES, Row, personal_twin
+from fedrun.support.tags import HEADLINES, MetricsRow, personal_tag
 
 Header = dict[str, str]  # the text of each line, by its title
 
 
-def introduce(
+def print_header(
     experiment: Experiment,
     engine: Engine,
     observer: Observer,
@@ -48,9 +48,9 @@ def introduce(
         console.warn(warning)
 
 
-def format_scores(burn_in: int | None, latest: Row) -> str:
+def format_scores(burn_in: int | None, latest: MetricsRow) -> str:
     """Format the main metrics for a line of progress. `latest` has the last value of each."""
-    tags = dict.fromkeys([*HEADLINES, *map(personal_twin, HEADLINES)])
+    tags = dict.fromkeys([*HEADLINES, *map(personal_tag, HEADLINES)])
     words = [f"{tag} {latest[tag]:.4g}" for tag in tags if tag in latest]
     if latest.get("scored_in", latest["round"]) < latest["round"]:
         words.append(f"(scores of round {latest['scored_in']:,})")
@@ -68,7 +68,7 @@ def conclude(experiment: Experiment, state: State, test_counts: Named) -> None:
         score = f"{tag} {state.records[tag][1]:.4g}"
         console.say(f"best.pt holds the model of round {state.best.round:,}, with {score}.")
     untrained = len(experiment.data.sizes) - len(state.clients)
-    if has_own_models(experiment.algorithm) and state.clients and untrained:
+    if has_personal_models(experiment.algorithm) and state.clients and untrained:
         console.warn(
             f"{untrained:,} of {len(experiment.data.sizes):,} clients were never drawn, and are "
             "scored with untrained personal parts. Raise cohort or rounds."
@@ -93,11 +93,11 @@ def _warn_of_rare_class(experiment: Experiment, confusion: Tensor) -> None:
 def say_finished(folder: Path) -> None:
     """Say that nothing is left to do in the folder of a run or a sweep."""
     record = read_record(folder)
-    corrections.announce(corrections.of_run(folder, record))
+    corrections.warn_of_faults(corrections.find_faults(folder, record))
     advice = "A higher rounds= extends it."
     if record and record["stopped_at"]:
         advice = "To go past its early stop, branch with start_from=."
-    console.say(f"{shown(folder)} is already finished. {advice}")
+    console.say(f"{format_path(folder)} is already finished. {advice}")
 
 
 def part_attributes(experiment: Experiment) -> dict[str, str]:
@@ -126,7 +126,7 @@ def _header(experiment: Experiment, engine: Engine, job: Job) -> Header:
     if reasons := experiment.choices.reasons:
         used = values.flat(settings)
         lines["adapted"] = "; ".join(
-            f"{key}={spelled(used[key])}, since {reason}" for key, reason in reasons.items()
+            f"{key}={format_value(used[key])}, since {reason}" for key, reason in reasons.items()
         )
     others = [settings.task, settings.participation, *settings.stages, settings.logger]
     if chosen := [choice for choice in others if not _is_default(choice)]:
@@ -138,7 +138,7 @@ def _header(experiment: Experiment, engine: Engine, job: Job) -> Header:
     lines["device"] = f"{device}, {settings.precision}, workers={workers}, threads={threads}"
     if settings.precision == "bf16" and not experiment.network.bf16:
         lines["device"] += "; this model stays in fp32"
-    if reason := engine.trainer.chunks.plan.why_alone:
+    if reason := engine.runner.trainer.plan.why_not_batched:
         lines["speed"] = f"clients train one at a time, which can be slower ({reason})"
     if size := experiment.needs.client_state_bytes:
         lines["state"] = f"up to {console.size(size)} of client state per worker"
@@ -163,9 +163,9 @@ def _format_data(name: str, data: FederatedData) -> str:
         text += f", {data.outputs:,} {'classes' if data.task == 'multiclass' else 'tags'}"
         if len(labels) <= 2 or labels != list(range(len(labels))):
             text += _format_names(labels)
-    if data.are_ids and data.tokens:
+    if data.are_token_ids and data.tokens:
         text += f", {data.tokens.count:,} tokens"
-    if positive := data.preparation.get("positive"):
+    if positive := data.preparation.positive:
         text += f", positive{_format_names(positive)}"
     return text
 
@@ -185,7 +185,7 @@ def _format_model(experiment: Experiment, job: Job) -> str:
     model, data, network = experiment.settings.model, experiment.data, experiment.network
     text = job.title_of(model) + (" (one linear layer)" if model.traits.is_linear else "")
     text += f": {network.layout.size:,} trained parameters, input shape {list(data.input_shape)}"
-    if source := data.preparation.get(MODEL_FILES):
+    if source := data.preparation.pretrained:
         text += f", on the frozen layers of {source}" if data.is_past_trunk else f", from {source}"
     elif tokens := network.inputs.tokens:
         padding = "nothing" if tokens.padding is None else tokens.padding
@@ -207,17 +207,17 @@ def _format_training(experiment: Experiment) -> str:
 
 def _format_part(choice: Choice, job: Job) -> str:
     """Format a part's name and the settings that it uses."""
-    words, unused = [job.title_of(choice)], build.not_taken(choice)
+    words, unused = [job.title_of(choice)], build.unused_settings(choice)
     for key in choice.declaration.settings if choice.is_built_in else choice.options:
         if f"{choice.group}.{key}" not in unused and choice.options[key] is not None:
-            words.append(f"{key}={spelled(choice.options[key])}")
+            words.append(f"{key}={format_value(choice.options[key])}")
     return " ".join(words)
 
 
 def _find_warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     settings, data, warnings = experiment.settings, experiment.data, list(experiment.warnings)
     in_use = set(values.used(replace(settings, partition=data.partition)))
-    in_use -= {key for choice in settings.choices for key in build.not_taken(choice)}
+    in_use -= {key for choice in settings.choices for key in build.unused_settings(choice)}
     if data.tokens and not settings.data.is_built_in:  # fedrun applies these, not the loader.
         in_use |= {"data.padding", "data.tokenizer", "data.max_length", "data.max_words"}
     if settings.model.traits.brings_tokenizer:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from fedrun.errors import Diverged, Interrupted
-from fedrun.runs.folder import Job, read_metrics, shown
+from fedrun.runs.folder import Job, format_path, read_metrics
 from fedrun.runs.result import Result
 from fedrun.support import console, startup
 
@@ -32,21 +32,24 @@ def run_job(job: Job, ranks: "Ranks | None") -> Result:
     return result
 
 
-def with_ranks(command: Callable[["Ranks | None"], T]) -> T:
+def run_command(command: Callable[["Ranks | None"], T]) -> T:
     """Import torch and call `command`. Under torchrun, rank 0 calls it and the others follow."""
     with startup.importing_torch():
         import fedrun.runs.job  # noqa: F401
         from fedrun.engine.machine.ranks import under_torchrun
         from fedrun.engine.worker import on_rank_zero
 
-    return on_rank_zero(command) if under_torchrun() else command(None)
+    with console.each_warning_once():  # The jobs of a sweep often give the same warnings.
+        return on_rank_zero(command) if under_torchrun() else command(None)
 
 
 def say_where(folder: Path) -> None:
-    name = shown(folder)
+    name = format_path(folder)
     console.fields({"folder": name, "view": f"tensorboard --logdir {shlex.quote(name)}"})
 
 
 def say_how_to_resume(folder: Path) -> None:
     if folder.exists():
-        console.warn(f"To continue, run fedrun resume {shlex.quote(shown(folder))}", "interrupted")
+        console.warn(
+            f"To continue, run fedrun resume {shlex.quote(format_path(folder))}", "interrupted"
+        )

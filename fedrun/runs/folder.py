@@ -17,7 +17,7 @@ from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
 from fedrun.errors import UsageError
 from fedrun.runs.migrations import PREPARATION, UNKNOWN, upgrade_record
-from fedrun.runs.storage import FORMAT, is_sound_archive, read_json, writing
+from fedrun.runs.storage import FORMAT, is_intact_archive, read_json, writing
 from fedrun.support.tags import History
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
@@ -26,7 +26,7 @@ CLIENT_SCORES, PARTITION = "clients.csv", "partition.npz"
 MANIFEST, TUNING = "sweep.json", "tune.json"  # These mark a sweep's and a tuning's folder.
 # Runs that differ only in these settings are repeats of one experiment. Branches are compared by
 # their recorded origin instead of the path in start_from.
-NOT_OF_A_GROUP = ("seed", "partition.seed", "start_from")
+REPEAT_KEYS = ("seed", "partition.seed", "start_from")
 
 Record = dict[str, Any]  # the content of a run.json
 
@@ -84,7 +84,7 @@ def working_in(workdir: Path) -> Iterator[None]:
         _user_folder = before
 
 
-def shown(path: Path) -> str:
+def format_path(path: Path) -> str:
     """Format a path for a message: relative to the user's working directory, if it is inside."""
     here = _user_folder or Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
@@ -98,10 +98,10 @@ def sweep_name(folder: Path) -> str | None:
     return sweeps[0] if sweeps else None
 
 
-def refusal(folder: Path, what: str, differences: list[str]) -> UsageError:
+def mismatch_error(folder: Path, what: str, differences: list[str]) -> UsageError:
     """Return the error for a folder whose run differs from the job in `what`."""
     return UsageError(
-        "\n  ".join([f"{shown(folder)} holds a run with {what}:", *differences])
+        "\n  ".join([f"{format_path(folder)} holds a run with {what}:", *differences])
         + "\nNothing was changed. Choose another name, or branch with start_from=."
     )
 
@@ -162,7 +162,7 @@ def _has_derived_files(job: Job, record: Record) -> bool:
     return (
         has_intact_models(folder, record)
         and (not exports_adapter(job.settings, record, task) or _has_intact_adapter(folder, record))
-        and all(is_sound_archive(path) for path in folder.glob(PARTITION))
+        and all(is_intact_archive(path) for path in folder.glob(PARTITION))
         and (folder / CONFIG).exists()
         and any(path.stat().st_size for path in folder.glob(EVENTS))
     )
@@ -170,7 +170,7 @@ def _has_derived_files(job: Job, record: Record) -> bool:
 
 def has_intact_models(folder: Path, record: Record) -> bool:
     names = [MODEL] if record["best_round"] is None else [MODEL, BEST]
-    return all(is_sound_archive(folder / name) for name in names)
+    return all(is_intact_archive(folder / name) for name in names)
 
 
 def exports_adapter(settings: Settings, record: Record, task: str) -> bool:

@@ -10,12 +10,13 @@ from fedrun.analysis import figures, observer_for
 from fedrun.analysis.observer import Observer
 from fedrun.contracts.logger import Logger
 from fedrun.engine import worker
-from fedrun.engine.loop import rounds
+from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware, process
-from fedrun.engine.machine.hardware import Allowance
-from fedrun.engine.machine.ranks import Ranks, started
+from fedrun.engine.machine.hardware import Resources
+from fedrun.engine.machine.ranks import Ranks, start_workers
 from fedrun.engine.scoring import by_client
-from fedrun.engine.setup.experiment import Engine, Experiment
+from fedrun.engine.setup.engine import Engine, start_engine
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import build
 from fedrun.runs import checkpoint, client_scores, describe, start, versions
@@ -31,7 +32,7 @@ from fedrun.runs.start import CheckedJob
 from fedrun.runs.storage import locked
 from fedrun.runs.stored_run import save_adapter
 from fedrun.support import console, signals
-from fedrun.support.tags import History, Row
+from fedrun.support.tags import History, MetricsRow
 
 
 def train(
@@ -50,23 +51,23 @@ def train(
         signals.interruptible(),
         locked(job.folder),
         run_folder.working_in(job.workdir),
-        process.left_as_found(),
-        process.shortage_explained(),
+        process.restore_global_state(),
+        process.explain_out_of_memory(),
     ):
-        allowance = hardware.allowance(job.settings, slot, slots)
+        resources = hardware.find_resources(job.settings, slot, slots)
         with console.collected_warnings() as warnings:
             checked = start.check_job(job)
             if checkpoint.is_complete(checked.job):
                 describe.say_finished(job.folder)
                 history = run_folder.read_metrics(job.folder)[0]
             else:
-                history = _train_checked(checked, allowance, ranks, warnings, last_header)
+                history = _train_checked(checked, resources, ranks, warnings, last_header)
     return Result(job.folder, "finished", history)
 
 
 def _train_checked(
     checked: CheckedJob,
-    allowance: Allowance,
+    resources: Resources,
     ranks: Ranks | None,
     warnings: list[str],
     last_header: describe.Header | None,
@@ -81,15 +82,15 @@ def _train_checked(
         versions.check_siblings(job.settings, record, job.siblings)
 
     # Take over the first rounds from another job of the sweep, if one has trained the same rounds.
-    inputs = [record["data"], code, record["frozen"], record["versions"], allowance]
+    inputs = [record["data"], code, record["frozen"], record["versions"], resources]
     shared = SharedRounds(job, [*inputs, ranks.size if ranks else None], experiment.depends_on)
     borrowed = None if begin.state["round"] else shared.load_latest()
     begin = borrowed or begin
     is_unsaved = bool(begin.history) and not (job.folder / checkpoint.LATEST).exists()
 
-    with _start_engine(experiment, allowance, ranks, begin.state) as engine:
+    with _start_engine(experiment, resources, ranks, begin.state) as engine:
         state = engine.state
-        describe.introduce(experiment, engine, observer, job, last_header)
+        describe.print_header(experiment, engine, observer, job, last_header)
         if begin.history and not borrowed:
             console.say(f"Continuing from round {state.round}.")
         add_placement(record, old_record, engine.placement)
@@ -107,7 +108,7 @@ def _train_checked(
         evaluates_again = state.round == 0 or state.is_last(job.settings)
         history, repeated_row = _split_history(begin.history, evaluates_again)
         with Recorder(job, record, saver, state, history, loggers) as recorder:
-            recorder.picture("partition", 0, figures.partition(experiment.data))
+            recorder.picture("partition", 0, figures.plot_partition(experiment.data))
             _record_rounds(experiment, engine, observer, recorder, shared, repeated_row)
             _record_results(experiment, engine, observer, recorder, job.folder)
         if run_folder.exports_adapter(job.settings, record, experiment.data.task):
@@ -117,7 +118,7 @@ def _train_checked(
     return recorder.history
 
 
-def _split_history(history: History, repeats_last_row: bool) -> tuple[History, Row]:
+def _split_history(history: History, repeats_last_row: bool) -> tuple[History, MetricsRow]:
     """Return the rows that stay, and the last row apart if the loop will evaluate it again.
 
     The final/ metrics are dropped, since they belong to the run's new last round.
@@ -132,15 +133,15 @@ def _record_rounds(
     observer: Observer,
     recorder: Recorder,
     shared: SharedRounds,
-    repeated_row: Row,
+    repeated_row: MetricsRow,
 ) -> None:
     """Run the round loop, log each round, and show the progress."""
     settings, views = experiment.settings, experiment.network.layout.views
     attributes = describe.part_attributes(experiment)
     burn_in = build.burn_in_rounds(settings.algo)
-    latest: Row = {}  # the latest value of every metric
+    latest: MetricsRow = {}  # the latest value of every metric
     with console.progress("round", settings.rounds, engine.state.round) as show:
-        for state, metrics in rounds(experiment, engine):
+        for state, metrics in run_rounds(experiment, engine):
             if not repeated_row:
                 before, after = views(recorder.state.weights), views(state.weights)
                 observed = observer.measure(state.round, before, after, recorder.history)
@@ -164,7 +165,7 @@ def _record_results(
     experiment: Experiment, engine: Engine, observer: Observer, recorder: Recorder, folder: Path
 ) -> None:
     """Write the figures and the clients' scores after the last round, and say how the run ended."""
-    pictures = figures.of_test(experiment.data, engine.evaluator.test_counts)
+    pictures = figures.plot_test_results(experiment.data, engine.evaluator.test_counts)
     for tag, figure in (pictures | observer.figures(recorder.history)).items():
         recorder.picture(tag, recorder.state.round, figure)
     client_scores.write(folder, engine.evaluator.client_rows)
@@ -178,33 +179,35 @@ def _build_loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
     if data.task in ("multiclass", "multilabel"):
         overview["macro-F1"] = ["(val|test|personal)/macro_f1"]
     charts = {"Overview": overview, **observer.charts, "Updates": {"norm and drift": ["update/.*"]}}
-    if experiment.owners and len(experiment.owners.names) <= by_client.FEW:
+    if experiment.owners and len(experiment.owners.names) <= by_client.MAX_CHARTED_CLIENTS:
         count = 1  # The second metric needs classes, and the third needs exactly two classes.
         if data.task == "multiclass":
             count = 3 if data.outputs == 2 else 2
-        charts["By client"] = {name: [f"clients/{name}/.*"] for name in by_client.CHARTED[:count]}
+        charts["By client"] = {
+            name: [f"clients/{name}/.*"] for name in by_client.CHARTED_METRICS[:count]
+        }
     return [TensorBoard(charts), Guarded(experiment.build(experiment.settings.logger, Logger))]
 
 
 @contextmanager
 def _start_engine(
-    experiment: Experiment, allowance: Allowance, ranks: Ranks | None, state: dict[str, Any]
+    experiment: Experiment, resources: Resources, ranks: Ranks | None, state: dict[str, Any]
 ) -> Iterator[Engine]:
     """Yield rank 0's engine. The other ranks follow it, and are started unless `ranks` is given."""
-    processes = ranks.local_size if ranks else experiment.needs.workers(allowance)
-    experiment.needs.check_memory(allowance, processes)
+    processes = ranks.local_size if ranks else experiment.needs.workers(resources)
+    experiment.needs.check_memory(resources, processes)
     order = worker.Order(
         settings=experiment.settings,
         model_seed=experiment.model_seed,
         stored=state,
         workdir=str(Path.cwd()),
-        allowance=None if ranks else allowance,
+        resources=None if ranks else resources,
     )
-    with nullcontext(ranks) if ranks else started(processes) as team:
+    with nullcontext(ranks) if ranks else start_workers(processes) as team:
         team.broadcast(order)
         try:
-            worker.agree(team, experiment)
-            with experiment.engine(allowance, team, state) as engine:
+            worker.check_same_inputs(team, experiment)
+            with start_engine(experiment, resources, team, state) as engine:
                 yield engine
         except BaseException as error:
             team.in_step = isinstance(error, Diverged)  # Every rank diverges in the same round.

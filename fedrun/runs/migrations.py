@@ -110,7 +110,8 @@ def upgrade_state(
     """Add to a loaded checkpoint's state what only the experiment that continues it can supply."""
     if state["format"] > 1:
         return state
-    state = experiment.stopping.rebased(state, history)  # Format 1 did not track the best round.
+    # Format 1 did not track the best round.
+    state = experiment.stopping.rebuild_records(state, history)
     buffers = dict(state["buffers"])
     for name, initial in experiment.initial.buffers.items():
         if initial.is_complex() and not buffers[name].is_complex():
@@ -143,8 +144,8 @@ def _with_shapes(preparation: dict[str, Any], record: "Record") -> dict[str, Any
         return preparation | {"input_shape": shape, "stored_shape": shape, "outputs": outputs}
     settings = _with_former_reading(values.parse(record["settings"]), record, preparation)
     workdir = Path(record["workdir"])
-    with chdir(workdir if workdir.is_dir() else "."), process.left_as_found():
-        return load_data(settings).preparation | preparation
+    with chdir(workdir if workdir.is_dir() else "."), process.restore_global_state():
+        return load_data(settings).preparation.stored() | preparation
 
 
 def _downloaded_revision(source: str, fingerprint: str) -> str:
@@ -152,12 +153,12 @@ def _downloaded_revision(source: str, fingerprint: str) -> str:
     from fedrun.data.io import cache
 
     for folder in hub.downloaded_revisions(source):
-        if cache.content(hub.files_in(folder)) == fingerprint:
+        if cache.hash_files(hub.files_in(folder)) == fingerprint:
             return f"{source}@{folder.name}"
     return source
 
 
-def reading_as_it_began(job: "Job", record: "Record | None") -> Settings:
+def settings_for_stored_run(job: "Job", record: "Record | None") -> Settings:
     """Return settings that load the model and read the data as the job's stored run did."""
     settings = with_stored_model_choices(job.settings, job.folder, record)
     if record and record["began_in_revision"] < REVISION and (job.folder / PREPARATION).exists():
@@ -179,13 +180,15 @@ def _with_former_reading(
     settings: Settings, record: "Record", preparation: dict[str, Any]
 ) -> Settings:
     """Keep the features and classes that the model was built for. Today's rules may find others."""
-    data, labels = settings.data.having(verbatim=True), preparation["labels"] or []
+    data, labels = settings.data.with_options(verbatim=True), preparation["labels"] or []
     if preparation["task"] == "multiclass" and len(labels) > 20 and type(labels[-1]) is int:
-        data = data.having(task="multiclass")  # Today they might be taken for a quantity.
+        data = data.with_options(task="multiclass")  # Today they might be taken for a quantity.
     if data.name == "table":
         features = preparation["features"]
-        data = data.having(features=list(dict.fromkeys(feature["column"] for feature in features)))
+        data = data.with_options(
+            features=list(dict.fromkeys(feature["column"] for feature in features))
+        )
         if record["began_in_revision"] == 1:
             one_hot = {feature["column"] for feature in features if feature["value"] is not None}
-            data = data.having(categorical=sorted(one_hot))
+            data = data.with_options(categorical=sorted(one_hot))
     return replace(settings, data=data)

@@ -11,8 +11,8 @@ import numpy as np
 
 from fedrun import __version__
 from fedrun.config import conditions, values
-from fedrun.data.io.cache import content, fingerprint
-from fedrun.engine.setup.experiment import Engine
+from fedrun.data.io.cache import fingerprint, hash_files
+from fedrun.engine.setup.engine import Engine
 from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.folder import Record
@@ -33,7 +33,7 @@ def new_record(checked: CheckedJob, state: dict[str, Any], origin: Record | None
         "versions": versions | {"python": platform.python_version()},
         "git": _git_commit(),
         "data": experiment.data.fingerprints,
-        "file": content([data_path]) if data_path.is_file() else None,
+        "file": hash_files([data_path]) if data_path.is_file() else None,
         "code": fingerprint(code) if code else None,
         "frozen": experiment.frozen_fingerprint,
         "model_seed": experiment.model_seed,
@@ -77,12 +77,14 @@ def _announce_faults(checked: CheckedJob, state: dict[str, Any]) -> list[str]:
     if old:
         new_faults = corrections.find_on_resume(old, experiment, state)
         to_store = list(dict.fromkeys(old["corrections"] + new_faults))
-        corrections.announce(corrections.of_run(job.folder, old | {"corrections": to_store}))
+        corrections.warn_of_faults(
+            corrections.find_faults(job.folder, old | {"corrections": to_store})
+        )
     elif job.settings.start_from:
         origin = Path(job.settings.start_from)
-        inherited = corrections.of_run(origin, run_folder.read_record(origin))
+        inherited = corrections.find_faults(origin, run_folder.read_record(origin))
         to_store = [f"in the run that it branched from, {fault}" for fault in inherited]
-        corrections.announce(to_store)
+        corrections.warn_of_faults(to_store)
     return to_store
 
 
@@ -102,7 +104,7 @@ def write_setup(checked: CheckedJob, record: Record, engine: Engine) -> None:
     write_json(folder / run_folder.RECORD, record)
     write_json(folder / run_folder.CODE, {"sources": checked.code})
     write_atomically(folder / run_folder.CONFIG, run_folder.config_text(checked.job.settings))
-    write_json(folder / run_folder.PREPARATION, data.preparation)
+    write_json(folder / run_folder.PREPARATION, data.preparation.stored())
     if data.indices is not None:
         arrays: dict[str, Any] = {f"{name}_rows": rows for name, rows in data.source_rows.items()}
         arrays |= {"indices": data.indices, "offsets": data.offsets, "format": FORMAT}

@@ -16,7 +16,7 @@ from fedrun.runs.checkpoint import LATEST, Saver
 from fedrun.runs.folder import METRICS, RECORD, Job, Record, has_intact_models, metrics_lines
 from fedrun.runs.storage import write_atomically, write_json, writing
 from fedrun.support import signals
-from fedrun.support.tags import History, Row
+from fedrun.support.tags import History, MetricsRow
 
 _SHORTEST_INTERVAL_S = 30.0
 _SAVING_SHARE = 0.01  # the largest share of the run's time that saving may take
@@ -75,7 +75,7 @@ class Recorder:
             else:
                 self._end_early(error)
 
-    def log(self, state: State, row: Row) -> None:
+    def log(self, state: State, row: MetricsRow) -> None:
         with signals.uninterrupted():
             self.history.append(row)
             with writing(self._job.folder / METRICS):

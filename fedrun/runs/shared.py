@@ -94,5 +94,7 @@ def _count_fedavg_rounds(settings: Settings) -> int:
 def _round_settings(settings: Settings) -> str:
     """Return a text that is equal for jobs whose FedAvg rounds give equal results."""
     used = {key: value for key, value in values.used(settings).items() if key != "rounds"}
-    used |= values.decisive(settings)  # This adds `rounds` again if every round depends on it.
+    used |= values.affecting_results(
+        settings
+    )  # This adds `rounds` again if every round depends on it.
     return repr({key: value for key, value in used.items() if not key.startswith(_NOT_COMPARED)})

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
-from fedrun.parts import usercode
 from fedrun.runs import adapted, changes, checkpoint, migrations
 from fedrun.runs import folder as run_folder
 from fedrun.runs.branch import start_branch
 from fedrun.runs.checkpoint import Checkpoint
-from fedrun.runs.folder import Job, Record, refusal, shown
-from fedrun.support import console
+from fedrun.runs.folder import Job, Record, format_path, mismatch_error
+from fedrun.support import console, usercode
 
 _FEDRUN_FILES = (
     *(run_folder.MANIFEST, run_folder.CONFIG, run_folder.METRICS, run_folder.CODE),
@@ -43,7 +42,7 @@ def check_job(job: Job) -> CheckedJob:
         changes.check_code(job.folder, record, code)
     else:
         _check_nothing_is_overwritten(job.folder)
-    settings = migrations.reading_as_it_began(job, record)
+    settings = migrations.settings_for_stored_run(job, record)
     if settings.start_from and not (job.folder / run_folder.PREPARATION).exists():  # a new branch
         origin = Path(settings.start_from)
         origin_record = run_folder.read_record(origin)
@@ -52,7 +51,7 @@ def check_job(job: Job) -> CheckedJob:
     if record:
         check_inputs(job, record, experiment)
         _check_extension(job, record, experiment)
-    job = replace(job, settings=experiment.choices.applied_to(job.settings))
+    job = replace(job, settings=experiment.choices.final_settings(job.settings))
     return CheckedJob(job, experiment, record, code)
 
 
@@ -60,7 +59,8 @@ def _check_nothing_is_overwritten(folder: Path) -> None:
     for pattern in _FEDRUN_FILES:
         if path := next(folder.glob(pattern), None):
             raise UsageError(
-                f"{shown(folder)} holds {path.name} but is not a run's folder. Choose another."
+                f"{format_path(folder)} holds {path.name} but is not a run's folder. Choose "
+                "another."
             )
 
 
@@ -73,10 +73,10 @@ def check_inputs(job: Job, record: Record, experiment: Experiment) -> None:
             if record["revision"] == 1:
                 lines.append("(If the data is as it was, see CHANGELOG.md on misread files.)")
             what = "another pretrained model" if key == MODEL_FILES else "other data"
-            raise refusal(job.folder, what, lines)
+            raise mismatch_error(job.folder, what, lines)
     if not checkpoint.has_same_frozen_weights(job.folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
-        raise refusal(job.folder, "other frozen weights", [line])
+        raise mismatch_error(job.folder, "other frozen weights", [line])
 
 
 def _check_extension(job: Job, record: Record, experiment: Experiment) -> None:
@@ -87,7 +87,7 @@ def _check_extension(job: Job, record: Record, experiment: Experiment) -> None:
             f"rounds: {old_rounds} -> {job.settings.rounds}",
             "(A part that takes `settings` may depend on rounds, unless its depends_on says not.)",
         ]
-        raise refusal(job.folder, "other settings", lines)
+        raise mismatch_error(job.folder, "other settings", lines)
 
 
 def model_seed(job: Job, record: Record | None) -> int:
@@ -103,7 +103,7 @@ def find_starting_point(checked: CheckedJob) -> tuple[Checkpoint, Record | None]
     if record and (stored := _load_for_resume(job.folder, record)):
         state = migrations.upgrade_state(stored.state, stored.history, experiment)
         return stored._replace(state=state), record["origin"]
-    initial = experiment.initial.stored(experiment.network.layout)
+    initial = experiment.initial.to_checkpoint(experiment.network.layout)
     if job.settings.start_from is None:
         return Checkpoint(initial, [], {}), None
     with console.collected_warnings() as warnings:  # A resume will not give these warnings again.
@@ -120,7 +120,7 @@ def _load_for_resume(folder: Path, record: Record) -> Checkpoint | None:
             console.notify(f"{run_folder.METRICS} had {count} damaged lines, and is written anew.")
     elif record["round"] > (record["origin"]["round"] if record["origin"] else 0):
         raise UsageError(
-            f"{shown(folder)} reached round {record['round']}, but its {checkpoint.LATEST} is "
-            "missing. Nothing was changed. Restore it, or start again under another name."
+            f"{format_path(folder)} reached round {record['round']}, but its {checkpoint.LATEST} "
+            "is missing. Nothing was changed. Restore it, or start again under another name."
         )
     return stored

@@ -68,7 +68,7 @@ def read_json(path: Path, advice: str = "Restore it from a copy.") -> dict[str, 
         raise UsageError(f"{path} is damaged or missing ({error}). {advice}") from None
 
 
-def is_sound_archive(path: Path) -> bool:
+def is_intact_archive(path: Path) -> bool:
     """Return whether a zip file's checksums are right. `torch.load` does not verify them."""
     with (
         suppress(OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError),

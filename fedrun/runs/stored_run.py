@@ -20,16 +20,17 @@ from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.network.layout import Layout
-from fedrun.engine.scoring.personal import Model, has_own_models, own_model
-from fedrun.engine.setup.experiment import Experiment, built_model
+from fedrun.engine.scoring.personal import ClientModel, has_personal_models, personal_model
+from fedrun.engine.setup.engine import start_engine
+from fedrun.engine.setup.experiment import Experiment, build_model
 from fedrun.engine.state import State
-from fedrun.errors import UsageError, nearest
-from fedrun.parts import build, usercode
+from fedrun.errors import UsageError, did_you_mean
+from fedrun.parts import build
 from fedrun.runs import checkpoint, migrations, start
 from fedrun.runs import folder as run_folder
-from fedrun.runs.folder import Job, shown
-from fedrun.runs.storage import is_sound_archive, read_json, write_json, writing
-from fedrun.support import console
+from fedrun.runs.folder import Job, format_path
+from fedrun.runs.storage import is_intact_archive, read_json, write_json, writing
+from fedrun.support import console, usercode
 
 _RESUME = "Resume the run to restore it."
 
@@ -42,13 +43,15 @@ class StoredRun:
         if record is None:
             is_sweep = (folder / run_folder.MANIFEST).exists()
             hint = " It is a sweep's; name one of its jobs." if is_sweep else ""
-            raise UsageError(f"{shown(folder)} is not a run's folder.{hint}")
+            raise UsageError(f"{format_path(folder)} is not a run's folder.{hint}")
         self.folder = folder.resolve()
         self._record = record
         self._job = Job(self.folder, values.parse(record["settings"]), [], Path(record["workdir"]))
-        self.settings = migrations.reading_as_it_began(self._job, record)
+        self.settings = migrations.settings_for_stored_run(self._job, record)
         if record["status"] != "finished":
-            console.warn(f"{shown(folder)} is {record['status']}, at round {record['round']}.")
+            console.warn(
+                f"{format_path(folder)} is {record['status']}, at round {record['round']}."
+            )
 
     @cached_property
     def preparation(self) -> Preparation:
@@ -70,10 +73,10 @@ class StoredRun:
         """Load the global model, or the client's personal model if the run has such models."""
         if client is None and not self.has_global_model:
             raise UsageError(
-                f"Part of {shown(self.folder)}'s model stays with the clients, so there is no "
-                f"global one. Name a client: {', '.join(self._client_names[:20])}."
+                f"Part of {format_path(self.folder)}'s model stays with the clients, so there is "
+                f"no global one. Name a client: {', '.join(self._client_names[:20])}."
             )
-        with run_folder.working_in(self._job.workdir), process.left_as_found():
+        with run_folder.working_in(self._job.workdir), process.restore_global_state():
             number = None if client is None else self._client_number(client)
             module = self._build_module()
             module.load_state_dict(
@@ -129,8 +132,8 @@ class StoredRun:
         names = self._client_names
         if client not in names:
             raise UsageError(
-                f"No client '{client}' has trained in {shown(self.folder)}."
-                f"{nearest(client, names)} The clients: {', '.join(names[:20])}."
+                f"No client '{client}' has trained in {format_path(self.folder)}."
+                f"{did_you_mean(client, names)} The clients: {', '.join(names[:20])}."
             )
         return names.index(client)
 
@@ -145,18 +148,18 @@ class StoredRun:
         if model_files != self._record["data"].get(MODEL_FILES):
             source = settings.model.source
             raise UsageError(f"model.source={source} has changed since the run. Restore its files.")
-        module = built_model(settings, preparation, start.model_seed(self._job, self._record))
+        module = build_model(settings, preparation, start.model_seed(self._job, self._record))
         return module.double() if settings.precision == "fp64" else module.float()
 
     def _read_weights(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         if name == run_folder.BEST and not path.exists() and self._record.get("best_round") is None:
             raise UsageError(
-                f"{shown(self.folder)} has no {name}, which needs a validation split and a global "
-                "model. Train with data.val_fraction."
+                f"{format_path(self.folder)} has no {name}, which needs a validation split and a "
+                "global model. Train with data.val_fraction."
             )
-        if not is_sound_archive(path):
-            raise UsageError(f"{shown(path)} is damaged or missing. {_RESUME}")
+        if not is_intact_archive(path):
+            raise UsageError(f"{format_path(path)} is damaged or missing. {_RESUME}")
         return torch.load(path, "cpu", weights_only=True)
 
     @cached_property
@@ -165,34 +168,36 @@ class StoredRun:
             loaded = checkpoint.load(self.folder)[0]
         if loaded is None:
             raise UsageError(
-                f"{shown(self.folder)} has no checkpoint, which holds clients' models."
+                f"{format_path(self.folder)} has no checkpoint, which holds clients' models."
             )
         if loaded.state["round"] < self._record["round"]:
             raise UsageError(
                 f"The clients' models of round {self._record['round']} are damaged or missing in "
-                f"{shown(self.folder)}. Resume the run to restore them."
+                f"{format_path(self.folder)}. Resume the run to restore them."
             )
         return loaded.state
 
-    def _personal_model(self, module: nn.Module, client: int) -> Model | None:
+    def _personal_model(self, module: nn.Module, client: int) -> ClientModel | None:
         if self.settings.eval.finetune_epochs:
             return self._fine_tune(client)
         algorithm = build.build(self.settings.algo, Algorithm, settings=self.settings)
-        if not has_own_models(algorithm):
+        if not has_personal_models(algorithm):
             return None
         layout, dtype = Layout(module), next(module.parameters()).dtype
-        state = State.restored(self._state_of_client(client), layout, torch.device("cpu"), dtype)
+        state = State.from_checkpoint(
+            self._state_of_client(client), layout, torch.device("cpu"), dtype
+        )
         chosen = algorithm.local_parameters(module, self._record["head"])
-        return own_model(algorithm, LocalParameters(module, chosen), state, client)
+        return personal_model(algorithm, LocalParameters(module, chosen), state, client)
 
-    def _fine_tune(self, client: int) -> Model:
+    def _fine_tune(self, client: int) -> ClientModel:
         """Fine-tune the client's model again on its training rows, because it is not stored."""
         settings = _for_this_machine(self.settings)
         experiment = Experiment(settings, start.model_seed(self._job, self._record))
         start.check_inputs(self._job, self._record, experiment)
-        allowance = hardware.allowance(settings)
-        with experiment.engine(allowance, Ranks(), self._state_of_client(client)) as engine:
-            [(_, model)] = engine.personal.models(engine.state, [client])
+        resources = hardware.find_resources(settings)
+        with start_engine(experiment, resources, Ranks(), self._state_of_client(client)) as engine:
+            [(_, model)] = engine.personal.for_clients(engine.state, [client])
         return model
 
     def _state_of_client(self, client: int) -> dict[str, Any]:
@@ -205,7 +210,7 @@ class StoredRun:
 def _for_this_machine(settings: Settings) -> Settings:
     """Return the settings, changed to the CPU if this machine lacks their device or precision."""
     try:
-        hardware.allowance(settings)
+        hardware.find_resources(settings)
     except UsageError:
         precision: Any = "fp64" if settings.precision == "fp64" else "fp32"
         return replace(settings, device="cpu", precision=precision)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
-from fedrun.config.setting import spelled
+from fedrun.config.setting import format_value
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.errors import UsageError
-from fedrun.runs.folder import Record, read_record, shown
+from fedrun.runs.folder import Record, format_path, read_record
 
 
 class Input(NamedTuple):
@@ -20,7 +20,7 @@ class Input(NamedTuple):
     read_as: str = ""  # Versions can be compared only between runs that read the input alike.
 
 
-def of_inputs(settings: Settings, record: Record) -> dict[Input, str]:
+def input_versions(settings: Settings, record: Record) -> dict[Input, str]:
     """Return the version of each input of a run. It is a fingerprint, or the origin's round."""
     data, used = settings.data, values.used(settings)
     reading = {key: value for key, value in used.items() if key.startswith("data.")}
@@ -28,7 +28,7 @@ def of_inputs(settings: Settings, record: Record) -> dict[Input, str]:
     data_name = data.path or f"data={data.title}"
     read_as = json.dumps([reading, seed, settings.task.title], sort_keys=True, default=str)
     source = settings.model.options.get("source")  # Without a source, the data chooses the model.
-    model = Input(f"model.source={spelled(source)}", "" if source else read_as)
+    model = Input(f"model.source={format_value(source)}", "" if source else read_as)
     versions = {
         Input(data_name): record["file"],
         Input(data_name, read_as): record["data"]["source"],
@@ -45,12 +45,12 @@ def check_siblings(settings: Settings, record: Record, siblings: Iterable[Path])
     has_files = settings.data.path or MODEL_FILES in record["data"]
     if not (has_files or settings.targets or settings.start_from):
         return
-    unchecked = of_inputs(settings, record)
+    unchecked = input_versions(settings, record)
     for folder in siblings:
         if unchecked and (sibling := read_record(folder)):
-            for key, version in of_inputs(values.parse(sibling["settings"]), sibling).items():
+            for key, version in input_versions(values.parse(sibling["settings"]), sibling).items():
                 if key in unchecked and unchecked.pop(key) != version:
                     raise UsageError(
-                        f"{key.name} has changed since {shown(folder)} of this sweep started. "
-                        "Restore it, or run the whole sweep again under another name."
+                        f"{key.name} has changed since {format_path(folder)} of this sweep "
+                        "started. Restore it, or run the whole sweep again under another name."
                     )

@@ -45,7 +45,7 @@ class Gaussian(Stage):
         if (self.noise is None) == (self.epsilon is None):
             raise UsageError("privacy=gaussian needs one of privacy.noise and privacy.epsilon.")
         clients = len(self.sizes)
-        self._cohort = self.settings.cohort_of(clients)
+        self._cohort = self.settings.cohort_size(clients)
         self._sampling = self._cohort / clients
         self._z = self.noise or 0.0
         if self.epsilon:

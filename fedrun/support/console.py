@@ -12,6 +12,7 @@ _SECONDS_BETWEEN_LINES = 5.0
 _quiet = False
 _show_warnings = True
 _collected: list[str] | None = None
+_printed: set[str] | None = None
 
 
 @contextmanager
@@ -52,6 +53,17 @@ def collected_warnings() -> Iterator[list[str]]:
         _collected = before
 
 
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Print no warning twice inside this block. Every run still collects all of its warnings."""
+    global _printed
+    before, _printed = _printed, set()
+    try:
+        yield
+    finally:
+        _printed = before
+
+
 def warn(text: str, prefix: str = "warning") -> None:
     """Print to stderr. With the default prefix, a run also stores the text for `fedrun report`."""
     if prefix == "warning" and _collected is not None and text not in _collected:
@@ -61,8 +73,13 @@ def warn(text: str, prefix: str = "warning") -> None:
 
 def notify(text: str, prefix: str = "warning") -> None:
     """Print a warning that does not affect any metric, and so is not stored with the run."""
-    if _show_warnings:
-        print(printable(f"{prefix}: {text}"), file=sys.stderr, flush=True)
+    if not _show_warnings:
+        return
+    if prefix == "warning" and _printed is not None:
+        if text in _printed:
+            return
+        _printed.add(text)
+    print(printable(f"{prefix}: {text}"), file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:

@@ -65,7 +65,7 @@ def nested_file(source: str, path: str) -> Path:
     """Return a file from a subfolder of the model. `folder_of` does not download subfolders."""
     if is_folder(source):
         return folder_of(source) / path
-    name, revision = name_and_revision(pinned(source))
+    name, revision = name_and_revision(pin_revision(source))
     with _hub_client(source) as client:
         return Path(client.hf_hub_download(name, path, revision=revision))
 
@@ -81,7 +81,7 @@ def name_and_revision(source: str) -> tuple[str, str | None]:
     return name, revision or None
 
 
-def pinned(source: str) -> str:
+def pin_revision(source: str) -> str:
     """Return a hub source as NAME@COMMIT, whose files never change. Return a folder as it is."""
     if is_folder(source):
         return source

@@ -41,7 +41,7 @@ class Ulimit(NamedTuple):
     with_mapped_files: float = math.inf  # Only -v counts memory-mapped files.
 
 
-def left_by_ulimit() -> Ulimit:
+def remaining_ulimit() -> Ulimit:
     """Return what `ulimit` leaves on Linux. It counts libraries too, and PyTorch maps gigabytes."""
     if sys.platform != "linux":
         return Ulimit()
@@ -60,7 +60,7 @@ def left_by_ulimit() -> Ulimit:
 
 def check_fits(size: float, what: str) -> None:
     """Check that `size` bytes fit in one process. `what` names the settings that need them."""
-    limit = min(memory(), left_by_ulimit().memory)
+    limit = min(memory(), remaining_ulimit().memory)
     if size > limit:
         raise UsageError(
             f"{what} would need about {console.size(size)}, and the limit is the "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-BatchNorm = _BatchNorm  # the base class of all BatchNorm layers
+BatchNormBase = _BatchNorm  # the base class of all BatchNorm layers
 Tensors = list[Tensor]
 
 # These are the defaults of `torch.optim.SGD` and `torch.optim.AdamW`.
@@ -44,7 +44,7 @@ def copy_each(targets: Tensors, sources: Tensors) -> None:
         torch._foreach_copy_([targets[i] for i in indices], [sources[i] for i in indices])
 
 
-def through_relu(grads: Tensor, outputs: Tensor) -> Tensor:
+def relu_backward(grads: Tensor, outputs: Tensor) -> Tensor:
     """Return the gradients at a ReLU's inputs, given its outputs and the gradients there."""
     return torch.ops.aten.threshold_backward(grads, outputs, 0)
 
@@ -53,7 +53,7 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def changes_in_place(tensor: Tensor) -> int:
+def count_inplace_changes(tensor: Tensor) -> int:
     """Return how many times the tensor has been changed in place."""
     return tensor._version
 

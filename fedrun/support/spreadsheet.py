@@ -16,7 +16,7 @@ def as_csv(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def as_written(cell: str) -> str:
+def unescape_cell(cell: str) -> str:
     """Remove the apostrophe that `as_csv` may have put before a cell's text."""
     return cell[1:] if cell[:1] == "'" and _escape(cell[1:]) == cell else cell
 

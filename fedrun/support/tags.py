@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-Row = dict[str, Any]  # "round", and that round's value of each tag
-History = list[Row]
+MetricsRow = dict[str, Any]  # "round", and that round's value of each tag
+History = list[MetricsRow]
 
 # The tags that summarise a run, from the most general to the most specific.
 HEADLINES = (
@@ -18,7 +18,7 @@ HEADLINES = (
 )
 
 
-def personal_twin(tag: str) -> str:
+def personal_tag(tag: str) -> str:
     """Return the tag of the same metric, measured with the clients' personal models."""
     return re.sub(r"^test/|^(?=val/)", "personal/", tag)
 
@@ -43,7 +43,7 @@ def is_cost(tag: str) -> bool:
     return tag.startswith(("comm/", "privacy/epsilon", "async/clock"))
 
 
-def in_words(tag: str) -> str:
+def format_label(tag: str) -> str:
     """Return a tag, or the key of a setting, as a readable label for an axis or a table column."""
     special = {
         "algo": "method",

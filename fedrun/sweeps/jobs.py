@@ -36,7 +36,7 @@ def run_in_turn(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:
     try:
         for number, job in enumerate(jobs, 1):
             console.say(f"\n[{number}/{len(jobs)}] {job.folder.name}")
-            outcomes.append(attempt(job, ranks, last_header=last_header))
+            outcomes.append(try_job(job, ranks, last_header=last_header))
             if outcomes[-1].message:
                 console.warn(f"{job.folder.name}: {outcomes[-1].message}", "error")
     except Interrupted as signal:
@@ -45,7 +45,7 @@ def run_in_turn(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:
     return outcomes[: len(jobs)]  # The signal may have come after the last job had ended.
 
 
-def attempt(job: Job, ranks: "Ranks | None" = None, **options: Any) -> Outcome:
+def try_job(job: Job, ranks: "Ranks | None" = None, **options: Any) -> Outcome:
     """Train the job, and return an error as its outcome. The `options` go to `train`."""
     with startup.importing_torch():  # A launcher's process has not imported torch yet.
         from fedrun.runs.job import train

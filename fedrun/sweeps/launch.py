@@ -25,7 +25,7 @@ from fedrun.runs.folder import RECORD, Job
 from fedrun.runs.shared import sharing_rounds
 from fedrun.runs.storage import locked, read_json, write_atomically, write_json, writing
 from fedrun.support import console, limits, signals
-from fedrun.sweeps.jobs import Outcome, attempt, run_in_turn
+from fedrun.sweeps.jobs import Outcome, run_in_turn, try_job
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
@@ -64,7 +64,7 @@ def _launch(composed: ComposedSweep, folder: Path, jobs: Sequence[Job]) -> list[
             raise Interrupted(number)
         write_atomically(mailbox / "stop", str(number))
 
-    slots = composed.side_by_side(limits.cores())
+    slots = composed.parallel_jobs(limits.cores())
     # submitit_local gives every job the same GPUs, by default none. fedrun shares them out itself.
     kept = ["CUDA_VISIBLE_DEVICES"] if composed.launcher == "submitit_local" else []
     task = partial(_run_launched, jobs, mailbox, slots, {name: os.getenv(name) for name in kept})
@@ -144,7 +144,7 @@ def _run_launched(
     with signals.interruptible(lambda _number: None):
         try:
             with console.quiet(), _free_slot(mailbox, slots) as slot, _polling(pass_on_stop):
-                outcome = attempt(jobs[number], slot=slot, slots=slots)
+                outcome = try_job(jobs[number], slot=slot, slots=slots)
         except Interrupted as error:
             stop = _stop_signal(mailbox)  # The sweep's signal was passed on as SIGINT.
             outcome = Outcome("interrupted", 128 + stop if stop else error.exit_status)

@@ -96,9 +96,9 @@ def refuse_conditions(method: TunedMethod, flags: Sequence[str]) -> None:
     fixed = conditions.keys(method.settings, conditions.declared_by_user(method.settings, flags))
     for key in sorted(fixed & {key_of(interval.key) for interval in method.ranges}):
         advice = f"List its values, as in {key}=A,B, and each gets a row."
-        if key not in values.known():
+        if key not in values.all_settings():
             advice += " If it may be tuned, declare it with condition: false in its YAML file."
-        elif values.known()[key].condition == "open_epsilon":
+        elif values.all_settings()[key].condition == "open_epsilon":
             advice = "It changes ε. Give privacy.epsilon, or list its values with commas."
         reason = f"{key} is part of the problem, so a search would choose the easiest."
         raise UsageError(f"{reason} {advice}")

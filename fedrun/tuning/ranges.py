@@ -39,7 +39,7 @@ class Range:
 
     def is_at_edge(self, value: float) -> bool:
         """Return whether the value is near an end that could be widened, unlike a momentum of 0."""
-        setting = values.known().get(values.key_of(self.key))
+        setting = values.all_settings().get(values.key_of(self.key))
         position = self.position_of(value)
         end = self.low if position < 0.5 else self.high
         return min(position, 1 - position) < _EDGE and not (setting and setting.is_limit(end))
@@ -71,6 +71,6 @@ def _parse_range(line: str) -> Range | None:
     is_log = "log" in tags
     if not (0 if is_log else -math.inf) < low < high < math.inf:
         raise UsageError(f"{line}: a range must rise{', from above 0' if is_log else ''}.")
-    setting = values.known().get(values.key_of(line))
+    setting = values.all_settings().get(values.key_of(line))
     is_whole = isinstance(low, int) or (setting is not None and float not in setting.types)
     return Range(line.partition("=")[0], low, high, is_log, is_whole)

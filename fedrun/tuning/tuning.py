@@ -9,18 +9,18 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fedrun.config.compose import MOST_JOBS, Composer
+from fedrun.config.compose import MAX_JOBS, Composer
 from fedrun.config.composed import ComposedSweep
 from fedrun.config.values import key_of
 from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError
-from fedrun.report.outcomes import conclude
+from fedrun.report.outcomes import conclude_sweep
 from fedrun.runs import folder as run_folder
-from fedrun.runs.entry import say_how_to_resume, with_ranks
-from fedrun.runs.folder import MANIFEST, RECORD, TUNING, Job, shown
+from fedrun.runs.entry import run_command, say_how_to_resume
+from fedrun.runs.folder import MANIFEST, RECORD, TUNING, Job, format_path
 from fedrun.runs.storage import locked, read_json, write_json, writing
 from fedrun.support import console
 from fedrun.support.extras import require
-from fedrun.sweeps.jobs import Outcome, attempt, check_jobs
+from fedrun.sweeps.jobs import Outcome, check_jobs, try_job
 from fedrun.sweeps.launch import run_jobs
 from fedrun.sweeps.manifest import add_jobs, job_name
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Command:
+class TuneCommand:
     """The arguments of `fedrun tune`. They are stored in tune.json for `fedrun resume`."""
 
     overrides: list[str]
@@ -44,21 +44,21 @@ class Command:
 
 def resume(folder: Path, overrides: Sequence[str]) -> int:
     stored = read_json(folder / TUNING)
-    command = Command(**stored["command"])
+    command = TuneCommand(**stored["command"])
     changed = set(map(key_of, overrides))
     unchanged = [line for line in command.overrides if key_of(line) not in changed]
     with run_folder.working_in(Path(stored["workdir"])):
         return tune(replace(command, overrides=[*unchanged, *overrides]), folder)
 
 
-def tune(command: Command, folder: Path | None = None) -> int:
+def tune(command: TuneCommand, folder: Path | None = None) -> int:
     """Run a tuning, or continue the one in `folder`, and return the exit status."""
     from fedrun.tuning.methods import compose_methods, refuse_conditions
 
     require("fedrun tune", "tune", "optuna")
     for name in ("trials", "seeds", "batch"):
-        if not 1 <= getattr(command, name) <= MOST_JOBS:
-            raise UsageError(f"--{name} must be from 1 to {MOST_JOBS:,}.")
+        if not 1 <= getattr(command, name) <= MAX_JOBS:
+            raise UsageError(f"--{name} must be from 1 to {MAX_JOBS:,}.")
     composer = Composer(command.config_dir, command.config_name)
     methods, sweep = compose_methods(composer, command.overrides)
     if folder is None:  # A search that has begun may always be resumed.
@@ -78,7 +78,7 @@ def tune(command: Command, folder: Path | None = None) -> int:
                 raise
             return tuning.run_winners()
 
-    return with_ranks(run_tuning)
+    return run_command(run_tuning)
 
 
 class _PlannedTrial(NamedTuple):
@@ -93,7 +93,7 @@ class _PlannedTrial(NamedTuple):
 class _Tuning:
     """A tuning in progress, which runs the jobs and keeps tune.json up to date."""
 
-    command: Command
+    command: TuneCommand
     folder: Path
     methods: list["TunedMethod"]
     composer: Composer
@@ -105,7 +105,7 @@ class _Tuning:
         if (self.folder / TUNING).exists():
             self.stored = read_json(self.folder / TUNING)
         elif (self.folder / RECORD).exists() or (self.folder / MANIFEST).exists():
-            raise UsageError(f"{shown(self.folder)} holds other runs. Choose another name.")
+            raise UsageError(f"{format_path(self.folder)} holds other runs. Choose another name.")
         for method in self.methods:
             search = {"ranges": list(map(asdict, method.ranges)), "batch": self.command.batch}
             if not self.command.pruning:
@@ -113,7 +113,9 @@ class _Tuning:
             entry = self.stored["rows"].setdefault(method.name, {"search": search, "tried": []})
             if entry["search"] != search:
                 reason = "was searched in other ranges, or with another --batch or pruning"
-                raise run_folder.refusal(self.folder, "another search", [f"{method.name} {reason}"])
+                raise run_folder.mismatch_error(
+                    self.folder, "another search", [f"{method.name} {reason}"]
+                )
             # This list is saved with `stored`, since another CPU might propose other values.
             method.trial_values = entry["tried"]
 
@@ -194,7 +196,7 @@ class _Tuning:
         if not overrides:
             return Diverged.exit_status
         self.stored["final"] = final
-        status = conclude(self.folder, *self._run(self.folder, overrides, to_check.values()))
+        status = conclude_sweep(self.folder, *self._run(self.folder, overrides, to_check.values()))
         all_have_winners = len(set(final.values())) == len(self.methods)
         return status if status or all_have_winners else Diverged.exit_status
 
@@ -233,7 +235,7 @@ class _Tuning:
     def _check_inputs(self, job: Job) -> None:
         """Start an ended job again, which is refused if its data or code has changed."""
         with console.quiet(warnings=False):
-            outcome = attempt(job, self.ranks)
+            outcome = try_job(job, self.ranks)
         if outcome.exit_status == UsageError.exit_status:
             raise UsageError(outcome.message)
         _raise_unless_result(job, outcome)
@@ -251,4 +253,4 @@ def _raise_unless_result(job: Job, outcome: Outcome) -> None:
         raise Interrupted(outcome.exit_status - 128)
     if outcome.status not in ("finished", "diverged"):
         kind = UsageError if outcome.exit_status == UsageError.exit_status else FedrunError
-        raise kind(f"The trial in {shown(job.folder)} {outcome.status}. {outcome.message}")
+        raise kind(f"The trial in {format_path(job.folder)} {outcome.status}. {outcome.message}")

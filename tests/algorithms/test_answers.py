@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import arrays, assert_close, engine_of, refused, simulate, uneven
+from support import arrays, assert_close, engine_of, first_round, refused, simulate, uneven
 
-from fedrun import Cohort
 from fedrun.algorithms.fedpa import posterior_delta
 
 CASES = {
@@ -158,10 +157,11 @@ def test_fedpa_samples_only_the_epochs_that_a_straggler_began():
 
     def delta(more, client, steps=None):
         with engine_of(f"{line} {more}") as (experiment, engine):
-            weights = None if steps is None else np.arange(3) == client
-            cohort = Cohort([client]) if steps is None else Cohort([0, 1, 2], weights, steps)
-            members = experiment.sampler.members(engine.state, cohort)
-            return engine.trainer.train(engine.state, members).mean["delta"]
+            if steps is None:
+                return first_round(experiment, engine, [client]).mean["delta"]
+            weights = np.arange(3) == client
+            result = first_round(experiment, engine, [0, 1, 2], weights=weights, steps=steps)
+            return result.mean["delta"]
 
     steps = [6, 12, 2]  # three epochs, all six, and only the one that is discarded
     alone = ["client.epochs=3", "client.epochs=6", "algo=fedavg client.epochs=1"]

@@ -22,8 +22,8 @@ from support import (
     simulate,
 )
 
-from fedrun.engine.machine.spill import Spill
-from fedrun.engine.setup.needs import Needs
+from fedrun.engine.machine.spill import DiskStore
+from fedrun.engine.setup.needs import ResourceNeeds
 from fedrun.tasks.scores import ranking_metrics
 
 NORMED = "model=custom model._target_=toy_parts.normed"
@@ -147,11 +147,11 @@ def test_two_workers_and_a_resume_give_the_same_personal_scores():
 def test_state_on_disk_changes_nothing_and_its_room_is_used_again(monkeypatch):
     line = "model=mlp model.width=20 algo=ditto cohort=3 client.epochs=1"
     assert cli(f"{line} rounds=4 name=memory") == 0
-    monkeypatch.setattr(Needs, "spills", lambda *_: True)
+    monkeypatch.setattr(ResourceNeeds, "spills", lambda *_: True)
     assert cli(f"{line} rounds=2 name=disk") == cli("resume outputs/disk rounds=4") == 0
     assert_same_run("outputs/memory", "outputs/disk")
 
-    spill = Spill(0)
+    spill = DiskStore(0)
     held = spill(torch.ones(5000))
     assert len({spill(torch.zeros(5000)).data_ptr() for _ in range(9)}) == 1 and held.all()
 

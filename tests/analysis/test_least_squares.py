@@ -21,7 +21,7 @@ def test_fedavg_settles_at_its_closed_form_ever_further_from_the_optimum():
         found, run = distance(f"{full} rounds={rounds}")
         pulls, targets = [], []
         for client in range(2):
-            rows = run.experiment.data.of_clients([client])
+            rows = run.experiment.data.examples_of([client])
             pulls.append(
                 np.eye(2)
                 - np.linalg.matrix_power(np.eye(2) - 0.2 * rows.x.T @ rows.x / 1000, steps)

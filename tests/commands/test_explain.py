@@ -8,7 +8,7 @@ from fedrun.config.compose import Composer
 
 def test_every_setting_and_choice_is_explained(capsys):
     composer = Composer()
-    for key, setting in values.known().items():
+    for key, setting in values.all_settings().items():
         explain(composer, key)
         assert setting.doc.replace("`", "") in " ".join(capsys.readouterr().out.split()), key
     for word in [f"{group}={name}" for group in values.GROUPS for name in composer.options(group)]:

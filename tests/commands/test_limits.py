@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import arrays, assert_same_run, cli, png, refused, speeches
 
-from fedrun.engine.machine.spill import Spill
+from fedrun.engine.machine.spill import DiskStore
 from fedrun.support import limits
 
 PAST_A_LIMIT = {
@@ -109,10 +109,10 @@ def test_what_cannot_fit_under_ulimit_is_refused_before_any_round(case, capsys):
 def test_state_goes_to_disk_where_ulimit_does_not_count_files(monkeypatch):
     line = "algo=scaffold model=mlp model.width=200 rounds=2 client.epochs=1 device=cpu"
     assert cli(f"{line} name=free") == 0
-    kept, keep = [], Spill.__call__
-    monkeypatch.setattr(Spill, "__call__", lambda *args: kept.append(1) or keep(*args))
+    kept, keep = [], DiskStore.__call__
+    monkeypatch.setattr(DiskStore, "__call__", lambda *args: kept.append(1) or keep(*args))
     with ulimit(resource.RLIMIT_DATA, 2e9):
-        left = limits.left_by_ulimit()
+        left = limits.remaining_ulimit()
     assert left == (pytest.approx(2e9, rel=0.01), float("inf"))
     monkeypatch.setattr(limits, "left_by_ulimit", lambda: left._replace(memory=8e6))
     assert cli(f"{line} name=limited") == 0

@@ -27,8 +27,8 @@ SWAP_MARKS = str.maketrans(".,", ",.")
 @pytest.fixture
 def no_pictures(monkeypatch):
     monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
-    monkeypatch.setattr("fedrun.analysis.figures.partition", lambda *_: None)
-    monkeypatch.setattr("fedrun.analysis.figures.of_test", lambda *_: {})
+    monkeypatch.setattr("fedrun.analysis.figures.plot_partition", lambda *_: None)
+    monkeypatch.setattr("fedrun.analysis.figures.plot_test_results", lambda *_: {})
 
 
 def predicted(line, capsys):

@@ -137,6 +137,17 @@ def test_a_later_job_prints_only_the_header_lines_that_differ(capsys, monkeypatc
     assert first[:2] == ["data", "clients"] and second == ["Continuing", "round"]
 
 
+@pytest.mark.parametrize(
+    "command", ["-m seed=0,1", "tune client.lr=interval(0.01,0.1) --trials 2 --seeds 2"]
+)
+def test_a_warning_is_printed_once_and_stored_by_every_job(command, capsys):
+    assert cli(f"{command} {uneven()} algo=fedpa rounds=1 name=s") == 0
+    output = capsys.readouterr()
+    assert output.err.count("never samples") == output.out.count("trained parameters") == 1
+    records = [record_of(path.parent) for path in Path("outputs/s").rglob("run.json")]
+    assert len(records) >= 2 and all("never samples" in str(job["warnings"]) for job in records)
+
+
 def test_a_refused_job_is_failed_in_the_report_too(capsys):
     assert cli("-m data=arrays data.path=absent.npz") == 2
     output = capsys.readouterr().out

@@ -12,9 +12,9 @@ from support import EXAMPLES, ROOT, cli, refused, settings_of
 
 from fedrun.config import catalog, values
 from fedrun.config.compose import Composer
-from fedrun.config.overrides import amended
+from fedrun.config.overrides import apply_overrides
 from fedrun.config.schema import Settings
-from fedrun.config.setting import spelled
+from fedrun.config.setting import format_value
 from fedrun.config.values import GROUPS
 from fedrun.errors import UsageError
 
@@ -142,9 +142,9 @@ def test_shell_completion(line, expected, monkeypatch, capsys):
 
 def reference_table():
     def row(key, setting, users):
-        name = f"`{key}` †" if values.is_free(key) else f"`{key}`"
+        name = f"`{key}` †" if values.may_change_on_resume(key) else f"`{key}`"
         users = f" For {', '.join(f'`{user}`' for user in users)}." if users else ""
-        cells = name, f"`{spelled(setting.default)}`", setting.allowed, setting.doc + users
+        cells = name, f"`{format_value(setting.default)}`", setting.allowed, setting.doc + users
         return f"| {' | '.join(cells)} |\n"
 
     rows = {}
@@ -185,7 +185,7 @@ def test_hydras_own_values_can_be_interpolated():
 @pytest.mark.parametrize("line", ["rounds,=3", "eval.x.every=3"])
 def test_resume_refuses_a_malformed_key(line):
     with pytest.raises(UsageError, match="no setting"):
-        amended(values.nested(Settings()), [line])
+        apply_overrides(values.nested(Settings()), [line])
 
 
 def test_hydra_settings_that_have_no_effect_are_warned_about(capsys):
@@ -245,9 +245,9 @@ def test_a_launcher_goes_by_its_class_and_takes_jobs_in_batches():
     Path("conf/hydra/launcher").mkdir(parents=True)
     Path("conf/hydra/launcher/mine.yaml").write_text("defaults: [joblib]\nn_jobs: 4")
     line = ["hydra/launcher=mine", "seed=range(5)"]
-    assert Composer("conf").sweep(line).side_by_side(16) == 4
+    assert Composer("conf").sweep(line).parallel_jobs(16) == 4
     composed = Composer("conf").sweep([*line, "hydra.sweeper.max_batch_size=3"])
-    assert (composed.side_by_side(16), composed.batches()) == (3, [range(3), range(3, 5)])
+    assert (composed.parallel_jobs(16), composed.batches()) == (3, [range(3), range(3, 5)])
 
 
 def test_the_oldest_tensorboard_that_is_allowed_does_without_pkg_resources():

@@ -15,7 +15,9 @@ TABLE = f"data=table data.path=t.csv {WHOLE}"
 def numbers(content, settings=""):
     Path("t.csv").write_text(content)
     data = data_of(f"{TABLE} {settings}")
-    return (data.train.x * data.preparation["std"] + data.preparation["mean"])[:, 0].tolist()
+    return (data.train.x * data.preparation.stored()["std"] + data.preparation.stored()["mean"])[
+        :, 0
+    ].tolist()
 
 
 def column(*cells):

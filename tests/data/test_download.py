@@ -193,7 +193,7 @@ def test_loose_batches_are_read_but_an_unknown_pickle_is_never_opened(server):
 def test_an_archive_from_a_parallel_compressor_is_read_whole():
     plain, found = gzip.decompress(tar_of({"a": BATCH[:9000]})), {}
     Path("a.tar.bz2").write_bytes(bz2.compress(plain[:5000]) + bz2.compress(plain[5000:]))
-    files.each_member(Path("a.tar.bz2"), ["a"], lambda name, f: found.update({name: f.read()}))
+    files.for_each_member(Path("a.tar.bz2"), ["a"], lambda name, f: found.update({name: f.read()}))
     assert found == {"a": BATCH[:9000]}
 
 
@@ -202,5 +202,5 @@ def test_stack_overflow_is_unpacked_once_with_or_without_its_validation_split(ca
     Path("so.tar.gz").write_bytes(tar_of(dict.fromkeys(names, b"x")))
     config, remote = Data(path="so.tar.gz"), download.Remote("so.tar.bz2", "")
     for wanted in (names[:2], names):
-        assert [path.name for path in files.unpacked(config, remote, wanted, names)] == wanted
+        assert [path.name for path in files.unpack_archive(config, remote, wanted, names)] == wanted
     assert capsys.readouterr().out.count("unpacking") == 3

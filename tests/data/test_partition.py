@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 import toys
 from scipy.stats import entropy
-from support import arrays, data_of, engine_of, refused, trained
+from support import arrays, data_of, engine_of, first_round, refused
 
 from fedrun.config.schema import Partition
 from fedrun.data.clients import partition
-from fedrun.data.clients.partition import deal
+from fedrun.data.clients.partition import partition_rows
 
 CONVENTIONS = ["prior", "symmetric", "per_class"]
 
 
 def clients_of(classes, /, coarse=None, seed=0, **config):
-    indices, offsets = deal(
+    indices, offsets = partition_rows(
         Partition(**{"name": "dirichlet"} | config), classes, None, coarse, seed
     )
     assert np.array_equal(np.sort(indices), np.arange(len(classes)))
@@ -92,7 +92,7 @@ def test_the_batches_that_clients_really_get_are_more_mixed_as_alpha_rises():
     for alpha in (0.1, 1, 1000):
         with engine_of(f"{line} partition.alpha={alpha} client.epochs=1") as (experiment, engine):
             toys.seen.clear()
-            trained(experiment, engine, range(10))
+            first_round(experiment, engine, range(10))
         found.append(np.mean([entropy(x.long().flatten().bincount()) for _, x in toys.seen]))
     assert found[0] + 0.1 < found[1] < found[2] - 0.5
 
@@ -146,5 +146,5 @@ def test_the_work_for_many_classes_grows_with_the_rows(monkeypatch):
 
 def test_a_million_clients_that_drew_nothing_each_get_a_row():
     config = Partition(name="dirichlet", convention="per_class", clients=10**6, alpha=1e-4)
-    offsets = deal(config, np.arange(1_200_000) % 2, None, None, 0)[1]
+    offsets = partition_rows(config, np.arange(1_200_000) % 2, None, None, 0)[1]
     assert len(offsets) == 10**6 + 1 and np.diff(offsets).min() == 1

@@ -47,7 +47,7 @@ def save(**columns):
 
 
 def unscaled(data):
-    return data.train.x * data.preparation["std"] + data.preparation["mean"]
+    return data.train.x * data.preparation.stored()["std"] + data.preparation.stored()["mean"]
 
 
 def follow_remedy(message):
@@ -103,7 +103,11 @@ def test_filling_equals_scikit_learns_and_uses_the_training_rows_alone(capsys):
     imputer = SimpleImputer(strategy="median").fit(train)
     expected = StandardScaler().fit(imputer.transform(train)).transform(imputer.transform(test))
     np.testing.assert_allclose(data.held_out["test"].x[:, 1:3], np.c_[expected, np.isnan(test)])
-    assert [feature["value"] for feature in data.preparation["features"][3:]] == ["", "no", "yes"]
+    assert [feature["value"] for feature in data.preparation.stored()["features"][3:]] == [
+        "",
+        "no",
+        "yes",
+    ]
     assert len(data_of(f"{TABLE} data.missing=drop data.missing_values=-999").train) == ROWS - 10
 
 
@@ -317,7 +321,7 @@ def test_words_stay_whole_in_any_script():
     line = f"data=text data.path=t.csv {WHOLE}"
     rows = [{"text": ["café", "किताब"], "label": 0}, {"text": ["café"], "label": 1}]
     Path("t.csv").write_text("\n".join(map(json.dumps, rows)))
-    assert data_of(line).preparation["vocabulary"] == ["café", "किताब"]
+    assert data_of(line).preparation.stored()["vocabulary"] == ["café", "किताब"]
     Path("t.csv").write_text("text,label\n这部电影很难看,a\n这部电影很好看,b\n")
     with pytest.raises(UsageError, match="a script without spaces"):
         data_of(line)
@@ -327,4 +331,4 @@ def test_a_control_character_does_not_spoil_a_dump():
     post = '<row PostTypeId="1" Title="a&#x0E;b&#xA;c" Body="" Tags="|x|" OwnerUserId="1"/>'
     Path("Posts.xml").write_text(f"<posts>{post}</posts>")
     data = data_of("data=text data.path=Posts.xml data.test_fraction=0")
-    assert data.preparation["vocabulary"] == ["a", "b", "c"]
+    assert data.preparation.stored()["vocabulary"] == ["a", "b", "c"]

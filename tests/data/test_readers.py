@@ -171,7 +171,7 @@ def test_leaf_with_wrong_counts_and_float_labels():
         Path("leaf", split, "all.json").write_text(json.dumps(content))
     data = data_of("data=leaf data.path=leaf")
     assert (data.labels, data.sizes.tolist(), len(data.held_out["test"])) == ([1, 5], [1, 2], 3)
-    assert data.of_clients([0]).x.tolist() == [[5, 6]]
+    assert data.examples_of([0]).x.tolist() == [[5, 6]]
 
 
 def write_h5(path, clients):
@@ -194,7 +194,7 @@ def test_federated_cifar_from_an_archive_that_cannot_write_outside_its_folder():
     run = simulate("data=fed_cifar100 data.path=in/fed_cifar100.tar.bz2 model=lr rounds=1")
     data = run.experiment.data
     assert data.targets_of(0).tolist() == [8, 9]  # "10" sorts before "2"
-    np.testing.assert_array_equal(data.of_clients([1]).x, image[:1])
+    np.testing.assert_array_equal(data.examples_of([1]).x, image[:1])
     assert (
         not list(Path().glob("fed_cifar100*")) and "test/client_median_accuracy" in run.metrics[1]
     )
@@ -223,7 +223,7 @@ def test_stack_overflow_is_encoded_when_a_client_is_drawn():
     limits = "data.max_words=3 data.max_tags=2 data.max_client_size=2 data.val_fraction=0.1"
     run = simulate(f"data=stackoverflow data.path=. {limits} rounds=2 eval.final=true")
     data = run.experiment.data
-    rows = data.of_clients([1, 0])
+    rows = data.examples_of([1, 0])
     assert rows.x.toarray().tolist() == [[0, 0.5, 0.5], [0.5, 0, 0.25], [0, 1, 0]]
     assert (data.labels, rows.y.toarray().tolist()) == (["py", "c"], [[1, 0], [1, 1], [0, 0]])
     assert data.indices is None and {"val/loss", "final/loss"} <= set(run.metrics[2])

@@ -106,7 +106,7 @@ def test_every_ordinary_variant_gives_the_same_table(variant, seed):
         [0, 1] * 6,
         [4] * 3,
     )
-    assert data.preparation["features"][2]["value"] == "Köln"
+    assert data.preparation.stored()["features"][2]["value"] == "Köln"
     assert Path("file").read_bytes() == before
 
 
@@ -115,7 +115,9 @@ def test_scaling_comes_from_the_training_rows_and_is_saved():
     data = data_of(f"{TABLE} data.test_fraction=0.25 data.features=[age] data.label=dose")
     ages = np.array([row[1] for row in sample()])
     train, test = ages[data.source_rows["train"]], ages[data.source_rows["test"]]
-    assert data.task == "regression" and data.preparation["mean"] == pytest.approx([train.mean()])
+    assert data.task == "regression" and data.preparation.stored()["mean"] == pytest.approx(
+        [train.mean()]
+    )
     np.testing.assert_allclose(data.held_out["test"].x[:, 0], (test - train.mean()) / train.std())
 
 
@@ -141,8 +143,12 @@ def test_an_ambiguous_number_is_asked_about(capsys):
     save("x;label\n1,234;a\n5,678;b\n")
     line = "data=table data.path=file data.test_fraction=0 partition.clients=1"
     assert "data.decimal" in refused(line, capsys)
-    assert data_of(f"{line} data.decimal=comma").preparation["mean"] == pytest.approx([3.456])
-    assert data_of(f"{line} data.decimal=point").preparation["mean"] == pytest.approx([3456])
+    assert data_of(f"{line} data.decimal=comma").preparation.stored()["mean"] == pytest.approx(
+        [3.456]
+    )
+    assert data_of(f"{line} data.decimal=point").preparation.stored()["mean"] == pytest.approx(
+        [3456]
+    )
 
 
 def test_wrong_and_explosive_columns_and_large_files_get_a_clear_message(capsys, monkeypatch):
@@ -179,7 +185,7 @@ def test_text_is_a_bag_of_the_most_frequent_words_and_tags(spell):
     rows = [("The cat, the DOG", ["b", "a"]), ("the dog\nbarks", ["b"]), ("birds", ["c", "b", "a"])]
     save(written([(text, spell(tags)) for text, tags in rows], ["text", "label"]))
     data = data_of(f"{TEXT} data.max_words=2 data.max_tags=2")
-    assert (data.preparation["vocabulary"], data.labels) == (["the", "dog"], ["b", "a"])
+    assert (data.preparation.stored()["vocabulary"], data.labels) == (["the", "dog"], ["b", "a"])
     np.testing.assert_allclose(data.train.x.toarray(), [[2 / 4, 1 / 4], [1 / 3, 1 / 3], [0, 0]])
     assert data.train.y.toarray().tolist() == [[1, 1], [1, 0], [1, 1]]
 
@@ -189,7 +195,7 @@ def test_the_vocabulary_knows_nothing_of_the_held_out_clients():
     data = data_of("data=text data.path=file data.client=user")
     [held_out] = data.source_rows["test"]
     assert data.task == "multiclass" and len(data.sizes) == 9
-    assert f"word{held_out}" not in data.preparation["vocabulary"]
+    assert f"word{held_out}" not in data.preparation.stored()["vocabulary"]
     assert data.held_out["test"].x.sum() == 0.5
 
 
@@ -208,7 +214,7 @@ def test_posts_xml_gives_the_questions_and_their_owners():
     ]
     Path("Posts.xml").write_text(f"<posts>{''.join(rows)}</posts>")
     data = data_of("data=text data.path=Posts.xml data.test_fraction=0")
-    assert (len(data.train), data.preparation["vocabulary"], data.labels) == (
+    assert (len(data.train), data.preparation.stored()["vocabulary"], data.labels) == (
         1,
         ["tea", "hot"],
         ["x"],
@@ -225,7 +231,7 @@ def test_another_alphabet_is_shown_as_it_was_read_and_can_be_named(capsys):
     data_of(TEXT)
     assert "ïðèâåò" in capsys.readouterr().err
     data = data_of(f"{TEXT} data.encoding=cp1251")
-    assert data.preparation["vocabulary"] == ["привет", "человек"]
+    assert data.preparation.stored()["vocabulary"] == ["привет", "человек"]
     assert "data.encoding" in refused(f"{TEXT} data.encoding=utf-8", capsys)
     assert "unknown encoding" in refused(f"{TEXT} data.encoding=latin-99", capsys)
 
@@ -270,7 +276,7 @@ def test_one_letter_in_two_encodings_is_one_label_and_other_lookalikes_are_asked
     )
     assert "'ILL.' and 'ill', which may be one class" in refused(TEXT, capsys)
     data = data_of(f"{TEXT} data.verbatim=true")
-    assert data.labels == ["ILL.", "ill", "é"] and data.preparation["vocabulary"] == [
+    assert data.labels == ["ILL.", "ill", "é"] and data.preparation.stored()["vocabulary"] == [
         "köln",
         "踞咙晨厨",
     ]

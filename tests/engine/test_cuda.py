@@ -32,10 +32,11 @@ from fedrun.config import catalog
 from fedrun.engine.gradients import graphs
 from fedrun.engine.gradients.module import ReplayedObjective
 from fedrun.engine.local.plan import Plan
-from fedrun.engine.loop import rounds
+from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.network.inputs import Inputs
+from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 
 pytestmark = pytest.mark.cuda
@@ -55,11 +56,14 @@ def images(model):
 def outcome(settings):
     """The whole last state, and the metrics after round 0, in which all outputs may tie."""
     experiment = Experiment(settings)
-    with experiment.engine(hardware.allowance(settings), Ranks(), None) as engine:
-        states, metrics = zip(*rounds(experiment, engine), strict=True)
+    with start_engine(experiment, hardware.find_resources(settings), Ranks(), None) as engine:
+        states, metrics = zip(*run_rounds(experiment, engine), strict=True)
     assert states[-1].weights.device.type == settings.device
     untimed = [{k: v for k, v in row.items() if not k.startswith("time/")} for row in metrics[1:]]
-    return states[-1].stored(experiment.network.layout) | {"metrics": untimed, "records": None}
+    return states[-1].to_checkpoint(experiment.network.layout) | {
+        "metrics": untimed,
+        "records": None,
+    }
 
 
 def without(gpu):
@@ -264,7 +268,7 @@ def test_nearly_all_steps_replay_with_batch_norm_on_100_uneven_clients(replays, 
 
 def test_an_old_graph_is_not_collected_during_a_capture():
     def recorded(function):
-        replays, x = graphs.Replays(), torch.ones(3, device="cuda")
+        replays, x = graphs.GraphCache(), torch.ones(3, device="cuda")
         results = [replays("key", function, x).tolist() for _ in range(4)]
         assert results == [[2, 2, 2]] * 4
         return replays
@@ -288,7 +292,7 @@ def last_round_on(gpu, line):
     """The launches and the waits of a round that evaluates nothing, once its graphs exist."""
     line += " device=cuda rounds=9 eval.every=9 client.epochs=1 client.batch_size=4"
     with engine_of(line) as (experiment, engine):
-        for state, _ in rounds(experiment, engine):
+        for state, _ in run_rounds(experiment, engine):
             if state.round == 4:
                 return gpu.launches, gpu.waits
             gpu.launches, gpu.waits = 0, Counter()

@@ -9,14 +9,14 @@ from support import (
     arrays,
     assert_close,
     engine_of,
+    first_round,
     simulate,
     slow,
     small_cifar,
-    trained,
     uneven,
 )
 
-from fedrun.engine.network.layers import key_dropout
+from fedrun.engine.network.layers import use_keyed_dropout
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,9 @@ def test_a_task_may_return_expanded_tensors():
 
 def test_momentum_does_not_pass_from_one_client_to_the_next():
     with engine_of(f"{uneven()} model=mlp client.momentum=0.9") as (experiment, engine):
-        alone = trained(experiment, engine, [1]).mean["delta"]
-        trained(experiment, engine, [0])
-        assert_close(trained(experiment, engine, [1]).mean["delta"], alone)
+        alone = first_round(experiment, engine, [1]).mean["delta"]
+        first_round(experiment, engine, [0])
+        assert_close(first_round(experiment, engine, [1]).mean["delta"], alone)
 
 
 def test_the_loss_is_a_mean_over_examples_and_the_drift_a_spread_of_deltas():
@@ -113,10 +113,10 @@ def test_batch_norm_statistics_are_averaged_directly(options):
 def test_one_value_per_channel_uses_the_running_statistics():
     line = "model=resnet18 model.norm=batch client.batch_size=32 client.epochs=1 rounds=1"
     with engine_of(f"{uneven([33, 1], (1, 8, 8))} {line}") as (experiment, engine):
-        buffers = trained(experiment, engine, [0]).buffers
+        buffers = first_round(experiment, engine, [0]).buffers
         assert buffers["bn1.num_batches_tracked"] == 2  # a 4×4 map
         assert buffers["layer4.1.bn2.num_batches_tracked"] == 1
-        buffers = trained(experiment, engine, [1]).buffers
+        buffers = first_round(experiment, engine, [1]).buffers
         assert_close(buffers["layer4.1.bn2.running_var"], torch.ones(512))
         engine.evaluator.measure(engine.state)
         assert engine.evaluator.test_counts["confusion"].sum() == 17
@@ -130,7 +130,7 @@ def test_a_training_image_varies_by_epoch_and_a_test_image_does_not(augment):
         engine,
     ):
         toys.seen.clear()
-        trained(experiment, engine, [0])
+        first_round(experiment, engine, [0])
         engine.evaluator.measure(engine.state)
         engine.evaluator.measure(engine.state)
     assert [training for training, _ in toys.seen] == [True, True, False, False]
@@ -141,7 +141,7 @@ def test_a_training_image_varies_by_epoch_and_a_test_image_does_not(augment):
 
 def test_dropout_masks_are_fair_and_independent():
     layer = torch.nn.Dropout(0.25)
-    key = key_dropout(layer)
+    key = use_keyed_dropout(layer)
 
     def mask(value, uses=0):
         key.value, key.uses = torch.tensor(value, dtype=torch.int32), uses

@@ -97,7 +97,7 @@ def test_a_card_that_torch_has_no_kernels_for(monkeypatch, capsys):
 )
 def test_only_cards_with_kernels_are_used(builds, usable, monkeypatch):
     pretend_cards(monkeypatch, [(7, 0), (8, 0), (8, 9), (9, 0), (12, 0)], builds)
-    assert hardware.allowance(settings_of("device=auto")).gpus == usable
+    assert hardware.find_resources(settings_of("device=auto")).gpus == usable
 
 
 def test_on_a_gpu_attention_is_deterministic_and_anything_else_says_that_it_is_not(capsys):

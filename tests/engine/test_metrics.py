@@ -16,7 +16,7 @@ def scores(outputs, y, batch=7, line="", **more):
     data = arrays(outputs, y, x_test=outputs, y_test=y, **more)
     model = "model=custom model._target_=toys.Fixed partition.clients=1 precision=fp64"
     with engine_of(f"{data} {model} {line}") as (_, engine):
-        engine.evaluator._runner.batch_rows = batch
+        engine.evaluator._runner.rows_per_batch = batch
         return engine.evaluator.measure(engine.state)
 
 

@@ -16,9 +16,10 @@ from support import (
     uneven,
 )
 
-from fedrun.engine.gradients.graphs import Replays
-from fedrun.engine.local.plan import Plan, share_of
+from fedrun.engine.gradients.graphs import GraphCache
+from fedrun.engine.local.plan import Plan
 from fedrun.engine.machine import hardware
+from fedrun.engine.round.train import clients_of_rank
 from fedrun.support import limits
 
 FEDPA = "algo=fedpa algo.burn_in_rounds=1 algo.shrinkage=0.5"
@@ -60,11 +61,11 @@ def test_the_subspace_in_fp32_is_as_exact_as_dense_steps_on_rows_that_nearly_rep
     ("line", "reason"),
     [
         ("client.weight_decay=0.1", "weight decay"),
-        ("model=mlp", "only model=lr"),
+        ("model=mlp", "only a linear model"),
         ("algo=custom algo._target_=toys.Heir", "does not declare"),
     ],
 )
-def test_the_header_says_why_the_path_is_dense(line, reason):
+def test_the_path_says_why_it_is_dense(line, reason):
     assert reason in simulate(f"{TAGGED} rounds=1 {line}").path
 
 
@@ -114,7 +115,7 @@ def test_the_step_that_a_gpu_replays_equals_the_plain_one(model, monkeypatch):
     plain = simulate(f"{line} engine.batch_clients=1")
     monkeypatch.setattr(Plan, "is_replayed", True)
     monkeypatch.setattr(Plan, "has_closed_form", False)
-    monkeypatch.setattr(Replays, "__call__", lambda _, _key, step, *arguments: step(*arguments))
+    monkeypatch.setattr(GraphCache, "__call__", lambda _, _key, step, *arguments: step(*arguments))
     assert_same_results(simulate(f"{line} engine.batch_clients=3"), plain, 1e-9)
 
 
@@ -167,7 +168,7 @@ def test_bf16_is_near_fp32_and_refused_where_it_would_be_emulated(monkeypatch, c
 
 def test_ranks_get_even_work_and_every_client_once():
     work = np.sort(np.random.default_rng(0).integers(1, 100, 40))[::-1]
-    shares = [share_of(rank, 3, range(40), work) for rank in range(3)]
+    shares = [clients_of_rank(rank, 3, np.arange(40), work) for rank in range(3)]
     assert sorted(client for share in shares for client in share) == list(range(40))
     assert np.ptp([work[share].sum() for share in shares]) <= work[-3]
 
@@ -178,10 +179,13 @@ def test_jobs_side_by_side_share_out_cores_and_gpus(monkeypatch):
     monkeypatch.setattr(hardware, "_has_kernels", lambda gpu: True)
     monkeypatch.setattr(limits, "cores", lambda: 16)
     settings = settings_of("device=auto")
-    assert [hardware.allowance(settings, slot, 2).gpus for slot in range(2)] == [[0, 2], [1, 3]]
-    assert [hardware.allowance(settings, slot, 8).gpus for slot in (3, 4)] == [[3], [0]]
-    assert hardware.allowance(settings, 0, 8).cores == 2
-    on_cpu = replace(hardware.allowance(settings_of("")), memory=1e12)
+    assert [hardware.find_resources(settings, slot, 2).gpus for slot in range(2)] == [
+        [0, 2],
+        [1, 3],
+    ]
+    assert [hardware.find_resources(settings, slot, 8).gpus for slot in (3, 4)] == [[3], [0]]
+    assert hardware.find_resources(settings, 0, 8).cores == 2
+    on_cpu = replace(hardware.find_resources(settings_of("")), memory=1e12)
     assert [on_cpu.workers(*case) for case in [(1e8, 50), (1e13, 50), (1e13, 3)]] == [1, 16, 3]
 
 

@@ -38,9 +38,9 @@ def test_the_fused_steps_equal_torch_optim(name):
 
 def test_a_change_through_a_view_is_counted():
     tensor = torch.zeros(3)
-    before = private_torch.changes_in_place(tensor)
+    before = private_torch.count_inplace_changes(tensor)
     tensor[1:].add_(1)
-    assert private_torch.changes_in_place(tensor) == before + 1
+    assert private_torch.count_inplace_changes(tensor) == before + 1
 
 
 def test_vmap_is_noticed():
@@ -65,7 +65,7 @@ def test_a_group_can_be_aborted(monkeypatch):
 
 def test_errors_pass_a_relu_where_it_was_open():
     errors, outputs = torch.tensor([[1.0, 2.0], [0.0, 3.0]])
-    assert private_torch.through_relu(errors, outputs).tolist() == [0, 2]
+    assert private_torch.relu_backward(errors, outputs).tolist() == [0, 2]
 
 
 def test_a_view_is_noticed():

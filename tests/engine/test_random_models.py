@@ -9,7 +9,7 @@ import torch
 from plain import Loop, batches
 from support import assert_close, simulate, slow, uneven
 
-from fedrun.engine.network.layers import key_dropout
+from fedrun.engine.network.layers import use_keyed_dropout
 from fedrun.support import seeds
 
 NUMBERS = range(int(os.environ.get("FEDRUN_TEST_MODELS", 44)))
@@ -27,7 +27,7 @@ class Untouched(Loop):
         super().__init__(experiment)
         seeds.seed_globally(0, "model")
         self.model = random_models.build(experiment.settings.model.number, 3).double()
-        key_dropout(self.model)
+        use_keyed_dropout(self.model)
 
     def steps(self, round, client, size):
         noise = seeds.generator(0, "keys", round, client)

@@ -137,14 +137,14 @@ def test_a_reduction_that_fails_names_the_true_cause(error, message, monkeypatch
 
     monkeypatch.setattr(Ranks, "gather", lambda ranks, value: [value, value])
     monkeypatch.setattr(torch.distributed, "all_reduce", fail)
-    with pytest.raises((FedrunError, RuntimeError), match=message), machine.shortage_explained():
+    with pytest.raises((FedrunError, RuntimeError), match=message), machine.explain_out_of_memory():
         Ranks(size=2).sum([{"delta": torch.ones(3)}], torch.device("cpu"))
 
 
 def test_a_rank_without_room_for_another_ranks_sum_is_out_of_memory(monkeypatch):
     too_large = {(0, "delta"): ((2**58,), torch.float32)}
     monkeypatch.setattr(Ranks, "gather", lambda ranks, value: [value, too_large])
-    with pytest.raises(FedrunError, match=r"^Out of memory"), machine.shortage_explained():
+    with pytest.raises(FedrunError, match=r"^Out of memory"), machine.explain_out_of_memory():
         Ranks(size=2).sum([{}], torch.device("cpu"))
 
 

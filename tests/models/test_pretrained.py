@@ -34,7 +34,7 @@ from fedrun.contracts.tokens import TokenSpec
 from fedrun.errors import UsageError
 from fedrun.parts import build
 from fedrun.pretrained.modules import FineTuned
-from fedrun.pretrained.pooling import pooling_for
+from fedrun.pretrained.pooling import choose_pooling
 from fedrun.runs.stored_run import StoredRun
 
 
@@ -49,7 +49,7 @@ def test_a_lora_round_equals_a_plain_loop_of_peft_and_adamw():
         model = peft.PeftModel.from_pretrained(base, first.folder / "adapter", is_trainable=True)
         trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
         optimizer = torch.optim.AdamW(trained.values(), config.lr, weight_decay=0.1)
-        rows = data.of_clients([client])
+        rows = data.examples_of([client])
         for batch in batches(config, 1, client, size):
             x, y = torch.tensor(rows.x)[batch].long(), torch.tensor(rows.y)[batch]
             optimizer.zero_grad()
@@ -67,7 +67,7 @@ def test_a_scaled_lora_round_equals_ordinary_lora_at_a_smaller_rate():
     line += " server.optimizer=sgd partition=iid partition.clients=1"
     first, run = (fedrun.run([*line.split(), f"rounds={n}", f"name=r{n}"]) for n in (0, 1))
     lora, data = first.model().model.base_model.model.bert, data_of(line)
-    rows = data.of_clients([0])
+    rows = data.examples_of([0])
     x, y = torch.tensor(rows.x[:, :5]).long(), torch.tensor(rows.y)
 
     def pooled():
@@ -138,12 +138,12 @@ def test_a_head_reads_the_sources_pooling_or_else_the_mean(kind, declared):
 def test_transformers_classifier_stays_where_no_layer_of_it_is_frozen_untrained():
     for kind, tune in [("tuned_bert", "head"), ("gpt", "head"), ("bert", "full")]:
         tiny(kind)
-        assert pooling_for(kind, "auto", tune) == "classifier"
+        assert choose_pooling(kind, "auto", tune) == "classifier"
     declare_pooling("gpt", pooling_mode="weightedmean")
-    assert pooling_for("gpt", "auto", "full") == "weighted_mean"
+    assert choose_pooling("gpt", "auto", "full") == "weighted_mean"
     declare_pooling("gpt", pooling_mode=["cls", "mean"])
     with pytest.raises(UsageError, match="pools by cls and mean"):
-        pooling_for("gpt", "auto", "head")
+        choose_pooling("gpt", "auto", "head")
 
 
 @pytest.mark.parametrize(

@@ -258,7 +258,7 @@ def test_a_users_model_gets_its_recipe_from_its_traits():
 def test_a_users_privacy_budget_makes_the_rounds_decisive_and_no_condition():
     write_yaml("privacy/p.yaml", "_target_: a.B\n_traits_: {budget: total}\ntotal: 3")
     settings = Composer("conf").run(["privacy=p"]).settings
-    assert "rounds" in values.decisive(settings)
+    assert "rounds" in values.affecting_results(settings)
     assert "rounds" not in conditions.keys(settings, {})
 
 

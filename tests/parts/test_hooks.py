@@ -16,10 +16,10 @@ from support import (
     assert_close,
     cli,
     engine_of,
+    first_round,
     metrics_of,
     simulate,
     slow,
-    trained,
     uneven,
 )
 
@@ -180,7 +180,7 @@ def test_a_late_client_trains_from_its_old_weights():
 def test_a_stage_sees_buffers_and_an_attack_changes_labels_and_rows():
     def sent(more, ids):
         with engine_of(line_of(f"{NORMED} {more}")) as (experiment, engine):
-            return trained(experiment, engine, ids)
+            return first_round(experiment, engine, ids)
 
     alone = [sent("", [client]) for client in range(3)]
     median = sent("aggregate=middle", [0, 1, 2])

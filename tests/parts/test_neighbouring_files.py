@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ordinary_data import write_csv
-from support import cli, engine_of, refused, trained
+from support import cli, engine_of, first_round, refused
 
 from fedrun import UsageError
 from fedrun.config import catalog
@@ -40,7 +40,7 @@ def sums(line, path):
         names = experiment.data.client_names
         assert names[0] == "u00"
         cohorts = range(1, len(names)), range(len(names))
-        means = [trained(experiment, engine, list(ids)).mean["delta"] for ids in cohorts]
+        means = [first_round(experiment, engine, list(ids)).mean["delta"] for ids in cohorts]
         return [len(names) * mean for mean in means]
 
 

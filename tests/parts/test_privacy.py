@@ -7,7 +7,7 @@ import pytest
 import torch
 from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
 from scipy import integrate, stats
-from support import arrays, cli, engine_of, metrics_of, refused, simulate, trained, uneven
+from support import arrays, cli, engine_of, first_round, metrics_of, refused, simulate, uneven
 
 from fedrun.config import catalog
 from fedrun.errors import UsageError
@@ -112,9 +112,9 @@ def test_one_extreme_client_moves_what_reaches_the_server_by_the_clipping_norm_a
             pass
         return
     with engine_of(line) as (experiment, engine):
-        without = trained(experiment, engine, [0, 1, 2])
+        without = first_round(experiment, engine, [0, 1, 2])
         for extreme in (3, 4):
-            beside = trained(experiment, engine, [0, 1, 2, extreme])
+            beside = first_round(experiment, engine, [0, 1, 2, extreme])
             assert beside.mean.keys() <= {"delta", "vote"}
             moved = 5 * (beside.mean["delta"] - without.mean["delta"]).norm()
             assert moved <= 0.01 * 1.001

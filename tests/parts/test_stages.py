@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import optimize, stats
-from support import arrays, assert_close, cli, engine_of, refused, simulate, trained, uneven
+from support import arrays, assert_close, cli, engine_of, first_round, refused, simulate, uneven
 
 from fedrun import Sender, Server
 from fedrun.stages.arithmetic import trimmed_mean
@@ -104,7 +104,7 @@ def test_top_k_sends_exactly_k_entries_among_ties():
 def test_faulty_clients_send_what_the_papers_say(attack, forged):
     line = f"{uneven()} precision=fp64 server.weighting=uniform rounds=1"
     with engine_of(line) as (experiment, engine):
-        deltas = np.stack([trained(experiment, engine, [i]).mean["delta"] for i in range(5)])
+        deltas = np.stack([first_round(experiment, engine, [i]).mean["delta"] for i in range(5)])
     assert cli(f"{line} attack={attack} attack.share=0.4 name=a") == 0
     faulty = [*map(int, json.loads(Path("outputs/a/attack.json").read_text())["faulty"])]
     deltas[faulty] = forged(deltas[faulty], np.delete(deltas, faulty, 0))

@@ -17,8 +17,8 @@ RUN = Path("outputs/run")
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
-    monkeypatch.setattr("fedrun.analysis.figures.partition", lambda *_: None)
-    monkeypatch.setattr("fedrun.analysis.figures.of_test", lambda *_: {})
+    monkeypatch.setattr("fedrun.analysis.figures.plot_partition", lambda *_: None)
+    monkeypatch.setattr("fedrun.analysis.figures.plot_test_results", lambda *_: {})
 
 
 def cut(path):

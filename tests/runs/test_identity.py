@@ -18,8 +18,8 @@ from support import (
     uneven,
 )
 
-from fedrun.parts import usercode
 from fedrun.runs import job
+from fedrun.support import usercode
 
 FROZEN = "model=custom model._target_=odd_models.FrozenStart"
 

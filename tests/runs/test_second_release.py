@@ -76,6 +76,6 @@ def test_a_private_run_keeps_its_noise():
 def test_only_an_affected_run_of_an_earlier_release_is_marked(line, fault):
     record = {"settings": values.nested(settings_of(line)), "overrides": [], "round": 100}
     record = migrations.upgrade_record(record)
-    faults = corrections.of_run(Path(), record | {"began_in_revision": 2})
+    faults = corrections.find_faults(Path(), record | {"began_in_revision": 2})
     assert any(fault in text for text in faults) if fault else not faults
-    assert not corrections.of_run(Path(), record | {"began_in_revision": 3})
+    assert not corrections.find_faults(Path(), record | {"began_in_revision": 3})

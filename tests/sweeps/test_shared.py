@@ -5,18 +5,18 @@ from pathlib import Path
 import pytest
 from support import assert_same_run, cli, record_of
 
-from fedrun.engine.round.train import Trainer
+from fedrun.engine.round.run import RoundRunner
 
 
 @pytest.fixture
 def trained_rounds(monkeypatch):
-    rounds, train = [], Trainer.train
+    rounds, train = [], RoundRunner.run
 
     def counting(self, state, members):
         rounds.append(members.round)
         return train(self, state, members)
 
-    monkeypatch.setattr(Trainer, "train", counting)
+    monkeypatch.setattr(RoundRunner, "run", counting)
     return rounds
 
 

@@ -12,7 +12,7 @@ from fedrun.support import seeds
 
 
 @dataclass(frozen=True)
-class Dealt:
+class PartitionedRows:
     """The training examples, and how they are divided among the clients."""
 
     train: Examples
@@ -21,8 +21,12 @@ class Dealt:
     is_natural: bool  # whether the clients come from ids in the data
 
 
-def owners_of(
-    data: Dealt, held_out: dict[str, Examples], names: dict[str, list[str]], task: str, seed: int
+def assign_held_out_rows(
+    data: PartitionedRows,
+    held_out: dict[str, Examples],
+    names: dict[str, list[str]],
+    task: str,
+    seed: int,
 ) -> Owners:
     """Find each held-out row's client. `names[split][k]` is the name of client k in a split."""
 
@@ -46,7 +50,9 @@ def owners_of(
     return Owners(list(numbers), np.pad(sizes, (0, len(numbers) - len(sizes))), owners)
 
 
-def _assign_by_label(data: Dealt, rows: Examples, task: str, rng: Generator) -> np.ndarray:
+def _assign_by_label(
+    data: PartitionedRows, rows: Examples, task: str, rng: Generator
+) -> np.ndarray:
     """Share each class's rows among the clients in proportion to their training rows of it."""
     ys = [data.train.y[data.indices], rows.y]
     labels = strata(sparse.vstack(ys) if sparse.issparse(rows.y) else np.concatenate(ys), task)

@@ -32,7 +32,7 @@ def describe(config: Partition) -> str:
     }.get(config.name, config.name)
 
 
-def deal(
+def partition_rows(
     config: Partition,
     classes: np.ndarray,
     ids: np.ndarray | None,

@@ -41,7 +41,7 @@ def fingerprint(*parts: Any) -> str:
     return digest.hexdigest()[:20]
 
 
-def content(files: Sequence[Path]) -> str:
+def hash_files(files: Sequence[Path]) -> str:
     """Return a hash of the files' bytes. Large inputs are hashed again only after they change."""
 
     def compute_hash() -> dict[str, Any]:
@@ -63,17 +63,17 @@ def cached(
     key: Any,
     build: Callable[[], dict[str, Any]],
     sources: Sequence[Path] | None = None,
-    in_turn: bool = False,
+    exclusive: bool = False,
 ) -> dict[str, Any]:
     """Load a dict of arrays and JSON values from the cache, or call `build` and cache its result.
 
     `sources` are the input files; other users can read the result only if they can read those.
-    If `in_turn` is true, other processes wait for this process's result and do not build it too.
+    If `exclusive` is true, other processes wait for this process's result and do not build it too.
     """
     folder = entry_folder(kind, key, sources)
     with suppress(OSError, ValueError, EOFError):  # The entry may be absent or damaged.
         return _load(folder)
-    if in_turn:
+    if exclusive:
         with ExitStack() as stack:
             with suppress(OSError):  # The cache cannot be written, which is reported below.
                 stack.enter_context(lock(folder.with_suffix(".turn")))

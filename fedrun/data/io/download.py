@@ -24,7 +24,7 @@ class Remote:
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
-    def is_at(self, path: Path) -> bool:
+    def matches_file(self, path: Path) -> bool:
         algorithm, _, expected = self.checksum.partition(":")
         if not path.is_file():
             return False
@@ -35,14 +35,14 @@ class Remote:
 def download(remote: Remote, subfolder: str) -> Path:
     """Return the file's path in the cache. Download and verify it unless a valid copy is there."""
     path = cache.cache_folder() / subfolder / remote.name
-    if remote.is_at(path):
+    if remote.matches_file(path):
         return path  # No lock is taken here, so that a read-only cache works.
     partial = path.with_name(f"{path.name}.partial")
     try:
         with cache.lock(path):
-            if not remote.is_at(path):  # Another process may have been quicker.
+            if not remote.matches_file(path):  # Another process may have been quicker.
                 _fetch(remote, partial)
-                if not remote.is_at(partial):
+                if not remote.matches_file(partial):
                     partial.unlink()
                     raise OSError("what arrived has the wrong checksum")
                 partial.replace(path)

@@ -18,35 +18,35 @@ from typing import IO, Any
 from fedrun.config.schema import Data
 from fedrun.data.io import cache
 from fedrun.data.io.download import Remote, download
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import console
 
 MemberReader = Callable[[str, IO[bytes]], object]  # It gets an archive member's name and file.
-MOST_BYTES = 1e9  # the largest unpacked size of a file that is parsed in memory
+MAX_BYTES = 1e9  # the largest unpacked size of a file that is parsed in memory
 _COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|~\$).*")
 _HELD_OUT = re.compile(r"(?i)(\b|_)(test|val(id)?)(\b|_)")
 
 
-def given_path(config: Data) -> Path:
+def existing_data_path(config: Data) -> Path:
     if config.path is None:
         raise UsageError(f"data={config.name} needs data.path=, the file or folder to read.")
     path = Path(config.path)
     if not path.exists():
         siblings = [other.name for other in path.parent.glob("*")]
-        raise UsageError(f"data.path={path} does not exist.{nearest(path.name, siblings)}")
+        raise UsageError(f"data.path={path} does not exist.{did_you_mean(path.name, siblings)}")
     return path
 
 
-def given_files(config: Data, suffixes: Collection[str] = ()) -> tuple[list[Path], list[str]]:
+def find_data_files(config: Data, suffixes: Collection[str] = ()) -> tuple[list[Path], list[str]]:
     """Return the files that data.path names, and warnings. `suffixes` filters a folder's files."""
     if config.path and not Path(config.path).exists() and glob.has_magic(config.path):
         entries = sorted(map(Path, glob.glob(config.path, recursive=True)))  # noqa: PTH207
         suffixes = ()
-    elif given_path(config).is_dir():
-        entries = sorted(given_path(config).iterdir())
+    elif existing_data_path(config).is_dir():
+        entries = sorted(existing_data_path(config).iterdir())
     else:
-        return [given_path(config)], []
+        return [existing_data_path(config)], []
 
     def is_data(path: Path) -> bool:
         is_known = not suffixes or _uncompressed_name(path).suffix.lower() in {*suffixes, ".zip"}
@@ -67,7 +67,7 @@ def given_files(config: Data, suffixes: Collection[str] = ()) -> tuple[list[Path
     return paths, warnings
 
 
-def names_of(paths: Sequence[Path]) -> list[str]:
+def short_names(paths: Sequence[Path]) -> list[str]:
     """Return a short, distinct name for each file: its stem, or else its relative path."""
     stems = [_uncompressed_name(path).stem for path in paths]
     if len(set(stems)) == len(paths):
@@ -77,10 +77,10 @@ def names_of(paths: Sequence[Path]) -> list[str]:
     return [str((path.parent if have_same_name else path).relative_to(root)) for path in paths]
 
 
-def unpacked_content(path: Path) -> tuple[Path, bytes]:
+def read_decompressed(path: Path) -> tuple[Path, bytes]:
     """Return a file's name and bytes. For a compressed file, return those of the file inside."""
     advice = "Keep fewer rows or columns, or use data=arrays."
-    refuse_above(path, MOST_BYTES, advice)
+    check_file_size(path, MAX_BYTES, advice)
     name, suffix = _uncompressed_name(path), path.suffix.lower()
     with reading(path, "a file", zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError):
         if suffix != ".zip":
@@ -93,9 +93,9 @@ def unpacked_content(path: Path) -> tuple[Path, bytes]:
             name = names[0]
             file = zipfile.Path(path, name.as_posix()).open("rb")
         with file:
-            content = file.read(int(MOST_BYTES) + 1)
-    if len(content) > MOST_BYTES:
-        limit = console.size(MOST_BYTES)
+            content = file.read(int(MAX_BYTES) + 1)
+    if len(content) > MAX_BYTES:
+        limit = console.size(MAX_BYTES)
         raise UsageError(f"{path} unpacks to over the limit of {limit}. {advice}")
     return name, content
 
@@ -116,7 +116,7 @@ def is_hidden(path: Path) -> bool:
     return path.name.startswith((".", "__MACOSX")) or path.name in ("Thumbs.db", "desktop.ini")
 
 
-def refuse_above(path: Path, limit: float, advice: str) -> None:
+def check_file_size(path: Path, limit: float, advice: str) -> None:
     if path.stat().st_size > limit:
         size = console.size(path.stat().st_size)
         raise UsageError(f"{path} holds {size}, and the limit is {console.size(limit)}. {advice}")
@@ -132,7 +132,7 @@ def reading(path: Path, form: str, *errors: type[BaseException]) -> Iterator[Non
         raise UsageError(f"{path} cannot be read as {form}: {error}") from None
 
 
-def each_member(
+def for_each_member(
     archive: Path, names: Sequence[str], use: MemberReader, optional: Sequence[str] = ()
 ) -> None:
     """Call `use` on the tar's regular files with these base names. Their paths are never used."""
@@ -149,7 +149,7 @@ def each_member(
         raise UsageError(f"{archive} lacks {', '.join(sorted(missing))}.")
 
 
-def unpacked(
+def unpack_archive(
     config: Data, remote: Remote, names: Sequence[str], optional: Sequence[str] = ()
 ) -> list[Path]:
     """Return the paths of an archive's files. Find them in data.path, or else download them.
@@ -158,7 +158,7 @@ def unpacked(
     """
     archive = None
     if config.path is not None:
-        source = given_path(config)
+        source = existing_data_path(config)
         root = source.parent if source.is_file() else source
         already_unpacked = [path for name in names if (path := find(root, name))]
         if len(already_unpacked) == len(names) and source.name != remote.name:
@@ -170,7 +170,7 @@ def unpacked(
             raise UsageError(f"data.path={config.path}: {root} holds {expected}.{hint}")
 
     members = [*names, *(name for name in optional if name not in names)]
-    key = [cache.content([archive]) if archive else remote.url, members]
+    key = [cache.hash_files([archive]) if archive else remote.url, members]
     folder = cache.entry_folder("unpacked", key, [archive] if archive else [])
     paths = [folder / name for name in names]
     if not all(path.is_file() for path in paths):
@@ -183,5 +183,5 @@ def unpacked(
                     shutil.copyfileobj(member, file, 2**20)
 
             if not all(path.is_file() for path in paths):  # Another process may have been quicker.
-                each_member(archive, names, save, optional)
+                for_each_member(archive, names, save, optional)
     return paths

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedrun.support import hub
 
 
-def settings_of(source: str, side: int | None) -> dict[str, Any]:
+def processor_settings(source: str, side: int | None) -> dict[str, Any]:
     """Return the settings of a model's image processor, scaled to `side` pixels if it is given."""
     config = json.loads((hub.folder_of(source) / "config.json").read_bytes())
     if timm_config := config.get("pretrained_cfg"):

@@ -59,7 +59,7 @@ def decode(
     return pixels if has_colour else pixels[..., :1].copy()
 
 
-def fitted(images: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def resize(images: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Resize, crop and convert grey or RGB images to `shape`, which is height, width, channels."""
     height, width, channels = shape
     resized = np.empty((len(images), *shape), np.uint8)

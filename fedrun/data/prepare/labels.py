@@ -14,7 +14,9 @@ MAX_CLASSES = 1000  # unless data.task=multiclass is given
 MAX_CLASSES_ASKED = 5000  # The confusion matrix grows with the square of this number.
 
 
-def encode(values: np.ndarray, task: str, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
+def encode_labels(
+    values: np.ndarray, task: str, where: str
+) -> tuple[str, list[Any] | None, np.ndarray]:
     """Return the task, the value of each output, and the targets. `where` is for messages."""
     if values.ndim == 2 and values.shape[1] == 1 and task != "multilabel":
         values = values[:, 0]

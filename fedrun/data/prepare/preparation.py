@@ -1,6 +1,6 @@
 """The fitted steps and the facts about a run's data, which preparation.json stores."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
@@ -19,24 +19,8 @@ from fedrun.data.prepare.words import BagOfWords, HashedWords, WordShares
 StepType = TypeVar("StepType", bound=Step)
 
 
-class _DictView(Mapping[str, Any]):
-    """TEMPORARY: lets callers read a `Preparation` as the dict that it stores."""
-
-    def __getitem__(self, key: str) -> Any:
-        return self.stored()[key]  # type: ignore[attr-defined]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.stored())  # type: ignore[attr-defined]
-
-    def __len__(self) -> int:
-        return len(self.stored())  # type: ignore[attr-defined]
-
-    def __or__(self, other: dict[str, Any]) -> dict[str, Any]:
-        return {**self, **other}
-
-
 @dataclass(frozen=True)
-class Preparation(_DictView):
+class Preparation:
     """Everything that is needed to read new rows and to transform them as in training."""
 
     task: str

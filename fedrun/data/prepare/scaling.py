@@ -12,7 +12,7 @@ from fedrun.data.examples import Examples, Matrix
 from fedrun.data.prepare.step import Step
 
 _ROW_NORM = 8  # Short sparse rows are stretched to this norm, which 64 standardised features have.
-_MAX_ROWS = 20_000  # the size of the sample that `features_are_far` looks at
+_MAX_ROWS = 20_000  # the size of the sample that `features_need_scaling` looks at
 
 
 @dataclass
@@ -90,7 +90,7 @@ def signed_log(x: Any) -> Any:
     return library.sign(x) * library.log1p(library.abs(x))
 
 
-def features_are_far(x: Matrix) -> bool:
+def features_need_scaling(x: Matrix) -> bool:
     """Return whether some feature is too large, too small or too far from 0 to train on."""
     x = _by_feature(x[:: max(1, x.shape[0] // _MAX_ROWS)])
     if sparse.issparse(x):
@@ -105,7 +105,7 @@ def features_are_far(x: Matrix) -> bool:
     return bool((is_large | is_small).any())
 
 
-def targets_are_far(y: np.ndarray, is_tolerant: bool) -> bool:
+def targets_need_scaling(y: np.ndarray, is_tolerant: bool) -> bool:
     """Return whether some target is too large or too small to train on.
 
     Training `is_tolerant` of a wider range if its steps grow in proportion to the targets.

@@ -103,13 +103,13 @@ def with_tokens(source: Source, settings: Settings) -> Source:
         return _with_next_token_targets(source, settings.data)
     if settings.data.traits.may_hold_token_ids and not settings.data.unit_norm:
         xs = [rows.x for rows in source.loaded_splits.values()]
-        if all(are_ids(x[:5]) for x in xs) and all(map(are_ids, xs)):
+        if all(are_token_ids(x[:5]) for x in xs) and all(map(are_token_ids, xs)):
             count = int(max(map(np.max, xs))) + 1
             return replace(source, tokens=TokenSpec(count, _find_padding(xs, settings.data), False))
     return source
 
 
-def are_ids(x: Any) -> bool:
+def are_token_ids(x: Any) -> bool:
     """Return whether x is a dense matrix of whole numbers from 0."""
     return not sparse.issparse(x) and x.ndim == 2 and x.min() >= 0 and not (x % 1).any()
 
@@ -173,7 +173,7 @@ def _token_step(source: Source, settings: Settings, by_word: bool) -> TokenIds:
 def _with_next_token_targets(source: Source, config: Data) -> Source:
     """Give arrays of ids a target at each position. Their y may cover all, the last, or none."""
     splits: dict[str, Any] = source.splits
-    if not all(are_ids(rows.x) for rows in splits.values()):
+    if not all(are_token_ids(rows.x) for rows in splits.values()):
         raise UsageError("data.task=next_token needs texts, or rows of whole numbers from 0.")
     padding = _find_padding([rows.x for rows in splits.values()], config)
     for name, rows in splits.items():

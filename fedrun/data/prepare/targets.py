@@ -9,7 +9,7 @@ from fedrun.config.schema import Data
 from fedrun.data.examples import Examples, Source, forbids_fitting
 from fedrun.data.prepare import labels
 from fedrun.data.prepare.step import Step
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 
 
 @dataclass
@@ -88,7 +88,9 @@ def with_positive(source: Source, config: Data) -> Source:
         note = f"data.positive names {value}, which no row has as its label."
         # A grade that this data lacks changes nothing, but a misspelt name makes its rows negative.
         if not _fold(value).removeprefix("-").isdecimal() and not config.verbatim:
-            raise UsageError(f"{note}{nearest(value, map(str, names))} Correct it, or take it out.")
+            raise UsageError(
+                f"{note}{did_you_mean(value, map(str, names))} Correct it, or take it out."
+            )
         warnings.append(note)
     return replace(
         source.map_splits(lambda rows: replace(rows, y=chosen[rows.y].astype(np.int64))),

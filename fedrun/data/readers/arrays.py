@@ -18,7 +18,7 @@ from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Matrix, Source, number_clients, reshape_rows
 from fedrun.data.io import cache, files
 from fedrun.data.prepare import labels
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.parts import build
 from fedrun.support import seeds
 
@@ -40,7 +40,7 @@ def digits() -> Source:
 
 
 def arrays(config: Data) -> Source:
-    path = files.given_path(config)
+    path = files.existing_data_path(config)
     if path.is_dir():
         raise UsageError(
             f"{path} is a folder, and data=arrays reads one .npz file. Join the clients' arrays in "
@@ -80,7 +80,7 @@ def from_loader(config: Data, seed: int) -> Source:
 
 
 def leaf(config: Data) -> Source:
-    root = files.given_path(config)
+    root = files.existing_data_path(config)
     folders = {split: root / split for split in _SPLITS if (root / split).is_dir()}
     listed = {
         split: [path for path in sorted(folder.glob("*.json")) if not files.is_hidden(path)]
@@ -98,7 +98,7 @@ def leaf(config: Data) -> Source:
             for part, values in read_leaf_split(paths).items()
         }
 
-    key = {split: cache.content(paths) for split, paths in listed.items()}
+    key = {split: cache.hash_files(paths) for split, paths in listed.items()}
     sources = [path for paths in listed.values() for path in paths]
     return from_arrays(cache.cached("leaf", key, parse, sources), config, str(root))
 
@@ -106,7 +106,7 @@ def leaf(config: Data) -> Source:
 def read_leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
     parts: dict[str, list[np.ndarray]] = {"x": [], "y": [], "client": []}
     for path in paths:
-        files.refuse_above(path, 2e9, "Split it into several files in one folder.")
+        files.check_file_size(path, 2e9, "Split it into several files in one folder.")
         form = "LEAF's JSON, with x and y for each user in user_data"
         with files.reading(path, form, KeyError, TypeError, AttributeError):
             # num_samples is often wrong, so it is not consulted.
@@ -163,7 +163,7 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
         if name not in named and not (is_unlabelled and name[0] == "y"):
             raise UsageError(f"{where} has no {name}. It holds: {', '.join(named) or 'nothing'}.")
     unused = [name for name in named if name not in _NAMES]
-    warnings = [f"{where}: {name} is not used.{nearest(name, _NAMES)}" for name in unused]
+    warnings = [f"{where}: {name} is not used.{did_you_mean(name, _NAMES)}" for name in unused]
 
     texts = _extract_texts(named, splits, where)
     if texts is not None and is_unlabelled and "y_train" in named:
@@ -178,7 +178,7 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
         raise UsageError(f"{where}: the splits' arrays differ in kind: {kinds}.")
     task, names, targets = config.task, None, np.concatenate(ys)
     if not is_unlabelled:
-        task, names, targets = labels.encode(targets, task, f"{where}: y")
+        task, names, targets = labels.encode_labels(targets, task, f"{where}: y")
     for split, y in zip(splits, np.split(targets, np.cumsum([*map(len, ys)])[:-1]), strict=True):
         examples[split] = replace(examples[split], y=y)
     images = ImageInput() if xs[0].dtype == np.uint8 else None

@@ -89,7 +89,7 @@ def _read_splits(config: Data, classes: int) -> dict[str, Examples]:
     remote = ARCHIVES[classes]
     if config.path is None:
         return _from_batches([download(remote, config.name)], classes)
-    root = files.given_path(config)
+    root = files.existing_data_path(config)
     if root.is_file() and root.suffix != ".parquet":
         return _from_batches([root], classes)
     root = root.parent if root.is_file() else root
@@ -119,7 +119,7 @@ def _from_batches(paths: list[Path], classes: int) -> dict[str, Examples]:
     def parse() -> dict[str, Any]:
         stored = {path.name: path.read_bytes() for path in paths} if len(paths) > 1 else {}
         if not stored:
-            files.each_member(paths[0], [*checksums], lambda n, f: stored.update({n: f.read()}))
+            files.for_each_member(paths[0], [*checksums], lambda n, f: stored.update({n: f.read()}))
         parts: dict[str, list[Any]] = {}
         for name, checksum in checksums.items():
             if hashlib.md5(stored[name], usedforsecurity=False).hexdigest() != checksum:
@@ -134,7 +134,7 @@ def _from_batches(paths: list[Path], classes: int) -> dict[str, Examples]:
             parts.setdefault(f"y_{split}", []).append(batch.get("labels") or batch["fine_labels"])
         return {name: np.concatenate(values) for name, values in parts.items()}
 
-    return _by_split(cache.cached(f"cifar{classes}", cache.content(paths), parse, paths))
+    return _by_split(cache.cached(f"cifar{classes}", cache.hash_files(paths), parse, paths))
 
 
 def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
@@ -157,7 +157,7 @@ def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
             arrays[f"x_{split}"] = decode(encoded, paths[0])
         return arrays
 
-    key = {split: cache.content(paths) for split, paths in listed.items()}
+    key = {split: cache.hash_files(paths) for split, paths in listed.items()}
     return _by_split(cache.cached(f"cifar{classes}", key, parse, listed["train"] + listed["test"]))
 
 

@@ -31,7 +31,7 @@ def _locate(hospital: str, config: Data) -> Path:
     remote = Remote(f"{HOME}processed.{hospital}.data", f"md5:{MD5[hospital]}")
     if config.path is None:
         return download(remote, "heart_disease")
-    if not remote.is_at(path := Path(config.path, remote.name)):
+    if not remote.matches_file(path := Path(config.path, remote.name)):
         raise UsageError(
             f"{path} is missing, or is not UCI's file. FLamby's split needs the four originals; "
             "data=table reads any others."

@@ -24,7 +24,7 @@ _SPLITS = (
 
 
 def images(config: Data) -> Source:
-    path = files.given_path(config)
+    path = files.existing_data_path(config)
     listing = _find_labels_file(path, config)
     source = _read_listed(listing, config) if listing else read_folders(path, config.image_size)
     return replace(source, images=ImageInput())
@@ -125,7 +125,7 @@ def _read_listed(listing: Path, config: Data) -> Source:
     paths = listed.get(column) or paths_in(column)
     if None in paths:
         rows.findings.problem(
-            f"{sheet.cite(column, np.array([path is None for path in paths]))}, which names no "
+            f"{sheet.describe_cells(column, np.array([path is None for path in paths]))}, which names no "
             f"single image below {listing.parent}. data.file is the column of the files' names."
         )
     elif not config.verbatim:
@@ -148,7 +148,7 @@ def _drop_repeats(rows: LabelledSheet, column: str, paths: list[Path | None]) ->
     differing = np.array([examples[first] != examples[row] for row, first in enumerate(first_rows)])
     if differing.any():
         rows.findings.problem(
-            f"{sheet.cite(column, differing)}, which an earlier row gives another label or client. "
+            f"{sheet.describe_cells(column, differing)}, which an earlier row gives another label or client. "
             "Give each image one row, with its tags as a|b. data.verbatim=true keeps all the rows, "
             "and may then test on images that it trained on."
         )
@@ -173,7 +173,7 @@ def _decode(paths: list[Path], origin: Path, side: int | None) -> dict[str, Any]
         x = pixels.decode(paths, origin, (side, side) if side else None, bits)
         return {"x": x, "bits": bits}
 
-    parsed = cache.cached("images", [cache.content(paths), side], decode, paths)
+    parsed = cache.cached("images", [cache.hash_files(paths), side], decode, paths)
     note = f"{origin}: its 16-bit images use {parsed['bits']} bits, and are scaled by that range."
     return parsed | {"warnings": [note] if parsed["bits"] < 16 else []}
 

@@ -16,12 +16,12 @@ from fedrun.errors import UsageError
 
 
 def libsvm(config: Data) -> Source:
-    paths, warnings = files.given_files(config)
-    key = [cache.content(paths), config.task]
+    paths, warnings = files.find_data_files(config)
+    key = [cache.hash_files(paths), config.task]
     parsed = cache.cached("libsvm", key, lambda: _parse(paths, config), paths)
     client, names = None, None
     if not Path(str(config.path)).is_file():  # Each file of a folder or a glob is a client.
-        client, names = number_clients(np.repeat(files.names_of(paths), parsed["rows"]))
+        client, names = number_clients(np.repeat(files.short_names(paths), parsed["rows"]))
     return Source(
         parsed["task"],
         parsed["labels"],
@@ -37,7 +37,7 @@ def read_rows(path: Path) -> tuple[Matrix, list[tuple[float, ...]]]:
     from sklearn.datasets import load_svmlight_file
 
     with files.reading(path, "LIBSVM's format", OverflowError):
-        content = files.unpacked_content(path)[1].removeprefix(b"\xef\xbb\xbf")
+        content = files.read_decompressed(path)[1].removeprefix(b"\xef\xbb\xbf")
         x, y = load_svmlight_file(io.BytesIO(content), multilabel=True, zero_based=True)
         if not y:
             raise ValueError("it has no rows")
@@ -58,7 +58,9 @@ def _parse(paths: list[Path], config: Data) -> dict[str, Any]:
     first = min(1, int(x.indices.min()))
     parsed = {"x": x[:, first:], "first_index": first, "rows": [*map(len, ys)]}
     if config.task != "multilabel" and all(len(row) == 1 for row in rows):
-        task, names, y = labels.encode(np.array(rows), config.task, f"{config.path}: the label")
+        task, names, y = labels.encode_labels(
+            np.array(rows), config.task, f"{config.path}: the label"
+        )
         return parsed | {"task": task, "labels": names, "y": y}
     if config.task not in ("auto", "multilabel"):
         raise UsageError(f"{config.path} has rows without exactly one label. Drop data.task.")

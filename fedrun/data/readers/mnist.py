@@ -51,7 +51,7 @@ def _locate(config: Data, index: int) -> Path:
     if config.path is None:
         remote = Remote(f"{HOMES[config.name]}{name}.gz", f"md5:{MD5[config.name][index]}")
         return download(remote, config.name)
-    root = files.given_path(config)
+    root = files.existing_data_path(config)
     root = root.parent if root.is_file() else root
     # torchvision and the cache keep both sets below one root, under the same file names.
     wanted, other = "MNIST", "FashionMNIST"

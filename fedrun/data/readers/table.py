@@ -12,7 +12,7 @@ from fedrun.data.prepare.table import TableScaling
 from fedrun.data.sheets import as_trained, leaks, signs
 from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Feature, matrix
 from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
-from fedrun.data.sheets.sheet import among, names_in
+from fedrun.data.sheets.sheet import is_one_of, setting_as_list
 from fedrun.errors import UsageError
 
 MAX_VALUES = 2.5e8
@@ -75,7 +75,7 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
             f"{MAX_VALUES:,.0f} values. Choose columns with data.features or data.exclude."
         )
     for column in columns:
-        if leaks.gives_away(column, parsed["task"], parsed["y"]):
+        if leaks.leaks_label(column, parsed["task"], parsed["y"]):
             report[column.name]["note"] = "gives the label away"
             rows.findings.warn(
                 f"{sheet.where(column.name)} gives the label away, so scores may be too good. If "
@@ -101,12 +101,12 @@ def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
             continue
         if not chosen and leaks.UNNAMED.fullmatch(name):
             left_out[name] = "has no name"
-            if not among(sheet.text(name), [""]).all():
+            if not is_one_of(sheet.text(name), [""]).all():
                 findings.warn(f"{sheet.where(name)} has no name, and is left out as an index.")
             continue
-        with findings.gathering():
-            column = reader.recognised(name)
-            if column and not chosen and leaks.numbers_the_rows(column):
+        with findings.collect_errors():
+            column = reader.read_column(name)
+            if column and not chosen and leaks.is_row_index(column):
                 left_out[name] = "numbers the rows"
                 findings.warn(f"{sheet.where(name)} numbers the rows, and is left out.")
             elif column and not chosen and leaks.may_leak_as_id(column):
@@ -114,7 +114,7 @@ def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
                     f"{sheet.where(name)} looks like an id, by which a model can score well and "
                     "learn nothing. Leave it out or, if it is a quantity, list all the columns to "
                     "learn from in data.features.",
-                    exclude=[*names_in(config.exclude), name],
+                    exclude=[*setting_as_list(config.exclude), name],
                 )
             elif column:
                 columns.append(column)
@@ -125,7 +125,10 @@ def _protect(column: Column, rows: LabelledSheet) -> Column:
     """Return the column in a form in which no client's cells decide how another's are read."""
     if column.kind == "category":
         return as_trained.hash_categories(column)
-    if column.kind == "number" and len(signs.signs_of(rows.sheet, column.name, column.values)) > 1:
+    if (
+        column.kind == "number"
+        and len(signs.find_signs(rows.sheet, column.name, column.values)) > 1
+    ):
         raise UsageError(
             f"{rows.sheet.where(column.name)} has numbers with and without a sign. Under privacy, "
             "the rows must not decide the column's unit, so write all in one way."
@@ -158,7 +161,7 @@ def _handle_missing(rows: LabelledSheet, columns: list[Column]) -> list[Column]:
         rows.findings.warn(f"{rows.sheet.title}: missing cells are filled and marked: {counted}.")
     else:
         rows.findings.problem(
-            f"{rows.sheet.cite(*next(iter(gaps.items())))}. Missing cells: {counted}. "
+            f"{rows.sheet.describe_cells(*next(iter(gaps.items())))}. Missing cells: {counted}. "
             "data.missing=fill fills them from the training rows, and drop drops their rows.",
             missing="fill",
         )

@@ -11,7 +11,7 @@ from fedrun.data.examples import Source
 from fedrun.data.prepare import words
 from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
 from fedrun.data.sheets.sheet import Sheet, matches
-from fedrun.data.sheets.targets import listed
+from fedrun.data.sheets.targets import parse_list
 from fedrun.errors import UsageError
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{6}"
@@ -19,7 +19,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 
 def text(config: Data) -> Source:
     if re.search(r"(?i)\.xml(\.\w+)?$", config.path or ""):
-        config = config.having(
+        config = config.with_options(
             text=config.text or ["Body", "Title"],
             label=config.label or "Tags",
             client=config.client or "OwnerUserId",
@@ -39,7 +39,9 @@ def join_texts(sheet: Sheet, names: list[str]) -> list[str]:
     for name in names:
         text = sheet.text(name)
         is_split = matches(text, r'^(\[(".*")?\])?$').all()
-        columns.append([" ".join(listed(cell)) if is_split else cell for cell in text.to_pylist()])
+        columns.append(
+            [" ".join(parse_list(cell)) if is_split else cell for cell in text.to_pylist()]
+        )
     return [" ".join(row) for row in zip(*columns, strict=True)]
 
 

@@ -53,7 +53,7 @@ def shakespeare(config: Data) -> Source:
     """Read the HDF5 files, or else a table of roles and their speeches."""
     path = Path(config.path or "")
     if path.is_file() and not {".h5", ".tar"} & set(path.suffixes):
-        return text(config.having(text=config.text or "text", client=config.client or "role"))
+        return text(config.with_options(text=config.text or "text", client=config.client or "role"))
 
     texts: list[str] = []
     splits: dict[str, Any] = {}
@@ -88,7 +88,7 @@ def stackoverflow(config: Data) -> Source:
         train,
         test,
         val[0] if val else None,
-        identity=cache.content([*paths[:2], word_file, tag_file]),
+        identity=cache.hash_files([*paths[:2], word_file, tag_file]),
         applied_steps=[BagOfWords(r"\S+", lower_case=False, vocabulary=words)],
     )
 
@@ -97,7 +97,7 @@ def _unpack(
     config: Data, archive: str, members: list[str], spare: Sequence[str] = ()
 ) -> list[Path]:
     remote = Remote(f"{HOME}{archive}.tar.bz2", f"sha256:{SHA256[archive]}")
-    return files.unpacked(config, remote, members, spare)
+    return files.unpack_archive(config, remote, members, spare)
 
 
 def _read_images(
@@ -117,7 +117,7 @@ def _read_images(
                 images, labels = np.concatenate(x), np.concatenate(y)
                 return {"x": images, "y": labels, "client": owner, "names": clients}
 
-        parsed = cache.cached(archive, cache.content([path]), parse, [path])
+        parsed = cache.cached(archive, cache.hash_files([path]), parse, [path])
         return Examples(parsed["x"], parsed["y"], parsed["client"], parsed["names"])
 
     train, test = _unpack(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"])
@@ -135,7 +135,7 @@ def _open_questions(path: Path, config: Data, words: list[str], tags: list[str])
             sizes = [len(group[client]["tags"]) for client in listing]
             return {"ids": np.array(ids), "sizes": np.array(sizes)}
 
-        indexed = cache.cached("stackoverflow", cache.content([path]), index, [path])
+        indexed = cache.cached("stackoverflow", cache.hash_files([path]), index, [path])
     is_train = path.stem.endswith("train")
     sizes = limit_client_sizes(config, indexed["sizes"]) if is_train else indexed["sizes"]
     ids, sizes = indexed["ids"][sizes > 0], sizes[sizes > 0]

@@ -13,8 +13,8 @@ from fedrun.config.schema import Data
 from fedrun.data.prepare import hashing
 from fedrun.data.sheets import dates, signs
 from fedrun.data.sheets.columns import Column, date_column, texts_without
-from fedrun.data.sheets.numbers import Numbers
-from fedrun.data.sheets.sheet import MISSING, Sheet, among, names_in, plain_spelling
+from fedrun.data.sheets.numbers import NumberReader
+from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, normalise_spelling, setting_as_list
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TrainedNumbers:
     size: float | None  # the root mean square
 
 
-class NumbersAsTrained(Numbers):
+class NumbersAsTrained(NumberReader):
     """A reader of numbers that settles doubts by the numbers that training saw.
 
     `run_decimal` is the run's data.decimal, and `config.decimal` is the one given for this file.
@@ -42,42 +42,50 @@ class NumbersAsTrained(Numbers):
     def column(self, name: str) -> Column:
         sheet, trained = self._sheet, self._trained[name]
         reading = self.read(name, trained.unit)
-        if reading.stray.any():
+        if reading.is_invalid.any():
             what = f"number {trained.unit}".strip()
-            sheet.findings.problem(f"{sheet.cite(name, reading.stray)}, which is no {what}")
+            sheet.findings.problem(
+                f"{sheet.describe_cells(name, reading.is_invalid)}, which is no {what}"
+            )
         return Column(name, "number", self._to_trained_unit(name, reading.values))
 
-    def _settled(self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]) -> str:
+    def _choose_decimal_mark(
+        self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]
+    ) -> str:
         """Return the file's decimal mark, or else training's if the numbers' size fits it."""
         if name in self._sheet.origins[0].number_columns:
             return "point"
-        marks = self._certain_marks[separator]
+        marks = self._unambiguous_marks[separator]
         if len(marks) == 1 and self._run_decimal in ("auto", *marks):
             return min(marks)
 
         trained = self._trained[name]
-        as_decimal, as_thousands = sorted(readings, key=lambda mark: signs.size_of(readings[mark]))
-        ratio = signs.size_of(readings[as_thousands]) / trained.size if trained.size else None
+        as_decimal, as_thousands = sorted(
+            readings, key=lambda mark: signs.root_mean_square(readings[mark])
+        )
+        ratio = (
+            signs.root_mean_square(readings[as_thousands]) / trained.size if trained.size else None
+        )
         mark = trained.mark if self._run_decimal == "auto" else self._run_decimal
         if not mark:
             if ratio is None:
-                return super()._settled(name, row, separator, readings)
+                return super()._choose_decimal_mark(name, row, separator, readings)
             if ratio <= 10:
-                raise self._doubt(name, row, as_thousands)
+                raise self._ambiguous_mark_error(name, row, as_thousands)
             return as_decimal
         if mark == as_thousands:
             is_usual_decimal = separator == ";" and as_decimal == "comma"
             if is_usual_decimal and self._run_decimal == "auto":
-                raise self._doubt(name, row, as_decimal)
+                raise self._ambiguous_mark_error(name, row, as_decimal)
             if ratio is not None and ratio >= 100:
-                raise self._doubt(name, row, as_decimal)
+                raise self._ambiguous_mark_error(name, row, as_decimal)
         elif ratio is not None and ratio <= 2 and len(readings[mark]) >= signs.ENOUGH_ROWS:
-            raise self._doubt(name, row, as_thousands)
+            raise self._ambiguous_mark_error(name, row, as_thousands)
         return mark
 
     def _to_trained_unit(self, name: str, values: np.ndarray) -> np.ndarray:
         sheet, trained = self._sheet, self._trained[name]
-        rows_by_sign = signs.signs_of(sheet, name, values)
+        rows_by_sign = signs.find_signs(sheet, name, values)
         all_signs = sorted({*rows_by_sign, trained.sign or ""} - {""})
         if trained.sign is not None and len(all_signs) > 1:
             had = f"training's had {trained.sign}" if trained.sign else "they differ"
@@ -96,12 +104,14 @@ class NumbersAsTrained(Numbers):
     ) -> np.ndarray:
         """Choose between 0.45 and 45 for 45% in these rows, by the size of training's numbers."""
         sheet, trained = self._sheet, self._trained[name]
-        small, large = sorted([values, converted], key=lambda numbers: signs.size_of(numbers[rows]))
+        small, large = sorted(
+            [values, converted], key=lambda numbers: signs.root_mean_square(numbers[rows])
+        )
         is_large = signs.is_hundredfold_likely(large[rows], trained.size) if trained.size else None
         if is_large is None:
             if trained.sign is not None:
                 sheet.findings.problem(
-                    f"{sheet.cite(name, rows)}, and training's numbers had "
+                    f"{sheet.describe_cells(name, rows)}, and training's numbers had "
                     f"{'a' if trained.sign else 'no'} percent sign, so it could be read in two "
                     "ways. Write the column as the training file did."
                 )
@@ -109,15 +119,17 @@ class NumbersAsTrained(Numbers):
         chosen = large if is_large else small
         if chosen is converted:
             example = f"{chosen[rows][0]:g}{trained.sign or ''}"
-            sheet.findings.warn(f"{sheet.cite(name, rows)}, which is read as training's {example}.")
+            sheet.findings.warn(
+                f"{sheet.describe_cells(name, rows)}, which is read as training's {example}."
+            )
         return np.where(rows, chosen, values)
 
 
 def read_dates(sheet: Sheet, name: str, form: str, config: Data) -> Column:
     """Read dates in the format given for this file, else in training's, else in one that fits."""
     values = sorted(set(texts_without(sheet, name, MISSING)) - {""})
-    forms = dates.formats_of(values, [*names_in(config.date_format), form])[:1]
-    forms = forms or dates.formats_of(values)
+    forms = dates.matching_formats(values, [*setting_as_list(config.date_format), form])[:1]
+    forms = forms or dates.matching_formats(values)
     if dates.are_ambiguous(values, forms):
         sheet.findings.problem(
             f"{sheet.where(name)} holds dates such as '{values[-1]}', which may be {forms[0]} or "
@@ -130,10 +142,10 @@ def read_categories(sheet: Sheet, name: str, known: list[str]) -> Column:
     written = sheet.text(name)
     values = np.array(respell(written.to_pylist(), known), object)
     is_new = ~np.isin(values, known)
-    values[is_new & among(written, MISSING)] = ""
+    values[is_new & is_one_of(written, MISSING)] = ""
     if (unseen := is_new & (values != "")).any():
         sheet.findings.warn(
-            f"{sheet.cite(name, unseen)}, which training never saw. It counts as no category."
+            f"{sheet.describe_cells(name, unseen)}, which training never saw. It counts as no category."
         )
     return Column(name, "category", values)
 
@@ -164,4 +176,4 @@ def _meaning(text: str) -> str | float:
         return day
     if number := re.fullmatch(r"(-?\d+)[.,](\d*?)0*", text):
         text = f"{number[1]}.{number[2]}"
-    return plain_spelling(text)
+    return normalise_spelling(text)

@@ -10,8 +10,15 @@ import pyarrow as pa
 
 from fedrun.config.schema import Data
 from fedrun.data.sheets import dates, signs
-from fedrun.data.sheets.numbers import Numbers, ParsedNumbers, common_unit
-from fedrun.data.sheets.sheet import MISSING, NEVER_A_VALUE, Sheet, among, matches, names_in
+from fedrun.data.sheets.numbers import NumberReader, ParsedNumbers, common_unit
+from fedrun.data.sheets.sheet import (
+    ALWAYS_MISSING,
+    MISSING,
+    Sheet,
+    is_one_of,
+    matches,
+    setting_as_list,
+)
 from fedrun.errors import UsageError
 
 MAX_CATEGORIES = 200
@@ -60,10 +67,10 @@ class ColumnReader:
 
     def __init__(self, sheet: Sheet, config: Data) -> None:
         self._sheet, self._config = sheet, config
-        self._numbers = Numbers(sheet, config)
+        self._numbers = NumberReader(sheet, config)
         self._categorical = set(sheet.find_all(config.categorical, "data.categorical"))
 
-    def recognised(self, name: str) -> Column:
+    def read_column(self, name: str) -> Column:
         """Parse a column as the kind that fits its values. Raise `UsageError` if no kind fits."""
         if name in self._categorical:
             return self.category(name, "as written")
@@ -72,13 +79,17 @@ class ColumnReader:
             return self._number_column(name, parsed)
 
         text = self._sheet.text(name)
-        values = sorted(set(text.filter(~among(text, MISSING)).to_pylist()))
+        values = sorted(set(text.filter(~is_one_of(text, MISSING)).to_pylist()))
         has_many_values = len(values) > FEW_VALUES
         if has_many_values and (unit := common_unit(values)):
             return self._number_column(name, self._numbers.read(name, unit), unit)
-        formats = dates.formats_of(values, names_in(self._config.date_format)) if values else []
+        formats = (
+            dates.matching_formats(values, setting_as_list(self._config.date_format))
+            if values
+            else []
+        )
         if has_many_values and not formats:
-            formats = dates.formats_of(values)
+            formats = dates.matching_formats(values)
         if not formats:
             return self._checked_category(name, values)
         if dates.are_ambiguous(values, formats):
@@ -91,15 +102,15 @@ class ColumnReader:
 
     def category(self, name: str, form: str) -> Column:
         """Read a column as categories. If `form` is "as written", only empty cells are missing."""
-        missing_words = NEVER_A_VALUE if self._config.missing == "refuse" else MISSING
+        missing_words = ALWAYS_MISSING if self._config.missing == "refuse" else MISSING
         texts = texts_without(self._sheet, name, [""] if form == "as written" else missing_words)
         return Column(name, "category", texts, form)
 
     def _number_column(self, name: str, parsed: ParsedNumbers, unit: str = "") -> Column:
-        if parsed.stray.any():
+        if parsed.is_invalid.any():
             raise self._column_error(
                 name,
-                f"{self._sheet.cite(name, parsed.stray)} among numbers. Correct it, list it in "
+                f"{self._sheet.describe_cells(name, parsed.is_invalid)} among numbers. Correct it, list it in "
                 "data.missing_values, name the column in data.categorical, or leave it out.",
             )
         if self._config.verbatim:
@@ -136,7 +147,7 @@ class ColumnReader:
         return column
 
     def _column_error(self, name: str, message: str) -> UsageError:
-        return UsageError(message, {"data.exclude": [*names_in(self._config.exclude), name]})
+        return UsageError(message, {"data.exclude": [*setting_as_list(self._config.exclude), name]})
 
 
 def date_column(sheet: Sheet, name: str, form: str) -> Column:
@@ -146,14 +157,14 @@ def date_column(sheet: Sheet, name: str, form: str) -> Column:
     values = np.array([days[text] for text in texts], float)
     is_invalid = np.isnan(values) & (texts != "")
     if is_invalid.any():
-        sheet.findings.problem(f"{sheet.cite(name, is_invalid)}, which is no date {form}")
+        sheet.findings.problem(f"{sheet.describe_cells(name, is_invalid)}, which is no date {form}")
     return Column(name, "date", values, form)
 
 
 def texts_without(sheet: Sheet, name: str, missing_words: list[str]) -> np.ndarray:
     """Return a column's cells as strings, with "" in place of each of the `missing_words`."""
     text = sheet.text(name)
-    return np.where(among(text, missing_words), "", np.array(text.to_pylist(), object))
+    return np.where(is_one_of(text, missing_words), "", np.array(text.to_pylist(), object))
 
 
 def matrix(columns: Sequence[Column], features: Sequence[Feature]) -> np.ndarray:

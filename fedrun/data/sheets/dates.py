@@ -18,7 +18,7 @@ def days(text: str, form: str) -> float | None:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
 
 
-def formats_of(values: list[str], candidates: Iterable[str] = FORMATS) -> list[str]:
+def matching_formats(values: list[str], candidates: Iterable[str] = FORMATS) -> list[str]:
     """Return the candidate date formats that can parse every one of the values."""
     return [form for form in candidates if all(days(text, form) is not None for text in values)]
 

@@ -32,14 +32,14 @@ class Findings:
         self._problems.append(UsageError(text, {f"data.{k}": v for k, v in remedy.items()}))
 
     @contextmanager
-    def gathering(self) -> Iterator[None]:
+    def collect_errors(self) -> Iterator[None]:
         """Catch a `UsageError` that the block raises, and record it as a problem."""
         try:
             yield
         except UsageError as error:
             self._problems.append(error)
 
-    def refuse_if_any(self) -> None:
+    def raise_if_problems(self) -> None:
         """If there are problems, raise one `UsageError` that lists them and merges the remedies."""
         if not self._problems:
             return

@@ -19,7 +19,14 @@ from fedrun.data.io import files
 from fedrun.data.sheets import delimited, records, workbook
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.grid import TableFinder
-from fedrun.data.sheets.sheet import Origin, Sheet, among, as_text, folded, names_in
+from fedrun.data.sheets.sheet import (
+    Origin,
+    Sheet,
+    as_text,
+    is_one_of,
+    normalise_name,
+    setting_as_list,
+)
 from fedrun.errors import UsageError
 
 _JSON = {".json", ".jsonl", ".ndjson"}
@@ -33,19 +40,23 @@ def read_sheet(paths: list[Path], config: Data, findings: Findings) -> Sheet:
     errors = pa.ArrowException, csv.Error, ElementTree.ParseError, LookupError
     sheets = []
     for path in paths:
-        with findings.gathering(), files.reading(path, "a table", *errors):
+        with findings.collect_errors(), files.reading(path, "a table", *errors):
             sheet = _read_file(path, config, findings)
             if not len(sheet):
                 raise UsageError(f"{path} has no rows of data.")
             sheets.append(replace(sheet, findings=findings))
     if len(sheets) < len(paths):
-        findings.refuse_if_any()
+        findings.raise_if_problems()
     sheet = sheets[0] if len(sheets) == 1 else _join_sheets(sheets, config)
-    return _clear_cells(sheet, names_in(config.missing_values)) if config.missing_values else sheet
+    return (
+        _clear_cells(sheet, setting_as_list(config.missing_values))
+        if config.missing_values
+        else sheet
+    )
 
 
 def _read_file(path: Path, config: Data, findings: Findings) -> Sheet:
-    name, content = files.unpacked_content(path)
+    name, content = files.read_decompressed(path)
     suffix = name.suffix.lower()
     if content.startswith(b"PAR1"):
         return _read_parquet(path, content)
@@ -61,13 +72,13 @@ def _read_file(path: Path, config: Data, findings: Findings) -> Sheet:
     return finder.build_sheet(delimited.read_rows(text, separator), separator)
 
 
-def detected_encoding(content: bytes) -> str | None:
+def detect_encoding(content: bytes) -> str | None:
     result = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
     return result["encoding"]
 
 
 def _decode(content: bytes, user_encoding: str | None, path: Path, findings: Findings) -> str:
-    encoding = user_encoding or detected_encoding(content)
+    encoding = user_encoding or detect_encoding(content)
     if encoding is None:
         raise ValueError("it is not text. Give a workbook or an archive its usual suffix")
     try:  # Unlike utf-8, the codec utf-8-sig also accepts a byte-order mark.
@@ -95,12 +106,14 @@ def _join_sheets(sheets: list[Sheet], config: Data) -> Sheet:
     """Stack the sheets, matching columns by name. A column that a file lacks gets empty cells."""
     findings = sheets[0].findings
     # The first file that has a column decides how its name is spelled.
-    names = {folded(name): name for sheet in reversed(sheets) for name in sheet.columns}
-    parts: dict[str, list[Any]] = {folded(name): [] for sheet in sheets for name in sheet.columns}
+    names = {normalise_name(name): name for sheet in reversed(sheets) for name in sheet.columns}
+    parts: dict[str, list[Any]] = {
+        normalise_name(name): [] for sheet in sheets for name in sheet.columns
+    }
     for sheet in sheets:
-        columns = {folded(name): column for name, column in sheet.columns.items()}
+        columns = {normalise_name(name): column for name, column in sheet.columns.items()}
         if len(columns) < len(sheet.columns):
-            [(repeated, _)] = Counter(map(folded, sheet.columns)).most_common(1)
+            [(repeated, _)] = Counter(map(normalise_name, sheet.columns)).most_common(1)
             raise UsageError(f"{sheet.title} has several columns like '{repeated}'. Rename them.")
         if absent := [names[key] for key in parts if key not in columns]:
             is_by_position = config.header is False or "c1" in parts
@@ -126,7 +139,7 @@ def _clear_cells(sheet: Sheet, codes: list[str]) -> Sheet:
     words = [code.lower() + ending for code in codes for ending in ("", ".0")]
     columns = dict(sheet.columns)
     for name, column in columns.items():
-        is_code = among(sheet.text(name), words)
+        is_code = is_one_of(sheet.text(name), words)
         if is_code.any():
             columns[name] = pc.if_else(is_code, pa.scalar(None, column.type), column)
     return replace(sheet, columns=columns)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from fedrun.config.schema import Data
 from fedrun.data.sheets.findings import Findings
-from fedrun.data.sheets.sheet import NO_NUMBER, Origin, Sheet, folded, names_in
+from fedrun.data.sheets.sheet import MISSING_NUMBER, Origin, Sheet, normalise_name, setting_as_list
 
 Row = tuple[int, list[str]]  # the row's number in the file, and its stripped cells
 
@@ -25,14 +25,18 @@ class TableFinder:
 
     def __init__(self, path: Path, config: Data, findings: Findings) -> None:
         self.path, self.config, self.findings = path, config, findings
-        names = [config.label or "label", *names_in(config.client), *names_in(config.text)]
+        names = [
+            config.label or "label",
+            *setting_as_list(config.client),
+            *setting_as_list(config.text),
+        ]
         if config.task == "next_token":
             names.append("text")
-        self._expected_names = set(map(folded, names))
+        self._expected_names = set(map(normalise_name, names))
 
     def is_expected_name(self, cell: str) -> bool:
         """Return whether a cell holds the name of the label, client or text column."""
-        return folded(cell) in self._expected_names and not _NUMBER.fullmatch(cell)
+        return normalise_name(cell) in self._expected_names and not _NUMBER.fullmatch(cell)
 
     def find_header(self, sample: list[list[str]]) -> int | None:
         """Return the index of the first full row that names the label, client or text column."""
@@ -69,7 +73,7 @@ class TableFinder:
 
     def _find_layout(self, sample: list[list[str]]) -> tuple[int, list[str], list[str]]:
         """Return the index of the first data row, the header's cells (if any), and column names."""
-        user_names = names_in(self.config.columns)
+        user_names = setting_as_list(self.config.columns)
         header_row = self.find_header(sample)
         top = min(find_full_rows(sample), default=0) if header_row is None else header_row
         header, below = sample[top], sample[top + 1 :]
@@ -128,8 +132,8 @@ def _header_votes(row: list[str], sample: list[list[str]]) -> list[int]:
     votes = []
     other_rows = [other for other in sample if other != row]
     for cell, *column in zip_longest(row, *other_rows, fillvalue=""):
-        values = [value for value in column if value.lower() not in NO_NUMBER]
-        if cell.lower() in NO_NUMBER:
+        values = [value for value in column if value.lower() not in MISSING_NUMBER]
+        if cell.lower() in MISSING_NUMBER:
             votes.append(0)
         elif 2 * sum(bool(_NUMBER.fullmatch(value)) for value in values) > len(values):
             votes.append(-1 if _NUMBER.fullmatch(cell) else 1)
@@ -161,8 +165,9 @@ def _data_rows(rows: Iterable[Row], header: list[str], width: int, separator: st
     """Yield the rows with `width` cells each. Raise if a row has too many or too few values."""
     names = [name for name in header if name]
     for line, cells in rows:
-        if names and names[0] in cells and [cell for cell in cells if cell] == names:
-            continue  # The header is repeated where files were concatenated.
+        # Where files were concatenated, the header is repeated, perhaps after a byte-order mark.
+        if names and names[-1] in cells and [c.strip('\ufeff"') for c in cells if c] == names:
+            continue
         if any(cells[width:]) or len(cells) < (len(names) or width):
             advice = f", or quote the values that hold {separator!r}" if separator else ""
             raise ValueError(

@@ -15,8 +15,8 @@ from fedrun.data.prepare.targets import FrequentTags
 from fedrun.data.sheets import totals
 from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import SUFFIXES, read_sheet
-from fedrun.data.sheets.sheet import MISSING, Sheet, among, matches
-from fedrun.data.sheets.targets import missing_labels, targets
+from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches
+from fedrun.data.sheets.targets import find_missing_labels, read_targets
 from fedrun.errors import UsageError
 
 # The cache's key includes these settings, because the parsed result depends on them.
@@ -35,15 +35,15 @@ class LabelledSheet:
         self.client = next(iter(self.sheet.find_all(config.client, "data.client")), None)
         self._has_file_clients = has_file_clients
         if not config.verbatim:
-            self.sheet = totals.without_totals(self.sheet, config, self.special_columns)
+            self.sheet = totals.drop_total_rows(self.sheet, config, self.special_columns)
         if self.client:
             self.drop(~self._has_client_id(self.client), "no client id")
         if not self.label:
             return
-        missing = missing_labels(self.sheet, self.label, config)
+        missing = find_missing_labels(self.sheet, self.label, config)
         if missing.any() and config.missing == "refuse":
             self.findings.problem(
-                f"{self.sheet.cite(self.label, missing)} in place of a label. With data.missing="
+                f"{self.sheet.describe_cells(self.label, missing)} in place of a label. With data.missing="
                 "fill or drop, such rows are dropped.",
                 missing="fill",
             )
@@ -57,7 +57,7 @@ class LabelledSheet:
     def drop(self, rows: np.ndarray, what_they_have: str) -> None:
         if rows.all():
             self.findings.problem(f"{self.sheet.title}: every row has {what_they_have}.")
-            self.findings.refuse_if_any()
+            self.findings.raise_if_problems()
         if rows.any():
             self.findings.warn(
                 f"{self.sheet.title}: dropped {rows.sum():,} rows with {what_they_have}."
@@ -68,17 +68,17 @@ class LabelledSheet:
         """Return the targets and the clients, or raise an error with all problems found so far."""
         nothing = np.empty((len(self.sheet), 0))
         parsed = {"task": "next_token", "labels": None, "written": None, "y": nothing}
-        with self.findings.gathering():
+        with self.findings.collect_errors():
             if self.label:
-                parsed = targets(self.sheet, self.label, self.config)
-        self.findings.refuse_if_any()
+                parsed = read_targets(self.sheet, self.label, self.config)
+        self.findings.raise_if_problems()
         names, client = None, None
         if self.client:
             ids = client_ids(self.sheet, self.client).to_pylist()
             client, names = number_clients(np.array(ids, object))
             self.sheet.warn_of_lookalikes(self.client, names)
         elif self._has_file_clients:
-            stems = files.names_of([origin.path for origin in self.sheet.origins])
+            stems = files.short_names([origin.path for origin in self.sheet.origins])
             client, names = number_clients(np.array(stems)[self.sheet.origin_of_row])
         return parsed | {"client": client, "client_names": names, "label_column": self.label}
 
@@ -96,9 +96,9 @@ class LabelledSheet:
 
     def _has_client_id(self, name: str) -> np.ndarray:
         ids = client_ids(self.sheet, name)
-        has_id = ~among(ids, [*MISSING, "none"])
+        has_id = ~is_one_of(ids, [*MISSING, "none"])
         is_named = not matches(ids, r"^[-+]?[\d.,]+$")[has_id].all()
-        return has_id | (among(ids, ["na"]) & is_named)  # Among names, NA may be a region.
+        return has_id | (is_one_of(ids, ["na"]) & is_named)  # Among names, NA may be a region.
 
 
 def client_ids(sheet: Sheet, name: str) -> Any:
@@ -113,14 +113,14 @@ def read_labelled(
 
     That result must hold "x" and the entries of `LabelledSheet.encode_labels`, and may hold more.
     """
-    paths, warnings = files.given_files(config, SUFFIXES)
+    paths, warnings = files.find_data_files(config, SUFFIXES)
     has_file_clients = not Path(str(config.path)).is_file()
 
     def read() -> dict[str, Any]:
         rows = LabelledSheet(paths, config, has_file_clients)
         return parse(rows) | {"warnings": rows.findings.warnings}
 
-    key = [cache.content(paths), [*map(str, paths)], has_file_clients]
+    key = [cache.hash_files(paths), [*map(str, paths)], has_file_clients]
     key += [getattr(config, name) for name in _PARSE_SETTINGS]
     parsed = cache.cached(config.name, key, read, paths)
     return to_source(parsed | {"warnings": warnings + parsed["warnings"]}, config), parsed

@@ -13,7 +13,7 @@ _ID_NAME = re.compile(r".*(ID|Id|[ _]id)|id")
 _SAMPLE_ROWS = 5000
 
 
-def numbers_the_rows(column: Column) -> bool:
+def is_row_index(column: Column) -> bool:
     """Return whether a column is surely a row index: it is named like one, and never repeats."""
     if not _has_integers(column) or len(np.unique(column.values)) < len(column.values):
         return False
@@ -40,7 +40,7 @@ def may_leak_as_id(column: Column) -> bool:
     return not column.form and not column.notation.get("sign") and _looks_like_id(column)
 
 
-def gives_away(column: Column, task: str, y: np.ndarray) -> bool:
+def leaks_label(column: Column, task: str, y: np.ndarray) -> bool:
     """Return whether the label `y` can be predicted almost perfectly from this column alone."""
     if task == "multilabel":
         return False

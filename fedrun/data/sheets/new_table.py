@@ -16,34 +16,34 @@ from fedrun.data.prepare.table import TableScaling
 from fedrun.data.sheets import as_trained
 from fedrun.data.sheets.columns import ColumnReader, matrix
 from fedrun.data.sheets.findings import Findings
-from fedrun.data.sheets.formats import detected_encoding, read_sheet
+from fedrun.data.sheets.formats import detect_encoding, read_sheet
 from fedrun.data.sheets.labelled import client_ids
-from fedrun.data.sheets.sheet import Sheet, folded, names_in
+from fedrun.data.sheets.sheet import Sheet, normalise_name, setting_as_list
 from fedrun.errors import UsageError
 
 
 def reading_settings(path: Path, run: Data) -> Data:
     """Return the run's data settings, without those that may well differ for a new file."""
-    config = run.having(decimal="auto", date_format=None, verbatim=False)
+    config = run.with_options(decimal="auto", date_format=None, verbatim=False)
     if run.encoding:
-        encoding = detected_encoding(files.unpacked_content(path)[1])
+        encoding = detect_encoding(files.read_decompressed(path)[1])
         if encoding and encoding.lower().startswith("utf"):
-            return config.having(encoding=None)
+            return config.with_options(encoding=None)
     return config
 
 
 def read_new_sheet(path: Path, config: Data, trained: FileFormat, needed: list[str]) -> Sheet:
     """Read the file. If the run's file had no header, this one may lack a header and the label."""
     by_position = config.header is False or config.columns
-    by_name = config.having(header="auto" if by_position else True, columns=None, text=needed)
+    by_name = config.with_options(header="auto" if by_position else True, columns=None, text=needed)
     if not by_position:
         return read_sheet([path], by_name, Findings())
     with suppress(UsageError):  # A single row looks like a header without data.
         sheet = read_sheet([path], by_name, Findings())
         if not sheet.findings.has_problems:
             return sheet
-    sheet = read_sheet([path], config.having(header=False, columns=None), Findings())
-    names = list(trained.columns or names_in(config.columns) or sheet.columns)
+    sheet = read_sheet([path], config.with_options(header=False, columns=None), Findings())
+    names = list(trained.columns or setting_as_list(config.columns) or sheet.columns)
     if len(sheet.columns) == len(names) - 1 and trained.label_column in names:
         names.remove(trained.label_column)
     if len(sheet.columns) != len(names):
@@ -60,9 +60,9 @@ def find_clients(sheet: Sheet, config: Data, preparation: Preparation) -> list[s
     if scaling := preparation.find(TableScaling):
         known.extend(scaling.by_client or [])
     for name in sheet.columns:
-        if config.client and folded(name) == folded(config.client):
+        if config.client and normalise_name(name) == normalise_name(config.client):
             return as_trained.respell(client_ids(sheet, name).to_pylist(), known)
-    [stem] = files.names_of([sheet.origins[0].path])
+    [stem] = files.short_names([sheet.origins[0].path])
     return [stem] * len(sheet) if stem in known else None
 
 
@@ -96,7 +96,7 @@ def read_features(
         elif None in known:
             column = as_trained.read_dates(sheet, names[name], described[name]["form"], config)
         elif trained.hashed:
-            reader = ColumnReader(sheet, config.having(categorical=None))
+            reader = ColumnReader(sheet, config.with_options(categorical=None))
             column = reader.category(names[name], described[name]["form"])
             column = as_trained.hash_categories(column)
         else:
@@ -107,7 +107,7 @@ def read_features(
                 "none. A number is filled in as usual, and text counts as no category."
             )
         columns.append(replace(column, name=name))
-    sheet.findings.refuse_if_any()
+    sheet.findings.raise_if_problems()
     return matrix(columns, scaling.features)
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
-from fedrun.data.sheets.sheet import NO_NUMBER, Sheet, Text, among, matches
+from fedrun.data.sheets.sheet import MISSING_NUMBER, Sheet, Text, is_one_of, matches
 from fedrun.errors import UsageError
 
 _SPACERS = " '’\u00a0\u202f"  # These characters can group thousands with either decimal mark.
@@ -28,15 +28,15 @@ class ParsedNumbers:
     """The result of parsing one column as numbers."""
 
     values: np.ndarray  # NaN where there is no number; 45% is 45, and $3 is 3
-    stray: np.ndarray  # a mask of the rows whose text is neither a number nor a missing value
+    is_invalid: np.ndarray  # a mask of the rows whose text is neither a number nor a missing value
     mark: str = ""  # the decimal mark, "point" or "comma", if any value depends on it
 
     @property
     def is_numeric(self) -> bool:
-        return bool(np.isfinite(self.values).sum() > self.stray.sum())
+        return bool(np.isfinite(self.values).sum() > self.is_invalid.sum())
 
 
-class Numbers:
+class NumberReader:
     """Parses a sheet's columns as numbers. Files with the same separator share a decimal mark."""
 
     def __init__(self, sheet: Sheet, config: Data) -> None:
@@ -56,7 +56,7 @@ class Numbers:
             values = np.asarray(column.cast(pa.float64(), safe=False))
         else:
             text = self._sheet.text(name)
-            is_missing, bare = among(text, NO_NUMBER), _strip_symbols(text, unit)
+            is_missing, bare = is_one_of(text, MISSING_NUMBER), _strip_symbols(text, unit)
             values = np.full(len(text), np.nan)
             for separator, rows in self._rows_by_separator.items():
                 values[rows], mark = self._parse(name, bare.filter(rows), separator)
@@ -71,30 +71,32 @@ class Numbers:
         by_mark = {mark: _parse_with_mark(text, mark) for mark in self._allowed_marks}
         counts = {mark: (~np.isnan(values)).sum() for mark, values in by_mark.items()}
         best, *tied = (mark for mark in counts if counts[mark] == max(counts.values()))
-        is_numeric = 2 * counts[best] > (~among(text, NO_NUMBER)).sum()
+        is_numeric = 2 * counts[best] > (~is_one_of(text, MISSING_NUMBER)).sum()
         if tied and is_numeric:
             differs = np.abs(by_mark["point"] - by_mark["comma"]) > 0
             if differs.any():
                 row = np.flatnonzero(self._rows_by_separator[separator])[differs.argmax()]
                 ambiguous = {mark: values[differs] for mark, values in by_mark.items()}
-                best = self._settled(name, int(row), separator, ambiguous)
+                best = self._choose_decimal_mark(name, int(row), separator, ambiguous)
         return by_mark[best], best
 
-    def _settled(self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]) -> str:
+    def _choose_decimal_mark(
+        self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]
+    ) -> str:
         """Choose the decimal mark of ambiguous values like 1,234 from the file's other columns.
 
         `row` has the first such value. For subclasses, `readings` has them all, parsed by mark.
         """
-        marks = self._certain_marks[separator]
+        marks = self._unambiguous_marks[separator]
         if len(marks) == 1:
             return min(marks)
         # Comma-separated files, JSON and workbooks normally have a decimal point.
         expects_point = separator in (",", "") or (self._verbatim and separator != ";")
         if not marks and expects_point and "." in str(self._sheet.columns[name][row]):
             return "point"
-        raise self._doubt(name, row, "comma" if separator == ";" else "point")
+        raise self._ambiguous_mark_error(name, row, "comma" if separator == ";" else "point")
 
-    def _doubt(self, name: str, row: int, likely_mark: str) -> UsageError:
+    def _ambiguous_mark_error(self, name: str, row: int, likely_mark: str) -> UsageError:
         return UsageError(
             f"{self._sheet.where(name, row)} holds '{self._sheet.columns[name][row]}', whose mark "
             "may be decimal or may group thousands. Set data.decimal=point or data.decimal=comma.",
@@ -102,13 +104,13 @@ class Numbers:
         )
 
     @cached_property
-    def _certain_marks(self) -> dict[str, set[str]]:
+    def _unambiguous_marks(self) -> dict[str, set[str]]:
         """Return, for each separator, the decimal marks of the columns that only one mark fits."""
         marks: dict[str, set[str]] = {separator: set() for separator in self._rows_by_separator}
         for name, column in self._sheet.columns.items():
             if pa.types.is_string(column.type):
                 text = self._sheet.text(name)
-                bare, has_value = _strip_symbols(text, ""), ~among(text, NO_NUMBER)
+                bare, has_value = _strip_symbols(text, ""), ~is_one_of(text, MISSING_NUMBER)
                 for separator, rows in self._rows_by_separator.items():
                     cells = bare.filter(rows & has_value)
                     fitting = {mark for mark in _PATTERNS if matches(cells, _PATTERNS[mark]).all()}

@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedrun.data.sheets.findings import Findings
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 
 Text = Any  # an Arrow array of strings
 
 _SPREADSHEET_ERRORS = ["#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"]
-NEVER_A_VALUE = ["", "?", "nan", "null", "<na>", "\\n", *_SPREADSHEET_ERRORS]
-MISSING = [*NEVER_A_VALUE, "na", "n/a"]  # "NA" can also be a real value, such as North America.
-NO_NUMBER = [*MISSING, "none", "-", "--", ".", "inf", "-inf", "infinity", "-infinity"]
+ALWAYS_MISSING = ["", "?", "nan", "null", "<na>", "\\n", *_SPREADSHEET_ERRORS]
+MISSING = [*ALWAYS_MISSING, "na", "n/a"]  # "NA" can also be a real value, such as North America.
+MISSING_NUMBER = [*MISSING, "none", "-", "--", ".", "inf", "-inf", "infinity", "-infinity"]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Sheet:
         path = self.origins[self.origin_of_row[row]].path
         return f"{path}, row {self.lines[row]}, column '{column}'"
 
-    def cite(self, column: str, rows: np.ndarray) -> str:
+    def describe_cells(self, column: str, rows: np.ndarray) -> str:
         """Describe the location and value of the first cell in a mask, and count the others."""
         row, more = int(rows.argmax()), rows.sum() - 1
         value = as_text(self.columns[column].slice(row, 1))[0].as_py()
@@ -78,21 +78,21 @@ class Sheet:
         """Find the column that the setting `key` calls `name`, ignoring case and extra spaces."""
         if name in self.columns:
             return name
-        similar = self._names_by_normal_form.get(folded(name), [])
+        similar = self._names_by_normal_form.get(normalise_name(name), [])
         if len(similar) != 1:
             names = list(self.columns)
             choices = ", ".join(names if len(names) <= 60 else [*names[:50], "…", *names[-5:]])
             raise UsageError(
                 f"{self.title} has {'several columns like' if similar else 'no column'} '{name}'."
-                f"{nearest(name, names)} Set {key} to one of: {choices}."
+                f"{did_you_mean(name, names)} Set {key} to one of: {choices}."
             )
         return similar[0]
 
     def find_all(self, setting: str | list[str] | None, key: str) -> list[str]:
         """Find every column that a setting names. Record a problem for each unknown name."""
         names = []
-        for name in names_in(setting):
-            with self.findings.gathering():
+        for name in setting_as_list(setting):
+            with self.findings.collect_errors():
                 names.append(self.find(name, key))
         return names
 
@@ -123,7 +123,7 @@ class Sheet:
     def _names_by_normal_form(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for name in self.columns:
-            names.setdefault(folded(name), []).append(name)
+            names.setdefault(normalise_name(name), []).append(name)
         return names
 
 
@@ -131,15 +131,15 @@ def find_lookalikes(values: Iterable[Any]) -> tuple[Any, Any] | None:
     """Return two distinct values that may be one value spelled in two ways, if there are any."""
     spellings: dict[str, Any] = {}
     for value in values:
-        first = spellings.setdefault(plain_spelling(value), value)
+        first = spellings.setdefault(normalise_spelling(value), value)
         if first != value:
             return first, value
     return None
 
 
-def plain_spelling(value: Any) -> str:
+def normalise_spelling(value: Any) -> str:
     """Return a value in lower case, without extra spaces, a final full stop or leading zeros."""
-    plain = folded(unicodedata.normalize("NFKC", str(value))).rstrip(".")
+    plain = normalise_name(unicodedata.normalize("NFKC", str(value))).rstrip(".")
     return plain.lstrip("0") or plain[:1]
 
 
@@ -161,7 +161,7 @@ def value_to_text(value: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def among(text: Text, words: list[str]) -> np.ndarray:
+def is_one_of(text: Text, words: list[str]) -> np.ndarray:
     """Return a mask of the cells that, in lower case, equal one of the words."""
     return np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(words, pa.string())))
 
@@ -170,9 +170,9 @@ def matches(text: Text, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(text, pattern))
 
 
-def folded(name: str) -> str:
+def normalise_name(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def names_in(setting: str | list[str] | None) -> list[str]:
+def setting_as_list(setting: str | list[str] | None) -> list[str]:
     return [setting] if isinstance(setting, str) else setting or []

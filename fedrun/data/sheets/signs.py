@@ -9,7 +9,7 @@ from fedrun.data.sheets.sheet import Sheet
 ENOUGH_ROWS = 10  # This many numbers are unlikely to be all unusually small by chance.
 
 
-def signs_of(sheet: Sheet, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+def find_signs(sheet: Sheet, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
     """Return a mask of rows for each sign in a column, with "" for no sign. Zeros are ignored."""
     is_nonzero = np.nan_to_num(values) != 0
     dtype = sheet.columns[name].type
@@ -22,7 +22,7 @@ def signs_of(sheet: Sheet, name: str, values: np.ndarray) -> dict[str, np.ndarra
 
 def convert_to_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np.ndarray, str]:
     """Return the values in one unit, and that unit's sign. Record a problem if it is unclear."""
-    rows = signs_of(sheet, name, values)
+    rows = find_signs(sheet, name, values)
     signs = sorted(rows.keys() - {""})
     if len(signs) > 1:
         sheet.findings.problem(
@@ -31,16 +31,20 @@ def convert_to_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np
         )
     if signs != ["%"] or "" not in rows:
         return values, "".join(signs)
-    are_fractions = is_hundredfold_likely(100 * values[rows[""]], size_of(values[rows["%"]]))
+    are_fractions = is_hundredfold_likely(
+        100 * values[rows[""]], root_mean_square(values[rows["%"]])
+    )
     if are_fractions is None:
         sheet.findings.problem(
-            f"{sheet.cite(name, rows['%'])}, beside numbers without a sign that may be fractions "
+            f"{sheet.describe_cells(name, rows['%'])}, beside numbers without a sign that may be fractions "
             "or percentages. Write all in one way or, if they are percentages, set "
             "data.verbatim=true."
         )
     if not are_fractions:
         return values, "%"
-    sheet.findings.warn(f"{sheet.cite(name, rows['%'])} among fractions, so 45% counts as 0.45.")
+    sheet.findings.warn(
+        f"{sheet.describe_cells(name, rows['%'])} among fractions, so 45% counts as 0.45."
+    )
     return np.where(rows["%"], values / 100, values), ""
 
 
@@ -49,7 +53,7 @@ def is_hundredfold_likely(hundredfold: np.ndarray, usual_size: float) -> bool | 
 
     `usual_size` is the root mean square of the column's other numbers. Return None if unclear.
     """
-    size = size_of(hundredfold)
+    size = root_mean_square(hundredfold)
     if size >= 10 * usual_size:
         return False
     # In a column of small numbers, such as fractions, a single 1% could be 1 as well as 0.01.
@@ -58,5 +62,5 @@ def is_hundredfold_likely(hundredfold: np.ndarray, usual_size: float) -> bool | 
     return True if size <= 2 * usual_size and has_evidence and not are_all_ones else None
 
 
-def size_of(values: np.ndarray) -> float:
+def root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(values**2)))

@@ -14,28 +14,28 @@ from scipy import sparse
 from fedrun.config.schema import Data
 from fedrun.data.prepare import labels
 from fedrun.data.sheets import signs
-from fedrun.data.sheets.numbers import Numbers
-from fedrun.data.sheets.sheet import MISSING, Sheet, Text, among, find_lookalikes, matches
+from fedrun.data.sheets.numbers import NumberReader
+from fedrun.data.sheets.sheet import MISSING, Sheet, Text, find_lookalikes, is_one_of, matches
 from fedrun.errors import UsageError
 
 Targets = tuple[str, list[Any] | None, Any]  # the task, the label of each model output, and y
 _BITS = {"0": 0, "0.": 0, "0.0": 0, "False": 0, "1": 1, "1.": 1, "1.0": 1, "True": 1}
 
 
-def missing_labels(sheet: Sheet, name: str, config: Data) -> np.ndarray:
-    missing = among(sheet.text(name), MISSING)
+def find_missing_labels(sheet: Sheet, name: str, config: Data) -> np.ndarray:
+    missing = is_one_of(sheet.text(name), MISSING)
     if config.task != "multiclass":  # A class may be called "none" or "-".
-        parsed = Numbers(sheet, config).read(name)
-        missing = missing | (np.isnan(parsed.values) & ~parsed.stray & parsed.is_numeric)
+        parsed = NumberReader(sheet, config).read(name)
+        missing = missing | (np.isnan(parsed.values) & ~parsed.is_invalid & parsed.is_numeric)
     return missing
 
 
-def targets(sheet: Sheet, name: str, config: Data) -> dict[str, Any]:
+def read_targets(sheet: Sheet, name: str, config: Data) -> dict[str, Any]:
     """Return the "task", the targets "y", and the "labels", also as "written" in the file."""
     text, task = sheet.text(name), config.task
     if task == "auto" and matches(text, r"^\{.*\}$").any():
         raise UsageError(
-            f"{sheet.cite(name, matches(text, r'^[{]'))}: objects, and not labels. Save the label "
+            f"{sheet.describe_cells(name, matches(text, r'^[{]'))}: objects, and not labels. Save the label "
             "in a column of its own or, to make each object a class, set data.task=multiclass."
         )
     is_bracketed = matches(text, r"^\[.*\]$").all()
@@ -67,11 +67,11 @@ def _check_spellings(sheet: Sheet, name: str, classes: list[Any]) -> None:
 
 def _read_single_values(sheet: Sheet, name: str, config: Data) -> Targets:
     text, task = sheet.text(name), config.task
-    parsed = Numbers(sheet, config).read(name)
-    if parsed.is_numeric and parsed.stray.any() and task != "multiclass":
+    parsed = NumberReader(sheet, config).read(name)
+    if parsed.is_numeric and parsed.is_invalid.any() and task != "multiclass":
         raise UsageError(
-            f"{sheet.cite(name, parsed.stray)} among numbers. Correct it, list it in "
-            "data.missing_values or, if the labels are classes, set data.task=multiclass.",
+            f"{sheet.describe_cells(name, parsed.is_invalid)} among numbers. Correct it, list it "
+            "in data.missing_values or, if the labels are classes, set data.task=multiclass.",
             {"data.task": "multiclass"} if len(pc.unique(text)) <= 20 else None,
         )
     values = parsed.values
@@ -82,7 +82,7 @@ def _read_single_values(sheet: Sheet, name: str, config: Data) -> Targets:
     elif _are_codes(text, values):
         values = np.array(_drop_zero_fractions(text).to_pylist(), object)
         sheet.findings.warn(f"{sheet.where(name)} holds codes, which are told apart as written.")
-    return labels.encode(values, task, sheet.where(name))
+    return labels.encode_labels(values, task, sheet.where(name))
 
 
 def _drop_zero_fractions(text: Text) -> Text:
@@ -110,13 +110,13 @@ def _read_vectors(sheet: Sheet, name: str, rows: list[list[str]], config: Data) 
         return None
     if len(rows[0]) > 1 and all(set(row) <= _BITS.keys() for row in rows):
         bits = np.array([[_BITS[value] for value in row] for row in rows])
-        task, names, y = labels.encode(bits, task, sheet.where(name))
+        task, names, y = labels.encode_labels(bits, task, sheet.where(name))
         return task, names, sparse.csr_array(y) if task == "multilabel" else y
     if not matches(sheet.text(name), r"^\[[-+\d\s.,eE]+\]$").all():
         return None
     values = np.array(rows, float)
     if task == "regression":
-        return labels.encode(values, task, sheet.where(name))
+        return labels.encode_labels(values, task, sheet.where(name))
     if task == "auto" and (values % 1).any():
         raise UsageError(
             f"{sheet.where(name)} holds lists of numbers, such as [{', '.join(rows[0])[:60]}]. "
@@ -145,13 +145,13 @@ def _split_cell(value: str, separator: str) -> list[str]:
     if value.startswith("<") and value.endswith(">"):
         parts = value[1:-1].split("><")
     elif value.startswith("[") and value.endswith("]"):
-        parts = listed(value)
+        parts = parse_list(value)
     else:
         parts = re.split(separator, value)
     return [unicodedata.normalize("NFC", part.strip()) for part in parts if part.strip()]
 
 
-def listed(value: str) -> list[str]:
+def parse_list(value: str) -> list[str]:
     """Return the items of a list that was written as text by JSON, Python or NumPy."""
     if "," in value or '"' in value:
         for parse in (json.loads, ast.literal_eval):

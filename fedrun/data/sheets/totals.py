@@ -6,19 +6,19 @@ from contextlib import suppress
 import numpy as np
 
 from fedrun.config.schema import Data
-from fedrun.data.sheets.numbers import Numbers
-from fedrun.data.sheets.sheet import MISSING, Sheet, among, folded, names_in
+from fedrun.data.sheets.numbers import NumberReader
+from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, normalise_name, setting_as_list
 from fedrun.errors import UsageError
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|average|mean|gesamt|summe):?")
 
 
-def without_totals(sheet: Sheet, config: Data, required: list[str]) -> Sheet:
+def drop_total_rows(sheet: Sheet, config: Data, required: list[str]) -> Sheet:
     """Drop each file's last rows of totals. `required` names the columns that no example lacks."""
     # Text columns are not searched, because a whole review may be the word "Average".
-    text_columns = set(map(folded, names_in(config.text or "text")))
+    text_columns = set(map(normalise_name, setting_as_list(config.text or "text")))
     candidates = dict.fromkeys([*list(sheet.columns)[:3], *required])
-    names = [name for name in candidates if folded(name) not in text_columns]
+    names = [name for name in candidates if normalise_name(name) not in text_columns]
     keep = np.ones(len(sheet), bool)
     for origin in range(len(sheet.origins)):
         rows = np.flatnonzero(sheet.origin_of_row == origin)
@@ -28,7 +28,7 @@ def without_totals(sheet: Sheet, config: Data, required: list[str]) -> Sheet:
             rows = rows[:-1]
         for row, name in total_rows.items():
             cell = f"{sheet.where(name, row)} holds '{sheet.columns[name][row]}'"
-            is_incomplete = any(among(sheet.text(column), MISSING)[row] for column in required)
+            is_incomplete = any(is_one_of(sheet.text(column), MISSING)[row] for column in required)
             if is_incomplete or _is_sum_or_mean(sheet, config, row, rows):
                 sheet.findings.warn(f"{cell}, and is left out as a row of totals.")
             else:
@@ -51,7 +51,7 @@ def _find_total_word(sheet: Sheet, names: list[str], rows: np.ndarray) -> str | 
 
 def _is_sum_or_mean(sheet: Sheet, config: Data, row: int, others: np.ndarray) -> bool:
     """Return whether most numbers in `row` are the rounded sum or mean of the rows `others`."""
-    reader = Numbers(sheet, config)
+    reader = NumberReader(sheet, config)
     agrees = []
     for name in sheet.columns:
         with suppress(UsageError):  # A column with an ambiguous decimal mark is skipped.

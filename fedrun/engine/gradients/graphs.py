@@ -13,12 +13,12 @@ from torch import Tensor
 from fedrun.support import signals
 
 _WARMUP_CALLS = 2  # A step is recorded only after this many calls, so rare shapes get no graph.
-_MOST_GRAPHS = 256
+_MAX_GRAPHS = 256
 
 _Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]  # a graph, its inputs, its result
 
 
-class Replays:
+class GraphCache:
     """Calls a function, and replays repeated calls as a CUDA graph that runs the same kernels."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Replays:
         """
         if key not in self._recordings:
             self._calls[key] += 1
-            if self._calls[key] <= _WARMUP_CALLS or len(self._recordings) == _MOST_GRAPHS:
+            if self._calls[key] <= _WARMUP_CALLS or len(self._recordings) == _MAX_GRAPHS:
                 return self._call_directly(step, arguments)
             graph = torch.cuda.CUDAGraph()
             graph_inputs = [argument.clone() for argument in arguments]

@@ -44,14 +44,14 @@ class ModuleObjective(DenseObjective):
         data = self._batch_data(batch)
         return self._autograd(weights, self.buffers, batch.clients, out, data, batch.custom_loss)
 
-    def loose_gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+    def gradient_no_copy(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
         data, loss = self._batch_data(batch), batch.custom_loss
         return self._autograd(weights, self.buffers, batch.clients, out, data, loss, fill_out=False)
 
     def _batch_data(self, batch: BatchRows) -> tuple[Tensor, ...]:
         # A model without dropout never reads the keys, so the row indices serve as a placeholder.
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        x, targets = self.network.trimmed(*self._load(batch))
+        x, targets = self.network.trim_padding(*self._load(batch))
         return x, keys, targets, batch.scale
 
     def _autograd(
@@ -79,7 +79,7 @@ class ModuleObjective(DenseObjective):
                 gradients = self._backward(attached, self._errors(outputs, targets, scale), views)
         is_single = len(x) == 1
         if is_single:
-            self.network.settle()
+            self.network.sync_replaced()
         _store(gradients, views.gradients, copy_all=fill_out or not is_single)
         return self._losses(outputs, targets), gradients if is_single else None
 
@@ -181,7 +181,7 @@ class ReplayedObjective(ModuleObjective):
         out.copy_(graph_out)
         return losses, None
 
-    loose_gradient = gradient
+    gradient_no_copy = gradient
 
 
 def _store(gradients: ByParameter, views: list[Tensor], copy_all: bool) -> None:

@@ -82,7 +82,7 @@ class Objective(ABC):
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
         """Fill `out` with the gradients at `weights`. Both have a row per client of the batch."""
 
-    def loose_gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+    def gradient_no_copy(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
         """Do what `gradient` does, but gradients returned by parameter may stay outside `out`."""
         return self.gradient(weights, batch, out)
 
@@ -90,7 +90,7 @@ class Objective(ABC):
         """Add the clients' vectors, times their shares, to `total` in the model's coordinates."""
         return weighted_sum(shares, vectors, total)
 
-    def lifted(self, vector: Tensor, client: int) -> Tensor:
+    def to_model_space(self, vector: Tensor, client: int) -> Tensor:
         """Convert a vector from the coordinates that this client trains in to the model's."""
         return vector
 
@@ -114,7 +114,7 @@ class DenseObjective(Objective):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, problem.weights)
         is_sparse = sparse.issparse(problem.x)
-        self._x = problem.x if is_sparse else problem.network.inputs.stored(problem.x)
+        self._x = problem.x if is_sparse else problem.network.inputs.upload_rows(problem.x)
 
     def _load(self, batch: BatchRows) -> tuple[Tensor, Tensor]:
         """Return the batch's model inputs and targets, each [clients, rows, ...]."""
@@ -122,7 +122,7 @@ class DenseObjective(Objective):
         if isinstance(self._x, Tensor):
             stored = self._x.index_select(0, batch.rows.flatten())
         else:
-            stored = inputs.stored(self._x[batch.host_rows.ravel()])
+            stored = inputs.upload_rows(self._x[batch.host_rows.ravel()])
         x = inputs.features(stored, None if batch.keys is None else batch.keys.flatten())
         return x.view(*batch.rows.shape, *x.shape[1:]), batch.select(self.problem.targets)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedrun.engine.gradients.module import ModuleObjective
 from fedrun.engine.gradients.objective import BatchRows, StepResult
-from fedrun.support.private_torch import through_relu
+from fedrun.support.private_torch import relu_backward
 
 _BLOCK_ROWS = 100  # Blocks are kept small, because XXᵀ grows with the square of their rows.
 
@@ -40,7 +40,7 @@ class PerceptronObjective(ModuleObjective):
             torch.sum(errors, 1, keepdim=True, out=bias)
         return self._losses(outputs, targets), None
 
-    loose_gradient = gradient
+    gradient_no_copy = gradient
 
     def run_sgd(self, weights: Tensor, batches: Iterable[BatchRows], lr: float) -> Tensor:
         """Take a plain SGD step in place for each batch. Return the loss, summed over all rows."""
@@ -107,7 +107,7 @@ def _backward(last_errors: Tensor, layers: list[Layer], hidden: list[Tensor]) ->
     """Backpropagate the last layer's errors, and return the errors of all layers, first to last."""
     errors = [last_errors]
     for (weight, _), inputs in zip(reversed(layers), reversed(hidden), strict=True):
-        errors.insert(0, through_relu(errors[0].bmm(weight), inputs))
+        errors.insert(0, relu_backward(errors[0].bmm(weight), inputs))
     return errors
 
 

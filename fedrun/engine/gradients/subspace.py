@@ -37,11 +37,11 @@ class SubspaceObjective(Objective):
         self._has_bias = problem.network.module.bias is not None
         self._rows: Tensor | SparseRows  # X if it is dense, else Xᵀ
         if sparse.issparse(x):
-            self._start_outputs = inputs.sparse(x) @ matrix
+            self._start_outputs = inputs.upload_sparse(x) @ matrix
             self._rows = self._transpose(x)
             factor, is_empty = self._cholesky(inputs.upload(_sparse_gram(x, sizes, is_real)))
         else:
-            self._rows = rows = inputs.features(inputs.stored(x)).flatten(1)
+            self._rows = rows = inputs.features(inputs.upload_rows(x)).flatten(1)
             # BLAS is twice as fast on such a thin product if the small matrix is column-major.
             self._start_outputs = rows @ matrix[: rows.shape[1]].T.contiguous().T
             factor, is_empty = self._factor_dense_rows(rows, *is_real.shape)
@@ -62,7 +62,7 @@ class SubspaceObjective(Objective):
         summed = self._combine_rows(self._rows, coefficients.index_select(0, self._real_rows))
         return summed if total is None else total.add_(summed)
 
-    def lifted(self, vector: Tensor, client: int) -> Tensor:
+    def to_model_space(self, vector: Tensor, client: int) -> Tensor:
         start, end = offsets_of(self.problem.sizes)[client : client + 2]
         padded = _row_coefficients(self._factor[client, None], vector)
         coefficients = padded[0, : end - start].contiguous()
@@ -80,7 +80,7 @@ class SubspaceObjective(Objective):
     def _transpose(self, x: Matrix) -> SparseRows:
         """Return the sparse Xᵀ on the device, with a last row of ones if the model has a bias."""
         ones = sparse.csr_array(np.ones((1 if self._has_bias else 0, x.shape[0])))
-        return self.network.inputs.sparse(sparse.vstack([x.T.tocsr(), ones], format="csr"))
+        return self.network.inputs.upload_sparse(sparse.vstack([x.T.tocsr(), ones], format="csr"))
 
     def _factor_dense_rows(self, rows: Tensor, clients: int, rank: int) -> tuple[Tensor, Tensor]:
         if len(rows) < clients * rank:

@@ -18,27 +18,27 @@ _PADDING = -1  # the entry that fills up a short batch
 
 
 @dataclass(frozen=True)
-class Work:
+class ChunkWork:
     """A chunk of clients that train together in one round, sorted from largest to smallest."""
 
     round: int
     ids: Sequence[int]
     sizes: np.ndarray  # each client's number of rows
-    most_steps: np.ndarray | None = None  # each client's limit, if some may stop early
+    max_steps: np.ndarray | None = None  # each client's limit, if some may stop early
 
-    def split_by(self, values: np.ndarray) -> list["Work"]:
+    def split_by(self, values: np.ndarray) -> list["ChunkWork"]:
         """Split into groups of adjacent clients with the same value and the same step limit."""
-        limits = values if self.most_steps is None else self.most_steps
+        limits = values if self.max_steps is None else self.max_steps
         starts = np.flatnonzero((np.diff(values) != 0) | (np.diff(limits) != 0)) + 1
         groups = []
         for group in np.split(np.arange(len(values)), starts):
             ids = [self.ids[index] for index in group]
-            group_limits = None if self.most_steps is None else self.most_steps[group]
-            groups.append(Work(self.round, ids, self.sizes[group], group_limits))
+            group_limits = None if self.max_steps is None else self.max_steps[group]
+            groups.append(ChunkWork(self.round, ids, self.sizes[group], group_limits))
         return groups
 
 
-def batch_rows(batch_size: int | str, size: int) -> int:
+def rows_per_batch(batch_size: int | str, size: int) -> int:
     """Return the number of rows in a full batch of a client that has `size` rows."""
     return min(batch_size, size) if isinstance(batch_size, int) else size
 
@@ -49,7 +49,7 @@ def steps_per_epoch(config: ClientSettings, sizes: np.ndarray) -> np.ndarray:
     return np.ceil(sizes / config.batch_size).astype(int)
 
 
-def balanced(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def balanced_weights(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Return each row's weight under scikit-learn's class_weight="balanced", client by client."""
     weights = []
     for labels in np.split(classes, sizes.cumsum()[:-1]):
@@ -60,7 +60,7 @@ def balanced(classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def epoch_bytes(config: ClientSettings, size: int) -> int:
     """Estimate the bytes of indices and weights for a client's `client.steps_per_epoch` batches."""
-    return 48 * (config.steps_per_epoch or 0) * batch_rows(config.batch_size, size)
+    return 48 * (config.steps_per_epoch or 0) * rows_per_batch(config.batch_size, size)
 
 
 @dataclass
@@ -69,14 +69,14 @@ class Batches:
 
     settings: Settings
     inputs: Inputs
-    work: Work
+    work: ChunkWork
     keyed: bool  # whether each row gets a random key, for augmentation and dropout
     row_sizes: np.ndarray | None  # how many examples the task counts each row as; None if all 1
     row_weights: np.ndarray | None  # a factor on each row's gradient; None if all 1
 
     def __post_init__(self) -> None:
         config, sizes = self.settings.client, self.work.sizes
-        self._batch_size = batch_rows(config.batch_size, int(sizes[0]))
+        self._batch_size = rows_per_batch(config.batch_size, int(sizes[0]))
         self._first_rows = sizes.cumsum() - sizes
         self._steps_per_epoch = steps_per_epoch(config, sizes)
         self.rewind()
@@ -143,8 +143,8 @@ class Batches:
     def _draw_epoch(self) -> np.ndarray:
         """Return the next epoch's entries as [steps, clients, rows]."""
         steps = self._steps_per_epoch
-        if self.work.most_steps is not None:
-            steps = np.minimum(steps, self.work.most_steps - self.steps)
+        if self.work.max_steps is not None:
+            steps = np.minimum(steps, self.work.max_steps - self.steps)
         self.steps += steps
         entries = np.full((len(steps), steps.max() * self._batch_size), _PADDING)
         lengths = (steps * self._batch_size).tolist()

@@ -9,17 +9,17 @@ from torch import Tensor
 from fedrun.contracts.part import Named
 
 
-def change(initial: Named, trained: Named) -> Tensor:
+def flatten_changes(initial: Named, trained: Named) -> Tensor:
     """Return `trained − initial` as [clients, values]. Only `trained` has a client axis."""
     before = torch.cat([_as_float64(buffer).flatten() for buffer in initial.values()])
     after = torch.cat([_as_float64(rows[..., None]).flatten(1) for rows in trained.values()], 1)
     return (after - before).masked_fill_(after == before, 0)
 
 
-def changed(buffers: Named, change: Tensor) -> Named:
+def apply_changes(buffers: Named, flatten_changes: Tensor) -> Named:
     """Return new buffers with a flat vector of changes added. Each buffer keeps its dtype."""
     floats = {name: _as_float64(buffer) for name, buffer in buffers.items()}
-    deltas = change.split([values.numel() for values in floats.values()])
+    deltas = flatten_changes.split([values.numel() for values in floats.values()])
     result = {}
     for (name, old), delta in zip(buffers.items(), deltas, strict=True):
         delta = delta.view(floats[name].shape)

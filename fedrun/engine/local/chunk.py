@@ -20,16 +20,16 @@ from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.subspace import SubspaceObjective
 from fedrun.engine.gradients.workspace import Workspace
 from fedrun.engine.local import buffers
-from fedrun.engine.local.batches import Batches, Work, balanced
+from fedrun.engine.local.batches import Batches, ChunkWork, balanced_weights
 from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.local.read_tracker import ReadTracker
 from fedrun.engine.state import State
 from fedrun.parts.hooks import overrides
-from fedrun.parts.usercode import seed_own_code
+from fedrun.support.usercode import seed_user_code
 
-Relabel = Callable[[Tensor, Work], Tensor]  # changes the targets of a chunk's clients
+Relabel = Callable[[Tensor, ChunkWork], Tensor]  # changes the targets of a chunk's clients
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ChunkResult:
     def update_of(self, row: int) -> Named:
         """Return one client's update, mapped back from its subspace if it trained in one."""
         return {
-            name: self.objective.lifted(rows[row], row)
+            name: self.objective.to_model_space(rows[row], row)
             if is_vector(name, self.update)
             else rows[row]
             for name, rows in self.update.items()
@@ -76,7 +76,7 @@ class ChunkTrainer:
 
     def examples_of(self, clients: Sequence[int]) -> Examples:
         if self._data_on_gpu is None:
-            return self.plan.data.of_clients(clients)
+            return self.plan.data.examples_of(clients)
         rows = self.plan.data.rows_of(clients)
         x = self._data_on_gpu.x.index_select(0, self.plan.network.inputs.upload(rows))
         return Examples(x, self._data_on_gpu.y[rows])
@@ -87,13 +87,13 @@ class ChunkTrainer:
         train = self.plan.data.train
         if not (self.plan.keeps_data_on_gpu and isinstance(train, Examples)):
             return None
-        return Examples(self.plan.network.inputs.stored(train.x), train.y)
+        return Examples(self.plan.network.inputs.upload_rows(train.x), train.y)
 
     @torch.no_grad()
     def train(
         self,
         state: State,
-        work: Work,
+        work: ChunkWork,
         examples: Examples,
         relabel: Relabel | None = None,
     ) -> ChunkResult:
@@ -102,7 +102,7 @@ class ChunkTrainer:
         server_state = ReadTracker(state.server)
         clients = self._make_clients(replace(state, server=server_state), work, examples, targets)
         declared = checks.shapes(clients.state)
-        seed_own_code(self.plan.settings, "client", work.round, work.ids[0])
+        seed_user_code(self.plan.settings, "client", work.round, work.ids[0])
         message = "client_update changed clients.start or clients.server_state in place."
         with checks.read_only([state.weights, *state.server.values()], message):
             returned = self.algorithm.client_update(clients)
@@ -111,16 +111,19 @@ class ChunkTrainer:
 
         objective, local_parameters = clients.objective, self.local_parameters
         update = {
-            name: local_parameters.narrowed(rows) if is_vector(name, values) else rows
+            name: local_parameters.drop_local(rows) if is_vector(name, values) else rows
             for name, rows in values.items()
             if "/" not in name
         }
         if sent := local_parameters.sent_buffers(state.buffers):
-            update[BUFFERS] = buffers.change(sent, local_parameters.sent_buffers(objective.buffers))
+            update[BUFFERS] = buffers.flatten_changes(
+                sent, local_parameters.sent_buffers(objective.buffers)
+            )
         return ChunkResult(
             update=update,
             tags={name: rows for name, rows in values.items() if "/" in name},
-            state=clients.state | local_parameters.state_of(clients.iterates, objective.buffers),
+            state=clients.state
+            | local_parameters.local_tensors(clients.iterates, objective.buffers),
             loss=clients.loss,
             examples=clients.batches.examples,
             objective=objective,
@@ -128,11 +131,11 @@ class ChunkTrainer:
         )
 
     def _make_clients(
-        self, state: State, work: Work, examples: Examples, targets: Tensor
+        self, state: State, work: ChunkWork, examples: Examples, targets: Tensor
     ) -> LocalClients:
         plan, network = self.plan, self.plan.network
         states = [state.clients.get(client, {}) for client in work.ids]
-        weights, first_buffers = self.local_parameters.first_tensors(
+        weights, first_buffers = self.local_parameters.start_tensors(
             state.weights, state.buffers, states
         )
         objective = self._make_objective(
@@ -150,7 +153,7 @@ class ChunkTrainer:
         if overrides(self._task, Task, "sizes"):
             row_sizes = self._task.sizes(targets).double().cpu().numpy()
         if plan.settings.client.class_weight == "balanced":
-            row_weights = balanced(targets.argmax(1).cpu().numpy(), work.sizes)
+            row_weights = balanced_weights(targets.argmax(1).cpu().numpy(), work.sizes)
         batches = Batches(
             plan.settings,
             network.inputs,
@@ -178,7 +181,7 @@ class ChunkTrainer:
         stacked = {name: value.new_empty(len(ids), *value.shape) for name, value in first.items()}
         for row, (client, state) in enumerate(zip(ids, states, strict=True)):
             if first.keys() - state.keys():
-                seed_own_code(self.plan.settings, "algo state", 0, client)
+                seed_user_code(self.plan.settings, "algo state", 0, client)
                 state = self.algorithm.first_client_state(theta) | state
             for name, rows in stacked.items():
                 rows[row].copy_(state[name], non_blocking=True)

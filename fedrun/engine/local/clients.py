@@ -16,19 +16,19 @@ from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import BatchRows, ByParameter, Objective, StepResult
 from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.workspace import Workspace
-from fedrun.engine.local.batches import Batches, Work, steps_per_epoch
+from fedrun.engine.local.batches import Batches, ChunkWork, steps_per_epoch
 from fedrun.engine.local.optimizers import OPTIMIZERS, client_lr
-from fedrun.engine.state import cloned
+from fedrun.engine.state import clone_tensors
 from fedrun.errors import UsageError
 from fedrun.support import seeds
 
 _Hook = Callable[[Tensor, OfWeights], Tensor]  # the `gradient` argument of `Clients.train`
 
 
-class OutOfStep(Exception):
+class UnequalSteps(Exception):
     """Raised if clients would call a hook unequally often. They must then train in `parts`."""
 
-    def __init__(self, parts: list[Work]) -> None:
+    def __init__(self, parts: list[ChunkWork]) -> None:
         self.parts = parts
 
 
@@ -53,9 +53,9 @@ class LocalClients:
         self._settings, self._workspace, self._all_sizes = settings, workspace, all_sizes
         self._padded, self._may_count_calls = padded, may_count_calls
         self.ids, self.round = batches.work.ids, batches.work.round
-        self.may_stop_early = batches.work.most_steps is not None
+        self.may_stop_early = batches.work.max_steps is not None
         self.start, self.state, self.server_state = objective.start, state, server_state
-        self.cohort = settings.cohort_of(len(all_sizes))
+        self.cohort = settings.cohort_size(len(all_sizes))
         config = settings.client
         self.epochs = config.epochs
         self.lr = client_lr(config, self.round, settings.rounds)
@@ -149,12 +149,12 @@ class LocalClients:
         return total.div_(self._upload(np.maximum(step_counts, 1)[:, None]))
 
     def _check_equal_calls(self, has_loss: bool) -> None:
-        """Raise `OutOfStep` unless all clients would call the algorithm's hooks equally often."""
+        """Raise `UnequalSteps` unless all clients call the algorithm's hooks equally often."""
         work = self.batches.work
         # A hook is called once per step, but a loss once for each length of batch in the step.
         values = work.sizes if has_loss else steps_per_epoch(self._settings.client, work.sizes)
         if len(parts := work.split_by(values)) > 1:
-            raise OutOfStep(parts)
+            raise UnequalSteps(parts)
 
     def _reset(self, weights: Tensor) -> None:
         self.iterates.copy_(weights)
@@ -165,7 +165,7 @@ class LocalClients:
         # Clipping, an offset and masked weight decay all work on the flat gradient.
         has_mask = self._optimizer.decay_mask is not None
         needs_flat = self._settings.client.clip_norm or offset is not None or has_mask
-        method = self.objective.gradient if needs_flat else self.objective.loose_gradient
+        method = self.objective.gradient if needs_flat else self.objective.gradient_no_copy
         for batch in batches:
             losses, by_parameter = self._gradient(method, self.iterates, batch)
             self.loss += losses.mul_(batch.mask).sum()
@@ -180,7 +180,7 @@ class LocalClients:
         def gradient_at(weights: Tensor) -> Tensor:
             probe.copy_(self._expand_weights(weights, "The weights given to gradient_at"))
             gradients.zero_()  # Clients that have finished get a gradient of zero.
-            saved_buffers = cloned(buffers) if first_call else {}
+            saved_buffers = clone_tensors(buffers) if first_call else {}
             for index, batch in enumerate(batches):
                 losses, by_parameter = self._gradient(self.objective.gradient, probe, batch)
                 if index not in first_call:

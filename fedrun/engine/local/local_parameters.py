@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fedrun.contracts.part import Named
 from fedrun.engine.network.layout import Layout
-from fedrun.engine.network.network import dense_buffers
-from fedrun.errors import UsageError, nearest
+from fedrun.engine.network.network import mutable_buffers
+from fedrun.errors import UsageError, did_you_mean
 
 _PREFIX = "local/"  # precedes a local tensor's name in a client's state
 
@@ -20,7 +20,7 @@ class LocalParameters:
     def __init__(self, module: nn.Module, chosen: Collection[str]) -> None:
         self._layout = Layout(module)
         trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
-        buffers = dense_buffers(module)
+        buffers = mutable_buffers(module)
         local = _find_tensor_names(module, [chosen] if isinstance(chosen, str) else chosen)
         self.parameters = [name for name in trained if name in local]
         self.buffers = [name for name in buffers if name in local]
@@ -35,7 +35,7 @@ class LocalParameters:
     def __bool__(self) -> bool:
         return bool(self.parameters or self.buffers)
 
-    def first_tensors(
+    def start_tensors(
         self, weights: Tensor, buffers: Named, states: Sequence[Named]
     ) -> tuple[Tensor, Named]:
         """Return the global weights and buffers, with the local tensors of each client's state."""
@@ -44,13 +44,13 @@ class LocalParameters:
             return weights, buffers
         weights = weights.repeat(len(states), 1)
         buffers |= {name: buffers[name].clone() for name in self.buffers}
-        for name, rows in self.state_of(weights, buffers).items():
+        for name, rows in self.local_tensors(weights, buffers).items():
             for row, state in zip(rows, states, strict=True):
                 if name in state:
                     row.copy_(state[name], non_blocking=True)
         return weights, buffers
 
-    def state_of(self, weights: Tensor, buffers: Named) -> Named:
+    def local_tensors(self, weights: Tensor, buffers: Named) -> Named:
         """Return views of the local tensors, under the names that they have in a client's state."""
         if not self:
             return {}
@@ -60,11 +60,11 @@ class LocalParameters:
     def sent_buffers(self, buffers: Named) -> Named:
         return {name: buffer for name, buffer in buffers.items() if name not in self.buffers}
 
-    def narrowed(self, vectors: Tensor) -> Tensor:
+    def drop_local(self, vectors: Tensor) -> Tensor:
         """Remove the local parameters from vectors of the shape [..., parameters]."""
         return vectors[..., self._sent_indices(vectors.device)] if self.parameters else vectors
 
-    def widened(self, vector: Tensor) -> Tensor:
+    def pad_local(self, vector: Tensor) -> Tensor:
         """Extend a vector of the sent parameters to all parameters, with zeros for local ones."""
         if not self.parameters:
             return vector
@@ -84,7 +84,7 @@ def _find_tensor_names(module: nn.Module, prefixes: Collection[str]) -> set[str]
         if not matches:
             raise UsageError(
                 f"local_parameters names '{prefix}', but the model has no tensor, and no layer "
-                f"with a tensor, of that name.{nearest(prefix, tensors)}"
+                f"with a tensor, of that name.{did_you_mean(prefix, tensors)}"
             )
         names |= {first_names[id(tensors[name])] for name in matches}
     return names

@@ -30,7 +30,7 @@ class Optimizer(ABC):
         self.weights, self.gradients = self._vectors["weights"], self._vectors["gradients"]
         self.momentum = 0.0
         # If some weights must not decay, the decay is applied outside the fused step.
-        self.decay_mask = self._network.decays if config.weight_decay else None
+        self.decay_mask = self._network.decay_mask if config.weight_decay else None
         self._step_decay = config.weight_decay if self.decay_mask is None else 0.0
         self._views: dict[tuple[str, int], list[Tensor]] = {}
 

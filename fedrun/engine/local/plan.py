@@ -8,7 +8,7 @@ import numpy as np
 
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
-from fedrun.engine.local.batches import batch_rows, epoch_bytes
+from fedrun.engine.local.batches import epoch_bytes, rows_per_batch
 from fedrun.engine.network.network import Network
 from fedrun.models.small import Perceptron
 
@@ -96,7 +96,7 @@ class Plan:
         row = 0 if self.data.is_sparse else features
         if size <= self.subspace_rows:
             weights, features, row = size * outputs, size, 3 * row + 6 * size
-        rows = batch_rows(self.settings.client.batch_size, size)
+        rows = rows_per_batch(self.settings.client.batch_size, size)
         step = 3 * weights + rows * (features + 3 * network.cost.activations)
         targets = features if network.inputs.per_position else outputs
         # An algorithm may keep one sample of the weights for each epoch.
@@ -127,7 +127,7 @@ class Plan:
         """
         if size <= self.subspace_rows:
             return size // 2 if size > 64 else 0
-        rows = batch_rows(self.settings.client.batch_size, size)
+        rows = rows_per_batch(self.settings.client.batch_size, size)
         return max(rows // 2 if rows > 64 else 0, self.subspace_rows + 1)
 
     def describe(self, cohort: int) -> str:
@@ -176,9 +176,9 @@ def make_plan(
     elif data.is_augmented:
         why_no_subspace = "augmentation changes the rows"
 
-    if network.habits.has_unused and settings.client.weight_decay:
+    if network.behaviour.has_unused_parameters and settings.client.weight_decay:
         why_not_batched = "a parameter without a gradient must not decay"
-    elif network.habits.draws_in_python:
+    elif network.behaviour.draws_in_python:
         why_not_batched = "the model draws from Python's or NumPy's generator"
     padded = not network.has_batch_norm
     return Plan(settings, data, network, memory, why_no_subspace, why_not_batched, padded)

@@ -19,7 +19,7 @@ _BYTES_PER_WORKER = 1.5e9
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Resources:
     """The share of the machine that one job may use."""
 
     cores: int
@@ -57,14 +57,14 @@ class Allowance:
         return 0.4 * self.gpu_share * torch.cuda.get_device_properties(device).total_memory
 
 
-def allowance(settings: Settings, slot: int = 0, slots: int = 1) -> Allowance:
+def find_resources(settings: Settings, slot: int = 0, slots: int = 1) -> Resources:
     """Return the share of the machine for job number `slot`, of `slots` jobs that run at once."""
     usable = _usable_gpus(settings.device)
     gpus = usable[slot % len(usable) :: slots] if usable else []
     _check_precision(settings.precision, gpus)
     jobs_per_gpu = math.ceil(slots / max(len(usable), 1))
     cores, memory = max(1, limits.cores() // slots), limits.memory() / slots
-    return Allowance(cores, gpus, memory, 1 / jobs_per_gpu, limits.left_by_ulimit())
+    return Resources(cores, gpus, memory, 1 / jobs_per_gpu, limits.remaining_ulimit())
 
 
 def _usable_gpus(device: str) -> list[int]:

@@ -15,15 +15,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedrun.errors import FedrunError
-from fedrun.parts import usercode
-from fedrun.support import console
+from fedrun.support import console, usercode
 
 # These come from torch's CPU allocator, from C++, from CUDA and NCCL, and from cuBLAS and cuDNN.
 _OUT_OF_MEMORY_TEXTS = "can't allocate memory", "bad_alloc", "out of memory", "ALLOC_FAILED"
 
 
 @contextmanager
-def left_as_found() -> Iterator[None]:
+def restore_global_state() -> Iterator[None]:
     """On exit, restore the global state that fedrun or the user's code may have changed."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
@@ -41,7 +40,7 @@ def left_as_found() -> Iterator[None]:
 
 
 @contextmanager
-def configured(device: torch.device, precision: str, threads: int) -> Iterator[None]:
+def torch_settings(device: torch.device, precision: str, threads: int) -> Iterator[None]:
     """Apply PyTorch's global settings for one run, and restore them on exit."""
     with ExitStack() as stack:
         # By default glibc returns large freed blocks at once, and each step faults them in again.
@@ -118,7 +117,7 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
-def shortage_explained() -> Iterator[None]:
+def explain_out_of_memory() -> Iterator[None]:
     """Turn an out-of-memory error into a message that names the settings to lower."""
     try:
         yield

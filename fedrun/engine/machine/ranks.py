@@ -57,7 +57,7 @@ class Ranks:
                 dist.all_gather_object(values, value)
         return values
 
-    def each_rank(self, tensors: dict[Any, Tensor]) -> Iterator[tuple[Any, Tensor]]:
+    def gather_tensors(self, tensors: dict[Any, Tensor]) -> Iterator[tuple[Any, Tensor]]:
         """Yield the keys and CPU tensors of all ranks, in the order of the ranks."""
         if self.size == 1:
             yield from tensors.items()
@@ -124,7 +124,7 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
-def joined(store_path: str | None = None) -> Ranks:
+def join_ranks(store_path: str | None = None) -> Ranks:
     """Join the process group that the variables RANK and WORLD_SIZE describe."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if not dist.is_initialized():
@@ -141,14 +141,14 @@ def joined(store_path: str | None = None) -> Ranks:
     return Ranks(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
-def leave() -> None:
+def leave_ranks() -> None:
     """Leave the process group, or gloo's threads may abort the process while Python exits."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 @contextmanager
-def started(size: int) -> Iterator[Ranks]:
+def start_workers(size: int) -> Iterator[Ranks]:
     """Start `size` − 1 local workers, with this process as rank 0, and kill them on exit."""
     if size == 1:
         yield Ranks()
@@ -170,7 +170,7 @@ def started(size: int) -> Iterator[Ranks]:
                 worker.kill()
         if ranks._nccl is not None:  # An orderly shutdown would wait for the dead workers.
             private_torch.abort_group(ranks._nccl)
-        leave()
+        leave_ranks()
 
     with ExitStack() as stack:
         store_path = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedrun-")) + "/store"

@@ -20,11 +20,11 @@ _SMALL_BYTES = 4096  # A tensor smaller than a page stays in memory.
 StoreTensor = Callable[[Tensor], Tensor]  # makes the copy of a tensor that a client keeps
 
 
-def in_memory(value: Tensor) -> Tensor:
+def store_in_memory(value: Tensor) -> Tensor:
     return value.to("cpu", copy=True)
 
 
-class Spill:
+class DiskStore:
     """Store tensors in temporary files. These have no names, so they vanish even after a crash."""
 
     def __init__(self, max_bytes: float) -> None:
@@ -41,7 +41,7 @@ class Spill:
     def __call__(self, value: Tensor) -> Tensor:
         """Return a copy of the tensor on disk. Its slot is reused once nothing refers to it."""
         if value.nbytes < _SMALL_BYTES:
-            return in_memory(value)
+            return store_in_memory(value)
         free_slots = self._free_slots[value.nbytes]
         if not free_slots:
             shape = max(1, _BLOCK_BYTES // value.nbytes), value.nbytes

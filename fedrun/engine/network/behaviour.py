@@ -20,11 +20,13 @@ _RESHAPING = ("View", "Reshape", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy",
 class Behaviour:
     """What a module did in a trial training step."""
 
-    has_unused: bool  # whether some trainable parameter gets no gradient
-    dropout_calls: int  # the value of `DropoutKey.uses` after one forward pass
+    has_unused_parameters: bool  # whether some trainable parameter gets no gradient
+    dropout_segments: int  # the value of `DropoutKey.uses` after one forward pass
     recomputes_dropout: bool  # in the backward pass, where only torch's generator repeats a mask
     draws_in_python: bool  # from `random` or NumPy, which `vmap` would do once for all clients
-    changing: list[str]  # attributes that change in a step, and are not parameters or buffers
+    changed_attributes: list[
+        str
+    ]  # attributes that change in a step, and are not parameters or buffers
     last_function: str  # the operation that made the outputs, such as "Softmax" or "Addmm"
 
 
@@ -36,10 +38,10 @@ def observe_step(
     python_rng_state, torch_rng_state = _python_rng_state(), torch.get_rng_state()
     with cost:
         outputs = forward()
-    dropout_calls = dropout.uses if dropout else 0
+    dropout_segments = dropout.uses if dropout else 0
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(outputs.sum(), trainable, allow_unused=True)
-    recomputes_dropout = dropout is not None and dropout.uses != dropout_calls
+    recomputes_dropout = dropout is not None and dropout.uses != dropout_segments
     draws_in_python = _python_rng_state() != python_rng_state
 
     after = _numeric_attributes(module)
@@ -48,11 +50,11 @@ def observe_step(
     if not (changing or draws_in_python or forward().allclose(outputs, equal_nan=True)):
         changing = ["a tensor"]  # Nothing else explains why a second pass differs.
     return Behaviour(
-        has_unused=any(gradient is None for gradient in gradients),
-        dropout_calls=dropout_calls,
+        has_unused_parameters=any(gradient is None for gradient in gradients),
+        dropout_segments=dropout_segments,
         recomputes_dropout=recomputes_dropout,
         draws_in_python=draws_in_python,
-        changing=changing,
+        changed_attributes=changing,
         last_function=_last_function(outputs),
     )
 

@@ -17,7 +17,9 @@ class Cost(TorchFunctionMode):
         self._batch_size, self._parameter_count = batch_size, parameter_count
         self._products = 0  # multiplications in matrix products and convolutions
         self.functions: set[str] = set()  # the names of the torch functions that were called
-        self.activations = self.widest = 0  # output values of all operations, and of the largest
+        self.activations = self.largest_activation = (
+            0  # output values of all operations, and of the largest
+        )
 
     @property
     def flops(self) -> float:
@@ -33,7 +35,9 @@ class Cost(TorchFunctionMode):
             positions = x.numel() // x.shape[-1] // self._batch_size
             self._products += positions * sum(map(Tensor.numel, weights))
             self.activations += 6 * layer_count * result[0].numel() // self._batch_size
-            self.widest = max(self.widest, result[0].numel() // self._batch_size)
+            self.largest_activation = max(
+                self.largest_activation, result[0].numel() // self._batch_size
+            )
         if not isinstance(result, Tensor) or not result.requires_grad:
             return result
         values = result.numel() // self._batch_size
@@ -46,5 +50,5 @@ class Cost(TorchFunctionMode):
         elif is_view(result) or any(result is argument for argument in args):
             return result  # A view or an in-place operation takes no new memory.
         self.activations += values
-        self.widest = max(self.widest, values)
+        self.largest_activation = max(self.largest_activation, values)
         return result

@@ -46,7 +46,7 @@ class Inputs:
         # Rounding in BLAS depends on memory alignment, which in NumPy differs from run to run.
         return tensor.to(self.device, dtype, non_blocking=True, copy=tensor.data_ptr() % 64 != 0)
 
-    def stored(self, x: Matrix) -> Tensor:
+    def upload_rows(self, x: Matrix) -> Tensor:
         """Put the rows on the device as a dense tensor. Images stay bytes until `features`."""
         if isinstance(x, Tensor):  # The rows are on the device already.
             return x
@@ -55,7 +55,7 @@ class Inputs:
             return self.upload(dense, torch.int64)
         return self.upload(dense, None if self.images else self.dtype)
 
-    def sparse(self, x: Matrix) -> SparseRows:
+    def upload_sparse(self, x: Matrix) -> SparseRows:
         columns, starts = (self.upload(part, torch.int64) for part in (x.indices, x.indptr[:-1]))
         return SparseRows(columns, starts, self.upload(x.data, self.dtype))
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fedrun.support.private_torch import BatchNorm
+from fedrun.support.private_torch import BatchNormBase
 
 # A dropout mask hashes a 32-bit counter. Each call takes one or more unused segments of its range.
-STRETCHES, _SEGMENT_SIZE = 64, 2**24
+COUNTER_SEGMENTS, _SEGMENT_SIZE = 64, 2**24
 
 
 @dataclass
@@ -32,7 +32,7 @@ class KeyedDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and 0 < self.p < 1 and self.key.enabled):
             return super().forward(input)
-        lap, segment = self.key.uses // STRETCHES, (self.key.uses + 1) % STRETCHES
+        lap, segment = self.key.uses // COUNTER_SEGMENTS, (self.key.uses + 1) % COUNTER_SEGMENTS
         self.key.uses += max(1, math.ceil(input.numel() / _SEGMENT_SIZE))
         first = segment * _SEGMENT_SIZE
         counter = torch.arange(first, first + input.numel(), dtype=torch.int32, device=input.device)
@@ -51,7 +51,7 @@ def _hash(bits: Tensor) -> Tensor:
     return bits
 
 
-def key_dropout(module: nn.Module) -> DropoutKey | None:
+def use_keyed_dropout(module: nn.Module) -> DropoutKey | None:
     """Make every `nn.Dropout` a `KeyedDropout`. Return their key, or None if there are none."""
     key = DropoutKey()
     layers = [layer for layer in module.modules() if type(layer) is nn.Dropout and layer.p < 1]
@@ -66,7 +66,7 @@ def guard_batch_norm(module: nn.Module) -> bool:
 
     Such a batch has no variance. Return whether the module has any BatchNorm layer.
     """
-    layers = [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
+    layers = [layer for layer in module.modules() if isinstance(layer, BatchNormBase)]
     was_training: list[bool] = []  # holds one item while a layer runs on such a batch
 
     def before(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ from fedrun.engine.network.behaviour import Behaviour, observe_step
 from fedrun.engine.network.cost import Cost
 from fedrun.engine.network.fit import check_and_find_head
 from fedrun.engine.network.inputs import Inputs
-from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, key_dropout
+from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
 from fedrun.engine.network.layout import Layout
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
@@ -44,7 +44,7 @@ class Network:
 
         examples = data.train.take(np.arange(3) % len(data.train))
         x, self.head = self._choose_input_type(examples.x, data)
-        self.dropout = key_dropout(module)
+        self.dropout = use_keyed_dropout(module)
         self.has_batch_norm = guard_batch_norm(module)
         self.layout = Layout(module)
         if not self.layout.size:
@@ -55,13 +55,13 @@ class Network:
                 "torch.view_as_real gives it, and call torch.view_as_complex in forward."
             )
         self.initial_weights = self.layout.flatten(dict(module.named_parameters()))
-        self.initial_buffers = {name: b.clone() for name, b in dense_buffers(module).items()}
-        self.decays = self._decay_mask()
+        self.initial_buffers = {name: b.clone() for name, b in mutable_buffers(module).items()}
+        self.decay_mask = self._decay_mask()
         self._owners, self._aliases = _locate_tensors(module)
 
         self.bf16 = False  # The trial step runs on the CPU, which may have to emulate bf16.
         self.cost = Cost(len(x), self.layout.size)
-        self.habits = self._run_trial_step(x)
+        self.behaviour = self._run_trial_step(x)
         self.bf16 = precision == "bf16" and not self.is_linear
         # The latest input and output of each wide dense layer, by its index in `parameters`.
         self.wide_calls: dict[int, tuple[Tensor, Tensor]] = {}
@@ -80,12 +80,12 @@ class Network:
     def move_to(self, device: torch.device) -> None:
         self.module.to(device)
         self.inputs = replace(self.inputs, device=device)
-        self.decays = None if self.decays is None else self.decays.to(device)
+        self.decay_mask = None if self.decay_mask is None else self.decay_mask.to(device)
 
     def bind(self, tensors: Named) -> None:
         """Make the module's parameters and buffers use the memory of the given tensors.
 
-        Some CUDA kernels crash on unaligned tensors, so the module gets copies until `settle`.
+        Some CUDA kernels crash on unaligned tensors, so it gets copies until `sync_replaced`.
         """
         self._bound = tensors
         for name, tensor in tensors.items():
@@ -96,15 +96,15 @@ class Network:
         """Run the module on the tensors of the last `bind`. `key` seeds the dropout masks."""
         return self._outputs(self.module, x, key)
 
-    def trimmed(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def trim_padding(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """On the CPU, cut off the padding that ends all rows, if the module ignores padding."""
         tokens = self.inputs.tokens
         if not (tokens and x.is_cpu and getattr(self.module, "ignores_padding", False)):
             return x, targets
-        length = used_length(x, tokens.padding)
+        length = unpadded_length(x, tokens.padding)
         return x[..., :length], targets[..., :length] if tokens.per_position else targets
 
-    def settle(self) -> None:
+    def sync_replaced(self) -> None:
         """Copy each tensor that the module has replaced back into the memory given to `bind`."""
         for name, tensor in self._bound.items():
             current = getattr(*self._owners[name])
@@ -161,13 +161,13 @@ class Network:
 
         Integers are features, unless they can only be token ids or the module fails on floats.
         """
-        candidates = [] if data.are_ids else [self.inputs]
-        if data.are_ids or data.tokens:
+        candidates = [] if data.are_token_ids else [self.inputs]
+        if data.are_token_ids or data.tokens:
             candidates.append(replace(self.inputs, tokens=data.tokens))
         errors = []
         for inputs in candidates:
             self.inputs = inputs
-            x = inputs.features(inputs.stored(rows))
+            x = inputs.features(inputs.upload_rows(rows))
             leading_shape = x.shape[:2] if inputs.per_position else x.shape[:1]
             try:
                 return x, check_and_find_head(self.module, x, [*leading_shape, data.outputs])
@@ -184,8 +184,8 @@ class Network:
 
         self.module.train()
         behaviour = observe_step(self.module, forward, self.dropout, self.cost)
-        self.settle()
-        if new_buffers := dense_buffers(self.module).keys() - self.initial_buffers.keys():
+        self.sync_replaced()
+        if new_buffers := mutable_buffers(self.module).keys() - self.initial_buffers.keys():
             raise UsageError(
                 f"The model makes its buffer {min(new_buffers)} while it trains, so the clients "
                 "would share it. Give it a first value in __init__."
@@ -212,14 +212,14 @@ class Network:
         return self.layout.flatten(masks) if exempt else None
 
 
-def dense_buffers(module: nn.Module) -> Named:
+def mutable_buffers(module: nn.Module) -> Named:
     """Return the buffers that may change. Sparse ones, like a graph's edges, count as constant."""
     constant: set[str] = getattr(module, "constant_buffers", set)()
     buffers = module.named_buffers()
     return {k: v for k, v in buffers if v.layout == torch.strided and k not in constant}
 
 
-def used_length(ids: Tensor, padding: int | None) -> int:
+def unpadded_length(ids: Tensor, padding: int | None) -> int:
     """Return the length of the longest row of `ids`, without the padding at its end."""
     if padding is None:
         return ids.shape[-1]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedrun.errors import UsageError
 
 
-def give_logits(module: nn.Module, ends_in: str) -> None:
+def convert_to_logits(module: nn.Module, ends_in: str) -> None:
     """If the module ends in softmax or sigmoid, add a forward hook that undoes that step."""
     if ends_in not in ("softmax", "sigmoid"):
         return

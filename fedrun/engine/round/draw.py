@@ -14,8 +14,8 @@ from fedrun.engine import checks
 from fedrun.engine.local.batches import steps_per_epoch
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
-from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
+from fedrun.support.usercode import seed_user_code
 
 GROUP = "participation"
 
@@ -57,7 +57,7 @@ class CohortSampler:
         weights = sizes if settings.server.weighting == "size" else np.ones_like(rows)
         self._weights = _read_only(weights)
         self._total_weight = float(self._weights.sum())
-        self.cohort = settings.cohort_of(len(rows))
+        self.cohort = settings.cohort_size(len(rows))
 
     @cached_property
     def _steps(self) -> np.ndarray:
@@ -67,7 +67,7 @@ class CohortSampler:
     def draw(self, state: State) -> DrawnCohort:
         """Draw the cohort of the round that follows `state`."""
         population = self._population(state)
-        seed_own_code(self.settings, GROUP, population.round)
+        seed_user_code(self.settings, GROUP, population.round)
         cohort = self._participation.draw(population)
         checks.check_only_tensors(population.state, "population.state")
         if not isinstance(cohort, Cohort):

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedrun.contracts.part import Named
 from fedrun.contracts.stage import BUFFERS
 from fedrun.engine import checks
-from fedrun.engine.local.buffers import changed
+from fedrun.engine.local.buffers import apply_changes
 from fedrun.engine.local.chunk import ChunkTrainer, is_vector
 from fedrun.engine.local.read_tracker import ReadTracker
 from fedrun.engine.machine.ranks import Ranks
@@ -24,7 +24,7 @@ from fedrun.engine.round.traffic import Traffic
 from fedrun.engine.round.train import train_clients
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
-from fedrun.parts.usercode import seed_own_code
+from fedrun.support.usercode import seed_user_code
 
 Metrics = dict[str, float]
 
@@ -45,7 +45,7 @@ class RoundRunner:
     def run(self, state: State, cohort: DrawnCohort) -> tuple[State, Metrics]:
         """Return the state after this cohort's round, and the round's metrics."""
         trainer, local_parameters = self.trainer, self.trainer.local_parameters
-        theta = local_parameters.narrowed(state.weights)
+        theta = local_parameters.drop_local(state.weights)
         stages = StageRunner(self.stages, self.sampler, state, cohort, theta, self.store_tensor)
         traffic = Traffic(trainer, state)
         received = ReceivedUpdates(cohort, stages, traffic, trainer.plan.network.inputs)
@@ -73,7 +73,9 @@ class RoundRunner:
         # 3. The new state gets the averaged buffers, and whatever the clients and the parts keep.
         buffers = state.buffers
         if BUFFERS in mean:
-            buffers = buffers | changed(local_parameters.sent_buffers(buffers), mean.pop(BUFFERS))
+            buffers = buffers | apply_changes(
+                local_parameters.sent_buffers(buffers), mean.pop(BUFFERS)
+            )
         broadcast = State(state.round, state.weights, state.buffers, server=state.server)
         new_state = replace(
             state,
@@ -109,7 +111,7 @@ class RoundRunner:
         mean = _TrackedMean(mean, is_empty=not server.cohort)
         server.population_mean = population_mean = _TrackedMean(population_mean, not server.cohort)
         server.usual_cohort = self.sampler.cohort
-        seed_own_code(settings, "server", cohort.round)
+        seed_user_code(settings, "server", cohort.round)
         with checks.read_only([theta], "server_gradient changed server.start in place."):
             gradient = algorithm.server_gradient(mean, server)
         if getattr(gradient, "shape", None) != theta.shape:
@@ -125,7 +127,7 @@ class RoundRunner:
             self._warn_of_drifting_state()
 
         local_parameters = self.trainer.local_parameters  # The server must leave these as they are.
-        gradient = local_parameters.widened(local_parameters.narrowed(gradient.to(theta)))
+        gradient = local_parameters.pad_local(local_parameters.drop_local(gradient.to(theta)))
         config = algorithm.server_optimizer(cohort.round, settings.server)
         theta, optimizer = optimizer_step(config, theta, gradient, state.optimizer)
         state = replace(state, weights=theta, optimizer=optimizer, server=server.state)
@@ -133,7 +135,7 @@ class RoundRunner:
 
     def _widen(self, mean: Named) -> Named:
         """Give each vector the whole model's size, with zeros for the clients' local parameters."""
-        widen = self.trainer.local_parameters.widened
+        widen = self.trainer.local_parameters.pad_local
         return mean | {name: widen(mean[name]) for name in mean if is_vector(name, mean)}
 
     def _merge_client_states(self, state: State, *changes: dict[int, Named]) -> dict[int, Named]:
@@ -147,7 +149,7 @@ class RoundRunner:
             for name, value in values.items()
         }
         merged = dict(state.clients)
-        for (client, name), value in self.ranks.each_rank(on_this_rank):
+        for (client, name), value in self.ranks.gather_tensors(on_this_rank):
             if value is not on_this_rank.get((client, name)):
                 value = self.store_tensor(value)
             merged[client] = merged.get(client, {}) | {name: value}

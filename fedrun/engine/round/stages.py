@@ -9,15 +9,15 @@ from torch import Tensor
 from fedrun.contracts.part import Named
 from fedrun.contracts.stage import Sender, Stage
 from fedrun.engine import checks
-from fedrun.engine.local.batches import Work
+from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.machine.spill import StoreTensor
 from fedrun.engine.round.draw import CohortSampler, DrawnCohort
 from fedrun.engine.round.server import make_server
 from fedrun.engine.state import State, clone_tensors
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
-from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
+from fedrun.support.usercode import seed_user_code
 
 
 class Stages:
@@ -66,7 +66,7 @@ class StageRunner:
         }
         self.client_states: dict[int, Named] = {}  # what `send` has stored on this rank
 
-    def relabel(self, targets: Tensor, work: Work) -> Tensor:
+    def relabel(self, targets: Tensor, work: ChunkWork) -> Tensor:
         """Return the targets that a chunk's clients train on."""
         for group in self.stages.relabelling:
             relabelled = []
@@ -135,7 +135,7 @@ class StageRunner:
         """Call a stage's hook for one client. Return its result, and the `Sender` that it got."""
         stage, round = self.stages.by_group[group], self._cohort.round
         stored = self._state.clients.get(client, {})
-        seed_own_code(self._settings, f"{group} state", 0, client)
+        seed_user_code(self._settings, f"{group} state", 0, client)
         first = stage.first_client_state(self._theta)
         sender = Sender(
             id=client,
@@ -145,7 +145,7 @@ class StageRunner:
             server_state=self._state.parts[group],
             rng=seeds.generator(self._settings.seed, f"{group} {hook}", round, client),
         )
-        seed_own_code(self._settings, f"{group} {hook}", round, client)
+        seed_user_code(self._settings, f"{group} {hook}", round, client)
         message = f"{self._hook_name(group, hook)} changed client.server_state in place."
         with checks.read_only(sender.server_state.values(), message):
             result = getattr(stage, hook)(value, sender)
@@ -155,7 +155,7 @@ class StageRunner:
     def _call_on_server(self, group: str, hook: str, values: Named, rows: tuple = ()) -> Named:
         """Call a stage's hook on the server. Its result must have the leading shape `rows`."""
         server, name = self._servers[group], self._hook_name(group, hook)
-        seed_own_code(self._settings, f"{group} {hook}", server.round)
+        seed_user_code(self._settings, f"{group} {hook}", server.round)
         shares = server.shares
         message = f"{name} changed server.start or server.shares, which are read only."
         with checks.read_only([server.start, shares], message):

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedrun.engine.local.batches import Work
+from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.local.chunk import ChunkResult, ChunkTrainer, Relabel
-from fedrun.engine.local.clients import OutOfStep
+from fedrun.engine.local.clients import UnequalSteps
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.round.draw import DrawnCohort
 from fedrun.engine.state import State
@@ -31,7 +31,7 @@ def train_clients(
         clients = [int(cohort.ids[i]) for i in positions if cohort.start_rounds[i] == round]
         for ids in plan.chunks(clients):
             steps = cohort.steps[cohort.positions(ids)] if cohort.has_step_limits else None
-            work = Work(cohort.round, ids, sizes[ids], steps)
+            work = ChunkWork(cohort.round, ids, sizes[ids], steps)
             yield from _train_chunk(trainer, start, work, relabel)
 
 
@@ -48,12 +48,12 @@ def clients_of_rank(rank: int, ranks: int, clients: np.ndarray, costs: np.ndarra
 
 
 def _train_chunk(
-    trainer: ChunkTrainer, start: State, work: Work, relabel: Relabel
+    trainer: ChunkTrainer, start: State, work: ChunkWork, relabel: Relabel
 ) -> Iterator[tuple[Sequence[int], ChunkResult]]:
     """Train one chunk. If its clients cannot take their steps together, train it in pieces."""
     try:
         result = trainer.train(start, work, trainer.examples_of(work.ids), relabel)
-    except OutOfStep as split:
+    except UnequalSteps as split:
         for part in split.parts:
             yield from _train_chunk(trainer, start, part, relabel)
     else:

@@ -11,7 +11,7 @@ from fedrun.contracts.part import Named
 from fedrun.data.examples import Owners
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.passes import EvalPass, PassRunner
-from fedrun.engine.scoring.personal import Personal
+from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.tally import Scores, Tally, summarize_clients
 from fedrun.engine.state import State
 
@@ -19,8 +19,10 @@ ClientRow = dict[str, Any]  # a line of clients.csv
 _Passes = dict[str, dict[int, EvalPass]]  # by the prefix of their metrics' tags, then by client
 _Pools = dict[str, Tally]  # "personal" sums the clients that train, and "unseen" the other clients
 
-FEW = 10  # With at most this many clients, each client's metrics are logged as separate curves.
-CHARTED = ("loss", "accuracy", "auroc")
+MAX_CHARTED_CLIENTS = (
+    10  # With at most this many clients, each client's metrics are logged as separate curves.
+)
+CHARTED_METRICS = ("loss", "accuracy", "auroc")
 _PREFIXES = {"test": "personal", "val": "personal/val"}
 
 
@@ -28,7 +30,7 @@ _PREFIXES = {"test": "personal", "val": "personal/val"}
 class ClientEvaluator:
     """Computes each client's metrics, and pools them over the clients if models are personal."""
 
-    models: Personal
+    models: ClientModels
     owners: Owners
     runner: PassRunner
     ranks: Ranks
@@ -37,7 +39,7 @@ class ClientEvaluator:
     def __post_init__(self) -> None:
         self._splits = self.models.plan.data.held_out
         self._passes = self._make_passes(self.subsets, "")
-        self._is_charted = len(self.owners.names) <= FEW
+        self._is_charted = len(self.owners.names) <= MAX_CHARTED_CLIENTS
         self.is_logged = self.models.is_personal or self._is_charted
         self.rows: list[ClientRow] = []  # from the latest evaluation on the test split
         self.test_counts: Named = {}  # the personal models' pooled counts on the test split
@@ -57,7 +59,7 @@ class ClientEvaluator:
                 if self.models.is_personal:
                     self.test_counts = pools[prefix]["personal"].counts
             if prefix == "personal" and self._is_charted:
-                for name in CHARTED:
+                for name in CHARTED_METRICS:
                     rows = [row for row in self.rows if name in row]
                     metrics |= {f"clients/{name}/{row['client']}": row[name] for row in rows}
         return metrics
@@ -91,7 +93,7 @@ class ClientEvaluator:
         self, state: State, passes: _Passes, clients: Sequence[int]
     ) -> Iterator[tuple[str, int, Tally]]:
         current_model = None
-        for client, model in self.models.models(state, clients):
+        for client, model in self.models.for_clients(state, clients):
             if model is not current_model:
                 self.runner.set_model(model.weights, model.buffers)
                 current_model = model

@@ -11,11 +11,11 @@ from fedrun.data.examples import Owners, Split
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.by_client import ClientEvaluator, ClientRow
 from fedrun.engine.scoring.passes import COUPLED_ROWS, EvalPass, PassRunner
-from fedrun.engine.scoring.personal import Personal
+from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.tally import Scores, Tally
 from fedrun.engine.state import State
-from fedrun.parts.usercode import seed_own_code
 from fedrun.support import seeds
+from fedrun.support.usercode import seed_user_code
 
 _MAX_FIRST_LOSS_ROWS = 20_000
 
@@ -23,7 +23,7 @@ _MAX_FIRST_LOSS_ROWS = 20_000
 class Evaluator:
     """Evaluates the global model on each split. Given `owners`, it also evaluates each client."""
 
-    def __init__(self, models: Personal, owners: Owners | None, ranks: Ranks) -> None:
+    def __init__(self, models: ClientModels, owners: Owners | None, ranks: Ranks) -> None:
         self._plan, self._task, self._settings = models.plan, models.task, models.plan.settings
         self._ranks = ranks
         self._runner = PassRunner(models.plan, models.task)
@@ -49,7 +49,7 @@ class Evaluator:
             if is_final and name in passes:
                 split = self._splits[name]
                 passes[prefix] = self._rank_pass(split, np.arange(len(split)))
-        seed_own_code(self._settings, "evaluation", state.round)
+        seed_user_code(self._settings, "evaluation", state.round)
         metrics: Scores = {}
         for prefix, eval_pass in passes.items():
             client_count = 0 if prefix == "train" else eval_pass.split.client_count
@@ -87,7 +87,9 @@ class Evaluator:
         """Estimate the time of one evaluation from the first two batches of each split."""
         total = 0.0
         for full in self._passes.values():
-            sample = EvalPass(full.split, full.rows[: 2 * self._runner.batch_rows], use_cache=True)
+            sample = EvalPass(
+                full.split, full.rows[: 2 * self._runner.rows_per_batch], use_cache=True
+            )
             self._run(state, sample)  # The first run reads the rows and warms up.
             start = time.perf_counter()
             self._run(state, sample)

@@ -39,10 +39,16 @@ class PassRunner:
         self._stays_sparse = plan.data.is_sparse and plan.network.is_linear
         self._features = 0 if self._stays_sparse else math.prod(plan.data.input_shape)
         batch_values = 1e6 if plan.network.inputs.device.type == "cpu" else 64e6
-        widest = max(plan.network.cost.widest, self._features, 1)  # values per row, in any layer
-        self.batch_rows = int(np.clip(batch_values / widest, np.clip(32e6 / widest, 1, 32), 8192))
+        largest_activation = max(
+            plan.network.cost.largest_activation, self._features, 1
+        )  # values per row, in any layer
+        self.rows_per_batch = int(
+            np.clip(
+                batch_values / largest_activation, np.clip(32e6 / largest_activation, 1, 32), 8192
+            )
+        )
         if task.couples_rows:  # A block must hold a whole number of batches.
-            self.batch_rows = math.gcd(COUPLED_ROWS, 2 ** int(math.log2(self.batch_rows)))
+            self.rows_per_batch = math.gcd(COUPLED_ROWS, 2 ** int(math.log2(self.rows_per_batch)))
 
     def can_cache(self, rows: int) -> bool:
         inputs = self._network.inputs
@@ -62,7 +68,7 @@ class PassRunner:
             for batch in batches:
                 tally.add(*batch)
             return tally
-        while block := list(islice(batches, COUPLED_ROWS // self.batch_rows)):
+        while block := list(islice(batches, COUPLED_ROWS // self.rows_per_batch)):
             outputs, targets, clients = zip(*block, strict=True)
             row_clients = None if clients[0] is None else np.concatenate(clients)
             tally.add(torch.cat(outputs), torch.cat(targets), row_clients)
@@ -81,10 +87,14 @@ class PassRunner:
 
     def _read(self, eval_pass: EvalPass) -> Iterator[_Batch]:
         inputs = self._network.inputs
-        for start in range(0, len(eval_pass.rows), self.batch_rows):
-            examples = eval_pass.split.take(eval_pass.rows[start : start + self.batch_rows])
-            x = inputs.sparse(examples.x) if self._stays_sparse else inputs.stored(examples.x)
+        for start in range(0, len(eval_pass.rows), self.rows_per_batch):
+            examples = eval_pass.split.take(eval_pass.rows[start : start + self.rows_per_batch])
+            x = (
+                inputs.upload_sparse(examples.x)
+                if self._stays_sparse
+                else inputs.upload_rows(examples.x)
+            )
             targets = inputs.targets(examples.y)
             if isinstance(x, Tensor) and not self._task.couples_rows:
-                x, targets = self._network.trimmed(x, targets)
+                x, targets = self._network.trim_padding(x, targets)
             yield x, targets, examples.client

@@ -12,7 +12,7 @@ from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.data.examples import FederatedData, Owners
-from fedrun.engine.local.batches import Work
+from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
@@ -23,23 +23,25 @@ from fedrun.parts.hooks import overrides
 _MAX_AUTO_CLIENTS = 50  # Up to this many natural clients are evaluated under eval.clients=auto.
 
 
-class Model(NamedTuple):
+class ClientModel(NamedTuple):
     """The flat weights and the buffers that one client predicts with."""
 
     weights: Tensor
     buffers: Named
 
 
-def has_own_models(algorithm: Algorithm) -> bool:
+def has_personal_models(algorithm: Algorithm) -> bool:
     hooks = "local_parameters", "personal_weights"
     return any(overrides(algorithm, Algorithm, hook) for hook in hooks)
 
 
 def is_personal(settings: Settings, algorithm: Algorithm) -> bool:
-    return has_own_models(algorithm) or settings.eval.finetune_epochs > 0
+    return has_personal_models(algorithm) or settings.eval.finetune_epochs > 0
 
 
-def scored_owners(settings: Settings, algorithm: Algorithm, data: FederatedData) -> Owners | None:
+def find_scored_owners(
+    settings: Settings, algorithm: Algorithm, data: FederatedData
+) -> Owners | None:
     """Return which client each held-out row belongs to, or None if clients are not evaluated."""
     personal = is_personal(settings, algorithm)
     wanted = settings.eval.clients
@@ -68,12 +70,12 @@ def scored_owners(settings: Settings, algorithm: Algorithm, data: FederatedData)
     return owners
 
 
-def own_model(
+def personal_model(
     algorithm: Algorithm, local_parameters: LocalParameters, state: State, client: int
-) -> Model:
+) -> ClientModel:
     """Return a client's model before fine-tuning. An untrained client uses the initial state."""
     stored = state.clients.get(client, {})
-    weights, buffers = local_parameters.first_tensors(state.weights, state.buffers, [stored])
+    weights, buffers = local_parameters.start_tensors(state.weights, state.buffers, [stored])
     weights = weights.reshape(-1)
     if overrides(algorithm, Algorithm, "personal_weights"):
         initial = algorithm.first_client_state(state.weights)
@@ -82,11 +84,11 @@ def own_model(
         if getattr(result, "shape", None) != weights.shape:
             raise UsageError("personal_weights must return a tensor of the shape [parameters].")
         weights = result.to(weights)
-    return Model(weights, {name: rows[0] for name, rows in buffers.items()})
+    return ClientModel(weights, {name: rows[0] for name, rows in buffers.items()})
 
 
 @dataclass(frozen=True)
-class Personal:
+class ClientModels:
     """Builds the clients' models for evaluation, and fine-tunes them if the settings ask to."""
 
     plan: Plan
@@ -98,32 +100,36 @@ class Personal:
     def is_personal(self) -> bool:
         return is_personal(self.plan.settings, self.algorithm)
 
-    def models(self, state: State, clients: Sequence[int]) -> Iterator[tuple[int, Model]]:
+    def for_clients(
+        self, state: State, clients: Sequence[int]
+    ) -> Iterator[tuple[int, ClientModel]]:
         """Yield each client with its model, in any order."""
         sizes = self.plan.data.sizes
         to_tune = []
         if self.plan.settings.eval.finetune_epochs:  # Clients with no training rows come last.
             to_tune = [client for client in clients if client < len(sizes)]
-        global_model = Model(state.weights, state.buffers)
+        global_model = ClientModel(state.weights, state.buffers)
         for client in sorted(set(clients) - set(to_tune)):
             yield client, self._personal_model(state, client) if self.is_personal else global_model
         if to_tune:
             for ids in self._tuner.plan.chunks(sorted(to_tune, key=lambda client: -sizes[client])):
                 yield from zip(ids, self._fine_tune(state, ids), strict=True)
 
-    def _personal_model(self, state: State, client: int) -> Model:
-        return own_model(self.algorithm, self.local_parameters, state, client)
+    def _personal_model(self, state: State, client: int) -> ClientModel:
+        return personal_model(self.algorithm, self.local_parameters, state, client)
 
-    def _fine_tune(self, state: State, ids: list[int]) -> Iterator[Model]:
+    def _fine_tune(self, state: State, ids: list[int]) -> Iterator[ClientModel]:
         """Train these clients' models for one round in which every tensor is local."""
         data, local = self.plan.data, self._all_local
-        starts = {client: local.state_of(*self._personal_model(state, client)) for client in ids}
-        work = Work(state.round, ids, data.sizes[ids])
-        tuned = self._tuner.train(replace(state, clients=starts), work, data.of_clients(ids)).state
+        starts = {
+            client: local.local_tensors(*self._personal_model(state, client)) for client in ids
+        }
+        work = ChunkWork(state.round, ids, data.sizes[ids])
+        tuned = self._tuner.train(replace(state, clients=starts), work, data.examples_of(ids)).state
         states = [{name: rows[i] for name, rows in tuned.items()} for i in range(len(ids))]
-        weights, buffers = local.first_tensors(state.weights, state.buffers, states)
+        weights, buffers = local.start_tensors(state.weights, state.buffers, states)
         for row in range(len(ids)):
-            yield Model(weights[row], {name: buffer[row] for name, buffer in buffers.items()})
+            yield ClientModel(weights[row], {name: buffer[row] for name, buffer in buffers.items()})
 
     @cached_property
     def _all_local(self) -> LocalParameters:
@@ -133,5 +139,7 @@ class Personal:
     def _tuner(self) -> ChunkTrainer:
         settings = self.plan.settings
         client = replace(settings.client, epochs=settings.eval.finetune_epochs, schedule="constant")
-        plan = replace(self.plan, settings=replace(settings, client=client), why_dense="tuning")
+        plan = replace(
+            self.plan, settings=replace(settings, client=client), why_no_subspace="tuning"
+        )
         return ChunkTrainer(plan, Algorithm(), self.task, self._all_local)

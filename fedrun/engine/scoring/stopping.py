@@ -7,13 +7,13 @@ from typing import Any
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 from fedrun.engine.state import State
-from fedrun.errors import UsageError, nearest
-from fedrun.support.tags import History, lower_is_better, personal_twin
+from fedrun.errors import UsageError, did_you_mean
+from fedrun.support.tags import History, lower_is_better, personal_tag
 
 _Records = dict[str, tuple[int, float]]  # by tag, the best round and its value
 
 
-class Stopping:
+class EarlyStopping:
     """Applies the `stop` settings, and keeps the global model of the best validation round."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Stopping:
         self.is_on = any(rule is not None for rule in rules)
         has_f1 = data.task in ("multiclass", "multilabel") and settings.task.is_built_in
         default = "val/macro_f1" if has_f1 else "val/loss"
-        self.tag = self._config.metric or (personal_twin(default) if is_personal else default)
+        self.tag = self._config.metric or (personal_tag(default) if is_personal else default)
         # best.pt holds the global model, so a validation metric of that model must choose it.
         self.best_tag = self.tag if self.tag.startswith("val/") else default
         self._keeps_best = has_global_model and "val" in data.held_out
@@ -42,7 +42,9 @@ class Stopping:
                 {"data.val_fraction": 0.1},
             )
 
-    def judged(self, state: State, metrics: Mapping[str, float], was_evaluated: bool) -> State:
+    def record_round(
+        self, state: State, metrics: Mapping[str, float], was_evaluated: bool
+    ) -> State:
         """Return the state with its records, best model and `has_stopped` updated by `metrics`."""
         records = self._update_records(state.records, state.round, metrics)
         best = state.best
@@ -50,7 +52,7 @@ class Stopping:
             best = State(state.round, state.weights, state.buffers)
         if self.is_on and state.round and was_evaluated and self.tag not in records:
             raise UsageError(
-                f"stop.metric: the run logs no {self.tag}.{nearest(self.tag, metrics)} "
+                f"stop.metric: the run logs no {self.tag}.{did_you_mean(self.tag, metrics)} "
                 f"The tags: {', '.join(sorted(metrics))}."
             )
         has_stopped = state.has_stopped
@@ -58,14 +60,15 @@ class Stopping:
             has_stopped = self._should_stop(state.round, metrics[self.tag], records[self.tag][0])
         return replace(state, records=records, best=best, has_stopped=has_stopped)
 
-    def rebased(self, stored: dict[str, Any], history: History) -> dict[str, Any]:
+    def rebuild_records(self, stored: dict[str, Any], history: History) -> dict[str, Any]:
         """Recompute a stored state's records from its history, for a branch or an older run."""
         records: _Records = {}
         for row in history:
             records = self._update_records(records, row["round"], row)
         # Only two models are stored: the latest, and the one that was best until then.
-        models = {stored["round"]: {key: stored[key] for key in ("round", "weights", "buffers")}}
-        if stored.get("best"):
+        unneeded = ("optimizer", "server", "clients", "parts", "past", "records")
+        models = {stored["round"]: stored | {key: {} for key in unneeded} | {"best": None}}
+        if stored["best"]:
             models[stored["best"]["round"]] = stored["best"]
         best = models.get(self._best_round(records)) if self._keeps_best else None
         return stored | {"records": records, "best": best, "has_stopped": False}

@@ -26,7 +26,7 @@ from fedrun.support import seeds
 
 def check_model(model: Choice, data: FederatedData) -> None:
     name, only_task = model.name, model.traits.only_task
-    if data.are_ids and not model.traits.reads_token_ids:
+    if data.are_token_ids and not model.traits.reads_token_ids:
         raise UsageError(f"model={name} cannot read token ids.", {"model": "lstm"})
     if only_task not in (None, data.task):
         problem = f"model={name} is only for {only_task} tasks, and this task is {data.task}."
@@ -97,10 +97,10 @@ def check_stages(
             f"{type(algorithm).__name__} sends no update from clients to a server, so "
             f"{on_updates[0]}= has nothing to act on. Run that baseline by itself."
         )
-    if stages.hiding and network.habits.changing:
+    if stages.hiding and network.behaviour.changed_attributes:
         raise UsageError(
-            f"The model changes {network.habits.changing[0]} as it runs, through which one "
-            f"client's data would reach the others past {stages.hiding[0]}=. Keep it constant."
+            f"The model changes {network.behaviour.changed_attributes[0]} as it runs, through "
+            f"which one client's data would reach the others past {stages.hiding[0]}=. Keep it constant."
         )
 
 
@@ -112,8 +112,8 @@ def describe_stages(stages: Stages, trainer: ChunkTrainer, state: State) -> dict
             round=state.round,
             share=0.0,
             state=clone_tensors(state.parts[group]),
-            start=trainer.local_parameters.narrowed(state.weights),
-            ids=list(range(settings.cohort_of(len(trainer.plan.data.sizes)))),
+            start=trainer.local_parameters.drop_local(state.weights),
+            ids=list(range(settings.cohort_size(len(trainer.plan.data.sizes)))),
             rng=seeds.generator(settings.seed, f"{group} start", state.round),
         )
         if overrides(stage, Stage, "check_start"):

@@ -37,10 +37,10 @@ class Choices:
         """Change a setting. Give no reason if `auto` only takes its usual value."""
         if value != self._chosen.get(key, self._initial[key]):
             self._chosen[key] = value
-            self.settings = values.changed(self.settings, {key: value})
+            self.settings = values.with_changes(self.settings, {key: value})
             if reason:
                 self.reasons[key] = reason
 
-    def applied_to(self, settings: Settings) -> Settings:
+    def final_settings(self, settings: Settings) -> Settings:
         """Return the changed settings with nothing left to adapt, for workers and resumed runs."""
-        return values.changed(settings, self._chosen | {"adaptable": None})
+        return values.with_changes(settings, self._chosen | {"adaptable": None})

@@ -11,17 +11,17 @@ from fedrun.engine import checks
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.plan import Plan, make_plan
 from fedrun.engine.machine import process
-from fedrun.engine.machine.hardware import Allowance
+from fedrun.engine.machine.hardware import Resources
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.machine.spill import Spill, StoreTensor, in_memory
+from fedrun.engine.machine.spill import DiskStore, StoreTensor, store_in_memory
 from fedrun.engine.round.run import RoundRunner
 from fedrun.engine.scoring.evaluator import Evaluator
-from fedrun.engine.scoring.personal import Personal
+from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.setup import trial
 from fedrun.engine.setup.checks import describe_stages
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
-from fedrun.parts import usercode
+from fedrun.support import usercode
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Engine:
 
     runner: RoundRunner
     evaluator: Evaluator
-    personal: Personal
+    personal: ClientModels
     state: State  # before the next round
     placement: dict[str, Any]  # the device, workers, threads and path, which all affect rounding
     facts: dict[str, dict[str, Any]]  # each stage's description of itself, by group
@@ -38,21 +38,21 @@ class Engine:
 
 @contextmanager
 def start_engine(
-    experiment: Experiment, allowance: Allowance, ranks: Ranks, stored: dict | None
+    experiment: Experiment, resources: Resources, ranks: Ranks, stored: dict | None
 ) -> Iterator[Engine]:
     """Set up this rank to continue from a checkpoint's state, or from round 0 if there is none."""
     settings, needs, algorithm = experiment.settings, experiment.needs, experiment.algorithm
-    device, threads = allowance.device(ranks.local_rank), settings.threads
-    plan = _make_plan(experiment, allowance.chunk_memory(device))
+    device, threads = resources.device(ranks.local_rank), settings.threads
+    plan = _make_plan(experiment, resources.chunk_memory(device))
     if threads == "auto":
         flops = needs.examples_per_round * plan.flops_per_example
-        threads = allowance.threads(flops, ranks.local_size)
-    with process.configured(device, settings.precision, threads):
+        threads = resources.threads(flops, ranks.local_size)
+    with process.torch_settings(device, settings.precision, threads):
         experiment.network.move_to(device)
         plan = _restrict_batching(experiment, plan)
-        store_tensor: StoreTensor = in_memory
-        if needs.spills(allowance, ranks.local_size):
-            store_tensor = Spill(needs.client_state_bytes)
+        store_tensor: StoreTensor = store_in_memory
+        if needs.spills(resources, ranks.local_size):
+            store_tensor = DiskStore(needs.client_state_bytes)
         parts = algorithm, experiment.task, experiment.local_parameters
         trainer = ChunkTrainer(plan, *parts, not _declares(algorithm, "hooks_keep_nothing"))
         runner = RoundRunner(
@@ -64,10 +64,10 @@ def start_engine(
             store_tensor=store_tensor,
             warn_once=experiment.warn_once,
         )
-        personal = Personal(plan, *parts)
+        personal = ClientModels(plan, *parts)
         evaluator = Evaluator(personal, experiment.owners, ranks)
         placement = {
-            "device": torch.cuda.get_device_name(device) if allowance.gpus else "cpu",
+            "device": torch.cuda.get_device_name(device) if resources.gpus else "cpu",
             "workers": ranks.size,
             "threads": threads,
             "path": plan.describe(experiment.sampler.cohort),
@@ -115,18 +115,14 @@ def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
 
 
 def _first_state(
-    experiment: Experiment, stored: dict | None, store_tensor: StoreTensor = in_memory
+    experiment: Experiment, stored: dict | None, store_tensor: StoreTensor = store_in_memory
 ) -> State:
     """Load the state onto the device, and add initial values for any that the parts still lack."""
     layout, inputs = experiment.network.layout, experiment.network.inputs
     stored = stored or experiment.initial.to_checkpoint(layout)
     state = State.from_checkpoint(stored, layout, inputs.device, inputs.dtype, store_tensor)
-    # The first release stored only the real part of a complex buffer.
-    for name, first in experiment.initial.buffers.items():
-        if first.is_complex() and not state.buffers[name].is_complex():
-            state.buffers[name] = first.to(inputs.device)
-    usercode.seed_own_code(experiment.settings, "server state")
-    theta = experiment.local_parameters.narrowed(state.weights)
+    usercode.seed_user_code(experiment.settings, "server state")
+    theta = experiment.local_parameters.drop_local(state.weights)
     parts = {
         group: stage.first_server_state(theta.clone()) | state.parts.get(group, {})
         for group, stage in experiment.stages.by_group.items()

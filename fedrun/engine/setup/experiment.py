@@ -16,43 +16,45 @@ from fedrun.contracts.part import Part
 from fedrun.contracts.participation import Participation
 from fedrun.contracts.stage import Stage
 from fedrun.contracts.task import Task
-from fedrun.data.examples import FederatedData, token_spec
+from fedrun.data.examples import FederatedData
 from fedrun.data.io.cache import fingerprint
 from fedrun.data.load import load_data
+from fedrun.data.prepare.preparation import Preparation
+from fedrun.data.prepare.scaling import TargetScaling
 from fedrun.engine import checks
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import process
 from fedrun.engine.network.network import Network
-from fedrun.engine.network.probabilities import give_logits
+from fedrun.engine.network.probabilities import convert_to_logits
 from fedrun.engine.round.draw import CohortSampler
 from fedrun.engine.round.stages import Stages
-from fedrun.engine.scoring.personal import is_personal, scored_owners
-from fedrun.engine.scoring.stopping import Stopping
+from fedrun.engine.scoring.personal import find_scored_owners, is_personal
+from fedrun.engine.scoring.stopping import EarlyStopping
 from fedrun.engine.setup.checks import check_model, check_stages, check_task
 from fedrun.engine.setup.choices import Choices
-from fedrun.engine.setup.needs import Needs
+from fedrun.engine.setup.needs import ResourceNeeds
 from fedrun.engine.setup.rates import adapt_rates
-from fedrun.engine.setup.scales import choose_protection, scaled
+from fedrun.engine.setup.scales import choose_protection, scale_data
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
-from fedrun.parts import build, usercode
+from fedrun.parts import build
 from fedrun.parts.hooks import dependencies, overrides, unknown_hooks
-from fedrun.support import console, seeds
+from fedrun.support import console, seeds, usercode
 from fedrun.tasks.regression import StandardizedRegression
 
 
-def build_model(settings: Settings, preparation: dict[str, Any], seed: int) -> nn.Module:
+def build_model(settings: Settings, preparation: Preparation, seed: int) -> nn.Module:
     seeds.seed_globally(seed, "model")
     module = build.build(
         settings.model,
         nn.Module,
-        input_shape=tuple(preparation["input_shape"]),
-        outputs=preparation["outputs"],
-        token_spec=token_spec(preparation),
-        is_multilabel=preparation["task"] == "multilabel",
+        input_shape=preparation.input_shape,
+        outputs=preparation.outputs,
+        token_spec=preparation.tokens,
+        is_multilabel=preparation.task == "multilabel",
     )
     if not settings.model.is_built_in:
-        give_logits(module, settings.model.ends_in)
+        convert_to_logits(module, settings.model.ends_in)
     return module
 
 
@@ -115,8 +117,8 @@ class Experiment:
         stages = {choice.group: self.build(choice, Stage, **context) for choice in settings.stages}
         self.stages = Stages(stages)
         check_stages(self.stages, self.algorithm, self.network, self.local_parameters)
-        self.owners = scored_owners(settings, self.algorithm, self.data)
-        self.stopping = Stopping(
+        self.owners = find_scored_owners(settings, self.algorithm, self.data)
+        self.stopping = EarlyStopping(
             settings,
             self.data,
             self.metric_directions,
@@ -128,23 +130,23 @@ class Experiment:
     def _adapt(self, choices: Choices) -> None:
         """Fit the settings that the user left open to the data, and rebuild the algorithm."""
         if not self.settings.model.is_built_in and self.settings.model.ends_in == "auto":
-            last = self.network.habits.last_function.lower()
+            last = self.network.behaviour.last_function.lower()
             wants_logits = self.settings.task.is_built_in and self.data.task != "regression"
             if wants_logits and last in ("softmax", "sigmoid"):
                 choices.choose("model.ends_in", last, "the model gives probabilities")
-                give_logits(self.network.module, last)
+                convert_to_logits(self.network.module, last)
             else:
                 choices.choose("model.ends_in", "logits")
-        self.data = scaled(choices, self.data, self.network, self.task)
-        if targets := self.data.preparation.get("target_scale"):
-            self.task = self.parts["task"] = StandardizedRegression(targets["std"])
+        self.data = scale_data(choices, self.data, self.network, self.task)
+        if scaling := self.data.preparation.find(TargetScaling):
+            self.task = self.parts["task"] = StandardizedRegression(scaling.std)
         if self.settings.adaptable:
-            with process.configured(torch.device("cpu"), "fp32", threads=1):
+            with process.torch_settings(torch.device("cpu"), "fp32", threads=1):
                 adapt_rates(choices, self.data, self.network, self.task, self.algorithm)
             if not choices.settings.data.protect:
                 for key, value in self.algorithm.adapt(choices.settings, self.data.sizes).items():
                     choices.adapt(key, value, "it suits these clients' sizes and rate")
-        self.settings = choices.applied_to(self.settings)
+        self.settings = choices.final_settings(self.settings)
         self.algorithm = self.build(self.settings.algo, Algorithm, settings=self.settings)
 
     @property
@@ -160,13 +162,13 @@ class Experiment:
         return State(0, self.network.initial_weights, self.network.initial_buffers)
 
     @cached_property
-    def needs(self) -> Needs:
+    def needs(self) -> ResourceNeeds:
         theta = self.initial.weights
         states = [self.algorithm.first_client_state(theta)]
         for stage in self.stages.by_group.values():
-            states.append(stage.first_client_state(self.local_parameters.narrowed(theta)))
+            states.append(stage.first_client_state(self.local_parameters.drop_local(theta)))
         state_bytes = sum(tensor.nbytes for state in states for tensor in state.values())
-        return Needs(
+        return ResourceNeeds(
             self.settings,
             self.data,
             self.network,
@@ -211,7 +213,7 @@ class Experiment:
             return self.build(replace(settings.task, name=data.task), Task), data
         task = self.build(settings.task, Task)
         if settings.data.task == "auto":
-            settings = replace(settings, data=settings.data.having(task=task.kind))
+            settings = replace(settings, data=settings.data.with_options(task=task.kind))
         data = load_data(settings, pooled)
         if task.kind not in ("auto", data.task):
             raise UsageError(
@@ -221,7 +223,7 @@ class Experiment:
         return task, data
 
     def _model_warnings(self) -> Iterator[str]:
-        habits = self.network.habits
+        behaviour = self.network.behaviour
         name = type(self.algorithm).__name__
         if overrides(self.algorithm, Algorithm, "local_parameters") and not self.local_parameters:
             yield f"{name} finds nothing in this model to keep on the clients, so all is sent."
@@ -230,10 +232,10 @@ class Experiment:
                 f"{name}'s personal weights are scored with the global model's BatchNorm "
                 "statistics, which may not fit them. Prefer a model with GroupNorm or LayerNorm."
             )
-        if habits.changing:
+        if behaviour.changed_attributes:
             yield (
-                f"The model changes {habits.changing[0]} as it runs. That is no buffer, so all "
-                "clients share it and it is not checkpointed. Use register_buffer."
+                f"The model changes {behaviour.changed_attributes[0]} as it runs. That is no "
+                "buffer, so all clients share it and it is not checkpointed. Use register_buffer."
             )
 
     def _client_sizes(self) -> np.ndarray:

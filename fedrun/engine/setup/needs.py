@@ -7,9 +7,9 @@ import numpy as np
 from fedrun.config.schema import Settings
 from fedrun.contracts.part import Part
 from fedrun.data.examples import FederatedData
-from fedrun.engine.local.batches import batch_rows, epoch_bytes
-from fedrun.engine.machine.hardware import Allowance
-from fedrun.engine.network.network import Network, used_length
+from fedrun.engine.local.batches import epoch_bytes, rows_per_batch
+from fedrun.engine.machine.hardware import Resources
+from fedrun.engine.network.network import Network, unpadded_length
 from fedrun.errors import UsageError
 from fedrun.parts import objects
 from fedrun.support import console, limits
@@ -20,7 +20,7 @@ _SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Needs:
+class ResourceNeeds:
     """The memory and computation that a run needs. Sizes are in bytes, for each process."""
 
     settings: Settings
@@ -35,7 +35,7 @@ class Needs:
     def examples_per_round(self) -> float:
         config, size = self.settings.client, float(self.data.sizes.mean())
         if config.steps_per_epoch:
-            size = config.steps_per_epoch * batch_rows(config.batch_size, round(size))
+            size = config.steps_per_epoch * rows_per_batch(config.batch_size, round(size))
         return self.cohort * config.epochs * size
 
     @property
@@ -54,7 +54,7 @@ class Needs:
         rows = _COPIES_OF_ROWS * self.cohort if self.gathers_rows else 0
         return rows * self.network.initial_weights.nbytes
 
-    def workers(self, allowance: Allowance) -> int:
+    def workers(self, resources: Resources) -> int:
         unimportable = ("__main__.", objects.PREFIX)
         in_script = any(target.startswith(unimportable) for target in self.settings.targets)
         if isinstance(self.settings.workers, int):
@@ -62,16 +62,16 @@ class Needs:
                 raise UsageError(
                     "Workers cannot import an object, or code from __main__. Move it into a module."
                 )
-            allowance.device(self.settings.workers - 1)  # It raises if there are too few GPUs.
+            resources.device(self.settings.workers - 1)  # It raises if there are too few GPUs.
             return self.settings.workers
         # A linear model's round is so short that communication would cost more than it saves.
-        if in_script or self.network.is_linear or self.spills(allowance, 1):
+        if in_script or self.network.is_linear or self.spills(resources, 1):
             return 1
         held = self.client_state_bytes + self.gathered_bytes + sum(self._declared_bytes.values())
-        most = allowance.memory // 2 // max(held, 1)
-        return max(1, int(min(most, allowance.workers(self.flops_per_round, self.cohort))))
+        most = resources.memory // 2 // max(held, 1)
+        return max(1, int(min(most, resources.workers(self.flops_per_round, self.cohort))))
 
-    def check_memory(self, allowance: Allowance, processes: int) -> None:
+    def check_memory(self, resources: Resources, processes: int) -> None:
         if steps := self.settings.client.steps_per_epoch:
             epoch = epoch_bytes(self.settings.client, int(self.data.sizes.max()))
             limits.check_fits(2 * epoch, f"The batches of client.steps_per_epoch={steps:,}")
@@ -81,17 +81,17 @@ class Needs:
                 f"is the {console.size(limits.memory())} of memory. Use fewer."
             )
         held = {"the cohort's gathered updates (see cohort)": float(self.gathered_bytes)}
-        if not allowance.gpus:  # On a GPU these are in the card's memory.
+        if not resources.gpus:  # On a GPU these are in the card's memory.
             held |= self._declared_bytes
             limits.check_fits(self._least_batch_bytes, "One batch (see client.batch_size)")
-        _check_fits_in_half(held, processes, allowance.memory, "of memory")
-        _check_fits_in_half(held, 1, allowance.ulimit.memory, "that ulimit leaves this process")
+        _check_fits_in_half(held, processes, resources.memory, "of memory")
+        _check_fits_in_half(held, 1, resources.ulimit.memory, "that ulimit leaves this process")
         # State on disk is mapped into the process, so it counts here all the same.
         held["the clients' state"] = self._peak_state_bytes
         _check_fits_in_half(
-            held, 1, allowance.ulimit.with_mapped_files, "that ulimit -v leaves this process"
+            held, 1, resources.ulimit.with_mapped_files, "that ulimit -v leaves this process"
         )
-        if processes > 1 and self.spills(allowance, processes):
+        if processes > 1 and self.spills(resources, processes):
             raise UsageError(
                 f"Each client that has trained keeps state, up to "
                 f"{console.size(self.client_state_bytes)}, and every worker holds all of it. That "
@@ -99,11 +99,11 @@ class Needs:
                 {"workers": 1},
             )
 
-    def spills(self, allowance: Allowance, processes: int) -> bool:
+    def spills(self, resources: Resources, processes: int) -> bool:
         """Return whether the clients' state is too large for memory, and is kept on disk."""
-        if self._peak_state_bytes + self.gathered_bytes > allowance.ulimit.memory / 2:
+        if self._peak_state_bytes + self.gathered_bytes > resources.ulimit.memory / 2:
             return True
-        return (self.client_state_bytes + self.gathered_bytes) * processes > allowance.memory / 2
+        return (self.client_state_bytes + self.gathered_bytes) * processes > resources.memory / 2
 
     @property
     def _peak_state_bytes(self) -> int:
@@ -126,12 +126,12 @@ class Needs:
         network = self.network
         if not network.is_trusted:
             return 0
-        rows = batch_rows(self.settings.client.batch_size, int(self.data.sizes.max()))
+        rows = rows_per_batch(self.settings.client.batch_size, int(self.data.sizes.max()))
         values = rows * network.cost.activations / 2  # The backward pass needs about half.
         if tokens := network.inputs.tokens:  # Padding is cut off, and attention is quadratic.
             sample = self.data.train.take(np.arange(min(len(self.data.train), _SAMPLE_ROWS)))
-            ids = network.inputs.stored(sample.x)
-            values *= (used_length(ids, tokens.padding) / ids.shape[-1]) ** 2
+            ids = network.inputs.upload_rows(sample.x)
+            values *= (unpadded_length(ids, tokens.padding) / ids.shape[-1]) ** 2
         return values * network.inputs.dtype.itemsize
 
 

@@ -13,10 +13,10 @@ from fedrun.data.examples import Examples, FederatedData, evenly_spaced, offsets
 from fedrun.data.prepare.scaling import FeatureScaling
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.prepare.words import WordShares
-from fedrun.engine.local.batches import Work, batch_rows
+from fedrun.engine.local.batches import ChunkWork, rows_per_batch
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
-from fedrun.engine.local.plan import first_plan
+from fedrun.engine.local.plan import make_plan
 from fedrun.engine.network.network import Network
 from fedrun.engine.setup.choices import Choices
 from fedrun.engine.state import State
@@ -79,7 +79,7 @@ def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
     else:
         return math.inf
     client = settings.client
-    rows = batch_rows(client.batch_size, _TYPICAL_ROWS) if client.reduction == "sum" else 1
+    rows = rows_per_batch(client.batch_size, _TYPICAL_ROWS) if client.reduction == "sum" else 1
     return (1 if data.task == "regression" else 4) / (rows * (squared_length + 1))
 
 
@@ -89,7 +89,7 @@ def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_laye
     rows = 1
     if client.reduction == "sum":
         largest = _TYPICAL_ROWS if choices.settings.data.protect else int(data.sizes.max())
-        rows = batch_rows(client.batch_size, largest)
+        rows = rows_per_batch(client.batch_size, largest)
     unit = (data.outputs if data.task == "multilabel" else 1) / rows
     lr = (1 - client.momentum if has_hidden_layers else 10) * unit
     if not lr / 10 <= client.lr <= 10 * lr:
@@ -104,7 +104,7 @@ def _halvings_until_stable(
     A rate is unstable if some client's first steps, on average, double the untrained loss.
     """
     data = _public_clients(data)
-    rows = batch_rows(settings.client.batch_size, int(data.sizes.max()))
+    rows = rows_per_batch(settings.client.batch_size, int(data.sizes.max()))
     count = min(_MAX_CLIENTS, int(_MAX_FLOPS / (_STEPS * rows * network.cost.flops)))
     if not count:  # The trial would take minutes.
         return 0
@@ -113,11 +113,11 @@ def _halvings_until_stable(
     def losses(lr: float) -> np.ndarray:
         short = replace(settings.client, epochs=1, steps_per_epoch=_STEPS, schedule="constant")
         trial = replace(settings, client=replace(short, lr=lr))
-        plan = first_plan(trial, data, network, memory=0, claims_subspace=True, keeps_state=False)
+        plan = make_plan(trial, data, network, memory=0, claims_subspace=True, keeps_state=False)
         trainer = ChunkTrainer(plan, Algorithm(), task, LocalParameters(network.module, ()))
         state = State(0, network.initial_weights, network.initial_buffers)
-        works = (Work(1, [client], data.sizes[[client]]) for client in clients)
-        chunks = (trainer.train(state, work, data.of_clients(work.ids)) for work in works)
+        works = (ChunkWork(1, [client], data.sizes[[client]]) for client in clients)
+        chunks = (trainer.train(state, work, data.examples_of(work.ids)) for work in works)
         return np.array([chunk.loss.item() / (chunk.examples or 1) for chunk in chunks])
 
     untrained = losses(0.0)
@@ -144,7 +144,7 @@ def _public_clients(data: FederatedData) -> FederatedData:
 def _hardest_clients(data: FederatedData, count: int) -> list[int]:
     """Pick the largest client, the clients with the largest inputs, and a sample of others."""
     chosen = [int(data.sizes.argmax())]
-    if isinstance(data.train, Examples) and not (data.images or data.are_ids):
+    if isinstance(data.train, Examples) and not (data.images or data.are_token_ids):
         x = data.train.x
         # SciPy's `power` sorts the entries in place, which would change the run's rounding.
         flat = x.copy() if data.is_sparse else x.reshape(len(x), -1)

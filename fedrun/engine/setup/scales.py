@@ -36,7 +36,9 @@ def choose_protection(choices: Choices, is_private: bool, is_personal: bool) -> 
         choices.choose("data.split_by", "row")
 
 
-def scaled(choices: Choices, data: FederatedData, network: Network, task: Task) -> FederatedData:
+def scale_data(
+    choices: Choices, data: FederatedData, network: Network, task: Task
+) -> FederatedData:
     """Return the data with its targets and features scaled, where that is asked for or needed."""
     config = choices.settings.data
     tokens = network.inputs.tokens
@@ -52,7 +54,7 @@ def scaled(choices: Choices, data: FederatedData, network: Network, task: Task) 
     if has_scale and not data.preparation.find(TableScaling):  # A table is scaled already.
         return _scale_features(choices, data, network, task)
     has_only_logarithms = "data.scale" in choices.reasons and config.scale == "log"
-    if has_only_logarithms and scaling.features_are_far(_rows_to_check(data).x):
+    if has_only_logarithms and scaling.features_need_scaling(_rows_to_check(data).x):
         raise UsageError(
             f"The features need to be standardised. {_NOT_PUBLIC}. data.scale=periodic needs none, "
             "but gives the model six features for each number.",
@@ -73,8 +75,8 @@ def _scale_targets(
         is_wanted = (
             is_possible
             and not (settings.data.is_built_in and settings.data.scale == "none")
-            and (network.is_trusted or network.habits.last_function in ("Addmm", "Mm"))
-            and scaling.targets_are_far(_rows_to_check(data).y, is_linear_sgd)
+            and (network.is_trusted or network.behaviour.last_function in ("Addmm", "Mm"))
+            and scaling.targets_need_scaling(_rows_to_check(data).y, is_linear_sgd)
             and _may_be_scaled(settings, network, data, task)
         )
         reason = "the targets are far from order 1" if is_wanted else None
@@ -103,7 +105,7 @@ def _scale_features(
     if config.scale == "auto":
         is_wanted = (
             are_numbers
-            and scaling.features_are_far(_rows_to_check(data).x)
+            and scaling.features_need_scaling(_rows_to_check(data).x)
             and (network.is_trusted or _takes_rows_as_they_are(network, data))
             and _may_be_scaled(choices.settings, network, data, task)
         )
@@ -148,12 +150,12 @@ def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, ta
 @torch.no_grad()
 def _fits_already(network: Network, data: FederatedData, task: Task) -> bool:
     """Return whether a user's model predicts the raw rows clearly better than a constant does."""
-    if data.images or data.are_ids:
+    if data.images or data.are_token_ids:
         return False
     checked = _rows_to_check(data)
     rows = checked.take(evenly_spaced(len(checked), min(len(checked), 64)))
     network.module.eval()
-    outputs = network(network.inputs.stored(rows.x).clone())
+    outputs = network(network.inputs.upload_rows(rows.x).clone())
     targets = network.inputs.targets(rows.y)
     constant = torch.zeros_like(outputs)
     if data.task == "regression":
@@ -171,7 +173,7 @@ def _takes_rows_as_they_are(network: Network, data: FederatedData) -> bool:
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):  # These allow no hooks.
         return False
     rows = evenly_spaced(len(data.train), 16)
-    x = network.inputs.stored(data.train.take(rows).x)
+    x = network.inputs.upload_rows(data.train.take(rows).x)
     first_layer: nn.Module | None = None
     first_inputs: tuple = ()
 

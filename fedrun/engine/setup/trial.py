@@ -17,7 +17,7 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.stage import BUFFERS
 from fedrun.contracts.task import Task
 from fedrun.engine.checks import NotPerClient
-from fedrun.engine.local.batches import Work, batch_rows
+from fedrun.engine.local.batches import ChunkWork, rows_per_batch
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
@@ -65,7 +65,7 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     A linear model stands in for the real one, which may be too large or impossible to batch.
     """
     data = plan.data
-    if data.are_ids:  # Only the real model can read them, so `try_batching` decides.
+    if data.are_token_ids:  # Only the real model can read them, so `try_batching` decides.
         return False
     module = Linear(math.prod(data.input_shape), data.outputs, bias=True)
     network = Network(module, data, plan.settings.precision, trusted=True)
@@ -92,7 +92,7 @@ def sample_updates(trainer: ChunkTrainer, state: State) -> Iterator[Named]:
     """Yield the updates that a client with four examples would send in the next and last round."""
     rows = trainer.plan.data.train.take(np.arange(4) % len(trainer.plan.data.train))
     for round in sorted({state.round + 1, max(state.round + 1, trainer.plan.settings.rounds)}):
-        yield trainer.train(state, Work(round, [0], np.array([4])), rows).update_of(0)
+        yield trainer.train(state, ChunkWork(round, [0], np.array([4])), rows).update_of(0)
 
 
 class _WithOutlier(Algorithm):
@@ -126,14 +126,14 @@ def _outcomes(trainer: ChunkTrainer, state: State, ids: list[int]) -> Iterator[t
     A user's algorithm is tried in the last round too, since it may have several phases.
     """
     settings, train = trainer.plan.settings, trainer.plan.data.train
-    batch = batch_rows(settings.client.batch_size, _MOST_ROWS)
+    batch = rows_per_batch(settings.client.batch_size, _MOST_ROWS)
     sizes = np.array([batch + 3, batch + 3, max(2, batch - 1)])
     random_rows = seeds.generator(0, "trial").integers(len(train), size=sizes.sum())
     by_client = np.split(random_rows, sizes.cumsum()[:-1])
     examples = train.take(np.concatenate([by_client[client] for client in ids]))
     real_ids = [client % len(trainer.plan.data.sizes) for client in ids]
     for round in {1, 1 if settings.algo.is_built_in else max(settings.rounds, 1)}:
-        chunk = trainer.train(state, Work(round, real_ids, sizes[ids]), examples)
+        chunk = trainer.train(state, ChunkWork(round, real_ids, sizes[ids]), examples)
         sent = {name: rows for name, rows in chunk.update.items() if name != BUFFERS}
         groups = [sent, chunk.tags, chunk.state, chunk.objective.buffers]
         for group, values in enumerate(groups):

@@ -4,7 +4,7 @@ from typing import Any
 
 from fedrun.contracts.logger import Logger, RunInfo
 from fedrun.support import console
-from fedrun.support.tags import Row
+from fedrun.support.tags import MetricsRow
 
 
 class Guarded(Logger):
@@ -16,7 +16,7 @@ class Guarded(Logger):
     def open(self, run: RunInfo) -> None:
         self._call("open", run)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: MetricsRow) -> None:
         self._call("log", row)
 
     def picture(self, tag: str, round: int, figure: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from fedrun import Logger, RunInfo
 from fedrun.runs.storage import read_json, write_json
 from fedrun.support.extras import require
-from fedrun.support.tags import Row
+from fedrun.support.tags import MetricsRow
 
 _SECONDS_BETWEEN_CALLS = 5  # A call takes longer than a small round.
 _LONGEST_KEY = 250
@@ -59,7 +59,7 @@ class MLflow(Logger):
         for row in run.history:
             self.log(row)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: MetricsRow) -> None:
         from mlflow.entities import Metric
 
         now, round = int(1000 * time.time()), row["round"]

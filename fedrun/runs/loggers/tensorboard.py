@@ -18,7 +18,7 @@ from fedrun.contracts.logger import Logger, RunInfo
 from fedrun.runs.folder import CONFIG, EVENTS
 from fedrun.runs.storage import writing
 from fedrun.support import drawing
-from fedrun.support.tags import History, Row
+from fedrun.support.tags import History, MetricsRow
 
 Charts = dict[str, dict[str, list[str]]]  # by section and chart, the patterns of the tags to draw
 
@@ -54,7 +54,7 @@ class TensorBoard(Logger):
         self._write_hparams(run)
         self._write_code_block("settings", (run.folder / CONFIG).read_text(encoding="utf-8"))
 
-    def log(self, row: Row, clock: float | None = None) -> None:
+    def log(self, row: MetricsRow, clock: float | None = None) -> None:
         tags = [Summary.Value(tag=tag, simple_value=row[tag]) for tag in row if tag != "round"]
         self._write(Event(step=row["round"], summary=Summary(value=tags)), clock)
 

@@ -12,7 +12,7 @@ from fedrun import Logger, RunInfo
 from fedrun.runs.storage import read_json, write_json
 from fedrun.support import drawing
 from fedrun.support.extras import require
-from fedrun.support.tags import Row
+from fedrun.support.tags import MetricsRow
 
 
 @dataclass
@@ -49,7 +49,7 @@ class WandB(Logger):
         for row in run.history:
             self.log(row)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: MetricsRow) -> None:
         if row["round"] >= self._first_round:
             self._run.log(row, step=row["round"])
         else:  # W&B has this round already, but the round may have gained final/ tags since.

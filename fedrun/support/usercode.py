@@ -10,11 +10,13 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedrun.config.schema import Settings
-from fedrun.errors import UsageError, nearest
+from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import seeds
+
+if TYPE_CHECKING:
+    from fedrun.config.schema import Settings
 
 PACKAGE = " (package)"  # ends the name of a package that is recorded as a digest
 _MAX_PARSED_FILES = 100  # A package with more files is recorded as a digest.
@@ -55,12 +57,12 @@ def load(target: str, key: str) -> Callable[..., Any]:
     if not callable(getattr(module, attribute, None)):
         raise UsageError(
             f"{key}={target}: {module_name} has no class or function {attribute}."
-            + nearest(attribute, dir(module))
+            + did_you_mean(attribute, dir(module))
         )
     return getattr(module, attribute)
 
 
-def seed_own_code(settings: Settings, purpose: str, round: int = 0, client: int = 0) -> None:
+def seed_user_code(settings: "Settings", purpose: str, round: int = 0, client: int = 0) -> None:
     """Seed the global generators if there is user code. Built-in parts never draw from them."""
     if settings.targets:
         seeds.seed_globally(settings.seed, purpose, round, client)
