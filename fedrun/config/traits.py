@@ -40,8 +40,6 @@ class Traits:
 
     def load_hooks(self) -> Any:
         """Return the model's `ModelHooks`."""
-        from fedrun.parts import usercode  # It imports this module.
-
         if self.hooks.startswith("fedrun."):
             return pkgutil.resolve_name(self.hooks)()
         return usercode.load(self.hooks, "_traits_.hooks")()

@@ -114,8 +114,8 @@ def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     if damaged:
         raise UsageError(
             f"{format_path(damaged[0])} is damaged, or a file in {CLIENTS}/ is, and there is no "
-            "intact earlier checkpoint. Nothing was changed. Restore it from a copy, or start again "
-            "under another name."
+            "intact earlier checkpoint. Nothing was changed. Restore it from a copy, or start "
+            "again under another name."
         )
     return None, []
 

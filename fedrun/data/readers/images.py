@@ -125,8 +125,9 @@ def _read_listed(listing: Path, config: Data) -> Source:
     paths = listed.get(column) or paths_in(column)
     if None in paths:
         rows.findings.problem(
-            f"{sheet.describe_cells(column, np.array([path is None for path in paths]))}, which names no "
-            f"single image below {listing.parent}. data.file is the column of the files' names."
+            f"{sheet.describe_cells(column, np.array([path is None for path in paths]))}, which "
+            f"names no single image below {listing.parent}. data.file is the column of the files' "
+            "names."
         )
     elif not config.verbatim:
         paths = _drop_repeats(rows, column, paths)
@@ -148,9 +149,9 @@ def _drop_repeats(rows: LabelledSheet, column: str, paths: list[Path | None]) ->
     differing = np.array([examples[first] != examples[row] for row, first in enumerate(first_rows)])
     if differing.any():
         rows.findings.problem(
-            f"{sheet.describe_cells(column, differing)}, which an earlier row gives another label or client. "
-            "Give each image one row, with its tags as a|b. data.verbatim=true keeps all the rows, "
-            "and may then test on images that it trained on."
+            f"{sheet.describe_cells(column, differing)}, which an earlier row gives another label "
+            "or client. Give each image one row, with its tags as a|b. data.verbatim=true keeps "
+            "all the rows, and may then test on images that it trained on."
         )
     rows.drop(~differing & (first_rows != np.arange(len(paths))), "an image that is listed already")
     return [path for row, path in enumerate(paths) if first_rows[row] == row or differing[row]]

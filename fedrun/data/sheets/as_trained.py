@@ -145,7 +145,8 @@ def read_categories(sheet: Sheet, name: str, known: list[str]) -> Column:
     values[is_new & is_one_of(written, MISSING)] = ""
     if (unseen := is_new & (values != "")).any():
         sheet.findings.warn(
-            f"{sheet.describe_cells(name, unseen)}, which training never saw. It counts as no category."
+            f"{sheet.describe_cells(name, unseen)}, which training never saw. It counts as no "
+            "category."
         )
     return Column(name, "category", values)
 

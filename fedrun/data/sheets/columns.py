@@ -110,8 +110,9 @@ class ColumnReader:
         if parsed.is_invalid.any():
             raise self._column_error(
                 name,
-                f"{self._sheet.describe_cells(name, parsed.is_invalid)} among numbers. Correct it, list it in "
-                "data.missing_values, name the column in data.categorical, or leave it out.",
+                f"{self._sheet.describe_cells(name, parsed.is_invalid)} among numbers. Correct it, "
+                "list it in data.missing_values, name the column in data.categorical, or leave it "
+                "out.",
             )
         if self._config.verbatim:
             return Column(name, "number", parsed.values, unit, {"mark": parsed.mark})

@@ -43,8 +43,8 @@ class LabelledSheet:
         missing = find_missing_labels(self.sheet, self.label, config)
         if missing.any() and config.missing == "refuse":
             self.findings.problem(
-                f"{self.sheet.describe_cells(self.label, missing)} in place of a label. With data.missing="
-                "fill or drop, such rows are dropped.",
+                f"{self.sheet.describe_cells(self.label, missing)} in place of a label. With "
+                "data.missing=fill or drop, such rows are dropped.",
                 missing="fill",
             )
         self.drop(missing, "no label")

@@ -36,8 +36,8 @@ def convert_to_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np
     )
     if are_fractions is None:
         sheet.findings.problem(
-            f"{sheet.describe_cells(name, rows['%'])}, beside numbers without a sign that may be fractions "
-            "or percentages. Write all in one way or, if they are percentages, set "
+            f"{sheet.describe_cells(name, rows['%'])}, beside numbers without a sign that may be "
+            "fractions or percentages. Write all in one way or, if they are percentages, set "
             "data.verbatim=true."
         )
     if not are_fractions:

@@ -35,8 +35,9 @@ def read_targets(sheet: Sheet, name: str, config: Data) -> dict[str, Any]:
     text, task = sheet.text(name), config.task
     if task == "auto" and matches(text, r"^\{.*\}$").any():
         raise UsageError(
-            f"{sheet.describe_cells(name, matches(text, r'^[{]'))}: objects, and not labels. Save the label "
-            "in a column of its own or, to make each object a class, set data.task=multiclass."
+            f"{sheet.describe_cells(name, matches(text, r'^[{]'))}: objects, and not labels. Save "
+            "the label in a column of its own or, to make each object a class, set "
+            "data.task=multiclass."
         )
     is_bracketed = matches(text, r"^\[.*\]$").all()
     has_lists = is_bracketed or matches(text, r"\||^<.*><.*>$|^\[['\"].*\]$").any()

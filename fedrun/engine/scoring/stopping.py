@@ -67,7 +67,8 @@ class EarlyStopping:
             records = self._update_records(records, row["round"], row)
         # Only two models are stored: the latest, and the one that was best until then.
         unneeded = ("optimizer", "server", "clients", "parts", "past", "records")
-        models = {stored["round"]: stored | {key: {} for key in unneeded} | {"best": None}}
+        latest: dict[str, Any] = stored | {key: {} for key in unneeded} | {"best": None}
+        models = {stored["round"]: latest}
         if stored["best"]:
             models[stored["best"]["round"]] = stored["best"]
         best = models.get(self._best_round(records)) if self._keeps_best else None

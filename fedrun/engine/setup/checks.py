@@ -100,7 +100,8 @@ def check_stages(
     if stages.hiding and network.behaviour.changed_attributes:
         raise UsageError(
             f"The model changes {network.behaviour.changed_attributes[0]} as it runs, through "
-            f"which one client's data would reach the others past {stages.hiding[0]}=. Keep it constant."
+            f"which one client's data would reach the others past {stages.hiding[0]}=. Keep it "
+            "constant."
         )
 
 
