@@ -8,7 +8,7 @@ from simulated_gpu import SimulatedGpu
 from support import EXAMPLES, TESTS
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(EXAMPLES)])
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [TESTS, EXAMPLES, TESTS.parent]))
 torch.set_num_threads(1)
 
 # Drawing is a fifth of a tiny run's time. The tests of data and commands do draw.

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from fedrun.config.setting import Setting
 from fedrun.errors import UsageError, did_you_mean
+from fedrun.support import usercode
 
 
 @dataclass(frozen=True)
