@@ -5,7 +5,7 @@ defaults:
   - _self_
   - data: digits
   - model: null
-  - model_recipe: null  # chosen by fedrun/config/recipes.py
+  - model_recipe: null  # chosen by fedrun/config/compose.py
   - partition: null
   - algo: fedavg
   - task: null

@@ -18,30 +18,11 @@ if TYPE_CHECKING:
     from fedrun.runs.result import Result
 
 __version__ = "0.1.0"
-__all__ = [
-    "Algorithm",
-    "Batch",
-    "Clients",
-    "Cohort",
-    "Interrupted",
-    "Logger",
-    "Participation",
-    "Population",
-    "Result",
-    "RunInfo",
-    "Sender",
-    "Server",
-    "ServerSettings",
-    "Settings",
-    "Stage",
-    "Task",
-    "TokenSpec",
-    "Update",
-    "UsageError",
-    "load",
-    "run",
-    "sweep",
-]
+__all__ = ["Interrupted", "Result", "Settings", "UsageError", "load", "run", "sweep"]
+# The rest is for writing parts.
+__all__ += ["Algorithm", "Batch", "Clients", "Server", "ServerSettings", "Update"]
+__all__ += ["Cohort", "Participation", "Population"]
+__all__ += ["Logger", "RunInfo", "Sender", "Stage", "Task", "TokenSpec"]
 
 # These are imported on first use, so that --help and report start without torch.
 _NAMES_BY_MODULE = {

@@ -39,9 +39,8 @@ def sweep(overrides: Overrides, config_dir: str | None = None) -> list[Result]:
     check_platform()
     with restore_hydra_state():
         composer = Composer(config_dir)
-        status, outcomes = sweep_command.sweep(
-            composer, _to_overrides(composer, overrides, is_sweep=True)
-        )
+        words = _to_overrides(composer, overrides, is_sweep=True)
+        status, outcomes = sweep_command.sweep(composer, words)
     if status > 128:
         raise Interrupted(status - 128)
     return [_result(folder, outcome.status) for folder, outcome in outcomes.items()]
@@ -74,9 +73,7 @@ def _to_overrides(composer: Composer, overrides: Overrides, is_sweep: bool = Fal
             if any(not isinstance(option, str) or option == "custom" for option in options):
                 custom_groups.add(key)
             options = [_option_name(composer, key, option) for option in options]
-        texts[key] = ",".join(
-            format_override_value(_plain_value(key, option)) for option in options
-        )
+        texts[key] = ",".join(map(format_override_value, _plain_value(key, options)))
     # With ++, Hydra accepts an argument of the user's code, whose key it does not know.
     prefixes = tuple(f"{group}." for group in custom_groups)
     return [f"{'++' if key.startswith(prefixes) else ''}{key}={texts[key]}" for key in texts]

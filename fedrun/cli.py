@@ -198,9 +198,8 @@ def _predict(arguments: list[str]) -> int:
 def _report(arguments: list[str]) -> int:
     from fedrun.report.report import report
 
-    parser = argparse.ArgumentParser(
-        "fedrun report", description="Group the runs that differ only in seed, and average them."
-    )
+    description = "Group the runs that differ only in seed, and average them."
+    parser = argparse.ArgumentParser("fedrun report", description=description)
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs, at any depth")
     metric_help = "repeat it for more panels; A,B share one (default: test/macro_f1, or the like)"

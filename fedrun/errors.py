@@ -25,8 +25,6 @@ class UsageError(FedrunError):
 
 
 class Diverged(FedrunError):
-    """Training has diverged."""
-
     exit_status = 3
 
 

@@ -4,7 +4,5 @@ from fedrun import Algorithm
 
 
 class Centralized(Algorithm):
-    """Runs FedAvg with a single client, which holds all the training rows."""
-
     subspace = True
-    pools_clients = True
+    pools_clients = True  # This is FedAvg with one client, which holds all the training rows.

@@ -9,10 +9,7 @@ from fedrun import Algorithm, Clients, Update
 
 @dataclass
 class Ditto(Algorithm):
-    """Runs FedAvg, and also trains a personal model v on each client.
-
-    μ(v − θ) is added to the personal model's gradient, which keeps v near the global weights θ.
-    """
+    """Runs FedAvg, and trains a personal model v per client, adding μ(v − θ) to its gradient."""
 
     mu: float
 

@@ -56,15 +56,12 @@ class FedSEP(Algorithm):
 
 @dataclass
 class FedEP(FedSEP):
-    """Runs EP in which each client keeps the mean of its factor, as mᵢ = origin + moved.
-
-    `origin` is θ at the end of the burn-in. `moved` sums the client's parts of the server's steps.
-    """
+    """Runs EP in which each client keeps the mean of its factor, as mᵢ = origin + moved."""
 
     settings: Settings
 
-    client_state = ("moved",)
-    sent_once = ("origin", "has_begun")
+    client_state = ("moved",)  # the sum of the client's parts of the server's steps
+    sent_once = ("origin", "has_begun")  # "origin" is θ at the end of the burn-in.
     hooks_keep_nothing = True
 
     def first_server_state(self, start: Tensor) -> dict[str, Tensor]:
@@ -99,8 +96,6 @@ class FedEP(FedSEP):
 
     def check(self, settings: Settings) -> list[str]:
         if settings.server.weighting != "uniform":
-            raise UsageError(
-                "FedEP's factors add up to q only under the uniform mean.",
-                {"server.weighting": "uniform"},
-            )
+            problem = "FedEP's factors add up to q only under the uniform mean."
+            raise UsageError(problem, {"server.weighting": "uniform"})
         return []

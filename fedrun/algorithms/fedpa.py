@@ -84,10 +84,8 @@ def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:
 
 
 def straggler_delta(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float) -> Tensor:
-    """Return `posterior_delta` of only the samples that `is_taken`, [clients, ℓ], marks.
-
-    If a client stopped before its first sample, that slot holds its last weights w: it sends θ − w.
-    """
+    """Return `posterior_delta` of only the samples that `is_taken`, [clients, ℓ], marks."""
+    # A client that stopped before its first sample has its last weights w there, and sends θ − w.
     is_taken[:, 0] = True
     count = is_taken.sum(1, keepdim=True).to(samples.dtype)
     mean = is_taken[:, None].to(samples.dtype) @ samples / count[:, None]

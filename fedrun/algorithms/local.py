@@ -6,7 +6,5 @@ from fedrun import Algorithm
 
 
 class Local(Algorithm):
-    """Keeps the whole model on each client, so that nothing is sent or averaged."""
-
     def local_parameters(self, model: nn.Module, head: str) -> list[str]:
-        return [""]
+        return [""]  # The whole model stays on the client, so nothing is sent or averaged.

@@ -54,7 +54,7 @@ def plot_partition(data: FederatedData, counts: np.ndarray | None = None) -> Fig
     cap = float(np.quantile(shares[shares > 0], 0.99)) if shares.any() else 1
     image = axes.imshow(shares.T, aspect="auto", interpolation="nearest", vmin=0, vmax=cap)
     figure.colorbar(image, label="share of the client's labels")
-    _name_ticks(axes.xaxis, data.client_names, may_rotate=True)
+    _name_ticks(axes.xaxis, data.client_names)
     _name_ticks(axes.yaxis, data.labels)
     return figure
 
@@ -72,7 +72,7 @@ def _confusion_matrix(labels: list[Any] | None, counts: np.ndarray) -> Figure:
     figure, axes = new_figure(title, "predicted class", "true class", _has_long_names(labels))
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     image = axes.imshow(shares, "Blues", vmin=0)
-    _name_ticks(axes.xaxis, labels, may_rotate=True)
+    _name_ticks(axes.xaxis, labels)
     _name_ticks(axes.yaxis, labels)
     if len(counts) > 15:  # The cells are too small to hold numbers.
         figure.colorbar(image, label="share of the true class")
@@ -103,10 +103,10 @@ def _has_long_names(labels: list[Any] | None) -> bool:
     return any(len(str(label)) > 2 for label in labels)
 
 
-def _name_ticks(axis: Any, labels: list[Any] | None, may_rotate: bool = False) -> None:
+def _name_ticks(axis: Any, labels: list[Any] | None) -> None:
     if labels is None or len(labels) > _MAX_NAMED:
         axis.set_major_locator(MaxNLocator(integer=True))
         return
     names = [printable(str(label))[:28] for label in labels]
-    rotation = 90 if may_rotate and _has_long_names(labels) else 0
+    rotation = 90 if axis.axis_name == "x" and _has_long_names(labels) else 0
     axis.set_ticks(range(len(names)), names, fontsize=8, rotation=rotation, parse_math=False)

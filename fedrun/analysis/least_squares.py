@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from fedrun.analysis.figures import new_figure
-from fedrun.analysis.observer import Observer
+from fedrun.analysis.observer import Metrics, Observer, Weights
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
 from fedrun.support.tags import History
@@ -30,9 +29,7 @@ class LeastSquares(Observer):
         self.optimum = np.linalg.lstsq(a, b, rcond=None)[0]
         self.charts = {"Least squares": {"distance to the optimum": ["optimum/distance"]}}
 
-    def measure(
-        self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
-    ) -> dict[str, float]:
+    def measure(self, round: int, before: Weights, after: Weights, history: History) -> Metrics:
         theta = torch.cat([part.flatten() for part in after.values()]).cpu().double().numpy()
         distance = float(np.linalg.norm(theta - self.optimum))
         return {"optimum/distance": distance, "optimum/w1": theta[0], "optimum/w2": theta[1]}

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from fedrun.analysis.figures import new_figure
-from fedrun.analysis.observer import Observer
+from fedrun.analysis.observer import Metrics, Observer, Weights
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.config.setting import format_value
@@ -48,12 +48,6 @@ _ASSUMED_SETTINGS = {
 _HINT = "Or set ntk.enabled=false to train without the diagnostics."
 
 
-def infinite_kernel(x: Tensor) -> Tensor:
-    """Return H∞, the kernel of an infinitely wide network, for rows of norm 1."""
-    inner = (x @ x.T).clamp(-1, 1).fill_diagonal_(1)
-    return inner * (math.pi - inner.arccos()) / (2 * math.pi)
-
-
 class NtkObserver(Observer):
     """Compare the training error with the theorem's bound, and log the terms of its proof."""
 
@@ -69,7 +63,8 @@ class NtkObserver(Observer):
         self.inner = self.x @ self.x.T
         self.z0 = self.x @ self.u0.T  # the initial preactivations, [n, m]
         self.h0 = self.kernel(self.z0 >= 0, self.z0 >= 0)
-        self.h_inf = infinite_kernel(self.x)
+        cosines = self.inner.clamp(-1, 1).fill_diagonal_(1)  # The rows have norm 1.
+        self.h_inf = cosines * (math.pi - cosines.arccos()) / (2 * math.pi)  # H at infinite width
         self.spectrum = torch.linalg.eigvalsh(self.h0)
         self.lam, largest = self.spectrum[0].item(), self.spectrum[-1].item()
         if self.lam < 1e-10 * largest:
@@ -89,15 +84,13 @@ class NtkObserver(Observer):
             f"(in use: {len(self.a):,}) and a step of order "
             f"{self.lam / (self.kappa * self.k * n**2):.1e} (in use: {self.eta:g})",
         }
-        self.charts = {
-            "FL-NTK": {
-                "error, bound and forecast": ["ntk/(error|bound|forecast)"],
-                "local and global error": ["ntk/(local_)?error"],
-                "C1 to C4": ["ntk/c[1-4]"],
-                "kernel drift and its bound": ["ntk/(kernel_drift|asymmetry|kernel_drift_bound)"],
-                "H⊥ and its bound": ["ntk/perp(_bound)?"],
-                "movement": ["ntk/(movement|radius|movement_scale)"],
-            }
+        self.charts["FL-NTK"] = {
+            "error, bound and forecast": ["ntk/(error|bound|forecast)"],
+            "local and global error": ["ntk/(local_)?error"],
+            "C1 to C4": ["ntk/c[1-4]"],
+            "kernel drift and its bound": ["ntk/(kernel_drift|asymmetry|kernel_drift_bound)"],
+            "H⊥ and its bound": ["ntk/perp(_bound)?"],
+            "movement": ["ntk/(movement|radius|movement_scale)"],
         }
 
     def outputs(self, z: Tensor) -> Tensor:
@@ -107,9 +100,7 @@ class NtkObserver(Observer):
         """Return H for two [n, m] masks of active neurons. Their counts are exact in float32."""
         return self.inner * (on_i.float() @ on_j.float().T) / len(self.a)
 
-    def measure(
-        self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
-    ) -> dict[str, float]:
+    def measure(self, round: int, before: Weights, after: Weights, history: History) -> Metrics:
         u = after["u"].cpu().double()
         z = self.x @ u.T
         while len(self._forecasts) <= round:
@@ -215,11 +206,10 @@ class NtkObserver(Observer):
 def _load_examples(settings: Settings, data: FederatedData) -> tuple[Tensor, Tensor]:
     """Check that the theorem applies, and return the training inputs and targets in float64."""
     actual = values.flat(settings)
-    fixes = [
-        f"{key.removesuffix('.name')}={format_value(value)}"
-        for key, value in _ASSUMED_SETTINGS.items()
-        if actual[key] != value
-    ]
+    fixes = []
+    for key, value in _ASSUMED_SETTINGS.items():
+        if actual[key] != value:
+            fixes.append(f"{key.removesuffix('.name')}={format_value(value)}")
     if settings.cohort != "all" and settings.cohort < len(data.sizes):
         fixes.append("cohort=all")
     if data.task != "regression" or data.outputs != 1:
@@ -232,10 +222,9 @@ def _load_examples(settings: Settings, data: FederatedData) -> tuple[Tensor, Ten
     rows = len(data.train)
     memory = rows * settings.model.width * (settings.client.epochs + 40)
     if rows > _MAX_ROWS or memory > _MAX_BYTES:
-        raise UsageError(
-            f"{rows:,} rows at width {settings.model.width:,} are too many for the kernel (at most "
-            f"{_MAX_ROWS:,} rows, and 4 GB). Lower data.train_size or model.width. {_HINT}"
-        )
+        cause = f"{rows:,} rows at width {settings.model.width:,} are too many for the kernel"
+        advice = f"Lower data.train_size or model.width. {_HINT}"
+        raise UsageError(f"{cause} (at most {_MAX_ROWS:,} rows, and 4 GB). {advice}")
 
     examples = data.examples_of(range(len(data.sizes)))
     x, y = torch.tensor(examples.x).flatten(1).double(), torch.tensor(examples.y[:, 0]).double()
@@ -244,15 +233,12 @@ def _load_examples(settings: Settings, data: FederatedData) -> tuple[Tensor, Ten
     norms = x.norm(dim=1)
     worst = (norms - 1).abs().argmax()
     if abs(norms[worst] - 1) > 1e-5:
-        raise UsageError(
-            f"FL-NTK assumes rows of norm 1, and row {source_rows[worst]} has norm "
-            f"{norms[worst]:.3g}. Set data.unit_norm=true. {_HINT}"
-        )
+        example = f"row {source_rows[worst]} has norm {norms[worst]:.3g}"
+        advice = f"Set data.unit_norm=true. {_HINT}"
+        raise UsageError(f"FL-NTK assumes rows of norm 1, and {example}. {advice}")
     cosines = (x @ x.T / norms / norms[:, None]).triu(1)
     if cosines.max() > 1 - 1e-12:
         i, j = sorted(source_rows[list(divmod(int(cosines.argmax()), rows))])
-        raise UsageError(
-            f"Rows {i} and {j} (counting from 0) are duplicates once scaled, so λ = 0 and the "
-            f"theorem says nothing. Remove one. {_HINT}"
-        )
+        cause = f"Rows {i} and {j} (counting from 0) are duplicates once scaled"
+        raise UsageError(f"{cause}, so λ = 0 and the theorem says nothing. Remove one. {_HINT}")
     return x, y

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from fedrun.support.tags import History
 
+Weights = dict[str, Tensor]
+Metrics = dict[str, float]
+
 
 class Observer:
     """An observer that adds nothing. To survive a resume, a subclass keeps state in the history."""
@@ -13,9 +16,7 @@ class Observer:
         self.header: dict[str, str] = {}  # lines to add to the run's header
         self.charts: dict[str, dict[str, list[str]]] = {}  # tag patterns, by section and chart
 
-    def measure(
-        self, round: int, before: dict[str, Tensor], after: dict[str, Tensor], history: History
-    ) -> dict[str, float]:
+    def measure(self, round: int, before: Weights, after: Weights, history: History) -> Metrics:
         """Return the metrics to log, given the global weights before and after a round."""
         return {}
 

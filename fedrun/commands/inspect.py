@@ -41,11 +41,13 @@ def inspect(composed: Composed) -> None:
     with start_engine(experiment, resources, Ranks(local_size=workers), None) as engine:
         shared = replace(engine, placement=engine.placement | {"workers": workers})
         job = Job(Path(), settings, composed.overrides, Path.cwd())
-        describe.print_header(experiment, shared, observer, job)
+        describe.print_header(experiment, shared, observer, job, last={})
         console.fields({"path": engine.placement["path"]})
+        low, median, high = np.quantile(data.sizes, [0.1, 0.5, 0.9])
+        averages = f"mean {data.sizes.mean():,.1f}, median {median:,.0f}"
+        console.fields({"sizes": f"{averages}, 10% to 90%: {low:,.0f} to {high:,.0f}"})
         counts = figures.label_counts(data)
-        skew = _format_skew(counts, len(data.sizes))
-        console.fields({"sizes": _format_sizes(data.sizes), "skew": skew})
+        console.fields({"skew": _format_skew(counts, len(data.sizes))})
         console.fields(_estimate_costs(experiment, engine, workers))
     _show_columns(data.preparation.file_format)
 
@@ -76,11 +78,6 @@ def _show_columns(file_format: FileFormat) -> None:
     console.say("\n".join(["", *lines]))
     hidden = len(columns) + 1 - len(rows)
     console.say(f"and {hidden:,} more columns\n" if hidden else "")
-
-
-def _format_sizes(sizes: np.ndarray) -> str:
-    low, median, high = np.quantile(sizes, [0.1, 0.5, 0.9])
-    return f"mean {sizes.mean():,.1f}, median {median:,.0f}, 10% to 90%: {low:,.0f} to {high:,.0f}"
 
 
 def _format_skew(counts: np.ndarray, clients: int) -> str:

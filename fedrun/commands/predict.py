@@ -2,7 +2,6 @@
 
 import glob
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,51 +20,53 @@ from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.errors import UsageError
 from fedrun.runs import corrections
-from fedrun.runs import folder as run_folder
+from fedrun.runs.folder import CLIENT_SCORES
 from fedrun.runs.storage import write_atomically
 from fedrun.runs.stored_run import StoredRun
 from fedrun.support import console
 from fedrun.support.spreadsheet import as_csv
 
-_ALLOWED_SETTINGS = [
-    f"data.{name}" for name in ("date_format", "decimal", "encoding", "missing_values", "sheet")
-]
-_BATCH = 256
+_DATA_SETTINGS = ("date_format", "decimal", "encoding", "missing_values", "sheet")
 
 
 def predict(
-    run: Path,
-    file: Path,
-    settings: Sequence[str] = (),
-    output: Path | None = None,
-    client: str | None = None,
-    best: bool = False,
+    run: Path, file: Path, settings: list[str], output: Path | None, client: str | None, best: bool
 ) -> None:
-    if others := [line for line in settings if values.key_of(line) not in _ALLOWED_SETTINGS]:
-        raise UsageError(f"predict takes no {others[0]}, only {', '.join(_ALLOWED_SETTINGS)}.")
+    allowed = [f"data.{name}" for name in _DATA_SETTINGS]
+    if others := [line for line in settings if values.key_of(line) not in allowed]:
+        raise UsageError(f"predict takes no {others[0]}, only {', '.join(allowed)}.")
     with console.quiet():  # Standard output is for the predictions.
         trained = StoredRun(run)
-        corrections.warn_of_faults(corrections.find_faults(run, run_folder.read_record(run) or {}))
+        corrections.warn_of_faults(corrections.find_faults(run, trained.record))
         if output:
             _check_output(output, file, trained)
+
         preparation = trained.preparation
         # Client 1 of a partition is not the data's site 1, neither for its model nor for scaling.
-        site = client if trained.has_named_clients else None
-        rows = read_new_rows(file, trained.settings.data, _parse(settings), preparation, site)
+        has_named_clients = preparation.clients is not None
+        site = client if has_named_clients else None
+        # The settings are checked as those of data=table are.
+        table = apply_overrides({"data": {"name": "table"}}, settings).data
+        names = [values.key_of(line).removeprefix("data.") for line in settings]
+        options = {name: getattr(table, name) for name in names}
+        rows = read_new_rows(file, trained.settings.data, options, preparation, site)
         x = preparation.transform(rows.examples).x
-        is_by_row = rows.clients and trained.has_named_clients and not trained.has_global_model
+
+        is_by_row = rows.clients and has_named_clients and trained.record["keeps_parameters"]
         owners = np.array(rows.clients if is_by_row else [client] * x.shape[0], object)
-        tokens = preparation.tokens if trained.takes_ids else None
+        takes_ids = trained.record["takes_ids"] or preparation.tokenizer is not None
+        tokens = preparation.tokens if takes_ids else None
         if tokens and not preparation.tokenizer:
-            _check_ids(x, tokens, file)
+            last_id = tokens.count - 1
+            if not sequences.are_token_ids(x) or x.max() > last_id:
+                raise UsageError(f"{file} must hold token ids from 0 to {last_id:,}, as the run's.")
         width = 2 if preparation.task == "next_token" else preparation.outputs
         outputs = torch.zeros(len(owners), width, dtype=torch.float64)
         has_model = owners != ""
         for owner in dict.fromkeys(owners[has_model]):
             indices = np.flatnonzero(owners == owner)
-            outputs[indices] = _run_model(
-                trained.model(owner, best), x[indices], preparation, tokens
-            )
+            model = trained.model(owner, best)
+            outputs[indices] = _run_model(model, x[indices], preparation, tokens)
 
     predictions = _to_columns(outputs, preparation)
     if not has_model.all():
@@ -82,23 +83,16 @@ def predict(
         sys.stdout.write(text)
 
 
-def _parse(settings: Sequence[str]) -> dict[str, Any]:
-    """Return the values of these data settings, which are checked as those of data=table are."""
-    table = apply_overrides({"data": {"name": "table"}}, settings).data
-    names = [values.key_of(line).removeprefix("data.") for line in settings]
-    return {name: getattr(table, name) for name in names}
-
-
 def _check_output(output: Path, file: Path, trained: StoredRun) -> None:
-    target, data = output.resolve(), trained.data_path
+    target, data = output.resolve(), trained.settings.data.path
     if _is_part_of(target, file.resolve()):
         raise UsageError(f"--output {output} would replace a file that is read. Choose another.")
     is_table = trained.preparation.file_format.label_column is not None
-    if data and _would_change_data(target, data, is_table):
+    if data and _would_change_data(target, trained.workdir / data, is_table):
         raise UsageError(
             f"--output {output} would change the data that the run was trained on. Choose another."
         )
-    if _is_part_of(target, trained.folder) or target == trained.folder / run_folder.CLIENT_SCORES:
+    if _is_part_of(target, trained.folder) or target == trained.folder / CLIENT_SCORES:
         raise UsageError(f"--output {output} would replace a file of the run. Choose another.")
 
 
@@ -117,13 +111,6 @@ def _would_change_data(target: Path, data: Path, is_table: bool) -> bool:
     return is_client or _is_part_of(target, data.resolve())
 
 
-def _check_ids(x: Matrix, tokens: TokenSpec, file: Path) -> None:
-    if not sequences.are_token_ids(x) or x.max() >= tokens.count:
-        raise UsageError(
-            f"{file} must hold token ids from 0 to {tokens.count - 1:,}, as the run's."
-        )
-
-
 @torch.no_grad()
 def _run_model(
     model: nn.Module, x: Matrix, preparation: Preparation, tokens: TokenSpec | None
@@ -131,7 +118,7 @@ def _run_model(
     """Return each row's outputs or, for the next token, the likeliest id and its probability."""
     dtype = torch.int64 if tokens else next(model.parameters()).dtype
     images = None if preparation.find(UnitNorm) else preparation.images  # That step converts them.
-    batch_size = 4 if tokens and tokens.per_position else _BATCH
+    batch_size = 4 if tokens and tokens.per_position else 256
     parts = []
     for start in range(0, x.shape[0], batch_size):
         batch = x[start : start + batch_size]

@@ -4,26 +4,20 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
 from fedrun.config import values
 from fedrun.config.overrides import apply_overrides
-from fedrun.config.values import key_of
 from fedrun.errors import UsageError
 from fedrun.report.outcomes import conclude_sweep
-from fedrun.runs.entry import run_command, run_job
+from fedrun.runs.entry import OptionalRanks, run_command, run_job
 from fedrun.runs.folder import CONFIG, MANIFEST, TUNING, Job, format_path
 from fedrun.runs.migrations import upgrade_settings
-from fedrun.runs.shared import sharing_rounds
 from fedrun.runs.storage import locked
 from fedrun.sweeps.jobs import Outcome, check_jobs, run_in_turn
 from fedrun.sweeps.manifest import add_jobs, find_jobs
 from fedrun.tuning import tuning
-
-if TYPE_CHECKING:
-    from fedrun.engine.machine.ranks import Ranks
 
 
 def resume(folder: Path, overrides: Sequence[str]) -> int:
@@ -31,8 +25,8 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
     if (folder / TUNING).exists():
         return tuning.resume(folder, overrides)
 
-    def command(ranks: "Ranks | None") -> int:
-        from fedrun.runs import checkpoint, describe  # These import torch.
+    def command(ranks: OptionalRanks) -> int:
+        from fedrun.runs import checkpoint, describe, shared  # These import torch.
 
         jobs = [_with_overrides(job, overrides) for job in find_jobs(folder)]
         check_jobs(jobs)
@@ -47,7 +41,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
             if is_sweep:
                 add_jobs(folder, jobs)
             outcomes = {job.folder: Outcome("finished") for job in jobs}
-            with sharing_rounds(folder, waiting) as waiting:
+            with shared.sharing_rounds(folder, waiting) as waiting:
                 for job, outcome in zip(waiting, run_in_turn(waiting, ranks), strict=True):
                     outcomes[job.folder] = outcome
             return conclude_sweep(folder, jobs, list(outcomes.values()))
@@ -69,5 +63,6 @@ def _with_overrides(job: Job, overrides: Sequence[str]) -> Job:
                 f"{format_path(path)} is damaged; delete it to have it restored. {error}"
             ) from None
     plain["rounds"] = max(plain["rounds"], job.settings.rounds)
-    kept = [line for line in job.overrides if key_of(line) not in map(key_of, overrides)]
+    changed = set(map(values.key_of, overrides))
+    kept = [line for line in job.overrides if values.key_of(line) not in changed]
     return replace(job, settings=apply_overrides(plain, overrides), overrides=[*kept, *overrides])

@@ -1,6 +1,5 @@
 """The flag `--cfg` prints the settings of a run or a sweep, and trains nothing."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -12,9 +11,7 @@ from fedrun.runs.folder import config_text
 from fedrun.sweeps.manifest import job_names
 
 
-def show_sweep(
-    composer: Composer, overrides: Sequence[str], which: str, package: str | None
-) -> None:
+def show_sweep(composer: Composer, overrides: list[str], which: str, package: str | None) -> None:
     """Print the settings that all jobs share, and then each job's other settings."""
     composed = composer.sweep(overrides)
     if which == "hydra":
@@ -34,7 +31,7 @@ def show_sweep(
     print(yaml.safe_dump(printed, sort_keys=False, allow_unicode=True), end="")
 
 
-def show(composer: Composer, overrides: Sequence[str], which: str, package: str | None) -> None:
+def show(composer: Composer, overrides: list[str], which: str, package: str | None) -> None:
     """Print a run's settings. `which` is job, hydra or all, and `package` a dotted key within."""
     settings = composer.run(overrides).settings
     package = None if package == "_global_" else package

@@ -2,21 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fedrun.config.compose import Composer
 from fedrun.errors import UsageError
 from fedrun.report.outcomes import conclude_sweep
-from fedrun.runs import folder as run_folder
-from fedrun.runs.entry import run_command
-from fedrun.runs.folder import Job, format_path
+from fedrun.runs.entry import OptionalRanks, run_command
+from fedrun.runs.folder import RECORD, TUNING, Job, format_path, new_folder
 from fedrun.runs.storage import locked
 from fedrun.sweeps.jobs import Outcome, check_jobs
 from fedrun.sweeps.launch import run_jobs
 from fedrun.sweeps.manifest import add_jobs, job_names
-
-if TYPE_CHECKING:
-    from fedrun.engine.machine.ranks import Ranks
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> tuple[int, dict[Path, Outcome]]:
@@ -24,17 +19,16 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> tuple[int, dict[Path,
     composed = composer.sweep(overrides)
     names = job_names(composed)
 
-    def command(ranks: "Ranks | None") -> tuple[int, dict[Path, Outcome]]:
-        folder = run_folder.new_folder(composed.jobs[0].settings, composed.folder, "sweep")
+    def command(ranks: OptionalRanks) -> tuple[int, dict[Path, Outcome]]:
+        folder = new_folder(composed.jobs[0].settings, composed.folder, "sweep")
         folders = tuple(folder / name for name in names)
         jobs = [
             Job(job_folder, job.settings, job.overrides, Path.cwd(), folders, flags=composer.flags)
             for job_folder, job in zip(folders, composed.jobs, strict=True)
         ]
-        if (folder / run_folder.RECORD).exists():
-            raise UsageError(f"{format_path(folder)} holds a single run. Choose another name.")
-        if (folder / run_folder.TUNING).exists():
-            raise UsageError(f"{format_path(folder)} holds a tuning. Choose another name.")
+        for marker, content in [(RECORD, "a single run"), (TUNING, "a tuning")]:
+            if (folder / marker).exists():
+                raise UsageError(f"{format_path(folder)} holds {content}. Choose another name.")
         with locked(folder):
             check_jobs(jobs)
             add_jobs(folder, jobs, together=True)

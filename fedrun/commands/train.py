@@ -2,22 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fedrun.config.compose import Composer
-from fedrun.runs.entry import run_command, run_job
+from fedrun.runs.entry import OptionalRanks, run_command, run_job
 from fedrun.runs.folder import Job, new_folder
 from fedrun.runs.result import Result
-
-if TYPE_CHECKING:
-    from fedrun.engine.machine.ranks import Ranks
 
 
 def run_composed(composer: Composer, overrides: Sequence[str]) -> Result:
     composed = composer.run(overrides)
     settings = composed.settings
 
-    def command(ranks: "Ranks | None") -> Result:
+    def command(ranks: OptionalRanks) -> Result:
         folder = new_folder(settings, composed.folder, f"{settings.algo.name}_{settings.data.name}")
         job = Job(folder, settings, composed.overrides, Path.cwd(), flags=composer.flags)
         return run_job(job, ranks)

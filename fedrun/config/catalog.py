@@ -4,6 +4,7 @@ A part's file names its code in `_target_` and lists its settings under `_settin
 plain keys, because Hydra would let plain keys replace the values that a data set's recipe has set.
 """
 
+import re
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +17,6 @@ from omegaconf._utils import get_yaml_loader
 
 from fedrun.config.setting import OPEN_EPSILON, Setting
 from fedrun.config.traits import Traits, check_traits
-from fedrun.config.yaml_files import read_package
 from fedrun.errors import UsageError
 
 # A wheel holds the configs inside the package; a checkout holds them beside it.
@@ -25,6 +25,8 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 SETTINGS_KEY, TRAITS_KEY = "_settings_", "_traits_"
 _TYPES = {"int": int, "float": float, "bool": bool, "str": str, "list": list, "null": NoneType}
 _RULES = {"doc", "above", "at_least", "below", "at_most", "condition", "group_wide"}
+# Hydra looks for `# @package` in the first line only. Here it may follow `---` and comments.
+_PACKAGE_HEADER = re.compile(r"(?:[ \t-]*(?:#.*)?\n)*?[ \t-]*#\s*@package +(\S+)")
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,12 @@ def declared_in(folder: Path, group: str) -> dict[str, Declaration]:
         traits = check_traits(node.get(TRAITS_KEY, {}), file)
         parts[name] = Declaration(node.get("name"), node.get("_target_"), settings, keys, traits)
     return parts
+
+
+def read_package(path: Path) -> str | None:
+    """Return the name in the file's `# @package` header, if it has one."""
+    match = _PACKAGE_HEADER.match(path.read_text(encoding="utf-8-sig"))
+    return match[1] if match else None
 
 
 def _read_node(path: Path, group: str) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import math
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from hydra import version
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.core.plugins import Plugins
@@ -26,7 +26,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from fedrun.config import catalog, recipes, values
+from fedrun.config import catalog, values
 from fedrun.config.composed import Composed, ComposedSweep, launcher_name
 from fedrun.config.loader import BUILT_IN, CachingLoader
 from fedrun.config.overrides import parse_override, quote_if_needed, warn_if_read_as_number
@@ -68,7 +68,7 @@ class Composer:
         self.flags = tuple(f"{flag}={value}" for flag, value in flags.items() if value)
 
     def options(self, group: str) -> list[str]:
-        return self.loader.get_group_options(group, ObjectType.CONFIG)
+        return self.loader.get_group_options(group)
 
     def add_option(self, group: str, name: str, target: str) -> str:
         """Make the user's code an option of its group, as a YAML file would. Return its name."""
@@ -153,14 +153,24 @@ class Composer:
         return draft
 
     def _load_with_recipe(self, load: _Load, overrides: Sequence[str]) -> _Draft:
-        """Compose, and compose again with the model's recipe if it needs one and none is chosen."""
+        """Compose, and compose again with the model's recipe if it needs one and none is chosen.
+
+        A recipe is chosen in code, since Hydra's defaults list cannot depend on other settings.
+        """
         draft = self._load_with_user_keys(load, overrides)
-        choices = draft.config.hydra.runtime.choices
-        traits = self.user.traits("model", choices.get("model"), draft.typed)
-        recipe = recipes.find_recipe(draft.config, traits)
-        if recipe is None or choices.get(recipes.GROUP, "absent") is not None:
+        groups = {name: draft.config.get(name) or {} for name in ("model", "data", "task")}
+        if not all(isinstance(group, Mapping) for group in groups.values()):
             return draft
-        lines = [*overrides, f"{recipes.GROUP}={recipe}"]
+        choices = draft.config.hydra.runtime.choices
+        user_traits = self.user.traits("model", choices.get("model"), draft.typed)
+        traits = replace(catalog.traits_of("model", groups["model"].get("name")), **user_traits)
+        if traits.needs_sequences:
+            recipe = "sequences"
+        else:
+            recipe = traits.load_hooks().choose_recipe(groups)
+        if recipe is None or choices.get("model_recipe", "absent") is not None:
+            return draft
+        lines = [*overrides, f"model_recipe={recipe}"]
         if "tuned" in choices:  # Those values were tuned for the data set's usual model.
             lines.append("~tuned")
         return self._load_with_user_keys(load, lines)._replace(typed=draft.typed)

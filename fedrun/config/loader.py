@@ -16,7 +16,9 @@ from typing import Any, Self
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.defaults_list import Overrides
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
@@ -24,7 +26,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from fedrun.config import catalog, yaml_files
+from fedrun.config import catalog
 from fedrun.config.overrides import parse_override
 
 # Hydra's names for where a config comes from. "schema" means that Python code has stored it.
@@ -44,21 +46,20 @@ class CachingLoader(ConfigLoaderImpl):
     def __init__(self, user_folder: Path | None) -> None:
         search_path = create_config_search_path(str(catalog.CONFIGS))
         if user_folder:
-            search_path.prepend(_USER_FOLDER, yaml_files.search_path_of(user_folder))
+            SourcesRegistry.instance().register(_UserFileSource)
+            search_path.prepend(_USER_FOLDER, f"{_UserFileSource.scheme()}://{user_folder}")
         super().__init__(search_path)
-        self.repository = _Repository(search_path)
-        self.repository.user_folder = user_folder
+        self.repository = _Repository(search_path, user_folder)
 
     def _load_configuration_impl(  # type: ignore[override]
         self, config_name: str | None, overrides: list[str], run_mode: RunMode, **options: Any
     ) -> DictConfig:
         parsed = [parse_override(line) for line in overrides]
-        if run_mode != RunMode.RUN or any(map(_needs_plain_hydra, parsed)):
+        is_sweep = run_mode != RunMode.RUN or any(item.is_sweep_override() for item in parsed)
+        if is_sweep or any(_KEYS_SET_BY_HYDRA.match(item.key_or_group) for item in parsed):
             return super()._load_configuration_impl(config_name, overrides, run_mode, **options)
         value_overrides = Overrides(self.repository, parsed).config_overrides
-        choices = [
-            str(override.input_line) for override in parsed if override not in value_overrides
-        ]
+        choices = [str(item.input_line) for item in parsed if item not in value_overrides]
         config = self._compose_choices(config_name, choices)
         self._apply_overrides_to_config(value_overrides, config)
         _record_command(config.hydra, parsed)
@@ -85,9 +86,9 @@ class CachingLoader(ConfigLoaderImpl):
 class _Repository(ConfigRepository):
     """A repository that parses each built-in file once, and records what it is asked for."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.user_folder: Path | None = None
+    def __init__(self, search_path: Any, user_folder: Path | None) -> None:
+        super().__init__(search_path)
+        self.user_folder = user_folder
         self.user_texts: dict[str, bytes | None] = {}  # None where the user has no such file
         self.providers: set[str] = set()
 
@@ -117,8 +118,22 @@ class _Repository(ConfigRepository):
         return copy(self)
 
 
-def _needs_plain_hydra(override: Override) -> bool:
-    return override.is_sweep_override() or bool(_KEYS_SET_BY_HYDRA.match(override.key_or_group))
+class _UserFileSource(FileConfigSource):
+    """Hydra's source of files, with more lenient rules for the `# @package` header."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "fedrun"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        name = Path(self._normalize_file_name(config_path))
+        package = catalog.read_package(self.path / name)
+        # An experiment's keys are global. An empty file must not add a group named like its folder.
+        if package is None and (name.parent == Path("experiment") or not result.config):
+            package = "_global_"
+        result.header["package"] = package
+        return result
 
 
 def _record_command(hydra: DictConfig, overrides: list[Override]) -> None:

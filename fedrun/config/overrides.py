@@ -34,9 +34,8 @@ def quote_if_needed(override: str) -> str:
     except HydraException:
         setting = values.all_settings().get(values.key_of(key))
         if setting and list in setting.types and re.fullmatch(r"\[.+\]", value):
-            return (
-                f"{key}={format_override_value([item.strip() for item in value[1:-1].split(',')])}"
-            )
+            items = [item.strip() for item in value[1:-1].split(",")]
+            return f"{key}={format_override_value(items)}"
         return quote(key, value)
     return override
 
@@ -81,9 +80,8 @@ def warn_if_read_as_number(line: str) -> None:
     for typed in texts.split(","):
         read = parse_override(f"{key}={typed}").value()
         if type(read) in (int, float) and str(read) != typed:
-            console.warn(
-                f"{key}={typed} is read as {read}. For the text, type \"{key}='{typed}'\"."
-            )
+            advice = f"For the text, type \"{key}='{typed}'\"."
+            console.warn(f"{key}={typed} is read as {read}. {advice}")
 
 
 def quote(key: str, value: str) -> str:

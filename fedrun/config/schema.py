@@ -1,6 +1,6 @@
 """The settings that every run has. A part's settings are in its YAML file; see `catalog`."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -10,6 +10,8 @@ from fedrun.config.traits import Traits
 
 if TYPE_CHECKING:
     from fedrun.contracts.model import ModelHooks
+
+IntOrAuto = int | Literal["auto"]
 
 
 def setting(default: Any, doc: str, **rules: Any) -> Any:
@@ -74,31 +76,21 @@ def _choice(group: str, name: str, **rules: Any) -> Any:
 
 @dataclass(frozen=True)
 class ClientSettings:
-    """How each client trains within a round."""
-
-    optimizer: Literal["sgd", "adamw"] = setting(
-        "sgd", "The clients' optimiser, which starts anew in every round."
-    )
+    optimizer: Literal["sgd", "adamw"] = setting("sgd", "The optimiser, reset in every round.")
     lr: float = setting(0.1, "The clients' learning rate in round 1.", above=0)
-    momentum: float = setting(
-        0.0, "Momentum, reset in every round.", at_least=0, below=1, only="optimizer=sgd"
-    )
+    momentum: float = setting(0.0, "SGD's momentum.", at_least=0, below=1, only="optimizer=sgd")
     weight_decay: float = setting(0.0, "Weight decay, as in PyTorch's SGD or AdamW.", at_least=0)
     epochs: int = setting(5, "Local epochs in each round.", above=0, at_most=10**6)
     steps_per_epoch: int | None = setting(
         None, "Batches in an epoch; `null` is one pass over the data.", above=0, at_most=10**6
     )
-    batch_size: int | Literal["full"] = setting(
-        20, "Examples in a batch; `full` takes all of a client's.", above=0
-    )
+    batch_size: int | Literal["full"] = setting(20, "Batch size; `full` is all examples.", above=0)
     reduction: Literal["mean", "sum"] = setting("mean", "How a batch's losses are combined.")
     class_weight: Literal["none", "balanced"] = setting(
         "none", "`balanced` gives each of a client's classes the same weight in training."
     )
     clip_norm: float | None = setting(None, "Clip each batch's gradient to this norm.", above=0)
-    schedule: Literal["constant", "exponential", "cosine"] = setting(
-        "constant", "How the learning rate changes from round to round."
-    )
+    schedule: Literal["constant", "exponential", "cosine"] = setting("constant", "How `lr` decays.")
     lr_decay: float = setting(
         0.99, "Factor on `lr` in each round.", above=0, at_most=1, only="schedule=exponential"
     )
@@ -121,9 +113,7 @@ class ServerSettings:
     epsilon: float = setting(
         1e-3, "The ε in the step's denominator.", above=0, only="optimizer=adagrad,adam,yogi"
     )
-    bias_correction: bool = setting(
-        False, "Correct the bias of both moments, as Keras does.", only="optimizer=adam,yogi"
-    )
+    bias_correction: bool = setting(False, "Correct bias as in Keras.", only="optimizer=adam,yogi")
     weighting: Literal["size", "uniform"] = setting("size", "How the mean weights the clients.")
 
 
@@ -140,9 +130,7 @@ class Data(Choice):
         0.0, "Share of the training data for validation.", group_wide=True, at_least=0, below=1
     )
     split_by: Literal["auto", "row", "client"] = setting(
-        "auto",
-        "Whether rows or whole clients are held out; `auto` is `client` for `text` with ids.",
-        group_wide=True,
+        "auto", "What is held out; `auto` is `client` for `data=text` with ids.", group_wide=True
     )
     train_size: int | None = setting(
         None, "Train on a stratified subset of this many rows.", group_wide=True, above=0
@@ -150,9 +138,7 @@ class Data(Choice):
     unit_norm: bool = setting(
         False, "Flatten, centre and scale each row to norm 1.", group_wide=True, condition=False
     )
-    binary: bool = setting(
-        False, "Regress on +1 for odd classes and −1 for even ones.", group_wide=True
-    )
+    binary: bool = setting(False, "Regress on +1 (odd classes) and −1 (even).", group_wide=True)
     scale_targets: bool | Literal["auto"] = setting(
         "auto", "Standardise regression targets; `auto` if far from order 1.", condition=False
     )
@@ -166,14 +152,10 @@ class Data(Choice):
 
 @dataclass(frozen=True)
 class Partition:
-    """How the training examples are divided among the clients."""
-
     name: Literal["auto", "dirichlet", "iid", "pachinko", "shards", "classes", "natural"] = setting(
         "auto", "How rows are divided among clients. `partition=` sets it."
     )
-    seed: int | None = setting(
-        None, "Seed of the splits and the clients; `null` uses `seed`.", at_least=0
-    )
+    seed: int | None = setting(None, "Seed of splits and clients; `null` uses `seed`.", at_least=0)
     clients: int = setting(
         10, "Number of clients.", above=0, only="name=auto,dirichlet,iid,pachinko,shards,classes"
     )
@@ -183,29 +165,19 @@ class Partition:
     convention: Literal["prior", "symmetric", "per_class"] = setting(
         "prior", "Which of three published meanings `alpha` has.", only="name=auto,dirichlet"
     )
-    fine_alpha: float = setting(
-        10.0, "Dirichlet α within a coarse label.", above=0, only="name=pachinko"
-    )
+    fine_alpha: float = setting(10.0, "The α within a coarse label.", above=0, only="name=pachinko")
     shards: int = setting(2, "Shards for each client.", above=0, only="name=shards")
     classes: int = setting(1, "Classes for each client.", above=0, only="name=classes")
 
 
 @dataclass(frozen=True)
 class EvalSettings:
-    """When the model is evaluated, and on which examples."""
-
-    every: int = setting(
-        1, "Rounds between evaluations. The last round always has one.", above=0, free=True
-    )
-    train: bool = setting(
-        False, "Also log the global model's training loss, `train/global_loss`.", free=True
-    )
+    every: int = setting(1, "Evaluate every N rounds, and after the last.", above=0, free=True)
+    train: bool = setting(False, "Log the global model's `train/global_loss` too.", free=True)
     max_examples: int | None = setting(
         None, "Evaluate on a fixed subset of this size from each split.", above=0, condition=True
     )
-    final: bool = setting(
-        False, "At the end, evaluate on the whole splits as `final/...`.", free=True
-    )
+    final: bool = setting(False, "At the end, evaluate whole splits as `final/...`.", free=True)
     clients: bool | Literal["auto"] = setting(
         "auto",
         "Evaluate each client; `auto` does so for personal models and up to 50 natural clients.",
@@ -218,15 +190,9 @@ class EvalSettings:
 
 @dataclass(frozen=True)
 class StopSettings:
-    """The rules for early stopping."""
-
-    patience: int | None = setting(
-        None, "Stop after this many rounds without improvement.", above=0
-    )
+    patience: int | None = setting(None, "Stop after this many rounds without progress.", above=0)
     target: float | None = setting(None, "Stop when the metric reaches this value.")
-    metric: str | None = setting(
-        None, "The metric to stop by; `null` is validation macro-F1 or loss."
-    )
+    metric: str | None = setting(None, "The tag to stop by; `null` is validation macro-F1 or loss.")
     bars: list | None = setting(
         None, "Stop at a round of `[[round,value],...]` if the metric is worse."
     )
@@ -234,9 +200,7 @@ class StopSettings:
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    """When a run saves its state."""
-
-    every: int | Literal["auto"] = setting(
+    every: IntOrAuto = setting(
         "auto", "Rounds between checkpoints; `auto` saves by elapsed time.", above=0, free=True
     )
 
@@ -245,12 +209,8 @@ class CheckpointSettings:
 class EngineSettings:
     """Choices that change a run's speed, and its results only by rounding."""
 
-    batch_clients: int | Literal["auto"] = setting(
-        "auto", "Most clients that train together in one batched model.", above=0, free=True
-    )
-    subspace: bool = setting(
-        True, "Train `model=lr` in the span of a client's rows, for speed.", free=True
-    )
+    batch_clients: IntOrAuto = setting("auto", "Most clients trained at once.", above=0, free=True)
+    subspace: bool = setting(True, "Train `model=lr` faster, in a client's row space.", free=True)
 
 
 @dataclass(frozen=True)
@@ -277,18 +237,12 @@ class Settings:
         None, "A run whose last checkpoint this run starts from.", condition=OPEN_EPSILON
     )
     device: str = setting("auto", "Where to train: `auto`, `cpu`, `cuda` or `cuda:N`.", free=True)
-    workers: int | Literal["auto"] = setting(
-        "auto", "Processes for each run.", above=0, at_most=1024, free=True
-    )
-    threads: int | Literal["auto"] = setting(
-        "auto", "Threads for each worker.", above=0, at_most=1024, free=True
-    )
+    workers: IntOrAuto = setting("auto", "Processes per run.", above=0, at_most=1024, free=True)
+    threads: IntOrAuto = setting("auto", "Threads per worker.", above=0, at_most=1024, free=True)
     adaptable: list | None = setting(
         None, "Keys that may be fitted to the data; `null` leaves it to the recipe.", free=True
     )
-    precision: Literal["fp32", "tf32", "bf16", "fp64"] = setting(
-        "fp32", "Floating-point format of the arithmetic."
-    )
+    precision: Literal["fp32", "tf32", "bf16", "fp64"] = setting("fp32", "Floating-point format.")
     algo: Choice = _choice("algo", "fedavg")
     client: ClientSettings = field(default_factory=ClientSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
@@ -318,13 +272,11 @@ class Settings:
         return self.model.traits.load_hooks()
 
     def cohort_size(self, clients: int) -> int:
-        """Return how many of this many clients take part in a round."""
         return clients if self.cohort == "all" else min(self.cohort, clients)
 
     @property
     def choices(self) -> list[Choice]:
-        values = (getattr(self, member.name) for member in fields(self))
-        return [value for value in values if isinstance(value, Choice)]
+        return [value for value in vars(self).values() if isinstance(value, Choice)]
 
     @property
     def stages(self) -> list[Choice]:

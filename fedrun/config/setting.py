@@ -1,9 +1,9 @@
 """The declaration of one setting, and the check of a value against it."""
 
 import math
-from dataclasses import dataclass
-from types import NoneType
-from typing import Any
+from dataclasses import Field, dataclass
+from types import NoneType, UnionType
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from fedrun.errors import UsageError
 
@@ -40,6 +40,16 @@ class Setting:
     # Whether any run may hold it, whichever part is chosen. A user's code then gets it only
     # through an argument of its name, never in **kwargs, and may rely on its default.
     group_wide: bool = False
+
+    @classmethod
+    def from_field(cls, field: Field) -> Self:
+        """Declare a dataclass field. Its annotation gives the types, and its metadata the rules."""
+        is_union = get_origin(field.type) in (Union, UnionType)
+        kinds: tuple[Any, ...] = get_args(field.type) if is_union else (field.type,)
+        literals = [kind for kind in kinds if get_origin(kind) is Literal]
+        types = tuple(get_origin(kind) or kind for kind in kinds if kind not in literals)
+        choices = tuple(word for literal in literals for word in get_args(literal))
+        return cls(field.default, types=types, choices=choices, **field.metadata)
 
     def check(self, key: str, value: Any) -> Any:
         """Return the value converted to this setting's type, or raise `UsageError`."""
@@ -85,11 +95,10 @@ class Setting:
             "below {:,}": self.below,
             "up to {:,}": self.at_most,
         }
-        limits = ", ".join(
-            text.format(bound) for text, bound in bounds.items() if bound is not None
-        )
-        is_limited = limits and kind in (int, float)
-        return f"{_TYPE_NAMES[kind]} ({limits})" if is_limited else _TYPE_NAMES[kind]
+        limits = [text.format(bound) for text, bound in bounds.items() if bound is not None]
+        if limits and kind in (int, float):
+            return f"{_TYPE_NAMES[kind]} ({', '.join(limits)})"
+        return _TYPE_NAMES[kind]
 
 
 def format_value(value: Any) -> str:

@@ -2,8 +2,7 @@
 
 import pkgutil
 from dataclasses import dataclass, field, fields
-from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 from fedrun.config.setting import Setting
 from fedrun.errors import UsageError, did_you_mean
@@ -46,24 +45,17 @@ class Traits:
         return usercode.load(self.hooks, "_traits_.hooks")()
 
 
+_RULES = {trait.name: Setting.from_field(trait) for trait in fields(Traits)}
+
+
 def check_traits(traits: Any, source: str) -> dict[str, Any]:
     """Check the names and types of declared traits. `source` says where they are from."""
     if not isinstance(traits, dict):
         raise UsageError(f"{source}: _traits_ must look like {{is_linear: true}}.")
-    annotations: dict[str, Any] = {trait.name: trait.type for trait in fields(Traits)}
     checked = {}
     for name, value in traits.items():
-        if name not in annotations:
-            hint = (
-                did_you_mean(str(name), annotations) or f" The traits are {', '.join(annotations)}."
-            )
+        if name not in _RULES:
+            hint = did_you_mean(str(name), _RULES) or f" The traits are {', '.join(_RULES)}."
             raise UsageError(f"{source}: there is no trait {name}.{hint}")
-        origin, arguments = get_origin(annotations[name]), get_args(annotations[name])
-        if origin is Literal:
-            rule = Setting(None, choices=arguments)
-        elif origin is UnionType:
-            rule = Setting(None, types=arguments)
-        else:
-            rule = Setting(None, types=(origin or annotations[name],))
-        checked[name] = rule.check(f"{source}: the trait {name}", value)
+        checked[name] = _RULES[name].check(f"{source}: the trait {name}", value)
     return checked

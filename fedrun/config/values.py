@@ -1,12 +1,12 @@
 """Converting `Settings` to and from plain dicts. Parsing checks every type and range."""
 
 import re
-import types
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from dataclasses import Field, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from types import NoneType
+from typing import Any
 
 from fedrun.config import catalog
 from fedrun.config.schema import Choice, Settings
@@ -18,15 +18,7 @@ from fedrun.errors import UsageError, did_you_mean
 _DEFAULTS = Settings()
 PART_GROUPS = [choice.group for choice in _DEFAULTS.choices]
 GROUPS = [*PART_GROUPS, "partition", "experiment"]  # all groups whose options are files
-_TARGET = Setting(None, "Your class or function, as `module.name`.", (str, types.NoneType))
-
-
-def _setting_from_field(field: Field) -> Setting:
-    is_union = get_origin(field.type) in (Union, types.UnionType)
-    kinds: tuple[Any, ...] = get_args(field.type) if is_union else (field.type,)
-    plain = tuple(kind for kind in kinds if get_origin(kind) is not Literal)
-    choices = tuple(word for kind in kinds for word in get_args(kind))
-    return Setting(field.default, types=plain, choices=choices, **field.metadata)
+_TARGET = Setting(None, "Your class or function, as `module.name`.", (str, NoneType))
 
 
 def _collect_settings(group: Any, prefix: str = "", **rules: Any) -> dict[str, Setting]:
@@ -40,7 +32,7 @@ def _collect_settings(group: Any, prefix: str = "", **rules: Any) -> dict[str, S
         if is_dataclass(value := getattr(group, field.name)):
             settings |= _collect_settings(value, f"{field.name}.", **field.metadata)
         elif field.metadata:
-            settings[prefix + field.name] = _setting_from_field(field)
+            settings[prefix + field.name] = Setting.from_field(field)
     return settings
 
 
@@ -58,7 +50,11 @@ def all_settings() -> dict[str, Setting]:
 
 def parse(values: Mapping[str, Any]) -> Settings:
     """Check nested plain values. Paths become absolute, so that a run resumes from anywhere."""
-    settings: Settings = _parse_group(_DEFAULTS, _with_task_chosen(values), "")
+    data, task = values.get("data"), values.get("task", {})
+    if isinstance(data, Mapping) and isinstance(task, Mapping) and data.get("task") == "custom":
+        # data.task=custom means the same as task=custom.
+        values = {**values, "data": {**data, "task": "auto"}, "task": {**task, "name": "custom"}}
+    settings: Settings = _parse_group(_DEFAULTS, values, "")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", settings.device):
         raise UsageError(f"device={settings.device} must be auto, cpu, cuda or cuda:N.")
     if settings.name is not None:
@@ -130,7 +126,6 @@ def used(settings: Settings) -> dict[str, Any]:
 
 
 def may_change_on_resume(key: str) -> bool:
-    """Return whether the setting may change when a run resumes."""
     return key.startswith("logger.") or (key in SCHEMA and SCHEMA[key].free)
 
 
@@ -166,14 +161,6 @@ def unknown_key(key: str, user_keys: Iterable[str] = ()) -> UsageError:
     if (group := key.rpartition(".")[0]) in PART_GROUPS:
         hint += f" (With {group}=custom, an argument of your own code is written +{key}=VALUE.)"
     return UsageError(f"There is no setting {key}.{hint}")
-
-
-def _with_task_chosen(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Rewrite data.task=custom as task=custom, which means the same."""
-    data, task = values.get("data"), values.get("task", {})
-    if isinstance(data, Mapping) and isinstance(task, Mapping) and data.get("task") == "custom":
-        return {**values, "data": {**data, "task": "auto"}, "task": {**task, "name": "custom"}}
-    return values
 
 
 def _parse_group(defaults: Any, values: Any, prefix: str) -> Any:

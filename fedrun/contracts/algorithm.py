@@ -22,8 +22,6 @@ Update = dict[str, Tensor | float]  # the result of `Algorithm.client_update`
 
 
 class Forward(NamedTuple):
-    """The result of running the model on one batch."""
-
     outputs: Tensor  # [rows, outputs]
     features: Tensor  # the input of the model's last layer, [rows, features]
 
@@ -178,8 +176,5 @@ class Algorithm(StatefulPart):
         return {"delta": torch.sub(clients.start, w, out=w)}  # θ − w, in place to save memory
 
     def server_gradient(self, mean: Named, server: Server) -> Tensor:
-        """Return the gradient for the server's optimiser, [parameters].
-
-        `mean` holds the mean of each tensor that `client_update` sent, with no client axis.
-        """
+        """Return the server optimiser's gradient, [parameters], given each sent tensor's mean."""
         return mean["delta"]

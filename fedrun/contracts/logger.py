@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What a logger is told about a run when the run starts or resumes."""
-
     folder: Path
     settings: dict[str, Any]  # the settings in use, by keys such as "client.lr"
     overrides: list[str]  # the KEY=VALUE arguments, as the user typed them

@@ -44,11 +44,9 @@ class Part:
 class StatefulPart(Part):
     """A part for which the clients and the server keep tensors from round to round."""
 
-    client_state: ClassVar[tuple[str, ...]] = ()
-    """List the names of the vectors, [parameters], that each client keeps. They start at zero."""
-
-    server_state: ClassVar[tuple[str, ...]] = ()
-    """List the names of the vectors, [parameters], that the server keeps. They start at zero."""
+    # List the names of the vectors, [parameters], that are kept. They start at zero.
+    client_state: ClassVar[tuple[str, ...]] = ()  # kept by each client
+    server_state: ClassVar[tuple[str, ...]] = ()  # kept by the server
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

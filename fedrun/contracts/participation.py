@@ -43,8 +43,6 @@ class Cohort:
 
 
 class Participation(Part, ABC):
-    """The base class of all ways to choose a round's clients."""
-
     @abstractmethod
     def draw(self, population: Population) -> Cohort:
         """Return this round's cohort. Use `population.rng`, so that the run is reproducible."""

@@ -70,9 +70,8 @@ class Stage(StatefulPart):
 
     def aggregate(self, updates: Named, server: Server) -> Named:
         """Reduce each tensor from [clients, ...] to [...]. Only the `aggregate` stage does this."""
-        return {
-            name: torch.tensordot(server.shares.to(rows), rows, 1) for name, rows in updates.items()
-        }
+        shares = server.shares
+        return {name: torch.tensordot(shares.to(rows), rows, 1) for name, rows in updates.items()}
 
     def adjust(self, mean: Named, server: Server) -> Named:
         """Return the aggregated update, changed as needed, for the algorithm's server step."""

@@ -1,8 +1,9 @@
 """Turn batches of uint8 images into a model's input, on any device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,18 +20,13 @@ class ImageInput:
     crop: int | None = None  # side of the square that the model sees
     padding: int = 0  # black border added before cropping
     augment: bool = False  # whether training crops and flips at random; else the centre is cut
-    mean: tuple[float, ...] | None = None  # per channel
-    std: tuple[float, ...] | None = None
+    mean: Sequence[float] | None = None  # per channel
+    std: Sequence[float] | None = None
     per_image: bool = False  # whether each image is standardised by its own mean and deviation
     side: int | None = None  # of the three-channel square that a pretrained model sees
     short_side: int | None = None  # the size before that square is cut out; None to squash
     interpolation: str = "bilinear"
     processor: str | None = None  # a library's processor as JSON; replaces all but crop and flip
-
-    @classmethod
-    def restore(cls, stored: dict[str, Any]) -> Self:
-        tuples: Any = {key: tuple(stored[key]) for key in ("mean", "std") if stored.get(key)}
-        return cls(**stored | tuples)
 
     def output_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         if self.processor:
@@ -55,7 +51,8 @@ class ImageInput:
             floor = 1 / (255 * x[0].numel() ** 0.5)
             x /= x.square().mean((1, 2, 3), keepdim=True).sqrt_().clamp_(min=floor)
         elif self.mean and self.std:
-            x.sub_(_constant(self.mean, dtype, x.device)).div_(_constant(self.std, dtype, x.device))
+            x -= _constant(tuple(self.mean), dtype, x.device)
+            x /= _constant(tuple(self.std), dtype, x.device)
         return x
 
     def _resize(self, x: Tensor, side: int) -> Tensor:

@@ -80,7 +80,7 @@ Split = Examples | LazyExamples
 
 @dataclass(frozen=True)
 class FileFormat:
-    """What a reader learnt about its files, and needs in order to read a new file the same way."""
+    """How a reader read its files, so that a new file can be read in the same way."""
 
     label_column: str | None = None  # of a table; "" if the next token is predicted
     text_columns: list[str] | None = None
@@ -91,8 +91,19 @@ class FileFormat:
     bits: int | None = None  # the number of bits that 16-bit images use
 
 
+@dataclass(frozen=True, kw_only=True)
+class DataFacts:
+    """What is known about a data set once it is read. `Preparation` copies it from the `Source`."""
+
+    images: ImageInput | None = None
+    file_format: FileFormat = FileFormat()
+    positive: list[Any] | None = None  # the original labels that make up the positive class
+    tokens: TokenSpec | None = None  # None if the rows cannot be token ids
+    pretrained_settings: dict[str, Any] = field(default_factory=dict)  # as the model resolved them
+
+
 @dataclass(frozen=True)
-class Source:
+class Source(DataFacts):
     """A data set as a reader returns it, before it is split, prepared and partitioned."""
 
     task: str
@@ -100,7 +111,6 @@ class Source:
     train: Split
     test: Split | None = None
     val: Split | None = None
-    images: ImageInput | None = None
     texts: list[str] | None = None  # If there are texts, x holds each row's index in this list.
     steps: Sequence["Step"] = ()  # to be fitted and applied after the split
     applied_steps: Sequence["Step"] = ()  # steps that the rows have gone through already
@@ -109,30 +119,20 @@ class Source:
     remark: str = ""  # for the run's header
     warnings: Sequence[str] = ()
     written_labels: list[Any] | None = None  # the labels as the file spells them, such as 007
-    # `Preparation` takes over the following fields, and explains them.
-    file_format: FileFormat = FileFormat()
-    positive: list[Any] | None = None
-    tokens: TokenSpec | None = None
-    pretrained_settings: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def splits(self) -> dict[str, Split]:
+    def splits(self) -> dict[str, Any]:
+        """The splits that exist. Each is a `Split`, and most callers know which kind."""
         splits = {"train": self.train, "test": self.test, "val": self.val}
         return {name: split for name, split in splits.items() if split is not None}
 
     @property
-    def loaded_splits(self) -> dict[str, Examples]:
-        """The splits of a data set that is known to be in memory."""
-        return cast(dict[str, Examples], self.splits)
-
-    @property
     def fingerprint(self) -> str:
-        arrays = (array for split in self.loaded_splits.values() for array in split.arrays)
+        arrays = (array for split in self.splits.values() for array in split.arrays)
         return self.identity or fingerprint(self.labels, *arrays)
 
     def map_splits(self, change: Callable[[Examples], Examples]) -> "Source":
-        """Return the data set with `change` applied to each split."""
-        splits: dict[str, Any] = {name: change(rows) for name, rows in self.loaded_splits.items()}
+        splits: dict[str, Any] = {name: change(rows) for name, rows in self.splits.items()}
         return replace(self, **splits)
 
     def with_step(self, step: "Step") -> "Source":
@@ -156,7 +156,6 @@ class Owners:
 class FederatedData:
     """The prepared data of a run, and the division of its training rows among the clients."""
 
-    task: str
     train: Split
     held_out: dict[str, Split]  # "test" and "val", where they exist
     offsets: np.ndarray  # Client i has the positions offsets[i] to offsets[i + 1] of `indices`.
@@ -201,6 +200,10 @@ class FederatedData:
         return self.images.output_shape(self.stored_shape) if self.images else self.stored_shape
 
     @property
+    def task(self) -> str:
+        return self.preparation.task
+
+    @property
     def labels(self) -> list[Any] | None:
         return self.preparation.labels
 
@@ -217,7 +220,6 @@ class FederatedData:
 
     @property
     def outputs(self) -> int:
-        """The number of the model's outputs."""
         if self.tokens and self.tokens.per_position:
             return self.tokens.count
         return len(self.labels) if self.labels else int(self._first_row.y.shape[1])
@@ -228,7 +230,6 @@ class FederatedData:
         return rows if self.indices is None else self.indices[rows]
 
     def examples_of(self, clients: Sequence[int]) -> Examples:
-        """Return these clients' training examples, one client after another."""
         return self.train.take(self.rows_of(clients))
 
     def targets_of(self, client: int) -> Matrix:
@@ -252,9 +253,16 @@ class FederatedData:
         return replace(self, train=train, public=public, held_out=held_out)
 
     def transformed_by(self, step: "Step") -> "FederatedData":
-        """Fit one more step, apply it to every split, and add it to the preparation."""
-        data = self.with_splits(step.fit_transform(self.loaded_splits))
-        return replace(data, preparation=self.preparation.with_step(step))
+        """Fit a step, apply it to every split, and add it to the preparation."""
+        splits = self.loaded_splits
+        fitted_on = "public" if "public" in splits else "train"
+        step.fit(splits[fitted_on])
+        for name, rows in splits.items():
+            splits[name] = step.transform(rows)
+            step.warn_about(splits[name], name == fitted_on)
+        steps = (*self.preparation.steps, step)
+        preparation = replace(self.preparation, steps=steps, **step.changed_facts())
+        return replace(self.with_splits(splits), preparation=preparation)
 
 
 def forbids_fitting(config: Data) -> bool:

@@ -7,22 +7,13 @@ import numpy as np
 
 from fedrun.config.schema import Data, Partition, Settings
 from fedrun.contracts.model import MODEL_FILES
-from fedrun.data.clients import partition
-from fedrun.data.clients.owners import PartitionedRows, assign_held_out_rows
+from fedrun.data.clients.partition import find_owners, partition_rows
 from fedrun.data.clients.split import split_rows
-from fedrun.data.examples import (
-    Examples,
-    FederatedData,
-    LazyExamples,
-    Owners,
-    Source,
-    forbids_fitting,
-)
+from fedrun.data.examples import Examples, FederatedData, LazyExamples, Source, forbids_fitting
 from fedrun.data.io.cache import fingerprint
+from fedrun.data.prepare import sequences, targets
 from fedrun.data.prepare.labels import strata
 from fedrun.data.prepare.preparation import Preparation
-from fedrun.data.prepare.sequences import choose_tokenizer, with_tokens
-from fedrun.data.prepare.targets import with_binary_targets, with_positive
 from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.errors import UsageError
 from fedrun.parts import build
@@ -35,10 +26,25 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     for warning in source.warnings:
         console.warn(warning)
     identity = source.fingerprint
+    data = FederatedData(
+        train=source.train,
+        held_out={name: rows for name, rows in source.splits.items() if name != "train"},
+        public=None if settings.data.protect is True else source.train,
+        offsets=np.array([0, len(source.train)]),  # The rows are divided among clients below.
+        images=None if settings.data.unit_norm else source.images,
+        preparation=Preparation.of_source(source),
+        partition=settings.partition,
+        remark=source.remark,
+    )
     if isinstance(source.train, LazyExamples):
-        data = _keep_lazy_clients(source, source.train, settings, pooled)
+        _check_lazy_settings(settings, pooled)
+        natural = replace(settings.partition, name="natural")
+        data = replace(data, offsets=source.train.offsets, partition=natural)
     else:
-        data = _split_and_partition(source, settings, pooled)
+        classes = strata(source.train.y, source.task)
+        data = _split_and_prepare(data, source, classes, settings)
+        data = _partition(data, source, classes, settings, pooled)
+
     fingerprints = {
         "source": identity,
         "split": fingerprint(identity, *data.source_rows.values()),
@@ -48,12 +54,8 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
         fingerprints["val"] = fingerprint(*source.val.arrays)
     if model_files := settings.model_hooks.fingerprint_files(settings, data.preparation):
         fingerprints[MODEL_FILES] = model_files
-    preparation = replace(
-        data.preparation,
-        stored_shape=data.stored_shape,
-        input_shape=data.input_shape,
-        outputs=data.outputs,
-    )
+    preparation = replace(data.preparation, stored_shape=data.stored_shape)
+    preparation = replace(preparation, input_shape=data.input_shape, outputs=data.outputs)
     return replace(data, fingerprints=fingerprints, preparation=preparation)
 
 
@@ -62,7 +64,7 @@ def read_source(settings: Settings) -> Source:
     _check_sequences(settings)
     config = settings.data
     if config.is_built_in and "text" in config.declaration.settings:
-        tokenizer = choose_tokenizer(settings)
+        tokenizer = sequences.choose_tokenizer(settings)
         if tokenizer == "bag" and config.protect is True:
             tokenizer = "words"  # For a bag, the reader would fit its word pattern on all texts.
         config = config.with_options(tokenizer=tokenizer)
@@ -72,13 +74,13 @@ def read_source(settings: Settings) -> Source:
             "These 16-bit images would be scaled by the brightest pixel of all clients, which "
             "privacy does not allow. Save them with 8 bits, or with the whole range of 16."
         )
-    return with_tokens(settings.model_hooks.prepare_inputs(source, settings), settings)
+    return sequences.with_tokens(settings.model_hooks.prepare_inputs(source, settings), settings)
 
 
 def _call_reader(config: Data, seed: int) -> Source:
     if "positive" in config.declaration.settings and config.positive is not None:
         by_class = config.with_options(task="multiclass") if config.task == "auto" else config
-        return with_positive(build.call(config, config=by_class, seed=seed), config)
+        return targets.with_positive(build.call(config, config=by_class, seed=seed), config)
     if config.is_built_in:
         return build.call(config, config=config, seed=seed)
     from fedrun.data.readers.arrays import from_loader
@@ -86,10 +88,7 @@ def _call_reader(config: Data, seed: int) -> Source:
     return from_loader(config, seed)
 
 
-def _keep_lazy_clients(
-    source: Source, train: LazyExamples, settings: Settings, pooled: bool
-) -> FederatedData:
-    """Return data that is read client by client, with the splits and clients that it has."""
+def _check_lazy_settings(settings: Settings, pooled: bool) -> None:
     config = settings.data
     needs_all_rows = {
         f"partition={settings.partition.name}": settings.partition.name not in ("auto", "natural"),
@@ -106,88 +105,55 @@ def _keep_lazy_clients(
                 f"data={config.name} is read client by client and is never whole in memory, "
                 f"which {setting} needs. Drop that setting."
             )
-    return FederatedData(
-        task=source.task,
-        train=train,
-        held_out={name: split for name, split in source.splits.items() if name != "train"},
-        public=None if config.protect is True else train,
-        offsets=train.offsets,
-        images=source.images,
-        preparation=Preparation.of_source(source),
-        partition=replace(settings.partition, name="natural"),
-        remark=source.remark,
-    )
 
 
-def _split_and_partition(source: Source, settings: Settings, pooled: bool) -> FederatedData:
-    config, seed = settings.data, settings.data_seed
-    pool = cast(Examples, source.train)
+def _split_and_prepare(
+    data: FederatedData, source: Source, classes: np.ndarray, settings: Settings
+) -> FederatedData:
+    """Cut the splits out of the source's training rows, and fit and apply the steps."""
+    config, pool = settings.data, cast(Examples, source.train)
     if config.val_fraction and source.val is not None:
         console.warn("data.val_fraction cuts a validation split in place of the given one.")
     if config.unit_norm:
         source = source.with_step(UnitNorm(source.images, centred=not forbids_fitting(config)))
     if config.binary:
-        source = with_binary_targets(source)
-    classes = strata(pool.y, source.task)
-    rows = split_rows(config, pool, classes, source.test is None, seed)
-    held_out, preparation = _prepare_splits(source, rows)
-    train = held_out.pop("train")
-    public = held_out.pop("public", None if config.protect is True else train)
+        source = targets.with_binary_targets(source)
 
-    has_labels = source.task != "next_token"
-    classes = classes[rows["train"]] if has_labels else strata(train.y, source.task)
-    method = _resolve_partition(settings.partition, has_labels, train.client is not None)
-    is_natural = method.name == "natural" and train.client is not None
-    natural = np.unique(cast(np.ndarray, train.client)).tolist() if is_natural else []
-    if is_natural and train.client_names:
-        preparation = replace(preparation, clients=[train.client_names[n] for n in natural])
-
-    def deal(method: Partition) -> tuple[np.ndarray, np.ndarray]:
-        return partition.partition_rows(method, classes, train.client, source.coarse, seed)
-
-    training_method = replace(method, name="iid", clients=1) if pooled else method
-    indices, offsets = deal(training_method)
-
-    def find_owners() -> Owners:
-        # A pooled model is scored on the clients that the other algorithms have.
-        dealt = PartitionedRows(
-            train, *(deal(method) if pooled else (indices, offsets)), is_natural
-        )
-        splits = held_out | {"train": train}
-        names = {name: split.client_names for name, split in splits.items() if split.client_names}
-        return assign_held_out_rows(dealt, held_out, names, preparation.task, seed)
-
-    return FederatedData(
-        task=preparation.task,
-        train=train,
-        held_out=dict(held_out),
-        public=public,
-        offsets=offsets,
-        indices=indices,
-        images=None if config.unit_norm else source.images,
-        preparation=preparation,
-        partition=training_method,
-        remark=source.remark,
-        source_rows=rows,
-        client_names=None if pooled else preparation.clients,
-        natural_clients=len(natural),
-        find_owners=find_owners,
-    )
-
-
-def _prepare_splits(
-    source: Source, rows: dict[str, np.ndarray]
-) -> tuple[dict[str, Examples], Preparation]:
-    """Cut the splits out of the source's training rows, and fit and apply the source's steps."""
-    pool, splits = source.train, source.loaded_splits
+    rows = split_rows(config, pool, classes, source.test is None, settings.data_seed)
+    splits = source.splits
     splits |= {name: pool.take(chosen) for name, chosen in rows.items() if len(chosen) < len(pool)}
     if source.texts is not None:
-        splits = {name: source.look_up_texts(split) for name, split in splits.items()}
-    preparation = Preparation.of_source(source)
+        splits = {name: source.look_up_texts(examples) for name, examples in splits.items()}
+    data = data.with_splits(splits)
+    del splits  # Each step's input is freed once the step has run.
     for step in source.steps:
-        splits = step.fit_transform(splits)
-        preparation = preparation.with_step(step)
-    return splits, preparation
+        data = data.transformed_by(step)
+    return replace(data, source_rows=rows)
+
+
+def _partition(
+    data: FederatedData, source: Source, classes: np.ndarray, settings: Settings, pooled: bool
+) -> FederatedData:
+    """Divide the training rows among the clients. `classes` has an entry for each source row."""
+    train, seed = cast(Examples, data.train), settings.data_seed
+    has_labels = source.task != "next_token"
+    classes = classes[data.source_rows["train"]] if has_labels else strata(train.y, source.task)
+    method = _resolve_partition(settings.partition, has_labels, train.client is not None)
+    if method.name == "natural" and train.client is not None:
+        numbers = np.unique(train.client).tolist()
+        names = [train.client_names[n] for n in numbers] if train.client_names else None
+        data = replace(data, preparation=replace(data.preparation, clients=names))
+        data = replace(data, natural_clients=len(numbers), client_names=None if pooled else names)
+
+    def divide(method: Partition) -> FederatedData:
+        indices, offsets = partition_rows(method, classes, train.client, source.coarse, seed)
+        return replace(data, partition=method, indices=indices, offsets=offsets)
+
+    if pooled:  # A pooled model is scored on the clients that the other algorithms have.
+        one_client = divide(replace(method, name="iid", clients=1))
+        return replace(one_client, find_owners=lambda: find_owners(divide(method), seed))
+    divided = divide(method)
+    return replace(divided, find_owners=lambda: find_owners(divided, seed))
 
 
 def _resolve_partition(method: Partition, has_labels: bool, has_clients: bool) -> Partition:

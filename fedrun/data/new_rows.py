@@ -23,15 +23,11 @@ from fedrun.data.sheets.sheet import setting_as_list
 from fedrun.errors import UsageError
 from fedrun.support import console
 
-_ARRAY_NAMES = ["x", "x_test", "X_test", "test_images"]
-
 
 @dataclass(frozen=True)
 class NewRows:
-    """The rows of a new file."""
-
     x: Matrix
-    other_columns: dict[str, list[str]] = field(default_factory=dict)  # no inputs of the model
+    other_columns: dict[str, list[str]] = field(default_factory=dict)  # not read by the model
     clients: list[str] | None = None  # of each row, if the file or the user names them
 
     @property
@@ -100,7 +96,8 @@ def _load_array(path: Path) -> np.ndarray:
         with files.reading(path, "an array of numbers"):
             return np.load(path)
     saved = arrays.load_npz(path)
-    names = [name for name in _ARRAY_NAMES if name in saved][:1] or list(saved)
+    names = [name for name in ["x", "x_test", "X_test", "test_images"] if name in saved]
+    names = names[:1] or list(saved)
     if len(names) != 1:
         raise UsageError(f"{path} holds {', '.join(saved)}. Save the rows to predict as x.")
     return saved[names[0]]

@@ -35,7 +35,7 @@ class State:
         return self.has_stopped or self.round == settings.rounds
 
     def to_checkpoint(self, layout: Layout) -> dict[str, Any]:
-        """Return plain values to save. Vectors are split by parameter, so their order is free."""
+        """Return plain values to save. Vectors are stored by parameter, so no layout is fixed."""
         store = partial(_split_by_parameter, layout)
         return {
             "round": self.round,
@@ -43,9 +43,7 @@ class State:
             "buffers": _map_values(Tensor.cpu, self.buffers),
             "optimizer": _map_values(store, self.optimizer),
             "server": _map_values(store, self.server),
-            "clients": {
-                client: self.client_to_checkpoint(layout, client) for client in self.clients
-            },
+            "clients": _map_values(partial(_map_values, store), self.clients),
             "parts": _map_values(partial(_map_values, store), self.parts),
             "past": {round: state.to_checkpoint(layout) for round, state in self.past.items()},
             "records": self.records,
@@ -69,7 +67,7 @@ class State:
 
         def on_host(value: Any) -> Tensor:
             value = layout.flatten(value) if isinstance(value, dict) else value
-            # A branch may change the precision. Tensors of another dtype than θ's keep theirs.
+            # A branch may change the precision. That applies only to tensors of θ's dtype.
             return value.to(dtype) if value.dtype == saved_dtype else value
 
         def restore(value: Any) -> Tensor:
@@ -79,9 +77,7 @@ class State:
             # This must be a copy, since the value maps a file that a later checkpoint deletes.
             return store_tensor(on_host(value))
 
-        def nested(inner: dict[str, Any]) -> State:
-            return State.from_checkpoint(inner, layout, device, dtype)
-
+        nested = partial(State.from_checkpoint, layout=layout, device=device, dtype=dtype)
         return State(
             round=saved["round"],
             weights=restore(saved["weights"]),
@@ -102,7 +98,7 @@ def _split_by_parameter(layout: Layout, value: Tensor) -> Any:
     value = value.detach().cpu().contiguous()
     if value.shape != (layout.size,):
         return value
-    # The views are clone_tensors, because pickle would write the whole vector for each of them.
+    # The views are cloned, because pickle would write the whole vector for each of them.
     return _map_values(Tensor.clone, layout.views(value))
 
 

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fedrun.config.schema import Settings
 from fedrun.engine.loop import run_rounds
-from fedrun.engine.machine import hardware
-from fedrun.engine.machine.hardware import Resources
-from fedrun.engine.machine.process import explain_out_of_memory, restore_global_state
+from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks, join_ranks, leave_ranks
 from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
@@ -30,7 +28,7 @@ class Order(NamedTuple):
     model_seed: int
     stored: dict[str, Any] | None  # the state to continue from
     workdir: str
-    resources: Resources | None  # None under torchrun, where each machine measures itself
+    resources: hardware.Resources | None  # None under torchrun, where each machine measures itself
 
 
 def check_same_inputs(ranks: Ranks, experiment: Experiment) -> None:
@@ -45,13 +43,13 @@ def check_same_inputs(ranks: Ranks, experiment: Experiment) -> None:
             )
 
 
-@explain_out_of_memory()
+@process.explain_out_of_memory()
 def follow(ranks: Ranks) -> Any:
     """Train each job that rank 0 sends. Return the first message that is not an `Order`."""
     while isinstance(order := ranks.broadcast(), Order):
         with suppress(FileNotFoundError):
             os.chdir(order.workdir)
-        with console.quiet(warnings=False), suppress(Diverged), restore_global_state():
+        with console.quiet(warnings=False), suppress(Diverged), process.restore_global_state():
             experiment = Experiment(order.settings, order.model_seed)
             check_same_inputs(ranks, experiment)
             resources = order.resources or hardware.find_resources(order.settings)
@@ -104,7 +102,7 @@ def _main(store_path: str) -> int:
 
 
 if __name__ == "__main__":
-    # A pickled order is an instance of that module's `Order`, not of __main__'s.
+    # A pickled order is an instance of fedrun.engine.worker's `Order`, not of __main__'s.
     from fedrun.engine import worker
 
     sys.exit(worker._main(sys.argv[1]))

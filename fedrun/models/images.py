@@ -27,10 +27,9 @@ def image_shape(model: str, shape: tuple[int, ...], min_side: int = 1) -> tuple[
     return channels, height, width
 
 
-def channels_last(model: nn.Module) -> nn.Module:
+def use_channels_last(model: nn.Module) -> None:
     """Store all convolutions as channels-last. Choosing by timing would make two runs differ."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             # `contiguous` would not change the strides of a layer with one channel.
             module.weight.data = module.weight.data.clone(memory_format=torch.channels_last)
-    return model

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedrun.errors import UsageError
-from fedrun.models.images import channels_last, image_shape
+from fedrun.models.images import image_shape, use_channels_last
 from fedrun.models.kernels.patch_conv import PatchConv, SmallMapConv, output_size
 from fedrun.support.private_torch import is_under_vmap
 
@@ -50,8 +50,6 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size)
 
 
 class BasicBlock(nn.Module):
-    """Two 3×3 convolutions with a residual connection."""
-
     def __init__(self, inputs: int, outputs: int, stride: int, size: Size, norm: str) -> None:
         super().__init__()
         self.conv1 = convolution(inputs, outputs, 3, stride, size)
@@ -80,10 +78,12 @@ def _stage(inputs: int, outputs: int, blocks: int, size: Size, norm: str) -> tup
 class ResNet18(nn.Module):
     """The ImageNet ResNet-18. Each residual branch starts with an output of zero."""
 
-    def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str) -> None:
+    def __init__(self, input_shape: tuple[int, ...], outputs: int, norm: str) -> None:
         super().__init__()
-        self.shape, size = shape, shape[1:]
-        self.conv1 = convolution(shape[0], 64, 7, 2, size)
+        self.shape = image_shape("resnet18", input_shape)
+        size = self.shape[1:]
+        norm = "group" if norm == "auto" else norm
+        self.conv1 = convolution(self.shape[0], 64, 7, 2, size)
         self.bn1 = normalization(norm, 64)
         self.layer1, size = _stage(64, 64, 2, output_size(size, 4), norm)
         self.layer2, size = _stage(64, 128, 2, size, norm)
@@ -95,6 +95,7 @@ class ResNet18(nn.Module):
         for block in self.modules():
             if isinstance(block, BasicBlock):
                 nn.init.zeros_(block.bn2.weight)
+        use_channels_last(self)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.bn1(self.conv1(x.view(-1, *self.shape))), 3, 2, 1).relu()
@@ -102,31 +103,27 @@ class ResNet18(nn.Module):
 
 
 class CifarResNet(nn.Module):
-    """The CIFAR ResNet, with three stages and 6 × `blocks` + 2 layers."""
+    """The CIFAR ResNet, with `depth` layers in three stages."""
 
-    def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str, blocks: int) -> None:
+    def __init__(self, input_shape: tuple[int, ...], outputs: int, norm: str, depth: int) -> None:
         super().__init__()
-        self.shape, size = shape, shape[1:]
-        self.conv1 = convolution(shape[0], 16, 3, 1, size)
+        if depth % 6 != 2:
+            raise UsageError(f"model.depth={depth} must be 6n + 2, such as 8, 20 or 56.")
+        self.shape = image_shape("resnet56", input_shape)
+        size = self.shape[1:]
+        norm = "batch" if norm == "auto" else norm
+        self.conv1 = convolution(self.shape[0], 16, 3, 1, size)
         self.bn1 = normalization(norm, 16)
-        self.layer1, size = _stage(16, 16, blocks, size, norm)
-        self.layer2, size = _stage(16, 32, blocks, size, norm)
-        self.layer3, size = _stage(32, 64, blocks, size, norm)
+        self.layer1, size = _stage(16, 16, depth // 6, size, norm)
+        self.layer2, size = _stage(16, 32, depth // 6, size, norm)
+        self.layer3, size = _stage(32, 64, depth // 6, size, norm)
         self.fc = nn.Linear(64, outputs)
+        use_channels_last(self)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn1(self.conv1(x.view(-1, *self.shape))).relu_()
         return self.fc(self.layer3(self.layer2(self.layer1(x))).mean((2, 3)))
 
 
-def resnet18(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module:
-    shape = image_shape("resnet18", input_shape)
-    return channels_last(ResNet18(shape, outputs, "group" if norm == "auto" else norm))
-
-
-def resnet56(input_shape: tuple[int, ...], outputs: int, norm: str, depth: int = 56) -> nn.Module:
-    if depth % 6 != 2:
-        raise UsageError(f"model.depth={depth} must be 6n + 2, such as 8, 20 or 56.")
-    shape = image_shape("resnet56", input_shape)
-    norm = "batch" if norm == "auto" else norm
-    return channels_last(CifarResNet(shape, outputs, norm, depth // 6))
+resnet18 = ResNet18
+resnet56 = CifarResNet

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedrun.models.images import channels_last, image_shape
+from fedrun.models.images import image_shape, use_channels_last
 from fedrun.models.resnet import normalization
 
 
@@ -18,8 +18,6 @@ def _activation(norm: str, channels: int) -> nn.Module:
 
 
 class PreActivationBlock(nn.Module):
-    """A residual block that applies the normalization and ReLU before each convolution."""
-
     def __init__(self, inputs: int, outputs: int, norm: str, first: bool = False) -> None:
         super().__init__()
         self.residual = nn.Sequential(
@@ -40,10 +38,11 @@ class PreActivationBlock(nn.Module):
 class ResNet18TFF(nn.Module):
     """A ResNet-18 with pre-activation blocks, and no downsampling after the stem."""
 
-    def __init__(self, shape: tuple[int, int, int], outputs: int, norm: str) -> None:
+    def __init__(self, input_shape: tuple[int, ...], outputs: int, norm: str) -> None:
         super().__init__()
-        self.shape = shape
-        self.stem = nn.Sequential(_conv(shape[0], 64, 7, stride=2), _activation(norm, 64))
+        self.shape = image_shape("resnet18_tff", input_shape)
+        norm = "group" if norm == "auto" else norm
+        self.stem = nn.Sequential(_conv(self.shape[0], 64, 7, stride=2), _activation(norm, 64))
         widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
         blocks = [PreActivationBlock(widths[i], widths[i + 1], norm, i == 0) for i in range(8)]
         self.blocks = nn.Sequential(*blocks)
@@ -51,6 +50,7 @@ class ResNet18TFF(nn.Module):
         self.fc = nn.Linear(512, outputs)
         nn.init.normal_(self.fc.weight, std=0.01)
         nn.init.zeros_(self.fc.bias)
+        use_channels_last(self)
 
     def no_weight_decay(self) -> set[str]:
         return {name for name, p in self.named_parameters() if p.ndim == 1 and name != "fc.bias"}
@@ -62,6 +62,4 @@ class ResNet18TFF(nn.Module):
         return self.fc(self.head(self.blocks(x)).mean((2, 3)))
 
 
-def resnet18_tff(input_shape: tuple[int, ...], outputs: int, norm: str) -> nn.Module:
-    shape = image_shape("resnet18_tff", input_shape)
-    return channels_last(ResNet18TFF(shape, outputs, "group" if norm == "auto" else norm))
+resnet18_tff = ResNet18TFF

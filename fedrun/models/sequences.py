@@ -13,24 +13,26 @@ from fedrun.models.small import check_size
 from fedrun.support import limits
 from fedrun.support.private_torch import is_under_vmap
 
+Shape = tuple[int, ...]
 _HEADS = 4
 
 
 class CausalModel(nn.Module, ABC):
     """Predict from the hidden state at each position, or else from the mean and the last state.
 
-    Each position, a token or `inputs` floats, is embedded to `dim` values. States have `width`.
+    Each position is embedded as `dim` values, and each hidden state has `width` values.
     """
 
     ignores_padding = True
 
     def __init__(
-        self, inputs: int, outputs: int, tokens: TokenSpec | None, *, dim: int, width: int
+        self, shape: Shape, outputs: int, tokens: TokenSpec | None, *, dim: int, width: int
     ) -> None:
         super().__init__()
+        features = shape[-1] if len(shape) > 1 else 1  # An image is read line by line.
         self._padding = tokens.padding if tokens else None
         self._per_position = bool(tokens and tokens.per_position)
-        self.embedding = nn.Embedding(tokens.count, dim) if tokens else nn.Linear(inputs, dim)
+        self.embedding = nn.Embedding(tokens.count, dim) if tokens else nn.Linear(features, dim)
         self.head = nn.Linear(width if self._per_position else 2 * width, outputs)
 
     @abstractmethod
@@ -62,10 +64,21 @@ class LSTM(CausalModel):
     """The Shakespeare model of LEAF and TensorFlow Federated."""
 
     def __init__(
-        self, inputs: int, outputs: int, tokens: TokenSpec | None, dim: int, width: int, depth: int
+        self,
+        input_shape: Shape,
+        outputs: int,
+        token_spec: TokenSpec | None,
+        *,
+        width: int,
+        depth: int,
+        embedding: int,
     ) -> None:
-        super().__init__(inputs, outputs, tokens, dim=dim, width=width)
-        self.lstm = nn.LSTM(dim, width, depth, batch_first=True)
+        table_size = token_spec.count * embedding if token_spec else 0
+        weights = table_size + width * (8 * width * depth + 2 * outputs)
+        check_size(weights, "model=lstm on this data")
+        _check_length(input_shape, 24 * width * depth)
+        super().__init__(input_shape, outputs, token_spec, dim=embedding, width=width)
+        self.lstm = nn.LSTM(embedding, width, depth, batch_first=True)
 
     def states(self, x: Tensor) -> Tensor:
         # The fused kernel does not work under vmap, and cuDNN needs the weights in one buffer.
@@ -86,8 +99,6 @@ class LSTM(CausalModel):
 
 
 class TransformerBlock(nn.Module):
-    """Self-attention and an MLP, each with a LayerNorm before it and a residual connection."""
-
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -108,9 +119,15 @@ class Transformer(CausalModel):
     """A transformer that encodes positions as a penalty on distance (ALiBi), for any length."""
 
     def __init__(
-        self, inputs: int, outputs: int, tokens: TokenSpec | None, *, width: int, depth: int
+        self, input_shape: Shape, outputs: int, token_spec: TokenSpec | None, width: int, depth: int
     ) -> None:
-        super().__init__(inputs, outputs, tokens, dim=width, width=width)
+        if width % _HEADS:
+            raise UsageError(f"model.width={width} must be a multiple of the {_HEADS} heads.")
+        vocab = token_spec.count if token_spec else 0
+        weights = width * (vocab + 12 * width * depth + 2 * outputs)
+        check_size(weights, "model=transformer on this data")
+        _check_length(input_shape, (_HEADS * (depth + 2) + 2) * input_shape[0] + 20 * width * depth)
+        super().__init__(input_shape, outputs, token_spec, dim=width, width=width)
         self.blocks = nn.ModuleList(TransformerBlock(width) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 
@@ -124,38 +141,11 @@ class Transformer(CausalModel):
         return self.norm(x)
 
 
-def lstm(
-    input_shape: tuple[int, ...],
-    outputs: int,
-    token_spec: TokenSpec | None,
-    *,
-    width: int,
-    depth: int,
-    embedding: int,
-) -> nn.Module:
-    table_size = token_spec.count * embedding if token_spec else 0
-    check_size(table_size + width * (8 * width * depth + 2 * outputs), "model=lstm on this data")
-    _check_length(input_shape, 24 * width * depth)
-    return LSTM(_features(input_shape), outputs, token_spec, embedding, width, depth)
-
-
-def transformer(
-    input_shape: tuple[int, ...], outputs: int, token_spec: TokenSpec | None, width: int, depth: int
-) -> nn.Module:
-    if width % _HEADS:
-        raise UsageError(f"model.width={width} must be a multiple of the {_HEADS} heads.")
-    vocab = token_spec.count if token_spec else 0
-    check_size(width * (vocab + 12 * width * depth + 2 * outputs), "model=transformer on this data")
-    _check_length(input_shape, (_HEADS * (depth + 2) + 2) * input_shape[0] + 20 * width * depth)
-    return Transformer(_features(input_shape), outputs, token_spec, width=width, depth=depth)
-
-
-def _check_length(shape: tuple[int, ...], values_per_position: int) -> None:
+def _check_length(shape: Shape, values_per_position: int) -> None:
     """Check that there is memory for the trial step on three examples, with which a run starts."""
     what = f"Rows of {shape[0]:,} positions (see data.max_length)"
     limits.check_fits(3 * 4 * shape[0] * values_per_position, what)
 
 
-def _features(shape: tuple[int, ...]) -> int:
-    """Return the number of features at each position. An image is read line by line."""
-    return shape[-1] if len(shape) > 1 else 1
+lstm = LSTM
+transformer = Transformer

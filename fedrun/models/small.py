@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedrun.models.images import channels_last, image_shape
+from fedrun.models.images import image_shape, use_channels_last
 from fedrun.models.kernels import side_by_side, winograd
 from fedrun.support import limits
 
@@ -58,8 +58,12 @@ def mlp(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
 class TwoLayer(nn.Module):
     """FL-NTK's network: f(x) = m^(−1/2) Σᵣ aᵣ ReLU(uᵣ·x), with the signs aᵣ fixed."""
 
-    def __init__(self, features: int, width: int, outputs: int, scale: float) -> None:
+    def __init__(
+        self, input_shape: tuple[int, ...], outputs: int, width: int, scale: float
+    ) -> None:
         super().__init__()
+        features = math.prod(input_shape)
+        check_size((features + outputs) * width, f"model.width={width:,}")
         self.u = nn.Parameter(scale * torch.randn(width, features))
         self.a = nn.Parameter(torch.randint(2, (outputs, width)) * 2.0 - 1, requires_grad=False)
 
@@ -67,23 +71,18 @@ class TwoLayer(nn.Module):
         return F.linear(F.linear(x.flatten(1), self.u).relu(), self.a) / len(self.u) ** 0.5
 
 
-def two_layer(input_shape: tuple[int, ...], outputs: int, width: int, scale: float) -> nn.Module:
-    check_size((math.prod(input_shape) + outputs) * width, f"model.width={width:,}")
-    return TwoLayer(math.prod(input_shape), width, outputs, scale)
-
-
 class CNN(nn.Module):
-    """Two 3×3 convolutions, max-pooling and two dense layers, with dropout."""
-
-    def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
+    def __init__(self, input_shape: tuple[int, ...], outputs: int) -> None:
         super().__init__()
-        channels, height, width = self.shape = shape
+        channels, height, width = self.shape = image_shape("cnn", input_shape, min_side=6)
+        check_size(16 * 128 * height * width, f"model=cnn on {height}×{width} pixels")
         self.conv1 = nn.Conv2d(channels, 32, 3)
         self.conv2 = nn.Conv2d(32, 64, 3)
         self.dropout1 = nn.Dropout(0.25)
         self.fc1 = nn.Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), 128)
         self.dropout2 = nn.Dropout(0.5)
         self.fc2 = nn.Linear(128, outputs)
+        use_channels_last(self)
 
     def forward(self, x: Tensor) -> Tensor:
         x = winograd.convolve_and_pool(self.conv1(x.view(-1, *self.shape)).relu_(), self.conv2)
@@ -92,23 +91,19 @@ class CNN(nn.Module):
         return self.fc2(self.dropout2(self.fc1(x).relu()))
 
 
-def cnn(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    _, height, width = shape = image_shape("cnn", input_shape, min_side=6)
-    check_size(16 * 128 * height * width, f"model=cnn on {height}×{width} pixels")
-    return channels_last(CNN(shape, outputs))
-
-
 class LeNet(nn.Module):
     """LeNet-5 with ReLU and max-pooling, as in NIID-Bench."""
 
-    def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
+    def __init__(self, input_shape: tuple[int, ...], outputs: int) -> None:
         super().__init__()
-        channels, height, width = self.shape = shape
+        channels, height, width = self.shape = image_shape("lenet", input_shape, min_side=16)
+        check_size(120 * height * width, f"model=lenet on {height}×{width} pixels")
         self.conv1 = nn.Conv2d(channels, 6, 5)
         self.conv2 = nn.Conv2d(6, 16, 5)
         self.fc1 = nn.Linear(16 * (height // 4 - 3) * (width // 4 - 3), 120)
         self.fc2 = nn.Linear(120, 84)
         self.fc3 = nn.Linear(84, outputs)
+        use_channels_last(self)
 
     def forward(self, x: Tensor) -> Tensor:
         x = side_by_side.convolve_and_pool(x.view(-1, *self.shape), self.conv1).relu()
@@ -116,12 +111,11 @@ class LeNet(nn.Module):
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
 
 
-def lenet(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    _, height, width = shape = image_shape("lenet", input_shape, min_side=16)
-    check_size(120 * height * width, f"model=lenet on {height}×{width} pixels")
-    return channels_last(LeNet(shape, outputs))
-
-
 def check_size(weights: int, what: str) -> None:
     """Check that a model fits in memory. A round holds about eight copies of its 4-byte weights."""
     limits.check_fits(32 * weights, f"{what}, with {weights:,} weights,")
+
+
+two_layer = TwoLayer
+cnn = CNN
+lenet = LeNet

@@ -95,9 +95,8 @@ class FedBuff(SimulatedDevices):
         ranks = population.rng.choice(idle, count, replace=False)
         # The r-th idle client's id is r plus the number of taken ids before it.
         ids = ranks + (taken - np.arange(len(taken))).searchsorted(ranks, side="right")
-        steps, arrives = self.draw_work(population, ids)
-        ends = clock + self.durations(ids, steps)
-        columns = ends.tolist(), ids.tolist(), steps.tolist(), arrives.tolist()
+        steps, durations, arrives = self.draw_work(population, ids)
+        columns = (clock + durations).tolist(), ids.tolist(), steps.tolist(), arrives.tolist()
         for end, client, job_steps, job_arrives in zip(*columns, strict=True):
             heapq.heappush(jobs, _Job(end, client, population.round, job_steps, job_arrives))
         return count

@@ -16,10 +16,8 @@ def build(choice: Choice, contract: type, **offered: Any) -> Any:
     part = call(choice, **offered)
     if not isinstance(part, contract):
         library = "fedrun" if contract.__module__.startswith("fedrun") else "torch.nn"
-        raise UsageError(
-            f"{choice.group}._target_={choice.target} must subclass or give a "
-            f"{library}.{contract.__name__}."
-        )
+        target = f"{choice.group}._target_={choice.target}"
+        raise UsageError(f"{target} must subclass or give a {library}.{contract.__name__}.")
     return part
 
 
@@ -37,9 +35,8 @@ def call(choice: Choice, **offered: Any) -> Any:
         hint = f" Give each argument as +{choice.group}.NAME=VALUE."
         if unknown := arguments.keys() - signature.parameters.keys():
             hint = did_you_mean(min(unknown), signature.parameters) or hint
-        raise UsageError(
-            f"{choice.target}({', '.join(signature.parameters)}): {error}.{hint}"
-        ) from None
+        names = ", ".join(signature.parameters)
+        raise UsageError(f"{choice.target}({names}): {error}.{hint}") from None
     return code(**arguments)
 
 

@@ -9,6 +9,7 @@ from fedrun.config import catalog
 from fedrun.config.schema import Settings
 from fedrun.contracts.model import ModelHooks
 from fedrun.errors import UsageError
+from fedrun.pretrained.pooling import choose_pooling
 from fedrun.support import hub
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from fedrun.data.prepare.tokenizers import Tokenizer
     from fedrun.runs.stored_run import StoredRun
 
+_PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
+
 
 def what_trains(tune: str, is_next_token: bool) -> str:
     """Return the value of `model.tune`, with `auto` replaced by its meaning for this task."""
@@ -28,8 +31,6 @@ def what_trains(tune: str, is_next_token: bool) -> str:
 
 
 class PretrainedHooks(ModelHooks):
-    """The hooks of model=pretrained. `ModelHooks` says what each one does."""
-
     def choose_recipe(self, config: Mapping[str, Any]) -> str | None:
         data = config["data"]
         is_next_token = "next_token" in (data.get("task"), config["task"].get("name"))
@@ -56,17 +57,29 @@ class PretrainedHooks(ModelHooks):
         return replace(settings, model=settings.model.with_options(**unchanged))
 
     def prepare_inputs(self, source: "Source", settings: Settings) -> "Source":
-        from fedrun.pretrained.inputs import prepare_inputs
+        """Prepare images, and record the settings with which the run must later be opened."""
+        from fedrun.pretrained import images
 
-        tune = what_trains(settings.model.tune, source.task == "next_token")
-        return prepare_inputs(source, settings, tune)
+        model, pooling = settings.model, settings.model.pooling
+        if source.texts is None:
+            kind = "images"
+            source = source if source.images else images.as_images(source)
+        else:
+            kind = "next_token" if source.task == "next_token" else "text"
+        name = hub.pin_revision(model.source or hub.DEFAULTS[kind])
+        if kind == "images":
+            source = replace(source, images=images.image_input(name, source, settings))
+        elif kind == "text":
+            pooling = choose_pooling(name, pooling, what_trains(model.tune, is_next_token=False))
+        preprocessing = {"processor": model.processor, "chat_markers": model.chat_markers}
+        chosen = {"source": name, "pooling": pooling, **preprocessing}
+        return replace(source, pretrained_settings=chosen)
 
     def tokenizer(self, source: "Source", settings: Settings) -> "Tokenizer":
         from fedrun.data.prepare.tokenizers import PretrainedTokenizer
 
-        return PretrainedTokenizer(
-            source.pretrained_settings["source"], settings.model.chat_markers
-        )
+        name = source.pretrained_settings["source"]
+        return PretrainedTokenizer(name, settings.model.chat_markers)
 
     def fingerprint_files(self, settings: Settings, preparation: "Preparation") -> str:
         from fedrun.data.io import cache
@@ -88,7 +101,40 @@ class PretrainedHooks(ModelHooks):
     def has_adapter(self, settings: Settings, task: str) -> bool:
         return what_trains(settings.model.tune, task == "next_token") == "lora"
 
-    def export(self, run: "StoredRun", module: "nn.Module", folder: Path, merge: bool) -> None:
-        from fedrun.pretrained.export import export_model
+    def export(self, run: "StoredRun", module: Any, folder: Path, merge: bool) -> None:
+        """Write a model of transformers or peft, with its tokenizer or image processor.
 
-        export_model(run, module, folder, merge)
+        An adapter cannot hold a classifier's size and class names. With `merge`, it is therefore
+        added to the model's weights, and is also written to a subfolder.
+        """
+        import peft
+
+        from fedrun.data.prepare.scaling import TargetScaling
+        from fedrun.pretrained import images, modules
+
+        settings, preparation = run.settings, run.preparation
+        if scaling := preparation.find(TargetScaling):  # The export runs none of our hooks.
+            is_head = isinstance(module, modules.HeadOnTrunk)
+            head = module if is_head else module.get_submodule(run.head_name)
+            modules.absorb_target_scale(head, scaling.mean, scaling.std)
+        model = module.library_model()
+        config, task = model.config, preparation.task
+        if labels := preparation.labels:
+            config.id2label = dict(enumerate(map(str, labels)))
+            config.label2id = {name: number for number, name in config.id2label.items()}
+        if task in _PROBLEM_TYPES:
+            config.problem_type = _PROBLEM_TYPES[task]
+        if isinstance(model, peft.PeftModel) and merge and task != "next_token":
+            model.save_pretrained(folder / "adapter")
+            model = model.merge_and_unload()
+        source = settings.model.source
+        if preparation.images:
+            images.export_processor(config, folder, source, settings.data.image_size)
+        else:
+            tokenizer = hub.load("AutoTokenizer", source)
+            if task != "next_token":
+                [tokenizer.model_max_length] = preparation.input_shape
+                tokenizer.padding_side = "right"
+                tokenizer.pad_token_id = config.get_text_config().pad_token_id
+            tokenizer.save_pretrained(folder)
+        model.save_pretrained(folder)

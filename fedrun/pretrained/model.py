@@ -14,12 +14,6 @@ from fedrun.pretrained.modules import FineTuned, HeadOnTrunk, ScaledLora, Standa
 from fedrun.pretrained.pooling import choose_pooling
 from fedrun.support import hub
 
-_AUTO_CLASSES = {
-    "images": "AutoModelForImageClassification",
-    "text": "AutoModelForSequenceClassification",
-    "next_token": "AutoModelForCausalLM",
-}
-
 
 def pretrained(
     outputs: int,
@@ -55,7 +49,10 @@ def pretrained(
             pooling = choose_pooling(source, pooling, tune)
             model, new_layers = _load_text_classifier(source, outputs, pooling)
         else:
-            model, new_layers = _load_image_classifier(source, outputs, tune)
+            options: dict[str, Any] = {"num_labels": outputs, "ignore_mismatched_sizes": True}
+            if tune == "head":  # This loads a distilled DeiT or LeViT with one head, not two.
+                options["architectures"] = []
+            model, new_layers = _load("AutoModelForImageClassification", source, kind, **options)
     head_name = _find_head(model, source, outputs)
     if tune == "head":
         return HeadOnTrunk(FineTuned(model, token_spec), head_name, outputs)
@@ -74,7 +71,7 @@ def pretrained(
 
 
 def _load_language_model(source: str) -> tuple[Any, set[str]]:
-    model, new_layers = _load(source, "next_token")
+    model, new_layers = _load("AutoModelForCausalLM", source, "next_token")
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
     if not logits[0].allclose(logits[1], atol=1e-6):
@@ -87,9 +84,10 @@ def _load_language_model(source: str) -> tuple[Any, set[str]]:
 
 def _load_text_classifier(source: str, outputs: int, pooling: str) -> tuple[Any, set[str]]:
     if pooling == "classifier":
-        model, new_layers = _load(source, "text", num_labels=outputs, ignore_mismatched_sizes=True)
+        options = {"num_labels": outputs, "ignore_mismatched_sizes": True}
+        model, new_layers = _load("AutoModelForSequenceClassification", source, "text", **options)
     else:
-        encoder, _ = _load(source, "text", "AutoModel")
+        encoder, _ = _load("AutoModel", source, "text")
         from fedrun.support import pooled_classifier as pooled  # This imports transformers.
 
         # The config is copied, since wrapping it resets how it computes attention and its mask.
@@ -102,17 +100,9 @@ def _load_text_classifier(source: str, outputs: int, pooling: str) -> tuple[Any,
     return model, new_layers
 
 
-def _load_image_classifier(source: str, outputs: int, tune: str) -> tuple[Any, set[str]]:
-    # A distilled DeiT or LeViT averages two last layers. Its plain architecture has one.
-    plain: dict[str, Any] = {"architectures": []} if tune == "head" else {}
-    return _load(source, "images", num_labels=outputs, ignore_mismatched_sizes=True, **plain)
-
-
-def _load(
-    source: str, kind: str, auto_class: str | None = None, **options: Any
-) -> tuple[Any, set[str]]:
+def _load(auto_class: str, source: str, kind: str, **options: Any) -> tuple[Any, set[str]]:
     """Return the model, and the names of its new layers, for which `source` has no weights."""
-    loader = getattr(hub.transformers(), auto_class or _AUTO_CLASSES[kind])
+    loader = getattr(hub.transformers(), auto_class)
     try:
         model, report = loader.from_pretrained(
             hub.folder_of(source),

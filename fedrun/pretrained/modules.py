@@ -3,8 +3,7 @@
 Their `state_dict` holds only what training changes, since `model.source` has the other weights.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -68,7 +67,7 @@ class StandardizingHead(nn.Linear):
 
     def __init__(self, features: int, outputs: int, bias: bool) -> None:
         super().__init__(features, outputs, bias)
-        self.is_bypassed = False
+        self.is_bypassed = False  # whether it returns its input, so that this can be measured
         self.register_buffer("mean", torch.zeros(features), persistent=False)
         self.register_buffer("std", torch.ones(features), persistent=False)
         for parameter in self.parameters():
@@ -91,19 +90,6 @@ class ScaledLora(FineTuned):
         # peft keeps a frozen copy of the head beside the one that trains.
         self.heads = [layer for layer in self.modules() if isinstance(layer, StandardizingHead)]
         self._set_scale(scale, factor=1 / scale)
-
-    @contextmanager
-    def without_head(self) -> Iterator[None]:
-        """Make the model return the inputs of its head, inside this `with` block."""
-        for head in self.heads:
-            head.is_bypassed = True
-        yield
-        for head in self.heads:
-            head.is_bypassed = False
-
-    def standardize(self, mean: list[float], std: list[float]) -> None:
-        for head in self.heads:
-            head.mean, head.std = (torch.tensor(x, dtype=torch.float64) for x in (mean, std))
 
     def absorb_input_scale(self, mean: list[float], std: list[float]) -> None:
         """Convert loaded weights to ordinary LoRA and a head that needs no standardised inputs."""

@@ -30,16 +30,19 @@ _SAMPLE = 1024  # rows that are enough for a mean and a deviation
 def prepare_head(
     module: nn.Module, data: FederatedData, settings: Settings
 ) -> tuple[nn.Module, FederatedData]:
-    """Return the module to train, and its data."""
     if isinstance(module, HeadOnTrunk) and not data.is_augmented:
         return _without_trunk(module, data, settings)
     if isinstance(module, ScaledLora):
         rows = _fitting_rows(data)
         sample = rows[evenly_spaced(len(rows), min(len(rows), _SAMPLE))]
-        with module.without_head():
-            outputs = _run_trunk(module, sample, data, settings)
+        for head in module.heads:  # The module then returns the head's inputs.
+            head.is_bypassed = True
+        outputs = _run_trunk(module, sample, data, settings)
         statistics = _statistics(outputs, module.heads[0].bias is not None)
-        module.cpu().standardize(**statistics)
+        for head in module.cpu().heads:
+            head.is_bypassed = False
+            head.mean = torch.tensor(statistics["mean"], dtype=torch.float64)
+            head.std = torch.tensor(statistics["std"], dtype=torch.float64)
         return module, replace(data, preparation=replace(data.preparation, trunk=statistics))
     return module, data
 

@@ -26,27 +26,34 @@ def best_by_validation(summaries: Sequence[Summary]) -> list[Summary]:
 
 def describe_best(best: Summary) -> str:
     """Return a line with the validation score and the command that repeats the runs."""
-    group = best.group
+    runs = best.group.counted_runs
+    job = runs[0].job
+    seeds, data_seeds = zip(*(run.seeds for run in runs), strict=True)
+    overrides = [line for line in job.overrides if values.key_of(line) not in ("seed", "name")]
+    if "partition.seed" in map(values.key_of, overrides) and len(set(data_seeds)) > 1:
+        seeds = seeds[:1]  # One command cannot pair each seed with a different partition.seed.
+    flags = ["-m", *job.flags] if len(seeds) > 1 else job.flags
+    command = shlex.join(["fedrun", *flags, *overrides, f"seed={','.join(map(str, seeds))}"])
+
     score = f"{best.validation:.4g}"
-    if len(group.counted_runs) < len(group.runs):
-        score += f", from {len(group.counted_runs)} of {len(group.runs)} runs"
-    return f"Best by {validation_tag(best.metric)} ({score}): {_command_to_repeat(group)}"
+    if len(runs) < len(best.group.runs):
+        score += f", from {len(runs)} of {len(best.group.runs)} runs"
+    return f"Best by {validation_tag(best.metric)} ({score}): {command}"
 
 
 def edge_warnings(best: Group, groups: Sequence[Group]) -> Iterator[str]:
     """Yield a warning for each setting whose best value lies at an end of the values tried."""
-    if tuning := best.runs[0].tuning:
-        yield from (f"The best of {tuning.method}: {edge}. Widen it." for edge in tuning.edges)
+    for edge in best.runs[0].edges:
+        yield f"The best of {best.runs[0].tuned_method}: {edge}. Widen it."
     rivals = [group for group in groups if group.method_key == best.method_key]
     for key, value in best.settings.items():
         tried = [group.settings[key] for group in rivals if key in group.settings]
         if key != "rounds" and set(map(type, tried)) <= {int, float} and len(set(tried)) > 1:
             setting = values.all_settings().get(key)
-            if value in (min(tried), max(tried)) and not (setting and setting.is_limit(value)):
-                yield (
-                    f"The best of {best.settings['method']}: {key}={value} is at the edge of "
-                    f"what was tried, {min(tried):g} to {max(tried):g}. Widen it."
-                )
+            low, high = min(tried), max(tried)
+            if value in (low, high) and not (setting and setting.is_limit(value)):
+                edge = f"{key}={value} is at the edge of what was tried, {low:g} to {high:g}"
+                yield f"The best of {best.settings['method']}: {edge}. Widen it."
 
 
 def can_be_tested(summaries: Sequence[Summary]) -> bool:
@@ -90,13 +97,3 @@ def _is_significant(first: Summary, second: Summary, is_paired: bool) -> bool:
 
 def _varies(sample: Collection[float], mean: float | None) -> bool:
     return max(sample) - min(sample) > _ROUNDING * abs(mean or 0)
-
-
-def _command_to_repeat(group: Group) -> str:
-    job = group.counted_runs[0].job
-    seeds, data_seeds = zip(*(run.seeds for run in group.counted_runs), strict=True)
-    overrides = [line for line in job.overrides if values.key_of(line) not in ("seed", "name")]
-    if "partition.seed" in map(values.key_of, overrides) and len(set(data_seeds)) > 1:
-        seeds = seeds[:1]  # One command cannot pair each seed with a different partition.seed.
-    flags = ["-m", *job.flags] if len(seeds) > 1 else job.flags
-    return shlex.join(["fedrun", *flags, *overrides, f"seed={','.join(map(str, seeds))}"])

@@ -1,39 +1,77 @@
 """Build the table of `fedrun report --by client`: each client's last score under each method."""
 
-from dataclasses import dataclass
+from collections import defaultdict
 
 from fedrun.errors import UsageError, did_you_mean
-from fedrun.report.footnotes import Footnotes
 from fedrun.report.groups import Group
 from fedrun.report.summary import mean_and_std
-from fedrun.report.tables import format_score, format_table
+from fedrun.report.tables import Footnotes, format_score, format_table
 from fedrun.runs import client_scores
 from fedrun.support.spreadsheet import as_csv
 
 
-@dataclass(frozen=True)
 class ClientTable:
     """The scores of one metric, with a row for each client and a column for each method."""
 
-    metric: str
-    clients: list[str]
-    methods: list[str]
-    scores: list[dict[str, list[float]]]  # by method's index, then client: a score for each seed
-    notes: list[str]
-    warnings: list[str]
+    def __init__(self, groups: list[Group], metric: str | None) -> None:
+        entries = []  # the group, the client's name and its scores, from every clients.csv
+        for group in groups:
+            for run in group.counted_runs:
+                entries += [(group, *item) for item in client_scores.read(run.job.folder).items()]
+        self.metric = _choose_metric(metric, {column for _, _, row in entries for column in row})
+        self.methods = [group.label.removeprefix("algo=") for group in groups]
 
-    def statistics(self, method: int, client: str) -> tuple[float | None, float | None, int]:
-        """Return the mean, the standard deviation, and the number of seeds that they come from."""
-        scores = self.scores[method].get(client, [])
-        return *mean_and_std(scores), len(scores)
+        scores = defaultdict(list)  # by client and group, with a score for each seed
+        for group, client, row in entries:
+            if self.metric in row:
+                scores[client, group].append(row[self.metric])
+        training = {client for _, client, row in entries if row.get("train_examples")}
+        clients = dict.fromkeys(client for _, client, _ in entries)
+        self.rows = {}  # by client: each method's mean, standard deviation and number of seeds
+        for client in sorted(clients, key=lambda client: client not in training):
+            samples = [scores[client, group] for group in groups]
+            self.rows[client] = [(*mean_and_std(sample), len(sample)) for sample in samples]
+
+        self.notes = []
+        for group in groups:
+            if (counted := len(group.counted_runs)) < len(group.runs):
+                self.notes.append(f"{group.label}: {counted} of {len(group.runs)} runs count.")
+        data_seeds = {run.job.settings.data_seed for group in groups for run in group.counted_runs}
+        if all(client.isdigit() for client in clients) and len(data_seeds) > 1:
+            self.notes.append(
+                "Clients that a partition deals differ between seeds, unless partition.seed is set."
+            )
+        if len(training) < len(clients):
+            self.notes.append(f"The last {len(clients) - len(training):,} clients never train.")
+        footnotes = Footnotes(groups)
+        references = zip(self.methods, map(footnotes.reference, groups), strict=True)
+        self.warnings = [f"{method}: see {numbers}." for method, numbers in references if numbers]
+        self.warnings += footnotes.lines
+
+    def render(self, form: str) -> str:
+        if form == "csv":
+            lines: list[list] = [["client", "method", "metric", "mean", "std", "runs"]]
+            for client, row in self.rows.items():
+                for method, statistics in zip(self.methods, row, strict=True):
+                    lines.append([client, method, self.metric, *statistics])
+            return as_csv(lines).rstrip("\n")
+
+        seed_counts = {count for row in self.rows.values() for _, _, count in row if count}
+        most = max(seed_counts)
+        cells = [["client", *self.methods]]
+        for client, row in self.rows.items():
+            texts = [client]
+            for mean, std, count in row:
+                texts.append(format_score(mean, std) + (f" ({count})" if 0 < count < most else ""))
+            cells.append(texts)
+        subject = f"{self.metric} of the last round on each client's test rows"
+        notes = [f"{subject}; mean ± deviation over seeds.", *self.notes]
+        if len(seed_counts) > 1:
+            notes.append(f"In brackets: the seeds with a defined score, where fewer than {most}.")
+        return format_table(form, cells, notes, self.warnings)
 
 
-def read_client_table(groups: list[Group], metric: str | None) -> ClientTable:
-    rows = []  # the group's index, the client's name and its scores, from every clients.csv
-    for index, group in enumerate(groups):
-        for run in group.counted_runs:
-            rows += [(index, name, row) for name, row in client_scores.read(run.job.folder).items()]
-    columns = {column for _, _, row in rows for column in row}
+def _choose_metric(metric: str | None, columns: set[str]) -> str:
     if not columns:
         advice = "`fedrun resume DIR eval.clients=true` adds it."
         raise UsageError(f"No finished run has a clients.csv. {advice}")
@@ -41,51 +79,4 @@ def read_client_table(groups: list[Group], metric: str | None) -> ClientTable:
     if metric not in columns:
         advice = f"{did_you_mean(metric, columns)} The columns: {', '.join(sorted(columns))}."
         raise UsageError(f"No clients.csv has {metric}.{advice}")
-    scores: list[dict[str, list[float]]] = [{} for _ in groups]
-    for index, name, row in rows:
-        if metric in row:
-            scores[index].setdefault(name, []).append(row[metric])
-    training = {name for _, name, row in rows if row.get("train_examples")}
-    names = dict.fromkeys(name for _, name, _ in rows)
-    clients = sorted(names, key=lambda name: name not in training)
-
-    notes = [f"{metric} of the last round on each client's test rows; mean ± deviation over seeds."]
-    for group in groups:
-        if (counted := len(group.counted_runs)) < len(group.runs):
-            notes.append(f"{group.label}: {counted} of {len(group.runs)} runs count.")
-    data_seeds = {run.job.settings.data_seed for group in groups for run in group.counted_runs}
-    if all(name.isdigit() for name in clients) and len(data_seeds) > 1:
-        notes.append(
-            "Clients that a partition deals differ between seeds, unless partition.seed is set."
-        )
-    if len(training) < len(clients):
-        notes.append(f"The last {len(clients) - len(training):,} clients never train.")
-    methods = [group.label.removeprefix("algo=") for group in groups]
-    footnotes = Footnotes(groups)
-    references = zip(methods, map(footnotes.reference, groups), strict=True)
-    warnings = [f"{method}: see {reference}." for method, reference in references if reference]
-    return ClientTable(metric, clients, methods, scores, notes, warnings + footnotes.lines)
-
-
-def render(form: str, table: ClientTable) -> str:
-    if form == "csv":
-        lines: list[list] = [["client", "method", "metric", "mean", "std", "runs"]]
-        for client in table.clients:
-            for index, method in enumerate(table.methods):
-                lines.append([client, method, table.metric, *table.statistics(index, client)])
-        return as_csv(lines).rstrip("\n")
-
-    seed_counts = {len(scores) for by_client in table.scores for scores in by_client.values()}
-    most = max(seed_counts)
-
-    def cell(method: int, client: str) -> str:
-        mean, std, count = table.statistics(method, client)
-        return format_score(mean, std) + (f" ({count})" if 0 < count < most else "")
-
-    cells = [["client", *table.methods]]
-    for client in table.clients:
-        cells.append([client, *(cell(index, client) for index in range(len(table.methods)))])
-    notes = list(table.notes)
-    if len(seed_counts) > 1:
-        notes.append(f"In brackets: the seeds with a defined score, where fewer than {most}.")
-    return format_table(form, cells, notes, table.warnings)
+    return metric

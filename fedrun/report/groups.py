@@ -2,57 +2,54 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fedrun.config import conditions, values
 from fedrun.config.setting import format_value
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
-from fedrun.runs.folder import Job
 from fedrun.runs.migrations import without_former_values
 from fedrun.runs.storage import read_json
 from fedrun.sweeps.manifest import find_jobs
 
-Curve = dict[int, float]  # a tag's value by round
-
 # A user's data or model without a YAML file is labelled "custom", and not by its _target_.
 _LABELLED_CUSTOM = ("data", "model")
+_NUMBER = re.compile(r"(?<![\w'])\d[\d,.]*")  # a number, but not in a name such as c1 or '3'
 
 
-class TuningWinner(NamedTuple):
-    """What tune.json says about a run whose settings `fedrun tune` has chosen."""
-
-    method: str
-    edges: list[str]  # warnings about chosen values that lie at an end of their range
-
-
-@dataclass(frozen=True, eq=False)
 class Run:
-    """What a report reads from the folder of one run."""
+    """What a report reads from the folder of one run, with each tag's value by round as a curve."""
 
-    job: Job
-    record: dict[str, Any]  # run.json, or empty if the job has not started
-    curves: dict[str, Curve]
-    round: int  # the last round that was logged
-    directions: dict[str, str]  # "lower" or "higher", for the metrics that declare which is better
-    tuning: TuningWinner | None
-    corrections: list[str]  # the faults of an earlier release that affect this run
+    def __init__(self, job: run_folder.Job, tags: Collection[str]) -> None:
+        self.job = job
+        self.seeds = job.settings.seed, job.settings.data_seed
+        self.input_paths = job.settings.data.path, job.settings.start_from
+        self.record = run_folder.read_record(job.folder) or {}  # empty if the job has not started
+        self.directions = self.record.get("metric_directions", {})  # "lower" or "higher" is better
 
-    @property
-    def status(self) -> str:
-        status = str(self.record.get("status", "failed" if self.job.failed else "not started"))
+        rows = run_folder.read_metrics(job.folder)[0]
+        self.round = rows[-1]["round"] if rows else 0  # the last round that was logged
+        self.logged_tags = {tag for row in rows[:2] + rows[-1:] for tag in row} - {"round"}
+        self.curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
+
+        self.status = self.record.get("status", "failed" if job.failed else "not started")
         # A finished run lacks rounds if its sweep is being extended or its metrics were cut short.
-        is_short = self.round != run_folder.last_round(self.job, self.record)
-        return "stopped" if status == "finished" and is_short else status
+        if self.status == "finished" and self.round != run_folder.last_round(job, self.record):
+            self.status = "stopped"
+        # These are the faults of an earlier release that affect this run.
+        self.faults = corrections.find_faults(job.folder, self.record) if self.record else []
 
-    @property
-    def seeds(self) -> tuple[int, int]:
-        return self.job.settings.seed, self.job.settings.data_seed
+        # If `fedrun tune` chose the settings, it stored warnings about values at a range's edge.
+        path = job.folder.parent / run_folder.TUNING
+        tuning = read_json(path) if path.exists() else {"final": {}}
+        self.tuned_method = tuning["final"].get(job.folder.name)
+        self.edges = tuning["rows"][self.tuned_method].get("edges", []) if self.tuned_method else []
 
 
 @dataclass(eq=False)
@@ -73,13 +70,17 @@ class Group:
         run = next((run for run in self.runs if run.record), self.runs[0])
         keys = conditions.keys(run.job.settings, run.record.get("conditions", {}))
         settings = {key: value for key, value in self.settings.items() if key in keys}
-        return json.dumps([settings, _problem_source_code(run)], sort_keys=True)
+        # The key includes the code of the user's parts that define the problem, such as a loader.
+        targets = [part.target for part in conditions.user_condition_parts(run.job.settings)]
+        path = run.job.folder / run_folder.CODE
+        sources = read_json(path)["sources"] if targets and path.exists() else {}
+        code = [sources.get(name) or sources.get(name.rpartition(".")[0]) for name in targets]
+        return json.dumps([settings, code], sort_keys=True)
 
     @property
     def method_key(self) -> tuple:
         """A key that is equal for the groups among which the best settings are chosen."""
-        tuning = self.runs[0].tuning
-        return self.settings["method"], self.problem, tuning.method if tuning else None
+        return self.settings["method"], self.problem, self.runs[0].tuned_method
 
     @property
     def counted_runs(self) -> list[Run]:
@@ -87,39 +88,34 @@ class Group:
         finished = [run for run in self.runs if run.status == "finished"]
         return list({run.seeds: run for run in reversed(finished)}.values())[::-1]
 
-
-def read_runs(folders: Iterable[Path], tags: Collection[str]) -> tuple[list[Run], set[str]]:
-    """Return the runs with their curves for `tags`, and all the tags that any run has logged."""
-    runs, logged = [], set()
-    for job in {job.folder: job for folder in folders for job in find_jobs(folder)}.values():
-        record = run_folder.read_record(job.folder) or {}
-        rows = run_folder.read_metrics(job.folder)[0]
-        logged |= {tag for row in rows[:2] + rows[-1:] for tag in row}
-        curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
-        round = rows[-1]["round"] if rows else 0
-        directions = record.get("metric_directions", {})
-        faults = corrections.find_faults(job.folder, record) if record else []
-        runs.append(Run(job, record, curves, round, directions, _read_tuning(job.folder), faults))
-    return runs, logged - {"round"}
+    @property
+    def warnings(self) -> list[str]:
+        """The runs' distinct warnings. If they differ only in numbers, the first run's are kept."""
+        warnings: list[str] = []
+        for run in self.runs:
+            texts = list(map(corrections.format_fault, run.faults))
+            texts += (run.record.get("origin") or {}).get("warnings", [])
+            texts += run.record.get("warnings", [])
+            seen = {_NUMBER.sub("", text) for text in warnings}
+            warnings += [text for text in texts if _NUMBER.sub("", text) not in seen]
+        return list(dict.fromkeys(warnings))
 
 
-def _read_tuning(folder: Path) -> TuningWinner | None:
-    path = folder.parent / run_folder.TUNING
-    tuning = read_json(path) if path.exists() else {"final": {}}
-    method = tuning["final"].get(folder.name)
-    return TuningWinner(method, tuning["rows"][method].get("edges", [])) if method else None
+def read_runs(folders: Iterable[Path], tags: Collection[str] = ()) -> list[Run]:
+    jobs = {job.folder: job for folder in folders for job in find_jobs(folder)}
+    return [Run(job, tags) for job in jobs.values()]
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     """Group the runs by their settings and by the hashes of their inputs, and label the groups."""
     groups: list[Group] = []
-    started = {_input_paths(run): run for run in runs if run.record}
+    started = {run.input_paths: run for run in runs if run.record}
     has_one_split = len({run.job.settings.data_seed for run in runs}) == 1
     for similar in _group_by(runs, _grouping_settings(runs)):
         # Settings alone do not reveal a changed file, edited code or another start_from run.
         # A job that has not started has no hashes yet, so it takes those of the most similar run.
-        donors = started | {_input_paths(run): run for run in similar.runs if run.record}
-        hashed = [run if run.record else donors.get(_input_paths(run), run) for run in similar.runs]
+        by_paths = started | {run.input_paths: run for run in similar.runs if run.record}
+        hashed = [run if run.record else by_paths.get(run.input_paths, run) for run in similar.runs]
         keys = [similar.settings | _input_hashes(run, has_one_split) for run in hashed]
         for group in _group_by(similar.runs, keys):
             if len({run.seeds for run in group.runs}) == len(group.runs):
@@ -159,10 +155,6 @@ def _experiment_settings(run: Run) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in run_folder.REPEAT_KEYS}
 
 
-def _input_paths(run: Run) -> tuple[str | None, str | None]:
-    return run.job.settings.data.path, run.job.settings.start_from
-
-
 def _input_hashes(run: Run, has_one_split: bool) -> dict[str, Any]:
     """Return short values that identify the run's data, model files, code and starting point."""
     record = run.record
@@ -186,16 +178,8 @@ def _input_hashes(run: Run, has_one_split: bool) -> dict[str, Any]:
         "model.inputs": "processor" if images.get("processor") else None,
         "code": (record.get("code") or "")[:6] or None,
         "start_from": start,
-        "uncorrected": bool(run.corrections),
+        "uncorrected": bool(run.faults),
     }
-
-
-def _problem_source_code(run: Run) -> list[str | None]:
-    """Return the source code of the user's parts that define the problem, such as a data loader."""
-    targets = [part.target for part in conditions.user_condition_parts(run.job.settings)]
-    path = run.job.folder / run_folder.CODE
-    sources = read_json(path)["sources"] if targets and path.exists() else {}
-    return [sources.get(target) or sources.get(target.rpartition(".")[0]) for target in targets]
 
 
 def _normalise_origin(origin: dict[str, Any]) -> dict[str, Any]:

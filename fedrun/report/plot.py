@@ -5,12 +5,11 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
+from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator
 
 from fedrun.report.by_client import ClientTable
 from fedrun.report.groups import Group, Run
@@ -22,12 +21,8 @@ from fedrun.support.tags import format_label, metric_of
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 _MAX_NAMED_CLIENTS = 30
 _DASHES: list[Any] = ["-", "--", ":", "-."]
-_STYLE: Any = {
-    "font.size": 9,
-    "pdf.fonttype": 42,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
+_OPEN_FRAME = {"axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, **_OPEN_FRAME}
 
 
 class Panel(NamedTuple):
@@ -38,7 +33,7 @@ class Panel(NamedTuple):
     title: str
 
 
-@matplotlib.rc_context(_STYLE)
+@rc_context(_STYLE)
 def plot_curves(panels: list[Panel], path: Path, log: bool, since: int, x: str) -> None:
     """Save a figure of the panels, in which each label keeps one colour throughout."""
     labels = list(dict.fromkeys(group.label for panel in panels for group in panel.groups))
@@ -59,15 +54,15 @@ def plot_curves(panels: list[Panel], path: Path, log: bool, since: int, x: str) 
     _save_with_legend(figure, path, handles=list(legend.values()), ncols=legend_columns)
 
 
-@matplotlib.rc_context(_STYLE)
+@rc_context(_STYLE)
 def plot_clients(table: ClientTable, path: Path) -> None:
     """Save a figure of each client's score, or of each method's sorted scores if there are many."""
-    has_names = len(table.clients) <= _MAX_NAMED_CLIENTS
-    height = 1.4 + len(table.clients) * (0.15 + 0.1 * len(table.methods)) if has_names else 3.6
+    has_names = len(table.rows) <= _MAX_NAMED_CLIENTS
+    height = 1.4 + len(table.rows) * (0.15 + 0.1 * len(table.methods)) if has_names else 3.6
     figure = Figure(figsize=(5.6, height), layout="constrained")
     axes = figure.add_subplot()
     for index, label in enumerate(table.methods):
-        means, stds, _ = np.array([table.statistics(index, c) for c in table.clients], float).T
+        means, stds, _ = np.array([row[index] for row in table.rows.values()], float).T
         style: dict[str, Any] = {"color": _COLOURS[index % len(_COLOURS)], "label": label}
         if has_names:
             y = np.arange(len(means)) + 0.7 * ((index + 0.5) / len(table.methods) - 0.5)
@@ -76,8 +71,8 @@ def plot_clients(table: ClientTable, path: Path) -> None:
             scores = np.sort(means[~np.isnan(means)])
             axes.plot(np.linspace(0, 100, len(scores)), scores, lw=1.2, **style)
     if has_names:
-        axes.set_yticks(range(len(table.clients)), table.clients, parse_math=False)
-        axes.set(xlabel=format_label(table.metric), ylim=(len(table.clients) - 0.5, -0.5))
+        axes.set_yticks(range(len(table.rows)), list(table.rows), parse_math=False)
+        axes.set(xlabel=format_label(table.metric), ylim=(len(table.rows) - 0.5, -0.5))
     else:
         axes.set(xlabel="clients, from the lowest score (%)", ylabel=format_label(table.metric))
     axes.grid(axis="x" if has_names else "both", alpha=0.25, linewidth=0.5)
@@ -154,13 +149,13 @@ def _format_axes(axes: Axes, panel: Panel, log: bool, x: str) -> None:
     axes.set_yscale("log" if log else "linear")
     ends = [np.max(line.get_xdata()) for line in axes.lines]
     if x == "round":
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         if not log and not panel.title:
             _fit_later_rounds(axes)
     elif ends and max(ends) > 10 * min(ends) > 0:  # A linear axis would hide the shortest curve.
         axes.set_xscale("log", nonpositive="mask")
         if max(ends) < 1000:
-            axes.xaxis.set_major_locator(LogLocator(subs=[1, 2, 5]))
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=[1, 2, 5]))
             axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     axes.grid(alpha=0.25, linewidth=0.5)

@@ -1,15 +1,14 @@
 """Run `fedrun report`: read run folders, print a table, and draw a plot if one is asked for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.report import by_client, tables
-from fedrun.report import wide as wide_table
 from fedrun.report.best import best_by_validation, describe_best, edge_warnings
 from fedrun.report.groups import Group, Run, group_runs, read_runs
-from fedrun.report.summary import Summary, summarise, validation_tag
+from fedrun.report.summary import Summary, validation_tag
 from fedrun.runs import versions
 from fedrun.support import console
 from fedrun.support.tags import HEADLINES, metric_of, personal_tag
@@ -45,8 +44,8 @@ def report(
     if by and (len(metrics) > 1 or last > 1 or target is not None or "val/" in "".join(metrics)):
         raise UsageError("--by client shows one test metric of the last round. Drop the others.")
     if by:
-        runs, _ = read_runs(folders, [])
-        return _report_by_client(runs, metric_of(metrics[0]) if metrics else None, form, plot)
+        metric = metric_of(metrics[0]) if metrics else None
+        return _report_by_client(read_runs(folders), metric, form, plot)
     if wide and not metrics:
         extra_tags = ["test/accuracy", "test/loss"]
     runs, tags_by_panel = _read_runs_and_tags(folders, metrics, extra_tags, x)
@@ -55,12 +54,12 @@ def report(
         raise UsageError(f"--since {since} needs --plot, and a round that a run has reached.")
     if better:
         val_tags = set(map(validation_tag, tags)) - {"val/loss"}
-        directions = dict.fromkeys([*tags, *val_tags], better)
-        runs = [replace(run, directions=run.directions | directions) for run in runs]
+        for run in runs:
+            run.directions |= dict.fromkeys([*tags, *val_tags], better)
 
     def summarise_all(groups: list[Group]) -> list[Summary]:
         pairs = [(group, tag) for tag in tags for group in groups if _has_row(group, tag, tags)]
-        return [summarise(group, tag, last, target, x) for group, tag in pairs]
+        return [Summary(group, tag, last, target, x) for group, tag in pairs]
 
     groups = group_runs(runs)
     summaries = summarise_all(groups)
@@ -75,8 +74,8 @@ def report(
     by_title = _split_into_panels(groups, panels_by) if panels_by else {"": groups}
     window = "the last round" if last == 1 else f"each run's mean over its last {last} rounds"
     remarks = [f"Mean ± standard deviation over seeds of {window}.", *notes]
-    render = wide_table.render if wide else tables.render
-    _print_table(render(form, summaries, target, x, remarks), form, notes)
+    render = tables.render_wide if wide else tables.render
+    _print_table(render(form, summaries, remarks), form, notes)
     if plot:
         from fedrun.report.plot import Panel, plot_curves
 
@@ -92,7 +91,8 @@ def _read_runs_and_tags(
     wanted = [tag for panel in panels for tag in panel] or list(reversed(HEADLINES))
     needed = {*wanted, *extra_tags}
     needed |= set(map(personal_tag, needed))
-    runs, logged = read_runs(folders, {*needed, *map(validation_tag, needed), x or "round"})
+    runs = read_runs(folders, {*needed, *map(validation_tag, needed), x or "round"})
+    logged = {tag for run in runs for tag in run.logged_tags}
     if x and logged and not any(run.curves[x] for run in runs):
         raise UsageError(f"No run has logged {x}.{did_you_mean(x, logged)}")
 
@@ -113,7 +113,6 @@ def _logged_in(runs: list[Run], tags: Iterable[str]) -> list[str]:
 
 
 def _has_row(group: Group, tag: str, tags: list[str]) -> bool:
-    """Return whether the table gives the group a row for the tag."""
     # Of a global tag and its personal form, show those that the group logged, or else the first.
     forms = [other for other in tags if personal_tag(other) == personal_tag(tag)]
     return tag in (_logged_in(group.runs, forms) or forms[:1])
@@ -123,10 +122,8 @@ def _best_groups(groups: list[Group], winners: list[Summary]) -> list[Group]:
     """Return each method's best group, or all its groups if none won, so that failures show."""
     best = {winner.group.method_key: winner.group for winner in reversed(winners)}
     if not best and len({group.method_key for group in groups}) < len(groups):
-        raise UsageError(
-            "--best chooses by validation, and no finished run has a validation score. Run them "
-            "with data.val_fraction=0.1, or use fedrun tune."
-        )
+        cause = "--best chooses by validation, and no finished run has a validation score."
+        raise UsageError(f"{cause} Run them with data.val_fraction=0.1, or use fedrun tune.")
     return [group for group in groups if best.get(group.method_key, group) is group]
 
 
@@ -143,9 +140,9 @@ def _split_into_panels(groups: list[Group], key: str) -> dict[str, list[Group]]:
 
 
 def _report_by_client(runs: list[Run], metric: str | None, form: str, plot: Path | None) -> None:
-    table = by_client.read_client_table(group_runs(runs), metric)
+    table = by_client.ClientTable(group_runs(runs), metric)
     table.notes.extend(_notes_on_mixed_inputs(runs))
-    _print_table(by_client.render(form, table), form, [*table.warnings, *table.notes[1:]])
+    _print_table(table.render(form), form, table.warnings + table.notes)
     if plot:
         from fedrun.report.plot import plot_clients
 
@@ -159,20 +156,17 @@ def _print_table(table: str, form: str, notes: list[str]) -> None:
             console.warn(note, "note")
 
 
-def _notes_on_mixed_inputs(runs: Sequence[Run]) -> list[str]:
-    """Return a note for each input, such as a data file, that is not the same in all runs."""
+def _notes_on_mixed_inputs(runs: Sequence[Run]) -> Iterator[str]:
+    """Yield a note for each input, such as a data file, that is not the same in all runs."""
     started = [run for run in runs if run.record]
     seen: dict[versions.Input, set[str]] = {}
     for run in started:
         for key, version in versions.input_versions(run.job.settings, run.record).items():
             seen.setdefault(key, set()).add(version)
-    notes = [
-        f"These runs differ in more than their settings: {name} changed between them."
-        for name in sorted({key.name for key in seen if len(seen[key]) > 1})
-    ]
+    for name in sorted({key.name for key in seen if len(seen[key]) > 1}):
+        yield f"These runs differ in more than their settings: {name} changed between them."
     if len({run.record["settings"]["data"].get("protect") is True for run in started}) > 1:
-        notes.append(
+        yield (
             "Private runs prepare the data otherwise than the others, and may hold out other rows. "
             "For a baseline with the same features and test rows, give it data.protect=true."
         )
-    return notes

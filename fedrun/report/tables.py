@@ -1,31 +1,49 @@
-"""Format tables for the terminal, Markdown, LaTeX or CSV, and escape users' text in each."""
+"""Build the tables of a report for the terminal, Markdown, LaTeX or CSV, escaping users' text."""
 
 import io
 import math
 import re
 import shutil
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from fedrun.report import latex
-from fedrun.report.footnotes import Footnotes, warnings_of
+from fedrun.report.best import SIGNIFICANCE_LEVEL, can_be_tested, significant_winner
+from fedrun.report.groups import Group
 from fedrun.report.summary import Summary, mean_or_none, validation_tag
 from fedrun.support.console import printable, size
 from fedrun.support.spreadsheet import as_csv
+from fedrun.support.tags import format_label
 
 Cells = list[list[str]]  # the header, then the rows
-_MAX_UNWRAPPED = 80  # LaTeX wraps a footnote that has more characters.
+_SHRINK_TO_FIT = r"""
+% With \usepackage{graphicx}, it shrinks to the width of the line.
+\providecommand{\resizebox}[3]{#3}%
+\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"""
 
 
-def render(
-    form: str, rows: list[Summary], target: float | None, x: str | None, remarks: list[str]
-) -> str:
+class Footnotes:
+    """The numbered warnings of some groups. `lines` go below the table, and rows refer to them."""
+
+    def __init__(self, groups: Iterable[Group]) -> None:
+        texts = dict.fromkeys(text for group in groups for text in group.warnings)
+        self._numbers = {text: number for number, text in enumerate(texts, 1)}
+        self.lines = [f"Warning {number}: {text}" for text, number in self._numbers.items()]
+
+    def reference(self, group: Group) -> str:
+        """Return a text such as "warnings 1, 3", or "" if the group has no warnings."""
+        numbers = sorted(self._numbers[text] for text in group.warnings)
+        noun = "warning" if len(numbers) == 1 else "warnings"
+        return f"{noun} {', '.join(map(str, numbers))}" if numbers else ""
+
+
+def render(form: str, rows: list[Summary], remarks: list[str]) -> str:
     """Return the default table, which has a row for each group and metric."""
     if form == "csv":
-        return _render_csv(rows, target, x)
+        return _render_csv(rows)
     metric = rows[0].metric
     has_one_metric = all(row.metric == metric for row in rows)
-    columns = {key: [row.group.varied.get(key, "") for row in rows] for key in varied_keys(rows)}
+    columns = {key: [row.group.varied.get(key, "") for row in rows] for key in _varied_keys(rows)}
     if not has_one_metric:
         columns["metric"] = [row.metric for row in rows]
     title = metric if has_one_metric else "mean ± std"
@@ -35,48 +53,95 @@ def render(
         title = validation_tag(metric) if has_one_metric else "validation"
         columns[title] = [format_score(row.validation) for row in rows]
     footnotes = Footnotes(row.group for row in rows)
-    columns |= optional_columns(rows, target, x, footnotes)
+    columns |= _optional_columns(rows, footnotes)
     cells = [list(columns), *map(list, zip(*columns.values(), strict=True))]
     return format_table(form, cells, remarks, footnotes.lines)
 
 
-def _render_csv(rows: list[Summary], target: float | None, x: str | None) -> str:
-    keys = varied_keys(rows)
+def _render_csv(rows: list[Summary]) -> str:
+    keys = _varied_keys(rows)
     header = [*keys, "metric", "mean", "std", "runs", "validation"]
-    if target is not None:
+    if rows[0].target is not None:
         header += ["rounds_to_target", "reached"]
-    lines: list[list] = [[*header, "notes", x] if x else [*header, "notes"]]
+    lines: list[list] = [[*header, "notes", rows[0].x_tag] if rows[0].x_tag else [*header, "notes"]]
     for row in rows:
         line: list = [row.group.varied.get(key) for key in keys]
         line += [row.metric, row.mean, row.std, row.run_count, row.validation]
-        if target is not None:
+        if row.target is not None:
             line += [mean_or_none(row.rounds_to_target), len(row.rounds_to_target)]
-        lines.append([*line, csv_notes(row), row.x] if x else [*line, csv_notes(row)])
+        lines.append([*line, _csv_notes(row), row.x] if row.x_tag else [*line, _csv_notes(row)])
     return as_csv(lines).removesuffix("\n")
 
 
-def optional_columns(
-    rows: list[Summary], target: float | None, x: str | None, footnotes: Footnotes
-) -> dict[str, list[str]]:
+def render_wide(form: str, summaries: list[Summary], remarks: list[str]) -> str:
+    """Return the table of --wide, which has a row for each group and a column for each metric."""
+    by_group: dict[Group, dict[str, Summary]] = {}
+    rivals: dict[tuple[str, str], list[Summary]] = {}  # by metric and problem
+    for summary in summaries:
+        by_group.setdefault(summary.group, {})[summary.metric] = summary
+        rivals.setdefault((summary.metric, summary.group.problem), []).append(summary)
+    winners = dict(filter(None, map(significant_winner, rivals.values())))  # with their tests
+    tags = list(dict.fromkeys(summary.metric for summary in summaries))
+    # A row takes its number of runs, its notes and its optional columns from its first metric.
+    firsts = [next(iter(by_tag.values())) for by_tag in by_group.values()]
+    keys = _varied_keys(firsts)
+    rows: list[list] = [[group.varied.get(key, "") for key in keys] for group in by_group]
+
+    if form == "csv":
+        for row, first in zip(rows, firsts, strict=True):
+            for score in map(by_group[first.group].get, tags):
+                row += [score.mean, score.std, int(score in winners)] if score else [None] * 3
+            row += [first.run_count, _csv_notes(first)]
+        titles = [f"{tag} {part}" for tag in tags for part in ("mean", "std", "wins")]
+        return as_csv([[*keys, *titles, "runs", "notes"], *rows]).removesuffix("\n")
+
+    footnotes = Footnotes(by_group)
+    last_columns = {"runs": [str(first.run_count) for first in firsts]}
+    last_columns |= _optional_columns(firsts, footnotes)
+    marked = set()
+    for index, (row, by_tag) in enumerate(zip(rows, by_group.values(), strict=True)):
+        for score in map(by_tag.get, tags):
+            if score in winners:
+                marked.add((index + 1, len(row)))  # The header is row 0.
+            row.append(format_score(score.mean, score.std) if score else "-")
+        row += [column[index] for column in last_columns.values()]
+    if winners:
+        mark = "*" if form == "table" else "Bold"
+        tests = " or ".join(sorted(set(winners.values())))
+        legend = f"{mark}: ahead of each other method ({tests})."
+    elif any(map(can_be_tested, rivals.values())):
+        legend = f"No method is ahead of all others (t-test over seeds, p < {SIGNIFICANCE_LEVEL})."
+    else:
+        legend = "Not tested: that takes several methods on one problem, and seeds that matter."
+    footer = [legend, *footnotes.lines] if len(rows) > 1 else footnotes.lines
+    titles = list(map(format_label, keys + tags)) if form == "latex" else keys + tags
+    table = format_table(form, [[*titles, *last_columns], *rows], remarks, footer, marked)
+    if form != "latex":
+        return table
+    comments, begin, body = table.partition("\n\\begin{tabular}")
+    return comments + _SHRINK_TO_FIT + begin + body + "}"
+
+
+def _optional_columns(rows: list[Summary], footnotes: Footnotes) -> dict[str, list[str]]:
     """Return the columns for --x, for --target and for notes, each only if it is needed."""
     columns = {}
-    if x:
+    if x := rows[0].x_tag:
         is_size = x.endswith("_bytes")
         columns[x] = [size(row.x) if row.x and is_size else format_score(row.x) for row in rows]
-    if target is not None:
-        columns[f"rounds to {target:g}"] = [_format_rounds_to_target(row) for row in rows]
+    if rows[0].target is not None:
+        columns[f"rounds to {rows[0].target:g}"] = [_format_rounds_to_target(row) for row in rows]
     notes = ["; ".join(filter(None, [*row.notes, footnotes.reference(row.group)])) for row in rows]
     if any(notes):
         columns["notes"] = notes
     return columns
 
 
-def csv_notes(row: Summary) -> str:
+def _csv_notes(row: Summary) -> str:
     """Return a row's notes with its warnings written out, since CSV has no footnotes."""
-    return "; ".join([*row.notes, *warnings_of(row.group)])
+    return "; ".join([*row.notes, *row.group.warnings])
 
 
-def varied_keys(rows: list[Summary]) -> list[str]:
+def _varied_keys(rows: list[Summary]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row.group.varied))
 
 
@@ -118,20 +183,16 @@ def _one_line(text: str) -> str:
 
 
 def _terminal_table(cells: Cells, remarks: list[str], footer: list[str]) -> str:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from rich import box, console, table, text
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in cells[0]:
-        table.add_column(Text(name), overflow="fold")
+    columns = [table.Column(text.Text(name), overflow="fold") for name in cells[0]]
+    grid = table.Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in cells[1:]:
-        table.add_row(*map(Text, row))
-    text = io.StringIO()
+        grid.add_row(*map(text.Text, row))
+    output = io.StringIO()
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
-    Console(file=text, width=width).print(table)
-    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *footer, *remarks])
+    console.Console(file=output, width=width).print(grid)
+    return "\n".join([*map(str.rstrip, output.getvalue().splitlines()), *footer, *remarks])
 
 
 def _escape_markdown(text: str) -> str:
@@ -145,24 +206,9 @@ def _markdown_table(cells: Cells, remarks: list[str], footer: list[str]) -> str:
     return "\n".join([*lines, *(f"\n{_escape_markdown(text)}" for text in [*footer, *remarks])])
 
 
-def _latex_table(cells: Cells, remarks: list[str], footer: list[str]) -> str:
-    head, *body = (" & ".join(row) + r" \\" for row in cells)
-    columns = len(cells[0])
-    lines = [rf"\begin{{tabular}}{{{'l' * columns}}}", r"\toprule", head, r"\midrule", *body]
-    lines.append(r"\bottomrule")
-    for text in footer:
-        kind = "l" if len(text) <= _MAX_UNWRAPPED else r"p{0.9\linewidth}"
-        footnote = rf"\footnotesize {latex.escape(text)}"
-        lines.append(rf"\multicolumn{{{columns}}}{{{kind}}}{{{footnote}}} \\")
-    opening = [f"% {remark}" for remark in [*remarks, r"Needs \usepackage{booktabs}."]]
-    if any(latex.UNICODE_COMMAND in line for line in lines):
-        opening += latex.UNICODE_DEFINITION
-    return "\n".join([*opening, *lines, r"\end{tabular}"])
-
-
 # Each format has a function to escape a cell, a template to highlight one, and a layout function.
 _FORMATS: dict[str, tuple[Callable[[str], str], str, Callable[..., str]]] = {
     "table": (str, "%s *", _terminal_table),
     "markdown": (_escape_markdown, "**%s**", _markdown_table),
-    "latex": (latex.escape, r"\textbf{%s}", _latex_table),
+    "latex": (latex.escape, r"\textbf{%s}", latex.table),
 }

@@ -9,18 +9,15 @@ from fedrun.contracts.model import MODEL_FILES
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint
-from fedrun.runs.adapted import check_same_preparation
 from fedrun.runs.checkpoint import Checkpoint
 from fedrun.runs.folder import REPEAT_KEYS, Record, format_path, read_record
 from fedrun.runs.migrations import upgrade_state
+from fedrun.runs.stored_settings import PREPARING
 from fedrun.support import console
 
 
-def start_branch(experiment: Experiment, initial: dict[str, Any]) -> tuple[Checkpoint, Record]:
-    """Return the origin's checkpoint, adjusted to the experiment, and a description of the origin.
-
-    `initial` is the experiment's untrained state, which gives the model's shapes.
-    """
+def start_branch(experiment: Experiment) -> tuple[Checkpoint, Record]:
+    """Return the origin's checkpoint, adjusted to the experiment, and a record of the origin."""
     settings, fingerprints = experiment.settings, experiment.data.fingerprints
     folder = Path(str(settings.start_from))
     where = f"start_from={format_path(folder)}"
@@ -35,9 +32,16 @@ def start_branch(experiment: Experiment, initial: dict[str, Any]) -> tuple[Check
             f"{where} was trained on other data or another split, so its training rows could be "
             f"this run's test rows. Use its data settings and partition.seed={origin.data_seed}."
         )
+    initial = experiment.initial.to_checkpoint(experiment.network.layout)
     if _shapes(state) != _shapes(initial) or origin.model.name != settings.model.name:
         raise UsageError(f"{where} has another model. Use its model settings.")
-    check_same_preparation(settings, origin, folder)
+    used, used_by_origin = values.used(settings), values.used(origin)
+    keys = [key for key in PREPARING if key in used and key in used_by_origin]
+    if different := {key: used_by_origin[key] for key in keys if used[key] != used_by_origin[key]}:
+        raise UsageError(
+            f"{where} has another {min(different)}, so its weights would mean something else here.",
+            different,
+        )
     has_same_files = fingerprints.get(MODEL_FILES) == record["data"].get(MODEL_FILES)
     if not (has_same_files and checkpoint.has_same_frozen_weights(folder, record, experiment)):
         raise UsageError(f"{where} has other frozen weights. Use its model settings and files.")
@@ -70,11 +74,10 @@ def start_branch(experiment: Experiment, initial: dict[str, Any]) -> tuple[Check
             )
 
     state = upgrade_state(state, stored.history, experiment)
-    begin = Checkpoint(
-        experiment.stopping.rebuild_records(state, stored.history), stored.history, {}
-    )
+    state = experiment.stopping.rebuild_records(state, stored.history)
     shared = {k: v for k, v in values.affecting_results(origin).items() if k not in REPEAT_KEYS}
-    return begin, {"round": state["round"], "settings": shared, "origin": record["origin"]}
+    description = {"round": state["round"], "settings": shared, "origin": record["origin"]}
+    return Checkpoint(state, stored.history, {}), description
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:

@@ -100,38 +100,32 @@ class Saver:
 def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     """Return the newest intact checkpoint, if any, and the newer ones that are damaged."""
     damaged: list[Path] = []
+    problem = f"is damaged, or a file in {CLIENTS}/ is"
     for path in filter(Path.exists, [folder / LATEST, folder / PREVIOUS]):
-        checkpoint = _load_if_intact(path)
-        if checkpoint is None:
-            damaged.append(path)
-            continue
-        if damaged:
-            console.notify(
-                f"{format_path(damaged[0])} is damaged, or a file in {CLIENTS}/ is; using the one "
-                f"of round {checkpoint.state['round']}."
-            )
-        return checkpoint, damaged
+        if checkpoint := _load_if_intact(path):
+            if damaged:
+                name, round = format_path(damaged[0]), checkpoint.state["round"]
+                console.notify(f"{name} {problem}; using the one of round {round}.")
+            return checkpoint, damaged
+        damaged.append(path)
     if damaged:
         raise UsageError(
-            f"{format_path(damaged[0])} is damaged, or a file in {CLIENTS}/ is, and there is no "
-            "intact earlier checkpoint. Nothing was changed. Restore it from a copy, or start "
-            "again under another name."
+            f"{format_path(damaged[0])} {problem}, and there is no intact earlier checkpoint. "
+            "Nothing was changed. Restore it from a copy, or start again under another name."
         )
     return None, []
 
 
 def is_complete(job: Job) -> bool:
     """Return whether the job has finished, and nothing in its folder needs to be restored."""
-    return is_finished(job) and not _needs_repair(job.folder)
-
-
-def _needs_repair(folder: Path) -> bool:
-    """Return whether one checkpoint is damaged or missing, and the other can restore it."""
-    if not (folder / PREVIOUS).exists():  # It may have been deleted to save space.
+    if not is_finished(job):
         return False
-    is_latest_intact = _load_if_intact(folder / LATEST) is not None
-    is_previous_intact = _load_if_intact(folder / PREVIOUS) is not None
-    return is_latest_intact != is_previous_intact
+    if not (job.folder / PREVIOUS).exists():  # It may have been deleted to save space.
+        return True
+    # If only one checkpoint is intact, a resume restores the other from it.
+    is_latest_intact = _load_if_intact(job.folder / LATEST) is not None
+    is_previous_intact = _load_if_intact(job.folder / PREVIOUS) is not None
+    return is_latest_intact == is_previous_intact
 
 
 def _load_if_intact(path: Path) -> Checkpoint | None:
@@ -165,13 +159,6 @@ def has_same_frozen_weights(folder: Path, record: Record, experiment: Experiment
     )
 
 
-def set_aside(damaged: list[Path]) -> None:
-    """Rename damaged checkpoints, so that the next save does not keep one as the previous one."""
-    for path in damaged:
-        with writing(path):
-            path.replace(path.with_suffix(".damaged"))
-
-
 def _group_into_files(state: State, clients: Iterable[int]) -> Iterator[list[int]]:
     """Yield groups of clients, so that the state of each group fills one file."""
     ids: list[int] = []
@@ -193,13 +180,12 @@ def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
 
 
 def _write(path: Path, content: Any, previous: Path | None = None) -> None:
-    write_atomically(path, lambda file: _dump(content, file), previous)
+    def dump(file: IO[bytes]) -> None:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # On a full disk, torch's error hides the system's.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
-
-def _dump(content: Any, file: IO[bytes]) -> None:
-    try:
-        torch.save(content, file)
-    except RuntimeError as error:  # On a full disk, torch's own error hides the system's.
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
+    write_atomically(path, dump, previous)

@@ -35,20 +35,31 @@ def find_faults(folder: Path, record: Record | None) -> list[str]:
         losses = [row["train/loss"] for row in read_metrics(folder)[0] if "train/loss" in row]
         faults += _default_faults(settings, typed, preparation, losses)
         faults += _method_faults(settings, typed, record["clients"])
-        faults += _privacy_faults(settings, preparation)
-        if settings.model.name == "pretrained":
-            faults += _pretrained_faults(settings, preparation)
+        if settings.privacy.name == "gaussian":
+            faults += _privacy_faults(settings, preparation)
+        is_language_model = settings.model.name == "pretrained" and "tokenizer" in preparation
+        if is_language_model and preparation["task"] != "next_token":
+            faults += _text_head_faults(settings, preparation)
     return faults
 
 
-def find_on_resume(record: Record, experiment: "Experiment", state: dict[str, Any]) -> list[str]:
-    """Return the faults that only the data or the model shows. `state` is the checkpoint's."""
+def announce_faults(
+    folder: Path, record: Record | None, experiment: "Experiment", state: dict[str, Any]
+) -> list[str]:
+    """Warn of the faults in the rounds up to a checkpoint's `state`, and return those to store."""
     faults: list[str] = []
-    if state["round"] and record["revision"] == 1:
-        for fault in _first_release_faults(record, experiment, state):
-            faults.append(f"up to round {state['round']}, {fault}")
-    if state["round"] and record["revision"] < _CORRECTED_IN:
-        faults += _data_and_loss_faults(experiment)
+    if record:
+        if state["round"] and record["revision"] == 1:
+            for fault in _first_release_faults(record, experiment, state):
+                faults.append(f"up to round {state['round']}, {fault}")
+        if state["round"] and record["revision"] < _CORRECTED_IN:
+            faults += _data_and_loss_faults(experiment)
+        faults = list(dict.fromkeys(record["corrections"] + faults))
+        warn_of_faults(find_faults(folder, record | {"corrections": faults}))
+    elif origin := experiment.settings.start_from:
+        inherited = find_faults(Path(origin), read_record(Path(origin)))
+        faults = [f"in the run that it branched from, {fault}" for fault in inherited]
+        warn_of_faults(faults)
     return faults
 
 
@@ -114,8 +125,6 @@ def _method_faults(settings: Settings, typed: set[str], clients: int) -> Iterato
 
 
 def _privacy_faults(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
-    if settings.privacy.name != "gaussian":
-        return
     fitted = {"features", "vocabulary", "unit_norm_centre", "trunk"} & preparation.keys()
     if fitted or "tokens" in preparation.get("tokenizer", {}):
         yield "its ε does not hold, since the data was prepared by all clients' rows"
@@ -124,9 +133,7 @@ def _privacy_faults(settings: Settings, preparation: dict[str, Any]) -> Iterator
     yield "its ε is a Rényi bound, which is higher than need be"
 
 
-def _pretrained_faults(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
-    if "tokenizer" not in preparation or preparation["task"] == "next_token":
-        return
+def _text_head_faults(settings: Settings, preparation: dict[str, Any]) -> Iterator[str]:
     yield "its head read transformers' classifier, which need not be the model's own pooling"
     if settings.model.tune == "lora" and preparation["task"] == "multilabel":
         yield "LoRA's recipe did not learn rare tags"

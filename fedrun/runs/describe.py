@@ -28,18 +28,10 @@ Header = dict[str, str]  # the text of each line, by its title
 
 
 def print_header(
-    experiment: Experiment,
-    engine: Engine,
-    observer: Observer,
-    job: Job,
-    last_header: Header | None = None,
+    experiment: Experiment, engine: Engine, observer: Observer, job: Job, last: Header
 ) -> None:
-    """Print the header and the warnings about the settings.
-
-    With `last_header`, print only the lines that differ from it, and then update it in place.
-    """
+    """Print the header's lines that differ from `last`, update `last`, and print the warnings."""
     header = _header(experiment, engine, job) | observer.header
-    last = {} if last_header is None else last_header
     console.fields({title: text for title, text in header.items() if last.get(title) != text})
     console.fields({title: "(not in this job)" for title in last if title not in header})
     last.clear()

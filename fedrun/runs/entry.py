@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from fedrun.errors import Diverged, Interrupted
 from fedrun.runs.folder import Job, format_path, read_metrics
@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
 
 T = TypeVar("T")
+OptionalRanks: TypeAlias = "Ranks | None"  # torchrun's processes, or None without torchrun
 
 
-def run_job(job: Job, ranks: "Ranks | None") -> Result:
+def run_job(job: Job, ranks: OptionalRanks) -> Result:
     """Train a single run and say where it is. A run that diverges gives a result too."""
     from fedrun.runs.job import train
 
@@ -32,7 +33,7 @@ def run_job(job: Job, ranks: "Ranks | None") -> Result:
     return result
 
 
-def run_command(command: Callable[["Ranks | None"], T]) -> T:
+def run_command(command: Callable[[OptionalRanks], T]) -> T:
     """Import torch and call `command`. Under torchrun, rank 0 calls it and the others follow."""
     with startup.importing_torch():
         import fedrun.runs.job  # noqa: F401
@@ -50,6 +51,5 @@ def say_where(folder: Path) -> None:
 
 def say_how_to_resume(folder: Path) -> None:
     if folder.exists():
-        console.warn(
-            f"To continue, run fedrun resume {shlex.quote(format_path(folder))}", "interrupted"
-        )
+        name = shlex.quote(format_path(folder))
+        console.warn(f"To continue, run fedrun resume {name}", "interrupted")

@@ -135,37 +135,40 @@ def config_text(settings: Settings) -> str:
 
 def is_finished(job: Job) -> bool:
     """Return whether the folder holds every round, score and file that the job asks for."""
-    record, rows = read_record(job.folder), read_metrics(job.folder)[0]
+    folder = job.folder
+    record, rows = read_record(folder), read_metrics(folder)[0]
     if not record or record["status"] != "finished":
         return False
     asked, stored = job.settings.eval, values.parse(record["settings"]).eval
     for option in ("final", "train", "clients"):
         if getattr(asked, option) is True and getattr(stored, option) is not True:
             return False
-    has_all_rounds = [row["round"] for row in rows] == list(range(last_round(job, record) + 1))
-    return has_all_rounds and _has_derived_files(job, record)
+    if [row["round"] for row in rows] != list(range(last_round(job, record) + 1)):
+        return False
 
-
-def last_round(job: Job, record: Record) -> int:
-    """Return the round of the early stop, or else `rounds`. The record may be empty."""
-    return record.get("stopped_at") or job.settings.rounds
-
-
-def _has_derived_files(job: Job, record: Record) -> bool:
-    """Return whether the files that are made from the checkpoint and the data are intact."""
-    folder = job.folder
+    # The other files are made from the checkpoint and the data, so a resume can restore them.
     try:
         read_json(folder / CODE)
         task = read_json(folder / PREPARATION)["task"]
     except UsageError:
         return False
+    if exports_adapter(job.settings, record, task):
+        saved, actual = record["adapter"], adapter_checksums(folder)
+        if saved is None:  # The adapter has not been exported from the last checkpoint.
+            return False
+        if not all(name in actual and saved[name] in (actual[name], UNKNOWN) for name in saved):
+            return False
     return (
         has_intact_models(folder, record)
-        and (not exports_adapter(job.settings, record, task) or _has_intact_adapter(folder, record))
         and all(is_intact_archive(path) for path in folder.glob(PARTITION))
         and (folder / CONFIG).exists()
         and any(path.stat().st_size for path in folder.glob(EVENTS))
     )
+
+
+def last_round(job: Job, record: Record) -> int:
+    """Return the round of the early stop, or else `rounds`. The record may be empty."""
+    return record.get("stopped_at") or job.settings.rounds
 
 
 def has_intact_models(folder: Path, record: Record) -> bool:
@@ -183,10 +186,3 @@ def adapter_checksums(folder: Path) -> dict[str, str]:
     paths = [path for path in (folder / ADAPTER).glob("*") if path.name != "README.md"]
     files = [path for path in paths if path.is_file()]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
-
-
-def _has_intact_adapter(folder: Path, record: Record) -> bool:
-    stored, actual = record["adapter"], adapter_checksums(folder)
-    if stored is None:  # The adapter has not been exported from the last checkpoint.
-        return False
-    return all(name in actual and stored[name] in (actual[name], UNKNOWN) for name in stored)

@@ -20,15 +20,12 @@ from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import build
 from fedrun.runs import checkpoint, client_scores, describe, start, versions
-from fedrun.runs import folder as run_folder
-from fedrun.runs.folder import Job
-from fedrun.runs.loggers.guarded import Guarded
-from fedrun.runs.loggers.tensorboard import TensorBoard
-from fedrun.runs.record import add_placement, new_record, write_setup
-from fedrun.runs.recorder import Recorder
+from fedrun.runs.describe import Header
+from fedrun.runs.folder import Job, exports_adapter, read_metrics, working_in
+from fedrun.runs.loggers.tensorboard import Charts
+from fedrun.runs.recorder import Recorder, add_placement, new_record, write_setup
 from fedrun.runs.result import Result
 from fedrun.runs.shared import SharedRounds
-from fedrun.runs.start import CheckedJob
 from fedrun.runs.storage import locked
 from fedrun.runs.stored_run import save_adapter
 from fedrun.support import console, signals
@@ -36,21 +33,18 @@ from fedrun.support.tags import History, MetricsRow
 
 
 def train(
-    job: Job,
-    ranks: Ranks | None = None,
-    slot: int = 0,
-    slots: int = 1,
-    last_header: describe.Header | None = None,
+    job: Job, ranks: Ranks | None, slot: int = 0, slots: int = 1, last_header: Header | None = None
 ) -> Result:
     """Start or continue the job.
 
     `ranks` is given under torchrun. The job is number `slot` of the `slots` jobs that share this
     machine. A sweep passes `last_header`, so that a job prints only the header lines that differ.
     """
+    last_header = {} if last_header is None else last_header
     with (
         signals.interruptible(),
         locked(job.folder),
-        run_folder.working_in(job.workdir),
+        working_in(job.workdir),
         process.restore_global_state(),
         process.explain_out_of_memory(),
     ):
@@ -59,23 +53,23 @@ def train(
             checked = start.check_job(job)
             if checkpoint.is_complete(checked.job):
                 describe.say_finished(job.folder)
-                history = run_folder.read_metrics(job.folder)[0]
-            else:
-                history = _train_checked(checked, resources, ranks, warnings, last_header)
+                return Result(job.folder, "finished", read_metrics(job.folder)[0])
+            history = _train_checked(checked, resources, ranks, warnings, last_header)
     return Result(job.folder, "finished", history)
 
 
 def _train_checked(
-    checked: CheckedJob,
+    checked: start.CheckedJob,
     resources: Resources,
     ranks: Ranks | None,
     warnings: list[str],
-    last_header: describe.Header | None,
+    last_header: Header,
 ) -> History:
     """Train the rounds that the folder lacks. The console adds each new warning to `warnings`."""
     job, experiment, old_record, code = checked
     observer = observer_for(job.settings, experiment.data, experiment.network.module)
-    loggers = _build_loggers(experiment, observer)
+    charts = _choose_charts(experiment, observer)
+    logger = experiment.build(experiment.settings.logger, Logger)
     begin, origin = start.find_starting_point(checked)
     record = new_record(checked, begin.state, origin)
     if old_record is None:
@@ -105,26 +99,18 @@ def _train_checked(
                 saver.save(state, begin.history)
                 record["round"] = state.round
 
+        # The final/ metrics are dropped, since they belong to the run's new last round.
+        rows = [{k: row[k] for k in row if not k.startswith("final/")} for row in begin.history]
         evaluates_again = state.round == 0 or state.is_last(job.settings)
-        history, repeated_row = _split_history(begin.history, evaluates_again)
-        with Recorder(job, record, saver, state, history, loggers) as recorder:
+        repeated_row = rows.pop() if rows and evaluates_again else {}
+        with Recorder(job, record, saver, state, rows, charts, logger) as recorder:
             recorder.picture("partition", 0, figures.plot_partition(experiment.data))
             _record_rounds(experiment, engine, observer, recorder, shared, repeated_row)
-            _record_results(experiment, engine, observer, recorder, job.folder)
-        if run_folder.exports_adapter(job.settings, record, experiment.data.task):
+        if exports_adapter(job.settings, record, experiment.data.task):
             save_adapter(job.folder)
         if remark := observer.conclusion(recorder.history):
             console.say(remark)
     return recorder.history
-
-
-def _split_history(history: History, repeats_last_row: bool) -> tuple[History, MetricsRow]:
-    """Return the rows that stay, and the last row apart if the loop will evaluate it again.
-
-    The final/ metrics are dropped, since they belong to the run's new last round.
-    """
-    rows = [{k: v for k, v in row.items() if not k.startswith("final/")} for row in history]
-    return (rows[:-1], rows[-1]) if rows and repeats_last_row else (rows, {})
 
 
 def _record_rounds(
@@ -133,9 +119,9 @@ def _record_rounds(
     observer: Observer,
     recorder: Recorder,
     shared: SharedRounds,
-    repeated_row: MetricsRow,
+    repeated_row: MetricsRow,  # the stored row of the first round, if that is evaluated again
 ) -> None:
-    """Run the round loop, log each round, and show the progress."""
+    """Run and log the rounds, write the final figures and scores, and say how the run ended."""
     settings, views = experiment.settings, experiment.network.layout.views
     attributes = describe.part_attributes(experiment)
     burn_in = build.burn_in_rounds(settings.algo)
@@ -160,20 +146,14 @@ def _record_rounds(
     scores = describe.format_scores(burn_in, latest)
     console.say(f"round {latest['round']:,}/{settings.rounds:,}  {scores}")
 
-
-def _record_results(
-    experiment: Experiment, engine: Engine, observer: Observer, recorder: Recorder, folder: Path
-) -> None:
-    """Write the figures and the clients' scores after the last round, and say how the run ended."""
     pictures = figures.plot_test_results(experiment.data, engine.evaluator.test_counts)
     for tag, figure in (pictures | observer.figures(recorder.history)).items():
         recorder.picture(tag, recorder.state.round, figure)
-    client_scores.write(folder, engine.evaluator.client_rows)
+    client_scores.write(recorder.job.folder, engine.evaluator.client_rows)
     describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
 
 
-def _build_loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
-    """Return TensorBoard, with the charts that suit this run, and the user's chosen logger."""
+def _choose_charts(experiment: Experiment, observer: Observer) -> Charts:
     data = experiment.data
     overview = {"loss": ["(train|val|test|personal)/(global_)?loss"]}
     if data.task in ("multiclass", "multilabel"):
@@ -183,10 +163,9 @@ def _build_loggers(experiment: Experiment, observer: Observer) -> list[Logger]:
         count = 1  # The second metric needs classes, and the third needs exactly two classes.
         if data.task == "multiclass":
             count = 3 if data.outputs == 2 else 2
-        charts["By client"] = {
-            name: [f"clients/{name}/.*"] for name in by_client.CHARTED_METRICS[:count]
-        }
-    return [TensorBoard(charts), Guarded(experiment.build(experiment.settings.logger, Logger))]
+        names = by_client.CHARTED_METRICS[:count]
+        charts["By client"] = {name: [f"clients/{name}/.*"] for name in names}
+    return charts
 
 
 @contextmanager
@@ -196,13 +175,9 @@ def _start_engine(
     """Yield rank 0's engine. The other ranks follow it, and are started unless `ranks` is given."""
     processes = ranks.local_size if ranks else experiment.needs.workers(resources)
     experiment.needs.check_memory(resources, processes)
-    order = worker.Order(
-        settings=experiment.settings,
-        model_seed=experiment.model_seed,
-        stored=state,
-        workdir=str(Path.cwd()),
-        resources=None if ranks else resources,
-    )
+    measured = None if ranks else resources  # Under torchrun, each machine measures itself.
+    settings, seed = experiment.settings, experiment.model_seed
+    order = worker.Order(settings, seed, state, str(Path.cwd()), measured)
     with nullcontext(ranks) if ranks else start_workers(processes) as team:
         team.broadcast(order)
         try:

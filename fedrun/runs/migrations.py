@@ -18,7 +18,7 @@ from fedrun.support.tags import History
 
 if TYPE_CHECKING:
     from fedrun.engine.setup.experiment import Experiment
-    from fedrun.runs.folder import Job, Record
+    from fedrun.runs.folder import Record
 
 REVISION = 3  # the version of the arithmetic; it rises when a release corrects results
 UNKNOWN = "unknown"  # a fingerprint or checksum that an earlier release did not store
@@ -158,17 +158,15 @@ def _downloaded_revision(source: str, fingerprint: str) -> str:
     return source
 
 
-def settings_for_stored_run(job: "Job", record: "Record | None") -> Settings:
-    """Return settings that load the model and read the data as the job's stored run did."""
-    settings = with_stored_model_choices(job.settings, job.folder, record)
-    if record and record["began_in_revision"] < REVISION and (job.folder / PREPARATION).exists():
-        return _with_former_reading(settings, record, read_json(job.folder / PREPARATION))
+def settings_for_stored_run(settings: Settings, folder: Path, record: "Record | None") -> Settings:
+    """Return settings that load the model and read the data as the run in `folder` did."""
+    settings = with_stored_model(settings, folder, record)
+    if record and record["began_in_revision"] < REVISION and (folder / PREPARATION).exists():
+        return _with_former_reading(settings, record, read_json(folder / PREPARATION))
     return settings
 
 
-def with_stored_model_choices(
-    settings: Settings, folder: Path, record: "Record | None"
-) -> Settings:
+def with_stored_model(settings: Settings, folder: Path, record: "Record | None") -> Settings:
     """Let a pretrained model restore the revision and the other choices of the run in `folder`."""
     if record is None or "pretrained" not in record["data"] or not (folder / PREPARATION).exists():
         return settings
@@ -185,9 +183,8 @@ def _with_former_reading(
         data = data.with_options(task="multiclass")  # Today they might be taken for a quantity.
     if data.name == "table":
         features = preparation["features"]
-        data = data.with_options(
-            features=list(dict.fromkeys(feature["column"] for feature in features))
-        )
+        columns = list(dict.fromkeys(feature["column"] for feature in features))
+        data = data.with_options(features=columns)
         if record["began_in_revision"] == 1:
             one_hot = {feature["column"] for feature in features if feature["value"] is not None}
             data = data.with_options(categorical=sorted(one_hot))

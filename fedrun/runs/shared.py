@@ -10,18 +10,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedrun.config import values
 from fedrun.config.schema import Settings
+from fedrun.data.io.cache import fingerprint
+from fedrun.engine.network.network import Network
+from fedrun.engine.state import State
 from fedrun.errors import UsageError
+from fedrun.runs import checkpoint
 from fedrun.runs.folder import Job
 from fedrun.support.tags import History
-
-if TYPE_CHECKING:
-    from fedrun.engine.network.network import Network
-    from fedrun.engine.state import State
-    from fedrun.runs.checkpoint import Checkpoint
 
 _NOT_COMPARED = ("algo.", "logger.", "label", "adaptable")  # They do not change a FedAvg round.
 
@@ -55,16 +54,12 @@ class SharedRounds:
     """
 
     def __init__(self, job: Job, inputs: list[Any], depends_on: set[str]) -> None:
-        from fedrun.data.io.cache import fingerprint
-
         read = [getattr(job.settings, key) for key in sorted(depends_on)]
         name = fingerprint(_round_settings(job.settings), json.dumps([inputs, read], default=repr))
         self._folders = {int(folder.name): folder / name for folder in job.shared_folders}
         self._tags = job.settings.algo.traits.burn_in_tags  # Other algorithms do not log these.
 
-    def load_latest(self) -> "Checkpoint | None":
-        from fedrun.runs import checkpoint
-
+    def load_latest(self) -> checkpoint.Checkpoint | None:
         for folder in self._folders.values():
             with suppress(UsageError):  # If a checkpoint is damaged, its rounds are trained again.
                 if stored := checkpoint.load(folder)[0]:
@@ -74,14 +69,12 @@ class SharedRounds:
                     return stored._replace(client_files={})
         return None
 
-    def save_if_shared(self, network: "Network", state: "State", history: History) -> None:
-        from fedrun.runs.checkpoint import Saver
-
+    def save_if_shared(self, network: Network, state: State, history: History) -> None:
         if state.round in self._folders and not state.has_stopped:
             rows = [{tag: row[tag] for tag in row if tag not in self._tags} for row in history]
             with suppress(OSError, UsageError):
                 self._folders[state.round].mkdir(parents=True)  # This succeeds for one job only.
-                Saver(self._folders[state.round], network, {}).save(state, rows)
+                checkpoint.Saver(self._folders[state.round], network, {}).save(state, rows)
 
 
 def _count_fedavg_rounds(settings: Settings) -> int:
@@ -94,7 +87,5 @@ def _count_fedavg_rounds(settings: Settings) -> int:
 def _round_settings(settings: Settings) -> str:
     """Return a text that is equal for jobs whose FedAvg rounds give equal results."""
     used = {key: value for key, value in values.used(settings).items() if key != "rounds"}
-    used |= values.affecting_results(
-        settings
-    )  # This adds `rounds` again if every round depends on it.
+    used |= values.affecting_results(settings)  # This has `rounds` if every round depends on it.
     return repr({key: value for key, value in used.items() if not key.startswith(_NOT_COMPARED)})

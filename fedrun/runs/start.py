@@ -1,23 +1,29 @@
 """Check that a job may use its folder, and find the state that it starts from."""
 
+import difflib
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from fedrun.contracts.model import MODEL_FILES
+from fedrun.data.io.cache import fingerprint
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
-from fedrun.runs import adapted, changes, checkpoint, migrations
+from fedrun.runs import checkpoint, migrations, stored_settings
 from fedrun.runs import folder as run_folder
 from fedrun.runs.branch import start_branch
 from fedrun.runs.checkpoint import Checkpoint
-from fedrun.runs.folder import Job, Record, format_path, mismatch_error
+from fedrun.runs.folder import CODE, Job, Record, format_path, mismatch_error
+from fedrun.runs.storage import read_json, writing
 from fedrun.support import console, usercode
 
 _FEDRUN_FILES = (
-    *(run_folder.MANIFEST, run_folder.CONFIG, run_folder.METRICS, run_folder.CODE),
+    *(run_folder.MANIFEST, run_folder.CONFIG, run_folder.METRICS, CODE),
     *(checkpoint.LATEST, run_folder.MODEL, run_folder.BEST, run_folder.CLIENT_SCORES),
     *(run_folder.PARTITION, run_folder.PREPARATION, run_folder.EVENTS),
+)
+_ROUNDS_HINT = (
+    "(A part that takes `settings` may depend on rounds, unless its depends_on says not.)"
 )
 
 
@@ -35,66 +41,68 @@ def check_job(job: Job) -> CheckedJob:
     code: dict[str, str] = {}
     for target in job.settings.targets:
         code |= usercode.sources(target)
-    job = adapted.with_stored_values(job)
+    job = stored_settings.with_stored_values(job)
     record = run_folder.read_record(job.folder)
     if record:
-        changes.check_settings(job.folder, record, job.settings)
-        changes.check_code(job.folder, record, code)
-    else:
-        _check_nothing_is_overwritten(job.folder)
-    settings = migrations.settings_for_stored_run(job, record)
+        stored_settings.check_settings(job.folder, record, job.settings)
+        _check_code(job.folder, record, code)
+    elif paths := [path for pattern in _FEDRUN_FILES for path in job.folder.glob(pattern)]:
+        where, name = format_path(job.folder), paths[0].name
+        raise UsageError(f"{where} holds {name} but is not a run's folder. Choose another.")
+
+    settings = migrations.settings_for_stored_run(job.settings, job.folder, record)
+    seed = record["model_seed"] if record else settings.seed
     if settings.start_from and not (job.folder / run_folder.PREPARATION).exists():  # a new branch
-        origin = Path(settings.start_from)
-        origin_record = run_folder.read_record(origin)
-        settings = migrations.with_stored_model_choices(settings, origin, origin_record)
-    experiment = Experiment(settings, model_seed(job, record))
+        origin_folder = Path(settings.start_from)
+        origin = run_folder.read_record(origin_folder)
+        settings = migrations.with_stored_model(settings, origin_folder, origin)
+        if origin and not record:  # With the origin's seed, the frozen weights are equal.
+            seed = origin["model_seed"]
+    experiment = Experiment(settings, seed)
+
     if record:
-        check_inputs(job, record, experiment)
-        _check_extension(job, record, experiment)
+        check_inputs(job.folder, record, experiment)
+        old_rounds, new_rounds = record["settings"]["rounds"], job.settings.rounds
+        if old_rounds != new_rounds and "rounds" in experiment.depends_on:
+            lines = [f"rounds: {old_rounds} -> {new_rounds}", _ROUNDS_HINT]
+            raise mismatch_error(job.folder, "other settings", lines)
     job = replace(job, settings=experiment.choices.final_settings(job.settings))
     return CheckedJob(job, experiment, record, code)
 
 
-def _check_nothing_is_overwritten(folder: Path) -> None:
-    for pattern in _FEDRUN_FILES:
-        if path := next(folder.glob(pattern), None):
-            raise UsageError(
-                f"{format_path(folder)} holds {path.name} but is not a run's folder. Choose "
-                "another."
-            )
+def _check_code(folder: Path, record: Record, code: dict[str, str]) -> None:
+    """Check that the user's modules, given as their source by name, equal the stored copies."""
+    try:
+        stored = read_json(folder / CODE)["sources"]
+    except UsageError:
+        if record["code"] in (None, fingerprint(code)):
+            return
+        problem = f"{CODE} is damaged or missing"
+        raise mismatch_error(folder, "other code of yours", [problem]) from None
+    lines: list[str] = []
+    # If a module is not imported any more, the module that imported it shows the change.
+    for name, source in code.items():
+        if name in stored or not name.endswith(usercode.PACKAGE):
+            old, new = stored.get(name, "").splitlines(), source.splitlines()
+            titles = f"{name}, as it was", f"{name}, now"
+            lines += difflib.unified_diff(old, new, *titles, n=1, lineterm="")
+    if lines:
+        raise mismatch_error(folder, "other code of yours", lines[:40])
 
 
-def check_inputs(job: Job, record: Record, experiment: Experiment) -> None:
+def check_inputs(folder: Path, record: Record, experiment: Experiment) -> None:
     """Check that the data, the model's files and the frozen weights equal the stored run's."""
     stored = record["data"]
-    for key, fingerprint in experiment.data.fingerprints.items():
-        if key in stored and stored[key] != fingerprint:
-            lines = [f"{key} fingerprint: {stored[key]} -> {fingerprint}"]
+    for key, actual in experiment.data.fingerprints.items():
+        if key in stored and stored[key] != actual:
+            lines = [f"{key} fingerprint: {stored[key]} -> {actual}"]
             if record["revision"] == 1:
                 lines.append("(If the data is as it was, see CHANGELOG.md on misread files.)")
             what = "another pretrained model" if key == MODEL_FILES else "other data"
-            raise mismatch_error(job.folder, what, lines)
-    if not checkpoint.has_same_frozen_weights(job.folder, record, experiment):
+            raise mismatch_error(folder, what, lines)
+    if not checkpoint.has_same_frozen_weights(folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
-        raise mismatch_error(job.folder, "other frozen weights", [line])
-
-
-def _check_extension(job: Job, record: Record, experiment: Experiment) -> None:
-    """Refuse a change of `rounds` if one of the run's parts depends on that setting."""
-    old_rounds = record["settings"]["rounds"]
-    if old_rounds != job.settings.rounds and "rounds" in experiment.depends_on:
-        lines = [
-            f"rounds: {old_rounds} -> {job.settings.rounds}",
-            "(A part that takes `settings` may depend on rounds, unless its depends_on says not.)",
-        ]
-        raise mismatch_error(job.folder, "other settings", lines)
-
-
-def model_seed(job: Job, record: Record | None) -> int:
-    """Return the model's seed. A branch takes its origin's, so that frozen weights are equal."""
-    if record is None and job.settings.start_from:
-        record = run_folder.read_record(Path(job.settings.start_from))
-    return record["model_seed"] if record else job.settings.seed
+        raise mismatch_error(folder, "other frozen weights", [line])
 
 
 def find_starting_point(checked: CheckedJob) -> tuple[Checkpoint, Record | None]:
@@ -103,11 +111,10 @@ def find_starting_point(checked: CheckedJob) -> tuple[Checkpoint, Record | None]
     if record and (stored := _load_for_resume(job.folder, record)):
         state = migrations.upgrade_state(stored.state, stored.history, experiment)
         return stored._replace(state=state), record["origin"]
-    initial = experiment.initial.to_checkpoint(experiment.network.layout)
     if job.settings.start_from is None:
-        return Checkpoint(initial, [], {}), None
+        return Checkpoint(experiment.initial.to_checkpoint(experiment.network.layout), [], {}), None
     with console.collected_warnings() as warnings:  # A resume will not give these warnings again.
-        begin, origin = start_branch(experiment, initial)
+        begin, origin = start_branch(experiment)
     return begin, origin | {"warnings": warnings}
 
 
@@ -115,7 +122,9 @@ def _load_for_resume(folder: Path, record: Record) -> Checkpoint | None:
     """Load the run's checkpoint. Return None if the run ended before it saved its first one."""
     stored, damaged = checkpoint.load(folder)
     if stored:
-        checkpoint.set_aside(damaged)
+        for path in damaged:  # Otherwise the next save would keep it as the previous checkpoint.
+            with writing(path):
+                path.replace(path.with_suffix(".damaged"))
         if count := run_folder.read_metrics(folder)[1]:
             console.notify(f"{run_folder.METRICS} had {count} damaged lines, and is written anew.")
     elif record["round"] > (record["origin"]["round"] if record["origin"] else 0):

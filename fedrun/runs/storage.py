@@ -70,12 +70,11 @@ def read_json(path: Path, advice: str = "Restore it from a copy.") -> dict[str, 
 
 def is_intact_archive(path: Path) -> bool:
     """Return whether a zip file's checksums are right. `torch.load` does not verify them."""
-    with (
-        suppress(OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError),
-        zipfile.ZipFile(path) as archive,
-    ):
-        return archive.testzip() is None
-    return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
+        return False
 
 
 def check_format(values: dict[str, Any], path: Path) -> dict[str, Any]:

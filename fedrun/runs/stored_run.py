@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from fedrun.config import values
-from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.data.prepare.preparation import Preparation
@@ -28,7 +27,7 @@ from fedrun.errors import UsageError, did_you_mean
 from fedrun.parts import build
 from fedrun.runs import checkpoint, migrations, start
 from fedrun.runs import folder as run_folder
-from fedrun.runs.folder import Job, format_path
+from fedrun.runs.folder import format_path
 from fedrun.runs.storage import is_intact_archive, read_json, write_json, writing
 from fedrun.support import console, usercode
 
@@ -45,43 +44,32 @@ class StoredRun:
             hint = " It is a sweep's; name one of its jobs." if is_sweep else ""
             raise UsageError(f"{format_path(folder)} is not a run's folder.{hint}")
         self.folder = folder.resolve()
-        self._record = record
-        self._job = Job(self.folder, values.parse(record["settings"]), [], Path(record["workdir"]))
-        self.settings = migrations.settings_for_stored_run(self._job, record)
-        if record["status"] != "finished":
-            console.warn(
-                f"{format_path(folder)} is {record['status']}, at round {record['round']}."
-            )
+        self.record = record
+        self.workdir = Path(record["workdir"])
+        self.head_name: str = record["head"]
+        settings = values.parse(record["settings"])
+        self.settings = migrations.settings_for_stored_run(settings, self.folder, record)
+        if (status := record["status"]) != "finished":
+            console.warn(f"{format_path(folder)} is {status}, at round {record['round']}.")
 
     @cached_property
     def preparation(self) -> Preparation:
-        stored = migrations.read_preparation(self.folder, self._record, _RESUME)
+        stored = migrations.read_preparation(self.folder, self.record, _RESUME)
         preparation = Preparation.restore(stored)
         step = preparation.find(TokenIds)
         if step and isinstance(step.tokenizer, PretrainedTokenizer):
             source = self.settings.model.source
-            local = self._job.workdir / source  # A folder is relative to where the run began.
+            local = self.workdir / source  # A folder is relative to where the run began.
             source = str(local) if local.is_dir() else source
             step.tokenizer = replace(step.tokenizer, source=source)
         return preparation
 
-    @property
-    def has_global_model(self) -> bool:
-        return not self._record.get("keeps_parameters")
-
     def model(self, client: str | None = None, best: bool = False) -> nn.Module:
         """Load the global model, or the client's personal model if the run has such models."""
-        if client is None and not self.has_global_model:
-            raise UsageError(
-                f"Part of {format_path(self.folder)}'s model stays with the clients, so there is "
-                f"no global one. Name a client: {', '.join(self._client_names[:20])}."
-            )
-        with run_folder.working_in(self._job.workdir), process.restore_global_state():
-            number = None if client is None else self._client_number(client)
+        with run_folder.working_in(self.workdir), process.restore_global_state():
+            number = self._client_number(client)
             module = self._build_module()
-            module.load_state_dict(
-                self._read_weights(run_folder.BEST if best else run_folder.MODEL)
-            )
+            module.load_state_dict(self._read_weights(best))
             personal = None if number is None else self._personal_model(module, number)
             if personal:
                 if best:
@@ -96,40 +84,23 @@ class StoredRun:
             module.register_forward_hook(scaling.unscale_outputs)
         return module.eval()
 
-    @property
-    def takes_ids(self) -> bool:
-        return bool(self._record.get("takes_ids")) or self.preparation.tokenizer is not None
-
     def export(
         self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True
     ) -> None:
         """Write the model in the format of the library that it came from."""
         module = self.model(client, best)
-        with writing(folder), run_folder.working_in(self._job.workdir):
+        with writing(folder), run_folder.working_in(self.workdir):
             self.settings.model_hooks.export(self, module, folder, merge)
 
-    @property
-    def head_name(self) -> str:
-        return self._record["head"]
-
-    @property
-    def has_named_clients(self) -> bool:
-        """Whether the data names the clients. A partition's numbers mean nothing in the data."""
-        return self.preparation.clients is not None
-
-    @property
-    def data_path(self) -> Path | None:
-        """The file, folder or glob that the run was trained on."""
-        path = self.settings.data.path
-        return self._job.workdir / path if path else None
-
-    @property
-    def _client_names(self) -> list[str]:
-        count = self._record.get("clients") or self.settings.partition.clients
-        return self.preparation.clients or [*map(str, range(count))]
-
-    def _client_number(self, client: str) -> int:
-        names = self._client_names
+    def _client_number(self, client: str | None) -> int | None:
+        if client is None and not self.record["keeps_parameters"]:
+            return None
+        names = self.preparation.clients or [*map(str, range(self.record["clients"]))]
+        if client is None:
+            raise UsageError(
+                f"Part of {format_path(self.folder)}'s model stays with the clients, so there is "
+                f"no global one. Name a client: {', '.join(names[:20])}."
+            )
         if client not in names:
             raise UsageError(
                 f"No client '{client}' has trained in {format_path(self.folder)}."
@@ -145,18 +116,18 @@ class StoredRun:
             if any(stored.get(name, text) != text for name, text in now.items()):
                 console.warn(f"The code of {settings.model.target} has changed since the run.")
         model_files = settings.model_hooks.fingerprint_files(settings, preparation)
-        if model_files != self._record["data"].get(MODEL_FILES):
+        if model_files != self.record["data"].get(MODEL_FILES):
             source = settings.model.source
             raise UsageError(f"model.source={source} has changed since the run. Restore its files.")
-        module = build_model(settings, preparation, start.model_seed(self._job, self._record))
+        module = build_model(settings, preparation, self.record["model_seed"])
         return module.double() if settings.precision == "fp64" else module.float()
 
-    def _read_weights(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
-        if name == run_folder.BEST and not path.exists() and self._record.get("best_round") is None:
+    def _read_weights(self, best: bool) -> dict[str, Any]:
+        path = self.folder / (run_folder.BEST if best else run_folder.MODEL)
+        if best and not path.exists() and self.record["best_round"] is None:
             raise UsageError(
-                f"{format_path(self.folder)} has no {name}, which needs a validation split and a "
-                "global model. Train with data.val_fraction."
+                f"{format_path(self.folder)} has no {path.name}, which needs a validation split "
+                "and a global model. Train with data.val_fraction."
             )
         if not is_intact_archive(path):
             raise UsageError(f"{format_path(path)} is damaged or missing. {_RESUME}")
@@ -164,16 +135,15 @@ class StoredRun:
 
     @cached_property
     def _checkpoint_state(self) -> dict[str, Any]:
+        name = format_path(self.folder)
         with console.quiet(warnings=False):
             loaded = checkpoint.load(self.folder)[0]
         if loaded is None:
+            raise UsageError(f"{name} has no checkpoint, which holds clients' models.")
+        if loaded.state["round"] < self.record["round"]:
             raise UsageError(
-                f"{format_path(self.folder)} has no checkpoint, which holds clients' models."
-            )
-        if loaded.state["round"] < self._record["round"]:
-            raise UsageError(
-                f"The clients' models of round {self._record['round']} are damaged or missing in "
-                f"{format_path(self.folder)}. Resume the run to restore them."
+                f"The clients' models of round {self.record['round']} are damaged or missing in "
+                f"{name}. Resume the run to restore them."
             )
         return loaded.state
 
@@ -184,17 +154,21 @@ class StoredRun:
         if not has_personal_models(algorithm):
             return None
         layout, dtype = Layout(module), next(module.parameters()).dtype
-        state = State.from_checkpoint(
-            self._state_of_client(client), layout, torch.device("cpu"), dtype
-        )
-        chosen = algorithm.local_parameters(module, self._record["head"])
+        stored = self._state_of_client(client)
+        state = State.from_checkpoint(stored, layout, torch.device("cpu"), dtype)
+        chosen = algorithm.local_parameters(module, self.record["head"])
         return personal_model(algorithm, LocalParameters(module, chosen), state, client)
 
     def _fine_tune(self, client: int) -> ClientModel:
         """Fine-tune the client's model again on its training rows, because it is not stored."""
-        settings = _for_this_machine(self.settings)
-        experiment = Experiment(settings, start.model_seed(self._job, self._record))
-        start.check_inputs(self._job, self._record, experiment)
+        settings = self.settings
+        try:
+            hardware.find_resources(settings)
+        except UsageError:  # This machine lacks the run's device or precision.
+            precision: Any = "fp64" if settings.precision == "fp64" else "fp32"
+            settings = replace(settings, device="cpu", precision=precision)
+        experiment = Experiment(settings, self.record["model_seed"])
+        start.check_inputs(self.folder, self.record, experiment)
         resources = hardware.find_resources(settings)
         with start_engine(experiment, resources, Ranks(), self._state_of_client(client)) as engine:
             [(_, model)] = engine.personal.for_clients(engine.state, [client])
@@ -205,16 +179,6 @@ class StoredRun:
         states = self._checkpoint_state["clients"]
         kept = {client: states[client]} if client in states else {}
         return self._checkpoint_state | {"clients": kept}
-
-
-def _for_this_machine(settings: Settings) -> Settings:
-    """Return the settings, changed to the CPU if this machine lacks their device or precision."""
-    try:
-        hardware.find_resources(settings)
-    except UsageError:
-        precision: Any = "fp64" if settings.precision == "fp64" else "fp32"
-        return replace(settings, device="cpu", precision=precision)
-    return settings
 
 
 def save_adapter(folder: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fedrun import Server, Settings, Stage
-from fedrun.stages.arithmetic import portion
+from fedrun.stages import portion
 from fedrun.support import seeds
 
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from fedrun import Sender, Server, Settings, Stage, UsageError
 from fedrun.contracts.stage import BUFFERS
 from fedrun.stages import accounting
-from fedrun.stages.arithmetic import norm
 
 _CLIP_LEARNING_RATE = 0.2  # how fast an adaptive clipping norm changes
 
@@ -135,7 +134,9 @@ class Gaussian(Stage):
 
     def send(self, update: dict[str, Tensor], client: Sender) -> dict[str, Tensor]:
         self._check_only_delta(update)
-        clip, length = self._clip_norm(client.server_state), norm(update["delta"]).item()
+        clip = self._clip_norm(client.server_state)
+        # In float64, the norm of float32 values neither overflows nor loses digits.
+        length = torch.linalg.vector_norm(update["delta"], dtype=torch.float64).item()
         if not math.isfinite(length):
             update["delta"].zero_()
         elif length > clip:

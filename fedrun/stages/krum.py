@@ -5,15 +5,11 @@ import math
 from torch import Tensor
 
 from fedrun import Settings
-from fedrun.stages.arithmetic import gram, gram_memory
-from fedrun.stages.robust import TolerantAggregator
+from fedrun.stages.robust import TolerantAggregator, gram, gram_memory
 
 
 class Krum(TolerantAggregator):
-    """Selects the update with the least total squared distance to its n − f − 2 nearest neighbours.
-
-    n is the number of updates, and f the number of faulty ones to tolerate.
-    """
+    """Picks the update with the least total squared distance to its n − f − 2 nearest others."""
 
     def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
         return gram_memory(start, cohort, matrices=4)
@@ -23,6 +19,6 @@ class Krum(TolerantAggregator):
         n, squares = len(products), products.diagonal()
         # The matrix is exactly symmetric, so a tie between two neighbours goes to the first.
         distances = (squares[:, None] + squares - (products + products.T)).fill_diagonal_(math.inf)
-        nearest = max(1, n - self.faulty_count(n) - 2)
+        nearest = max(1, n - self.faulty_count(n) - 2)  # f of the n updates may be faulty.
         scores = distances.sort().values[:, :nearest].sum(1).nan_to_num(math.inf, math.inf)
         return {name: rows[scores.argmin()].clone() for name, rows in updates.items()}

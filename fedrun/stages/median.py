@@ -2,12 +2,9 @@
 
 from torch import Tensor
 
-from fedrun.stages.arithmetic import trimmed_mean
-from fedrun.stages.robust import RobustAggregator
+from fedrun.stages.robust import RobustAggregator, trimmed_mean
 
 
 class Median(RobustAggregator):
-    """Takes the median of the updates in each coordinate."""
-
     def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: trimmed_mean(rows, (len(rows) - 1) // 2) for name, rows in updates.items()}

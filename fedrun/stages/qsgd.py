@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedrun.contracts.stage import Sender, Stage
+from fedrun import Sender, Stage
 
 
 @dataclass
@@ -45,11 +45,9 @@ class QSGD(Stage):
 
 
 def _elias_bits(levels: Tensor) -> int:
-    """Count the bits of the paper's sparse code: a gap, a sign and a level per nonzero entry.
-
-    Elias's gamma code writes the number k in 2⌊log₂k⌋ + 1 bits.
-    """
+    """Count the bits of the paper's sparse code: a gap, a sign and a level per nonzero entry."""
     indices = levels.nonzero().flatten()
     gaps = indices.diff(prepend=indices.new_full((1,), -1))
     numbers = torch.cat([gaps.double(), levels[indices].double().nan_to_num(1)])
+    # Elias's gamma code writes the number k in 2⌊log₂k⌋ + 1 bits.
     return len(indices) + int((2 * numbers.log2().floor() + 1).sum())

@@ -3,22 +3,20 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedrun import Sender, Stage
-from fedrun.stages.arithmetic import kth_largest, portion
+from fedrun.stages import portion
 
 
 @dataclass
 class TopK(Stage):
-    """Sends only the largest `fraction` of a delta's entries, by absolute value.
-
-    With `error_feedback`, the client keeps the other entries and adds them to its next delta.
-    """
+    """Sends only the largest `fraction` of a delta's entries, by absolute value."""
 
     fraction: float
-    error_feedback: bool
+    error_feedback: bool  # whether the client adds the unsent entries to its next delta
 
     def first_client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {"error": torch.zeros_like(start)} if self.error_feedback else {}
@@ -29,7 +27,7 @@ class TopK(Stage):
             error = client.state["error"].add_(error)
         count = max(1, math.ceil(portion(self.fraction, len(error))))
         magnitudes = error.abs()
-        threshold = kth_largest(magnitudes, count)
+        threshold = _kth_largest(magnitudes, count)
         is_small = magnitudes < threshold if threshold else magnitudes == 0  # False for NaN.
         indices = is_small.logical_not_().nonzero().flatten()
         if len(indices) > count:  # Among equal entries, the first ones are sent.
@@ -38,3 +36,14 @@ class TopK(Stage):
         error.index_fill_(0, indices, 0)
         client.bytes["delta"] = 8 * count  # 4 for each index and 4 for each value
         return update | {"delta": sent}
+
+
+def _kth_largest(magnitudes: Tensor, k: int) -> Tensor:
+    """Return the k-th largest of values ≥ 0. On a CPU, NumPy is ten times as fast as torch."""
+    if not magnitudes.is_cpu:
+        return magnitudes.topk(k, sorted=False).values.min()
+    values = magnitudes.numpy()
+    nonzero = values[values != 0]  # The many zeros of a sparse update make `partition` very slow.
+    if len(nonzero) < k:
+        return magnitudes.new_zeros(())
+    return torch.tensor(np.partition(nonzero, -k)[-k])

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from fedrun.stages.arithmetic import trimmed_mean
-from fedrun.stages.robust import TolerantAggregator
+from fedrun.stages.robust import TolerantAggregator, trimmed_mean
 
 
 class TrimmedMean(TolerantAggregator):

@@ -125,7 +125,6 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, 
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
-    """Yield the items while showing progress."""
     with progress(title, total) as show:
         for done, item in enumerate(items):
             if done % 100 == 0:

@@ -5,8 +5,9 @@ import warnings
 from functools import cache
 from typing import Any
 
-from matplotlib import font_manager, rcParams
+from matplotlib import rcParams
 from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
 from matplotlib.text import Text
 
 from fedrun.support import console
@@ -15,10 +16,11 @@ _UNICODE_FONTS = "Noto Sans", "Source Han Sans", "WenQuanYi", "Droid Sans Fallba
 
 
 def save(figure: Figure, target: Any, **options: Any) -> None:
+    fallbacks = sorted(name for name in get_font_names() if name.startswith(_UNICODE_FONTS))
     for text in figure.findobj(Text):
         text.set_text(console.printable(text.get_text()))  # XML has no control characters.
         if not text.get_text().isascii():
-            text.set_fontfamily([*rcParams["font.family"], *_fallback_fonts()])
+            text.set_fontfamily([*rcParams["font.family"], *fallbacks])
     with warnings.catch_warnings(record=True, action="always") as caught:
         figure.savefig(target, **options)
     if any("missing from" in str(warning.message) for warning in caught):
@@ -29,11 +31,6 @@ def png(figure: Figure) -> io.BytesIO:
     file = io.BytesIO()
     save(figure, file, format="png", pil_kwargs={"compress_level": 3})
     return file
-
-
-@cache
-def _fallback_fonts() -> list[str]:
-    return sorted(name for name in font_manager.get_font_names() if name.startswith(_UNICODE_FONTS))
 
 
 @cache

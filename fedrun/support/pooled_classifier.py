@@ -13,8 +13,6 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 
 class PooledConfig(transformers.PreTrainedConfig):
-    """The configuration of the encoder, and the name of the pooling."""
-
     model_type = "pooled_classifier"
     sub_configs: ClassVar = {"text_config": transformers.AutoConfig}
     has_no_defaults_at_init = True

@@ -54,7 +54,6 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def count_inplace_changes(tensor: Tensor) -> int:
-    """Return how many times the tensor has been changed in place."""
     return tensor._version
 
 

@@ -6,15 +6,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# By default an idle thread spins for milliseconds. Beside another busy process it then holds the
-# core that its partner needs, in every operation, and a run takes over ten times as long.
-_SPIN_COUNT = "1000"
-
 
 def thread_variables() -> dict[str, str]:
     """Return the environment variables to set before OpenMP loads, unless the user has set any."""
+    # By default an idle thread spins for milliseconds. Beside another busy process it then holds
+    # the core that its partner needs, in every operation, and a run takes over ten times as long.
     set_by_user = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
-    return {} if set_by_user else {"GOMP_SPINCOUNT": _SPIN_COUNT}
+    return {} if set_by_user else {"GOMP_SPINCOUNT": "1000"}
 
 
 @contextmanager

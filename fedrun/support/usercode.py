@@ -42,8 +42,8 @@ def load(target: str, key: str) -> Callable[..., Any]:
     if str(Path.cwd()) not in sys.path[:1]:
         sys.path.insert(0, str(Path.cwd()))
     importlib.invalidate_caches()
-    module_name, _, attribute = target.rpartition(".")
-    if not all(part.isidentifier() for part in [*module_name.split("."), attribute]):
+    module_name, _, name = target.rpartition(".")
+    if not all(part.isidentifier() for part in [*module_name.split("."), name]):
         raise UsageError(f"{key}={target} must be module.name, such as mine.Tiny for mine.py.")
     try:
         module = importlib.import_module(module_name)
@@ -54,12 +54,10 @@ def load(target: str, key: str) -> Callable[..., Any]:
             f"{key}={target}: there is no module {module_name} in {Path.cwd()} or among the "
             "installed packages. Run fedrun from the folder that holds it."
         ) from None
-    if not callable(getattr(module, attribute, None)):
-        raise UsageError(
-            f"{key}={target}: {module_name} has no class or function {attribute}."
-            + did_you_mean(attribute, dir(module))
-        )
-    return getattr(module, attribute)
+    if not callable(getattr(module, name, None)):
+        hint = did_you_mean(name, dir(module))
+        raise UsageError(f"{key}={target}: {module_name} has no class or function {name}.{hint}")
+    return getattr(module, name)
 
 
 def seed_user_code(settings: "Settings", purpose: str, round: int = 0, client: int = 0) -> None:
@@ -122,9 +120,7 @@ def _large_package(name: str, is_target: bool) -> Path | None:
 
 
 def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(folder.rglob("*.py")):
-        digest.update(path.read_bytes())
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py"))))
     return f"its Python files have the digest {digest.hexdigest()[:20]}\n"
 
 

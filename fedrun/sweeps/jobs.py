@@ -2,21 +2,16 @@
 
 import traceback
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from fedrun.errors import Diverged, FedrunError, Interrupted
-from fedrun.runs.adapted import with_stored_values
-from fedrun.runs.changes import check_settings
+from fedrun.runs.entry import OptionalRanks
 from fedrun.runs.folder import Job, read_record
+from fedrun.runs.stored_settings import check_settings, with_stored_values
 from fedrun.support import console, startup
-
-if TYPE_CHECKING:
-    from fedrun.engine.machine.ranks import Ranks
 
 
 class Outcome(NamedTuple):
-    """How a job ended."""
-
     status: str
     exit_status: int = 0
     message: str = ""
@@ -29,7 +24,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
             check_settings(job.folder, record, with_stored_values(job).settings)
 
 
-def run_in_turn(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:
+def run_in_turn(jobs: Sequence[Job], ranks: OptionalRanks) -> list[Outcome]:
     """Run the jobs until a signal arrives, and return an outcome for every job."""
     outcomes: list[Outcome] = []
     last_header: dict[str, str] = {}
@@ -45,7 +40,7 @@ def run_in_turn(jobs: Sequence[Job], ranks: "Ranks | None") -> list[Outcome]:
     return outcomes[: len(jobs)]  # The signal may have come after the last job had ended.
 
 
-def try_job(job: Job, ranks: "Ranks | None" = None, **options: Any) -> Outcome:
+def try_job(job: Job, ranks: OptionalRanks = None, **options: Any) -> Outcome:
     """Train the job, and return an error as its outcome. The `options` go to `train`."""
     with startup.importing_torch():  # A launcher's process has not imported torch yet.
         from fedrun.runs.job import train

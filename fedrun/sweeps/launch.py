@@ -14,27 +14,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 from filelock import FileLock, Timeout
 
 from fedrun.config.composed import ComposedSweep
 from fedrun.errors import Interrupted, UsageError
+from fedrun.runs.entry import OptionalRanks
 from fedrun.runs.folder import RECORD, Job
-from fedrun.runs.shared import sharing_rounds
 from fedrun.runs.storage import locked, read_json, write_atomically, write_json, writing
 from fedrun.support import console, limits, signals
 from fedrun.sweeps.jobs import Outcome, run_in_turn, try_job
 
-if TYPE_CHECKING:
-    from fedrun.engine.machine.ranks import Ranks
-
 
 def run_jobs(
-    composed: ComposedSweep, folder: Path, jobs: Sequence[Job], ranks: "Ranks | None"
+    composed: ComposedSweep, folder: Path, jobs: Sequence[Job], ranks: OptionalRanks
 ) -> list[Outcome]:
     """Run the jobs through the sweep's launcher, or in turn if it has none."""
+    from fedrun.runs.shared import sharing_rounds  # This imports torch.
+
     if ranks and composed.launcher != "basic":
         raise UsageError("Under torchrun the jobs run in turn. Drop hydra/launcher.")
     with sharing_rounds(folder, jobs) as jobs:
@@ -160,15 +159,13 @@ def _stop_signal(mailbox: Path) -> int:
 def _free_slot(mailbox: Path, slots: int) -> Iterator[int]:
     """Lock and yield the lowest slot number that no running job holds."""
     for slot in range(slots if slots > 1 else 0):
-        lock = FileLock(mailbox / f"{slot}.slot", timeout=0)
-        with suppress(Timeout):
-            lock.acquire()
-        if lock.is_locked:
-            try:
-                yield slot
-            finally:
-                lock.release()
-            return
+        try:
+            lock = FileLock(mailbox / f"{slot}.slot").acquire(timeout=0)
+        except Timeout:
+            continue
+        with lock:
+            yield slot
+        return
     yield 0
 
 

@@ -45,21 +45,15 @@ def job_names(composed: ComposedSweep) -> list[str]:
 def _read_jobs(folder: Path) -> list[Job]:
     listed = _read_manifest(folder)
     by_command: dict[int, list[Path]] = {}
-    for name, job in listed.items():
-        by_command.setdefault(job["command"], []).append(folder / name)
+    for name, entry in listed.items():
+        by_command.setdefault(entry["command"], []).append(folder / name)
     siblings = {command: tuple(folders) for command, folders in by_command.items()}
-    return [
-        Job(
-            folder / name,
-            values.parse(job["settings"]),
-            job["overrides"],
-            Path(job["workdir"]),
-            siblings=siblings[job["command"]],
-            failed=job["failed"],
-            flags=tuple(job["flags"]),
-        )
-        for name, job in listed.items()
-    ]
+    jobs = []
+    for name, entry in listed.items():
+        settings, workdir = values.parse(entry["settings"]), Path(entry["workdir"])
+        job = Job(folder / name, settings, entry["overrides"], workdir, siblings[entry["command"]])
+        jobs.append(replace(job, failed=entry["failed"], flags=tuple(entry["flags"])))
+    return jobs
 
 
 def add_jobs(folder: Path, jobs: Sequence[Job], *, together: bool = False) -> None:

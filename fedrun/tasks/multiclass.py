@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fedrun.contracts.part import Named
-from fedrun.contracts.task import Task
+from fedrun import Task
 from fedrun.tasks.scores import f1, ranking_metrics
 
 
@@ -22,22 +21,22 @@ class Multiclass(Task):
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _over_classes(Tensor.softmax, outputs).sub_(targets)
 
-    def row_metrics(self, outputs: Tensor, targets: Tensor) -> Named:
+    def row_metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"accuracy": outputs.argmax(-1) == targets.argmax(-1)}
 
-    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+    def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         classes = outputs.shape[-1]
         cells = targets.argmax(-1) * classes + outputs.argmax(-1)
         return {"confusion": cells.bincount(minlength=classes**2).view(classes, classes)}
 
-    def samples(self, outputs: Tensor, targets: Tensor) -> Named:
+    def samples(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if outputs.shape[-1] != 2:
             return {}
         # The margin orders the rows as the probability does, but it does not saturate.
         margin = outputs[:, 1].double() - outputs[:, 0]
         return {"margin": margin, "is_positive": targets[:, 1] > 0.5}
 
-    def metrics(self, counts: Named) -> dict[str, float]:
+    def metrics(self, counts: dict[str, Tensor]) -> dict[str, float]:
         confusion = counts["confusion"]
         hits, actual, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
         scores = {

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedrun.contracts.part import Named
-from fedrun.contracts.task import Task
+from fedrun import Task
 from fedrun.support.private_torch import is_under_vmap
 from fedrun.tasks.scores import f1
 
@@ -27,7 +26,7 @@ class Multilabel(Task):
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.sigmoid().sub_(targets).div_(outputs.shape[-1])
 
-    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+    def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         labels = outputs.shape[-1]
         predicted = (outputs > 0).to(targets.dtype)
         top = outputs.topk(min(5, labels)).indices
@@ -41,7 +40,7 @@ class Multilabel(Task):
             "top5_hits": top_is_true.sum(),
         }
 
-    def metrics(self, counts: Named) -> dict[str, float]:
+    def metrics(self, counts: dict[str, Tensor]) -> dict[str, float]:
         hits, predicted, actual = counts["hits"], counts["predicted"], counts["actual"]
         scores = {
             "macro_f1": f1(hits, predicted, actual).mean(),

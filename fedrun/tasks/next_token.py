@@ -3,8 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedrun.contracts.part import Named
-from fedrun.contracts.task import Task
+from fedrun import Task
 from fedrun.contracts.tokens import NO_TARGET
 
 
@@ -17,9 +16,8 @@ class NextToken(Task):
     kind = "next_token"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        losses = F.cross_entropy(
-            outputs.flatten(0, 1), targets.flatten(), ignore_index=NO_TARGET, reduction="none"
-        )
+        logits, tokens = outputs.flatten(0, 1), targets.flatten()
+        losses = F.cross_entropy(logits, tokens, ignore_index=NO_TARGET, reduction="none")
         return losses.view(targets.shape).sum(1)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -31,12 +29,12 @@ class NextToken(Task):
     def sizes(self, targets: Tensor) -> Tensor:
         return (targets != NO_TARGET).sum(1)
 
-    def row_metrics(self, outputs: Tensor, targets: Tensor) -> Named:
+    def row_metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (outputs.argmax(2) == targets).sum(1)}
 
-    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+    def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         surprise = NextToken.loss(self, outputs, targets)  # A subclass may train on another loss.
         return {"surprise": surprise.double().sum(), "tokens": self.sizes(targets).sum()}
 
-    def metrics(self, counts: Named) -> dict[str, float]:
+    def metrics(self, counts: dict[str, Tensor]) -> dict[str, float]:
         return {"perplexity": (counts["surprise"] / counts["tokens"]).clamp(max=700).exp().item()}

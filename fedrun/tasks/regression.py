@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedrun.contracts.part import Named
-from fedrun.contracts.task import Task
+from fedrun import Task
 
 
 class Regression(Task):
@@ -18,30 +17,27 @@ class Regression(Task):
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs - targets
 
-    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+    def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         errors = (outputs - targets).double()
         return {"squares": errors.square().sum(), "values": torch.tensor(errors.numel())}
 
-    def metrics(self, counts: Named) -> dict[str, float]:
+    def metrics(self, counts: dict[str, Tensor]) -> dict[str, float]:
         return {"rmse": (counts["squares"] / counts["values"]).sqrt().item()}
 
 
 class StandardizedRegression(Regression):
     """Trains on standardised targets, and reports the loss and RMSE in the original units."""
 
+    training_loss = Regression.loss
+    gradient = Regression.gradient  # Otherwise a class with a new `loss` falls back on autograd.
+
     def __init__(self, std: list[float]) -> None:
         self._std = std
-
-    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return super().loss(outputs, targets)
-
-    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return outputs - targets
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return super().loss(self._unscale(outputs), self._unscale(targets))
 
-    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+    def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return super().counts(self._unscale(outputs), self._unscale(targets))
 
     def _unscale(self, values: Tensor) -> Tensor:

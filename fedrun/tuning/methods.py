@@ -36,7 +36,6 @@ class TunedMethod:
         return max(range(len(self.trials)), key=lambda index: self.trials[index].sort_key)
 
     def values_of(self, index: int) -> list[tuple[Range, float]]:
-        """Return each range with its value in trial `index`."""
         return list(zip(self.ranges, self.trial_values[index], strict=True)) if self.ranges else []
 
     def overrides_of(self, index: int) -> list[str]:

@@ -49,7 +49,6 @@ class Range:
 
 
 def split_off_ranges(overrides: Sequence[str]) -> tuple[list[Range], list[str]]:
-    """Return the ranges among the overrides, and the remaining overrides."""
     parsed = [_parse_range(line) for line in overrides]
     others = [line for line, interval in zip(overrides, parsed, strict=True) if interval is None]
     return [interval for interval in parsed if interval], others

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -20,8 +21,6 @@ _PRUNING_SCHEDULE = {1 / 8: 1 / 2, 1 / 4: 1 / 3, 1 / 2: 1 / 4}
 
 @dataclass(frozen=True)
 class Trial:
-    """The result of one run of the search."""
-
     positions: list[float]  # of its values within the ranges, from 0 to 1
     curve: dict[int, float]  # the validation metric by round, negated if lower is better
     status: str  # finished, pruned or diverged
@@ -59,18 +58,15 @@ def propose(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) ->
     # The sampler sees ranks, so that a diverged trial's score does not dwarf all other differences.
     order = sorted({trial.sort_key for trial in earlier})
     ranks = stats.rankdata([order.index(trial.sort_key) for trial in earlier])
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.GPSampler(seed=seed + len(earlier), n_startup_trials=1)
-            study = optuna.create_study(direction="maximize", sampler=sampler)
-            for trial, rank in zip(earlier, ranks, strict=True):
-                params = dict(zip(names, trial.positions, strict=True))
-                study.add_trial(optuna.create_trial(params=params, distributions=space, value=rank))
-            proposals = [study.ask(space).params for _ in range(count)]
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+    with warnings.catch_warnings(action="ignore"), ExitStack() as on_exit:
+        on_exit.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.GPSampler(seed=seed + len(earlier), n_startup_trials=1)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        for trial, rank in zip(earlier, ranks, strict=True):
+            params = dict(zip(names, trial.positions, strict=True))
+            study.add_trial(optuna.create_trial(params=params, distributions=space, value=rank))
+        proposals = [study.ask(space).params for _ in range(count)]
     taken = [trial.positions for trial in earlier]
     rng = np.random.default_rng([seed, len(earlier)])
     for proposal in proposals:

@@ -6,8 +6,9 @@ runs that have ended, and continues as if it had not been interrupted.
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from fedrun.config.compose import MAX_JOBS, Composer
 from fedrun.config.composed import ComposedSweep
@@ -81,14 +82,6 @@ def tune(command: TuneCommand, folder: Path | None = None) -> int:
     return run_command(run_tuning)
 
 
-class _PlannedTrial(NamedTuple):
-    """A trial that is about to run."""
-
-    method: "TunedMethod"
-    number: int  # counted from 0
-    bars: str = ""  # the items of stop.bars, which prune the trial
-
-
 @dataclass
 class _Tuning:
     """A tuning in progress, which runs the jobs and keeps tune.json up to date."""
@@ -101,6 +94,7 @@ class _Tuning:
     ranks: "Ranks | None"
 
     def __post_init__(self) -> None:
+        self.first_trials = tuple(self._trial_folder(method, 0) for method in self.methods)
         self.stored: dict[str, Any] = {"rows": {}, "final": {}}
         if (self.folder / TUNING).exists():
             self.stored = read_json(self.folder / TUNING)
@@ -113,56 +107,56 @@ class _Tuning:
             entry = self.stored["rows"].setdefault(method.name, {"search": search, "tried": []})
             if entry["search"] != search:
                 reason = "was searched in other ranges, or with another --batch or pruning"
-                raise run_folder.mismatch_error(
-                    self.folder, "another search", [f"{method.name} {reason}"]
-                )
+                differences = [f"{method.name} {reason}"]
+                raise run_folder.mismatch_error(self.folder, "another search", differences)
             # This list is saved with `stored`, since another CPU might propose other values.
             method.trial_values = entry["tried"]
 
     def run_wave(self, numbers: range) -> None:
         """Run the trials with these numbers for every method that has a range."""
-        from fedrun.tuning.search import bars, propose
+        from fedrun.tuning.search import propose
 
-        wave = {}
-        for method in [method for method in self.methods if method.ranges]:
+        searched = [method for method in self.methods if method.ranges]
+        for method in searched:
             if len(method.trial_values) < numbers.stop:
                 del method.trial_values[numbers.start :]
                 ranges, seed = method.ranges, method.settings.seed
                 for positions in propose(method.trials, self.command.batch, len(ranges), seed):
                     pairs = zip(ranges, positions, strict=True)
                     method.trial_values.append([interval.value_at(x) for interval, x in pairs])
-            thresholds = bars(method.trials, method.settings) if self.command.pruning else {}
-            items = ",".join(f"[{round},{method.sign * bar}]" for round, bar in thresholds.items())
-            for number in numbers:
-                wave[self._trial_folder(method, number)] = _PlannedTrial(method, number, items)
-        self._run_trials(wave, is_first_wave=numbers.start == 0)
+        self._run_trials(list(product(searched, numbers)))
 
     def finish_promising_trials(self) -> None:
         """Repeat, without pruning, the pruned trials that might still overtake the best one."""
-        wave = {}
+        wave = []
         for method in self.methods:
             for number, trial in enumerate(method.trials):
                 if trial.might_overtake(method.trials[method.best_index]):
-                    folder = self._trial_folder(method, number, "_unpruned")
-                    wave[folder] = _PlannedTrial(method, number)
+                    wave.append((method, number))
         if wave:
-            self._run_trials(wave, is_first_wave=False)
+            self._run_trials(wave, is_repeat=True)
 
     def _trial_folder(self, method: "TunedMethod", number: int, suffix: str = "") -> Path:
         return self.folder / "trials" / method.name / f"{number + 1}{suffix}"
 
-    def _run_trials(self, wave: dict[Path, _PlannedTrial], is_first_wave: bool) -> None:
-        """Run each trial in its folder, add the result to its method, and print the result."""
-        overrides = {
-            folder: [*method.overrides, *method.overrides_of(number), f"stop.bars=[{bars}]"]
-            for folder, (method, number, bars) in wave.items()
-        }
-        to_check = [self._trial_folder(method, 0) for method in self.methods]
+    def _run_trials(self, wave: list[tuple["TunedMethod", int]], is_repeat: bool = False) -> None:
+        """Run each (method, trial number from 0), add the result to the method, and print it."""
+        from fedrun.tuning.search import bars
+
+        may_prune = self.command.pruning and not is_repeat
+        overrides = {}
+        for method, number in wave:
+            thresholds = bars(method.trials, method.settings) if may_prune else {}
+            items = ",".join(f"[{round},{method.sign * bar}]" for round, bar in thresholds.items())
+            folder = self._trial_folder(method, number, "_unpruned" if is_repeat else "")
+            searched = method.overrides_of(number)
+            overrides[folder] = [*method.overrides, *searched, f"stop.bars=[{items}]"]
+        is_first_wave = not any(method.trials for method in self.methods)
         with console.quiet(warnings=is_first_wave):
-            jobs, outcomes = self._run(self.folder / "trials", overrides, to_check)
+            jobs, outcomes = self._run(self.folder / "trials", overrides, self.first_trials)
         for job, outcome in zip(jobs, outcomes, strict=True):
             _raise_unless_result(job, outcome)
-        for folder, (method, number, _) in wave.items():
+        for (method, number), folder in zip(wave, overrides, strict=True):
             trial = method.read_trial(number, folder)
             method.trials[number : number + 1] = [trial]  # A repeat replaces the pruned trial.
             result = trial.status
@@ -208,11 +202,10 @@ class _Tuning:
         An ended job in `to_check` is checked for changed data or code, on behalf of all the others.
         """
         composed = {folder: self.composer.run(lines) for folder, lines in overrides.items()}
-        # Every job must start on the same data and code as the first trials.
-        first_trials = tuple(self._trial_folder(method, 0) for method in self.methods)
         workdir, flags = Path.cwd(), self.composer.flags
+        # Every job must start on the same data and code as the first trials.
         jobs = [
-            Job(folder, run.settings, run.overrides, workdir, first_trials, flags=flags)
+            Job(folder, run.settings, run.overrides, workdir, self.first_trials, flags=flags)
             for folder, run in composed.items()
         ]
         check_jobs(jobs)

@@ -284,7 +284,7 @@ def test_two_likely_sheets_and_a_file_that_unpacks_too_large_are_refused(capsys,
     workbook("t.xlsx", csv_text(), ["old"])
     message = refused(f"{TABLE} data.path=t.xlsx rounds=0", capsys)
     assert "data.sheet=data" in message and follow_remedy(message) == 0
-    monkeypatch.setattr(files, "MOST_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_BYTES", 1000)
     Path("t.gz").write_bytes(gzip.compress(b"1,2\n" * 1000))
     assert "unpacks to over the limit" in refused(f"{TABLE} data.path=t.gz", capsys)
 

@@ -157,7 +157,7 @@ def test_wrong_and_explosive_columns_and_large_files_get_a_clear_message(capsys,
     assert "one of: patient, price, ill" in refused(f"{line} data.label=sick", capsys)
     assert "'patient' has 3,000 different texts" in refused(f"{line} data.label=ill", capsys)
     assert "data.task=regression" in refused(f"{line} data.label=price", capsys)
-    monkeypatch.setattr(files, "MOST_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_BYTES", 1000)
     assert "the limit is 1 kB" in refused(line, capsys)
 
 

@@ -11,11 +11,11 @@ from scipy import optimize, stats
 from support import arrays, assert_close, cli, engine_of, first_round, refused, simulate, uneven
 
 from fedrun import Sender, Server
-from fedrun.stages.arithmetic import trimmed_mean
 from fedrun.stages.geometric_median import GeometricMedian
 from fedrun.stages.krum import Krum
 from fedrun.stages.median import Median
 from fedrun.stages.qsgd import QSGD
+from fedrun.stages.robust import trimmed_mean
 from fedrun.stages.topk import TopK
 from fedrun.stages.trimmed_mean import TrimmedMean
 

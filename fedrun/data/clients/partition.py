@@ -1,16 +1,17 @@
-"""Divides the training rows among the clients. Each row is used once, and no client is empty."""
+"""Divide the rows among the clients. Each training row is used once, and no client is empty."""
 
 import heapq
 from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
+from scipy import sparse
 
 from fedrun.config.schema import Partition
-from fedrun.data.examples import offsets_of
+from fedrun.data.examples import Examples, FederatedData, Owners, offsets_of
+from fedrun.data.prepare.labels import strata
 from fedrun.errors import UsageError
-from fedrun.support import seeds
-from fedrun.support.limits import check_fits
+from fedrun.support import limits, seeds
 
 # Given client numbers and a mask of the classes with rows left, returns [clients, classes] shares.
 Shares = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -73,7 +74,7 @@ def _draw_owners(
     present, counts = np.unique(classes, return_counts=True)
     if config.name in ("dirichlet", "pachinko"):
         description = f"partition.clients={clients:,} with {len(counts):,} classes"
-        check_fits(32 * clients * len(counts), description)
+        limits.check_fits(32 * clients * len(counts), description)
     owners = np.empty(rows, np.int64)
     if config.name == "classes":
         owners[order] = _assign_classes(counts, clients, config.classes, rng)
@@ -179,3 +180,42 @@ def _split_per_class(counts: np.ndarray, clients: int, alpha: float, rng: Genera
         table[label, largest] -= 1
         table[label, empty] += 1
     return np.repeat(np.tile(np.arange(clients), len(counts)), table.ravel())
+
+
+def find_owners(data: FederatedData, seed: int) -> Owners:
+    """Assign each held-out row to a client, who has the same number in every split."""
+    splits, count = data.loaded_splits, len(data.sizes)
+    known = _client_names(splits["train"])[0] if data.natural_clients else map(str, range(count))
+    numbers = {name: number for number, name in enumerate(known)}
+    owners = {}
+    for split in data.held_out:
+        rows = splits[split]
+        if data.natural_clients and rows.client is not None:
+            names, inverse = _client_names(rows)
+            # A client without training rows gets the next free number.
+            clients = [numbers.setdefault(name, len(numbers)) for name in names]
+            owners[split] = np.array(clients)[inverse]
+        else:
+            owners[split] = _assign_by_label(data, rows, seeds.generator(seed, f"{split} owners"))
+    return Owners(list(numbers), np.pad(data.sizes, (0, len(numbers) - count)), owners)
+
+
+def _client_names(rows: Examples) -> tuple[list[str], np.ndarray]:
+    """Return the names of the clients that occur in the rows, and each row's index among them."""
+    ids, inverse = np.unique(np.asarray(rows.client), return_inverse=True)
+    return [rows.client_names[k] if rows.client_names else str(k) for k in ids], inverse
+
+
+def _assign_by_label(data: FederatedData, rows: Examples, rng: Generator) -> np.ndarray:
+    """Share each class's rows among the clients in proportion to their training rows of it."""
+    ys = [data.loaded_splits["train"].y[data.indices], rows.y]
+    y = sparse.vstack(ys) if sparse.issparse(rows.y) else np.concatenate(ys)
+    train_labels, held_out_labels = np.split(strata(y, data.task), [data.offsets[-1]])
+    train_owners = np.repeat(np.arange(len(data.sizes)), data.sizes)
+    owners = np.empty(len(rows), np.int64)
+    for label in np.unique(held_out_labels):
+        members = rng.permutation(np.flatnonzero(held_out_labels == label))
+        pool = train_owners[train_labels == label] if label in train_labels else train_owners
+        picks = (np.arange(len(members)) * len(pool) + rng.integers(len(pool))) // len(members)
+        owners[members] = pool[picks]
+    return owners

@@ -15,8 +15,6 @@ _MAX_ATTEMPTS = 4  # A download fails after this many attempts in a row that bri
 
 @dataclass(frozen=True)
 class Remote:
-    """A file that can be downloaded, and the checksum that it must have."""
-
     url: str
     checksum: str  # "algorithm:digest"
 

@@ -95,8 +95,7 @@ def read_decompressed(path: Path) -> tuple[Path, bytes]:
         with file:
             content = file.read(int(MAX_BYTES) + 1)
     if len(content) > MAX_BYTES:
-        limit = console.size(MAX_BYTES)
-        raise UsageError(f"{path} unpacks to over the limit of {limit}. {advice}")
+        raise UsageError(f"{path} unpacks to over the limit of {console.size(MAX_BYTES)}. {advice}")
     return name, content
 
 

@@ -11,6 +11,7 @@ from fedrun.data.io import files
 from fedrun.errors import UsageError
 from fedrun.support import console, limits
 
+ImageFile = Path | IO[bytes]
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _MAX_BYTES = 8e9
 _PILLOW_ERRORS = SyntaxError, Image.DecompressionBombError
@@ -27,10 +28,7 @@ def bit_depth(paths: Sequence[Path]) -> int:
 
 
 def decode(
-    sources: Sequence[Path | IO[bytes]],
-    origin: Path,
-    size: tuple[int, int] | None = None,
-    bits: int = 16,
+    sources: Sequence[ImageFile], origin: Path, size: tuple[int, int] | None = None, bits: int = 16
 ) -> np.ndarray:
     """Decode images into [images, height, width, channels], with one channel if all are grey.
 

@@ -1,12 +1,12 @@
 """The fitted steps and the facts about a run's data, which preparation.json stores."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Self, TypeVar
 
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
-from fedrun.data.examples import Examples, FileFormat, Source
+from fedrun.data.examples import DataFacts, Examples, FileFormat, Source
 from fedrun.data.prepare.scaling import FeatureScaling, TargetScaling
 from fedrun.data.prepare.sequences import TokenIds
 from fedrun.data.prepare.step import Step
@@ -17,47 +17,31 @@ from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.data.prepare.words import BagOfWords, HashedWords, WordShares
 
 StepType = TypeVar("StepType", bound=Step)
+# These fields are the same in preparation.json as in memory.
+_PLAIN_KEYS = ("task", "labels", "positive", "clients", "outputs", "pretrained_settings", "trunk")
 
 
 @dataclass(frozen=True)
-class Preparation:
+class Preparation(DataFacts):
     """Everything that is needed to read new rows and to transform them as in training."""
 
     task: str
     labels: list[Any] | None  # the value of each output; None for regression
     steps: tuple[Step, ...] = ()  # fitted, in the order in which they are applied
-    file_format: FileFormat = field(default_factory=FileFormat)
-    positive: list[Any] | None = None  # the original labels that make up the positive class
     clients: list[str] | None = None  # their names; None if a partition made the clients
-    images: ImageInput | None = None
-    tokens: TokenSpec | None = None  # None if the rows cannot be token ids
     stored_shape: tuple[int, ...] = ()  # of one example after the steps
     input_shape: tuple[int, ...] = ()  # of one example as the model receives it
     outputs: int = 0
-    # The hooks of a pretrained model record the model settings that they resolved, and the mean
-    # and standard deviation by which the head's inputs are standardised.
-    pretrained_settings: dict[str, Any] = field(default_factory=dict)
-    trunk: dict[str, list[float]] | None = None
+    trunk: dict[str, list[float]] | None = None  # the mean and std of a pretrained head's inputs
 
     @classmethod
     def of_source(cls, source: Source) -> Self:
         """Return what is known before any of the source's steps is fitted."""
-        return cls(
-            source.task,
-            source.written_labels or source.labels,
-            tuple(source.applied_steps),
-            source.file_format,
-            positive=source.positive,
-            images=source.images,
-            tokens=source.tokens,
-            pretrained_settings=source.pretrained_settings,
-        )
-
-    def with_step(self, step: Step) -> Self:
-        return replace(self, steps=(*self.steps, step), **step.changed_facts())
+        facts = {fact.name: getattr(source, fact.name) for fact in fields(DataFacts)}
+        labels = source.written_labels or source.labels
+        return cls(source.task, labels, tuple(source.applied_steps), **facts)
 
     def find(self, kind: type[StepType]) -> StepType | None:
-        """Return the step of this class, if there is one."""
         return next((step for step in self.steps if isinstance(step, kind)), None)
 
     def transform(self, rows: Examples) -> Examples:
@@ -101,22 +85,16 @@ class Preparation:
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
-        """Build the preparation from the content of preparation.json."""
-        images = ImageInput.restore(stored["images"]) if "images" in stored else None
+        images = ImageInput(**stored["images"]) if "images" in stored else None
+        file_format = {entry.name: stored.get(entry.name) for entry in fields(FileFormat)}
         return cls(
-            stored["task"],
-            stored["labels"],
-            tuple(_restore_steps(stored, images)),
-            FileFormat(**{entry.name: stored.get(entry.name) for entry in fields(FileFormat)}),
-            positive=stored.get("positive"),
-            clients=stored.get("clients"),
+            steps=tuple(_restore_steps(stored, images)),
+            file_format=FileFormat(**file_format),
             images=images,
             tokens=TokenSpec(**stored["tokens"]) if "tokens" in stored else None,
             stored_shape=tuple(stored["stored_shape"]),
             input_shape=tuple(stored["input_shape"]),
-            outputs=stored["outputs"],
-            pretrained_settings=stored.get("pretrained_settings", {}),
-            trunk=stored.get("trunk"),
+            **{key: stored[key] for key in _PLAIN_KEYS if key in stored},
         )
 
 

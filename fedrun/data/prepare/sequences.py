@@ -16,7 +16,7 @@ from fedrun.data.prepare.tokenizers import UNKNOWN, HashingTokenizer, Tokenizer,
 from fedrun.errors import UsageError
 from fedrun.support import console, limits
 
-_WINDOW_LENGTH, _TEXT_LENGTH = 80, 128  # default tokens, for the next token and for a whole text
+_WINDOW_LENGTH, _TEXT_LENGTH = 80, 128  # the defaults for next-token and labelled data
 
 
 @dataclass
@@ -102,7 +102,7 @@ def with_tokens(source: Source, settings: Settings) -> Source:
     if source.task == "next_token":
         return _with_next_token_targets(source, settings.data)
     if settings.data.traits.may_hold_token_ids and not settings.data.unit_norm:
-        xs = [rows.x for rows in source.loaded_splits.values()]
+        xs = [rows.x for rows in source.splits.values()]
         if all(are_token_ids(x[:5]) for x in xs) and all(map(are_token_ids, xs)):
             count = int(max(map(np.max, xs))) + 1
             return replace(source, tokens=TokenSpec(count, _find_padding(xs, settings.data), False))
@@ -172,7 +172,7 @@ def _token_step(source: Source, settings: Settings, by_word: bool) -> TokenIds:
 
 def _with_next_token_targets(source: Source, config: Data) -> Source:
     """Give arrays of ids a target at each position. Their y may cover all, the last, or none."""
-    splits: dict[str, Any] = source.splits
+    splits = source.splits
     if not all(are_token_ids(rows.x) for rows in splits.values()):
         raise UsageError("data.task=next_token needs texts, or rows of whole numbers from 0.")
     padding = _find_padding([rows.x for rows in splits.values()], config)

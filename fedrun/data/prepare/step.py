@@ -15,7 +15,7 @@ class Step:
     changes_targets: ClassVar[bool] = False  # Such a step is skipped for rows to predict.
 
     def fit(self, rows: Examples) -> None:
-        """Learn the step's state from the rows."""
+        """Learn the step's state from the public rows, or else from the training rows."""
 
     def transform(self, rows: Examples) -> Examples:
         raise NotImplementedError
@@ -30,13 +30,3 @@ class Step:
 
     def warn_about(self, transformed: Examples, was_fitted_on: bool) -> None:
         """Warn if the step has lost much of a split's content."""
-
-    def fit_transform(self, splits: dict[str, Examples]) -> dict[str, Examples]:
-        """Fit on the public split, or else on the training split, and transform every split."""
-        fitted_on = "public" if "public" in splits else "train"
-        self.fit(splits[fitted_on])
-        transformed = {}
-        for name, rows in splits.items():
-            transformed[name] = self.transform(rows)
-            self.warn_about(transformed[name], name == fitted_on)
-        return transformed

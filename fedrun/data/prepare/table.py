@@ -35,7 +35,8 @@ class TableScaling(Step):
     pooled: bool = True  # whether `mean` and `std` were measured, and are not just 0 and 1
     log: list[bool] | None = None  # for each feature, whether its signed logarithm is taken
     frequencies: list[float] | None = None  # of the sines and cosines that replace each number
-    by_client: dict[str, dict[str, list[float]]] | None = None  # replaces fill, mean and std
+    # For each client by name, the statistics that replace fill, mean and std.
+    by_client: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
@@ -59,18 +60,22 @@ class TableScaling(Step):
         if self.scale == "periodic":
             self.frequencies = _FREQUENCIES
             self._warn_of_narrow_columns(rows.x)
-        if self.scale == "client" and rows.client_names and rows.client is not None:
-            self.by_client = {
-                rows.client_names[client]: self._client_statistics(rows.x[indices])
-                for client, indices in rows_by_client(rows.client).items()
-            }
+        if self.scale == "client":
+            for name, indices in _rows_by_name(rows).items():
+                self.by_client[name] = self._client_statistics(rows.x[indices])
 
     def transform(self, rows: Examples) -> Examples:
         x = self._scale(rows.x, {})
         if self.by_client:
             clients = _rows_by_name(rows)
-            if not self.pooled:
-                _refuse_unknown_clients(set(clients or [""]) - self.by_client.keys())
+            unknown = set(clients or [""]) - self.by_client.keys()
+            if unknown and not self.pooled:
+                name = min(unknown)
+                who = f"The client '{name}' has none" if name else "Some rows name no client"
+                raise UsageError(
+                    "Under privacy, data.scale=client can only scale a client by its own training "
+                    f"rows. {who}. Train with data.split_by=row, or with another data.scale."
+                )
             for name, indices in clients.items():
                 x[indices] = self._scale(rows.x[indices], self.by_client.get(name, {}))
         if self.frequencies:
@@ -128,16 +133,6 @@ def _rows_by_name(rows: Examples) -> dict[str, np.ndarray]:
     if rows.client is None or not rows.client_names:
         return {}
     return {rows.client_names[n]: indices for n, indices in rows_by_client(rows.client).items()}
-
-
-def _refuse_unknown_clients(unknown: set[str]) -> None:
-    if unknown:
-        name = min(unknown)
-        who = f"The client '{name}' has none" if name else "Some rows name no client"
-        raise UsageError(
-            "Under privacy, data.scale=client can only scale a client by its own training rows. "
-            f"{who}. Train with data.split_by=row, or with another data.scale."
-        )
 
 
 def _fill_missing(x: np.ndarray, fill: list[float]) -> np.ndarray:

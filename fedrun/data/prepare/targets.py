@@ -1,6 +1,7 @@
 """Changes to the targets: data.max_tags, data.binary and data.positive."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -92,14 +93,10 @@ def with_positive(source: Source, config: Data) -> Source:
                 f"{note}{did_you_mean(value, map(str, names))} Correct it, or take it out."
             )
         warnings.append(note)
-    return replace(
-        source.map_splits(lambda rows: replace(rows, y=chosen[rows.y].astype(np.int64))),
-        labels=[0, 1],
-        written_labels=None,
-        identity=None,
-        positive=[name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen],
-        warnings=warnings,
-    )
+
+    source = source.map_splits(lambda rows: replace(rows, y=chosen[rows.y].astype(np.int64)))
+    source = replace(source, labels=[0, 1], written_labels=None, identity=None)
+    return replace(source, positive=list(compress(names, chosen)), warnings=warnings)
 
 
 def _fold(label: Any) -> str:

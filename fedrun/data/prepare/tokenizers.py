@@ -84,8 +84,6 @@ class HashingTokenizer:
 
 @dataclass(frozen=True)
 class PretrainedTokenizer:
-    """The tokenizer that comes with a pretrained model."""
-
     source: str
     chat_markers: bool = True  # whether a chat model's texts start and end as its messages do
     padding = -1  # Many tokenizers have no padding token. The model makes its mask from this id.
@@ -100,17 +98,6 @@ class PretrainedTokenizer:
         return min(positions, self._tokenizer.model_max_length) if positions else None
 
     def encode_with_ends(self, texts: list[str]) -> list[list[int]]:
-        start, end = self._start_and_end()
-        encoded = self._tokenizer(texts, add_special_tokens=False).input_ids
-        return [[start, *ids, end] for ids in encoded]
-
-    def encode(self, texts: list[str], length: int | None) -> list[list[int]]:
-        return self._tokenizer(texts, truncation=bool(length), max_length=length).input_ids
-
-    def decode(self, token: int) -> str:
-        return self._tokenizer.decode([token])
-
-    def _start_and_end(self) -> tuple[int, int]:
         tokenizer = self._tokenizer
         start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
         added = tokenizer.get_added_vocab()
@@ -124,7 +111,14 @@ class PretrainedTokenizer:
                 f"model.source={self.source} has no token that ends a text. Choose a causal "
                 f"language model, such as {hub.DEFAULTS['next_token']}."
             )
-        return end if start is None else start, end
+        start = end if start is None else start
+        return [[start, *ids, end] for ids in tokenizer(texts, add_special_tokens=False).input_ids]
+
+    def encode(self, texts: list[str], length: int | None) -> list[list[int]]:
+        return self._tokenizer(texts, truncation=bool(length), max_length=length).input_ids
+
+    def decode(self, token: int) -> str:
+        return self._tokenizer.decode([token])
 
     @cached_property
     def _config(self) -> Any:

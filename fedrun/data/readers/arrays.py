@@ -24,11 +24,9 @@ from fedrun.support import seeds
 
 _SPLITS = ("train", "test", "val")
 _NAMES = [f"{part}_{split}" for split in _SPLITS for part in ("x", "y", "client")]
-_ALIASES = {  # the names that MedMNIST and scikit-learn use
-    alias.format(split): f"{part}_{split}"
-    for split in _SPLITS
-    for alias, part in {"{}_images": "x", "{}_labels": "y", "X_{}": "x", "Y_{}": "y"}.items()
-}
+# MedMNIST and scikit-learn use other names.
+_FORMS = {"{}_images": "x", "{}_labels": "y", "X_{}": "x", "Y_{}": "y"}
+_ALIASES = {form.format(split): f"{_FORMS[form]}_{split}" for split in _SPLITS for form in _FORMS}
 
 
 def digits() -> Source:
@@ -69,7 +67,6 @@ def load_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def from_loader(config: Data, seed: int) -> Source:
-    """Call the user's function, and make a data set of the arrays that it returns."""
     build.load(config)  # The import may draw random numbers, so it comes before the seeding.
     seeds.seed_globally(seed, "data")
     path = {"path": config.path} if config.path else {}
@@ -82,21 +79,16 @@ def from_loader(config: Data, seed: int) -> Source:
 def leaf(config: Data) -> Source:
     root = files.existing_data_path(config)
     folders = {split: root / split for split in _SPLITS if (root / split).is_dir()}
-    listed = {
-        split: [path for path in sorted(folder.glob("*.json")) if not files.is_hidden(path)]
-        for split, folder in (folders or {"train": root}).items()
-    }
-    if root.is_file():
-        listed = {"train": [root]}
+    listed = {}
+    for split, folder in (folders or {"train": root}).items():
+        visible = [path for path in sorted(folder.glob("*.json")) if not files.is_hidden(path)]
+        listed[split] = [root] if root.is_file() else visible
     if not listed.get("train"):
         raise UsageError(f"{root} holds no .json files, directly or in train/.")
 
     def parse() -> dict[str, Any]:
-        return {
-            f"{part}_{split}": values
-            for split, paths in listed.items()
-            for part, values in read_leaf_split(paths).items()
-        }
+        splits = {split: read_leaf_split(paths) for split, paths in listed.items()}
+        return {f"{part}_{name}": splits[name][part] for name in splits for part in splits[name]}
 
     key = {split: cache.hash_files(paths) for split, paths in listed.items()}
     sources = [path for paths in listed.values() for path in paths]
@@ -130,12 +122,9 @@ def _leaf_rows(rows: list[Any]) -> np.ndarray:
     except ValueError:
         if not all(isinstance(part, str) for row in rows for part in row):
             raise
-        are_fields = all(isinstance(row, list) and len(row) == 5 for row in rows)
-        return np.array([row[-1] if are_fields else _join_words(row) for row in rows])
-
-
-def _join_words(row: Any) -> str:
-    return row if isinstance(row, str) else " ".join(row)
+        if all(isinstance(row, list) and len(row) == 5 for row in rows):
+            return np.array([row[-1] for row in rows])
+        return np.array([row if isinstance(row, str) else " ".join(row) for row in rows])
 
 
 def _extract_texts(named: dict[str, Any], splits: list[str], where: str) -> list[str] | None:
@@ -157,21 +146,21 @@ def _extract_texts(named: dict[str, Any], splits: list[str], where: str) -> list
 def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     """Check arrays that are named x_train, y_train and so on, and make a data set of them."""
     named = {k if _ALIASES.get(k, k) in named else _ALIASES[k]: v for k, v in named.items()}
-    splits = [name for name in _SPLITS if name == "train" or {f"x_{name}", f"y_{name}"} & {*named}]
+    present = [name for name in _SPLITS if name == "train" or {f"x_{name}", f"y_{name}"} & {*named}]
     is_unlabelled = config.task == "next_token"
-    for name in (f"{part}_{split}" for split in splits for part in "xy"):
+    for name in (f"{part}_{split}" for split in present for part in "xy"):
         if name not in named and not (is_unlabelled and name[0] == "y"):
             raise UsageError(f"{where} has no {name}. It holds: {', '.join(named) or 'nothing'}.")
     unused = [name for name in named if name not in _NAMES]
     warnings = [f"{where}: {name} is not used.{did_you_mean(name, _NAMES)}" for name in unused]
 
-    texts = _extract_texts(named, splits, where)
+    texts = _extract_texts(named, present, where)
     if texts is not None and is_unlabelled and "y_train" in named:
         warnings.append(f"{where}: y is not used, since each token's target is the next one.")
         named = {name: array for name, array in named.items() if not name.startswith("y_")}
-    examples = {split: _read_split(named, split, config, where, warnings) for split in splits}
+    splits = {split: _read_split(named, split, config, where, warnings) for split in present}
 
-    xs, ys = [rows.x for rows in examples.values()], [rows.y for rows in examples.values()]
+    xs, ys = [rows.x for rows in splits.values()], [rows.y for rows in splits.values()]
     forms = {(x.shape[1:], x.dtype == np.uint8, sparse.issparse(x)) for x in xs}
     if len(forms) > 1 or len({(y.shape[1:], y.dtype.kind == "U") for y in ys}) > 1:
         kinds = ", ".join(f"{array.dtype}{list(array.shape)}" for array in [*xs, *ys])
@@ -180,13 +169,11 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     if not is_unlabelled:
         task, names, targets = labels.encode_labels(targets, task, f"{where}: y")
     for split, y in zip(splits, np.split(targets, np.cumsum([*map(len, ys)])[:-1]), strict=True):
-        examples[split] = replace(examples[split], y=y)
+        splits[split] = replace(splits[split], y=y)
     images = ImageInput() if xs[0].dtype == np.uint8 else None
-    source = Source(
-        task, names, examples["train"], examples.get("test"), images=images, texts=texts
-    )
+    source = Source(task, names, splits["train"], splits.get("test"), images=images, texts=texts)
     # The first release read no validation arrays, so the source's fingerprint leaves them out.
-    return replace(source, val=examples.get("val"), identity=source.fingerprint, warnings=warnings)
+    return replace(source, val=splits.get("val"), identity=source.fingerprint, warnings=warnings)
 
 
 def _read_split(
@@ -199,10 +186,8 @@ def _read_split(
     ids = _to_array(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
     for name, values in {"y": y, "client": ids}.items():
         if values is not None and (values.ndim == 0 or len(values) != x.shape[0]):
-            raise UsageError(
-                f"{where}: x_{split} has {x.shape[0]:,} rows, and {name}_{split} has the "
-                f"shape {list(values.shape)}."
-            )
+            mismatch = f"{name}_{split} has the shape {list(values.shape)}"
+            raise UsageError(f"{where}: x_{split} has {x.shape[0]:,} rows, and {mismatch}.")
     _refuse_missing(y, f"{where}: y_{split}")
     if ids is not None and (lacks_id := _is_missing(ids)).any():
         warnings.append(f"{where}: dropped {lacks_id.sum():,} {split} rows with no client id.")
@@ -253,7 +238,6 @@ def _refuse_missing(values: np.ndarray, where: str) -> None:
     if missing.any():
         row, *column = (int(i) for i in np.unravel_index(missing.argmax(), missing.shape))
         at = f", column {', '.join(map(str, column))}" if column else ""
-        raise UsageError(
-            f"{where}, row {row}{at} (counting from 0) is {values[missing][0] or 'empty'}. "
-            "Fill it in or remove the row."
-        )
+        cell = f"{where}, row {row}{at} (counting from 0)"
+        value = values[missing][0] or "empty"
+        raise UsageError(f"{cell} is {value}. Fill it in or remove the row.")

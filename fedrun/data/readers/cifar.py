@@ -45,6 +45,7 @@ _NAMES = {
     spider squirrel streetcar sunflower sweet_pepper table tank telephone television tiger tractor
     train trout tulip turtle wardrobe whale willow_tree wolf woman worm""",
 }
+# The coarse label of each class of CIFAR-100.
 _COARSE = """4 1 14 8 0 6 7 7 18 3 3 14 9 18 7 11 3 9 7 11 6 11 5 10 7 6 13 15 3 15 0 11 1 10 12 14
     16 9 11 5 5 19 8 8 15 13 14 17 18 10 16 4 17 4 2 0 17 4 18 17 10 3 2 12 12 16 12 1 9 19 2 10 0 1
     16 12 9 13 15 13 16 19 2 4 6 19 5 5 8 19 18 1 2 15 6 0 17 8 14 13"""
@@ -73,16 +74,11 @@ def to_source(config: Data, classes: int, splits: dict[str, Examples]) -> Source
         images = ImageInput(32, padding=4, augment=config.augment, mean=mean, std=std)
     else:
         images = ImageInput(24, augment=config.augment, per_image=True)
-    whole = (len(splits["train"]), len(splits["test"])) == (50_000, 10_000)
-    return Source(
-        "multiclass",
-        _NAMES[classes].split(),
-        splits["train"],
-        splits["test"],
-        images=images,
-        coarse=np.array(_COARSE.split(), int) if classes == 100 else None,
-        remark="" if whole else "a subset of the 50,000 and 10,000 images",
-    )
+    names, train, test = _NAMES[classes].split(), splits["train"], splits["test"]
+    coarse = np.array(_COARSE.split(), int) if classes == 100 else None
+    is_whole = (len(train), len(test)) == (50_000, 10_000)
+    remark = "" if is_whole else "a subset of the 50,000 and 10,000 images"
+    return Source("multiclass", names, train, test, images=images, coarse=coarse, remark=remark)
 
 
 def _read_splits(config: Data, classes: int) -> dict[str, Examples]:
@@ -163,12 +159,8 @@ def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
 
 def _from_folders(root: Path, classes: int) -> dict[str, Examples]:
     source = read_folders(root)
-    names = source.labels or []
-    splits: dict[str, Any] = source.splits
-    known = _NAMES[classes].split()
-    if unknown := set(names) - set(known):
-        raise UsageError(
-            f"{root}: {min(unknown)} is not a class of CIFAR-{classes}. Try data=images."
-        )
+    names, known = source.labels or [], _NAMES[classes].split()
+    if unknown := min(set(names) - set(known), default=None):
+        raise UsageError(f"{root}: {unknown} is not a class of CIFAR-{classes}. Try data=images.")
     number = np.array([known.index(name) for name in names])
-    return {name: Examples(split.x, number[split.y]) for name, split in splits.items()}
+    return {name: Examples(rows.x, number[rows.y]) for name, rows in source.splits.items()}

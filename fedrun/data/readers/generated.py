@@ -15,9 +15,7 @@ _HELD_OUT_CLIENTS = 200
 def least_squares(config: Data, seed: int) -> Source:
     """Generate clients that differ in their optima and in how their inputs are stretched."""
     size = config.dimensions
-    values = config.clients * (
-        config.rows * (size + 2) * 6 + size**2
-    )  # two splits and their copies
+    values = config.clients * (config.rows * (size + 2) * 6 + size**2)  # of two splits, with copies
     limits.check_fits(8 * values, "data.clients, data.rows and data.dimensions")
     train: list[tuple[np.ndarray, np.ndarray]] = []
     test: list[tuple[np.ndarray, np.ndarray]] = []
@@ -36,9 +34,8 @@ def least_squares(config: Data, seed: int) -> Source:
     def join(split: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
         return Examples(np.vstack([x for x, _ in split]), np.vstack([y for _, y in split]), owner)
 
-    return Source(
-        "regression", None, join(train), join(test), identity="generated", remark="synthetic"
-    )
+    splits = join(train), join(test)
+    return Source("regression", None, *splits, identity="generated", remark="synthetic")
 
 
 def synthetic_tags(config: Data, seed: int) -> Source:
@@ -59,15 +56,10 @@ def synthetic_tags(config: Data, seed: int) -> Source:
 
         return LazyExamples(offsets_of(sizes[ids]), read)
 
-    return Source(
-        "multilabel",
-        [f"tag{number}" for number in range(config.max_tags)],
-        split("train", config.clients),
-        split("test", _HELD_OUT_CLIENTS),
-        split("val", _HELD_OUT_CLIENTS) if config.val_fraction else None,
-        identity="generated",
-        remark="synthetic",
-    )
+    tags = [f"tag{number}" for number in range(config.max_tags)]
+    train, test = split("train", config.clients), split("test", _HELD_OUT_CLIENTS)
+    val = split("val", _HELD_OUT_CLIENTS) if config.val_fraction else None
+    return Source("multilabel", tags, train, test, val, identity="generated", remark="synthetic")
 
 
 def _generate_questions(

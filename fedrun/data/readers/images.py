@@ -16,11 +16,8 @@ from fedrun.data.sheets import formats
 from fedrun.data.sheets.labelled import LabelledSheet, to_source
 from fedrun.errors import UsageError
 
-_SPLITS = (
-    dict.fromkeys(["train", "training"], "train")
-    | dict.fromkeys(["test", "testing"], "test")
-    | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
-)
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
 
 
 def images(config: Data) -> Source:
@@ -35,7 +32,8 @@ def read_folders(root: Path, side: int | None = None) -> Source:
         raise UsageError(f"{root} must be a folder that holds one folder per class.")
     listed: dict[str, list[tuple[str, Path]]] = {}
     for split, folder in _find_split_folders(root).items():
-        for child in _folders_in(folder / folder.name if _is_doubled(folder) else folder):
+        is_doubled = _folders_in(folder) == [folder / folder.name]  # as in train/train/CLASS
+        for child in _folders_in(folder / folder.name if is_doubled else folder):
             for path in images_below(child):
                 listed.setdefault(split, []).append((child.name, path))
     names = sorted({name for items in listed.values() for name, _ in items})
@@ -44,8 +42,7 @@ def read_folders(root: Path, side: int | None = None) -> Source:
             f"{root} must hold CLASS/image files for two classes or more. For images whose labels "
             "are in a table, give that table as data.path."
         )
-    if untrained := set(names) - {name for name, _ in listed["train"]}:
-        name = min(untrained)
+    if name := min(set(names) - {name for name, _ in listed["train"]}, default=None):
         raise UsageError(f"{root}: the class {name} has no training images. Rename or remove it.")
 
     paths = [path for split in sorted(listed) for _, path in listed[split]]
@@ -68,7 +65,7 @@ def images_below(path: Path) -> list[Path]:
 
 
 def _find_split_folders(root: Path) -> dict[str, Path]:
-    """Return each split's folder, such as train/ or seg_train/. Else the root is for training."""
+    """Return each split's folder, such as train/ or seg_train/, or else `root` for training."""
     root = _unwrap(root)
     folders = _folders_in(root)
     exact = {_SPLITS[path.name.lower()]: path for path in folders if path.name.lower() in _SPLITS}
@@ -95,10 +92,6 @@ def _unwrap(folder: Path) -> Path:
     inner = _folders_in(folder)
     is_wrapper = len(inner) == 1 and len(_folders_in(inner[0])) > 1
     return inner[0] if is_wrapper else folder
-
-
-def _is_doubled(folder: Path) -> bool:
-    return _folders_in(folder) == [folder / folder.name]
 
 
 def _find_labels_file(path: Path, config: Data) -> Path | None:
@@ -158,7 +151,7 @@ def _drop_repeats(rows: LabelledSheet, column: str, paths: list[Path | None]) ->
 
 
 def _index_by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
-    """Map every ending of a path, with or without its suffix, to the path; to None if shared."""
+    """Map each ending of a path, with or without suffix, to that path, or to None if ambiguous."""
     known: dict[str, Path | None] = {}
     for path in paths:
         parts = path.relative_to(root).parts

@@ -22,14 +22,11 @@ def libsvm(config: Data) -> Source:
     client, names = None, None
     if not Path(str(config.path)).is_file():  # Each file of a folder or a glob is a client.
         client, names = number_clients(np.repeat(files.short_names(paths), parsed["rows"]))
-    return Source(
-        parsed["task"],
-        parsed["labels"],
-        Examples(parsed["x"], parsed["y"], client, names),
-        steps=[FrequentTags(parsed["labels"], config)] if parsed["task"] == "multilabel" else [],
-        file_format=FileFormat(first_index=parsed["first_index"]),
-        warnings=warnings,
-    )
+    task, classes = parsed["task"], parsed["labels"]
+    examples = Examples(parsed["x"], parsed["y"], client, names)
+    steps = [FrequentTags(classes, config)] if task == "multilabel" else []
+    file_format = FileFormat(first_index=parsed["first_index"])
+    return Source(task, classes, examples, steps=steps, file_format=file_format, warnings=warnings)
 
 
 def read_rows(path: Path) -> tuple[Matrix, list[tuple[float, ...]]]:
@@ -37,7 +34,8 @@ def read_rows(path: Path) -> tuple[Matrix, list[tuple[float, ...]]]:
     from sklearn.datasets import load_svmlight_file
 
     with files.reading(path, "LIBSVM's format", OverflowError):
-        content = files.read_decompressed(path)[1].removeprefix(b"\xef\xbb\xbf")
+        # The parser takes bytes without a byte-order mark. A comment may be in any encoding.
+        content = files.read_decompressed(path)[1].decode("utf-8-sig", "replace").encode()
         x, y = load_svmlight_file(io.BytesIO(content), multilabel=True, zero_based=True)
         if not y:
             raise ValueError("it has no rows")
@@ -58,9 +56,8 @@ def _parse(paths: list[Path], config: Data) -> dict[str, Any]:
     first = min(1, int(x.indices.min()))
     parsed = {"x": x[:, first:], "first_index": first, "rows": [*map(len, ys)]}
     if config.task != "multilabel" and all(len(row) == 1 for row in rows):
-        task, names, y = labels.encode_labels(
-            np.array(rows), config.task, f"{config.path}: the label"
-        )
+        where = f"{config.path}: the label"
+        task, names, y = labels.encode_labels(np.array(rows), config.task, where)
         return parsed | {"task": task, "labels": names, "y": y}
     if config.task not in ("auto", "multilabel"):
         raise UsageError(f"{config.path} has rows without exactly one label. Drop data.task.")

@@ -14,29 +14,20 @@ from fedrun.data.io import files
 from fedrun.data.io.download import Remote, download
 from fedrun.errors import UsageError
 
-_FILES = ["train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1"]
 HOMES = {
     "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist/",
     "fashion_mnist": "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
 }
-MD5 = {
-    "mnist": [
-        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-        "d53e105ee54ea40749a09fcbcd1e9432",
-        "9fb629c4189551a2d022fa330f9573f3",
-        "ec29112dd5afa0611ce80d1b7f02629c",
-    ],
-    "fashion_mnist": [
-        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-        "25c81989df183df01b3e8a0aad5dffbe",
-        "bef4ecab320f06d8554ea6380940ec79",
-        "bb300cfdad3c16e7a12a480ee83cd310",
-    ],
+MD5 = {  # each file's checksum in MNIST and in Fashion-MNIST
+    "train-images-idx3": ("f68b3c2dcbeaaa9fbdd348bbdeb94873", "8d4fb7e6c68d591d4c3dfef9ec88bf0d"),
+    "train-labels-idx1": ("d53e105ee54ea40749a09fcbcd1e9432", "25c81989df183df01b3e8a0aad5dffbe"),
+    "t10k-images-idx3": ("9fb629c4189551a2d022fa330f9573f3", "bef4ecab320f06d8554ea6380940ec79"),
+    "t10k-labels-idx1": ("ec29112dd5afa0611ce80d1b7f02629c", "bb300cfdad3c16e7a12a480ee83cd310"),
 }
 
 
 def mnist(config: Data) -> Source:
-    x, y, x_test, y_test = (_read_idx(_locate(config, index)) for index in range(4))
+    x, y, x_test, y_test = (_read_idx(_locate(config, stem)) for stem in MD5)
     for images, labels in ((x, y), (x_test, y_test)):
         if images.ndim != 3 or labels.shape != images.shape[:1] or labels.max() > 9:
             raise UsageError(f"{config.path}: the images and labels do not match {config.name}.")
@@ -46,17 +37,15 @@ def mnist(config: Data) -> Source:
     return Source("multiclass", list(range(10)), train, test, images=ImageInput(), remark=remark)
 
 
-def _locate(config: Data, index: int) -> Path:
-    name = f"{_FILES[index]}-ubyte"
+def _locate(config: Data, stem: str) -> Path:
+    name, is_fashion = f"{stem}-ubyte", config.name != "mnist"
     if config.path is None:
-        remote = Remote(f"{HOMES[config.name]}{name}.gz", f"md5:{MD5[config.name][index]}")
-        return download(remote, config.name)
+        checksum = MD5[stem][1 if is_fashion else 0]
+        return download(Remote(f"{HOMES[config.name]}{name}.gz", f"md5:{checksum}"), config.name)
     root = files.existing_data_path(config)
     root = root.parent if root.is_file() else root
     # torchvision and the cache keep both sets below one root, under the same file names.
-    wanted, other = "MNIST", "FashionMNIST"
-    if config.name != "mnist":
-        wanted, other = other, wanted
+    wanted, other = ("FashionMNIST", "MNIST") if is_fashion else ("MNIST", "FashionMNIST")
     if (root / wanted).is_dir() or (root / other).is_dir():
         root /= wanted
     elif files.find(root / config.name, "*-ubyte*"):
@@ -64,10 +53,9 @@ def _locate(config: Data, index: int) -> Path:
     for spelling in (name, f"{name}.gz", name.replace("-idx", ".idx")):
         if path := files.find(root, spelling):
             below = str(path.parent.relative_to(root)).lower()
-            if re.search("fashion|mnist", below) and ("fashion" in below) == (wanted == "MNIST"):
-                raise UsageError(
-                    f"{path} seems to be {other}'s. Set data.path to the folder of {config.name}."
-                )
+            if re.search("fashion|mnist", below) and ("fashion" in below) != is_fashion:
+                advice = f"Set data.path to the folder of {config.name}."
+                raise UsageError(f"{path} seems to be {other}'s. {advice}")
             return path
     raise UsageError(f"{root} holds neither {name} nor {name}.gz.")
 

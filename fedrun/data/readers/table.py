@@ -12,7 +12,7 @@ from fedrun.data.prepare.table import TableScaling
 from fedrun.data.sheets import as_trained, leaks, signs
 from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Feature, matrix
 from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
-from fedrun.data.sheets.sheet import is_one_of, setting_as_list
+from fedrun.data.sheets.sheet import Sheet, is_one_of, setting_as_list
 from fedrun.errors import UsageError
 
 MAX_VALUES = 2.5e8
@@ -33,27 +33,21 @@ def table(config: Data) -> Source:
     if config.scale == "periodic" and config.shape:
         raise UsageError("data.scale=periodic makes six features of a number. Drop data.shape.")
 
-    values = [feature["value"] for feature in parsed["features"]]
+    features, columns = parsed["features"], parsed["columns"]
+    values = [feature["value"] for feature in features]
     numeric, marks = values.count(None), values.count(WAS_MISSING)
     remark = f"{numeric} numeric and {len(values) - numeric - marks} one-hot features"
     if marks:
         remark += f", and {marks} for missing cells"
-    file_format = replace(
-        source.file_format,
-        features=parsed["features"],
-        columns=parsed["columns"],
-        hashed=True if config.protect is True else None,
-    )
-    may_pool = not forbids_fitting(config)
-    scaling = TableScaling(parsed["features"], config.shape, config.scale, may_pool)
+    hashed = True if config.protect is True else None
+    file_format = replace(source.file_format, features=features, columns=columns, hashed=hashed)
+    scaling = TableScaling(features, config.shape, config.scale, not forbids_fitting(config))
     return replace(source, file_format=file_format, remark=remark).with_step(scaling)
 
 
 def _parse(rows: LabelledSheet) -> dict[str, Any]:
     columns, left_out = _choose_columns(rows)
-    report: dict[str, dict[str, Any]] = {}
-    for name, reason in left_out.items():
-        report[name] = {"kind": "left out", "note": reason}
+    report = {name: {"kind": "left out", "note": reason} for name, reason in left_out.items()}
     for name, kind in zip(rows.special_columns, ("label", "client"), strict=False):
         report[name] = {"kind": kind}
     for column in columns:
@@ -63,7 +57,7 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
     parsed, sheet = rows.encode_labels(), rows.sheet
 
     if rows.config.protect is True:
-        columns = [_protect(column, rows) for column in columns]
+        columns = [_protect(column, sheet) for column in columns]
         features = [feature for column in columns for feature in _fixed_features(column, rows)]
     else:
         features = [feature for column in columns for feature in column.features()]
@@ -106,31 +100,28 @@ def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
             continue
         with findings.collect_errors():
             column = reader.read_column(name)
-            if column and not chosen and leaks.is_row_index(column):
+            if not chosen and leaks.is_row_index(column):
                 left_out[name] = "numbers the rows"
                 findings.warn(f"{sheet.where(name)} numbers the rows, and is left out.")
-            elif column and not chosen and leaks.may_leak_as_id(column):
+            elif not chosen and leaks.may_leak_as_id(column):
                 findings.problem(
                     f"{sheet.where(name)} looks like an id, by which a model can score well and "
                     "learn nothing. Leave it out or, if it is a quantity, list all the columns to "
                     "learn from in data.features.",
                     exclude=[*setting_as_list(config.exclude), name],
                 )
-            elif column:
+            else:
                 columns.append(column)
     return columns, left_out
 
 
-def _protect(column: Column, rows: LabelledSheet) -> Column:
+def _protect(column: Column, sheet: Sheet) -> Column:
     """Return the column in a form in which no client's cells decide how another's are read."""
     if column.kind == "category":
         return as_trained.hash_categories(column)
-    if (
-        column.kind == "number"
-        and len(signs.find_signs(rows.sheet, column.name, column.values)) > 1
-    ):
+    if column.kind == "number" and len(signs.find_signs(sheet, column.name, column.values)) > 1:
         raise UsageError(
-            f"{rows.sheet.where(column.name)} has numbers with and without a sign. Under privacy, "
+            f"{sheet.where(column.name)} has numbers with and without a sign. Under privacy, "
             "the rows must not decide the column's unit, so write all in one way."
         )
     return column
@@ -156,7 +147,7 @@ def _handle_missing(rows: LabelledSheet, columns: list[Column]) -> list[Column]:
     if rows.config.missing == "drop":
         incomplete = np.any(list(gaps.values()), axis=0)
         rows.drop(incomplete, f"a missing cell ({counted})")
-        return [column.filter(~incomplete) for column in columns]
+        return [replace(column, values=column.values[~incomplete]) for column in columns]
     if rows.config.missing == "fill":
         rows.findings.warn(f"{rows.sheet.title}: missing cells are filled and marked: {counted}.")
     else:

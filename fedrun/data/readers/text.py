@@ -34,14 +34,13 @@ def text(config: Data) -> Source:
 
 
 def join_texts(sheet: Sheet, names: list[str]) -> list[str]:
-    """Join these columns into one text per row. A column of lists holds text that is split."""
+    """Join these columns into one text per row. A cell may hold its text as a list of words."""
     columns = []
     for name in names:
         text = sheet.text(name)
         is_split = matches(text, r'^(\[(".*")?\])?$').all()
-        columns.append(
-            [" ".join(parse_list(cell)) if is_split else cell for cell in text.to_pylist()]
-        )
+        cells = text.to_pylist()
+        columns.append([" ".join(parse_list(cell)) for cell in cells] if is_split else cells)
     return [" ".join(row) for row in zip(*columns, strict=True)]
 
 

@@ -1,8 +1,9 @@
 """Read TensorFlow Federated's HDF5 files, which hold /examples/CLIENT/FEATURE."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -35,17 +36,14 @@ _FORM = "TensorFlow Federated's HDF5"
 
 
 def fed_cifar100(config: Data) -> Source:
-    train, test = _read_images(config, "fed_cifar100", "image", lambda x: x)
+    train, test = _read_images(config, "fed_cifar100", "image")
     # The test clients are other clients than the training clients, but have the same ids.
     test = replace(test, client_names=[f"test {name}" for name in test.client_names or []])
     return cifar.to_source(config, 100, {"train": train, "test": test})
 
 
 def femnist(config: Data) -> Source:
-    # The pixels are 8-bit values divided by 255, so bytes hold them in a quarter of the memory.
-    train, test = _read_images(
-        config, "fed_emnist", "pixels", lambda x: (x[..., None] * 255).round()
-    )
+    train, test = _read_images(config, "fed_emnist", "pixels")
     return Source("multiclass", list(range(62)), train, test, images=ImageInput())
 
 
@@ -72,56 +70,44 @@ def shakespeare(config: Data) -> Source:
 def stackoverflow(config: Data) -> Source:
     names = [f"stackoverflow_{part}.h5" for part in ("train", "test", "held_out")]
     paths = _unpack(config, "stackoverflow", names if config.val_fraction else names[:2], names)
-    [word_file], [tag_file] = (
-        _unpack(config, name, [name])
-        for name in ("stackoverflow.word_count", "stackoverflow.tag_count")
-    )
+    [word_file] = _unpack(config, "stackoverflow.word_count", ["stackoverflow.word_count"])
+    [tag_file] = _unpack(config, "stackoverflow.tag_count", ["stackoverflow.tag_count"])
     with files.reading(word_file, "words and counts", IndexError), word_file.open("rb") as lines:
         words = [line.split()[0].decode() for line in islice(lines, config.max_words)]
     with files.reading(tag_file, "a JSON object of tag counts", TypeError, AttributeError):
         counts = json.loads(tag_file.read_bytes())
         tags = sorted(counts.keys(), key=lambda tag: -counts[tag])[: config.max_tags]
-    train, test, *val = (_open_questions(path, config, words, tags) for path in paths)
-    return Source(
-        "multilabel",
-        tags,
-        train,
-        test,
-        val[0] if val else None,
-        identity=cache.hash_files([*paths[:2], word_file, tag_file]),
-        applied_steps=[BagOfWords(r"\S+", lower_case=False, vocabulary=words)],
-    )
+    splits: list[Any] = [_open_questions(path, config, words, tags) for path in paths]
+    identity = cache.hash_files([*paths[:2], word_file, tag_file])
+    bag = BagOfWords(r"\S+", lower_case=False, vocabulary=words)
+    return replace(Source("multilabel", tags, *splits), identity=identity, applied_steps=[bag])
 
 
-def _unpack(
-    config: Data, archive: str, members: list[str], spare: Sequence[str] = ()
-) -> list[Path]:
+def _unpack(config: Data, archive: str, names: list[str], spare: Sequence[str] = ()) -> list[Path]:
     remote = Remote(f"{HOME}{archive}.tar.bz2", f"sha256:{SHA256[archive]}")
-    return files.unpack_archive(config, remote, members, spare)
+    return files.unpack_archive(config, remote, names, spare)
 
 
-def _read_images(
-    config: Data, archive: str, feature: str, to_bytes: Callable[[np.ndarray], np.ndarray]
-) -> tuple[Examples, Examples]:
-    """Return the training and the test images."""
-
-    def read(path: Path) -> Examples:
-        def parse() -> dict[str, Any]:
-            x, y = [], []
-            with files.reading(path, _FORM, KeyError), h5py.File(path, locking=False) as file:
-                clients = sorted(file["examples"])
-                for client in console.track(clients, f"reading {path.name}", len(clients)):
-                    x.append(to_bytes(file["examples"][client][feature][()]).astype(np.uint8))
-                    y.append(file["examples"][client]["label"][()].astype(np.int64))
-                owner = np.repeat(np.arange(len(y)), [len(labels) for labels in y])
-                images, labels = np.concatenate(x), np.concatenate(y)
-                return {"x": images, "y": labels, "client": owner, "names": clients}
-
+def _read_images(config: Data, archive: str, feature: str) -> Iterator[Examples]:
+    """Yield the training images, and then the test images."""
+    for path in _unpack(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"]):
+        parse = partial(_parse_images, path, feature)
         parsed = cache.cached(archive, cache.hash_files([path]), parse, [path])
-        return Examples(parsed["x"], parsed["y"], parsed["client"], parsed["names"])
+        yield Examples(parsed["x"], parsed["y"], parsed["client"], parsed["names"])
 
-    train, test = _unpack(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"])
-    return read(train), read(test)
+
+def _parse_images(path: Path, feature: str) -> dict[str, Any]:
+    x, y = [], []
+    with files.reading(path, _FORM, KeyError), h5py.File(path, locking=False) as file:
+        clients = sorted(file["examples"])
+        for client in console.track(clients, f"reading {path.name}", len(clients)):
+            images = file["examples"][client][feature][()]
+            if feature == "pixels":  # These are bytes divided by 255; bytes need less memory.
+                images = (images[..., None] * 255).round()
+            x.append(images.astype(np.uint8))
+            y.append(file["examples"][client]["label"][()].astype(np.int64))
+        owner = np.repeat(np.arange(len(y)), [len(labels) for labels in y])
+        return {"x": np.concatenate(x), "y": np.concatenate(y), "client": owner, "names": clients}
 
 
 def _open_questions(path: Path, config: Data, words: list[str], tags: list[str]) -> LazyExamples:
@@ -147,9 +133,8 @@ def _open_questions(path: Path, config: Data, words: list[str], tags: list[str])
         with files.reading(path, _FORM, KeyError):
             stored, first = group[str(ids[client])], rows.min()
             span = slice(first, rows.max() + 1)
-            body, title, tagged = (
-                stored[n][span][rows - first] for n in ("tokens", "title", "tags")
-            )
+            fields = [stored[name][span][rows - first] for name in ("tokens", "title", "tags")]
+        body, title, tagged = fields
         tokens = [a.split() + b.split() for a, b in zip(body, title, strict=True)]
         x = shares(count_matrix(tokens, word_column), [len(row) for row in tokens])
         return x, count_matrix([[*set(row.split(b"|"))] for row in tagged], tag_column)

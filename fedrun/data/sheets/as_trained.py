@@ -12,7 +12,7 @@ import numpy as np
 from fedrun.config.schema import Data
 from fedrun.data.prepare import hashing
 from fedrun.data.sheets import dates, signs
-from fedrun.data.sheets.columns import Column, date_column, texts_without
+from fedrun.data.sheets.columns import Column, date_column
 from fedrun.data.sheets.numbers import NumberReader
 from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, normalise_spelling, setting_as_list
 
@@ -43,10 +43,8 @@ class NumbersAsTrained(NumberReader):
         sheet, trained = self._sheet, self._trained[name]
         reading = self.read(name, trained.unit)
         if reading.is_invalid.any():
-            what = f"number {trained.unit}".strip()
-            sheet.findings.problem(
-                f"{sheet.describe_cells(name, reading.is_invalid)}, which is no {what}"
-            )
+            what = f"which is no number {trained.unit}".strip()
+            sheet.findings.problem(f"{sheet.describe_cells(name, reading.is_invalid)}, {what}")
         return Column(name, "number", self._to_trained_unit(name, reading.values))
 
     def _choose_decimal_mark(
@@ -60,12 +58,9 @@ class NumbersAsTrained(NumberReader):
             return min(marks)
 
         trained = self._trained[name]
-        as_decimal, as_thousands = sorted(
-            readings, key=lambda mark: signs.root_mean_square(readings[mark])
-        )
-        ratio = (
-            signs.root_mean_square(readings[as_thousands]) / trained.size if trained.size else None
-        )
+        sizes = {mark: signs.root_mean_square(values) for mark, values in readings.items()}
+        as_decimal, as_thousands = sorted(sizes, key=lambda mark: sizes[mark])
+        ratio = sizes[as_thousands] / trained.size if trained.size else None
         mark = trained.mark if self._run_decimal == "auto" else self._run_decimal
         if not mark:
             if ratio is None:
@@ -74,10 +69,8 @@ class NumbersAsTrained(NumberReader):
                 raise self._ambiguous_mark_error(name, row, as_thousands)
             return as_decimal
         if mark == as_thousands:
-            is_usual_decimal = separator == ";" and as_decimal == "comma"
-            if is_usual_decimal and self._run_decimal == "auto":
-                raise self._ambiguous_mark_error(name, row, as_decimal)
-            if ratio is not None and ratio >= 100:
+            is_unusual = separator == ";" and as_decimal == "comma" and self._run_decimal == "auto"
+            if is_unusual or (ratio is not None and ratio >= 100):
                 raise self._ambiguous_mark_error(name, row, as_decimal)
         elif ratio is not None and ratio <= 2 and len(readings[mark]) >= signs.ENOUGH_ROWS:
             raise self._ambiguous_mark_error(name, row, as_thousands)
@@ -104,9 +97,7 @@ class NumbersAsTrained(NumberReader):
     ) -> np.ndarray:
         """Choose between 0.45 and 45 for 45% in these rows, by the size of training's numbers."""
         sheet, trained = self._sheet, self._trained[name]
-        small, large = sorted(
-            [values, converted], key=lambda numbers: signs.root_mean_square(numbers[rows])
-        )
+        small, large = sorted([values, converted], key=lambda x: signs.root_mean_square(x[rows]))
         is_large = signs.is_hundredfold_likely(large[rows], trained.size) if trained.size else None
         if is_large is None:
             if trained.sign is not None:
@@ -118,23 +109,18 @@ class NumbersAsTrained(NumberReader):
             return values
         chosen = large if is_large else small
         if chosen is converted:
-            example = f"{chosen[rows][0]:g}{trained.sign or ''}"
-            sheet.findings.warn(
-                f"{sheet.describe_cells(name, rows)}, which is read as training's {example}."
-            )
+            example = f"training's {chosen[rows][0]:g}{trained.sign or ''}"
+            sheet.findings.warn(f"{sheet.describe_cells(name, rows)}, which is read as {example}.")
         return np.where(rows, chosen, values)
 
 
 def read_dates(sheet: Sheet, name: str, form: str, config: Data) -> Column:
     """Read dates in the format given for this file, else in training's, else in one that fits."""
-    values = sorted(set(texts_without(sheet, name, MISSING)) - {""})
+    values = sheet.distinct_texts(name)
     forms = dates.matching_formats(values, [*setting_as_list(config.date_format), form])[:1]
     forms = forms or dates.matching_formats(values)
-    if dates.are_ambiguous(values, forms):
-        sheet.findings.problem(
-            f"{sheet.where(name)} holds dates such as '{values[-1]}', which may be {forms[0]} or "
-            f"{forms[1]}. Say which with data.date_format."
-        )
+    if doubt := dates.describe_ambiguity(values, forms):
+        sheet.findings.problem(f"{sheet.where(name)} {doubt}.")
     return date_column(sheet, name, forms[0] if forms else form)
 
 
@@ -144,10 +130,8 @@ def read_categories(sheet: Sheet, name: str, known: list[str]) -> Column:
     is_new = ~np.isin(values, known)
     values[is_new & is_one_of(written, MISSING)] = ""
     if (unseen := is_new & (values != "")).any():
-        sheet.findings.warn(
-            f"{sheet.describe_cells(name, unseen)}, which training never saw. It counts as no "
-            "category."
-        )
+        cells = sheet.describe_cells(name, unseen)
+        sheet.findings.warn(f"{cells}, which training never saw. It counts as no category.")
     return Column(name, "category", values)
 
 

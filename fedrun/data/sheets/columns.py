@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,7 @@ import pyarrow as pa
 from fedrun.config.schema import Data
 from fedrun.data.sheets import dates, signs
 from fedrun.data.sheets.numbers import NumberReader, ParsedNumbers, common_unit
-from fedrun.data.sheets.sheet import (
-    ALWAYS_MISSING,
-    MISSING,
-    Sheet,
-    is_one_of,
-    matches,
-    setting_as_list,
-)
+from fedrun.data.sheets.sheet import ALWAYS_MISSING, MISSING, Sheet, matches, setting_as_list
 from fedrun.errors import UsageError
 
 MAX_CATEGORIES = 200
@@ -30,8 +23,6 @@ Feature = dict[str, Any]  # a "column", and the "value" of a one-hot feature (No
 
 @dataclass(frozen=True)
 class Column:
-    """The parsed values of one column of a table."""
-
     name: str
     kind: str  # "number", "date" or "category"
     values: np.ndarray  # floats or texts; a missing cell is NaN or ""
@@ -41,9 +32,6 @@ class Column:
     @property
     def missing(self) -> np.ndarray:
         return self.values == "" if self.kind == "category" else np.isnan(self.values)
-
-    def filter(self, keep: np.ndarray) -> "Column":
-        return replace(self, values=self.values[keep])
 
     def features(self) -> list[Feature]:
         """Return one feature per category, or else the number and a flag for any missing cells."""
@@ -73,38 +61,24 @@ class ColumnReader:
     def read_column(self, name: str) -> Column:
         """Parse a column as the kind that fits its values. Raise `UsageError` if no kind fits."""
         if name in self._categorical:
-            return self.category(name, "as written")
+            return category_column(self._sheet, name, "as written", self._config)
         parsed = self._numbers.read(name)
         if parsed.is_numeric:
             return self._number_column(name, parsed)
 
-        text = self._sheet.text(name)
-        values = sorted(set(text.filter(~is_one_of(text, MISSING)).to_pylist()))
+        values = self._sheet.distinct_texts(name)
         has_many_values = len(values) > FEW_VALUES
         if has_many_values and (unit := common_unit(values)):
             return self._number_column(name, self._numbers.read(name, unit), unit)
-        formats = (
-            dates.matching_formats(values, setting_as_list(self._config.date_format))
-            if values
-            else []
-        )
+        user_formats = setting_as_list(self._config.date_format)
+        formats = dates.matching_formats(values, user_formats) if values else []
         if has_many_values and not formats:
             formats = dates.matching_formats(values)
         if not formats:
             return self._checked_category(name, values)
-        if dates.are_ambiguous(values, formats):
-            raise self._column_error(
-                name,
-                f"{self._sheet.where(name)} holds dates such as '{values[-1]}', which may be "
-                f"{formats[0]} or {formats[1]}. Say which with data.date_format, or leave it out.",
-            )
+        if doubt := dates.describe_ambiguity(values, formats):
+            raise self._column_error(name, f"{self._sheet.where(name)} {doubt}, or leave it out.")
         return date_column(self._sheet, name, formats[0])
-
-    def category(self, name: str, form: str) -> Column:
-        """Read a column as categories. If `form` is "as written", only empty cells are missing."""
-        missing_words = ALWAYS_MISSING if self._config.missing == "refuse" else MISSING
-        texts = texts_without(self._sheet, name, [""] if form == "as written" else missing_words)
-        return Column(name, "category", texts, form)
 
     def _number_column(self, name: str, parsed: ParsedNumbers, unit: str = "") -> Column:
         if parsed.is_invalid.any():
@@ -130,7 +104,7 @@ class ColumnReader:
                 "clients with data.client, and a date's form with data.date_format; to encode it "
                 "anyway, name it in data.categorical.",
             )
-        column = self.category(name, "")
+        column = category_column(sheet, name, "", self._config)
         categories = sorted(set(column.values))
         sheet.warn_of_lookalikes(name, categories)
         if maybe_missing := [value for value in categories if re.fullmatch("(?i)n/?a", value)]:
@@ -151,21 +125,22 @@ class ColumnReader:
         return UsageError(message, {"data.exclude": [*setting_as_list(self._config.exclude), name]})
 
 
+def category_column(sheet: Sheet, name: str, form: str, config: Data) -> Column:
+    """Read a column as categories. If `form` is "as written", only empty cells are missing."""
+    missing_words = ALWAYS_MISSING if config.missing == "refuse" else MISSING
+    texts = sheet.texts_without(name, [""] if form == "as written" else missing_words)
+    return Column(name, "category", texts, form)
+
+
 def date_column(sheet: Sheet, name: str, form: str) -> Column:
     """Parse a column as dates in the format `form`. Record a problem if a cell does not fit."""
-    texts = texts_without(sheet, name, MISSING)
+    texts = sheet.texts_without(name, MISSING)
     days = {text: dates.days(text, form) for text in set(texts)}
     values = np.array([days[text] for text in texts], float)
     is_invalid = np.isnan(values) & (texts != "")
     if is_invalid.any():
         sheet.findings.problem(f"{sheet.describe_cells(name, is_invalid)}, which is no date {form}")
     return Column(name, "date", values, form)
-
-
-def texts_without(sheet: Sheet, name: str, missing_words: list[str]) -> np.ndarray:
-    """Return a column's cells as strings, with "" in place of each of the `missing_words`."""
-    text = sheet.text(name)
-    return np.where(is_one_of(text, missing_words), "", np.array(text.to_pylist(), object))
 
 
 def matrix(columns: Sequence[Column], features: Sequence[Feature]) -> np.ndarray:

@@ -19,10 +19,12 @@ def days(text: str, form: str) -> float | None:
 
 
 def matching_formats(values: list[str], candidates: Iterable[str] = FORMATS) -> list[str]:
-    """Return the candidate date formats that can parse every one of the values."""
     return [form for form in candidates if all(days(text, form) is not None for text in values)]
 
 
-def are_ambiguous(values: list[str], forms: list[str]) -> bool:
-    """Return whether the formats give different dates, as when day and month can be swapped."""
-    return len({tuple(days(value, form) for value in values) for form in forms}) > 1
+def describe_ambiguity(values: list[str], forms: list[str]) -> str | None:
+    """Return a message if the formats give different dates, as when day and month can swap."""
+    if len({tuple(days(value, form) for value in values) for form in forms}) <= 1:
+        return None
+    choices = f"which may be {forms[0]} or {forms[1]}"
+    return f"holds dates such as '{values[-1]}', {choices}. Say which with data.date_format"

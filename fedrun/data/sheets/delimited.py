@@ -58,7 +58,6 @@ def _check_quotes(lines: list[str], cells: list[str], separator: str, row: int) 
     for cell in cells:
         later_lines = [line for line in cell.split("\n")[1:] if line]
         look_like_rows = [line.count(separator) == len(cells) - 1 for line in later_lines[:-1]]
-        if separator == "\t" and later_lines and "\t" in cell:
-            raise error
-        if len(look_like_rows) > 4 and all(look_like_rows):
+        hides_tab = separator == "\t" and later_lines and "\t" in cell
+        if hides_tab or (len(look_like_rows) > 4 and all(look_like_rows)):
             raise error

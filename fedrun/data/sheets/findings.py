@@ -13,46 +13,41 @@ class Findings:
     """The problems and warnings found so far. A problem stops the run, and a warning does not."""
 
     def __init__(self) -> None:
-        self._problems: list[UsageError] = []
+        self.problems: list[UsageError] = []
         self._warnings: dict[str, None] = {}  # an ordered set
 
     @property
     def warnings(self) -> list[str]:
         return _truncate(list(self._warnings), "warnings; fedrun inspect shows every column")
 
-    @property
-    def has_problems(self) -> bool:
-        return bool(self._problems)
-
     def warn(self, text: str) -> None:
         self._warnings[text] = None
 
     def problem(self, text: str, **remedy: Any) -> None:
         """Record a problem. `remedy` gives the values of `data.*` settings that would solve it."""
-        self._problems.append(UsageError(text, {f"data.{k}": v for k, v in remedy.items()}))
+        self.problems.append(UsageError(text, {f"data.{k}": v for k, v in remedy.items()}))
 
     @contextmanager
     def collect_errors(self) -> Iterator[None]:
-        """Catch a `UsageError` that the block raises, and record it as a problem."""
         try:
             yield
         except UsageError as error:
-            self._problems.append(error)
+            self.problems.append(error)
 
     def raise_if_problems(self) -> None:
         """If there are problems, raise one `UsageError` that lists them and merges the remedies."""
-        if not self._problems:
+        if not self.problems:
             return
         remedy: dict[str, Any] = {}
-        for problem in self._problems:
+        for problem in self.problems:
             for key, value in problem.remedy.items():
                 if isinstance(value, list):
                     value = list(dict.fromkeys([*remedy.get(key, []), *value]))
                 remedy[key] = value
-        texts = list(dict.fromkeys(map(str, self._problems)))
+        texts = list(dict.fromkeys(map(str, self.problems)))
         if len(texts) > 1:
             texts = [f"The data has {len(texts):,} problems:", *_truncate(texts, "problems")]
-        solves_all = all(problem.remedy for problem in self._problems)
+        solves_all = all(problem.remedy for problem in self.problems)
         raise UsageError("\n  - ".join(texts), remedy if solves_all else None)
 
 

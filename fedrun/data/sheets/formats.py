@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -12,21 +13,13 @@ from xml.etree import ElementTree
 import chardet
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
 from fedrun.data.io import files
-from fedrun.data.sheets import delimited, records, workbook
+from fedrun.data.sheets import delimited, records
 from fedrun.data.sheets.findings import Findings
-from fedrun.data.sheets.grid import TableFinder
-from fedrun.data.sheets.sheet import (
-    Origin,
-    Sheet,
-    as_text,
-    is_one_of,
-    normalise_name,
-    setting_as_list,
-)
+from fedrun.data.sheets.grid import SAMPLE_ROWS, Row, TableFinder
+from fedrun.data.sheets.sheet import Origin, Sheet, as_text, normalise_name, value_to_text
 from fedrun.errors import UsageError
 
 _JSON = {".json", ".jsonl", ".ndjson"}
@@ -35,8 +28,9 @@ SUFFIXES = {".csv", ".dat", ".data", ".parquet", ".tab", ".tsv", ".txt", *_JSON,
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 
-def read_sheet(paths: list[Path], config: Data, findings: Findings) -> Sheet:
-    """Read the files as one sheet. Problems that do not stop the reading are left in `findings`."""
+def read_sheet(paths: list[Path], config: Data) -> Sheet:
+    """Read the files as one sheet. Problems that do not stop the reading stay in its `findings`."""
+    findings = Findings()
     errors = pa.ArrowException, csv.Error, ElementTree.ParseError, LookupError
     sheets = []
     for path in paths:
@@ -48,11 +42,7 @@ def read_sheet(paths: list[Path], config: Data, findings: Findings) -> Sheet:
     if len(sheets) < len(paths):
         findings.raise_if_problems()
     sheet = sheets[0] if len(sheets) == 1 else _join_sheets(sheets, config)
-    return (
-        _clear_cells(sheet, setting_as_list(config.missing_values))
-        if config.missing_values
-        else sheet
-    )
+    return sheet.without_codes(config.missing_values) if config.missing_values else sheet
 
 
 def _read_file(path: Path, config: Data, findings: Findings) -> Sheet:
@@ -64,7 +54,7 @@ def _read_file(path: Path, config: Data, findings: Findings) -> Sheet:
         return records.build_sheet(path, records.parse_stack_exchange_questions(content))
     finder = TableFinder(path, config, findings)
     if suffix in _WORKBOOKS:
-        return finder.build_sheet(workbook.read_rows(content, finder, config.sheet))
+        return finder.build_sheet(iter(_read_workbook(content, finder, config.sheet)))
     text = _decode(content, config.encoding, path, findings)
     if suffix in _JSON or text.startswith('{"'):
         return records.build_sheet(path, records.parse_json(text))
@@ -102,14 +92,53 @@ def _read_parquet(path: Path, content: bytes) -> Sheet:
     return Sheet.from_columns(Origin(path), columns, np.arange(len(table)) + 1)
 
 
+def _read_workbook(content: bytes, finder: TableFinder, sheet_name: str | None) -> list[Row]:
+    """Return the rows of the named worksheet, or else of the only one that can hold the data."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        if sheet_name is not None and sheet_name not in book.sheet_names:
+            raise ValueError(f"data.sheet must be one of: {', '.join(book.sheet_names)}")
+        names = book.sheet_names if sheet_name is None else [sheet_name]
+        all_sheets = {name: _worksheet_rows(book.get_sheet_by_name(name)) for name in names}
+    except CalamineError as error:
+        raise ValueError(error) from None
+    sheets = {name: rows for name, rows in all_sheets.items() if rows}
+    with_header = []
+    for name, rows in sheets.items():
+        if finder.find_header([cells for _, cells in rows if any(cells)][:SAMPLE_ROWS]) is not None:
+            with_header.append(name)
+    first, *others = with_header or list(sheets) or [""]
+    if others:
+        message = f"{finder.path} has the sheets {', '.join(sheets)}. Choose one with data.sheet."
+        raise UsageError(message, {"data.sheet": first})
+    if len(sheets) > 1:
+        finder.findings.warn(f"{finder.path}: of its {len(sheets)} sheets, '{first}' is read.")
+    return sheets.get(first, [])
+
+
+def _worksheet_rows(sheet: Any) -> list[Row]:
+    first_row = sheet.start[0] + 1 if sheet.start else 1
+    rows = [list(map(_cell_to_text, row)) for row in sheet.to_python()]
+    return list(enumerate(rows, first_row)) if any(map(any, rows)) else []
+
+
+def _cell_to_text(value: Any) -> str:
+    if not isinstance(value, float):
+        return value_to_text(value)
+    text = repr(value).removesuffix(".0")
+    # The float 1.234 is written as 1.2340, so that the point cannot be read as grouping thousands.
+    return text + "0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text
+
+
 def _join_sheets(sheets: list[Sheet], config: Data) -> Sheet:
     """Stack the sheets, matching columns by name. A column that a file lacks gets empty cells."""
     findings = sheets[0].findings
     # The first file that has a column decides how its name is spelled.
     names = {normalise_name(name): name for sheet in reversed(sheets) for name in sheet.columns}
-    parts: dict[str, list[Any]] = {
-        normalise_name(name): [] for sheet in sheets for name in sheet.columns
-    }
+    keys = [normalise_name(name) for sheet in sheets for name in sheet.columns]
+    parts: dict[str, list[Any]] = {key: [] for key in keys}
     for sheet in sheets:
         columns = {normalise_name(name): column for name, column in sheet.columns.items()}
         if len(columns) < len(sheet.columns):
@@ -132,14 +161,3 @@ def _concatenate(arrays: list[Any]) -> Any:
     if len({array.type for array in arrays}) > 1:
         arrays = [as_text(array) for array in arrays]
     return pa.concat_tables([pa.table({"": array}) for array in arrays])[""]
-
-
-def _clear_cells(sheet: Sheet, codes: list[str]) -> Sheet:
-    """Empty every cell that holds one of these codes for a missing value, such as -999."""
-    words = [code.lower() + ending for code in codes for ending in ("", ".0")]
-    columns = dict(sheet.columns)
-    for name, column in columns.items():
-        is_code = is_one_of(sheet.text(name), words)
-        if is_code.any():
-            columns[name] = pc.if_else(is_code, pa.scalar(None, column.type), column)
-    return replace(sheet, columns=columns)

@@ -25,11 +25,8 @@ class TableFinder:
 
     def __init__(self, path: Path, config: Data, findings: Findings) -> None:
         self.path, self.config, self.findings = path, config, findings
-        names = [
-            config.label or "label",
-            *setting_as_list(config.client),
-            *setting_as_list(config.text),
-        ]
+        names = [*setting_as_list(config.client), *setting_as_list(config.text)]
+        names.append(config.label or "label")
         if config.task == "next_token":
             names.append("text")
         self._expected_names = set(map(normalise_name, names))
@@ -170,8 +167,6 @@ def _data_rows(rows: Iterable[Row], header: list[str], width: int, separator: st
             continue
         if any(cells[width:]) or len(cells) < (len(names) or width):
             advice = f", or quote the values that hold {separator!r}" if separator else ""
-            raise ValueError(
-                f"row {line} has {len(cells)} values, and the table has {width} columns. "
-                f"Remove that row{advice}"
-            )
+            mismatch = f"row {line} has {len(cells)} values, and the table has {width} columns"
+            raise ValueError(f"{mismatch}. Remove that row{advice}")
         yield line, cells if len(cells) == width else (cells + [""] * width)[:width]

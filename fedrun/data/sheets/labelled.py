@@ -13,7 +13,6 @@ from fedrun.data.examples import Examples, FileFormat, Source, number_clients
 from fedrun.data.io import cache, files
 from fedrun.data.prepare.targets import FrequentTags
 from fedrun.data.sheets import totals
-from fedrun.data.sheets.findings import Findings
 from fedrun.data.sheets.formats import SUFFIXES, read_sheet
 from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches
 from fedrun.data.sheets.targets import find_missing_labels, read_targets
@@ -29,15 +28,21 @@ class LabelledSheet:
     """A sheet with its label and client columns. Rows that lack either value are dropped."""
 
     def __init__(self, paths: list[Path], config: Data, has_file_clients: bool = False) -> None:
-        self.config, self.findings = config, Findings()
-        self.sheet = read_sheet(paths, config, self.findings)
+        self.sheet = read_sheet(paths, config)
+        self.config, self.findings = config, self.sheet.findings
         self.label = "" if config.task == "next_token" else self._find_label_column()
         self.client = next(iter(self.sheet.find_all(config.client, "data.client")), None)
+        # The label and client columns are never features.
+        self.special_columns = [name for name in (self.label, self.client) if name]
         self._has_file_clients = has_file_clients
         if not config.verbatim:
             self.sheet = totals.drop_total_rows(self.sheet, config, self.special_columns)
         if self.client:
-            self.drop(~self._has_client_id(self.client), "no client id")
+            ids = client_ids(self.sheet, self.client)
+            has_id = ~is_one_of(ids, [*MISSING, "none"])
+            if not matches(ids, r"^[-+]?[\d.,]+$")[has_id].all():
+                has_id |= is_one_of(ids, ["na"])  # Among names, NA may be a region.
+            self.drop(~has_id, "no client id")
         if not self.label:
             return
         missing = find_missing_labels(self.sheet, self.label, config)
@@ -49,19 +54,13 @@ class LabelledSheet:
             )
         self.drop(missing, "no label")
 
-    @property
-    def special_columns(self) -> list[str]:
-        """The label and client columns, which are never features."""
-        return [name for name in (self.label, self.client) if name]
-
-    def drop(self, rows: np.ndarray, what_they_have: str) -> None:
+    def drop(self, rows: np.ndarray, fault: str) -> None:
+        """Drop the rows in a mask. `fault` says what these rows have, such as "no label"."""
         if rows.all():
-            self.findings.problem(f"{self.sheet.title}: every row has {what_they_have}.")
+            self.findings.problem(f"{self.sheet.title}: every row has {fault}.")
             self.findings.raise_if_problems()
         if rows.any():
-            self.findings.warn(
-                f"{self.sheet.title}: dropped {rows.sum():,} rows with {what_they_have}."
-            )
+            self.findings.warn(f"{self.sheet.title}: dropped {rows.sum():,} rows with {fault}.")
             self.sheet = self.sheet.filter(~rows)
 
     def encode_labels(self) -> dict[str, Any]:
@@ -93,12 +92,6 @@ class LabelledSheet:
             likely = (close or usual or names[-1:])[0]
             self.findings.problem(f"{error} The guess below is '{likely}'.", label=likely)
             return likely
-
-    def _has_client_id(self, name: str) -> np.ndarray:
-        ids = client_ids(self.sheet, name)
-        has_id = ~is_one_of(ids, [*MISSING, "none"])
-        is_named = not matches(ids, r"^[-+]?[\d.,]+$")[has_id].all()
-        return has_id | (is_one_of(ids, ["na"]) & is_named)  # Among names, NA may be a region.
 
 
 def client_ids(sheet: Sheet, name: str) -> Any:

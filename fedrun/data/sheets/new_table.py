@@ -14,8 +14,7 @@ from fedrun.data.io import files
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.sheets import as_trained
-from fedrun.data.sheets.columns import ColumnReader, matrix
-from fedrun.data.sheets.findings import Findings
+from fedrun.data.sheets.columns import category_column, matrix
 from fedrun.data.sheets.formats import detect_encoding, read_sheet
 from fedrun.data.sheets.labelled import client_ids
 from fedrun.data.sheets.sheet import Sheet, normalise_name, setting_as_list
@@ -25,7 +24,7 @@ from fedrun.errors import UsageError
 def reading_settings(path: Path, run: Data) -> Data:
     """Return the run's data settings, without those that may well differ for a new file."""
     config = run.with_options(decimal="auto", date_format=None, verbatim=False)
-    if run.encoding:
+    if run.encoding:  # The new file may be in the run's encoding, or have been saved as Unicode.
         encoding = detect_encoding(files.read_decompressed(path)[1])
         if encoding and encoding.lower().startswith("utf"):
             return config.with_options(encoding=None)
@@ -37,12 +36,12 @@ def read_new_sheet(path: Path, config: Data, trained: FileFormat, needed: list[s
     by_position = config.header is False or config.columns
     by_name = config.with_options(header="auto" if by_position else True, columns=None, text=needed)
     if not by_position:
-        return read_sheet([path], by_name, Findings())
+        return read_sheet([path], by_name)
     with suppress(UsageError):  # A single row looks like a header without data.
-        sheet = read_sheet([path], by_name, Findings())
-        if not sheet.findings.has_problems:
+        sheet = read_sheet([path], by_name)
+        if not sheet.findings.problems:
             return sheet
-    sheet = read_sheet([path], config.with_options(header=False, columns=None), Findings())
+    sheet = read_sheet([path], config.with_options(header=False, columns=None))
     names = list(trained.columns or setting_as_list(config.columns) or sheet.columns)
     if len(sheet.columns) == len(names) - 1 and trained.label_column in names:
         names.remove(trained.label_column)
@@ -75,7 +74,7 @@ def read_features(
     scaling: TableScaling,
 ) -> np.ndarray:
     """Return the run's features. `names` gives the sheet's name for each of the run's columns."""
-    described = trained.columns or {}  # The first release read nothing but numbers.
+    described = trained.columns or {}  # This is empty for a run of the first release.
     values: dict[str, list[Any]] = {name: [] for name in names}
     trained_numbers = {}
     for feature, mean, std in zip(scaling.features, scaling.mean, scaling.std, strict=True):
@@ -84,9 +83,8 @@ def read_features(
         how = described.get(name, {"kind": "number", "form": ""})
         if feature["value"] is None and how["kind"] == "number":
             size = math.hypot(mean, std) if scaling.pooled else None
-            trained_numbers[names[name]] = as_trained.TrainedNumbers(
-                how["form"], how.get("mark", ""), how.get("sign"), size
-            )
+            notation = how["form"], how.get("mark", ""), how.get("sign")
+            trained_numbers[names[name]] = as_trained.TrainedNumbers(*notation, size)
     numbers = as_trained.NumbersAsTrained(sheet, config, trained_numbers, run_decimal)
 
     columns = []
@@ -96,8 +94,7 @@ def read_features(
         elif None in known:
             column = as_trained.read_dates(sheet, names[name], described[name]["form"], config)
         elif trained.hashed:
-            reader = ColumnReader(sheet, config.with_options(categorical=None))
-            column = reader.category(names[name], described[name]["form"])
+            column = category_column(sheet, names[name], described[name]["form"], config)
             column = as_trained.hash_categories(column)
         else:
             column = as_trained.read_categories(sheet, names[name], known)
@@ -112,8 +109,7 @@ def read_features(
 
 
 def warn_of_unknown_clients(sheet: Sheet, scaling: TableScaling, clients: list[str] | None) -> None:
-    if not (scaling.by_client and scaling.pooled):
-        return
-    if unknown := set(clients or [""]) - scaling.by_client.keys():
+    unknown = set(clients or [""]).difference(scaling.by_client or [])
+    if unknown and scaling.by_client and scaling.pooled:
         who = f"the client '{min(unknown)}'" if clients else "rows that name no client"
         sheet.findings.warn(f"The run scaled by client; {who} will be scaled by all clients' rows.")

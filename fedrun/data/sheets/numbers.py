@@ -25,8 +25,6 @@ _PATTERNS = {"point": _number_pattern(".", ","), "comma": _number_pattern(",", "
 
 @dataclass(frozen=True)
 class ParsedNumbers:
-    """The result of parsing one column as numbers."""
-
     values: np.ndarray  # NaN where there is no number; 45% is 45, and $3 is 3
     is_invalid: np.ndarray  # a mask of the rows whose text is neither a number nor a missing value
     mark: str = ""  # the decimal mark, "point" or "comma", if any value depends on it
@@ -43,9 +41,8 @@ class NumberReader:
         self._sheet, self._verbatim = sheet, config.verbatim
         self._allowed_marks = [mark for mark in _PATTERNS if config.decimal in ("auto", mark)]
         separators = np.array([origin.separator for origin in sheet.origins], object)
-        self._rows_by_separator = {
-            char: (separators == char)[sheet.origin_of_row] for char in set(separators)
-        }
+        origins = sheet.origin_of_row
+        self._rows_by_separator = {char: (separators == char)[origins] for char in set(separators)}
 
     def read(self, name: str, unit: str = "") -> ParsedNumbers:
         """Parse a column. Each number may be followed by `unit`, such as "kg"."""

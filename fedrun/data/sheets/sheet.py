@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,7 @@ MISSING_NUMBER = [*MISSING, "none", "-", "--", ".", "inf", "-inf", "infinity", "
 
 @dataclass(frozen=True)
 class Origin:
-    """A file from which a sheet's rows were read."""
-
-    path: Path
+    path: Path  # the file from which rows were read
     separator: str = ""  # "" unless the file is delimited text
     empty_rows: tuple[int, ...] = ()  # the numbers of the empty rows, which the sheet omits
     number_columns: frozenset[str] = frozenset()  # the columns of a JSON file that hold no string
@@ -99,11 +97,29 @@ class Sheet:
     def text(self, name: str) -> Text:
         return as_text(self.columns[name])
 
+    def texts_without(self, name: str, missing_words: list[str]) -> np.ndarray:
+        """Return a column's cells as strings, with "" in place of each of the `missing_words`."""
+        text = self.text(name)
+        return np.where(is_one_of(text, missing_words), "", np.array(text.to_pylist(), object))
+
+    def distinct_texts(self, name: str) -> list[str]:
+        text = self.text(name)
+        return sorted(set(text.filter(~is_one_of(text, MISSING)).to_pylist()))
+
+    def without_codes(self, codes: str | list[str]) -> "Sheet":
+        """Empty every cell that holds one of these codes for a missing value, such as -999."""
+        words = [code.lower() + ending for code in setting_as_list(codes) for ending in ("", ".0")]
+        columns = dict(self.columns)
+        for name, column in columns.items():
+            if (is_code := is_one_of(self.text(name), words)).any():
+                columns[name] = pc.if_else(is_code, pa.scalar(None, column.type), column)
+        return replace(self, columns=columns)
+
     def filter(self, keep: np.ndarray) -> "Sheet":
         mask = pa.array(keep)
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
         origin_of_row = self.origin_of_row[keep]
-        return Sheet(columns, self.lines[keep], self.origins, origin_of_row, self.findings)
+        return replace(self, columns=columns, lines=self.lines[keep], origin_of_row=origin_of_row)
 
     def with_empty_rows(self) -> "Sheet":
         """Return the sheet with its file's empty rows put back. It must come from a single file."""

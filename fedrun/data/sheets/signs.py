@@ -31,20 +31,17 @@ def convert_to_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np
         )
     if signs != ["%"] or "" not in rows:
         return values, "".join(signs)
-    are_fractions = is_hundredfold_likely(
-        100 * values[rows[""]], root_mean_square(values[rows["%"]])
-    )
+    usual_size = root_mean_square(values[rows["%"]])
+    are_fractions = is_hundredfold_likely(100 * values[rows[""]], usual_size)
+    percentages = sheet.describe_cells(name, rows["%"])
     if are_fractions is None:
         sheet.findings.problem(
-            f"{sheet.describe_cells(name, rows['%'])}, beside numbers without a sign that may be "
-            "fractions or percentages. Write all in one way or, if they are percentages, set "
-            "data.verbatim=true."
+            f"{percentages}, beside numbers without a sign that may be fractions or percentages. "
+            "Write all in one way or, if they are percentages, set data.verbatim=true."
         )
     if not are_fractions:
         return values, "%"
-    sheet.findings.warn(
-        f"{sheet.describe_cells(name, rows['%'])} among fractions, so 45% counts as 0.45."
-    )
+    sheet.findings.warn(f"{percentages} among fractions, so 45% counts as 0.45.")
     return np.where(rows["%"], values / 100, values), ""
 
 

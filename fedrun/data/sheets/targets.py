@@ -51,19 +51,16 @@ def read_targets(sheet: Sheet, name: str, config: Data) -> dict[str, Any]:
             from_lists = _read_tags(sheet, name, rows)
     task, names, y = from_lists or _read_single_values(sheet, name, config)
     if task == "multiclass" and not config.verbatim:
-        _check_spellings(sheet, name, names or [])
+        # Codes such as 003 and 3 may differ on purpose, so only names with letters are compared.
+        words = [word for word in map(str, names or []) if re.search(r"[^\W\d]", word)]
+        if pair := find_lookalikes(words):
+            raise UsageError(
+                f"{sheet.where(name)} holds '{pair[0]}' and '{pair[1]}', which may be one class. "
+                "Spell it in one way or, if they are different classes, set data.verbatim=true."
+            )
     sheet.warn_of_lookalikes(name, names or [])
     written = _names_as_written(text, names, y) if names and not from_lists else names
     return {"task": task, "labels": names, "written": written, "y": y}
-
-
-def _check_spellings(sheet: Sheet, name: str, classes: list[Any]) -> None:
-    """Check that no class is spelled in two ways. Codes such as 003 and 3 may differ on purpose."""
-    if pair := find_lookalikes(text for text in map(str, classes) if re.search(r"[^\W\d]", text)):
-        raise UsageError(
-            f"{sheet.where(name)} holds '{pair[0]}' and '{pair[1]}', which may be one class. Spell "
-            "it in one way or, if they are different classes, set data.verbatim=true."
-        )
 
 
 def _read_single_values(sheet: Sheet, name: str, config: Data) -> Targets:

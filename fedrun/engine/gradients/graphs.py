@@ -2,8 +2,8 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -34,18 +34,22 @@ class GraphCache:
             self._calls[key] += 1
             if self._calls[key] <= _WARMUP_CALLS or len(self._recordings) == _MAX_GRAPHS:
                 return self._call_directly(step, arguments)
-            graph = torch.cuda.CUDAGraph()
-            graph_inputs = [argument.clone() for argument in arguments]
-            # The capture covers only this thread, because NCCL's watchdog calls CUDA at any time.
-            capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-            with signals.uninterrupted(), _without_garbage_collection(), capture:
-                result = step(*graph_inputs)
-            self._recordings[key] = graph, graph_inputs, result
+            self._recordings[key] = self._record(step, [tensor.clone() for tensor in arguments])
         graph, graph_inputs, result = self._recordings[key]
         for graph_input, argument in zip(graph_inputs, arguments, strict=True):
             graph_input.copy_(argument)
         graph.replay()
         return result
+
+    def _record(self, step: Callable[..., Tensor], inputs: list[Tensor]) -> _Recording:
+        graph = torch.cuda.CUDAGraph()
+        with signals.uninterrupted(), ExitStack() as afterwards:
+            if gc.isenabled():  # It may free old graphs, which CUDA forbids during a capture.
+                gc.disable()
+                afterwards.callback(gc.enable)
+            # The capture covers only this thread, because NCCL's watchdog calls CUDA at any time.
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                return graph, inputs, step(*inputs)
 
     def _call_directly(self, step: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
         """Run the step without a graph. It uses the recording stream, to warm cuBLAS up there."""
@@ -63,15 +67,3 @@ class GraphCache:
     def _pool(self) -> Any:
         """The scratch memory of all graphs. They can share it, because no two run at once."""
         return torch.cuda.graph_pool_handle()
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector. It may free old graphs, which CUDA forbids during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

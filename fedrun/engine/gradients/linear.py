@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedrun.contracts.algorithm import Forward
-from fedrun.engine.gradients.objective import BatchRows, DenseObjective, StepResult
+from fedrun.engine.gradients.objective import BatchRows, Objective, StepResult
 
 
-class LinearObjective(DenseObjective):
+class LinearObjective(Objective):
     """Treats the flat weights as a [features, outputs] matrix, with the bias as its last row."""
 
-    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         inputs, targets = self._load(batch)
         shape = len(inputs), -1, self.network.inputs.outputs
         features = inputs.flatten(2)

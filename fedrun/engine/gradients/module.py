@@ -11,12 +11,11 @@ from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import (
     BatchRows,
     ByParameter,
-    DenseObjective,
+    Objective,
     Problem,
     Product,
     StepResult,
 )
-from fedrun.engine.gradients.workspace import Workspace
 from fedrun.support import private_torch
 
 
@@ -29,24 +28,30 @@ class _Views(NamedTuple):
     gradients: list[Tensor]
 
 
-class ModuleObjective(DenseObjective):
+class ModuleObjective(Objective):
     """Runs the module directly for a single client, and through `vmap` for several clients."""
 
-    def __init__(self, problem: Problem, workspace: Workspace) -> None:
+    def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.buffers = workspace.buffers("trained", problem.buffers)
+        self.buffers = problem.workspace.buffers("trained", problem.buffers)
         for name, buffer in self.buffers.items():
             buffer.copy_(problem.buffers[name])
         self._views: _Views | None = None
         self.network.module.train()
 
-    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
-        data = self._batch_data(batch)
-        return self._autograd(weights, self.buffers, batch.clients, out, data, batch.custom_loss)
-
-    def gradient_no_copy(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
-        data, loss = self._batch_data(batch), batch.custom_loss
-        return self._autograd(weights, self.buffers, batch.clients, out, data, loss, fill_out=False)
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
+        x, keys, targets, scale = self._batch_data(batch)
+        loss = batch.custom_loss
+        references = self._references(loss, batch.clients, x, keys) if loss else {}
+        views = self._get_views(weights, self.buffers, batch.clients, out)
+        if loss is None:
+            return self._task_gradient(views, x, keys, targets, scale, fill)
+        with torch.enable_grad():
+            forward = self._forward(views.tensors, x.clone(), keys)
+            outputs = forward.outputs.detach().clone()
+            losses = loss.row_losses(x, targets, forward, references)
+        gradients = self._backward(losses, scale, views, fill)
+        return self._losses(outputs, targets), gradients
 
     def _batch_data(self, batch: BatchRows) -> tuple[Tensor, ...]:
         # A model without dropout never reads the keys, so the row indices serve as a placeholder.
@@ -54,34 +59,15 @@ class ModuleObjective(DenseObjective):
         x, targets = self.network.trim_padding(*self._load(batch))
         return x, keys, targets, batch.scale
 
-    def _autograd(
-        self,
-        weights: Tensor,
-        buffers: Named,
-        clients: slice,  # the rows of `buffers` to use
-        out: Tensor,
-        data: tuple[Tensor, ...],
-        custom_loss: CustomLoss | None = None,
-        fill_out: bool = True,  # If false, a single client's gradients may stay outside `out`.
+    def _task_gradient(
+        self, views: _Views, x: Tensor, keys: Tensor, targets: Tensor, scale: Tensor, fill: bool
     ) -> StepResult:
-        x, keys, targets, scale = data
-        references = self._references(custom_loss, clients, x, keys) if custom_loss else {}
-        views = self._get_views(weights, buffers, clients, out)
         with torch.enable_grad():
-            if custom_loss:
-                forward = self._forward(views.tensors, x.clone(), keys)
-                outputs = forward.outputs.detach().clone()
-                losses = custom_loss.row_losses(x, targets, forward, references)
-                gradients = self._backward(losses, scale, views)
-            else:
-                attached = self._outputs(views.tensors, x, keys)
-                outputs = attached.detach()
-                gradients = self._backward(attached, self._errors(outputs, targets, scale), views)
-        is_single = len(x) == 1
-        if is_single:
-            self.network.sync_replaced()
-        _store(gradients, views.gradients, copy_all=fill_out or not is_single)
-        return self._losses(outputs, targets), gradients if is_single else None
+            attached = self._outputs(views.tensors, x, keys)
+            outputs = attached.detach()
+            errors = self._errors(outputs, targets, scale)
+        gradients = self._backward(attached, errors, views, fill)
+        return self._losses(outputs, targets), gradients
 
     def _outputs(self, tensors: Named, x: Tensor, keys: Tensor) -> Tensor:
         if len(x) == 1:
@@ -101,17 +87,21 @@ class ModuleObjective(DenseObjective):
             return Forward(*(value.unsqueeze(0) for value in run_client(None, x[0], keys[0])))
         return torch.vmap(run_client)(tensors, x, keys)
 
-    def _backward(self, result: Tensor, errors: Tensor, views: _Views) -> ByParameter:
-        """Backpropagate `errors` from `result`. A single client's wide layers give a `Product`."""
-        wide = self.network.wide_calls if len(result) == 1 else {}
+    def _backward(self, y: Tensor, errors: Tensor, views: _Views, fill: bool) -> ByParameter | None:
+        """Backpropagate `errors` from `y`. A single client's wide layers give a `Product`."""
+        is_single = len(y) == 1
+        wide = self.network.wide_calls if is_single else {}
         # For a wide layer, differentiate with respect to its output and not its weight.
         wrt = [wide[index][1] if index in wide else leaf for index, leaf in enumerate(views.leaves)]
-        grads = torch.autograd.grad(result, wrt, errors, allow_unused=True)
+        grads = torch.autograd.grad(y, wrt, errors, allow_unused=True)
         used: ByParameter = {index: grad for index, grad in enumerate(grads) if grad is not None}
         for index, (x, _) in wide.items():
             used[index] = Product(grads[index].flatten(0, -2).T, x.detach(), views.gradients[index])
         self.network.wide_calls.clear()
-        return used
+        if is_single:
+            self.network.sync_replaced()
+        _store(used, views.gradients, copy_all=fill or not is_single)
+        return used if is_single else None
 
     def _references(self, loss: CustomLoss, clients: slice, x: Tensor, keys: Tensor) -> dict:
         """Run the model at each reference's weights, in eval mode and with the initial buffers."""
@@ -156,32 +146,31 @@ class ReplayedObjective(ModuleObjective):
     rows of the graphs' memory, so that one graph serves all steps with the same shape.
     """
 
-    def __init__(self, problem: Problem, workspace: Workspace) -> None:
-        super().__init__(problem, workspace)
-        self._workspace = workspace
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        workspace = problem.workspace
         self._graph_weights = workspace.vectors("graph weights", len(problem.sizes), self.start)
         self._graph_gradients = workspace.vectors("graph gradients", len(problem.sizes), self.start)
         self._graph_buffers = workspace.buffers("graph", problem.buffers)
 
-    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         if batch.custom_loss:  # A graph would not repeat what the loss function does in Python.
-            return super().gradient(weights, batch, out)
+            return super().gradient(weights, batch, out, fill=True)
         rows = slice(0, len(weights))
         graph_weights, graph_out = self._graph_weights[rows], self._graph_gradients[rows]
         graph_buffers = [buffer[rows] for buffer in self._graph_buffers.values()]
         client_buffers = [buffer[batch.clients] for buffer in self.buffers.values()]
 
-        def step(*data: Tensor) -> Tensor:
-            return self._autograd(graph_weights, self._graph_buffers, rows, graph_out, data)[0]
+        def step(x: Tensor, keys: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+            views = self._get_views(graph_weights, self._graph_buffers, rows, graph_out)
+            return self._task_gradient(views, x, keys, targets, scale, fill=True)[0]
 
         graph_weights.copy_(weights)
         private_torch.copy_each(graph_buffers, client_buffers)
-        losses = self._workspace.replays(batch.rows.shape, step, *self._batch_data(batch))
+        losses = self.problem.workspace.graphs(batch.rows.shape, step, *self._batch_data(batch))
         private_torch.copy_each(client_buffers, graph_buffers)
         out.copy_(graph_out)
         return losses, None
-
-    gradient_no_copy = gradient
 
 
 def _store(gradients: ByParameter, views: list[Tensor], copy_all: bool) -> None:

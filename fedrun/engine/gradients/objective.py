@@ -1,7 +1,9 @@
-"""The base classes and types that all ways of computing the clients' gradients share."""
+"""The base class and the types that all ways of computing the clients' gradients share."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Matrix
 from fedrun.engine.gradients.custom_loss import CustomLoss
+from fedrun.engine.gradients.graphs import GraphCache
 from fedrun.engine.network.network import Network
 
 
@@ -57,6 +60,32 @@ ByParameter = dict[int, Tensor | Product]
 StepResult = tuple[Tensor, ByParameter | None]
 
 
+class Workspace:
+    """Keeps tensors by purpose, because allocating is slow and CUDA graphs need fixed addresses."""
+
+    def __init__(self) -> None:
+        self._vectors: Named = {}
+        self._buffers: dict[str, Named] = defaultdict(dict)
+        self.graphs = GraphCache()  # They use this memory, so they are dropped if it must grow.
+
+    def vectors(self, purpose: str, clients: int, like: Tensor) -> Tensor:
+        """Return uninitialised memory for one vector per client, each the size of `like`."""
+        needed = clients * len(like)
+        if len(self._vectors.get(purpose, ())) < needed:
+            self._vectors[purpose] = like.new_empty(needed)
+            self.graphs = GraphCache()
+        return self._vectors[purpose][:needed].view(clients, -1)
+
+    def buffers(self, purpose: str, like: Named) -> Named:
+        """Return uninitialised tensors with the shapes of the buffers `like`, [clients, ...]."""
+        memory = self._buffers[purpose]
+        for name, buffer in like.items():
+            if len(memory.get(name, ())) < len(buffer):
+                memory[name] = buffer.new_empty(buffer.shape)
+                self.graphs = GraphCache()
+        return {name: memory[name][: len(buffer)] for name, buffer in like.items()}
+
+
 @dataclass(frozen=True)
 class Problem:
     """The model and the data that a chunk of clients trains on in one round."""
@@ -68,23 +97,23 @@ class Problem:
     sizes: np.ndarray  # each client's number of rows
     weights: Tensor  # θ, the global weights
     buffers: Named  # each client's buffers at the start of the round, [clients, ...]
+    workspace: Workspace  # memory that is reused from one chunk to the next
 
 
 class Objective(ABC):
     """Holds a `Problem` on the device for one round, and computes gradients on its batches."""
 
-    def __init__(self, problem: Problem, start: Tensor) -> None:
+    def __init__(self, problem: Problem) -> None:
         self.problem, self.network = problem, problem.network
-        self.start = start  # θ, in the coordinates that the clients train in
+        self.start = problem.weights  # θ, in the coordinates that the clients train in
         self.buffers: Named = {}  # the clients' current buffers, which training changes
 
     @abstractmethod
-    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
-        """Fill `out` with the gradients at `weights`. Both have a row per client of the batch."""
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
+        """Write the gradients at `weights` to `out`. Both have a row per client of the batch.
 
-    def gradient_no_copy(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
-        """Do what `gradient` does, but gradients returned by parameter may stay outside `out`."""
-        return self.gradient(weights, batch, out)
+        If `fill` is false, gradients that are returned by parameter need not be copied to `out`.
+        """
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
         """Add the clients' vectors, times their shares, to `total` in the model's coordinates."""
@@ -107,14 +136,11 @@ class Objective(ABC):
         is_expanded = 0 in errors.stride()
         return errors * scale if is_expanded else errors.mul_(scale)
 
-
-class DenseObjective(Objective):
-    """An objective in the model's coordinates. It makes sparse features dense, batch by batch."""
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, problem.weights)
-        is_sparse = sparse.issparse(problem.x)
-        self._x = problem.x if is_sparse else problem.network.inputs.upload_rows(problem.x)
+    @cached_property
+    def _x(self) -> Matrix:
+        """The rows on the device. Sparse rows stay on the host, and `_load` makes them dense."""
+        x = self.problem.x
+        return x if sparse.issparse(x) else self.network.inputs.upload_rows(x)
 
     def _load(self, batch: BatchRows) -> tuple[Tensor, Tensor]:
         """Return the batch's model inputs and targets, each [clients, rows, ...]."""

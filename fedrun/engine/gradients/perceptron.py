@@ -1,4 +1,4 @@
-"""Compute the gradient of `model=mlp` in closed form, because autograd is slow on such small steps.
+"""Compute a `Perceptron`'s gradient in closed form, because autograd is slow on such small steps.
 
 A layer's "errors" are the gradient of the loss with respect to that layer's outputs.
 
@@ -26,9 +26,9 @@ Layer = tuple[Tensor, Tensor]  # weights [clients, outputs, inputs], biases [cli
 class PerceptronObjective(ModuleObjective):
     """Backpropagates through the perceptron by hand. Only a custom loss needs autograd."""
 
-    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         if batch.custom_loss:
-            return super().gradient(weights, batch, out)
+            return super().gradient(weights, batch, out, fill=True)
         x, targets = self._load(batch)
         x = x.flatten(2)
         first, *later = self._layers(weights)
@@ -39,8 +39,6 @@ class PerceptronObjective(ModuleObjective):
             torch.bmm(errors.mT, inputs, out=weight)
             torch.sum(errors, 1, keepdim=True, out=bias)
         return self._losses(outputs, targets), None
-
-    gradient_no_copy = gradient
 
     def run_sgd(self, weights: Tensor, batches: Iterable[BatchRows], lr: float) -> Tensor:
         """Take a plain SGD step in place for each batch. Return the loss, summed over all rows."""

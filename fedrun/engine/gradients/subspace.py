@@ -26,9 +26,10 @@ class SubspaceObjective(Objective):
     """Trains each client's small model Z. Every client is padded to the size of the largest."""
 
     def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
         inputs, sizes, x = problem.network.inputs, problem.sizes, problem.x
         rank = max(2, int(sizes[0]))  # With rank 1, a vector could be mistaken for a scalar.
-        super().__init__(problem, problem.weights.new_zeros(rank * inputs.outputs))
+        self.start = problem.weights.new_zeros(rank * inputs.outputs)
         is_real = np.arange(rank) < sizes[:, None]
         self._real_rows = inputs.upload(np.flatnonzero(is_real))  # indices into [clients × rank]
         self._ones = inputs.upload(is_real, torch.float64)  # the constant feature for the bias
@@ -50,7 +51,7 @@ class SubspaceObjective(Objective):
         self._factor = factor.to(inputs.dtype)  # L
         self._inputs = (self._factor * ~is_empty[:, :, None]).reshape(-1, rank)[self._real_rows]
 
-    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor) -> StepResult:
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         x, targets = batch.select(self._inputs), batch.select(self.problem.targets)
         shape = len(x), x.shape[2], -1
         outputs = batch.select(self._start_outputs).baddbmm_(x, weights.view(shape))

@@ -38,9 +38,8 @@ class ChunkWork:
         return groups
 
 
-def rows_per_batch(batch_size: int | str, size: int) -> int:
-    """Return the number of rows in a full batch of a client that has `size` rows."""
-    return min(batch_size, size) if isinstance(batch_size, int) else size
+def rows_per_batch(batch_size: int | str, client_size: int) -> int:
+    return min(batch_size, client_size) if isinstance(batch_size, int) else client_size
 
 
 def steps_per_epoch(config: ClientSettings, sizes: np.ndarray) -> np.ndarray:
@@ -76,7 +75,7 @@ class Batches:
 
     def __post_init__(self) -> None:
         config, sizes = self.settings.client, self.work.sizes
-        self._batch_size = rows_per_batch(config.batch_size, int(sizes[0]))
+        self.batch_size = rows_per_batch(config.batch_size, int(sizes[0]))
         self._first_rows = sizes.cumsum() - sizes
         self._steps_per_epoch = steps_per_epoch(config, sizes)
         self.rewind()
@@ -88,18 +87,11 @@ class Batches:
             return self.work.sizes
         return np.add.reduceat(self.row_sizes, self._first_rows)
 
-    @property
-    def loss_scale(self) -> np.ndarray:
-        """Each client's mean number of examples per batch if losses are summed, and else 1."""
-        if self.settings.client.reduction == "mean":
-            return np.ones(len(self.work.sizes))
-        return self.sizes / np.ceil(self.work.sizes / self._batch_size)
-
     def rewind(self) -> None:
         """Go back to the round's first batch."""
         self._epochs = list(map(self._shuffled_passes, self.work.ids, self.work.sizes.tolist()))
         if fixed_steps := self.settings.client.steps_per_epoch:
-            length = fixed_steps * self._batch_size
+            length = fixed_steps * self.batch_size
             self._epochs = [_cut_to_length(passes, length) for passes in self._epochs]
         self.steps = np.zeros(len(self._epochs), np.int64)
         self.examples = 0.0
@@ -146,18 +138,18 @@ class Batches:
         if self.work.max_steps is not None:
             steps = np.minimum(steps, self.work.max_steps - self.steps)
         self.steps += steps
-        entries = np.full((len(steps), steps.max() * self._batch_size), _PADDING)
-        lengths = (steps * self._batch_size).tolist()
+        entries = np.full((len(steps), steps.max() * self.batch_size), _PADDING)
+        lengths = (steps * self.batch_size).tolist()
         for client_entries, epochs, length in zip(entries, self._epochs, lengths, strict=True):
             client_entries[:length] = next(epochs)[:length]
-        return entries.reshape(len(steps), steps.max(), self._batch_size).swapaxes(0, 1).copy()
+        return entries.reshape(len(steps), steps.max(), self.batch_size).swapaxes(0, 1).copy()
 
     def _shuffled_passes(self, client: int, size: int) -> Iterator[np.ndarray]:
         """Yield a client's entries in a new order each time, padded to whole batches."""
         seed, round = self.settings.seed, self.work.round
         order_rng = seeds.generator(seed, "shuffle", round, client)
         key_rng = seeds.generator(seed, "keys", round, client) if self.keyed else None
-        in_order = np.arange(math.ceil(size / self._batch_size) * self._batch_size)
+        in_order = np.arange(math.ceil(size / self.batch_size) * self.batch_size)
         in_order[size:] = _PADDING
         while True:
             shuffled = in_order.copy()

@@ -16,10 +16,10 @@ def flatten_changes(initial: Named, trained: Named) -> Tensor:
     return (after - before).masked_fill_(after == before, 0)
 
 
-def apply_changes(buffers: Named, flatten_changes: Tensor) -> Named:
+def apply_changes(buffers: Named, changes: Tensor) -> Named:
     """Return new buffers with a flat vector of changes added. Each buffer keeps its dtype."""
     floats = {name: _as_float64(buffer) for name, buffer in buffers.items()}
-    deltas = flatten_changes.split([values.numel() for values in floats.values()])
+    deltas = changes.split([values.numel() for values in floats.values()])
     result = {}
     for (name, old), delta in zip(buffers.items(), deltas, strict=True):
         delta = delta.view(floats[name].shape)

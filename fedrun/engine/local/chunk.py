@@ -1,7 +1,7 @@
-"""Running the algorithm on a chunk: some clients that train together as one batched model."""
+"""Run the algorithm on a chunk: some clients that train together as one batched model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -15,12 +15,11 @@ from fedrun.data.examples import Examples
 from fedrun.engine import checks
 from fedrun.engine.gradients.linear import LinearObjective
 from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
-from fedrun.engine.gradients.objective import Objective, Problem
+from fedrun.engine.gradients.objective import Objective, Problem, Workspace
 from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.subspace import SubspaceObjective
-from fedrun.engine.gradients.workspace import Workspace
-from fedrun.engine.local import buffers
 from fedrun.engine.local.batches import Batches, ChunkWork, balanced_weights
+from fedrun.engine.local.buffers import flatten_changes
 from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
@@ -46,33 +45,25 @@ class ChunkResult:
 
     def update_of(self, row: int) -> Named:
         """Return one client's update, mapped back from its subspace if it trained in one."""
-        return {
-            name: self.objective.to_model_space(rows[row], row)
-            if is_vector(name, self.update)
-            else rows[row]
-            for name, rows in self.update.items()
-        }
+        update = {name: rows[row] for name, rows in self.update.items()}
+        vectors = [name for name in update if is_vector(name, self.update)]
+        return update | {name: self.objective.to_model_space(update[name], row) for name in vectors}
 
 
+@dataclass
 class ChunkTrainer:
     """Trains chunks of clients.
 
     `may_count_calls` says that the algorithm's functions may remember earlier calls. Clients with
-    different numbers of steps then cannot share those calls, and `train` raises `OutOfStep`.
+    different numbers of steps then cannot share those calls, and `train` raises `UnequalSteps`.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        algorithm: Algorithm,
-        task: Task,
-        local_parameters: LocalParameters,
-        may_count_calls: bool = False,
-    ) -> None:
-        self._may_count_calls = may_count_calls
-        self.plan, self.algorithm, self._task = plan, algorithm, task
-        self.local_parameters = local_parameters
-        self._workspace = Workspace()
+    plan: Plan
+    algorithm: Algorithm
+    task: Task
+    local_parameters: LocalParameters
+    may_count_calls: bool = False
+    _workspace: Workspace = field(default_factory=Workspace)
 
     def examples_of(self, clients: Sequence[int]) -> Examples:
         if self._data_on_gpu is None:
@@ -83,7 +74,6 @@ class ChunkTrainer:
 
     @cached_property
     def _data_on_gpu(self) -> Examples | None:
-        """The whole training split on the GPU, if it fits there."""
         train = self.plan.data.train
         if not (self.plan.keeps_data_on_gpu and isinstance(train, Examples)):
             return None
@@ -91,11 +81,7 @@ class ChunkTrainer:
 
     @torch.no_grad()
     def train(
-        self,
-        state: State,
-        work: ChunkWork,
-        examples: Examples,
-        relabel: Relabel | None = None,
+        self, state: State, work: ChunkWork, examples: Examples, relabel: Relabel | None = None
     ) -> ChunkResult:
         targets = self.plan.network.inputs.targets(examples.y)
         targets = relabel(targets, work) if relabel else targets
@@ -109,21 +95,18 @@ class ChunkTrainer:
         checks.check_client_state(clients.state, declared, "clients.state")
         values = checks.as_client_rows(returned, len(work.ids), clients.start)
 
-        objective, local_parameters = clients.objective, self.local_parameters
+        objective, local = clients.objective, self.local_parameters
         update = {
-            name: local_parameters.drop_local(rows) if is_vector(name, values) else rows
+            name: local.drop_local(rows) if is_vector(name, values) else rows
             for name, rows in values.items()
             if "/" not in name
         }
-        if sent := local_parameters.sent_buffers(state.buffers):
-            update[BUFFERS] = buffers.flatten_changes(
-                sent, local_parameters.sent_buffers(objective.buffers)
-            )
+        if sent := local.sent_buffers(state.buffers):
+            update[BUFFERS] = flatten_changes(sent, local.sent_buffers(objective.buffers))
         return ChunkResult(
             update=update,
             tags={name: rows for name, rows in values.items() if "/" in name},
-            state=clients.state
-            | local_parameters.local_tensors(clients.iterates, objective.buffers),
+            state=clients.state | local.local_tensors(clients.iterates, objective.buffers),
             loss=clients.loss,
             examples=clients.batches.examples,
             objective=objective,
@@ -133,45 +116,26 @@ class ChunkTrainer:
     def _make_clients(
         self, state: State, work: ChunkWork, examples: Examples, targets: Tensor
     ) -> LocalClients:
-        plan, network = self.plan, self.plan.network
+        plan, network, theta = self.plan, self.plan.network, state.weights
         states = [state.clients.get(client, {}) for client in work.ids]
-        weights, first_buffers = self.local_parameters.start_tensors(
-            state.weights, state.buffers, states
+        weights, buffers = self.local_parameters.start_tensors(theta, state.buffers, states)
+        problem = Problem(
+            network, self.task, examples.x, targets, work.sizes, theta, buffers, self._workspace
         )
-        objective = self._make_objective(
-            Problem(
-                network=network,
-                task=self._task,
-                x=examples.x,
-                targets=targets,
-                sizes=work.sizes,
-                weights=state.weights,
-                buffers=first_buffers,
-            )
-        )
+        objective = self._make_objective(problem)
         row_sizes = row_weights = None
-        if overrides(self._task, Task, "sizes"):
-            row_sizes = self._task.sizes(targets).double().cpu().numpy()
+        if overrides(self.task, Task, "sizes"):
+            row_sizes = self.task.sizes(targets).double().cpu().numpy()
         if plan.settings.client.class_weight == "balanced":
             row_weights = balanced_weights(targets.argmax(1).cpu().numpy(), work.sizes)
-        batches = Batches(
-            plan.settings,
-            network.inputs,
-            work,
-            keyed=bool(network.dropout or plan.data.is_augmented),
-            row_sizes=row_sizes,
-            row_weights=row_weights,
-        )
+        keyed = bool(network.dropout or plan.data.is_augmented)
         return LocalClients(
-            plan.settings,
+            plan,
             objective,
-            batches,
-            self._workspace,
-            all_sizes=plan.data.sizes,
-            padded=plan.padded,
-            may_count_calls=self._may_count_calls,
+            Batches(plan.settings, network.inputs, work, keyed, row_sizes, row_weights),
+            may_count_calls=self.may_count_calls,
             first_weights=weights if self.local_parameters else objective.start,
-            state=self._algorithm_state(work.ids, states, state.weights),
+            state=self._algorithm_state(work.ids, states, theta),
             server_state=state.server,
         )
 
@@ -192,10 +156,12 @@ class ChunkTrainer:
             return SubspaceObjective(problem)
         if problem.network.is_linear:
             return LinearObjective(problem)
-        if self.plan.has_closed_form and not self._task.couples_rows:  # It merges several batches.
-            return PerceptronObjective(problem, self._workspace)
-        kind = ReplayedObjective if self.plan.uses_cuda_graphs else ModuleObjective
-        return kind(problem, self._workspace)
+        # The closed form joins several batches, which a loss that couples rows would notice.
+        if self.plan.has_closed_form and not self.task.couples_rows:
+            return PerceptronObjective(problem)
+        if self.plan.uses_cuda_graphs:
+            return ReplayedObjective(problem)
+        return ModuleObjective(problem)
 
 
 def is_vector(name: str, update: Named) -> bool:

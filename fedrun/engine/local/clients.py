@@ -8,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Loss, OfWeights
 from fedrun.contracts.part import Named
 from fedrun.engine import checks
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import BatchRows, ByParameter, Objective, StepResult
 from fedrun.engine.gradients.perceptron import PerceptronObjective
-from fedrun.engine.gradients.workspace import Workspace
 from fedrun.engine.local.batches import Batches, ChunkWork, steps_per_epoch
 from fedrun.engine.local.optimizers import OPTIMIZERS, client_lr
+from fedrun.engine.local.plan import Plan
 from fedrun.engine.state import clone_tensors
 from fedrun.errors import UsageError
 from fedrun.support import seeds
@@ -37,29 +36,25 @@ class LocalClients:
 
     def __init__(
         self,
-        settings: Settings,
+        plan: Plan,
         objective: Objective,
         batches: Batches,
-        workspace: Workspace,
         *,
-        all_sizes: np.ndarray,  # the number of rows of every client in the run
-        padded: bool,  # whether shorter batches may be padded
         may_count_calls: bool,  # whether the algorithm's hooks may keep state between calls
         first_weights: Tensor,
         state: Named,
         server_state: Named,
     ) -> None:
         self.objective, self.batches = objective, batches
-        self._settings, self._workspace, self._all_sizes = settings, workspace, all_sizes
-        self._padded, self._may_count_calls = padded, may_count_calls
+        self._plan, self._config = plan, plan.settings.client
+        self._may_count_calls = may_count_calls
         self.ids, self.round = batches.work.ids, batches.work.round
         self.may_stop_early = batches.work.max_steps is not None
         self.start, self.state, self.server_state = objective.start, state, server_state
-        self.cohort = settings.cohort_size(len(all_sizes))
-        config = settings.client
-        self.epochs = config.epochs
-        self.lr = client_lr(config, self.round, settings.rounds)
-        self._optimizer = OPTIMIZERS[config.optimizer](config, self.lr, objective, workspace)
+        self.cohort = plan.settings.cohort_size(len(plan.data.sizes))
+        self.epochs = self._config.epochs
+        self.lr = client_lr(self._config, self.round, plan.settings.rounds)
+        self._optimizer = OPTIMIZERS[self._config.optimizer](self._config, self.lr, objective)
         self.iterates = self._optimizer.weights
         self._reset(first_weights)
         self.momentum = self._optimizer.momentum
@@ -74,13 +69,16 @@ class LocalClients:
 
     @property
     def shares(self) -> Tensor:
-        if self._settings.data.protect is True:
+        if self._plan.settings.data.protect is True:
             raise checks.sizes_are_private("clients.shares")
-        return self._upload(self.batches.work.sizes[:, None] / self._all_sizes.sum())
+        return self._upload(self.batches.work.sizes[:, None] / self._plan.data.sizes.sum())
 
     @property
     def loss_scale(self) -> Tensor:
-        return self._upload(self.batches.loss_scale[:, None])
+        if self._config.reduction == "mean":
+            return self._upload(np.ones((len(self.ids), 1)))
+        batches_per_pass = np.ceil(self.batches.work.sizes / self.batches.batch_size)
+        return self._upload((self.batches.sizes / batches_per_pass)[:, None])
 
     @property
     def label_counts(self) -> Tensor:
@@ -119,11 +117,11 @@ class LocalClients:
         has_hook = any([correction, loss, gradient])
         if has_hook and self._may_count_calls:
             self._check_equal_calls(has_loss=loss is not None)
-        config = self._settings.client
+        config, padded = self._config, self._plan.padded
         has_extras = any([average, config.momentum, config.weight_decay, config.clip_norm])
         is_plain_sgd = config.optimizer == "sgd" and not (has_hook or has_extras)
         if is_plain_sgd and isinstance(self.objective, PerceptronObjective):
-            steps = (step for _ in range(epochs) for step in self.batches.epoch(self._padded))
+            steps = (step for _ in range(epochs) for step in self.batches.epoch(padded))
             self.loss += self.objective.run_sgd(self.iterates, chain.from_iterable(steps), self.lr)
             return self.weights
 
@@ -132,7 +130,7 @@ class LocalClients:
         total = torch.zeros_like(self.iterates) if average else None
         for _ in range(epochs):
             # A custom loss may compare the rows of a batch, so it must not see padding.
-            for batches in self.batches.epoch(self._padded and not custom_loss, custom_loss):
+            for batches in self.batches.epoch(padded and not custom_loss, custom_loss):
                 offset = correction(self.iterates).expand_as(self.iterates) if correction else None
                 if gradient:
                     self._step_with_hook(batches, offset, gradient)
@@ -152,7 +150,7 @@ class LocalClients:
         """Raise `UnequalSteps` unless all clients call the algorithm's hooks equally often."""
         work = self.batches.work
         # A hook is called once per step, but a loss once for each length of batch in the step.
-        values = work.sizes if has_loss else steps_per_epoch(self._settings.client, work.sizes)
+        values = work.sizes if has_loss else steps_per_epoch(self._config, work.sizes)
         if len(parts := work.split_by(values)) > 1:
             raise UnequalSteps(parts)
 
@@ -164,17 +162,16 @@ class LocalClients:
     def _step(self, batches: list[BatchRows], offset: Tensor | None) -> None:
         # Clipping, an offset and masked weight decay all work on the flat gradient.
         has_mask = self._optimizer.decay_mask is not None
-        needs_flat = self._settings.client.clip_norm or offset is not None or has_mask
-        method = self.objective.gradient if needs_flat else self.objective.gradient_no_copy
+        needs_flat = bool(self._config.clip_norm) or offset is not None or has_mask
         for batch in batches:
-            losses, by_parameter = self._gradient(method, self.iterates, batch)
+            losses, by_parameter = self._gradient(self.iterates, batch, fill=needs_flat)
             self.loss += losses.mul_(batch.mask).sum()
             self._update(batch.clients, by_parameter, offset)
 
     def _step_with_hook(self, batches: list[BatchRows], offset: Tensor | None, hook: _Hook) -> None:
         """Step with the hook's result. Only its first gradient updates the loss and buffers."""
         gradients, buffers = self._optimizer.gradients, self.objective.buffers
-        probe = self._workspace.vectors("probe", len(self.ids), self.start)
+        probe = self.objective.problem.workspace.vectors("probe", len(self.ids), self.start)
         first_call: dict[int, ByParameter | None] = {}  # by the index of the batch
 
         def gradient_at(weights: Tensor) -> Tensor:
@@ -182,7 +179,7 @@ class LocalClients:
             gradients.zero_()  # Clients that have finished get a gradient of zero.
             saved_buffers = clone_tensors(buffers) if first_call else {}
             for index, batch in enumerate(batches):
-                losses, by_parameter = self._gradient(self.objective.gradient, probe, batch)
+                losses, by_parameter = self._gradient(probe, batch, fill=True)
                 if index not in first_call:
                     first_call[index] = by_parameter
                     self.loss += losses.mul_(batch.mask).sum()
@@ -195,15 +192,14 @@ class LocalClients:
         for index, batch in enumerate(batches):
             self._update(batch.clients, first_call.get(index), offset)
 
-    def _gradient(self, method: Callable, weights: Tensor, batch: BatchRows) -> StepResult:
-        """Call one of the objective's gradient methods on the clients of this batch."""
+    def _gradient(self, weights: Tensor, batch: BatchRows, fill: bool) -> StepResult:
         out = self._optimizer.gradients
         if len(batch.rows) < len(self.ids):
             weights, out = weights[batch.clients], out[batch.clients]
-        return method(weights, batch, out)
+        return self.objective.gradient(weights, batch, out, fill)
 
     def _update(self, clients: slice, gradients: ByParameter | None, offset: Tensor | None) -> None:
-        if max_norm := self._settings.client.clip_norm:
+        if max_norm := self._config.clip_norm:
             flat = self._optimizer.gradients[clients]
             flat *= (max_norm / (flat.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1)
         if offset is not None:
@@ -229,7 +225,7 @@ class LocalClients:
 
     @cached_property
     def _rngs(self) -> list[np.random.Generator]:
-        seed = self._settings.seed
+        seed = self._plan.settings.seed
         return [seeds.generator(seed, "noise", self.round, client) for client in self.ids]
 
     def _upload(self, values: np.ndarray) -> Tensor:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fedrun.config.schema import ClientSettings
 from fedrun.engine.gradients.objective import ByParameter, Objective, Product
-from fedrun.engine.gradients.workspace import Workspace
 from fedrun.support import private_torch
 
 
@@ -19,12 +18,11 @@ class Optimizer(ABC):
 
     moments: ClassVar[tuple[str, ...]]
 
-    def __init__(
-        self, config: ClientSettings, lr: float, objective: Objective, workspace: Workspace
-    ) -> None:
+    def __init__(self, config: ClientSettings, lr: float, objective: Objective) -> None:
         self._config, self._lr, self._network = config, lr, objective.network
+        problem = objective.problem
         self._vectors = {
-            name: workspace.vectors(name, len(objective.problem.sizes), objective.start)
+            name: problem.workspace.vectors(name, len(problem.sizes), objective.start)
             for name in ("weights", "gradients", *self.moments)
         }
         self.weights, self.gradients = self._vectors["weights"], self._vectors["gradients"]
@@ -61,8 +59,6 @@ class Optimizer(ABC):
 
 
 class SGD(Optimizer):
-    """SGD with optional momentum and weight decay."""
-
     moments = ("momenta",)
 
     def reset(self) -> None:
@@ -97,8 +93,6 @@ class SGD(Optimizer):
 
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay."""
-
     moments = ("means", "squares")
 
     def reset(self) -> None:
@@ -120,17 +114,16 @@ class AdamW(Optimizer):
             means = self._select("means", clients, by_parameter)
             squares = self._select("squares", clients, by_parameter)
         if self.decay_mask is not None:
-            self._decay(weights, by_parameter, self.decay_mask)
+            masks = [self.decay_mask] * len(weights)
+            if by_parameter is not None:
+                views = list(self._network.layout.views(self.decay_mask).values())
+                masks = [views[index] for index in by_parameter]
+            for weight, mask in zip(weights, masks, strict=True):
+                weight.addcmul_(weight, mask, value=-self._lr * self._config.weight_decay)
         counts = list(self._network.inputs.upload(steps, torch.float32))
         private_torch.adamw_step(
             weights, gradients, means, squares, steps=counts, lr=self._lr, decay=self._step_decay
         )
-
-    def _decay(self, weights: list[Tensor], by_parameter: ByParameter | None, mask: Tensor) -> None:
-        views = list(self._network.layout.views(mask).values())
-        masks = [mask] * len(weights) if by_parameter is None else [views[i] for i in by_parameter]
-        for weight, weight_mask in zip(weights, masks, strict=True):
-            weight.addcmul_(weight, weight_mask, value=-self._lr * self._config.weight_decay)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adamw": AdamW}

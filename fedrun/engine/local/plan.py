@@ -1,4 +1,4 @@
-"""Choosing how clients train. Rules decide and never timings, so a run always repeats exactly."""
+"""Choose how clients train. Rules decide and never timings, so a run always repeats exactly."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -144,9 +144,8 @@ class Plan:
         elif share:
             parts.append(f"in their subspace up to {self.subspace_rows} examples, else dense")
         elif self.network.is_linear or self.data.is_sparse:
-            parts.append(
-                f"dense ({self.why_no_subspace or 'too many examples per client for a subspace'})"
-            )
+            reason = self.why_no_subspace or "too many examples per client for a subspace"
+            parts.append(f"dense ({reason})")
         return ", ".join(parts)
 
 

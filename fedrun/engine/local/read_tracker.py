@@ -1,4 +1,4 @@
-"""Finding out which values an algorithm reads, since only those count as sent over the network."""
+"""Find out which values an algorithm reads, since only those count as sent over the network."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -26,7 +26,7 @@ class Resources:
     gpus: list[int]  # empty for a run on the CPU
     memory: float  # bytes of host memory
     gpu_share: float = 1.0  # below 1 if several jobs share a GPU
-    # Jobs compare this object's repr to decide whether they can share rounds, so this is left out.
+    # Jobs share rounds only if this object's repr is the same, so `ulimit` is not in it.
     ulimit: limits.Ulimit = field(default_factory=limits.Ulimit, repr=False)
 
     def device(self, local_rank: int) -> torch.device:

@@ -50,7 +50,7 @@ def torch_settings(device: torch.device, precision: str, threads: int) -> Iterat
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         stack.enter_context(warnings.catch_warnings())
-        # For such an operation vmap loops over the clients, which is slower but correct.
+        # vmap warns if it must loop over the clients, which is slower but correct.
         warnings.filterwarnings("ignore", "There is a performance drop because we have not yet")
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
@@ -67,11 +67,9 @@ def deterministic_cuda() -> Iterator[None]:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     flags: Any = torch.utils.deterministic
     with ExitStack() as stack:
-        stack.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        was_enabled = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=warn_only)
         torch.use_deterministic_algorithms(True, warn_only=True)
         # That mode also fills every new tensor with NaN, to show reads of unwritten memory.
         stack.callback(setattr, flags, "fill_uninitialized_memory", flags.fill_uninitialized_memory)

@@ -102,16 +102,8 @@ class BatchedEmbeddings(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Tensor:
-    if max_norm is not None or scale_grad_by_freq:
+def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
+    if options["max_norm"] is not None or options["scale_grad_by_freq"]:
         raise NotImplementedError("an embedding with max_norm or scale_grad_by_freq")
     valid_ids = torch.arange(len(weight), device=input.device)
     ids = valid_ids.gather(0, input.flatten().long()).view(input.shape)  # Any other id raises.

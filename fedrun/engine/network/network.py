@@ -12,12 +12,10 @@ from torch.func import functional_call
 
 from fedrun.contracts.part import Named
 from fedrun.data.examples import FederatedData, Matrix
-from fedrun.engine.network.behaviour import Behaviour, observe_step
-from fedrun.engine.network.cost import Cost
-from fedrun.engine.network.fit import check_and_find_head
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
 from fedrun.engine.network.layout import Layout
+from fedrun.engine.network.probe import Behaviour, Cost, check_and_find_head, observe_step
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
 
@@ -85,7 +83,7 @@ class Network:
     def bind(self, tensors: Named) -> None:
         """Make the module's parameters and buffers use the memory of the given tensors.
 
-        Some CUDA kernels crash on unaligned tensors, so it gets copies until `sync_replaced`.
+        An unaligned tensor crashes some CUDA kernels, so a copy stands in until `sync_replaced`.
         """
         self._bound = tensors
         for name, tensor in tensors.items():

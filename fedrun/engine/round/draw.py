@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,7 +27,7 @@ class DrawnCohort:
     ids: np.ndarray
     shares: np.ndarray  # their weights in the mean, which add up to 1
     share: float  # the cohort's weight as a share of all clients' weight
-    population_shares: np.ndarray | None  # by `server.weighting`, if the participation set others
+    population_shares: np.ndarray | None  # by `server.weighting`; None if `shares` follows that
     scale: float  # a factor for the mean update
     steps: np.ndarray  # the number of steps that each will take
     has_step_limits: bool  # whether the participation has set `steps`
@@ -52,17 +51,13 @@ class CohortSampler:
     def __init__(
         self, settings: Settings, participation: Participation, rows: np.ndarray, sizes: np.ndarray
     ) -> None:
-        self.settings, self._participation, self._rows = settings, participation, rows
+        self.settings, self._participation = settings, participation
         self.sizes = _read_only(sizes)
         weights = sizes if settings.server.weighting == "size" else np.ones_like(rows)
         self._weights = _read_only(weights)
         self._total_weight = float(self._weights.sum())
         self.cohort = settings.cohort_size(len(rows))
-
-    @cached_property
-    def _steps(self) -> np.ndarray:
-        config = self.settings.client
-        return _read_only(config.epochs * steps_per_epoch(config, self._rows))
+        self._steps = _read_only(settings.client.epochs * steps_per_epoch(settings.client, rows))
 
     def draw(self, state: State) -> DrawnCohort:
         """Draw the cohort of the round that follows `state`."""
@@ -72,11 +67,11 @@ class CohortSampler:
         checks.check_only_tensors(population.state, "population.state")
         if not isinstance(cohort, Cohort):
             raise UsageError("A participation's draw must return a fedrun.Cohort.")
-        return self._check_and_complete(cohort, population, {population.round, *state.past})
+        return self._validate(cohort, population, state)
 
     def accept(self, state: State, cohort: Cohort) -> DrawnCohort:
         """Check a given cohort without sampling one; used by `fedrun inspect`."""
-        return self._check_and_complete(cohort, self._population(state), {state.round + 1})
+        return self._validate(cohort, self._population(state), state)
 
     def anonymize(self, cohort: DrawnCohort) -> DrawnCohort:
         """Return a cohort of the usual size and equal weights, which hides who took part."""
@@ -94,19 +89,18 @@ class CohortSampler:
             state={k: v.to("cpu", copy=True) for k, v in state.parts.get(GROUP, {}).items()},
         )
 
-    def _check_and_complete(
-        self, cohort: Cohort, population: Population, known_rounds: set[int]
-    ) -> DrawnCohort:
-        drawn = _whole_numbers(cohort.ids, "ids")
+    def _validate(self, cohort: Cohort, population: Population, state: State) -> DrawnCohort:
+        """Check a cohort, sort it by id, and fill in the defaults."""
+        drawn = _integers(cohort.ids, "ids")
         ids, order = np.unique(drawn, return_index=True)
         if len(ids) < len(drawn) or ((ids < 0) | (ids >= len(population))).any():
             raise UsageError(f"A cohort's ids must be distinct, from 0 to {len(population) - 1}.")
 
         def per_client(name: str, default: np.ndarray) -> np.ndarray:
-            given = getattr(cohort, name)
-            if given is None:
+            values = getattr(cohort, name)
+            if values is None:
                 return default
-            values = np.asarray(given, float) if name == "weights" else _whole_numbers(given, name)
+            values = np.asarray(values, float) if name == "weights" else _integers(values, name)
             if values.shape != ids.shape or not (values >= 0).all():
                 raise UsageError(f"A cohort's {name} must be one number, 0 or more, for each id.")
             return values[order]
@@ -123,7 +117,7 @@ class CohortSampler:
                 "A cohort's steps must lie between 1 and each client's population.steps. "
                 "For more, raise client.epochs."
             )
-        if lost := {*start_rounds.tolist(), *pending} - known_rounds:
+        if lost := {*start_rounds.tolist(), *pending} - {population.round, *state.past}:
             raise UsageError(
                 f"The θ of round {min(lost)} is no longer kept in round {population.round}. Each "
                 "cohort's `pending` must list the rounds whose θ a later one will start from."
@@ -135,14 +129,13 @@ class CohortSampler:
             metrics["async/clock"] = float(cohort.clock)
         if cohort.staleness is not None and len(ids):
             metrics["async/staleness"] = float(staleness.mean())
+        population_shares = None if cohort.weights is None else usual_weights / usual_weights.sum()
         return DrawnCohort(
             round=population.round,
             ids=ids,
             shares=weights / weights.sum(),
             share=float(usual_weights.sum()) / self._total_weight,
-            population_shares=None
-            if cohort.weights is None
-            else usual_weights / usual_weights.sum(),
+            population_shares=population_shares,
             scale=float(cohort.scale),
             steps=steps,
             has_step_limits=cohort.steps is not None,
@@ -154,8 +147,8 @@ class CohortSampler:
         )
 
 
-def _whole_numbers(given: ArrayLike, name: str) -> np.ndarray:
-    values = np.asarray(given)
+def _integers(numbers: ArrayLike, name: str) -> np.ndarray:
+    values = np.asarray(numbers)
     if values.ndim != 1 or values.dtype == bool or (values % 1 != 0).any():
         raise UsageError(f"A cohort's {name} must be a list of whole numbers.")
     return values.astype(np.int64)

@@ -18,9 +18,8 @@ from fedrun.engine.machine.spill import StoreTensor
 from fedrun.engine.round.draw import GROUP, CohortSampler, DrawnCohort
 from fedrun.engine.round.receive import ReceivedUpdates
 from fedrun.engine.round.server import make_server, optimizer_step
-from fedrun.engine.round.stages import StageRunner, Stages
+from fedrun.engine.round.stages import ClientTensors, StageRunner, Stages
 from fedrun.engine.round.sums import squared_norms
-from fedrun.engine.round.traffic import Traffic
 from fedrun.engine.round.train import train_clients
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
@@ -47,8 +46,7 @@ class RoundRunner:
         trainer, local_parameters = self.trainer, self.trainer.local_parameters
         theta = local_parameters.drop_local(state.weights)
         stages = StageRunner(self.stages, self.sampler, state, cohort, theta, self.store_tensor)
-        traffic = Traffic(trainer, state)
-        received = ReceivedUpdates(cohort, stages, traffic, trainer.plan.network.inputs)
+        received = ReceivedUpdates(trainer, stages)
 
         # 1. This rank trains its clients, and adds their updates to running sums.
         for ids, result in train_clients(trainer, self.ranks, state, cohort, stages.relabel):
@@ -62,39 +60,40 @@ class RoundRunner:
         if mean and self.stages.by_group:
             mean = stages.adjust(mean)
             metrics["update/norm"] = squared_norms(mean["delta"]).item() ** 0.5
-        metrics |= stages.server_metrics()
+        for server in stages.servers.values():
+            metrics |= {tag: float(value) for tag, value in server.log.items()}
         if mean and self.stages.by_group and mean["delta"].sum().isfinite():
             # If a stage has dropped a client that diverged, that client must not end the run.
             metrics = {tag: value for tag, value in metrics.items() if math.isfinite(value)}
-        population_mean = received.population_mean or dict(mean)
+        population_mean = received.population_sums.mean or dict(mean)
         if cohort.scale != 1:
             mean |= {name: cohort.scale * mean[name] for name in mean if is_vector(name, mean)}
 
         # 3. The new state gets the averaged buffers, and whatever the clients and the parts keep.
         buffers = state.buffers
         if BUFFERS in mean:
-            buffers = buffers | apply_changes(
-                local_parameters.sent_buffers(buffers), mean.pop(BUFFERS)
-            )
+            sent_buffers = local_parameters.sent_buffers(buffers)
+            buffers = buffers | apply_changes(sent_buffers, mean.pop(BUFFERS))
+        parts = {group: server.state for group, server in stages.servers.items()}
         broadcast = State(state.round, state.weights, state.buffers, server=state.server)
         new_state = replace(
             state,
             round=cohort.round,
             buffers=buffers,
-            clients=self._merge_client_states(state, received.client_states, stages.client_states),
-            parts=stages.server_states() | {GROUP: cohort.state},
+            clients=self._merge_client_states(state, stages.client_tensors),
+            parts=parts | {GROUP: cohort.state},
             past={round: state.past.get(round, broadcast) for round in sorted(cohort.pending)},
         )
 
         # 4. The server steps on the mean, unless no update has arrived.
         is_delta_used = True
         if mean:
-            tags = {} if self.stages.hiding else received.tags
+            tags = {} if self.stages.hiding else received.sums.tags
             new_state, server_metrics, is_delta_used = self._step_server(
-                new_state, cohort, self._widen(mean) | tags, self._widen(population_mean)
+                new_state, cohort, self._pad_local(mean) | tags, self._pad_local(population_mean)
             )
             metrics |= server_metrics
-        new_state = replace(new_state, traffic=traffic.totals(cohort, is_delta_used))
+        new_state = replace(new_state, traffic=received.traffic.totals(cohort, is_delta_used))
         return new_state, cohort.metrics | metrics
 
     def _step_server(
@@ -108,8 +107,9 @@ class RoundRunner:
         if self.stages.hiding:
             cohort = self.sampler.anonymize(cohort)
         server = make_server("algo", settings, cohort, theta, state.server)
-        mean = _TrackedMean(mean, is_empty=not server.cohort)
-        server.population_mean = population_mean = _TrackedMean(population_mean, not server.cohort)
+        tracker = ReadTracker if server.cohort else _MeanOfNoUpdates
+        mean = tracker(mean)
+        server.population_mean = population_mean = tracker(population_mean)
         server.usual_cohort = self.sampler.cohort
         seed_user_code(settings, "server", cohort.round)
         with checks.read_only([theta], "server_gradient changed server.start in place."):
@@ -120,10 +120,14 @@ class RoundRunner:
 
         used = mean.read | population_mean.read
         is_delta_used = "delta" in used or not used
-        if not is_delta_used:
-            self._warn_of_unused_delta(used)
+        changes_delta = self.stages.sending or self.stages.gathering or self.stages.adjusting
+        if changes_delta and not is_delta_used:
+            self.warn_once(
+                f"{type(algorithm).__name__}'s server step uses {' and '.join(sorted(used))}, and "
+                "not delta. A stage that changes only delta has no effect on it."
+            )
         is_reweighted = cohort.population_shares is not None and not population_mean.read
-        if (is_reweighted or self.stages.aggregates) and server.state and self.has_client_state:
+        if (is_reweighted or self.stages.aggregating) and server.state and self.has_client_state:
             self._warn_of_drifting_state()
 
         local_parameters = self.trainer.local_parameters  # The server must leave these as they are.
@@ -133,21 +137,15 @@ class RoundRunner:
         state = replace(state, weights=theta, optimizer=optimizer, server=server.state)
         return state, {tag: float(value) for tag, value in server.log.items()}, is_delta_used
 
-    def _widen(self, mean: Named) -> Named:
+    def _pad_local(self, mean: Named) -> Named:
         """Give each vector the whole model's size, with zeros for the clients' local parameters."""
-        widen = self.trainer.local_parameters.pad_local
-        return mean | {name: widen(mean[name]) for name in mean if is_vector(name, mean)}
+        pad = self.trainer.local_parameters.pad_local
+        return mean | {name: pad(mean[name]) for name in mean if is_vector(name, mean)}
 
-    def _merge_client_states(self, state: State, *changes: dict[int, Named]) -> dict[int, Named]:
+    def _merge_client_states(self, state: State, on_this_rank: ClientTensors) -> dict[int, Named]:
         """Return all clients' states, after the changes that were made on any of the ranks."""
         if not self.has_client_state:
             return state.clients
-        on_this_rank = {
-            (client, name): value
-            for by_client in changes
-            for client, values in by_client.items()
-            for name, value in values.items()
-        }
         merged = dict(state.clients)
         for (client, name), value in self.ranks.gather_tensors(on_this_rank):
             if value is not on_this_rank.get((client, name)):
@@ -155,17 +153,9 @@ class RoundRunner:
             merged[client] = merged.get(client, {}) | {name: value}
         return merged
 
-    def _warn_of_unused_delta(self, used: set[str]) -> None:
-        if self.stages.sending or self.stages.gathering or self.stages.adjusting:
-            self.warn_once(
-                f"{type(self.trainer.algorithm).__name__}'s server step uses "
-                f"{' and '.join(sorted(used))}, and not delta. "
-                "A stage that changes only delta has no effect on it."
-            )
-
     def _warn_of_drifting_state(self) -> None:
         part, advice = "participation", " Take that mean from server.population_mean."
-        if self.stages.aggregates:
+        if self.stages.aggregating:
             part, advice = "aggregator", ""
         self.warn_once(
             f"The {part} sets its own weights, and server.share goes by server.weighting. "
@@ -174,14 +164,8 @@ class RoundRunner:
         )
 
 
-class _TrackedMean(ReadTracker):
-    """The mean as `server_gradient` gets it. If no update has arrived, every value is zero."""
-
-    def __init__(self, values: Named, is_empty: bool) -> None:
-        super().__init__(values)
-        self._is_empty = is_empty
+class _MeanOfNoUpdates(ReadTracker):
+    """The mean that `server_gradient` gets if no update has arrived. A missing value is zero."""
 
     def __missing__(self, name: str) -> Tensor:
-        if not self._is_empty:
-            raise KeyError(name)
         return self["delta"].new_zeros(())

@@ -51,7 +51,7 @@ def optimizer_step(
         else:
             new = {"m": m, "v": v.addcmul(square, (v - square).sign_(), value=beta2 - 1)}
         if config.bias_correction:
-            # Keras corrects the rate like this. torch.optim.Adam's ε is ours over √(1 − β₂ᵗ).
+            # Keras corrects the rate like this. torch.optim.Adam's ε is this ε / √(1 − β₂ᵗ).
             t = int(state.get("steps", 0)) + 1
             lr = lr * (1 - beta2**t) ** 0.5 / (1 - beta**t)
             new["steps"] = torch.tensor(t)

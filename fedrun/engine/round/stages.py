@@ -1,6 +1,7 @@
 """Passing updates through the stages: compression, attack, privacy and aggregation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,52 +20,51 @@ from fedrun.parts.hooks import overrides
 from fedrun.support import seeds
 from fedrun.support.usercode import seed_user_code
 
+ClientTensors = dict[tuple[int, str], Tensor]  # new values of clients' state, by client and name
+
 
 class Stages:
-    """A run's stages. Each list names the groups whose stage defines a certain hook."""
+    """A run's active stages. Each list names the groups whose stage defines a certain hook."""
 
     def __init__(self, stages: dict[str, Stage]) -> None:
         self.by_group = {group: part for group, part in stages.items() if type(part) is not Stage}
-        self.relabelling = self.groups_with("relabel")
-        self.sending = self.groups_with("send")
-        self.gathering = self.groups_with("gather")
-        self.adjusting = self.groups_with("adjust")
-        self.aggregates = bool(self.groups_with("aggregate"))
+
+        def groups_with(hook: str) -> list[str]:
+            return [group for group, part in self.by_group.items() if overrides(part, Stage, hook)]
+
+        self.relabelling = groups_with("relabel")
+        self.sending = groups_with("send")
+        self.gathering = groups_with("gather")
+        self.aggregating = groups_with("aggregate")
+        self.adjusting = groups_with("adjust")
         self.hiding = [group for group, stage in self.by_group.items() if stage.hides_cohort]
-        self.need_all_rows = bool(self.gathering) or self.aggregates
+        self.need_all_rows = bool(self.gathering or self.aggregating)
         self.act_on_empty_rounds = any(stage.acts_on_empty_rounds for stage in stages.values())
         # Up to the first stage that gathers, `send` runs on the rank that trained the client.
         groups = list(self.by_group)
         split = groups.index(self.gathering[0]) + 1 if self.gathering else len(groups)
-        self.before_gathering, self.after_gathering = groups[:split], groups[split:]
-
-    def groups_with(self, hook: str) -> list[str]:
-        return [group for group, stage in self.by_group.items() if overrides(stage, Stage, hook)]
+        self.sending_early = [group for group in groups[:split] if group in self.sending]
+        self.sending_late = [group for group in groups[split:] if group in self.sending]
 
 
+@dataclass
 class StageRunner:
-    """Calls the stages' hooks in one round, and checks what they return.
+    """Calls the stages' hooks in one round, and checks what they return."""
 
-    `theta` holds the global weights without the parameters that stay with the clients.
-    """
+    stages: Stages
+    sampler: CohortSampler
+    state: State
+    cohort: DrawnCohort
+    theta: Tensor  # the global weights, without the parameters that stay with the clients
+    store_tensor: StoreTensor
 
-    def __init__(
-        self,
-        stages: Stages,
-        sampler: CohortSampler,
-        state: State,
-        cohort: DrawnCohort,
-        theta: Tensor,
-        store_tensor: StoreTensor,
-    ) -> None:
-        self.stages, self.store_tensor = stages, store_tensor
-        self._settings, self._sizes = sampler.settings, sampler.sizes
-        self._state, self._cohort, self._theta = state, cohort, theta
-        self._servers = {
-            group: make_server(group, sampler.settings, cohort, theta, state.parts[group])
-            for group in stages.by_group
+    def __post_init__(self) -> None:
+        self._settings = settings = self.sampler.settings
+        self.servers = {
+            group: make_server(group, settings, self.cohort, self.theta, self.state.parts[group])
+            for group in self.stages.by_group
         }
-        self.client_states: dict[int, Named] = {}  # what `send` has stored on this rank
+        self.client_tensors: ClientTensors = {}  # what the stages and the algorithm have stored
 
     def relabel(self, targets: Tensor, work: ChunkWork) -> Tensor:
         """Return the targets that a chunk's clients train on."""
@@ -88,25 +88,21 @@ class StageRunner:
         """
         sizes: dict[str, float] = {}
         for group in groups:
-            if group not in self.stages.sending:
-                continue
             sent, sender = self._call_on_client(group, "send", clone_tensors(update), client)
             sizes |= sender.bytes
-            self._check_result(sent, update, (), self._hook_name(group, "send"))
+            update, tags = self._check_and_split(sent, update, (), self._hook_name(group, "send"))
             for name, value in sender.state.items():
-                client_state = self.client_states.setdefault(client, {})
-                client_state[f"{group}/{name}"] = self.store_tensor(value)
-            update, tags = self._split_off_tags(sent)
-            [share] = self._cohort.shares[self._cohort.positions([client])]
+                self.client_tensors[client, f"{group}/{name}"] = self.store_tensor(value)
+            [share] = self.cohort.shares[self.cohort.positions([client])]
             for name, value in tags.items():
                 tag_sums[name] = tag_sums.get(name, 0) + share * value.double().reshape(())
         return update, sizes
 
     def gather(self, updates: Named) -> tuple[Named, Named]:
         """Pass all updates through the remaining stages. Return them, and the tags of `send`."""
-        ids, tags = self._cohort.ids.tolist(), Named()
-        for group in [*self.stages.gathering[:1], *self.stages.after_gathering]:
-            if group in self.stages.after_gathering and group in self.stages.sending:
+        ids, tags = self.cohort.ids.tolist(), Named()
+        for group in self.stages.by_group:
+            if group in self.stages.sending_late:
                 sent: Named = {}
                 for row, client in enumerate(ids):
                     update = {name: rows[row] for name, rows in updates.items()}
@@ -124,25 +120,18 @@ class StageRunner:
             mean = self._call_on_server(group, "adjust", mean)
         return mean
 
-    def server_metrics(self) -> dict[str, float]:
-        logs = [server.log for server in self._servers.values()]
-        return {tag: float(value) for log in logs for tag, value in log.items()}
-
-    def server_states(self) -> dict[str, Named]:
-        return {group: server.state for group, server in self._servers.items()}
-
     def _call_on_client(self, group: str, hook: str, value: Any, client: int) -> tuple[Any, Sender]:
         """Call a stage's hook for one client. Return its result, and the `Sender` that it got."""
-        stage, round = self.stages.by_group[group], self._cohort.round
-        stored = self._state.clients.get(client, {})
+        stage, round = self.stages.by_group[group], self.cohort.round
+        stored = self.state.clients.get(client, {})
         seed_user_code(self._settings, f"{group} state", 0, client)
-        first = stage.first_client_state(self._theta)
+        first = stage.first_client_state(self.theta)
         sender = Sender(
             id=client,
             round=round,
-            size=int(self._sizes[client]),
+            size=int(self.sampler.sizes[client]),
             state={k: stored.get(f"{group}/{k}", v).to(v, copy=True) for k, v in first.items()},
-            server_state=self._state.parts[group],
+            server_state=self.state.parts[group],
             rng=seeds.generator(self._settings.seed, f"{group} {hook}", round, client),
         )
         seed_user_code(self._settings, f"{group} {hook}", round, client)
@@ -154,7 +143,7 @@ class StageRunner:
 
     def _call_on_server(self, group: str, hook: str, values: Named, rows: tuple = ()) -> Named:
         """Call a stage's hook on the server. Its result must have the leading shape `rows`."""
-        server, name = self._servers[group], self._hook_name(group, hook)
+        server, name = self.servers[group], self._hook_name(group, hook)
         seed_user_code(self._settings, f"{group} {hook}", server.round)
         shares = server.shares
         message = f"{name} changed server.start or server.shares, which are read only."
@@ -164,24 +153,23 @@ class StageRunner:
             raise UsageError(message)
         checks.check_only_tensors(server.state, "server.state")
         server.state = clone_tensors(server.state)  # Later parts may change the result in place.
-        self._check_result(result, values, rows, name)
-        result, tags = self._split_off_tags(result)
+        result, tags = self._check_and_split(result, values, rows, name)
         server.log |= tags
         return result
 
-    def _check_result(self, result: Named, values: Named, rows: tuple, hook: str) -> None:
-        checks.check_delta(result, (*rows, len(self._theta)), hook)
-        if lost := values.keys() - result.keys():
+    def _check_and_split(
+        self, result: Named, received: Named, rows: tuple, hook: str
+    ) -> tuple[Named, Named]:
+        """Check a hook's result, and split it into the update and the tags (names with a slash)."""
+        checks.check_delta(result, (*rows, len(self.theta)), hook)
+        if lost := received.keys() - result.keys():
             raise UsageError(f"{hook} must pass on all that it is given, '{min(lost)}' too.")
-
-    def _split_off_tags(self, values: Mapping[str, Tensor | float]) -> tuple[Named, Named]:
-        """Split a hook's result into the update and the tags, whose names have a slash."""
         update, tags = Named(), Named()
-        for name, value in values.items():
+        for name, value in result.items():
             is_float = isinstance(value, Tensor) and value.is_floating_point()
-            dtype = None if is_float else self._theta.dtype
+            dtype = None if is_float else self.theta.dtype
             destination = tags if "/" in name else update
-            destination[name] = torch.as_tensor(value, dtype=dtype, device=self._theta.device)
+            destination[name] = torch.as_tensor(value, dtype=dtype, device=self.theta.device)
         return update, tags
 
     def _hook_name(self, group: str, hook: str) -> str:

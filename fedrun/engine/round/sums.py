@@ -20,7 +20,7 @@ class Sums:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self.update: Named = {}
-        self.tags: Named = {}
+        self.tags: Named = {}  # what the algorithm and the stages log for each client
         self.totals: Named = {}  # of the loss, the examples, and the deltas' squared norms
         self._dtypes: dict[str, torch.dtype] = {}  # of the small values, which add up in float64
 

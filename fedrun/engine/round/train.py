@@ -1,6 +1,5 @@
 """Sharing a cohort out among the ranks, and training this rank's clients chunk by chunk."""
 
-import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -37,11 +36,11 @@ def train_clients(
 
 def clients_of_rank(rank: int, ranks: int, clients: np.ndarray, costs: np.ndarray) -> list[int]:
     """Give each client in turn to the rank with the least work, and return those of `rank`."""
-    loads = [(0, other) for other in range(ranks)]
+    loads = [0] * ranks
     assigned = []
     for client, cost in zip(clients.tolist(), costs.tolist(), strict=True):
-        load, least_loaded = loads[0]
-        heapq.heapreplace(loads, (load + cost, least_loaded))
+        least_loaded = loads.index(min(loads))
+        loads[least_loaded] += cost
         if least_loaded == rank:
             assigned.append(client)
     return assigned

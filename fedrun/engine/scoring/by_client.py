@@ -1,7 +1,7 @@
 """Evaluate each client's model on the held-out rows that belong to that client."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,7 @@ ClientRow = dict[str, Any]  # a line of clients.csv
 _Passes = dict[str, dict[int, EvalPass]]  # by the prefix of their metrics' tags, then by client
 _Pools = dict[str, Tally]  # "personal" sums the clients that train, and "unseen" the other clients
 
-MAX_CHARTED_CLIENTS = (
-    10  # With at most this many clients, each client's metrics are logged as separate curves.
-)
+MAX_CHARTED_CLIENTS = 10  # Up to this many clients, each client's metrics get separate curves.
 CHARTED_METRICS = ("loss", "accuracy", "auroc")
 _PREFIXES = {"test": "personal", "val": "personal/val"}
 
@@ -90,7 +88,7 @@ class ClientEvaluator:
         return pools, scores
 
     def _run_passes(
-        self, state: State, passes: _Passes, clients: Sequence[int]
+        self, state: State, passes: _Passes, clients: list[int]
     ) -> Iterator[tuple[str, int, Tally]]:
         current_model = None
         for client, model in self.models.for_clients(state, clients):

@@ -32,8 +32,8 @@ class Evaluator:
         splits = data.held_out | ({"train": data.train} if self._settings.eval.train else {})
         subsets = {name: self._sample_rows(name, split) for name, split in splits.items()}
         # With local parameters, there is no complete global model to evaluate.
-        self._splits = {} if models.local_parameters else splits
-        self._passes = {name: self._rank_pass(splits[name], subsets[name]) for name in self._splits}
+        names = [] if models.local_parameters else list(splits)
+        self._passes = {name: self._rank_pass(splits[name], subsets[name]) for name in names}
         self.by_client = None
         if owners:
             self.by_client = ClientEvaluator(models, owners, self._runner, ranks, subsets)
@@ -47,7 +47,7 @@ class Evaluator:
         is_final = self._settings.eval.final and is_last
         for name, prefix in {"test": "final", "val": "final/val"}.items():
             if is_final and name in passes:
-                split = self._splits[name]
+                split = passes[name].split
                 passes[prefix] = self._rank_pass(split, np.arange(len(split)))
         seed_user_code(self._settings, "evaluation", state.round)
         metrics: Scores = {}
@@ -87,13 +87,12 @@ class Evaluator:
         """Estimate the time of one evaluation from the first two batches of each split."""
         total = 0.0
         for full in self._passes.values():
-            sample = EvalPass(
-                full.split, full.rows[: 2 * self._runner.rows_per_batch], use_cache=True
-            )
+            rows = full.rows[: 2 * self._runner.rows_per_batch]
+            sample = EvalPass(full.split, rows, use_cache=True)
             self._run(state, sample)  # The first run reads the rows and warms up.
             start = time.perf_counter()
             self._run(state, sample)
-            total += (time.perf_counter() - start) * len(full.rows) / len(sample.rows)
+            total += (time.perf_counter() - start) * len(full.rows) / len(rows)
         if self.by_client and self.by_client.is_logged:
             total += self.by_client.estimated_seconds(state)
         return total

@@ -23,8 +23,6 @@ _Batch = tuple[Tensor | SparseRows, Tensor, np.ndarray | None]  # inputs, target
 
 @dataclass
 class EvalPass:
-    """Some rows of a split that are evaluated together."""
-
     split: Split
     rows: np.ndarray
     use_cache: bool
@@ -39,14 +37,9 @@ class PassRunner:
         self._stays_sparse = plan.data.is_sparse and plan.network.is_linear
         self._features = 0 if self._stays_sparse else math.prod(plan.data.input_shape)
         batch_values = 1e6 if plan.network.inputs.device.type == "cpu" else 64e6
-        largest_activation = max(
-            plan.network.cost.largest_activation, self._features, 1
-        )  # values per row, in any layer
-        self.rows_per_batch = int(
-            np.clip(
-                batch_values / largest_activation, np.clip(32e6 / largest_activation, 1, 32), 8192
-            )
-        )
+        values_per_row = max(plan.network.cost.largest_activation, self._features, 1)
+        min_rows = np.clip(32e6 / values_per_row, 1, 32)
+        self.rows_per_batch = int(np.clip(batch_values / values_per_row, min_rows, 8192))
         if task.couples_rows:  # A block must hold a whole number of batches.
             self.rows_per_batch = math.gcd(COUPLED_ROWS, 2 ** int(math.log2(self.rows_per_batch)))
 
@@ -87,14 +80,10 @@ class PassRunner:
 
     def _read(self, eval_pass: EvalPass) -> Iterator[_Batch]:
         inputs = self._network.inputs
+        upload = inputs.upload_sparse if self._stays_sparse else inputs.upload_rows
         for start in range(0, len(eval_pass.rows), self.rows_per_batch):
             examples = eval_pass.split.take(eval_pass.rows[start : start + self.rows_per_batch])
-            x = (
-                inputs.upload_sparse(examples.x)
-                if self._stays_sparse
-                else inputs.upload_rows(examples.x)
-            )
-            targets = inputs.targets(examples.y)
+            x, targets = upload(examples.x), inputs.targets(examples.y)
             if isinstance(x, Tensor) and not self._task.couples_rows:
                 x, targets = self._network.trim_padding(x, targets)
             yield x, targets, examples.client

@@ -1,6 +1,6 @@
 """Build the model that each client predicts with: global, personal, or a fine-tuned copy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -24,9 +24,7 @@ _MAX_AUTO_CLIENTS = 50  # Up to this many natural clients are evaluated under ev
 
 
 class ClientModel(NamedTuple):
-    """The flat weights and the buffers that one client predicts with."""
-
-    weights: Tensor
+    weights: Tensor  # flat
     buffers: Named
 
 
@@ -100,9 +98,7 @@ class ClientModels:
     def is_personal(self) -> bool:
         return is_personal(self.plan.settings, self.algorithm)
 
-    def for_clients(
-        self, state: State, clients: Sequence[int]
-    ) -> Iterator[tuple[int, ClientModel]]:
+    def for_clients(self, state: State, clients: list[int]) -> Iterator[tuple[int, ClientModel]]:
         """Yield each client with its model, in any order."""
         sizes = self.plan.data.sizes
         to_tune = []
@@ -120,10 +116,9 @@ class ClientModels:
 
     def _fine_tune(self, state: State, ids: list[int]) -> Iterator[ClientModel]:
         """Train these clients' models for one round in which every tensor is local."""
-        data, local = self.plan.data, self._all_local
-        starts = {
-            client: local.local_tensors(*self._personal_model(state, client)) for client in ids
-        }
+        data, local = self.plan.data, self._tuner.local_parameters
+        models = {client: self._personal_model(state, client) for client in ids}
+        starts = {client: local.local_tensors(*model) for client, model in models.items()}
         work = ChunkWork(state.round, ids, data.sizes[ids])
         tuned = self._tuner.train(replace(state, clients=starts), work, data.examples_of(ids)).state
         states = [{name: rows[i] for name, rows in tuned.items()} for i in range(len(ids))]
@@ -132,14 +127,10 @@ class ClientModels:
             yield ClientModel(weights[row], {name: buffer[row] for name, buffer in buffers.items()})
 
     @cached_property
-    def _all_local(self) -> LocalParameters:
-        return LocalParameters(self.plan.network.module, [""])
-
-    @cached_property
     def _tuner(self) -> ChunkTrainer:
-        settings = self.plan.settings
-        client = replace(settings.client, epochs=settings.eval.finetune_epochs, schedule="constant")
-        plan = replace(
-            self.plan, settings=replace(settings, client=client), why_no_subspace="tuning"
-        )
-        return ChunkTrainer(plan, Algorithm(), self.task, self._all_local)
+        epochs = self.plan.settings.eval.finetune_epochs
+        client = replace(self.plan.settings.client, epochs=epochs, schedule="constant")
+        settings = replace(self.plan.settings, client=client)
+        plan = replace(self.plan, settings=settings, why_no_subspace="tuning")
+        all_local = LocalParameters(plan.network.module, [""])
+        return ChunkTrainer(plan, Algorithm(), self.task, all_local)

@@ -26,7 +26,10 @@ class EarlyStopping:
         has_global_model: bool,
     ) -> None:
         self._config, self._directions = settings.stop, directions
-        self._bars = _parse_bars(self._config.bars or [])
+        try:
+            self._bars = {int(round): float(value) for round, value in self._config.bars or []}
+        except (TypeError, ValueError):
+            raise UsageError("stop.bars takes pairs of a round and a value: [[10,0.5]].") from None
         rules = self._config.patience, self._config.target, self._config.bars
         self.is_on = any(rule is not None for rule in rules)
         has_f1 = data.task in ("multiclass", "multilabel") and settings.task.is_built_in
@@ -42,9 +45,7 @@ class EarlyStopping:
                 {"data.val_fraction": 0.1},
             )
 
-    def record_round(
-        self, state: State, metrics: Mapping[str, float], was_evaluated: bool
-    ) -> State:
+    def record_round(self, state: State, metrics: dict[str, float], was_evaluated: bool) -> State:
         """Return the state with its records, best model and `has_stopped` updated by `metrics`."""
         records = self._update_records(state.records, state.round, metrics)
         best = state.best
@@ -93,10 +94,3 @@ class EarlyStopping:
 
     def _sign(self, tag: str) -> int:
         return -1 if lower_is_better(tag, self._directions) else 1
-
-
-def _parse_bars(bars: list) -> dict[int, float]:
-    try:
-        return {int(round): float(value) for round, value in bars}
-    except (TypeError, ValueError):
-        raise UsageError("stop.bars takes pairs of a round and a value: [[10,0.5]].") from None

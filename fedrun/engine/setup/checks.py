@@ -1,27 +1,20 @@
 """Checking, before any training, that the model, the task and the stages suit the run."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fedrun.config.schema import Choice
 from fedrun.contracts.algorithm import Algorithm
-from fedrun.contracts.server import Server
 from fedrun.contracts.stage import Stage
 from fedrun.contracts.task import Task
 from fedrun.data.examples import FederatedData, evenly_spaced
 from fedrun.engine.checks import shapes
-from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.network import Network
 from fedrun.engine.round.stages import Stages
-from fedrun.engine.setup import trial
-from fedrun.engine.state import State, clone_tensors
 from fedrun.errors import UsageError
-from fedrun.parts.hooks import overrides, unknown_hooks
-from fedrun.support import seeds
+from fedrun.parts.hooks import unknown_hooks
 
 
 def check_model(model: Choice, data: FederatedData) -> None:
@@ -75,13 +68,12 @@ def _couples_rows(task: Task, outputs: Tensor, targets: Tensor) -> bool:
 def check_stages(
     stages: Stages, algorithm: Algorithm, network: Network, local_parameters: LocalParameters
 ) -> None:
-    aggregating = stages.groups_with("aggregate")
-    if misplaced := [group for group in aggregating if group != "aggregate"]:
+    if misplaced := [group for group in stages.aggregating if group != "aggregate"]:
         raise UsageError(
             f"The stage in {misplaced[0]}= defines aggregate, which only the last stage may. "
             "Choose it with aggregate= instead."
         )
-    on_server = [*stages.gathering, *aggregating, *stages.adjusting]
+    on_server = [*stages.gathering, *stages.aggregating, *stages.adjusting]
     for group in stages.by_group.keys() - {*stages.relabelling, *stages.sending, *on_server}:
         if misspelt := unknown_hooks(stages.by_group[group], Stage):
             raise UsageError(misspelt[0])  # Without that hook, the stage would do nothing at all.
@@ -91,7 +83,7 @@ def check_stages(
             f"{stages.hiding[0]}= bounds what one client can change. The stage in {unbounded[0]}= "
             "acts on several clients' updates, through which one could change more. Drop either."
         )
-    on_updates = [*stages.sending, *stages.gathering, *aggregating]
+    on_updates = [*stages.sending, *stages.gathering, *stages.aggregating]
     if on_updates and (algorithm.pools_clients or not local_parameters.sent_size):
         raise UsageError(
             f"{type(algorithm).__name__} sends no update from clients to a server, so "
@@ -103,23 +95,3 @@ def check_stages(
             f"which one client's data would reach the others past {stages.hiding[0]}=. Keep it "
             "constant."
         )
-
-
-def describe_stages(stages: Stages, trainer: ChunkTrainer, state: State) -> dict[str, Any]:
-    """Let each stage check a sample update, and return the stages' descriptions by group."""
-    settings, descriptions = trainer.plan.settings, {}
-    for group, stage in stages.by_group.items():
-        server = Server(
-            round=state.round,
-            share=0.0,
-            state=clone_tensors(state.parts[group]),
-            start=trainer.local_parameters.drop_local(state.weights),
-            ids=list(range(settings.cohort_size(len(trainer.plan.data.sizes)))),
-            rng=seeds.generator(settings.seed, f"{group} start", state.round),
-        )
-        if overrides(stage, Stage, "check_start"):
-            for update in trial.sample_updates(trainer, state):
-                stage.check_start(update, server)
-        if description := stage.describe(server):
-            descriptions[group] = description
-    return descriptions

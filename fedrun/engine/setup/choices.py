@@ -1,4 +1,4 @@
-"""Track the settings that fedrun adapts to the data and the model before training."""
+"""Track the settings that fedrun adapts to the data and the model, and the reasons why."""
 
 from typing import Any
 
@@ -7,8 +7,6 @@ from fedrun.config.schema import Settings
 
 
 class Choices:
-    """The settings while they are being adapted, with the changes and their reasons."""
-
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._initial = values.flat(settings)

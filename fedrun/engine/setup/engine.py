@@ -10,15 +10,12 @@ import torch
 from fedrun.engine import checks
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.plan import Plan, make_plan
-from fedrun.engine.machine import process
-from fedrun.engine.machine.hardware import Resources
+from fedrun.engine.machine import hardware, process, spill
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.machine.spill import DiskStore, StoreTensor, store_in_memory
 from fedrun.engine.round.run import RoundRunner
 from fedrun.engine.scoring.evaluator import Evaluator
 from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.setup import trial
-from fedrun.engine.setup.checks import describe_stages
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.support import usercode
@@ -26,8 +23,6 @@ from fedrun.support import usercode
 
 @dataclass(frozen=True)
 class Engine:
-    """The objects that train and evaluate an experiment on one rank."""
-
     runner: RoundRunner
     evaluator: Evaluator
     personal: ClientModels
@@ -38,7 +33,7 @@ class Engine:
 
 @contextmanager
 def start_engine(
-    experiment: Experiment, resources: Resources, ranks: Ranks, stored: dict | None
+    experiment: Experiment, resources: hardware.Resources, ranks: Ranks, stored: dict | None
 ) -> Iterator[Engine]:
     """Set up this rank to continue from a checkpoint's state, or from round 0 if there is none."""
     settings, needs, algorithm = experiment.settings, experiment.needs, experiment.algorithm
@@ -50,19 +45,15 @@ def start_engine(
     with process.torch_settings(device, settings.precision, threads):
         experiment.network.move_to(device)
         plan = _restrict_batching(experiment, plan)
-        store_tensor: StoreTensor = store_in_memory
+        store_tensor: spill.StoreTensor = spill.store_in_memory
         if needs.spills(resources, ranks.local_size):
-            store_tensor = DiskStore(needs.client_state_bytes)
+            store_tensor = spill.DiskStore(needs.client_state_bytes)
         parts = algorithm, experiment.task, experiment.local_parameters
         trainer = ChunkTrainer(plan, *parts, not _declares(algorithm, "hooks_keep_nothing"))
+        stages, sampler = experiment.stages, experiment.sampler
+        has_client_state = needs.bytes_per_client > 0
         runner = RoundRunner(
-            trainer,
-            experiment.stages,
-            experiment.sampler,
-            ranks,
-            has_client_state=needs.bytes_per_client > 0,
-            store_tensor=store_tensor,
-            warn_once=experiment.warn_once,
+            trainer, stages, sampler, ranks, has_client_state, store_tensor, experiment.warn_once
         )
         personal = ClientModels(plan, *parts)
         evaluator = Evaluator(personal, experiment.owners, ranks)
@@ -70,10 +61,10 @@ def start_engine(
             "device": torch.cuda.get_device_name(device) if resources.gpus else "cpu",
             "workers": ranks.size,
             "threads": threads,
-            "path": plan.describe(experiment.sampler.cohort),
+            "path": plan.describe(sampler.cohort),
         }
         state = _first_state(experiment, stored, store_tensor)
-        facts = describe_stages(experiment.stages, trainer, state)
+        facts = trial.describe_stages(stages, trainer, state)
         yield Engine(runner, evaluator, personal, state, placement, facts)
 
 
@@ -83,15 +74,13 @@ def _declares(part: object, attribute: str) -> bool:
 
 
 def _make_plan(experiment: Experiment, memory: float) -> Plan:
+    settings, data, network = experiment.settings, experiment.data, experiment.network
     algorithm, theta = experiment.algorithm, experiment.initial.weights
     has_state = algorithm.first_client_state(theta) or algorithm.first_server_state(theta)
+    keeps_state = bool(has_state or experiment.local_parameters)
+    subspace = _declares(algorithm, "subspace")
     return make_plan(
-        experiment.settings,
-        experiment.data,
-        experiment.network,
-        memory=memory,
-        claims_subspace=_declares(algorithm, "subspace"),
-        keeps_state=bool(has_state or experiment.local_parameters),
+        settings, data, network, memory=memory, claims_subspace=subspace, keeps_state=keeps_state
     )
 
 
@@ -110,17 +99,16 @@ def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
         return replace(plan, why_not_batched="client_update combines clients")
     if settings.algo.is_built_in and settings.task.is_built_in and experiment.network.is_trusted:
         return plan  # fedrun's tests already compare these parts batched and alone.
-    state = _first_state(experiment, None)  # Round 0 makes a resumed run choose the same path.
+    # The trial starts from round 0, so that a resumed run chooses the same path.
+    state = _first_state(experiment, None, spill.store_in_memory)
     return trial.try_batching(plan, algorithm, task, experiment.local_parameters, state)
 
 
-def _first_state(
-    experiment: Experiment, stored: dict | None, store_tensor: StoreTensor = store_in_memory
-) -> State:
+def _first_state(experiment: Experiment, stored: dict | None, store: spill.StoreTensor) -> State:
     """Load the state onto the device, and add initial values for any that the parts still lack."""
     layout, inputs = experiment.network.layout, experiment.network.inputs
     stored = stored or experiment.initial.to_checkpoint(layout)
-    state = State.from_checkpoint(stored, layout, inputs.device, inputs.dtype, store_tensor)
+    state = State.from_checkpoint(stored, layout, inputs.device, inputs.dtype, store)
     usercode.seed_user_code(experiment.settings, "server state")
     theta = experiment.local_parameters.drop_local(state.weights)
     parts = {

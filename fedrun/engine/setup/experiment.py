@@ -21,7 +21,7 @@ from fedrun.data.io.cache import fingerprint
 from fedrun.data.load import load_data
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.scaling import TargetScaling
-from fedrun.engine import checks
+from fedrun.engine.checks import HiddenSizes
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import process
 from fedrun.engine.network.network import Network
@@ -30,11 +30,9 @@ from fedrun.engine.round.draw import CohortSampler
 from fedrun.engine.round.stages import Stages
 from fedrun.engine.scoring.personal import find_scored_owners, is_personal
 from fedrun.engine.scoring.stopping import EarlyStopping
-from fedrun.engine.setup.checks import check_model, check_stages, check_task
+from fedrun.engine.setup import checks, rates, scales
 from fedrun.engine.setup.choices import Choices
 from fedrun.engine.setup.needs import ResourceNeeds
-from fedrun.engine.setup.rates import adapt_rates
-from fedrun.engine.setup.scales import choose_protection, scale_data
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts import build
@@ -81,25 +79,26 @@ class Experiment:
         self.settings = settings
         self.parts: dict[str, Part] = {}  # by group
         self.warnings: list[str] = []
-        self._dependencies: dict[str, tuple[str, ...]] = {}
+        self.depends_on: set[str] = set()  # the settings that the parts list in `Part.depends_on`
         self.algorithm: Algorithm = self.build(settings.algo, Algorithm, settings=settings)
         self.warnings.clear()  # The algorithm is built again once the settings are adapted.
+        self.depends_on.clear()
         self.choices = choices = Choices(settings)
-        choose_protection(choices, is_private, is_personal(settings, self.algorithm))
+        scales.choose_protection(choices, is_private, is_personal(settings, self.algorithm))
         self.settings = settings = choices.settings
         self.task, self.data = self._task_and_data()
         if settings.client.class_weight != "none" and self.data.task != "multiclass":
-            raise UsageError(
-                f"client.class_weight needs classes, and the task is {self.data.task}."
-            )
+            problem = f"client.class_weight needs classes, and the task is {self.data.task}."
+            raise UsageError(problem)
 
-        check_model(settings.model, self.data)
+        checks.check_model(settings.model, self.data)
         module = build_model(settings, self.data.preparation, self.model_seed)
         hooks = settings.model_hooks
         module, self.data, trusted = hooks.prepare_training(module, self.data, settings)
         self.network = Network(module, self.data, settings.precision, trusted=trusted)
+        self.initial = State(0, self.network.initial_weights, self.network.initial_buffers)
         if not settings.task.is_built_in:
-            check_task(self.task, self.data, self.network.inputs)
+            checks.check_task(self.task, self.data, self.network.inputs)
         self._adapt(choices)
         settings = self.settings
         local_names = self.algorithm.local_parameters(module, self.network.head)
@@ -108,7 +107,7 @@ class Experiment:
         sizes = self._client_sizes()
         context = {
             "settings": settings,
-            "sizes": checks.HiddenSizes(len(sizes)) if settings.data.protect else sizes,
+            "sizes": HiddenSizes(len(sizes)) if settings.data.protect else sizes,
             "names": self.data.client_names,
             "task": self.data.task,
         }
@@ -116,7 +115,7 @@ class Experiment:
         self.sampler = CohortSampler(settings, participation, self.data.sizes, sizes)
         stages = {choice.group: self.build(choice, Stage, **context) for choice in settings.stages}
         self.stages = Stages(stages)
-        check_stages(self.stages, self.algorithm, self.network, self.local_parameters)
+        checks.check_stages(self.stages, self.algorithm, self.network, self.local_parameters)
         self.owners = find_scored_owners(settings, self.algorithm, self.data)
         self.stopping = EarlyStopping(
             settings,
@@ -137,29 +136,17 @@ class Experiment:
                 convert_to_logits(self.network.module, last)
             else:
                 choices.choose("model.ends_in", "logits")
-        self.data = scale_data(choices, self.data, self.network, self.task)
+        self.data = scales.scale_data(choices, self.data, self.network, self.task)
         if scaling := self.data.preparation.find(TargetScaling):
             self.task = self.parts["task"] = StandardizedRegression(scaling.std)
         if self.settings.adaptable:
             with process.torch_settings(torch.device("cpu"), "fp32", threads=1):
-                adapt_rates(choices, self.data, self.network, self.task, self.algorithm)
+                rates.adapt_rates(choices, self.data, self.network, self.task, self.algorithm)
             if not choices.settings.data.protect:
                 for key, value in self.algorithm.adapt(choices.settings, self.data.sizes).items():
                     choices.adapt(key, value, "it suits these clients' sizes and rate")
         self.settings = choices.final_settings(self.settings)
         self.algorithm = self.build(self.settings.algo, Algorithm, settings=self.settings)
-
-    @property
-    def depends_on(self) -> set[str]:
-        """The settings that the parts list in `Part.depends_on`. A logger changes no result."""
-        return {
-            key for group, keys in self._dependencies.items() if group != "logger" for key in keys
-        }
-
-    @cached_property
-    def initial(self) -> State:
-        """The untrained model as a state in host memory, without the parts' state."""
-        return State(0, self.network.initial_weights, self.network.initial_buffers)
 
     @cached_property
     def needs(self) -> ResourceNeeds:
@@ -196,7 +183,8 @@ class Experiment:
         """Build a part, and check it against its contract and the settings."""
         self.parts[choice.group] = part = build.build(choice, contract, **context)
         self.warnings += [*unknown_hooks(part, contract), *(part.check(self.settings) or [])]
-        self._dependencies[choice.group] = dependencies(part, build.load(choice))
+        if choice.group != "logger":  # A logger changes no result.
+            self.depends_on.update(dependencies(part, build.load(choice)))
         return part
 
     def warn_once(self, warning: str) -> None:

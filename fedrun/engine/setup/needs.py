@@ -15,11 +15,11 @@ from fedrun.parts import objects
 from fedrun.support import console, limits
 
 _LEAST_PER_WORKER = 2e8  # bytes, for Python and PyTorch alone
-_COPIES_OF_ROWS = 3  # the rows, and what a stage that sorts or compares them makes
+_COPIES_OF_UPDATES = 3  # the updates, and the copies that a stage makes to sort or compare them
 _SAMPLE_ROWS = 100
 
 
-@dataclass(frozen=True)
+@dataclass
 class ResourceNeeds:
     """The memory and computation that a run needs. Sizes are in bytes, for each process."""
 
@@ -28,31 +28,22 @@ class ResourceNeeds:
     network: Network
     cohort: int
     bytes_per_client: int  # the size of one client's state
-    gathers_rows: bool
+    gathers_rows: bool  # whether a stage needs all of the cohort's updates at once
     parts: list[Part]
 
-    @property
-    def examples_per_round(self) -> float:
+    def __post_init__(self) -> None:
         config, size = self.settings.client, float(self.data.sizes.mean())
         if config.steps_per_epoch:
             size = config.steps_per_epoch * rows_per_batch(config.batch_size, round(size))
-        return self.cohort * config.epochs * size
+        self.examples_per_round = self.cohort * config.epochs * size
+        self.flops_per_round = self.examples_per_round * self.network.cost.flops
 
-    @property
-    def flops_per_round(self) -> float:
-        return self.examples_per_round * self.network.cost.flops
-
-    @property
-    def client_state_bytes(self) -> int:
-        """The size that all clients' state can reach by the last round."""
-        seen = min(len(self.data.sizes), self.settings.rounds * self.cohort)
-        return seen * self.bytes_per_client
-
-    @property
-    def gathered_bytes(self) -> int:
-        """The size of the cohort's updates, if a stage needs all of them at once."""
-        rows = _COPIES_OF_ROWS * self.cohort if self.gathers_rows else 0
-        return rows * self.network.initial_weights.nbytes
+        clients_by_last_round = min(len(self.data.sizes), self.settings.rounds * self.cohort)
+        self.client_state_bytes = clients_by_last_round * self.bytes_per_client
+        # During a round, the cohort has both its old and its new state.
+        self._peak_state_bytes = self.client_state_bytes + self.cohort * self.bytes_per_client
+        gathered_updates = _COPIES_OF_UPDATES * self.cohort if self.gathers_rows else 0
+        self.gathered_bytes = gathered_updates * self.network.initial_weights.nbytes
 
     def workers(self, resources: Resources) -> int:
         unimportable = ("__main__.", objects.PREFIX)
@@ -67,7 +58,7 @@ class ResourceNeeds:
         # A linear model's round is so short that communication would cost more than it saves.
         if in_script or self.network.is_linear or self.spills(resources, 1):
             return 1
-        held = self.client_state_bytes + self.gathered_bytes + sum(self._declared_bytes.values())
+        held = self.client_state_bytes + self.gathered_bytes + sum(self._declared_bytes().values())
         most = resources.memory // 2 // max(held, 1)
         return max(1, int(min(most, resources.workers(self.flops_per_round, self.cohort))))
 
@@ -82,15 +73,14 @@ class ResourceNeeds:
             )
         held = {"the cohort's gathered updates (see cohort)": float(self.gathered_bytes)}
         if not resources.gpus:  # On a GPU these are in the card's memory.
-            held |= self._declared_bytes
-            limits.check_fits(self._least_batch_bytes, "One batch (see client.batch_size)")
+            held |= self._declared_bytes()
+            limits.check_fits(self._least_batch_bytes(), "One batch (see client.batch_size)")
         _check_fits_in_half(held, processes, resources.memory, "of memory")
         _check_fits_in_half(held, 1, resources.ulimit.memory, "that ulimit leaves this process")
         # State on disk is mapped into the process, so it counts here all the same.
         held["the clients' state"] = self._peak_state_bytes
-        _check_fits_in_half(
-            held, 1, resources.ulimit.with_mapped_files, "that ulimit -v leaves this process"
-        )
+        address_space = resources.ulimit.with_mapped_files
+        _check_fits_in_half(held, 1, address_space, "that ulimit -v leaves this process")
         if processes > 1 and self.spills(resources, processes):
             raise UsageError(
                 f"Each client that has trained keeps state, up to "
@@ -105,24 +95,15 @@ class ResourceNeeds:
             return True
         return (self.client_state_bytes + self.gathered_bytes) * processes > resources.memory / 2
 
-    @property
-    def _peak_state_bytes(self) -> int:
-        """The clients' state during a round, when the cohort has both its old and new state."""
-        return self.client_state_bytes + self.cohort * self.bytes_per_client
-
-    @property
     def _declared_bytes(self) -> dict[str, float]:
-        """The memory that the parts declare in `memory_needed`, by what it is for."""
-        arguments = self.settings, self.network.initial_weights, self.cohort
-        return {
-            what: size
-            for part in self.parts
-            for what, size in part.memory_needed(*arguments).items()
-        }
+        """Return the memory that the parts declare in `memory_needed`, by what it is for."""
+        declared: dict[str, float] = {}
+        for part in self.parts:
+            declared |= part.memory_needed(self.settings, self.network.initial_weights, self.cohort)
+        return declared
 
-    @property
     def _least_batch_bytes(self) -> float:
-        """A lower bound on a batch's activations. It is 0 for a model that might not keep them."""
+        """Return a lower bound on a batch's activations, or 0 if the model might not keep them."""
         network = self.network
         if not network.is_trusted:
             return 0

@@ -9,11 +9,8 @@ from torch import Tensor, nn
 from fedrun.config.schema import Settings
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Examples, FederatedData, evenly_spaced
-from fedrun.data.prepare import scaling
-from fedrun.data.prepare.table import TableScaling
+from fedrun.data.prepare import scaling, table, unit_norm, words
 from fedrun.data.prepare.tokenizers import HashingTokenizer, Vocabulary
-from fedrun.data.prepare.unit_norm import UnitNorm
-from fedrun.data.prepare.words import HashedWords
 from fedrun.engine.network.network import Network
 from fedrun.engine.setup.choices import Choices
 from fedrun.errors import UsageError
@@ -51,7 +48,7 @@ def scale_data(
         choices.adapt("data.tokenizer", "chars", "the texts are runs of letters")
     data = _scale_targets(choices, data, network, task)
     has_scale = config.is_built_in and "scale" in config.declaration.settings
-    if has_scale and not data.preparation.find(TableScaling):  # A table is scaled already.
+    if has_scale and not data.preparation.find(table.TableScaling):  # A table is scaled already.
         return _scale_features(choices, data, network, task)
     has_only_logarithms = "data.scale" in choices.reasons and config.scale == "log"
     if has_only_logarithms and scaling.features_need_scaling(_rows_to_check(data).x):
@@ -98,13 +95,11 @@ def _scale_features(
     choices: Choices, data: FederatedData, network: Network, task: Task
 ) -> FederatedData:
     config, preparation = choices.settings.data, data.preparation
-    is_prepared = (
-        preparation.find(HashedWords) or preparation.find(UnitNorm) or preparation.pretrained
-    )
-    are_numbers = not (is_prepared or data.images or network.inputs.tokens)
+    is_prepared = preparation.find(words.HashedWords) or preparation.find(unit_norm.UnitNorm)
+    is_unscalable = is_prepared or preparation.pretrained or data.images or network.inputs.tokens
     if config.scale == "auto":
         is_wanted = (
-            are_numbers
+            not is_unscalable
             and scaling.features_need_scaling(_rows_to_check(data).x)
             and (network.is_trusted or _takes_rows_as_they_are(network, data))
             and _may_be_scaled(choices.settings, network, data, task)
@@ -114,7 +109,7 @@ def _scale_features(
     scale = choices.settings.data.scale
     if scale == "none":
         return data
-    if not are_numbers:
+    if is_unscalable:
         raise UsageError(f"data.scale={scale} is for rows of plain numbers. Drop it.")
     if scale == "pooled" and data.public is None:
         raise UsageError(
@@ -140,18 +135,14 @@ def _rows_to_check(data: FederatedData) -> Examples:
     return rows if isinstance(rows, Examples) else rows.take(np.arange(min(len(rows), 1000)))
 
 
+@torch.no_grad()
 def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, task: Task) -> bool:
     """Return False for the NTK diagnostics and for a trained model, which need unscaled data."""
-    return not settings.ntk.enabled and (
-        network.is_trusted or not _fits_already(network, data, task)
-    )
-
-
-@torch.no_grad()
-def _fits_already(network: Network, data: FederatedData, task: Task) -> bool:
-    """Return whether a user's model predicts the raw rows clearly better than a constant does."""
-    if data.images or data.are_token_ids:
+    if settings.ntk.enabled:
         return False
+    if network.is_trusted or data.images or data.are_token_ids:
+        return True
+    # A user's model counts as trained if it predicts the raw rows clearly better than a constant.
     checked = _rows_to_check(data)
     rows = checked.take(evenly_spaced(len(checked), min(len(checked), 64)))
     network.module.eval()
@@ -160,7 +151,7 @@ def _fits_already(network: Network, data: FederatedData, task: Task) -> bool:
     constant = torch.zeros_like(outputs)
     if data.task == "regression":
         constant += targets.mean(0)
-    return bool(task.loss(outputs, targets).mean() < 0.8 * task.loss(constant, targets).mean())
+    return not task.loss(outputs, targets).mean() < 0.8 * task.loss(constant, targets).mean()
 
 
 @torch.no_grad()

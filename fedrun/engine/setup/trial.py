@@ -1,10 +1,8 @@
-"""Short trial runs that show whether a user's code gives the same results when it is batched."""
+"""Short trial runs that show whether a user's code can be batched, and the stages can work."""
 
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +12,8 @@ from torch import Tensor
 
 from fedrun.contracts.algorithm import Algorithm, Clients, Update
 from fedrun.contracts.part import Named
-from fedrun.contracts.stage import BUFFERS
+from fedrun.contracts.server import Server
+from fedrun.contracts.stage import BUFFERS, Stage
 from fedrun.contracts.task import Task
 from fedrun.engine.checks import NotPerClient
 from fedrun.engine.local.batches import ChunkWork, rows_per_batch
@@ -22,8 +21,10 @@ from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.network.network import Network
-from fedrun.engine.state import State
+from fedrun.engine.round.stages import Stages
+from fedrun.engine.state import State, clone_tensors
 from fedrun.models.small import Linear
+from fedrun.parts.hooks import overrides
 from fedrun.support import seeds
 
 _MOST_ROWS = 128
@@ -38,10 +39,9 @@ def try_batching(
         return plan
 
     def outcomes(ids: list[int], padded: bool) -> Named:
-        trainer = ChunkTrainer(
-            _without_subspace(plan, padded=padded), algorithm, task, local_parameters
-        )
-        return dict(_outcomes(trainer, state, ids))
+        # Without the subspace, all results are in the same coordinates and can be compared.
+        dense = replace(plan, why_no_subspace="trial", padded=padded)
+        return _outcomes(ChunkTrainer(dense, algorithm, task, local_parameters), state, ids)
 
     alone = [outcomes([client], plan.padded) for client in _CLIENTS]
     for padded in (True, False) if plan.padded else (False,):
@@ -69,30 +69,47 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
         return False
     module = Linear(math.prod(data.input_shape), data.outputs, bias=True)
     network = Network(module, data, plan.settings.precision, trusted=True)
-    plan = _without_subspace(plan, network=network, padded=True)
+    plan = replace(plan, network=network, why_no_subspace="trial", padded=True)
 
     def outcomes_of_others(distance: float) -> Named:
-        trainer = ChunkTrainer(
-            plan, _WithOutlier(algorithm, distance), task, LocalParameters(module, ())
-        )
+        with_outlier = _WithOutlier(algorithm, distance)
+        trainer = ChunkTrainer(plan, with_outlier, task, LocalParameters(module, ()))
         theta = network.initial_weights
         state = State(0, theta, {}, server=algorithm.first_server_state(theta.clone()))
-        return {name: rows[1:] for name, rows in _outcomes(trainer, state, _CLIENTS)}
+        return {name: rows[1:] for name, rows in _outcomes(trainer, state, _CLIENTS).items()}
 
-    with suppress(Exception):  # The algorithm needs its real model, and `try_batching` decides.
-        try:
-            near, far = outcomes_of_others(0), outcomes_of_others(1e4)
-        except NotPerClient:
-            return True
+    try:
+        near, far = outcomes_of_others(0), outcomes_of_others(1e4)
         return not all(_agree(near[name], far[name], plan) for name in near)
-    return False
+    except NotPerClient:
+        return True
+    except Exception:  # The algorithm needs its real model, so `try_batching` decides.
+        return False
 
 
-def sample_updates(trainer: ChunkTrainer, state: State) -> Iterator[Named]:
-    """Yield the updates that a client with four examples would send in the next and last round."""
-    rows = trainer.plan.data.train.take(np.arange(4) % len(trainer.plan.data.train))
-    for round in sorted({state.round + 1, max(state.round + 1, trainer.plan.settings.rounds)}):
-        yield trainer.train(state, ChunkWork(round, [0], np.array([4])), rows).update_of(0)
+def describe_stages(stages: Stages, trainer: ChunkTrainer, state: State) -> dict[str, Any]:
+    """Return the stages' descriptions by group, after each stage has checked sample updates.
+
+    The samples are what a client with four examples would send in the next and the last round.
+    """
+    settings, data, descriptions = trainer.plan.settings, trainer.plan.data, {}
+    for group, stage in stages.by_group.items():
+        server = Server(
+            round=state.round,
+            share=0.0,
+            state=clone_tensors(state.parts[group]),
+            start=trainer.local_parameters.drop_local(state.weights),
+            ids=list(range(settings.cohort_size(len(data.sizes)))),
+            rng=seeds.generator(settings.seed, f"{group} start", state.round),
+        )
+        if overrides(stage, Stage, "check_start"):
+            rows = data.train.take(np.arange(4) % len(data.train))
+            for round in sorted({state.round + 1, max(state.round + 1, settings.rounds)}):
+                work = ChunkWork(round, [0], np.array([4]))
+                stage.check_start(trainer.train(state, work, rows).update_of(0), server)
+        if description := stage.describe(server):
+            descriptions[group] = description
+    return descriptions
 
 
 class _WithOutlier(Algorithm):
@@ -115,13 +132,8 @@ class _WithOutlier(Algorithm):
         return self._algorithm.client_update(clients)
 
 
-def _without_subspace(plan: Plan, **changes: Any) -> Plan:
-    """Switch off the subspace, since a trial must compare results in the same coordinates."""
-    return replace(plan, why_no_subspace="trial", **changes)
-
-
-def _outcomes(trainer: ChunkTrainer, state: State, ids: list[int]) -> Iterator[tuple[str, Tensor]]:
-    """Train some of the three trial clients, and yield every tensor that they return.
+def _outcomes(trainer: ChunkTrainer, state: State, ids: list[int]) -> Named:
+    """Train some of the three trial clients, and return every tensor that they produce.
 
     A user's algorithm is tried in the last round too, since it may have several phases.
     """
@@ -132,6 +144,7 @@ def _outcomes(trainer: ChunkTrainer, state: State, ids: list[int]) -> Iterator[t
     by_client = np.split(random_rows, sizes.cumsum()[:-1])
     examples = train.take(np.concatenate([by_client[client] for client in ids]))
     real_ids = [client % len(trainer.plan.data.sizes) for client in ids]
+    outcomes = {}
     for round in {1, 1 if settings.algo.is_built_in else max(settings.rounds, 1)}:
         chunk = trainer.train(state, ChunkWork(round, real_ids, sizes[ids]), examples)
         sent = {name: rows for name, rows in chunk.update.items() if name != BUFFERS}
@@ -140,7 +153,8 @@ def _outcomes(trainer: ChunkTrainer, state: State, ids: list[int]) -> Iterator[t
             for name, value in values.items():
                 real = torch.view_as_real(value) if value.is_complex() else value
                 flat = real[..., None].flatten(1).to(torch.float64, copy=True)
-                yield f"{round} {group} {name}", flat
+                outcomes[f"{round} {group} {name}"] = flat
+    return outcomes
 
 
 def _agree(expected: Tensor, actual: Tensor, plan: Plan) -> bool:

@@ -30,6 +30,7 @@ class MLflow(Logger):
     def open(self, run: RunInfo) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
+        from mlflow.exceptions import MlflowException
 
         # By default, MLflow would retry a server that is down for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
@@ -38,7 +39,11 @@ class MLflow(Logger):
         path, store = run.folder / "mlflow.json", client.tracking_uri
         if not path.exists() or read_json(path)["store"] != store:
             tags = {"fedrun.folder": str(run.folder), "fedrun.sweep": run.sweep or ""}
-            experiment = self._find_or_create_experiment(self.project or run.sweep or "fedrun")
+            name = self.project or run.sweep or "fedrun"
+            if client.get_experiment_by_name(name) is None:
+                with suppress(MlflowException):  # A parallel job may have just created it.
+                    client.create_experiment(name)
+            experiment = client.get_experiment_by_name(name).experiment_id
             created = client.create_run(experiment, tags=tags, run_name=run.folder.name)
             write_json(path, {"id": created.info.run_id, "store": store})
         self._id = read_json(path)["id"]
@@ -82,14 +87,6 @@ class MLflow(Logger):
     def _send(self) -> None:
         self._client.log_batch(self._id, self._waiting)
         self._waiting, self._due = [], time.monotonic() + _SECONDS_BETWEEN_CALLS
-
-    def _find_or_create_experiment(self, name: str) -> str:
-        from mlflow.exceptions import MlflowException
-
-        if self._client.get_experiment_by_name(name) is None:
-            with suppress(MlflowException):  # A parallel job may have just created it.
-                self._client.create_experiment(name)
-        return self._client.get_experiment_by_name(name).experiment_id
 
 
 def _key(tag: str) -> str:

@@ -4,17 +4,16 @@ import os
 import time
 from typing import Any
 
+from tensorboard.compat.proto import tensor_pb2, types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
-from tensorboard.compat.proto.tensor_pb2 import TensorProto
-from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.hparams import metadata as hparams
 from tensorboard.plugins.hparams import plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fedrun.config.values import key_of
-from fedrun.contracts.logger import Logger, RunInfo
+from fedrun.contracts.logger import RunInfo
 from fedrun.runs.folder import CONFIG, EVENTS
 from fedrun.runs.storage import writing
 from fedrun.support import drawing
@@ -28,13 +27,10 @@ _MAIN_SETTINGS = (
 )
 
 
-class TensorBoard(Logger):
+class TensorBoard:
     """Writes events in the caller's thread, so that a full disk raises an error there."""
 
-    def __init__(self, charts: Charts) -> None:
-        self._charts = charts
-
-    def open(self, run: RunInfo) -> None:
+    def __init__(self, run: RunInfo, charts: Charts) -> None:
         stale = list(run.folder.glob(EVENTS))
         self._path = run.folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
         with writing(run.folder):
@@ -50,9 +46,11 @@ class TensorBoard(Logger):
                     path.write_bytes(b"")
                 else:
                     path.unlink()
-        self._write_charts()
+        self._write_charts(charts)
         self._write_hparams(run)
-        self._write_code_block("settings", (run.folder / CONFIG).read_text(encoding="utf-8"))
+        lines = (run.folder / CONFIG).read_text(encoding="utf-8").splitlines()
+        code_block = "".join(f"    {line}\n" for line in lines)  # TensorBoard reads Markdown.
+        self._write_tensor("text", "settings", code_block.encode())
 
     def log(self, row: MetricsRow, clock: float | None = None) -> None:
         tags = [Summary.Value(tag=tag, simple_value=row[tag]) for tag in row if tag != "round"]
@@ -64,7 +62,7 @@ class TensorBoard(Logger):
         image.encoded_image_string = drawing.png(figure).getvalue()
         self._write_value(round, tag=tag, image=image)
 
-    def close(self, status: str) -> None:
+    def close(self) -> None:
         self._file.close()
 
     def _replay(self, history: History) -> None:
@@ -75,16 +73,11 @@ class TensorBoard(Logger):
             clock += spent
             self.log(row, clock)
 
-    def _write_code_block(self, tag: str, text: str) -> None:
-        """Write the text indented, because TensorBoard reads any other text as Markdown."""
-        indented = "".join(f"    {line}\n" for line in text.splitlines())
-        self._write_tensor("text", tag, indented.encode())
-
-    def _write_charts(self) -> None:
+    def _write_charts(self, charts: Charts) -> None:
         layout = layout_pb2.Layout()
-        for title, charts in self._charts.items():
+        for title, tags_by_chart in charts.items():
             section = layout.category.add(title=title)
-            for name, tags in charts.items():
+            for name, tags in tags_by_chart.items():
                 section.chart.add(title=name).multiline.tag.extend(f"^{tag}$" for tag in tags)
         self._write_tensor("custom_scalars", "custom_scalars__config__", layout.SerializeToString())
 
@@ -108,7 +101,7 @@ class TensorBoard(Logger):
 
     def _write_tensor(self, plugin: str, tag: str, content: bytes) -> None:
         metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name=plugin))
-        tensor = TensorProto(dtype=DT_STRING, string_val=[content])
+        tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[content])
         self._write_value(0, tag=tag, metadata=metadata, tensor=tensor)
 
     def _write_value(self, round: int, **fields: Any) -> None:

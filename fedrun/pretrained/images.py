@@ -1,4 +1,4 @@
-"""Bring the data into the form that a pretrained model was trained on."""
+"""Bring images into the form that a pretrained model was trained on, and export that step."""
 
 import json
 from dataclasses import replace
@@ -13,38 +13,11 @@ from fedrun.data.augment import ImageInput, to_uint8_images
 from fedrun.data.examples import Examples, Source
 from fedrun.data.io import files, image_processors
 from fedrun.errors import UsageError
-from fedrun.pretrained.pooling import choose_pooling
 from fedrun.support import hub
 
 
-def prepare_inputs(source: Source, settings: Settings, tune: str) -> Source:
-    """Return the data in the model's form, and record the model's source with its revision.
-
-    `tune` is model.tune without `auto`. The run must later be opened with the recorded settings.
-    """
-    model = settings.model
-    if source.texts is None:
-        kind = "images"
-        source = source if source.images else _as_images(source)
-    else:
-        kind = "next_token" if source.task == "next_token" else "text"
-    name = hub.pin_revision(model.source or hub.DEFAULTS[kind])
-    pooling = model.pooling
-    if kind == "images":
-        source = replace(source, images=_image_input(name, source, settings))
-    elif kind == "text":
-        pooling = choose_pooling(name, pooling, tune)
-    chosen = {
-        "source": name,
-        "pooling": pooling,
-        "processor": model.processor,
-        "chat_markers": model.chat_markers,
-    }
-    return replace(source, pretrained_settings=chosen)
-
-
-def _as_images(source: Source) -> Source:
-    splits: dict[str, Any] = source.splits
+def as_images(source: Source) -> Source:
+    splits = source.splits
     for name, rows in splits.items():
         x = to_uint8_images(rows.x) if isinstance(rows, Examples) and not source.steps else None
         if x is None:
@@ -56,7 +29,7 @@ def _as_images(source: Source) -> Source:
     return replace(source, **splits, identity=source.fingerprint)
 
 
-def _image_input(name: str, source: Source, settings: Settings) -> ImageInput:
+def image_input(name: str, source: Source, settings: Settings) -> ImageInput:
     """Return the transformation of images that the model expects.
 
     The library's processor takes one image at a time on the CPU. It is therefore used only where
@@ -68,28 +41,32 @@ def _image_input(name: str, source: Source, settings: Settings) -> ImageInput:
     if settings.model.processor:
         shape = source.train.take(np.arange(1)).x.shape[1:]
         if not _equals_processor(_resize_and_scale(folder, None), name, shape):
-            images = ImageInput(
-                processor=json.dumps(image_processors.processor_settings(name, side))
-            )
+            processor = image_processors.processor_settings(name, side)
+            images = ImageInput(processor=json.dumps(processor))
     if source.images and source.images.augment:
-        images = replace(
-            images, augment=True, crop=source.images.crop, padding=source.images.padding
-        )
+        return replace(images, augment=True, crop=source.images.crop, padding=source.images.padding)
     return images
+
+
+def export_processor(config: Any, folder: Path, source: str, side: int | None) -> None:
+    processor = image_processors.processor_settings(source, side)
+    if "pretrained_cfg" in processor:  # timm keeps it in the model's configuration.
+        config.pretrained_cfg = processor["pretrained_cfg"]
+        config.label_names = list(config.id2label.values())  # Else the source's names are saved.
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
 
 
 def _equals_processor(images: ImageInput, name: str, shape: tuple[int, ...]) -> bool:
     """Compare `images` with the processor on one image of noise, up to rounding to bytes."""
     # The noise avoids black and white, since Pillow clips between its two passes of resizing.
     noise = torch.tensor(np.random.default_rng(0).integers(80, 176, (1, *shape), np.uint8))
-    expected = image_processors.process(
-        json.dumps(image_processors.processor_settings(name, None)), noise
-    )
+    processor = image_processors.processor_settings(name, None)
+    expected = image_processors.process(json.dumps(processor), noise)
     actual = images(noise, expected.dtype)
     grey_level = 1 / (255 * min(images.std or [1]))
-    return actual.shape == expected.shape and bool(
-        (actual - expected).abs().max() < 1.5 * grey_level
-    )
+    return actual.shape == expected.shape and bool(abs(actual - expected).max() < 1.5 * grey_level)
 
 
 def _resize_and_scale(folder: Path, side: int | None) -> ImageInput:
