@@ -83,7 +83,7 @@ def count_flops(workload: str) -> int:
     with chdir(HERE):
         experiment = Experiment(settings)
     with (
-        patch.object(graphs, "_MOST_GRAPHS", 0),  # The counter cannot see into a graph.
+        patch.object(graphs, "_MAX_GRAPHS", 0),  # The counter cannot see into a graph.
         start_engine(experiment, hardware.find_resources(settings), Ranks(), None) as engine,
         FlopCounterMode(display=False, custom_mapping=counted) as counter,
     ):

@@ -36,7 +36,6 @@ examples:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with signals.interruptible():
@@ -55,7 +54,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _suggest_command(arguments: list[str], error: FedrunError) -> str:
-    """Return advice that repeats the command with the error's remedy, or "" if it has none."""
     if not isinstance(error, UsageError) or not error.remedy or "resume" in arguments:
         return ""
     from fedrun.config.overrides import format_override_value

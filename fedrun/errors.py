@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -41,6 +42,11 @@ class Interrupted(KeyboardInterrupt):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Return a sentence that suggests the closest known word, or '' if no word is close."""
     matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def require(feature: str, extra: str, *modules: str) -> None:
+    """Check that an optional library is installed, or else name the pip extra that has it."""
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise UsageError(f"{feature} needs {missing[0]}. Install it: pip install 'fedrun[{extra}]'")

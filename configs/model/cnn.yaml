@@ -1,3 +1,3 @@
 # Two convolutions and two dense layers, with dropout.
 name: cnn
-_target_: fedrun.models.small.cnn
+_target_: fedrun.models.small.CNN

@@ -1,3 +1,3 @@
 # LeNet-5 with ReLU and max-pooling, as in NIID-Bench.
 name: lenet
-_target_: fedrun.models.small.lenet
+_target_: fedrun.models.small.LeNet

@@ -1,6 +1,6 @@
 # torchvision's ResNet-18, with GroupNorm.
 name: resnet18
-_target_: fedrun.models.resnet.resnet18
+_target_: fedrun.models.resnet.ResNet18
 _settings_:
   norm:
     default: auto

@@ -1,4 +1,4 @@
 name: resnet18_tff
-_target_: fedrun.models.resnet_tff.resnet18_tff
+_target_: fedrun.models.resnet_tff.ResNet18TFF
 _settings_:
   norm: resnet18

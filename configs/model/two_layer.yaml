@@ -1,6 +1,6 @@
 # FL-NTK's ReLU network with fixed output signs.
 name: two_layer
-_target_: fedrun.models.small.two_layer
+_target_: fedrun.models.small.TwoLayer
 _traits_: {trains_one_layer: true}
 width: 4096
 _settings_:

@@ -5,10 +5,10 @@ import torch
 from matplotlib.figure import Figure
 
 from fedrun.analysis.figures import new_figure
-from fedrun.analysis.observer import Metrics, Observer, Weights
+from fedrun.analysis.observer import Observer, Weights
 from fedrun.config.schema import Settings
 from fedrun.data.examples import FederatedData
-from fedrun.support.tags import History
+from fedrun.support.tags import History, Metrics
 
 _MAX_CLIENTS_DRAWN = 8
 _LEVELS = [0.5, 2, 5, 10, 20]  # the contours, as a client's loss above its minimum

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from fedrun.analysis.figures import new_figure
-from fedrun.analysis.observer import Metrics, Observer, Weights
+from fedrun.analysis.observer import Observer, Weights
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.config.setting import format_value
 from fedrun.data.examples import FederatedData
 from fedrun.errors import UsageError
-from fedrun.support.tags import History
+from fedrun.support.tags import History, Metrics
 
 _MAX_ROWS = 2000
 _MAX_BYTES = 4e9

@@ -3,10 +3,9 @@
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fedrun.support.tags import History
+from fedrun.support.tags import History, Metrics
 
 Weights = dict[str, Tensor]
-Metrics = dict[str, float]
 
 
 class Observer:
@@ -17,12 +16,10 @@ class Observer:
         self.charts: dict[str, dict[str, list[str]]] = {}  # tag patterns, by section and chart
 
     def measure(self, round: int, before: Weights, after: Weights, history: History) -> Metrics:
-        """Return the metrics to log, given the global weights before and after a round."""
         return {}
 
     def figures(self, history: History) -> dict[str, Figure]:
         return {}
 
     def conclusion(self, history: History) -> str:
-        """Return a sentence to print when the run ends, if there is one."""
         return ""

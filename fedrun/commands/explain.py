@@ -64,7 +64,6 @@ def _describe(key: str, setting: Setting) -> str:
 
 
 def _describe_by_part(key: str, by_part: dict[str, Setting]) -> str:
-    """Return a line for each meaning or default that parts give to this key."""
     if list(by_part) == [""]:
         return _describe(key, by_part[""])
     by_text: dict[str, list[str]] = {}
@@ -95,7 +94,6 @@ def _summary(composer: Composer, group: str, name: str) -> str:
 
 
 def _built_in_text(composer: Composer, group: str, name: str) -> str:
-    """Return the text of the option's built-in file, or "" if the option is the user's."""
     file = f"{group}/{name}.yaml"
     if file in composer.user.replaced or not (catalog.CONFIGS / file).exists():
         return ""

@@ -143,7 +143,6 @@ def _round_seconds(experiment: Experiment, engine: Engine) -> float:
 
 
 def _train_a_little(experiment: Experiment, engine: Engine) -> float:
-    """Train one chunk of clients on two batches each, and return the number of examples."""
     data, trainer, config = experiment.data, engine.runner.trainer, experiment.settings.client
     cohort = evenly_spaced(len(data.sizes), experiment.needs.cohort).tolist()
     ids = next(trainer.plan.chunks(sorted(cohort, key=lambda client: -data.sizes[client])))

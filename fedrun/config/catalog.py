@@ -65,13 +65,11 @@ def settings_of(group: str) -> dict[str, Setting]:
 
 
 def traits_of(group: str, name: Any) -> Traits:
-    """Return a built-in part's traits, or the defaults if no part has that name."""
     declaration = built_in(group).get(str(name))
     return Traits(**declaration.traits) if declaration else Traits()
 
 
 def declared_in(folder: Path, group: str) -> dict[str, Declaration]:
-    """Read the group's files in `folder`. The keys are the names that choose the files."""
     nodes = {
         path.relative_to(folder / group).with_suffix("").as_posix(): _read_node(path, group)
         for path in sorted((folder / group).rglob("*.yaml"))
@@ -96,7 +94,6 @@ def declared_in(folder: Path, group: str) -> dict[str, Declaration]:
 
 
 def read_package(path: Path) -> str | None:
-    """Return the name in the file's `# @package` header, if it has one."""
     match = _PACKAGE_HEADER.match(path.read_text(encoding="utf-8-sig"))
     return match[1] if match else None
 

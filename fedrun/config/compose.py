@@ -71,7 +71,6 @@ class Composer:
         return self.loader.get_group_options(group)
 
     def add_option(self, group: str, name: str, target: str) -> str:
-        """Make the user's code an option of its group, as a YAML file would. Return its name."""
         option, number = name, 1
         while option in self.options(group):
             number += 1
@@ -82,7 +81,6 @@ class Composer:
         return option
 
     def declarations(self, group: str) -> dict[str, catalog.Declaration]:
-        """Return the built-in parts and the user's parts, by the names that choose them."""
         return catalog.built_in(group) | self.user.parts[group]
 
     def complete(self, request: str, parse: Callable[[list[str]], Namespace]) -> None:
@@ -102,7 +100,6 @@ class Composer:
             getattr(shells[shell](self.loader), action)(*arguments)
 
     def run(self, overrides: Sequence[str]) -> Composed:
-        """Compose and check the settings of one run."""
         with self._usage_errors():
             draft = self._load(overrides, RunMode.RUN)
             if draft.config.hydra.mode == RunMode.MULTIRUN:
@@ -114,7 +111,6 @@ class Composer:
             return _unresolved(self._load(overrides, RunMode.RUN).config.hydra)
 
     def sweep(self, overrides: Sequence[str]) -> ComposedSweep:
-        """Compose and check every job before the first one starts."""
         with self._usage_errors():
             master, typed, _ = self._load(overrides, RunMode.MULTIRUN)
             if not master.hydra.sweeper._target_.endswith(".BasicSweeper"):
@@ -206,7 +202,6 @@ class Composer:
 
     @contextmanager
     def _usage_errors(self) -> Iterator[None]:
-        """Turn the errors of Hydra, OmegaConf and YAML into a `UsageError`."""
         try:
             yield
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
@@ -301,7 +296,6 @@ def _resolve(config: DictConfig) -> dict[str, Any]:
 
 
 def _adaptable_keys(config: DictConfig) -> list[str]:
-    """Return the settings that a recipe marks as adaptable and that nothing has overridden."""
     return [
         f"{group}.{name}"
         for group in ("algo", "client", "data", "server")

@@ -26,8 +26,6 @@ _LAUNCHERS = {
 
 @dataclass(frozen=True)
 class Composed:
-    """The checked settings of one run, with the command that gave them."""
-
     settings: Settings
     overrides: list[str]  # as typed, without those for Hydra itself
     folder: str | None  # hydra.run.dir, or hydra.sweep.subdir for a job of a sweep
@@ -36,8 +34,6 @@ class Composed:
 
 @dataclass(frozen=True)
 class ComposedSweep:
-    """The checked jobs of a sweep, and Hydra's launcher for them."""
-
     jobs: list[Composed]
     varied: list[str]  # the keys that are swept
     folder: str  # hydra.sweep.dir, or empty
@@ -49,7 +45,6 @@ class ComposedSweep:
         return launcher_name(self._master)
 
     def parallel_jobs(self, cores: int) -> int:
-        """Return how many jobs the launcher runs at once on this machine."""
         per_batch = min(len(self.jobs), self._batch_size)
         if self.launcher == "joblib":
             n_jobs = self._master.hydra.launcher.n_jobs or 1
@@ -57,12 +52,10 @@ class ComposedSweep:
         return per_batch if self.launcher == "submitit_local" else 1
 
     def batches(self) -> list[range]:
-        """Return the jobs' numbers, in batches that are launched one after another."""
         numbers, size = range(len(self.jobs)), self._batch_size
         return [numbers[first : first + size] for first in numbers[::size]]
 
     def launch(self, task: Callable[[int], None], folder: Path, numbers: range) -> None:
-        """Have the launcher call `task` with each of these jobs' numbers."""
         master = deepcopy(self._master)
         master.hydra.sweep.dir = path = str(folder).replace("${", r"\${")
         # Jobs make their own folders, so the launcher must leave no numbered ones.

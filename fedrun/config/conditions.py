@@ -37,7 +37,6 @@ def keys(settings: Settings, by_user: Mapping[str, bool | str]) -> set[str]:
 
 
 def user_condition_parts(settings: Settings) -> list[Choice]:
-    """Return the user's parts whose code helps to define the problem."""
     return [part for part in settings.choices if part.group in _GROUPS and not part.is_built_in]
 
 

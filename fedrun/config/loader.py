@@ -39,8 +39,6 @@ _compositions: dict[tuple, tuple[bytes, dict[str, bytes | None]]] = {}
 
 
 class CachingLoader(ConfigLoaderImpl):
-    """A loader of fedrun's configs and the user's, which gives the same results as Hydra's."""
-
     repository: "_Repository"
 
     def __init__(self, user_folder: Path | None) -> None:
@@ -137,7 +135,6 @@ class _UserFileSource(FileConfigSource):
 
 
 def _record_command(hydra: DictConfig, overrides: list[Override]) -> None:
-    """Fill in the keys in which Hydra describes the command line."""
     task_overrides = [override for override in overrides if not override.is_hydra_override()]
     hydra.overrides.task = [override.input_line for override in task_overrides]
     hydra.overrides.hydra = [other.input_line for other in overrides if other not in task_overrides]

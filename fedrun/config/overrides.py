@@ -41,7 +41,6 @@ def quote_if_needed(override: str) -> str:
 
 
 def format_override_value(value: Any) -> str:
-    """Format a value so that Hydra reads it back unchanged."""
     if isinstance(value, list):
         return f"[{','.join(map(format_override_value, value))}]"
     is_word = re.fullmatch(r"(?ai)(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", str(value))
@@ -51,7 +50,6 @@ def format_override_value(value: Any) -> str:
 
 
 def apply_overrides(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
-    """Apply overrides to a run's stored, nested settings. No recipe is applied again."""
     for line in overrides:
         try:
             override = parse_override(quote_if_needed(line))

@@ -15,7 +15,6 @@ IntOrAuto = int | Literal["auto"]
 
 
 def setting(default: Any, doc: str, **rules: Any) -> Any:
-    """Declare a field as a setting. `rules` are fields of `Setting`; the annotation gives types."""
     return field(default=default, metadata={"doc": doc, **rules})
 
 
@@ -119,8 +118,6 @@ class ServerSettings:
 
 @dataclass(frozen=True)
 class Data(Choice):
-    """The chosen data set, with the settings that apply to every data set."""
-
     group: str = "data"
     name: str = "digits"
     path: str | None = setting(
@@ -215,8 +212,6 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class NtkSettings:
-    """The analysis of a run by its neural tangent kernel."""
-
     enabled: bool = setting(False, "Log the quantities of FL-NTK's analysis.")
 
 
@@ -280,7 +275,6 @@ class Settings:
 
     @property
     def stages(self) -> list[Choice]:
-        """The stages, in the order in which an update passes through them."""
         return [self.compress, self.attack, self.privacy, self.aggregate]
 
     @cached_property
@@ -294,7 +288,6 @@ class Settings:
 
     @property
     def burn_in_rounds(self) -> int | None:
-        """The length of the algorithm's burn-in, or None if it declares none."""
         is_declared = "burn_in_rounds" in self.algo.declaration.settings
         has_burn_in = is_declared or self.algo.traits.fedavg_rounds == "burn_in"
         return self.algo.options.get("burn_in_rounds") if has_burn_in else None

@@ -22,8 +22,6 @@ OPEN_EPSILON = "open_epsilon"
 
 @dataclass(frozen=True)
 class Setting:
-    """A setting's default, its meaning and the values that it takes."""
-
     default: Any
     doc: str = ""
     types: tuple[type, ...] = ()
@@ -52,7 +50,6 @@ class Setting:
         return cls(field.default, types=types, choices=choices, **field.metadata)
 
     def check(self, key: str, value: Any) -> Any:
-        """Return the value converted to this setting's type, or raise `UsageError`."""
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if value in self.choices:
             return value
@@ -70,12 +67,10 @@ class Setting:
 
     @property
     def allowed(self) -> str:
-        """The values that the setting takes, in words."""
         *others, last = [*map(self._describe, self.types), *self.choices]
         return f"{', '.join(others)} or {last}" if others else last
 
     def is_limit(self, value: float) -> bool:
-        """Return whether `value` is the smallest or the largest number that the setting takes."""
         is_first_whole = float not in self.types and value - 1 == self.above
         return is_first_whole or value in (self.at_least, self.at_most)
 
@@ -102,7 +97,6 @@ class Setting:
 
 
 def format_value(value: Any) -> str:
-    """Format a value as it is typed on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(format_value, value))}]"
     if value is None or isinstance(value, bool):

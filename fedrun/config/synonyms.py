@@ -29,7 +29,6 @@ _NAMES = {
 
 
 def suggest_keys(key: str, known: Sequence[str]) -> list[str]:
-    """Return the known keys that `key` may stand for, as a synonym or a typo."""
     group, name = _split_group(key.lower().replace("-", "_"))
     name = _translate(name, _NAMES)
     if name in known and name != key:  # For example, client.num_rounds means rounds.

@@ -39,7 +39,6 @@ class Traits:
     budget: str = ""  # the privacy setting that gives ε for all rounds together
 
     def load_hooks(self) -> Any:
-        """Return the model's `ModelHooks`."""
         if self.hooks.startswith("fedrun."):
             return pkgutil.resolve_name(self.hooks)()
         return usercode.load(self.hooks, "_traits_.hooks")()
@@ -49,7 +48,6 @@ _RULES = {trait.name: Setting.from_field(trait) for trait in fields(Traits)}
 
 
 def check_traits(traits: Any, source: str) -> dict[str, Any]:
-    """Check the names and types of declared traits. `source` says where they are from."""
     if not isinstance(traits, dict):
         raise UsageError(f"{source}: _traits_ must look like {{is_linear: true}}.")
     checked = {}

@@ -25,7 +25,6 @@ class UserConfigs:
 
     @property
     def keys(self) -> list[str]:
-        """The dotted keys that the user's files declare or set."""
         return [
             f"{group}.{name}"
             for group, parts in self.parts.items()
@@ -93,7 +92,6 @@ def _built_in_files() -> list[str]:
 
 
 def _check_folder(config_dir: str) -> Path | None:
-    """Return the folder's absolute path, or None if it is the built-in folder."""
     folder = Path(config_dir).expanduser().resolve()
     if not folder.is_dir():
         raise UsageError(f"--config-dir {config_dir}: there is no such folder.")

@@ -22,7 +22,6 @@ _TARGET = Setting(None, "Your class or function, as `module.name`.", (str, NoneT
 
 
 def _collect_settings(group: Any, prefix: str = "", **rules: Any) -> dict[str, Setting]:
-    """Return the settings of a dataclass by dotted key. `rules` apply to the choice of a part."""
     settings = {}
     if isinstance(group, Choice):
         doc = f"The name of the chosen part, which `{group.group}=` sets."
@@ -40,7 +39,6 @@ SCHEMA = _collect_settings(_DEFAULTS)
 
 
 def all_settings() -> dict[str, Setting]:
-    """Return the settings of the schema and of all built-in parts, by dotted key."""
     return SCHEMA | {
         f"{group}.{key}": setting
         for group in PART_GROUPS
@@ -73,7 +71,6 @@ def parse(values: Mapping[str, Any]) -> Settings:
 
 
 def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    """Return checked settings that have new values for some dotted keys."""
     values = nested(settings)
     for key, value in changes.items():
         group, _, name = key.rpartition(".")
@@ -83,7 +80,6 @@ def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 
 def flat(settings: Settings) -> dict[str, Any]:
-    """Return every setting's value by dotted key."""
     values: dict[str, Any] = {}
     for name, value in nested(settings).items():
         if isinstance(value, dict):
@@ -94,7 +90,6 @@ def flat(settings: Settings) -> dict[str, Any]:
 
 
 def nested(group: Any) -> dict[str, Any]:
-    """Return settings as nested dicts, which is the form of `parse` and of config.yaml."""
     values = {}
     for field in fields(group):
         value = getattr(group, field.name)
@@ -155,7 +150,6 @@ def key_of(override: str) -> str:
 
 
 def unknown_key(key: str, user_keys: Iterable[str] = ()) -> UsageError:
-    """Return the error for a key that does not exist, with a suggestion if there is one."""
     meant = suggest_keys(key, [*all_settings(), *user_keys, *GROUPS])
     hint = f" Did you mean {' or '.join(meant)}?" if meant else " See fedrun --cfg job for all."
     if (group := key.rpartition(".")[0]) in PART_GROUPS:
@@ -164,7 +158,6 @@ def unknown_key(key: str, user_keys: Iterable[str] = ()) -> UsageError:
 
 
 def _parse_group(defaults: Any, values: Any, prefix: str) -> Any:
-    """Check the values of one group, and return them in a dataclass like `defaults`."""
     if not isinstance(values, Mapping):
         raise UsageError(f"{prefix[:-1]} is a group of settings; set one as {prefix}KEY=VALUE.")
     checked, others = {}, {}

@@ -174,7 +174,6 @@ class FederatedData:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """Each client's number of training rows."""
         return np.diff(self.offsets)
 
     @cached_property
@@ -209,7 +208,6 @@ class FederatedData:
 
     @property
     def tokens(self) -> TokenSpec | None:
-        """The description of the tokens, or None if the rows cannot be token ids."""
         return None if self.is_past_trunk else self.preparation.tokens
 
     @property
@@ -246,14 +244,12 @@ class FederatedData:
         return cast(dict[str, Examples], splits)
 
     def with_splits(self, splits: dict[str, Examples]) -> "FederatedData":
-        """Return the data with new versions of its `loaded_splits`."""
         held_out: dict[str, Split] = dict(splits)
         train = held_out.pop("train")
         public = held_out.pop("public", None if self.public is None else train)
         return replace(self, train=train, public=public, held_out=held_out)
 
     def transformed_by(self, step: "Step") -> "FederatedData":
-        """Fit a step, apply it to every split, and add it to the preparation."""
         splits = self.loaded_splits
         fitted_on = "public" if "public" in splits else "train"
         step.fit(splits[fitted_on])
@@ -266,7 +262,6 @@ class FederatedData:
 
 
 def forbids_fitting(config: Data) -> bool:
-    """Return whether the clients' rows are protected and there are no public rows to fit on."""
     return config.protect is True and not config.public_fraction
 
 
@@ -294,7 +289,6 @@ def rows_by_client(client: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def reshape_rows(x: Matrix, shape: list[Any] | None) -> Matrix:
-    """Give each row the shape that data.shape asks for, if any."""
     if shape is None:
         return x
     values = math.prod(x.shape[1:])

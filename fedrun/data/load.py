@@ -1,7 +1,7 @@
 """Load a run's data: read it, split it, fit and apply the preparation, and partition it."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -54,8 +54,8 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
         fingerprints["val"] = fingerprint(*source.val.arrays)
     if model_files := settings.model_hooks.fingerprint_files(settings, data.preparation):
         fingerprints[MODEL_FILES] = model_files
-    preparation = replace(data.preparation, stored_shape=data.stored_shape)
-    preparation = replace(preparation, input_shape=data.input_shape, outputs=data.outputs)
+    shapes: dict[str, Any] = {"stored_shape": data.stored_shape, "input_shape": data.input_shape}
+    preparation = replace(data.preparation, outputs=data.outputs, **shapes)
     return replace(data, fingerprints=fingerprints, preparation=preparation)
 
 

@@ -40,7 +40,6 @@ class NewRows:
 def read_new_rows(
     path: Path, run: Data, overrides: dict[str, Any], preparation: Preparation, client: str | None
 ) -> NewRows:
-    """Read a file with the run's data settings and the `overrides` that were given for it."""
     if not path.exists():
         raise UsageError(f"{path} does not exist.")
     if preparation.find(TableScaling):
@@ -104,7 +103,6 @@ def _load_array(path: Path) -> np.ndarray:
 
 
 def _find_leaf_files(path: Path) -> list[Path]:
-    """Return the file, or a folder's files, if they are in LEAF's layout."""
     paths = sorted(path.iterdir()) if path.is_dir() else [path]
     paths = [file for file in paths if file.suffix.lower() == ".json" and not files.is_hidden(file)]
     return paths if paths and b'"user_data"' in paths[0].read_bytes() else []
@@ -147,7 +145,6 @@ def _check_type_and_shape(path: Path, x: Matrix, preparation: Preparation) -> No
 def _read_sheet(
     path: Path, run: Data, overrides: dict[str, Any], preparation: Preparation, client: str | None
 ) -> NewRows:
-    """Read the features or the texts from a table."""
     config = new_table.reading_settings(path, run).with_options(**overrides)
     scaling, file_format = preparation.find(TableScaling), preparation.file_format
     if scaling:

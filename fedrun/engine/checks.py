@@ -41,7 +41,6 @@ def sizes_are_private(what: str) -> UsageError:
 
 @contextmanager
 def read_only(tensors: Iterable[Tensor], message: str) -> Iterator[None]:
-    """Raise a `UsageError` with this message if the block changes one of the tensors in place."""
     before = [(tensor, count_inplace_changes(tensor)) for tensor in tensors]
     yield
     if any(count_inplace_changes(tensor) != count for tensor, count in before):

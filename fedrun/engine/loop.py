@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 
 from fedrun.engine.local.optimizers import client_lr
-from fedrun.engine.round.run import Metrics
 from fedrun.engine.setup.engine import Engine
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.errors import Diverged
+from fedrun.support.tags import Metrics
 
 _BLOWN_UP = 1e6  # times the untrained model's loss
 _LOSSES = ("train/loss", "val/loss", "test/loss", "personal/loss")

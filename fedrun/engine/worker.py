@@ -32,7 +32,6 @@ class Order(NamedTuple):
 
 
 def check_same_inputs(ranks: Ranks, experiment: Experiment) -> None:
-    """Check that all ranks have the same data, frozen weights and user code."""
     code = [usercode.sources(target) for target in experiment.settings.targets]
     by_rank = ranks.gather((experiment.data.fingerprints, experiment.frozen_fingerprint, code))
     for rank, inputs in enumerate(by_rank):

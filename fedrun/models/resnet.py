@@ -103,8 +103,6 @@ class ResNet18(nn.Module):
 
 
 class CifarResNet(nn.Module):
-    """The CIFAR ResNet, with `depth` layers in three stages."""
-
     def __init__(self, input_shape: tuple[int, ...], outputs: int, norm: str, depth: int) -> None:
         super().__init__()
         if depth % 6 != 2:
@@ -123,7 +121,3 @@ class CifarResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn1(self.conv1(x.view(-1, *self.shape))).relu_()
         return self.fc(self.layer3(self.layer2(self.layer1(x))).mean((2, 3)))
-
-
-resnet18 = ResNet18
-resnet56 = CifarResNet

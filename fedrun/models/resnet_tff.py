@@ -60,6 +60,3 @@ class ResNet18TFF(nn.Module):
         x = self.stem(F.pad(x.view(-1, *self.shape), (2, 3, 2, 3)))
         x = F.max_pool2d(F.pad(x, (0, 1, 0, 1)), 3, 2)
         return self.fc(self.head(self.blocks(x)).mean((2, 3)))
-
-
-resnet18_tff = ResNet18TFF

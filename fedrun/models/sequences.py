@@ -145,7 +145,3 @@ def _check_length(shape: Shape, values_per_position: int) -> None:
     """Check that there is memory for the trial step on three examples, with which a run starts."""
     what = f"Rows of {shape[0]:,} positions (see data.max_length)"
     limits.check_fits(3 * 4 * shape[0] * values_per_position, what)
-
-
-lstm = LSTM
-transformer = Transformer

@@ -114,8 +114,3 @@ class LeNet(nn.Module):
 def check_size(weights: int, what: str) -> None:
     """Check that a model fits in memory. A round holds about eight copies of its 4-byte weights."""
     limits.check_fits(32 * weights, f"{what}, with {weights:,} weights,")
-
-
-two_layer = TwoLayer
-cnn = CNN
-lenet = LeNet

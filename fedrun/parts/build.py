@@ -12,7 +12,6 @@ from fedrun.support import usercode
 
 
 def build(choice: Choice, contract: type, **offered: Any) -> Any:
-    """Call the part's code, and check that the result is an instance of `contract`."""
     part = call(choice, **offered)
     if not isinstance(part, contract):
         library = "fedrun" if contract.__module__.startswith("fedrun") else "torch.nn"
@@ -41,14 +40,12 @@ def call(choice: Choice, **offered: Any) -> Any:
 
 
 def load(choice: Choice) -> Callable[..., Any]:
-    """Import the part's class or function."""
     if choice.is_built_in:
         return pkgutil.resolve_name(choice.target)
     return usercode.load(choice.target, f"{choice.group}._target_")
 
 
 def burn_in_rounds(choice: Choice) -> int | None:
-    """Return the algorithm's argument `burn_in_rounds`, or None if it takes none."""
     if choice.is_built_in:
         return choice.burn_in_rounds if "burn_in_rounds" in choice.declaration.settings else None
     code = load(choice)
@@ -66,7 +63,6 @@ def unused_settings(choice: Choice) -> list[str]:
 
 
 def _arguments(choice: Choice, code: Callable[..., Any]) -> dict[str, Any]:
-    """Return the settings that the part's code is called with."""
     parameters = inspect.signature(code).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     built_in = catalog.settings_of(choice.group)
@@ -92,7 +88,6 @@ def _arguments(choice: Choice, code: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _inherited_defaults(group: str, code: Callable[..., Any]) -> dict[str, Any]:
-    """Return the default settings of the built-in parts that the code subclasses."""
     ancestors = {f"{base.__module__}.{base.__name__}" for base in getattr(code, "__mro__", ())}
     parts = [part for part in catalog.built_in(group).values() if part.target in ancestors]
     return {name: value for part in parts for name, value in part.defaults.items()}

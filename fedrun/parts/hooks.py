@@ -10,7 +10,6 @@ from fedrun.errors import did_you_mean
 
 
 def overrides(part: object, contract: type, hook: str) -> bool:
-    """Return whether the part has replaced the contract's version of this hook."""
     return getattr(getattr(part, hook), "__func__", None) is not getattr(contract, hook)
 
 
@@ -52,7 +51,6 @@ def unknown_hooks(part: object, contract: type) -> list[str]:
 
 
 def _source(member: Any) -> str:
-    """Return the source of a method or property, or "" for other members and code from a prompt."""
     function = getattr(member, "fget", None) or getattr(member, "func", member)
     with suppress(OSError, TypeError):
         return inspect.getsource(function)

@@ -23,7 +23,6 @@ _registered: dict[str, Callable[..., Any]] = {}
 
 
 def target_for(part: Any, group: str) -> str:
-    """Return a `_target_` that leads to this class, function or object."""
     is_code = inspect.isclass(part) or inspect.isfunction(part)
     if is_code and _is_importable(part):
         return f"{part.__module__}.{part.__name__}"

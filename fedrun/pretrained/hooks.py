@@ -84,7 +84,7 @@ class PretrainedHooks(ModelHooks):
     def fingerprint_files(self, settings: Settings, preparation: "Preparation") -> str:
         from fedrun.data.io import cache
 
-        return cache.hash_files(hub.files_of(preparation.pretrained))
+        return cache.hash_files(hub.files_in(hub.folder_of(preparation.pretrained)))
 
     def prepare_training(
         self, module: "nn.Module", data: "FederatedData", settings: Settings

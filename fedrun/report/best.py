@@ -25,7 +25,6 @@ def best_by_validation(summaries: Sequence[Summary]) -> list[Summary]:
 
 
 def describe_best(best: Summary) -> str:
-    """Return a line with the validation score and the command that repeats the runs."""
     runs = best.group.counted_runs
     job = runs[0].job
     seeds, data_seeds = zip(*(run.seeds for run in runs), strict=True)
@@ -42,7 +41,6 @@ def describe_best(best: Summary) -> str:
 
 
 def edge_warnings(best: Group, groups: Sequence[Group]) -> Iterator[str]:
-    """Yield a warning for each setting whose best value lies at an end of the values tried."""
     for edge in best.runs[0].edges:
         yield f"The best of {best.runs[0].tuned_method}: {edge}. Widen it."
     rivals = [group for group in groups if group.method_key == best.method_key]

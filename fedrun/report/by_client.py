@@ -11,8 +11,6 @@ from fedrun.support.spreadsheet import as_csv
 
 
 class ClientTable:
-    """The scores of one metric, with a row for each client and a column for each method."""
-
     def __init__(self, groups: list[Group], metric: str | None) -> None:
         entries = []  # the group, the client's name and its scores, from every clients.csv
         for group in groups:

@@ -107,7 +107,6 @@ def read_runs(folders: Iterable[Path], tags: Collection[str] = ()) -> list[Run]:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """Group the runs by their settings and by the hashes of their inputs, and label the groups."""
     groups: list[Group] = []
     started = {run.input_paths: run for run in runs if run.record}
     has_one_split = len({run.job.settings.data_seed for run in runs}) == 1
@@ -144,7 +143,6 @@ def _grouping_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def _experiment_settings(run: Run) -> dict[str, Any]:
-    """Return the settings that affect a run's results, except for its seeds and start_from."""
     settings = values.affecting_results(run.job.settings) | {"rounds": run.job.settings.rounds}
     for choice in run.job.settings.choices:
         title = run.job.title_of(choice)
@@ -190,7 +188,6 @@ def _normalise_origin(origin: dict[str, Any]) -> dict[str, Any]:
 
 
 def _free_settings(run: Run) -> dict[str, Any]:
-    """Return the settings that may change when a run resumes, such as workers."""
     settings = values.used(run.job.settings)
     keys = filter(values.may_change_on_resume, settings)
     return {key: settings[key] for key in keys if key not in ("name", "data.path", "adaptable")}

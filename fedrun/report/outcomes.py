@@ -13,7 +13,6 @@ from fedrun.sweeps.manifest import MANIFEST, add_jobs
 
 
 def conclude_sweep(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> int:
-    """Record which jobs failed, print the results, and return the exit status."""
     console.say()
     failed = []
     for job, outcome in zip(jobs, outcomes, strict=True):

@@ -26,8 +26,6 @@ _STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, **_OPEN_FRAME}
 
 
 class Panel(NamedTuple):
-    """One subplot, which has a curve for each group and tag."""
-
     groups: list[Group]
     tags: list[str]
     title: str

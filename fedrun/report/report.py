@@ -157,7 +157,6 @@ def _print_table(table: str, form: str, notes: list[str]) -> None:
 
 
 def _notes_on_mixed_inputs(runs: Sequence[Run]) -> Iterator[str]:
-    """Yield a note for each input, such as a data file, that is not the same in all runs."""
     started = [run for run in runs if run.record]
     seen: dict[versions.Input, set[str]] = {}
     for run in started:

@@ -48,7 +48,6 @@ class Summary:
 
 
 def validation_tag(tag: str) -> str:
-    """Return the tag of the same metric on the validation split, or val/loss if there is none."""
     if tag.partition("/")[0] not in ("test", "val", "final", "personal"):
         return "val/loss"
     return f"personal/val/{metric_of(tag)}" if "personal/" in tag else f"val/{metric_of(tag)}"

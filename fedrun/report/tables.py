@@ -38,7 +38,6 @@ class Footnotes:
 
 
 def render(form: str, rows: list[Summary], remarks: list[str]) -> str:
-    """Return the default table, which has a row for each group and metric."""
     if form == "csv":
         return _render_csv(rows)
     metric = rows[0].metric
@@ -74,7 +73,6 @@ def _render_csv(rows: list[Summary]) -> str:
 
 
 def render_wide(form: str, summaries: list[Summary], remarks: list[str]) -> str:
-    """Return the table of --wide, which has a row for each group and a column for each metric."""
     by_group: dict[Group, dict[str, Summary]] = {}
     rivals: dict[tuple[str, str], list[Summary]] = {}  # by metric and problem
     for summary in summaries:
@@ -123,7 +121,6 @@ def render_wide(form: str, summaries: list[Summary], remarks: list[str]) -> str:
 
 
 def _optional_columns(rows: list[Summary], footnotes: Footnotes) -> dict[str, list[str]]:
-    """Return the columns for --x, for --target and for notes, each only if it is needed."""
     columns = {}
     if x := rows[0].x_tag:
         is_size = x.endswith("_bytes")
@@ -137,7 +134,6 @@ def _optional_columns(rows: list[Summary], footnotes: Footnotes) -> dict[str, li
 
 
 def _csv_notes(row: Summary) -> str:
-    """Return a row's notes with its warnings written out, since CSV has no footnotes."""
     return "; ".join([*row.notes, *row.group.warnings])
 
 

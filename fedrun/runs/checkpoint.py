@@ -32,8 +32,6 @@ _DAMAGE = (pickle.PickleError, OSError, EOFError, RuntimeError, ValueError, KeyE
 
 
 class Checkpoint(NamedTuple):
-    """A loaded checkpoint, or the initial state of a new run."""
-
     state: dict[str, Any]  # as `State.to_checkpoint` returns it
     history: History
     client_files: dict[int, str]  # by client, the file in clients/ that holds its state
@@ -117,7 +115,6 @@ def load(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
 
 
 def is_complete(job: Job) -> bool:
-    """Return whether the job has finished, and nothing in its folder needs to be restored."""
     if not is_finished(job):
         return False
     if not (job.folder / PREVIOUS).exists():  # It may have been deleted to save space.
@@ -160,7 +157,6 @@ def has_same_frozen_weights(folder: Path, record: Record, experiment: Experiment
 
 
 def _group_into_files(state: State, clients: Iterable[int]) -> Iterator[list[int]]:
-    """Yield groups of clients, so that the state of each group fills one file."""
     ids: list[int] = []
     size = 0
     for client in clients:

@@ -22,7 +22,6 @@ def write(folder: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def read(folder: Path) -> dict[str, dict[str, float]]:
-    """Return each client's scores by the client's name. Empty cells are left out."""
     path = folder / CLIENT_SCORES
     if not path.exists():
         return {}

@@ -24,7 +24,6 @@ _CORRECTED_IN = 3  # the first `migrations.REVISION` that has none of these faul
 
 
 def find_faults(folder: Path, record: Record | None) -> list[str]:
-    """Return the faults that the run's folder shows, and those that a resume has stored."""
     if not record:
         return []
     faults = list(record["corrections"])
@@ -75,7 +74,6 @@ def format_fault(fault: str) -> str:
 def _default_faults(
     settings: Settings, typed: set[str], preparation: dict[str, Any], losses: list[float]
 ) -> Iterator[str]:
-    """Yield the faults of earlier defaults. `typed` holds the keys that the user set."""
     task, labels = preparation.get("task"), preparation.get("labels") or []
     data, server, model = settings.data, settings.server, settings.model.name
     if losses and losses[-1] > 1e6 * max(min(losses), 1):

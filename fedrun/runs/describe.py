@@ -83,7 +83,6 @@ def _warn_of_rare_class(experiment: Experiment, confusion: Tensor) -> None:
 
 
 def say_finished(folder: Path) -> None:
-    """Say that nothing is left to do in the folder of a run or a sweep."""
     record = read_record(folder)
     corrections.warn_of_faults(corrections.find_faults(folder, record))
     advice = "A higher rounds= extends it."
@@ -198,7 +197,6 @@ def _format_training(experiment: Experiment) -> str:
 
 
 def _format_part(choice: Choice, job: Job) -> str:
-    """Format a part's name and the settings that it uses."""
     words, unused = [job.title_of(choice)], build.unused_settings(choice)
     for key in choice.declaration.settings if choice.is_built_in else choice.options:
         if f"{choice.group}.{key}" not in unused and choice.options[key] is not None:

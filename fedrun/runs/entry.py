@@ -18,7 +18,6 @@ OptionalRanks: TypeAlias = "Ranks | None"  # torchrun's processes, or None witho
 
 
 def run_job(job: Job, ranks: OptionalRanks) -> Result:
-    """Train a single run and say where it is. A run that diverges gives a result too."""
     from fedrun.runs.job import train
 
     try:

@@ -55,12 +55,10 @@ class Job:
 
 
 def typed_values(overrides: list[str]) -> dict[str, str]:
-    """Return the text that the user typed last for each key."""
     return {values.key_of(line): line.partition("=")[2] for line in overrides}
 
 
 def new_folder(settings: Settings, chosen: str | None, label: str) -> Path:
-    """Return the folder that the user chose or named, or else create one named by the time."""
     if chosen or settings.name:
         return Path(chosen or f"outputs/{settings.name}").expanduser().resolve()
     stem = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}"
@@ -85,7 +83,6 @@ def working_in(workdir: Path) -> Iterator[None]:
 
 
 def format_path(path: Path) -> str:
-    """Format a path for a message: relative to the user's working directory, if it is inside."""
     here = _user_folder or Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
@@ -99,7 +96,6 @@ def sweep_name(folder: Path) -> str | None:
 
 
 def mismatch_error(folder: Path, what: str, differences: list[str]) -> UsageError:
-    """Return the error for a folder whose run differs from the job in `what`."""
     return UsageError(
         "\n  ".join([f"{format_path(folder)} holds a run with {what}:", *differences])
         + "\nNothing was changed. Choose another name, or branch with start_from=."
@@ -107,7 +103,6 @@ def mismatch_error(folder: Path, what: str, differences: list[str]) -> UsageErro
 
 
 def read_record(folder: Path) -> Record | None:
-    """Return the folder's run.json in today's form, or None if there is none."""
     return upgrade_record(read_json(folder / RECORD)) if (folder / RECORD).exists() else None
 
 
@@ -167,7 +162,6 @@ def is_finished(job: Job) -> bool:
 
 
 def last_round(job: Job, record: Record) -> int:
-    """Return the round of the early stop, or else `rounds`. The record may be empty."""
     return record.get("stopped_at") or job.settings.rounds
 
 
@@ -177,7 +171,6 @@ def has_intact_models(folder: Path, record: Record) -> bool:
 
 
 def exports_adapter(settings: Settings, record: Record, task: str) -> bool:
-    """Return whether the run trains an adapter, such as LoRA's, and has a global model."""
     return settings.model_hooks.has_adapter(settings, task) and not record["keeps_parameters"]
 
 

@@ -5,6 +5,7 @@ format 2 as well. CHANGELOG.md lists what changed. `fedrun report` loads this mo
 NumPy are only imported inside functions.
 """
 
+import re
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -89,9 +90,14 @@ def upgrade_record(stored: "Record") -> "Record":
 
 
 def upgrade_listed_job(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return one job of a sweep.json with every key."""
     defaults = {"command": 0, "failed": False, "flags": []}
     return defaults | stored | {"settings": upgrade_settings(stored["settings"])}
+
+
+def comparable_lines(source: str) -> list[str]:
+    """Return a user's code line by line. An import that follows a moved name equals the old one."""
+    pattern = r"from fedrun(?:\.algorithms[.\w]*)? (import .+)"
+    return re.sub(pattern, lambda match: match[1].replace(", ", "\nimport "), source).splitlines()
 
 
 def upgrade_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
@@ -159,7 +165,6 @@ def _downloaded_revision(source: str, fingerprint: str) -> str:
 
 
 def settings_for_stored_run(settings: Settings, folder: Path, record: "Record | None") -> Settings:
-    """Return settings that load the model and read the data as the run in `folder` did."""
     settings = with_stored_model(settings, folder, record)
     if record and record["began_in_revision"] < REVISION and (folder / PREPARATION).exists():
         return _with_former_reading(settings, record, read_json(folder / PREPARATION))
@@ -167,7 +172,6 @@ def settings_for_stored_run(settings: Settings, folder: Path, record: "Record | 
 
 
 def with_stored_model(settings: Settings, folder: Path, record: "Record | None") -> Settings:
-    """Let a pretrained model restore the revision and the other choices of the run in `folder`."""
     if record is None or "pretrained" not in record["data"] or not (folder / PREPARATION).exists():
         return settings
     stored, preparation = values.parse(record["settings"]), read_preparation(folder, record)

@@ -22,9 +22,7 @@ _FEDRUN_FILES = (
     *(checkpoint.LATEST, run_folder.MODEL, run_folder.BEST, run_folder.CLIENT_SCORES),
     *(run_folder.PARTITION, run_folder.PREPARATION, run_folder.EVENTS),
 )
-_ROUNDS_HINT = (
-    "(A part that takes `settings` may depend on rounds, unless its depends_on says not.)"
-)
+_ROUNDS_HINT = "(A part that takes `settings` may depend on rounds, unless depends_on says not.)"
 
 
 class CheckedJob(NamedTuple):
@@ -83,7 +81,7 @@ def _check_code(folder: Path, record: Record, code: dict[str, str]) -> None:
     # If a module is not imported any more, the module that imported it shows the change.
     for name, source in code.items():
         if name in stored or not name.endswith(usercode.PACKAGE):
-            old, new = stored.get(name, "").splitlines(), source.splitlines()
+            old, new = map(migrations.comparable_lines, [stored.get(name, ""), source])
             titles = f"{name}, as it was", f"{name}, now"
             lines += difflib.unified_diff(old, new, *titles, n=1, lineterm="")
     if lines:
@@ -91,7 +89,6 @@ def _check_code(folder: Path, record: Record, code: dict[str, str]) -> None:
 
 
 def check_inputs(folder: Path, record: Record, experiment: Experiment) -> None:
-    """Check that the data, the model's files and the frozen weights equal the stored run's."""
     stored = record["data"]
     for key, actual in experiment.data.fingerprints.items():
         if key in stored and stored[key] != actual:
@@ -119,7 +116,6 @@ def find_starting_point(checked: CheckedJob) -> tuple[Checkpoint, Record | None]
 
 
 def _load_for_resume(folder: Path, record: Record) -> Checkpoint | None:
-    """Load the run's checkpoint. Return None if the run ended before it saved its first one."""
     stored, damaged = checkpoint.load(folder)
     if stored:
         for path in damaged:  # Otherwise the next save would keep it as the previous checkpoint.

@@ -65,7 +65,6 @@ class StoredRun:
         return preparation
 
     def model(self, client: str | None = None, best: bool = False) -> nn.Module:
-        """Load the global model, or the client's personal model if the run has such models."""
         with run_folder.working_in(self.workdir), process.restore_global_state():
             number = self._client_number(client)
             module = self._build_module()
@@ -87,7 +86,6 @@ class StoredRun:
     def export(
         self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True
     ) -> None:
-        """Write the model in the format of the library that it came from."""
         module = self.model(client, best)
         with writing(folder), run_folder.working_in(self.workdir):
             self.settings.model_hooks.export(self, module, folder, merge)
@@ -160,7 +158,6 @@ class StoredRun:
         return personal_model(algorithm, LocalParameters(module, chosen), state, client)
 
     def _fine_tune(self, client: int) -> ClientModel:
-        """Fine-tune the client's model again on its training rows, because it is not stored."""
         settings = self.settings
         try:
             hardware.find_resources(settings)
@@ -175,14 +172,12 @@ class StoredRun:
         return model
 
     def _state_of_client(self, client: int) -> dict[str, Any]:
-        """Return the checkpoint's state without the other clients' states."""
         states = self._checkpoint_state["clients"]
         kept = {client: states[client]} if client in states else {}
         return self._checkpoint_state | {"clients": kept}
 
 
 def save_adapter(folder: Path) -> None:
-    """Write a finished LoRA run's global adapter, which is small, into the run's folder."""
     StoredRun(folder).export(folder / run_folder.ADAPTER, merge=False)
     record, checksums = read_json(folder / run_folder.RECORD), run_folder.adapter_checksums(folder)
     write_json(folder / run_folder.RECORD, record | {"adapter": checksums})

@@ -60,7 +60,6 @@ def check_settings(folder: Path, record: Record, settings: Settings) -> None:
 
 
 def _adapted_values(settings: Settings, stored: dict[str, Any]) -> dict[str, Any]:
-    """Return the stored values of the settings that fedrun would otherwise adapt again."""
     asked = values.used(settings)
     keys = [*(settings.adaptable or ()), *(key for key in PREPARING if asked.get(key) == "auto")]
     return {key: stored[key] for key in keys if key in stored and key in asked}

@@ -63,7 +63,6 @@ class TolerantAggregator(RobustAggregator, ABC):
 
 
 def gram(rows: Tensor) -> Tensor:
-    """Return the inner products of all pairs of rows, [rows, rows], in float64."""
     blocks = (block.double() for block in rows.split(_BLOCK if rows.is_cpu else 2**22, dim=1))
     return torch.stack([block @ block.T for block in blocks]).sum(0)
 
@@ -76,7 +75,6 @@ def gram_memory(start: Tensor, cohort: int, matrices: int) -> dict[str, float]:
 
 
 def trimmed_mean(rows: Tensor, cut: int) -> Tensor:
-    """Return the mean of each column without its `cut` largest and `cut` smallest values."""
     middle = slice(cut, len(rows) - cut)
     if not rows.is_cpu:
         return rows.sort(0).values[middle].mean(0)
@@ -86,7 +84,6 @@ def trimmed_mean(rows: Tensor, cut: int) -> Tensor:
 
 
 def _sort_columns(block: np.ndarray) -> np.ndarray:
-    """Sort each column. All values must be finite."""
     if len(block) > 32:
         return np.sort(block, axis=0)
     # A sorting network compares whole rows at once. For 10 rows that is about 4 times as fast as

@@ -44,7 +44,6 @@ def fields(rows: dict[str, str]) -> None:
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """Yield a list that receives each warning given to `warn`, whether it is printed or not."""
     global _collected
     before, _collected = _collected, []
     try:

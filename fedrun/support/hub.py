@@ -12,8 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedrun.errors import UsageError
-from fedrun.support.extras import require
+from fedrun.errors import UsageError, require
 
 DEFAULTS = {
     "images": "timm/resnet18.a1_in1k",
@@ -24,7 +23,6 @@ _FILE_PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors"]  # no code
 
 
 def transformers() -> ModuleType:
-    """Import the `transformers` library, and silence its warnings and progress bars."""
     require("A Hugging Face model", "pretrained", "transformers", "peft", "timm")
     library = import_module("transformers")
     library.logging.set_verbosity_error()  # It would warn that the head is new, as intended.
@@ -34,7 +32,6 @@ def transformers() -> ModuleType:
 
 
 def load(auto_class: str, source: str) -> Any:
-    """Load a model's configuration, tokenizer or image processor with the named Auto class."""
     loader, folder = getattr(transformers(), auto_class), folder_of(source)
     try:
         return loader.from_pretrained(folder, trust_remote_code=False)
@@ -43,7 +40,6 @@ def load(auto_class: str, source: str) -> Any:
 
 
 def folder_of(source: str) -> Path:
-    """Return the local folder of a model, after downloading the model if needed."""
     folder = Path(source).expanduser() if is_folder(source) else _snapshot(source)
     if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
         raise UsageError(
@@ -51,10 +47,6 @@ def folder_of(source: str) -> Path:
             "save_pretrained writes them. Weights in other forms could run code, and are not read."
         )
     return folder
-
-
-def files_of(source: str) -> list[Path]:
-    return files_in(folder_of(source))
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -28,7 +28,6 @@ def cores() -> int:
 
 
 def memory() -> float:
-    """Return the machine's memory in bytes, or the limit of a control group if that is lower."""
     limits = _read_cgroups("", "memory.max") + _read_cgroups("memory", "memory.limit_in_bytes")
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
@@ -59,7 +58,6 @@ def remaining_ulimit() -> Ulimit:
 
 
 def check_fits(size: float, what: str) -> None:
-    """Check that `size` bytes fit in one process. `what` names the settings that need them."""
     limit = min(memory(), remaining_ulimit().memory)
     if size > limit:
         raise UsageError(

@@ -66,5 +66,4 @@ def cpu_has_bf16() -> bool:
 
 
 def abort_group(group: Any) -> None:
-    """End a process group without waiting for its other ranks."""
     torch.distributed.distributed_c10d._abort_process_group(group)

@@ -15,7 +15,6 @@ _pending: list[BaseException] = []
 
 
 def raise_or_defer(error: BaseException) -> None:
-    """Raise the error at once, or at the end of the enclosing `uninterrupted` block."""
     if not _depth:
         raise error
     _pending.append(error)
@@ -70,7 +69,6 @@ def use_handler(number: int, handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def interruptible(handler: Callable[[int], None] | None = None) -> Iterator[None]:
-    """Raise `Interrupted` on SIGINT, SIGTERM and SIGHUP, or call `handler` if one is given."""
     numbers = [signal.SIGINT]
     # SLURM announces a preemption with SIGTERM, which submitit must survive to requeue the job.
     if os.environ.get("SUBMITIT_EXECUTOR") != "slurm":

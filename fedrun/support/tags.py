@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+Metrics = dict[str, float]  # by tag
 MetricsRow = dict[str, Any]  # "round", and that round's value of each tag
 History = list[MetricsRow]
 
@@ -19,7 +20,6 @@ HEADLINES = (
 
 
 def personal_tag(tag: str) -> str:
-    """Return the tag of the same metric, measured with the clients' personal models."""
     return re.sub(r"^test/|^(?=val/)", "personal/", tag)
 
 

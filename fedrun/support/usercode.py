@@ -25,7 +25,6 @@ _imported: set[str] = set()  # the user's modules that only fedrun has imported
 
 
 def sources(target: str) -> dict[str, str]:
-    """Return the text of the target's module and of the user's modules that it imports, by name."""
     if target.startswith("__main__."):
         try:
             return {target: inspect.getsource(load(target, "_target_"))}
@@ -125,7 +124,6 @@ def _digest(folder: Path) -> str:
 
 
 def _user_file(module: str) -> Path | None:
-    """Return the module's source file, unless it is Python's, fedrun's or an installed one."""
     parts = module.split(".")
     if parts[0] in ("fedrun", "__main__"):
         return None
@@ -143,7 +141,6 @@ def _user_file(module: str) -> Path | None:
 
 
 def _imported_names(module: str, path: Path) -> list[str]:
-    """Return the absolute name of everything that the module imports."""
     package = module.split(".") if path.stem == "__init__" else module.split(".")[:-1]
     names = []
     for node in ast.walk(ast.parse(path.read_bytes(), str(path))):

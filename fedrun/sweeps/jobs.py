@@ -18,14 +18,12 @@ class Outcome(NamedTuple):
 
 
 def check_jobs(jobs: Sequence[Job]) -> None:
-    """Check each job's settings against its stored run now, and not hours into the sweep."""
     for job in jobs:
         if record := read_record(job.folder):
             check_settings(job.folder, record, with_stored_values(job).settings)
 
 
 def run_in_turn(jobs: Sequence[Job], ranks: OptionalRanks) -> list[Outcome]:
-    """Run the jobs until a signal arrives, and return an outcome for every job."""
     outcomes: list[Outcome] = []
     last_header: dict[str, str] = {}
     try:
@@ -41,7 +39,6 @@ def run_in_turn(jobs: Sequence[Job], ranks: OptionalRanks) -> list[Outcome]:
 
 
 def try_job(job: Job, ranks: OptionalRanks = None, **options: Any) -> Outcome:
-    """Train the job, and return an error as its outcome. The `options` go to `train`."""
     with startup.importing_torch():  # A launcher's process has not imported torch yet.
         from fedrun.runs.job import train
 

@@ -31,7 +31,6 @@ from fedrun.sweeps.jobs import Outcome, run_in_turn, try_job
 def run_jobs(
     composed: ComposedSweep, folder: Path, jobs: Sequence[Job], ranks: OptionalRanks
 ) -> list[Outcome]:
-    """Run the jobs through the sweep's launcher, or in turn if it has none."""
     from fedrun.runs.shared import sharing_rounds  # This imports torch.
 
     if ranks and composed.launcher != "basic":
@@ -125,7 +124,6 @@ def _waiting_for_all(launcher: str) -> Iterator[None]:
 def _run_launched(
     jobs: Sequence[Job], mailbox: Path, slots: int, environment: dict[str, str | None], number: int
 ) -> None:
-    """Run job `number` in a launcher's process, and write its outcome to the mailbox."""
 
     def pass_on_stop() -> None:
         if _stop_signal(mailbox):
@@ -151,13 +149,11 @@ def _run_launched(
 
 
 def _stop_signal(mailbox: Path) -> int:
-    """Return the number of the signal that has stopped the sweep, or 0."""
     return int((mailbox / "stop").read_text()) if (mailbox / "stop").exists() else 0
 
 
 @contextmanager
 def _free_slot(mailbox: Path, slots: int) -> Iterator[int]:
-    """Lock and yield the lowest slot number that no running job holds."""
     for slot in range(slots if slots > 1 else 0):
         try:
             lock = FileLock(mailbox / f"{slot}.slot").acquire(timeout=0)

@@ -50,7 +50,6 @@ class TunedMethod:
         ]
 
     def read_trial(self, index: int, folder: Path) -> Trial:
-        """Read the result of trial `index` from its folder, and set `metric` and `sign`."""
         record = run_folder.read_record(folder) or {}
         self.metric = record["stop_metric"]
         self.sign = -1 if lower_is_better(self.metric, record["metric_directions"]) else 1
@@ -65,7 +64,6 @@ class TunedMethod:
 def compose_methods(
     composer: Composer, overrides: Sequence[str]
 ) -> tuple[list[TunedMethod], ComposedSweep]:
-    """Return a method for each combination of the listed values, and the sweep that they form."""
     ranges, others = split_off_ranges(overrides)
     if not ranges:
         example = "client.lr=tag(log,interval(1e-3,1))"

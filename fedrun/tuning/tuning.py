@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any
 from fedrun.config.compose import MAX_JOBS, Composer
 from fedrun.config.composed import ComposedSweep
 from fedrun.config.values import key_of
-from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError
+from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError, require
 from fedrun.report.outcomes import conclude_sweep
 from fedrun.runs import folder as run_folder
 from fedrun.runs.entry import run_command, say_how_to_resume
 from fedrun.runs.folder import MANIFEST, RECORD, TUNING, Job, format_path
 from fedrun.runs.storage import locked, read_json, write_json, writing
 from fedrun.support import console
-from fedrun.support.extras import require
 from fedrun.sweeps.jobs import Outcome, check_jobs, try_job
 from fedrun.sweeps.launch import run_jobs
 from fedrun.sweeps.manifest import add_jobs, job_name
@@ -53,7 +52,6 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
 
 
 def tune(command: TuneCommand, folder: Path | None = None) -> int:
-    """Run a tuning, or continue the one in `folder`, and return the exit status."""
     from fedrun.tuning.methods import compose_methods, refuse_conditions
 
     require("fedrun tune", "tune", "optuna")
@@ -113,7 +111,6 @@ class _Tuning:
             method.trial_values = entry["tried"]
 
     def run_wave(self, numbers: range) -> None:
-        """Run the trials with these numbers for every method that has a range."""
         from fedrun.tuning.search import propose
 
         searched = [method for method in self.methods if method.ranges]
@@ -241,7 +238,6 @@ def _stored_outcome(job: Job) -> Outcome | None:
 
 
 def _raise_unless_result(job: Job, outcome: Outcome) -> None:
-    """Raise an error unless the trial finished or diverged, both of which count as results."""
     if outcome.exit_status > 128:  # A signal stopped the job.
         raise Interrupted(outcome.exit_status - 128)
     if outcome.status not in ("finished", "diverged"):

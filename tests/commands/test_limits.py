@@ -114,7 +114,7 @@ def test_state_goes_to_disk_where_ulimit_does_not_count_files(monkeypatch):
     with ulimit(resource.RLIMIT_DATA, 2e9):
         left = limits.remaining_ulimit()
     assert left == (pytest.approx(2e9, rel=0.01), float("inf"))
-    monkeypatch.setattr(limits, "left_by_ulimit", lambda: left._replace(memory=8e6))
+    monkeypatch.setattr(limits, "remaining_ulimit", lambda: left._replace(memory=8e6))
     assert cli(f"{line} name=limited") == 0
     assert kept
     assert_same_run("outputs/limited", "outputs/free")

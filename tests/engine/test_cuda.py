@@ -235,7 +235,7 @@ def test_a_users_loss_may_wait_for_the_host(task, assert_equals_the_cpu):
 def test_graphs_change_no_bit(model, precision, replays, monkeypatch):
     line = f"{images(model)} rounds=3 device=cuda precision={precision} client.schedule=cosine"
     replayed, count = simulate(line), len(replays)
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 0)
+    monkeypatch.setattr(graphs, "_MAX_GRAPHS", 0)
     assert_close(replayed.model, simulate(line).model)
     assert len(replays) == count > 0
 
@@ -257,9 +257,9 @@ def test_nearly_all_steps_replay_with_batch_norm_on_100_uneven_clients(replays, 
         steps.append(batch.rows.shape)
         return gradient(objective, weights, batch, *rest)
 
-    monkeypatch.setattr(ReplayedObjective, "loose_gradient", counted)
+    monkeypatch.setattr(ReplayedObjective, "gradient", counted)
     # A small network stands in for the ResNets, which would take minutes on the simulated GPU.
-    monkeypatch.setattr(Plan, "is_replayed", True)
+    monkeypatch.setattr(Plan, "uses_cuda_graphs", True)
     data = uneven(np.random.default_rng(0).integers(10, 200, 100))
     line = f"{data} {typed(toy('model', 'normed'))} eval.every=30 rounds=30 device=cuda"
     simulate(f"{line} cohort=30 client.batch_size=32 client.epochs=2")
@@ -318,7 +318,7 @@ def test_a_round_waits_for_the_gpu_only_a_few_times(line, simulated_gpu):
 def test_graphs_save_most_launches(simulated_gpu, monkeypatch):
     line = f"{uneven(sizes=[12] * 2, shape=(1, 16, 16))} model=lenet"
     replayed, _ = last_round_on(simulated_gpu, line)
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 0)
+    monkeypatch.setattr(graphs, "_MAX_GRAPHS", 0)
     plain, _ = last_round_on(simulated_gpu, line)
     assert 0 < replayed < plain / 2
 

@@ -113,7 +113,7 @@ def test_the_step_that_a_gpu_replays_equals_the_plain_one(model, monkeypatch):
     line = f"{data} model={model} precision=fp64 rounds=1 client.epochs=1 client.batch_size=4"
     line += " client.lr=1e-3 client.momentum=0.5"
     plain = simulate(f"{line} engine.batch_clients=1")
-    monkeypatch.setattr(Plan, "is_replayed", True)
+    monkeypatch.setattr(Plan, "uses_cuda_graphs", True)
     monkeypatch.setattr(Plan, "has_closed_form", False)
     monkeypatch.setattr(GraphCache, "__call__", lambda _, _key, step, *arguments: step(*arguments))
     assert_same_results(simulate(f"{line} engine.batch_clients=3"), plain, 1e-9)
@@ -124,7 +124,7 @@ def test_rows_that_stay_on_the_device_change_no_bit(model, monkeypatch):
     data = small_cifar() + " partition.clients=4" if model == "cnn" else uneven(shape=(70,))
     line = f"{data} model={model} rounds=2 client.epochs=1"
     plain = simulate(line)
-    monkeypatch.setattr(Plan, "holds_data", True)
+    monkeypatch.setattr(Plan, "keeps_data_on_gpu", True)
     assert_same_results(simulate(line), plain, 0)
 
 

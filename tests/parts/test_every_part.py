@@ -2,6 +2,8 @@
 
 import inspect
 import pkgutil
+import sys
+from unittest.mock import patch
 
 import pytest
 from every_path import assert_same_on_every_path
@@ -54,7 +56,8 @@ def algorithm_of(part):
     """The algorithm's class, found without composing the settings."""
     name = part.get("algo", "fedavg")
     declared = catalog.built_in("algo") | catalog.declared_in(EXAMPLES / "configs", "algo")
-    return pkgutil.resolve_name(part.get("algo._target_") or declared[name].target)
+    with patch.object(sys, "path", [str(EXAMPLES), *sys.path]):
+        return pkgutil.resolve_name(part.get("algo._target_") or declared[name].target)
 
 
 def pools_clients(part):

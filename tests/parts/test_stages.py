@@ -208,7 +208,7 @@ def test_fedbuff_keeps_its_clients_at_work_and_discounts_stale_updates():
     at_work = np.cumsum([r.contacted - len(r.ids) for r in rounds])
     assert set(at_work) == {49}  # The last to arrive is replaced after the step.
     last = rounds[-1]
-    weights = (1 + last.round - last.started) ** -0.5
+    weights = (1 + last.round - last.start_rounds) ** -0.5
     np.testing.assert_allclose(last.shares, weights / weights.sum())
     # By Little's law, an update is as old as the concurrency in units of the buffer.
     ages = [r.metrics["async/staleness"] for r in rounds[50:]]

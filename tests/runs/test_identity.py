@@ -159,3 +159,18 @@ def test_a_recipe_sets_the_optimiser_and_an_old_run_resumes_with_its_former_one(
     assert "fedrun resume outputs/old" in refused(f"{line} rounds=2 name=old", capsys)
     assert cli("resume outputs/old rounds=2") == 0
     assert_same_run("outputs/old", "outputs/whole")
+
+
+def test_code_resumes_once_its_imports_follow_the_names_that_have_moved(capsys):
+    body = "class Mine(FedAvg): ...\n"
+    today = "from fedrun import Algorithm\nfrom fedrun.algorithms.fedavg import FedAvg\n"
+    Path("moved.py").write_text(today + body)
+    assert cli(f"{uneven()} algo=custom algo._target_=moved.Mine rounds=1 name=run") == 0
+    as_released = {"moved": f"from fedrun.algorithms import Algorithm, FedAvg\n{body}"}
+    Path("outputs/run/code.json").write_text(json.dumps({"format": 2, "sources": as_released}))
+
+    other_class = today.replace("fedavg import FedAvg", "fedprox import FedProx as FedAvg")
+    Path("moved.py").write_text(other_class + body)
+    assert "other code of yours" in refused("resume outputs/run rounds=2", capsys)
+    Path("moved.py").write_text(today + body)
+    assert cli("resume outputs/run rounds=2") == 0

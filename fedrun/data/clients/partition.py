@@ -57,7 +57,6 @@ def partition_rows(
 def _draw_owners(
     config: Partition, classes: np.ndarray, coarse: np.ndarray | None, rng: Generator
 ) -> np.ndarray:
-    """Return the client of each row, given the class of each row."""
     rows, clients = len(classes), config.clients
     pieces = clients * (config.shards if config.name == "shards" else 1)
     if pieces > rows:
@@ -167,7 +166,6 @@ def _assign_classes(counts: np.ndarray, clients: int, each: int, rng: Generator)
 
 
 def _split_per_class(counts: np.ndarray, clients: int, alpha: float, rng: Generator) -> np.ndarray:
-    """Split each class among the clients by shares that are drawn from Dirichlet(α)."""
     shares = _softmax(_log_gamma(np.full((len(counts), clients), alpha), rng))
     table = rng.multinomial(counts, shares)  # [classes, clients]
     sizes = table.sum(0)

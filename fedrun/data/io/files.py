@@ -104,7 +104,6 @@ def _uncompressed_name(path: Path) -> Path:
 
 
 def find(root: Path, name: str) -> Path | None:
-    """Return the first file that matches `name` in `root` or up to two folders below it."""
     if root.is_file():
         return root if root.name == name else None
     matches = (path for depth in range(3) for path in sorted(root.glob("*/" * depth + name)))

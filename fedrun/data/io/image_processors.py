@@ -12,7 +12,6 @@ from fedrun.support import hub
 
 
 def processor_settings(source: str, side: int | None) -> dict[str, Any]:
-    """Return the settings of a model's image processor, scaled to `side` pixels if it is given."""
     config = json.loads((hub.folder_of(source) / "config.json").read_bytes())
     if timm_config := config.get("pretrained_cfg"):
         size = {"input_size": [3, side, side]} if side else {}

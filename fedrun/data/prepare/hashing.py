@@ -10,5 +10,4 @@ def bucket(text: str, buckets: int) -> int:
 
 
 def category(value: str) -> str:
-    """Return the name of a category's bucket."""
     return f"#{bucket(value, CATEGORY_BUCKETS)}"

@@ -92,7 +92,6 @@ def positions(items: Iterable[Any]) -> dict[Any, int]:
 def count_matrix(
     rows: Iterable[Sequence[Any]], columns: dict[Any, int], width: int | None = None
 ) -> Matrix:
-    """Count each row's items in a sparse matrix. An item that `columns` lacks is ignored."""
     indices, ends = [], [0]
     for row in rows:
         indices += [columns[item] for item in row if item in columns]
@@ -104,7 +103,6 @@ def count_matrix(
 
 
 def count_all(rows: Sequence[Sequence[str]]) -> tuple[list[str], Matrix]:
-    """Return all the items that occur, in alphabetical order, and their counts in each row."""
     names = sorted({item for row in rows for item in row})
     return names, count_matrix(rows, positions(names))
 
@@ -116,7 +114,6 @@ def most_frequent(counts: Matrix, limit: int) -> np.ndarray:
 
 
 def shares(counts: Matrix, totals: Any) -> Matrix:
-    """Divide each row's counts by that row's total."""
     data = counts.data / np.repeat(totals, np.diff(counts.indptr))
     return sparse.csr_array((data, counts.indices, counts.indptr), shape=counts.shape)
 

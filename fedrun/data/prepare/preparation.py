@@ -36,7 +36,6 @@ class Preparation(DataFacts):
 
     @classmethod
     def of_source(cls, source: Source) -> Self:
-        """Return what is known before any of the source's steps is fitted."""
         facts = {fact.name: getattr(source, fact.name) for fact in fields(DataFacts)}
         labels = source.written_labels or source.labels
         return cls(source.task, labels, tuple(source.applied_steps), **facts)
@@ -66,7 +65,6 @@ class Preparation(DataFacts):
         return self.pretrained_settings.get("source", "")
 
     def stored(self) -> dict[str, Any]:
-        """Return the content of preparation.json."""
         optional = vars(self.file_format) | {
             "positive": self.positive,
             "clients": self.clients,

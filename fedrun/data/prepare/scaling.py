@@ -52,7 +52,6 @@ class FeatureScaling(Step):
         return self._scale(*inputs)
 
     def _scale(self, x: Any) -> Any:
-        """Scale a dense array or a tensor."""
         if self.log:
             return signed_log(x)
         constant: Any = x.new_tensor if isinstance(x, Tensor) else np.array
@@ -62,8 +61,6 @@ class FeatureScaling(Step):
 
 @dataclass
 class TargetScaling(Step):
-    """Standardise each target of a regression."""
-
     changes_targets = True
 
     centred: bool = True  # whether the mean may be subtracted

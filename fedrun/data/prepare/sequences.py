@@ -21,8 +21,6 @@ _WINDOW_LENGTH, _TEXT_LENGTH = 80, 128  # the defaults for next-token and labell
 
 @dataclass
 class TokenIds(Step):
-    """Turn texts into rows of `length` token ids."""
-
     tokenizer: Tokenizer  # `fit` replaces a `Vocabulary`, and keeps any other tokenizer.
     length: int
     per_position: bool  # whether each position has the next token as its target
@@ -110,12 +108,10 @@ def with_tokens(source: Source, settings: Settings) -> Source:
 
 
 def are_token_ids(x: Any) -> bool:
-    """Return whether x is a dense matrix of whole numbers from 0."""
     return not sparse.issparse(x) and x.ndim == 2 and x.min() >= 0 and not (x % 1).any()
 
 
 def last_positions(x: np.ndarray, padding: int | None) -> np.ndarray:
-    """Return the position of each row's last token."""
     return x.shape[1] - 1 - (x != padding)[:, ::-1].argmax(1)
 
 

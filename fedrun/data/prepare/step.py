@@ -21,7 +21,6 @@ class Step:
         raise NotImplementedError
 
     def stored(self) -> dict[str, Any]:
-        """Return the step's entries in preparation.json."""
         return {}
 
     def changed_facts(self) -> dict[str, Any]:

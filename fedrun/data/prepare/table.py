@@ -101,7 +101,6 @@ class TableScaling(Step):
         ]
 
     def _moments(self, x: np.ndarray, fill: list[float], std_if_constant: Any) -> tuple[Any, Any]:
-        """Return the features' means and standard deviations, as lists."""
         x, is_number = _fill_missing(x, fill), self._is_number
         std = np.where(is_number & (np.ptp(x, axis=0) > 0), x.std(0), std_if_constant)
         return np.where(is_number, x.mean(0), 0).tolist(), std.tolist()
@@ -129,7 +128,6 @@ class TableScaling(Step):
 
 
 def _rows_by_name(rows: Examples) -> dict[str, np.ndarray]:
-    """Return each client's row numbers by the client's name; nothing if the rows name no client."""
     if rows.client is None or not rows.client_names:
         return {}
     return {rows.client_names[n]: indices for n, indices in rows_by_client(rows.client).items()}

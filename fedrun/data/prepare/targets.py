@@ -100,5 +100,4 @@ def with_positive(source: Source, config: Data) -> Source:
 
 
 def _fold(label: Any) -> str:
-    """Return a label as text in lower case, without a final ".0"."""
     return str(label).casefold().removesuffix(".0")

@@ -147,5 +147,4 @@ def restore_tokenizer(fields: dict[str, Any]) -> Tokenizer:
 
 
 def _split(texts: list[str], pattern: str | None) -> list[Any]:
-    """Return each text as a list of words or, without a pattern, as its string of characters."""
     return split_words(texts, pattern) if pattern else texts

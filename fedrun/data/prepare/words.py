@@ -85,7 +85,6 @@ class HashedWords(WordShares):
 
 
 def split_words(texts: list[str], pattern: str) -> list[list[str]]:
-    """Return the words of each text, in lower case."""
     find = re.compile(pattern).findall
     # The words are interned, so that a word which occurs a million times is held once.
     tracked = console.track(texts, "splitting text", len(texts))
@@ -93,7 +92,6 @@ def split_words(texts: list[str], pattern: str) -> list[list[str]]:
 
 
 def count_words(texts: list[str], pattern: str) -> tuple[list[str], Matrix]:
-    """Return all the words that occur, in alphabetical order, and their counts in each text."""
     return labels.count_all(split_words(texts, pattern))
 
 

@@ -179,7 +179,6 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
 def _read_split(
     named: Mapping[str, Any], split: str, config: Data, where: str, warnings: list[str]
 ) -> Examples:
-    """Return one split, with its labels not yet encoded. This may add to `warnings`."""
     shape = config.shape if "shape" in config.declaration.settings else None
     x = to_features(named[f"x_{split}"], f"{where}: x_{split}", shape)
     y = _to_array(named.get(f"y_{split}", np.empty((x.shape[0], 0))))

@@ -80,7 +80,6 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
 
 
 def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
-    """Return the columns to learn from, and for each other column the reason to leave it out."""
     sheet, config, findings = rows.sheet, rows.config, rows.findings
     chosen = sheet.find_all(config.features, "data.features")
     for name in set(chosen) & set(rows.special_columns):
@@ -138,7 +137,6 @@ def _fixed_features(column: Column, rows: LabelledSheet) -> list[Feature]:
 
 
 def _handle_missing(rows: LabelledSheet, columns: list[Column]) -> list[Column]:
-    """Drop, announce or refuse the missing cells, as data.missing says."""
     gaps = {column.name: column.missing for column in columns if column.missing.any()}
     if not gaps:
         return columns

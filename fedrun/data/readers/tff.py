@@ -89,7 +89,6 @@ def _unpack(config: Data, archive: str, names: list[str], spare: Sequence[str] =
 
 
 def _read_images(config: Data, archive: str, feature: str) -> Iterator[Examples]:
-    """Yield the training images, and then the test images."""
     for path in _unpack(config, archive, [f"{archive}_train.h5", f"{archive}_test.h5"]):
         parse = partial(_parse_images, path, feature)
         parsed = cache.cached(archive, cache.hash_files([path]), parse, [path])

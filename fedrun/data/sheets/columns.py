@@ -34,7 +34,6 @@ class Column:
         return self.values == "" if self.kind == "category" else np.isnan(self.values)
 
     def features(self) -> list[Feature]:
-        """Return one feature per category, or else the number and a flag for any missing cells."""
         if self.kind == "category":
             values = sorted(set(self.values))
         else:
@@ -94,7 +93,6 @@ class ColumnReader:
         return Column(name, "number", values, unit, {"mark": parsed.mark, "sign": sign})
 
     def _checked_category(self, name: str, values: list[str]) -> Column:
-        """Read a column as categories, and check that its distinct `values` look like such."""
         sheet, where = self._sheet, self._sheet.where(name)
         if len(values) > min(MAX_CATEGORIES, max(FEW_VALUES, len(sheet) // 2)):
             raise self._column_error(
@@ -126,14 +124,12 @@ class ColumnReader:
 
 
 def category_column(sheet: Sheet, name: str, form: str, config: Data) -> Column:
-    """Read a column as categories. If `form` is "as written", only empty cells are missing."""
     missing_words = ALWAYS_MISSING if config.missing == "refuse" else MISSING
     texts = sheet.texts_without(name, [""] if form == "as written" else missing_words)
     return Column(name, "category", texts, form)
 
 
 def date_column(sheet: Sheet, name: str, form: str) -> Column:
-    """Parse a column as dates in the format `form`. Record a problem if a cell does not fit."""
     texts = sheet.texts_without(name, MISSING)
     days = {text: dates.days(text, form) for text in set(texts)}
     values = np.array([days[text] for text in texts], float)

@@ -35,7 +35,6 @@ class Findings:
             self.problems.append(error)
 
     def raise_if_problems(self) -> None:
-        """If there are problems, raise one `UsageError` that lists them and merges the remedies."""
         if not self.problems:
             return
         remedy: dict[str, Any] = {}

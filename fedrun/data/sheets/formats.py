@@ -93,7 +93,6 @@ def _read_parquet(path: Path, content: bytes) -> Sheet:
 
 
 def _read_workbook(content: bytes, finder: TableFinder, sheet_name: str | None) -> list[Row]:
-    """Return the rows of the named worksheet, or else of the only one that can hold the data."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:

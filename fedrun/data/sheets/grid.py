@@ -32,7 +32,6 @@ class TableFinder:
         self._expected_names = set(map(normalise_name, names))
 
     def is_expected_name(self, cell: str) -> bool:
-        """Return whether a cell holds the name of the label, client or text column."""
         return normalise_name(cell) in self._expected_names and not _NUMBER.fullmatch(cell)
 
     def find_header(self, sample: list[list[str]]) -> int | None:
@@ -109,7 +108,6 @@ class TableFinder:
 
 
 def _skip_empty_rows(rows: Iterable[Row], empty_rows: list[Row]) -> Iterator[Row]:
-    """Yield the rows that hold a value, and append the others to `empty_rows`."""
     for row in rows:
         if any(row[1]):
             yield row

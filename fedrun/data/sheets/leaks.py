@@ -14,7 +14,6 @@ _SAMPLE_ROWS = 5000
 
 
 def is_row_index(column: Column) -> bool:
-    """Return whether a column is surely a row index: it is named like one, and never repeats."""
     if not _has_integers(column) or len(np.unique(column.values)) < len(column.values):
         return False
     if _MAYBE_INDEX_NAME.fullmatch(column.name):
@@ -41,7 +40,6 @@ def may_leak_as_id(column: Column) -> bool:
 
 
 def leaks_label(column: Column, task: str, y: np.ndarray) -> bool:
-    """Return whether the label `y` can be predicted almost perfectly from this column alone."""
     if task == "multilabel":
         return False
     rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]  # Shuffling breaks ties.

@@ -45,7 +45,6 @@ class NumberReader:
         self._rows_by_separator = {char: (separators == char)[origins] for char in set(separators)}
 
     def read(self, name: str, unit: str = "") -> ParsedNumbers:
-        """Parse a column. Each number may be followed by `unit`, such as "kg"."""
         column = self._sheet.columns[name]
         is_invalid = np.zeros(len(column), bool)
         marks = set()

@@ -18,7 +18,6 @@ _CONTROL_CHARACTER = re.compile(rb"&#x0*(1?[0-8BCEFbcef]|1[9ADad]);")  # XML 1.0
 
 
 def parse_json(text: str) -> Iterable[Record]:
-    """Parse JSON that has one object per line, a list of objects, or one object of columns."""
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:

@@ -59,14 +59,12 @@ class Sheet:
         return f"{first} and {len(others):,} more" if others else str(first)
 
     def where(self, column: str, row: int | None = None) -> str:
-        """Describe the location of a column or a cell, as in "a.csv, row 3, column 'age'"."""
         if row is None:
             return f"{self.title}, column '{column}'"
         path = self.origins[self.origin_of_row[row]].path
         return f"{path}, row {self.lines[row]}, column '{column}'"
 
     def describe_cells(self, column: str, rows: np.ndarray) -> str:
-        """Describe the location and value of the first cell in a mask, and count the others."""
         row, more = int(rows.argmax()), rows.sum() - 1
         value = as_text(self.columns[column].slice(row, 1))[0].as_py()
         content = f"holds '{value[:40]}'" if value else "is empty"
@@ -98,7 +96,6 @@ class Sheet:
         return as_text(self.columns[name])
 
     def texts_without(self, name: str, missing_words: list[str]) -> np.ndarray:
-        """Return a column's cells as strings, with "" in place of each of the `missing_words`."""
         text = self.text(name)
         return np.where(is_one_of(text, missing_words), "", np.array(text.to_pylist(), object))
 
@@ -178,7 +175,6 @@ def value_to_text(value: Any) -> str:
 
 
 def is_one_of(text: Text, words: list[str]) -> np.ndarray:
-    """Return a mask of the cells that, in lower case, equal one of the words."""
     return np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(words, pa.string())))
 
 

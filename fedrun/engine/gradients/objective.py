@@ -32,7 +32,6 @@ class BatchRows(NamedTuple):
 
     @staticmethod
     def concatenate(batches: list["BatchRows"]) -> "BatchRows":
-        """Join several batches of the same clients, with no custom loss, into one batch."""
         clients, rows, host_rows, keys, masks, scales, _ = zip(*batches, strict=True)
         all_rows, mask, scale = (torch.cat(tensors, 1) for tensors in (rows, masks, scales))
         all_keys = None if keys[0] is None else torch.cat(keys, 1)
@@ -88,8 +87,6 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Problem:
-    """The model and the data that a chunk of clients trains on in one round."""
-
     network: Network
     task: Task
     x: Matrix  # the rows of all clients, one client after another

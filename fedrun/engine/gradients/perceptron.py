@@ -102,7 +102,6 @@ def _forward_from(outputs: Tensor, layers: list[Layer]) -> tuple[list[Tensor], T
 
 
 def _backward(last_errors: Tensor, layers: list[Layer], hidden: list[Tensor]) -> list[Tensor]:
-    """Backpropagate the last layer's errors, and return the errors of all layers, first to last."""
     errors = [last_errors]
     for (weight, _), inputs in zip(reversed(layers), reversed(hidden), strict=True):
         errors.insert(0, relu_backward(errors[0].bmm(weight), inputs))

@@ -72,7 +72,6 @@ class SubspaceObjective(Objective):
         return self._combine_rows(self._rows[start:end], coefficients)
 
     def _combine_rows(self, rows: Tensor | SparseRows, coefficients: Tensor) -> Tensor:
-        """Return Xᵀ times the coefficients of X's rows, as flat weights."""
         if isinstance(rows, SparseRows):
             return (rows @ coefficients).flatten()
         bias = [coefficients.sum(0, keepdim=True)] if self._has_bias else []

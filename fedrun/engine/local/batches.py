@@ -88,7 +88,6 @@ class Batches:
         return np.add.reduceat(self.row_sizes, self._first_rows)
 
     def rewind(self) -> None:
-        """Go back to the round's first batch."""
         self._epochs = list(map(self._shuffled_passes, self.work.ids, self.work.sizes.tolist()))
         if fixed_steps := self.settings.client.steps_per_epoch:
             length = fixed_steps * self.batch_size

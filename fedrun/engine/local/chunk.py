@@ -140,7 +140,6 @@ class ChunkTrainer:
         )
 
     def _algorithm_state(self, ids: Sequence[int], states: list[Named], theta: Tensor) -> Named:
-        """Stack the clients' states. A client that has not trained yet gets its first state."""
         first = self.algorithm.first_client_state(theta)
         stacked = {name: value.new_empty(len(ids), *value.shape) for name, value in first.items()}
         for row, (client, state) in enumerate(zip(ids, states, strict=True)):

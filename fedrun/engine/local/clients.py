@@ -147,7 +147,6 @@ class LocalClients:
         return total.div_(self._upload(np.maximum(step_counts, 1)[:, None]))
 
     def _check_equal_calls(self, has_loss: bool) -> None:
-        """Raise `UnequalSteps` unless all clients call the algorithm's hooks equally often."""
         work = self.batches.work
         # A hook is called once per step, but a loss once for each length of batch in the step.
         values = work.sizes if has_loss else steps_per_epoch(self._config, work.sizes)

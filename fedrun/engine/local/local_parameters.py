@@ -61,7 +61,6 @@ class LocalParameters:
         return {name: buffer for name, buffer in buffers.items() if name not in self.buffers}
 
     def drop_local(self, vectors: Tensor) -> Tensor:
-        """Remove the local parameters from vectors of the shape [..., parameters]."""
         return vectors[..., self._sent_indices(vectors.device)] if self.parameters else vectors
 
     def pad_local(self, vector: Tensor) -> Tensor:

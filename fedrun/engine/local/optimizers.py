@@ -43,7 +43,6 @@ class Optimizer(ABC):
         """
 
     def _tensors(self, name: str, client: int) -> list[Tensor]:
-        """Return one client's vector as views in the shapes of the module's parameters."""
         if (name, client) not in self._views:
             views = self._network.layout.views(self._vectors[name][client])
             self._views[name, client] = list(views.values())

@@ -74,7 +74,6 @@ class Plan:
         return type(network.module) is Perceptron and is_on_cpu and not network.bf16
 
     def clients_per_chunk(self, size: int) -> int:
-        """Return how many clients of this size train together as one batched model."""
         config, network = self.settings, self.network
         if self.why_not_batched:
             return 1

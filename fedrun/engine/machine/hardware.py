@@ -20,8 +20,6 @@ _BYTES_PER_WORKER = 1.5e9
 
 @dataclass(frozen=True)
 class Resources:
-    """The share of the machine that one job may use."""
-
     cores: int
     gpus: list[int]  # empty for a run on the CPU
     memory: float  # bytes of host memory
@@ -38,13 +36,11 @@ class Resources:
         return torch.device(f"cuda:{self.gpus[local_rank]}" if self.gpus else "cpu")
 
     def workers(self, flops: float, cohort: int) -> int:
-        """Return how many worker processes are worth starting for a round of `flops`."""
         useful = flops / _FLOPS_PER_WORKER["cuda" if self.gpus else "cpu"]
         fit_in_memory = self.memory / _BYTES_PER_WORKER
         return max(1, int(min(len(self.gpus) or self.cores, cohort, useful, fit_in_memory)))
 
     def threads(self, flops: float, workers: int) -> int:
-        """Return how many threads each worker should use for a round of `flops`."""
         requested = os.environ.get("OMP_NUM_THREADS", "")
         limit = int(requested) if requested.isdigit() else self.cores
         return max(1, int(min(self.cores // workers, limit, flops / workers / _FLOPS_PER_THREAD)))
@@ -58,7 +54,6 @@ class Resources:
 
 
 def find_resources(settings: Settings, slot: int = 0, slots: int = 1) -> Resources:
-    """Return the share of the machine for job number `slot`, of `slots` jobs that run at once."""
     usable = _usable_gpus(settings.device)
     gpus = usable[slot % len(usable) :: slots] if usable else []
     _check_precision(settings.precision, gpus)
@@ -68,7 +63,6 @@ def find_resources(settings: Settings, slot: int = 0, slots: int = 1) -> Resourc
 
 
 def _usable_gpus(device: str) -> list[int]:
-    """Return the GPUs that the `device` setting selects and that this build of PyTorch can use."""
     count = 0 if device == "cpu" else torch.cuda.device_count()
     with warnings.catch_warnings(record=True, action="always") as caught:
         cuda_fails = count > 0 and not torch.cuda.is_available()
@@ -116,7 +110,6 @@ def _has_kernels(gpu: int) -> bool:
 
 
 def _refuse_or_warn(device: str, problem: str) -> None:
-    """Report an unusable GPU: warn if device=auto, and raise an error otherwise."""
     problem = f"PyTorch {torch.__version__} {problem}"
     if device != "auto":
         raise UsageError(f"{problem}, or set device=cpu.")

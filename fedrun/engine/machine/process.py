@@ -23,7 +23,6 @@ _OUT_OF_MEMORY_TEXTS = "can't allocate memory", "bad_alloc", "out of memory", "A
 
 @contextmanager
 def restore_global_state() -> Iterator[None]:
-    """On exit, restore the global state that fedrun or the user's code may have changed."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
@@ -41,7 +40,6 @@ def restore_global_state() -> Iterator[None]:
 
 @contextmanager
 def torch_settings(device: torch.device, precision: str, threads: int) -> Iterator[None]:
-    """Apply PyTorch's global settings for one run, and restore them on exit."""
     with ExitStack() as stack:
         # By default glibc returns large freed blocks at once, and each step faults them in again.
         _set_malloc_thresholds(trim=2**30, mmap=2**28)
@@ -116,7 +114,6 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 @contextmanager
 def explain_out_of_memory() -> Iterator[None]:
-    """Turn an out-of-memory error into a message that names the settings to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

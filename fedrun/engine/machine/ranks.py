@@ -42,7 +42,6 @@ class Ranks:
     _nccl: Any = None
 
     def broadcast(self, value: Any = None) -> Any:
-        """Return rank 0's value on every rank."""
         box = [value]
         if self.size > 1:
             with self._after_barrier():
@@ -50,7 +49,6 @@ class Ranks:
         return box[0]
 
     def gather(self, value: Any) -> list[Any]:
-        """Return the values of all ranks on every rank."""
         values = [value] * self.size
         if self.size > 1:
             with self._after_barrier():
@@ -58,7 +56,6 @@ class Ranks:
         return values
 
     def gather_tensors(self, tensors: dict[Any, Tensor]) -> Iterator[tuple[Any, Tensor]]:
-        """Yield the keys and CPU tensors of all ranks, in the order of the ranks."""
         if self.size == 1:
             yield from tensors.items()
             return
@@ -125,7 +122,6 @@ def under_torchrun() -> bool:
 
 
 def join_ranks(store_path: str | None = None) -> Ranks:
-    """Join the process group that the variables RANK and WORLD_SIZE describe."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if not dist.is_initialized():
         store = None if store_path is None else dist.FileStore(store_path, size)
@@ -149,7 +145,6 @@ def leave_ranks() -> None:
 
 @contextmanager
 def start_workers(size: int) -> Iterator[Ranks]:
-    """Start `size` − 1 local workers, with this process as rank 0, and kill them on exit."""
     if size == 1:
         yield Ranks()
         return

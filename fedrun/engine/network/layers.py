@@ -1,4 +1,4 @@
-"""Change dropout, BatchNorm and embedding layers, so that they work for any batch of clients."""
+"""Adapt the layers that would train wrongly: dropout, BatchNorm, embeddings and a final softmax."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fedrun.errors import UsageError
 from fedrun.support.private_torch import BatchNormBase
 
 # A dropout mask hashes a 32-bit counter. Each call takes one or more unused segments of its range.
@@ -111,3 +112,20 @@ def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options
     if padding_idx is None:
         return vectors
     return torch.where((ids == padding_idx % len(weight)).unsqueeze(-1), vectors.detach(), vectors)
+
+
+def convert_to_logits(module: nn.Module, ends_in: str) -> None:
+    """Undo a final softmax or sigmoid by a forward hook, because the loss applies it again."""
+    if ends_in not in ("softmax", "sigmoid"):
+        return
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(f"The model ends in {ends_in}. Remove that step, and return logits.")
+    module.register_forward_hook(_log if ends_in == "softmax" else _logit)
+
+
+def _log(_module: nn.Module, _inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+
+
+def _logit(_module: nn.Module, _inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs.logit(torch.finfo(outputs.dtype).eps)

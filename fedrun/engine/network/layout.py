@@ -20,7 +20,6 @@ class Layout:
                 self.size += parameter.numel()
 
     def __len__(self) -> int:
-        """Return the number of trainable tensors."""
         return len(self._places)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:

@@ -68,7 +68,6 @@ class Network:
 
     @property
     def parameters(self) -> list[Tensor]:
-        """The trainable parameters, in the layout's order."""
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
     @property
@@ -218,7 +217,6 @@ def mutable_buffers(module: nn.Module) -> Named:
 
 
 def unpadded_length(ids: Tensor, padding: int | None) -> int:
-    """Return the length of the longest row of `ids`, without the padding at its end."""
     if padding is None:
         return ids.shape[-1]
     return int((ids != padding).flatten(0, -2).any(0).cumsum(0).argmax()) + 1

@@ -38,7 +38,6 @@ class DrawnCohort:
     metrics: dict[str, float]
 
     def positions(self, ids: Iterable[int]) -> np.ndarray:
-        """Return where these clients stand in the cohort's arrays."""
         return self.ids.searchsorted(list(ids))
 
 
@@ -60,7 +59,6 @@ class CohortSampler:
         self._steps = _read_only(settings.client.epochs * steps_per_epoch(settings.client, rows))
 
     def draw(self, state: State) -> DrawnCohort:
-        """Draw the cohort of the round that follows `state`."""
         population = self._population(state)
         seed_user_code(self.settings, GROUP, population.round)
         cohort = self._participation.draw(population)
@@ -90,7 +88,6 @@ class CohortSampler:
         )
 
     def _validate(self, cohort: Cohort, population: Population, state: State) -> DrawnCohort:
-        """Check a cohort, sort it by id, and fill in the defaults."""
         drawn = _integers(cohort.ids, "ids")
         ids, order = np.unique(drawn, return_index=True)
         if len(ids) < len(drawn) or ((ids < 0) | (ids >= len(population))).any():

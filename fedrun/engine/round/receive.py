@@ -35,7 +35,6 @@ class ReceivedUpdates:
         self._population_shares = None if stage_makes_mean else self._cohort.population_shares
 
     def add(self, ids: Sequence[int], result: ChunkResult) -> None:
-        """Receive the result of one chunk of clients."""
         positions = self._cohort.positions(ids)
         self.sums.add_metrics(result, self._cohort.shares[positions])
         self.traffic.count_download(result)

@@ -23,9 +23,8 @@ from fedrun.engine.round.sums import squared_norms
 from fedrun.engine.round.train import train_clients
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
+from fedrun.support.tags import Metrics
 from fedrun.support.usercode import seed_user_code
-
-Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,6 @@ class RoundRunner:
         return mean | {name: pad(mean[name]) for name in mean if is_vector(name, mean)}
 
     def _merge_client_states(self, state: State, on_this_rank: ClientTensors) -> dict[int, Named]:
-        """Return all clients' states, after the changes that were made on any of the ranks."""
         if not self.has_client_state:
             return state.clients
         merged = dict(state.clients)

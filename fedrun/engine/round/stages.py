@@ -67,7 +67,6 @@ class StageRunner:
         self.client_tensors: ClientTensors = {}  # what the stages and the algorithm have stored
 
     def relabel(self, targets: Tensor, work: ChunkWork) -> Tensor:
-        """Return the targets that a chunk's clients train on."""
         for group in self.stages.relabelling:
             relabelled = []
             for client, old in zip(work.ids, targets.split(work.sizes.tolist()), strict=True):
@@ -142,7 +141,6 @@ class StageRunner:
         return result, sender
 
     def _call_on_server(self, group: str, hook: str, values: Named, rows: tuple = ()) -> Named:
-        """Call a stage's hook on the server. Its result must have the leading shape `rows`."""
         server, name = self.servers[group], self._hook_name(group, hook)
         seed_user_code(self._settings, f"{group} {hook}", server.round)
         shares = server.shares
@@ -177,7 +175,6 @@ class StageRunner:
 
 
 def set_row(rows: Named, update: Named, position: int, count: int) -> None:
-    """Write one client's update into tensors with `count` rows, which start as zeros."""
     for name, value in update.items():
         if name not in rows:
             rows[name] = value.new_zeros(count, *value.shape)

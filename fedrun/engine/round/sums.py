@@ -48,7 +48,6 @@ class Sums:
 
     @property
     def mean(self) -> Named:
-        """The weighted mean of each value, in the dtype that the clients sent."""
         small = {name: self.update[name].to(dtype) for name, dtype in self._dtypes.items()}
         return self.update | small
 

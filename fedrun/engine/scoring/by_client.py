@@ -63,7 +63,6 @@ class ClientEvaluator:
         return metrics
 
     def estimated_seconds(self, state: State) -> float:
-        """Estimate the time of one evaluation from this rank's first four clients."""
         clients = self._clients_of_rank(self._passes)
         start = time.perf_counter()
         list(self._run_passes(state, self._passes, clients[:4]))

@@ -102,7 +102,6 @@ class Evaluator:
         return self._runner.run(eval_pass, client_count)
 
     def _rank_pass(self, split: Split, rows: np.ndarray) -> EvalPass:
-        """Return a pass over this rank's share of the rows. No block of coupled rows is divided."""
         rank, size = self._ranks.rank, self._ranks.size
         block = COUPLED_ROWS if self._task.couples_rows else 1
         blocks = math.ceil(len(rows) / block)

@@ -46,7 +46,6 @@ class EarlyStopping:
             )
 
     def record_round(self, state: State, metrics: dict[str, float], was_evaluated: bool) -> State:
-        """Return the state with its records, best model and `has_stopped` updated by `metrics`."""
         records = self._update_records(state.records, state.round, metrics)
         best = state.best
         if self._keeps_best and self._best_round(records) == state.round:

@@ -15,7 +15,6 @@ class Choices:
 
     @property
     def record(self) -> dict[str, Any]:
-        """The entries for run.json: the adaptable keys, the values before, and the reasons."""
         return {
             "adaptable": self._initial["adaptable"] or [],
             "asked": {key: self._initial[key] for key in self._chosen},
@@ -23,11 +22,9 @@ class Choices:
         }
 
     def is_open(self, key: str) -> bool:
-        """Return whether the setting may be adapted, because the user has not set it."""
         return key in (self.settings.adaptable or ())
 
     def adapt(self, key: str, value: Any, reason: str) -> None:
-        """Change a setting, unless the user has set it."""
         if self.is_open(key):
             self.choose(key, value, reason)
 

@@ -24,8 +24,8 @@ from fedrun.data.prepare.scaling import TargetScaling
 from fedrun.engine.checks import HiddenSizes
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import process
+from fedrun.engine.network.layers import convert_to_logits
 from fedrun.engine.network.network import Network
-from fedrun.engine.network.probabilities import convert_to_logits
 from fedrun.engine.round.draw import CohortSampler
 from fedrun.engine.round.stages import Stages
 from fedrun.engine.scoring.personal import find_scored_owners, is_personal
@@ -180,7 +180,6 @@ class Experiment:
         return {k: v for part in self.parts.values() for k, v in part.metric_directions.items()}
 
     def build(self, choice: Choice, contract: type, **context: Any) -> Any:
-        """Build a part, and check it against its contract and the settings."""
         self.parts[choice.group] = part = build.build(choice, contract, **context)
         self.warnings += [*unknown_hooks(part, contract), *(part.check(self.settings) or [])]
         if choice.group != "logger":  # A logger changes no result.
@@ -194,7 +193,6 @@ class Experiment:
             console.warn(warning)
 
     def _task_and_data(self) -> tuple[Task, FederatedData]:
-        """Build the task and load the data. If one has `auto` for its task, the other decides."""
         settings, pooled = self.settings, self.algorithm.pools_clients
         if settings.task.name == "auto":
             data = load_data(settings, pooled)

@@ -96,7 +96,6 @@ class ResourceNeeds:
         return (self.client_state_bytes + self.gathered_bytes) * processes > resources.memory / 2
 
     def _declared_bytes(self) -> dict[str, float]:
-        """Return the memory that the parts declare in `memory_needed`, by what it is for."""
         declared: dict[str, float] = {}
         for part in self.parts:
             declared |= part.memory_needed(self.settings, self.network.initial_weights, self.cohort)

@@ -36,7 +36,6 @@ def choose_protection(choices: Choices, is_private: bool, is_personal: bool) -> 
 def scale_data(
     choices: Choices, data: FederatedData, network: Network, task: Task
 ) -> FederatedData:
-    """Return the data with its targets and features scaled, where that is asked for or needed."""
     config = choices.settings.data
     tokens = network.inputs.tokens
     if config.protect and tokens and tokens.padding is None and config.padding == "auto":

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedrun import Logger, RunInfo
+from fedrun.errors import require
 from fedrun.runs.storage import read_json, write_json
-from fedrun.support.extras import require
 from fedrun.support.tags import MetricsRow
 
 _SECONDS_BETWEEN_CALLS = 5  # A call takes longer than a small round.
@@ -100,6 +100,5 @@ def _key(tag: str) -> str:
 
 
 def _escape(text: str) -> str:
-    """Replace the characters that MLflow refuses with their code points."""
     refused = "." if text in (".", "..") else r"[^\w. -]"
     return re.sub(refused, lambda match: f"_{ord(match[0]):x}_", text) or "_"

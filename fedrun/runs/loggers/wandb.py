@@ -9,9 +9,9 @@ from typing import Any
 from PIL import Image
 
 from fedrun import Logger, RunInfo
+from fedrun.errors import require
 from fedrun.runs.storage import read_json, write_json
 from fedrun.support import drawing
-from fedrun.support.extras import require
 from fedrun.support.tags import MetricsRow
 
 
