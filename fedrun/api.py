@@ -92,7 +92,7 @@ def _flatten(settings: Mapping[str, Any], group: str = "") -> Iterator[tuple[str
 
 
 def _is_swept(key: str, value: Any) -> bool:
-    """Return whether this is a list to sweep. A setting that takes a list needs a list of lists."""
+    """Return whether `value` lists values to sweep. For a list setting, that is a nested list."""
     if not isinstance(value, list | tuple | range) and getattr(value, "ndim", 0) != 1:
         return False
     takes_list = key in values.all_settings() and list in values.all_settings()[key].types

@@ -56,7 +56,7 @@ class FedSEP(Algorithm):
 
 @dataclass
 class FedEP(FedSEP):
-    """Runs EP in which each client keeps the mean of its factor, as mᵢ = origin + moved."""
+    """Runs EP in which each client stores mᵢ, as an offset from θ at the end of the burn-in."""
 
     settings: Settings
 

@@ -84,7 +84,7 @@ def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:
 
 
 def straggler_delta(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float) -> Tensor:
-    """Return `posterior_delta` of only the samples that `is_taken`, [clients, ℓ], marks."""
+    """Return `posterior_delta`, using only the samples where `is_taken` [clients, ℓ] is true."""
     # A client that stopped before its first sample has its last weights w there, and sends θ − w.
     is_taken[:, 0] = True
     count = is_taken.sum(1, keepdim=True).to(samples.dtype)

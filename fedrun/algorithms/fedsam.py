@@ -11,7 +11,7 @@ from fedrun import Algorithm, Clients, Update
 
 @dataclass
 class FedSAM(Algorithm):
-    """Seeks flat minima: given a batch's gradient g at w, steps with its gradient at w + ρg/‖g‖."""
+    """Seeks flat minima by stepping with the gradient at w + ρg/‖g‖. g is the gradient at w."""
 
     radius: float  # ρ
 

@@ -97,7 +97,7 @@ class NtkObserver(Observer):
         return z.relu() @ self.a / math.sqrt(len(self.a))
 
     def kernel(self, on_i: Tensor, on_j: Tensor) -> Tensor:
-        """Return H for two [n, m] masks of active neurons. Their counts are exact in float32."""
+        """Return H for two [n, m] masks of active neurons. float32 is exact for counting them."""
         return self.inner * (on_i.float() @ on_j.float().T) / len(self.a)
 
     def measure(self, round: int, before: Weights, after: Weights, history: History) -> Metrics:

@@ -9,7 +9,7 @@ Weights = dict[str, Tensor]
 
 
 class Observer:
-    """An observer that adds nothing. To survive a resume, a subclass keeps state in the history."""
+    """The base class, which logs nothing. A resume restores `history`, but nothing on `self`."""
 
     def __init__(self) -> None:
         self.header: dict[str, str] = {}  # lines to add to the run's header

@@ -60,7 +60,7 @@ def inspect(composed: Composed) -> None:
 
 
 def _show_columns(file_format: FileFormat) -> None:
-    """Print how each column was read. Of a wide table, show the first and the notable columns."""
+    """Print how each column was read. In a wide table, skip the later columns that are ordinary."""
     columns, features = file_format.columns, file_format.features or []
     if not columns:
         return

@@ -97,7 +97,7 @@ def _check_output(output: Path, file: Path, trained: StoredRun) -> None:
 
 
 def _is_part_of(target: Path, path: Path) -> bool:
-    """Return whether the target is `path` or a file in it. A CSV file there may be replaced."""
+    """Return whether writing `target` would overwrite `path`, or a file in it other than a CSV."""
     is_other_file = target.exists() and target.suffix.lower() != ".csv"
     return target == path or (target.is_relative_to(path) and is_other_file)
 

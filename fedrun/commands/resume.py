@@ -50,7 +50,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
 
 
 def _with_overrides(job: Job, overrides: Sequence[str]) -> Job:
-    """Apply the overrides to config.yaml, so that an edit there is checked like any change."""
+    """Apply the overrides to the settings in config.yaml, which the user may have edited."""
     plain, path = values.nested(job.settings), job.folder / CONFIG
     if path.exists():
         try:

@@ -116,7 +116,7 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _make_setting(default: Any, type: Any = (), choices: Any = (), **rules: Any) -> Setting:
-    """Build a declared setting. Without `type`, the default gives it, or null allows any type."""
+    """Build a setting. Its type defaults to that of `default`, or to any type if that is None."""
     if unknown := rules.keys() - _RULES:
         raise KeyError(min(unknown))
     condition = rules.get("condition")

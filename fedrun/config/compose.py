@@ -130,7 +130,7 @@ class Composer:
             return ComposedSweep(jobs, varied, master.hydra.sweep.dir, master, self.loader)
 
     def _load(self, overrides: Sequence[str], mode: RunMode) -> _Draft:
-        """Compose a typed command, and refuse or report the features of Hydra that fedrun lacks."""
+        """Compose the user's overrides. Refuse or warn about unsupported features of Hydra."""
         load = partial(self.loader.load_configuration, self.config_name, run_mode=mode)
         lines = [quote_if_needed(override) for override in overrides]
         if mode == RunMode.RUN:
@@ -172,7 +172,7 @@ class Composer:
         return self._load_with_user_keys(load, lines)._replace(typed=draft.typed)
 
     def _load_with_user_keys(self, load: _Load, overrides: Sequence[str]) -> _Draft:
-        """Compose, with a + before each key that Hydra lacks and one of the user's files has."""
+        """Compose, adding Hydra's + prefix to the keys that only the user's YAML files declare."""
         added: set[str] = set()
         while True:
             lines = [f"+{line}" if line.partition("=")[0] in added else line for line in overrides]
@@ -265,7 +265,7 @@ def _check_sweep(overrides: Sequence[Override]) -> None:
 
 @cache
 def _schema() -> ConfigNode:
-    """Return a config with every key. Parts' settings are MISSING, which shows if they get set."""
+    """Return a config with every key. Parts' settings start as MISSING, to detect which are set."""
     schema = values.nested(Settings())
     for group in values.PART_GROUPS:
         schema[group] |= dict.fromkeys(catalog.settings_of(group), MISSING)
@@ -306,7 +306,7 @@ def _adaptable_keys(config: DictConfig) -> list[str]:
 
 
 def _missing_keys(node: dict[str, Any]) -> Iterator[str]:
-    """Yield the keys without a value. `OmegaConf.missing_keys` would resolve any ${ once more."""
+    """Yield the keys without a value. `OmegaConf.missing_keys` would interpolate `${...}` again."""
     for key, value in node.items():
         if isinstance(value, dict):
             yield from (f"{key}.{inner}" for inner in _missing_keys(value))

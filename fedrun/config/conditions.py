@@ -1,4 +1,4 @@
-"""Telling conditions, which are settings that define the problem, from settings to tune.
+"""Decide which settings are conditions: those that define the problem and must not be tuned.
 
 A search over a condition would only find the easiest problem. So settings are chosen, and methods
 are compared, only among runs whose conditions are equal.
@@ -41,7 +41,7 @@ def user_condition_parts(settings: Settings) -> list[Choice]:
 
 
 def declared_by_user(settings: Settings, flags: Sequence[str]) -> dict[str, bool | str]:
-    """Return the `condition` that files in --config-dir give each setting of a chosen part."""
+    """Return, by key, the `condition` fields that --config-dir declares for the chosen parts."""
     folder = dict(flag.split("=", 1) for flag in flags).get("--config-dir")
     if folder is None:
         return {}

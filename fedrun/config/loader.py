@@ -112,7 +112,7 @@ class _Repository(ConfigRepository):
         return file
 
     def __deepcopy__(self, memo: dict) -> Self:
-        """Share everything. Hydra copies a repository only to give it another list of sources."""
+        """Make a shallow copy. Hydra copies a repository only to replace its list of sources."""
         return copy(self)
 
 

@@ -38,7 +38,7 @@ class Choice:
 
     @property
     def known_settings(self) -> dict[str, Setting]:
-        """The part's settings. A built-in part accepts its siblings' too, for mixed sweeps."""
+        """The accepted settings. Built-in parts accept each other's, so a sweep can mix them."""
         siblings = catalog.settings_of(self.group) if self.is_built_in else {}
         return siblings | self.declaration.settings
 

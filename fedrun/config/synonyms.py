@@ -1,4 +1,4 @@
-"""Suggesting the key that a user meant. No suggestion is better than a wrong one."""
+"""Suggest the key that a user meant. When in doubt, suggest nothing."""
 
 import difflib
 from collections.abc import Sequence

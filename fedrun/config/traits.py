@@ -1,4 +1,4 @@
-"""Facts that a part declares under `_traits_` in its YAML file, so that no other code names it."""
+"""Traits are facts in a part's YAML file. Other code checks them instead of the part's name."""
 
 import pkgutil
 from dataclasses import dataclass, field, fields

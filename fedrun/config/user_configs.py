@@ -33,7 +33,7 @@ class UserConfigs:
         ]
 
     def traits(self, group: str, chosen: str, typed: list[str]) -> dict[str, Any]:
-        """Return the traits in the chosen file itself, unless the command replaces its code."""
+        """Return the chosen file's own traits, or none if the command overrides `_target_`."""
         if chosen not in self.parts[group] or f"{group}._target_" in map(key_of, typed):
             return {}
         return self.parts[group][chosen].traits
@@ -54,7 +54,7 @@ class UserConfigs:
     ) -> None:
         """Apply the user's declarations to `node`, which holds one group's composed keys.
 
-        `added` are the typed keys that only the user's files know, and `typed` is the command.
+        `typed` holds the command's overrides, and `added` their keys that only user files declare.
         """
         parts, inherited = self.parts[group], node.pop(catalog.SETTINGS_KEY, {})
         node.pop(catalog.TRAITS_KEY, None)  # Hydra has merged those of the defaults list into it.

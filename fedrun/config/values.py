@@ -137,7 +137,7 @@ def affecting_results(settings: Settings) -> dict[str, Any]:
 
 
 def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop flat settings that have their defaults, so that adding a setting changes nothing."""
+    """Drop settings that equal their defaults, so runs of different releases compare equal."""
     defaults = {key: setting.default for key, setting in SCHEMA.items()}
     for group in PART_GROUPS:
         if part := catalog.built_in(group).get(values.get(f"{group}.name", "")):

@@ -71,7 +71,7 @@ class Clients(Protocol):
 
     @property
     def shares(self) -> Tensor:
-        """Return each client's share of all training rows, [clients, 1]. Privacy forbids this."""
+        """Return each client's share of all training rows, [clients, 1]. Fails in private runs."""
 
     @property
     def loss_scale(self) -> Tensor:

@@ -53,7 +53,7 @@ class Stage(StatefulPart):
         """
 
     def describe(self, server: Server) -> dict[str, Any]:
-        """Return facts for the run's GROUP.json. The key "summary" is also shown in the header."""
+        """Return facts to save as GROUP.json, such as privacy.json. The header shows "summary"."""
         return {}
 
     def relabel(self, targets: Tensor, client: Sender) -> Tensor:

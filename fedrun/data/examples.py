@@ -122,7 +122,7 @@ class Source(DataFacts):
 
     @property
     def splits(self) -> dict[str, Any]:
-        """The splits that exist. Each is a `Split`, and most callers know which kind."""
+        """The splits that exist, by name. Each is either `Examples` or `LazyExamples`."""
         splits = {"train": self.train, "test": self.test, "val": self.val}
         return {name: split for name, split in splits.items() if split is not None}
 
@@ -237,7 +237,7 @@ class FederatedData:
 
     @property
     def loaded_splits(self) -> dict[str, Examples]:
-        """All splits of data that is in memory, with "public" if that is not the training split."""
+        """The splits of in-memory data, including "public" unless it is the training split."""
         splits = {"train": self.train, **self.held_out}
         if self.public is not None and self.public is not self.train:
             splits["public"] = self.public

@@ -1,4 +1,4 @@
-"""Checking, while a run trains, that what its parts return keeps to their contracts."""
+"""Check during training that the values which a run's parts return are valid."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ class NotPerClient(UsageError):
 
 
 class HiddenSizes:
-    """Stands in for the clients' sizes under privacy. Only its length can be read."""
+    """Replaces the array of client sizes in a private run. Only its length can be read."""
 
     def __init__(self, clients: int) -> None:
         self._clients = clients

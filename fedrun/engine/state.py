@@ -35,7 +35,7 @@ class State:
         return self.has_stopped or self.round == settings.rounds
 
     def to_checkpoint(self, layout: Layout) -> dict[str, Any]:
-        """Return plain values to save. Vectors are stored by parameter, so no layout is fixed."""
+        """Return plain values to save. Vectors are split by parameter, to load in any layout."""
         store = partial(_split_by_parameter, layout)
         return {
             "round": self.round,

@@ -59,7 +59,7 @@ def follow(ranks: Ranks) -> Any:
 
 
 def on_rank_zero(command: Callable[[Ranks], T]) -> T:
-    """Run the command on torchrun's rank 0 while the others follow. All ranks get its outcome."""
+    """Run the command on torchrun's rank 0. The other ranks train its jobs and get its outcome."""
     ranks = join_ranks()
     # Leaving the process group at exit could hang while other ranks are still in a job.
     atexit.unregister(leave_ranks)

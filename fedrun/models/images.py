@@ -28,7 +28,7 @@ def image_shape(model: str, shape: tuple[int, ...], min_side: int = 1) -> tuple[
 
 
 def use_channels_last(model: nn.Module) -> None:
-    """Store all convolutions as channels-last. Choosing by timing would make two runs differ."""
+    """Make all convolutions channels-last. A layout chosen by timing would not be reproducible."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             # `contiguous` would not change the strides of a layer with one channel.

@@ -67,7 +67,7 @@ class BasicBlock(nn.Module):
 
 
 def _stage(inputs: int, outputs: int, blocks: int, size: Size, norm: str) -> tuple[nn.Module, Size]:
-    """Return a stage of blocks and its output size. A stage that adds channels halves the size."""
+    """Return a sequence of blocks and its output size, which is halved if it adds channels."""
     stride = 1 if inputs == outputs else 2
     new_size = output_size(size, stride)
     first = BasicBlock(inputs, outputs, stride, size, norm)

@@ -36,7 +36,7 @@ class PreActivationBlock(nn.Module):
 
 
 class ResNet18TFF(nn.Module):
-    """A ResNet-18 with pre-activation blocks, and no downsampling after the stem."""
+    """A pre-activation ResNet-18. Its stem and max-pool each downsample by 2; its blocks do not."""
 
     def __init__(self, input_shape: tuple[int, ...], outputs: int, norm: str) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _HEADS = 4
 
 
 class CausalModel(nn.Module, ABC):
-    """Predict from the hidden state at each position, or else from the mean and the last state.
+    """Predict at each position, or once per sequence from its mean and last hidden states.
 
     Each position is embedded as `dim` values, and each hidden state has `width` values.
     """

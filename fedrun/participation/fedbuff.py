@@ -38,7 +38,7 @@ class FedBuff(SimulatedDevices):
     sizes: Sequence[int] | None = None
 
     def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
-        """Count the old θs. Each is kept until the slowest client that received it is done."""
+        """Estimate the memory for earlier global weights, kept while a client trains from them."""
         working = self.concurrency if self.sizes is None else min(self.concurrency, len(self.sizes))
         # This ratio of the slowest client's time to the mean was fitted to simulated schedules.
         slowest = (1 + math.log(cohort)) * (1 + self.spread / 2)

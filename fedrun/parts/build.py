@@ -21,7 +21,7 @@ def build(choice: Choice, contract: type, **offered: Any) -> Any:
 
 
 def call(choice: Choice, **offered: Any) -> Any:
-    """Call the code with its group's settings, and with those of `offered` that it names."""
+    """Call the part's code with its settings, and with any `offered` arguments in its signature."""
     code = load(choice)
     if missing := sorted(getattr(code, "__abstractmethods__", ())):
         raise UsageError(f"{choice.target} must define {' and '.join(missing)}.")

@@ -14,9 +14,9 @@ def overrides(part: object, contract: type, hook: str) -> bool:
 
 
 def dependencies(part: Any, made_by: Callable[..., Any]) -> tuple[str, ...]:
-    """Return `part.depends_on()`, which names those of `rounds` and `algo` that the part reads.
+    """Return which of the settings `rounds` and `algo` the part reads, by `part.depends_on()`.
 
-    A part that takes `settings` and inherits the method from another package may read both.
+    Assume both if the part takes `settings` and inherits that method from another package.
     """
     is_declared = made_by.__module__.split(".")[0] == part.depends_on.__module__.split(".")[0]
     if not is_declared and "settings" in inspect.signature(made_by).parameters:

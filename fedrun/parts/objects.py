@@ -1,8 +1,8 @@
 """Parts that a Python caller passes as objects, or as classes and functions without a module.
 
-Each becomes an attribute of this module, whose name holds a digest of the part's code and state.
-So another object counts as other settings, and an equal object in a later process resumes the run.
-Runs store these names, so the digests must never change.
+Each becomes an attribute of this module, named by a hash of the part's code and state. So a
+different object counts as a changed setting, and an equal one can resume the run in a new process.
+Runs store these names, so the way of hashing must never change.
 """
 
 import dis
@@ -58,7 +58,7 @@ def _is_importable(code: Any) -> bool:
 
 
 def _content(value: Any, parents: tuple[int, ...] = ()) -> Any:
-    """Describe a value equally in every process, which a pickle of tensors or sets does not."""
+    """Describe a value for hashing. Pickles of tensors and sets would differ between processes."""
 
     def describe(inner: Any) -> Any:
         return _content(inner, (*parents, id(value)))
@@ -85,7 +85,7 @@ def _content(value: Any, parents: tuple[int, ...] = ()) -> Any:
 
 
 def _code_content(code: Any) -> Any:
-    """Return what defines a class or function. That is bytecode where a notebook has no source."""
+    """Describe a class or function by its source or, if it cannot be imported, by its bytecode."""
     if _is_importable(code) or code.__module__ == "builtins":
         return code.__qualname__, sources(f"{code.__module__}.{code.__name__}")
     if inspect.isclass(code):

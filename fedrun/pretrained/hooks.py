@@ -43,7 +43,7 @@ class PretrainedHooks(ModelHooks):
     def restore_settings(
         self, settings: Settings, stored: Settings, preparation: dict[str, Any]
     ) -> Settings:
-        """Keep the stored revision, pooling and preprocessing, unless the settings differ there."""
+        """Reuse the stored revision, pooling and preprocessing, unless the user changed them."""
         if settings.model.lora_scale != stored.model.lora_scale:
             raise UsageError(
                 "The stored run has another model.lora_scale, so its weights would mean something "
@@ -57,7 +57,7 @@ class PretrainedHooks(ModelHooks):
         return replace(settings, model=settings.model.with_options(**unchanged))
 
     def prepare_inputs(self, source: "Source", settings: Settings) -> "Source":
-        """Prepare images, and record the settings with which the run must later be opened."""
+        """Prepare any images, and record the revision, pooling and preprocessing for later use."""
         from fedrun.pretrained import images
 
         model, pooling = settings.model, settings.model.pooling
@@ -104,8 +104,8 @@ class PretrainedHooks(ModelHooks):
     def export(self, run: "StoredRun", module: Any, folder: Path, merge: bool) -> None:
         """Write a model of transformers or peft, with its tokenizer or image processor.
 
-        An adapter cannot hold a classifier's size and class names. With `merge`, it is therefore
-        added to the model's weights, and is also written to a subfolder.
+        A LoRA adapter cannot store a classifier's size and class names. So `merge` adds the adapter
+        to the model's weights, and also writes the adapter alone to a subfolder.
         """
         import peft
 

@@ -92,7 +92,7 @@ class ScaledLora(FineTuned):
         self._set_scale(scale, factor=1 / scale)
 
     def absorb_input_scale(self, mean: list[float], std: list[float]) -> None:
-        """Convert loaded weights to ordinary LoRA and a head that needs no standardised inputs."""
+        """Fold `scale` into the LoRA matrices, and the standardisation into the head's weights."""
         self._set_scale(1.0, factor=self._scale)
         for head in self.heads:
             _absorb_input_scale(head, mean, std)
@@ -136,7 +136,7 @@ class HeadOnTrunk(Linear):
     load_state_dict: Callable[..., None] = FineTuned.load_state_dict
 
     def absorb_input_scale(self, mean: list[float], std: list[float]) -> None:
-        """Convert a head that was trained on standardised inputs to take the trunk's outputs."""
+        """Fold the standardisation into the head's weights, so that it takes raw trunk outputs."""
         _absorb_input_scale(self, mean, std)
 
     def library_model(self) -> Any:

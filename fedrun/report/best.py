@@ -14,7 +14,7 @@ _ROUNDING = 1e-5  # Scores that vary by less than this fraction of their mean co
 
 
 def best_by_validation(summaries: Sequence[Summary]) -> list[Summary]:
-    """Return each method's best summary of the first metric, among those without a failed run."""
+    """Return each method's best summary by the first metric. Skip those with a failed run."""
     rows = [row for row in summaries if metric_of(row.metric) == metric_of(summaries[0].metric)]
     rows = [row for row in rows if row.validation is not None and not row.has_failed_run]
     rows.sort(key=lambda row: -row.sign(validation_tag(row.metric)) * (row.validation or 0))

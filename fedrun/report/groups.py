@@ -66,7 +66,7 @@ class Group:
 
     @cached_property
     def problem(self) -> str:
-        """A key for the data, attack and other conditions. Only groups that share it compete."""
+        """A key for the data, attack and other conditions. Groups are compared if it is equal."""
         run = next((run for run in self.runs if run.record), self.runs[0])
         keys = conditions.keys(run.job.settings, run.record.get("conditions", {}))
         settings = {key: value for key, value in self.settings.items() if key in keys}
@@ -84,7 +84,7 @@ class Group:
 
     @property
     def counted_runs(self) -> list[Run]:
-        """The finished runs, or only the first of them where several have the same seeds."""
+        """The finished runs. Of several runs with the same seeds, only the first is included."""
         finished = [run for run in self.runs if run.status == "finished"]
         return list({run.seeds: run for run in reversed(finished)}.values())[::-1]
 
@@ -127,7 +127,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
 
 
 def _grouping_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """Return each run's settings. A value that was adapted to any seed's data is `auto` for all."""
+    """Return each run's settings, with `auto` for values adapted to the data under any seed."""
     requested = [_experiment_settings(run) | run.record.get("asked", {}) for run in runs]
     commands = [
         json.dumps([settings, run.record.get("adaptable", run.job.settings.adaptable) or []])
@@ -201,7 +201,7 @@ def _group_by(runs: Sequence[Run], keys: Sequence[dict[str, Any]]) -> list[Group
 
 
 def _set_labels(groups: list[Group]) -> None:
-    """Label groups by the typed settings that vary, and by any others needed to tell them apart."""
+    """Label groups by the overrides that vary, and by other settings needed to tell them apart."""
     lines = [line for group in groups for run in group.runs for line in run.job.overrides]
     typed = set(map(values.key_of, lines))
     typed -= {f"{part}._target_" for part in values.PART_GROUPS if part not in _LABELLED_CUSTOM}

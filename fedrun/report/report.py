@@ -128,7 +128,7 @@ def _best_groups(groups: list[Group], winners: list[Summary]) -> list[Group]:
 
 
 def _split_into_panels(groups: list[Group], key: str) -> dict[str, list[Group]]:
-    """Return the groups under a title with their value of `key`, which their labels leave out."""
+    """Split the groups into panels titled KEY=VALUE, and remove `key` from the groups' labels."""
     varied = {name for group in groups for name in group.varied}
     if key not in varied:
         raise UsageError(f"--panels {key}: the runs differ in {', '.join(sorted(varied))} only.")

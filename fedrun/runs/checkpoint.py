@@ -40,8 +40,8 @@ class Checkpoint(NamedTuple):
 class Saver:
     """Writes a folder's checkpoints. `client_files` belong to the checkpoint that the run loaded.
 
-    A new checkpoint replaces the older of the two, and reuses that one's files for the clients
-    that have not trained since.
+    The folder keeps two checkpoints. A new one replaces the older, and reuses its files for the
+    clients that have not trained since.
     """
 
     def __init__(self, folder: Path, network: Network, client_files: dict[int, str]) -> None:

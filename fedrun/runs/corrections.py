@@ -45,7 +45,7 @@ def find_faults(folder: Path, record: Record | None) -> list[str]:
 def announce_faults(
     folder: Path, record: Record | None, experiment: "Experiment", state: dict[str, Any]
 ) -> list[str]:
-    """Warn of the faults in the rounds up to a checkpoint's `state`, and return those to store."""
+    """Warn of earlier releases' faults that affect `state`, and return those for run.json."""
     faults: list[str] = []
     if record:
         if state["round"] and record["revision"] == 1:

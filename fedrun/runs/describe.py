@@ -92,7 +92,7 @@ def say_finished(folder: Path) -> None:
 
 
 def part_attributes(experiment: Experiment) -> dict[str, str]:
-    """Return the attributes of each part as text. Only a logger's may change during a run."""
+    """Return each part's attributes as text, to detect changes. Skip loggers, which may change."""
     parts = [part for group, part in experiment.parts.items() if group != "logger"]
     return {type(part).__name__: repr(vars(part)) for part in parts}
 

@@ -47,7 +47,7 @@ class Job:
     shared_folders: tuple[Path, ...] = ()  # for checkpoints that other jobs share; see shared.py
 
     def title_of(self, choice: Choice) -> str:
-        """Return a part's name. A user's part that a YAML file chose has that file's name."""
+        """Return a part's name for display. For a user's part with a YAML file, use the file's."""
         typed = typed_values(self.overrides)
         name = typed.get(choice.group, "custom")
         is_from_file = name != "custom" and f"{choice.group}._target_" not in typed
@@ -88,7 +88,7 @@ def format_path(path: Path) -> str:
 
 
 def sweep_name(folder: Path) -> str | None:
-    """Return the name of the run's sweep, if it has one. A tuning's trials are NAME/trials."""
+    """Return the name of the run's sweep, if any. For a trial of a tuning, it is NAME/trials."""
     sweeps = [parent.name for parent in folder.parents[:3] if (parent / MANIFEST).exists()]
     if sweeps[:1] == ["trials"] and (folder.parents[2] / TUNING).exists():
         return f"{folder.parents[2].name}/trials"
@@ -175,7 +175,7 @@ def exports_adapter(settings: Settings, record: Record, task: str) -> bool:
 
 
 def adapter_checksums(folder: Path) -> dict[str, str]:
-    """Return a checksum for each of the adapter's files, but for its README, which users edit."""
+    """Return a checksum of each adapter file except README.md, which users may edit."""
     paths = [path for path in (folder / ADAPTER).glob("*") if path.name != "README.md"]
     files = [path for path in paths if path.is_file()]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}

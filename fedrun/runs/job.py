@@ -172,7 +172,7 @@ def _choose_charts(experiment: Experiment, observer: Observer) -> Charts:
 def _start_engine(
     experiment: Experiment, resources: Resources, ranks: Ranks | None, state: dict[str, Any]
 ) -> Iterator[Engine]:
-    """Yield rank 0's engine. The other ranks follow it, and are started unless `ranks` is given."""
+    """Yield rank 0's engine. Start the other ranks too, unless torchrun has provided `ranks`."""
     processes = ranks.local_size if ranks else experiment.needs.workers(resources)
     experiment.needs.check_memory(resources, processes)
     measured = None if ranks else resources  # Under torchrun, each machine measures itself.

@@ -41,7 +41,7 @@ _FORMER_VALUES: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def upgrade_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """Add the former values that a run's nested settings lack. `values.parse` adds the rest."""
+    """Give each setting that is newer than the stored run the value that keeps its behaviour."""
     upgraded = dict(stored)
     for group, by_part in _FORMER_VALUES.items():
         if isinstance(options := stored.get(group), dict):
@@ -51,7 +51,7 @@ def upgrade_settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def former_values(flat: dict[str, Any]) -> dict[str, Any]:
-    """Return the former values for the parts that the settings choose. Both use dotted keys."""
+    """Return, for the chosen parts, the values that match runs from before each setting existed."""
     former: dict[str, Any] = {}
     for group, by_part in _FORMER_VALUES.items():
         options = by_part.get("", {}) | by_part.get(flat.get(f"{group}.name", ""), {})
@@ -60,7 +60,7 @@ def former_values(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_former_values(flat: dict[str, Any]) -> dict[str, Any]:
-    """Drop each setting that has its former value, since an older run did not store it."""
+    """Drop the settings that equal their `former_values`, since an older run did not store them."""
     former = former_values(flat)
     return {key: value for key, value in flat.items() if key not in former or former[key] != value}
 
@@ -95,7 +95,7 @@ def upgrade_listed_job(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def comparable_lines(source: str) -> list[str]:
-    """Return a user's code line by line. An import that follows a moved name equals the old one."""
+    """Return a user's code as lines, equating imports from `fedrun` and `fedrun.algorithms`."""
     pattern = r"from fedrun(?:\.algorithms[.\w]*)? (import .+)"
     return re.sub(pattern, lambda match: match[1].replace(", ", "\nimport "), source).splitlines()
 
@@ -113,7 +113,7 @@ def upgrade_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
 def upgrade_state(
     state: dict[str, Any], history: History, experiment: "Experiment"
 ) -> dict[str, Any]:
-    """Add to a loaded checkpoint's state what only the experiment that continues it can supply."""
+    """Complete a format 1 state with the best round and complex buffers, using the experiment."""
     if state["format"] > 1:
         return state
     # Format 1 did not track the best round.
@@ -141,7 +141,7 @@ def read_preparation(folder: Path, record: "Record", *advice: str) -> dict[str, 
 
 
 def _with_shapes(preparation: dict[str, Any], record: "Record") -> dict[str, Any]:
-    """Add the shapes, which format 1 lacks. Except for a table or a text, this reads the data."""
+    """Add the input and output shapes, which format 1 lacks. This may have to load the data."""
     from fedrun.data.load import load_data
     from fedrun.engine.machine import process
 

@@ -27,7 +27,7 @@ _NOT_COMPARED = ("algo.", "logger.", "label", "adaptable")  # They do not change
 
 @contextmanager
 def sharing_rounds(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """Yield the jobs with a shared folder for each round after which they differ from another."""
+    """Yield the jobs, each with folders for the checkpoints that it can share with other jobs."""
     keys = [_round_settings(job.settings) for job in jobs]
     lengths = [_count_fedavg_rounds(job.settings) for job in jobs]
     lengths_by_key: dict[str, list[int]] = {}
@@ -78,7 +78,7 @@ class SharedRounds:
 
 
 def _count_fedavg_rounds(settings: Settings) -> int:
-    """Count the first rounds that equal FedAvg's. The last never counts: it is scored in full."""
+    """Count the initial FedAvg rounds. Exclude the run's last round, which is evaluated in full."""
     lengths = {"all": settings.rounds, "burn_in": settings.burn_in_rounds, "none": 0}
     rounds = lengths[settings.algo.traits.fedavg_rounds]
     return 0 if settings.start_from else max(0, min(rounds or 0, settings.rounds - 1))

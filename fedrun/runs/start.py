@@ -26,7 +26,7 @@ _ROUNDS_HINT = "(A part that takes `settings` may depend on rounds, unless depen
 
 
 class CheckedJob(NamedTuple):
-    """A job whose data and model are loaded, and which may use its folder."""
+    """A job whose data and model are loaded, and whose folder holds no different run."""
 
     job: Job  # with the settings that were adapted to the data
     experiment: Experiment

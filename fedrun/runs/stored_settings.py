@@ -1,4 +1,4 @@
-"""Hold a job to the settings of its stored run, including those that were adapted to the data."""
+"""Make a job keep the settings of its stored run, including those that were adapted to the data."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ PREPARING = ("data.scale", "data.scale_targets", "data.protect", "data.tokenizer
 
 
 def with_stored_values(job: Job) -> Job:
-    """Give the job the adapted values of its stored run, or a new branch its origin's scaling."""
+    """Reuse the stored run's adapted values. A new branch reuses its origin's data preparation."""
     if record := read_record(job.folder):
         stored = values.used(values.parse(record["settings"]))
         kept = _adapted_values(job.settings, stored) | _former_defaults(job, stored)
@@ -35,7 +35,7 @@ def with_stored_values(job: Job) -> Job:
 
 
 def check_settings(folder: Path, record: Record, settings: Settings) -> None:
-    """Check that the settings give the stored run's results, and do not end before its round."""
+    """Refuse settings that would change the stored run's results, or whose `rounds` it is past."""
     old = values.affecting_results(values.parse(record["settings"]))
     new = values.affecting_results(settings)
     if changed := [key for key in old | new if old.get(key) != new.get(key)]:

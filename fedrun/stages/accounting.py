@@ -25,7 +25,7 @@ class Phase(NamedTuple):
 
 
 def pld_epsilon(phases: Sequence[Phase], delta: float) -> float:
-    """Return ε from the privacy loss distribution. The only error, from its grid, raises ε."""
+    """Return ε from the privacy loss distribution. Discretisation can only overestimate ε."""
     phases = [phase for phase in phases if phase.rounds]
     if not phases:
         return 0.0
@@ -37,7 +37,7 @@ def pld_epsilon(phases: Sequence[Phase], delta: float) -> float:
 
 
 def _grid_spacing(sampling: float, noise: float) -> float:
-    """Return a tenth of the standard deviation of one round's loss, or more to limit the grid."""
+    """Return a privacy loss grid spacing that resolves one round, within a limit on grid size."""
     deviation = min(sampling * math.sqrt(math.expm1(min(noise**-2, 50))), 1 / noise)
     largest = math.log1p(sampling * math.expm1(min(10 / noise + noise**-2 / 2, 700)))
     return max(deviation / 10, largest / _MAX_GRID_POINTS)
@@ -47,7 +47,7 @@ def _grid_spacing(sampling: float, noise: float) -> float:
 def _privacy_loss(
     sampling: float, noise: float, rounds: int, spacing: float
 ) -> pld.PrivacyLossDistribution:
-    """Compose `rounds` rounds from cached powers of two, so each new round is one convolution."""
+    """Return the privacy loss distribution of `rounds` rounds, built from cached powers of two."""
     if rounds == 1:
         return pld.from_gaussian_mechanism(
             noise, sampling_prob=sampling, value_discretization_interval=spacing

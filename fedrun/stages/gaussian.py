@@ -180,7 +180,7 @@ class Gaussian(Stage):
         return accounting.renyi_epsilon(cost, self.delta)
 
     def _phases_after(self, state: dict[str, Tensor], rounds: int) -> list[accounting.Phase]:
-        """Return the phases after `rounds` more rounds. A new cohort or noise begins a new one."""
+        """Return the phases after `rounds` more rounds. Changing sampling or noise adds a phase."""
         phases = [accounting.Phase(q, z, int(count)) for q, z, count in state["phases"].tolist()]
         if phases and phases[-1][:2] == (self._sampling, self._z):
             rounds += phases.pop().rounds

@@ -43,7 +43,7 @@ class TolerantAggregator(RobustAggregator, ABC):
     faulty: float
 
     def faulty_count(self, updates: int) -> int:
-        """Return how many updates to distrust: at least 1, if `faulty` > 0 and 3 or more came."""
+        """Return how many updates to distrust: at least 1 if `faulty` > 0 and `updates` ≥ 3."""
         least = 1 if self.faulty and updates >= _MIN_UPDATES else 0
         return max(least, math.floor(portion(self.faulty, updates)))
 
@@ -68,7 +68,7 @@ def gram(rows: Tensor) -> Tensor:
 
 
 def gram_memory(start: Tensor, cohort: int, matrices: int) -> dict[str, float]:
-    """Return `memory_needed` for a stage that calls `gram`, then holds `matrices` such results."""
+    """Estimate the peak bytes of a stage that calls `gram` and holds `matrices` such matrices."""
     inside_gram = 2 * math.ceil(len(start) / _BLOCK) + 1  # Each block's product is held twice.
     peak = max(matrices, inside_gram)
     return {f"the distances between {cohort:,} updates (see cohort)": 8 * peak * cohort**2}

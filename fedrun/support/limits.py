@@ -41,7 +41,7 @@ class Ulimit(NamedTuple):
 
 
 def remaining_ulimit() -> Ulimit:
-    """Return what `ulimit` leaves on Linux. It counts libraries too, and PyTorch maps gigabytes."""
+    """Return the bytes left under `ulimit` on Linux. PyTorch's libraries use gigabytes of it."""
     if sys.platform != "linux":
         return Ulimit()
     import resource  # Windows lacks this module.

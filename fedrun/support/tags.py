@@ -39,7 +39,7 @@ def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
 
 
 def is_cost(tag: str) -> bool:
-    """Return whether the tag is a running total, which only rises although lower is better."""
+    """Return whether the tag is a cumulative cost: bytes sent, privacy ε or simulated time."""
     return tag.startswith(("comm/", "privacy/epsilon", "async/clock"))
 
 

@@ -57,7 +57,7 @@ def _read_jobs(folder: Path) -> list[Job]:
 
 
 def add_jobs(folder: Path, jobs: Sequence[Job], *, together: bool = False) -> None:
-    """Add the jobs to the manifest, or update them there. Jobs added `together` are siblings."""
+    """Add or update the jobs in sweep.json. Jobs added `together` must use equal data and code."""
     listed = _read_manifest(folder)
     new_command = 1 + max((job["command"] for job in listed.values()), default=0)
     for job in jobs:

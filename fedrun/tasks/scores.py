@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def f1(hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
-    """Return the F1 score from counts of true, predicted and actual positives. 0/0 gives 0."""
+    """Return the F1 score, or 0 if it is undefined. `hits` is the number of true positives."""
     return 2 * hits / (predicted + actual).clamp(min=1)
 
 

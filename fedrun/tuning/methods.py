@@ -102,7 +102,7 @@ def refuse_conditions(method: TunedMethod, flags: Sequence[str]) -> None:
 
 
 def _add_split(settings: Settings, overrides: list[str]) -> list[str]:
-    """Return the overrides with a fixed split of the data that has validation examples."""
+    """Add overrides so that all runs use the same split of the data, with validation examples."""
     from fedrun.engine.setup.experiment import Experiment
 
     if settings.stop.bars or (settings.stop.metric and "val/" not in settings.stop.metric):

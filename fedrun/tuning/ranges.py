@@ -38,7 +38,7 @@ class Range:
         return (self._scale(value) - low) / (high - low)
 
     def is_at_edge(self, value: float) -> bool:
-        """Return whether the value is near an end that could be widened, unlike a momentum of 0."""
+        """Return whether the value is near an end of the range that is not the setting's limit."""
         setting = values.all_settings().get(values.key_of(self.key))
         position = self.position_of(value)
         end = self.low if position < 0.5 else self.high

@@ -38,7 +38,7 @@ class Trial:
         return reached[self.status], 0 if self.status == "diverged" else self.score
 
     def might_overtake(self, winner: "Trial") -> bool:
-        """Return whether this trial was pruned but would win by repeating its later half's gain."""
+        """Return whether this pruned trial would win if it gained as much as in its second half."""
         if self.status != "pruned":
             return False
         middle = min(self.curve, key=lambda round: abs(2 * round - max(self.curve)))
@@ -46,7 +46,7 @@ class Trial:
 
 
 def propose(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) -> list[list[float]]:
-    """Return the positions of the next `count` trials. They depend only on the arguments."""
+    """Return the next `count` trials' positions (0 to 1) in each range. This is deterministic."""
     import optuna
 
     initial = stats.qmc.LatinHypercube(dimensions, seed=seed).random(max(_INITIAL_TRIALS, count))
@@ -77,7 +77,7 @@ def propose(earlier: Sequence[Trial], count: int, dimensions: int, seed: int) ->
 
 
 def bars(earlier: Sequence[Trial], settings: Settings) -> dict[int, float]:
-    """Return, for each round that prunes, the lowest score with which a new trial continues."""
+    """Return the pruning thresholds: by round, the lowest score at which a new trial continues."""
     # The schedule starts after any burn-in, whose scores say too little about the trial.
     start = min(build.burn_in_rounds(settings.algo) or 0, settings.rounds)
     every = settings.eval.every

@@ -1,7 +1,7 @@
-"""Run a tuning: trials in waves, then promising pruned trials in full, then winners on new seeds.
+"""Run a tuning: try settings, finish promising pruned trials, then run the best on new seeds.
 
-Each wave depends only on the folders of earlier waves. So a tuning that is started again skips the
-runs that have ended, and continues as if it had not been interrupted.
+Trials run in batches called waves. Each wave depends only on the folders of earlier waves, so a
+restarted tuning skips the runs that have ended, and continues as if it had not been interrupted.
 """
 
 from collections.abc import Collection, Sequence
@@ -196,7 +196,7 @@ class _Tuning:
     ) -> tuple[list[Job], list[Outcome]]:
         """Run a job in each folder of `overrides`, unless that job has already ended.
 
-        An ended job in `to_check` is checked for changed data or code, on behalf of all the others.
+        Of the jobs that have ended, only those in `to_check` are checked for changed data or code.
         """
         composed = {folder: self.composer.run(lines) for folder, lines in overrides.items()}
         workdir, flags = Path.cwd(), self.composer.flags

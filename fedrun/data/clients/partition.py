@@ -125,7 +125,7 @@ def _pachinko(config: Partition, coarse: np.ndarray, rng: Generator) -> Shares:
 
 
 def _take_turns(counts: np.ndarray, clients: int, shares: Shares, rng: Generator) -> np.ndarray:
-    """Let the clients draw one row each in turn, so that a class runs out for all of them alike."""
+    """Let the clients take turns to draw a row, so that the first ones cannot use up a class."""
     total, left = counts.sum(), counts.copy()
     class_of_turn = np.empty(total, np.int64)
     done = 0
@@ -181,7 +181,7 @@ def _split_per_class(counts: np.ndarray, clients: int, alpha: float, rng: Genera
 
 
 def find_owners(data: FederatedData, seed: int) -> Owners:
-    """Assign each held-out row to a client, who has the same number in every split."""
+    """Assign each held-out row to a client. A client keeps the same index in all splits."""
     splits, count = data.loaded_splits, len(data.sizes)
     known = _client_names(splits["train"])[0] if data.natural_clients else map(str, range(count))
     numbers = {name: number for number, name in enumerate(known)}

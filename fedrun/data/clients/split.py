@@ -11,7 +11,7 @@ from fedrun.support import seeds
 def split_rows(
     config: Data, examples: Examples, classes: np.ndarray, needs_test: bool, seed: int
 ) -> dict[str, np.ndarray]:
-    """Return the row numbers of "train", and of "public", "test" and "val" if those are cut."""
+    """Return the row numbers of "train", and of any "public", "test" or "val" split made here."""
     client = examples.client
     if client is None:
         if config.split_by == "client" or config.min_client_size > 1 or config.max_client_size:

@@ -152,7 +152,7 @@ def unpack_archive(
 ) -> list[Path]:
     """Return the paths of an archive's files. Find them in data.path, or else download them.
 
-    Any `optional` files are unpacked as well, because a second pass may take an hour.
+    Any `optional` files are unpacked as well, because reading the archive again may take an hour.
     """
     archive = None
     if config.path is not None:

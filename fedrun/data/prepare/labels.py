@@ -17,7 +17,7 @@ MAX_CLASSES_ASKED = 5000  # The confusion matrix grows with the square of this n
 def encode_labels(
     values: np.ndarray, task: str, where: str
 ) -> tuple[str, list[Any] | None, np.ndarray]:
-    """Return the task, the value of each output, and the targets. `where` is for messages."""
+    """Return the task, each output's label, and the targets. `where` names the data in errors."""
     if values.ndim == 2 and values.shape[1] == 1 and task != "multilabel":
         values = values[:, 0]
     numeric = values.dtype.kind in "biuf"
@@ -64,7 +64,7 @@ def encode_labels(
 def _are_class_numbers(values: np.ndarray, counts: np.ndarray) -> bool:
     """Return whether these whole numbers look like classes, and not like a quantity.
 
-    A few values always do. Many values must count up from 0 or 1, and none may be very rare.
+    A few distinct values always count as classes. Many must start at 0 or 1, with none very rare.
     """
     if len(values) <= _FEW_CLASSES:
         return True

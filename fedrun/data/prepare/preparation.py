@@ -97,7 +97,7 @@ class Preparation(DataFacts):
 
 
 def _restore_steps(stored: dict[str, Any], images: ImageInput | None) -> Iterator[Step]:
-    """Yield the steps in the order of training. Of `FrequentTags`, only the labels are stored."""
+    """Rebuild the steps in their original order, except `FrequentTags`, which is not stored."""
     if "features" in stored:
         yield TableScaling.restore(stored)
     if "vocabulary" in stored:

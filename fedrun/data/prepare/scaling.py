@@ -105,7 +105,7 @@ def features_need_scaling(x: Matrix) -> bool:
 def targets_need_scaling(y: np.ndarray, is_tolerant: bool) -> bool:
     """Return whether some target is too large or too small to train on.
 
-    Training `is_tolerant` of a wider range if its steps grow in proportion to the targets.
+    `is_tolerant` allows a wider range, for linear models whose SGD steps scale with the targets.
     """
     mean, std = y.mean(0), y.std(0)
     if is_tolerant:
@@ -122,7 +122,7 @@ def _by_feature(x: Matrix) -> Matrix:
 
 
 def _moments(x: np.ndarray, centred: bool) -> tuple[list[float], list[float]]:
-    """Return the columns' means and standard deviations, or else zeros and root mean squares."""
+    """Return each column's mean and std or, if not `centred`, 0 and its root mean square."""
     if not centred:
         sizes = np.sqrt(np.square(x, dtype=np.float64).mean(0))
         return [0.0] * len(sizes), np.where(sizes > 0, sizes, 1).tolist()

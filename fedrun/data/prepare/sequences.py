@@ -63,7 +63,7 @@ class TokenIds(Step):
                 )
 
     def _cut_into_windows(self, rows: Examples, texts: list[list[int]]) -> Examples:
-        """Cut the texts into rows in which every token, and each text's end, is a target once."""
+        """Cut the texts into rows so that each token, including the end token, is a target once."""
         windows, origins = [], []
         for row, ids in enumerate(texts):
             for start in range(0, len(ids) - 1, self.length):
@@ -83,7 +83,7 @@ class TokenIds(Step):
 
 
 def choose_tokenizer(settings: Settings) -> str:
-    """Return the kind of tokenizer. The default, a bag of words, is replaced if order matters."""
+    """Return the kind of tokenizer. Models that need sequences get tokens, not a bag of words."""
     if settings.model.traits.brings_tokenizer:
         return "model"
     if settings.data.tokenizer != "bag":
@@ -132,7 +132,7 @@ def _with_text_step(source: Source, texts: list[str], settings: Settings) -> Sou
 
 
 def _are_letters(texts: list[str], labels: list[Any]) -> bool:
-    """Return whether the texts are windows labelled with their next letter, or unique words."""
+    """Return whether texts need character tokens: they are single words, or labelled by letters."""
     are_windows = len(set(map(len, texts))) == 1 and len(labels) > 5
     if are_windows and all(isinstance(label, str) and len(label) == 1 for label in labels):
         return True
@@ -167,7 +167,7 @@ def _token_step(source: Source, settings: Settings, by_word: bool) -> TokenIds:
 
 
 def _with_next_token_targets(source: Source, config: Data) -> Source:
-    """Give arrays of ids a target at each position. Their y may cover all, the last, or none."""
+    """Build next-token targets. The given y may have an id per position, one per row, or none."""
     splits = source.splits
     if not all(are_token_ids(rows.x) for rows in splits.values()):
         raise UsageError("data.task=next_token needs texts, or rows of whole numbers from 0.")

@@ -112,7 +112,7 @@ class TableScaling(Step):
         return statistics | {"mean": mean, "std": std}
 
     def _warn_of_narrow_columns(self, x: np.ndarray) -> None:
-        """Warn of columns whose values are so close that the sines and cosines hardly differ."""
+        """Warn of columns whose values are too close for data.scale=periodic to tell them apart."""
         narrow = []
         for feature, values in zip(self.features, x.T, strict=True):
             known = values[~np.isnan(values)]

@@ -15,7 +15,7 @@ from fedrun.errors import UsageError, did_you_mean
 
 @dataclass
 class FrequentTags(Step):
-    """Keep the data.max_tags most frequent tags. If nothing may be fitted, keep all the tags."""
+    """Keep the data.max_tags most frequent tags, or all tags if privacy forbids counting them."""
 
     changes_targets = True
 
@@ -44,7 +44,7 @@ class FrequentTags(Step):
 
 @dataclass
 class BinaryTargets(Step):
-    """Make a regression of classes, as FL-NTK does: odd classes become 1, and even classes -1."""
+    """Turn classes into regression targets, as FL-NTK does: 1 for odd classes and -1 for even."""
 
     changes_targets = True
 

@@ -116,7 +116,7 @@ def read_leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
 
 
 def _leaf_rows(rows: list[Any]) -> np.ndarray:
-    """Return one user's numbers or texts. Of Sent140's five fields, the last is the text."""
+    """Return one client's numbers or texts. In Sent140, the text is the last of five fields."""
     try:
         return np.array(rows, np.float32)
     except ValueError:

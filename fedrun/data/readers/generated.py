@@ -13,7 +13,7 @@ _HELD_OUT_CLIENTS = 200
 
 
 def least_squares(config: Data, seed: int) -> Source:
-    """Generate clients that differ in their optima and in how their inputs are stretched."""
+    """Generate linear regression clients that differ in their true weights and input covariance."""
     size = config.dimensions
     values = config.clients * (config.rows * (size + 2) * 6 + size**2)  # of two splits, with copies
     limits.check_fits(8 * values, "data.clients, data.rows and data.dimensions")
@@ -39,7 +39,7 @@ def least_squares(config: Data, seed: int) -> Source:
 
 
 def synthetic_tags(config: Data, seed: int) -> Source:
-    """Imitate Stack Overflow, with uneven clients that differ in topic, and Zipf's law of words."""
+    """Imitate Stack Overflow: clients differ in size and topic, and words follow Zipf's law."""
     limits.check_fits(48 * config.clients, f"data.clients={config.clients:,}")
     weights = config.max_words * config.max_tags
     limits.check_fits(max(4 * weights, 100 * config.max_tags), "data.max_words and data.max_tags")
@@ -78,7 +78,7 @@ def _generate_questions(
 
 
 def _zipf(uniform: np.ndarray, count: int) -> np.ndarray:
-    """Turn uniform numbers into ranks below `count`, with probabilities like 1 / (rank + 1)."""
+    """Turn uniform draws into integers k < `count`, with P(k) roughly proportional to 1/(k + 1)."""
     return np.minimum(((count + 1) ** uniform).astype(np.int32) - 1, count - 1)
 
 

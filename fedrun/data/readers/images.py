@@ -151,7 +151,7 @@ def _drop_repeats(rows: LabelledSheet, column: str, paths: list[Path | None]) ->
 
 
 def _index_by_name(paths: list[Path], root: Path) -> dict[str, Path | None]:
-    """Map each ending of a path, with or without suffix, to that path, or to None if ambiguous."""
+    """Map names such as cats/1.png, 1.png and 1 to the image's path, or to None if ambiguous."""
     known: dict[str, Path | None] = {}
     for path in paths:
         parts = path.relative_to(root).parts

@@ -115,7 +115,7 @@ def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
 
 
 def _protect(column: Column, sheet: Sheet) -> Column:
-    """Return the column in a form in which no client's cells decide how another's are read."""
+    """For privacy, hash categories and refuse mixed units, so that no client affects another."""
     if column.kind == "category":
         return as_trained.hash_categories(column)
     if column.kind == "number" and len(signs.find_signs(sheet, column.name, column.values)) > 1:

@@ -19,7 +19,7 @@ from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, normalise_spelli
 
 @dataclass(frozen=True)
 class TrainedNumbers:
-    """How a column of numbers was written in training. Runs of earlier releases stored less."""
+    """How the training file wrote a column of numbers. Older runs did not store every field."""
 
     unit: str
     mark: str  # the decimal mark, or "" if no value depended on it
@@ -28,7 +28,7 @@ class TrainedNumbers:
 
 
 class NumbersAsTrained(NumberReader):
-    """A reader of numbers that settles doubts by the numbers that training saw.
+    """Reads ambiguous numbers, such as 1,234, by comparing them with the training file's column.
 
     `run_decimal` is the run's data.decimal, and `config.decimal` is the one given for this file.
     """
@@ -50,7 +50,7 @@ class NumbersAsTrained(NumberReader):
     def _choose_decimal_mark(
         self, name: str, row: int, separator: str, readings: dict[str, np.ndarray]
     ) -> str:
-        """Return the file's decimal mark, or else training's if the numbers' size fits it."""
+        """Use this file's decimal mark if it is clear, else compare with the training numbers."""
         if name in self._sheet.origins[0].number_columns:
             return "point"
         marks = self._unambiguous_marks[separator]
@@ -95,7 +95,7 @@ class NumbersAsTrained(NumberReader):
     def _rescale_percentages(
         self, name: str, values: np.ndarray, rows: np.ndarray, converted: np.ndarray
     ) -> np.ndarray:
-        """Choose between 0.45 and 45 for 45% in these rows, by the size of training's numbers."""
+        """Read 45% in these rows as 0.45 or as 45, whichever is nearer the training numbers."""
         sheet, trained = self._sheet, self._trained[name]
         small, large = sorted([values, converted], key=lambda x: signs.root_mean_square(x[rows]))
         is_large = signs.is_hundredfold_likely(large[rows], trained.size) if trained.size else None

@@ -41,7 +41,7 @@ class Column:
         return [{"column": self.name, "value": value} for value in values]
 
     def encode(self, values: Sequence[str | None]) -> np.ndarray:
-        """Return a [rows, features] array, given the "value" of each of this column's features."""
+        """Return one feature per item of `values`: a category, `WAS_MISSING`, or None (number)."""
         if self.kind == "category":
             indices = {value: index for index, value in enumerate(values)}
             codes = np.array([indices.get(value, -1) for value in self.values])

@@ -11,7 +11,7 @@ from fedrun.support import console
 
 
 def find_separator(text: str, finder: TableFinder) -> str:
-    """Choose the separator that yields a column the settings name, or else the most even rows."""
+    """Prefer a separator that gives an expected column name, then one that gives equal widths."""
     start = "".join(islice(io.StringIO(text[: 2**24], newline=None), 10 * SAMPLE_ROWS))
 
     def score(separator: str) -> tuple[bool, bool, bool, int]:

@@ -102,7 +102,7 @@ class TableFinder:
         return start, header, user_names or names
 
     def _is_title(self, cells: list[str]) -> bool:
-        """Return whether a row is a title: it has one value. One number is data with gaps."""
+        """Return whether a row is a title: one value, and not a number unless data.verbatim."""
         first, *others = filter(None, cells)
         return not others and (self.config.verbatim or not _NUMBER.fullmatch(first))
 
@@ -123,7 +123,7 @@ def find_full_rows(sample: list[list[str]]) -> list[int]:
 
 
 def _header_votes(row: list[str], sample: list[list[str]]) -> list[int]:
-    """Score each cell of a row: 1 if it is unlike its column's values, -1 if like them, else 0."""
+    """Score each cell: 1 if it looks like a column name, -1 if it looks like data, 0 if unsure."""
     votes = []
     other_rows = [other for other in sample if other != row]
     for cell, *column in zip_longest(row, *other_rows, fillvalue=""):

@@ -81,7 +81,7 @@ class NumberReader:
     ) -> str:
         """Choose the decimal mark of ambiguous values like 1,234 from the file's other columns.
 
-        `row` has the first such value. For subclasses, `readings` has them all, parsed by mark.
+        `row` is the first ambiguous row. `readings` maps each mark to the numbers that it gives.
         """
         marks = self._unambiguous_marks[separator]
         if len(marks) == 1:

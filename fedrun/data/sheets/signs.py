@@ -1,4 +1,4 @@
-"""Handles columns whose numbers differ in their sign. Here, "sign" means "%" or a currency."""
+"""Handles columns that mix numbers such as 45%, $3 and 7. A "sign" is "%" or a currency symbol."""
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +46,7 @@ def convert_to_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> tuple[np
 
 
 def is_hundredfold_likely(hundredfold: np.ndarray, usual_size: float) -> bool | None:
-    """Return whether `hundredfold` fits a column better than `hundredfold / 100` does.
+    """Return whether the values in `hundredfold` fit a column better as 45 than as 0.45.
 
     `usual_size` is the root mean square of the column's other numbers. Return None if unclear.
     """

@@ -31,7 +31,7 @@ def find_missing_labels(sheet: Sheet, name: str, config: Data) -> np.ndarray:
 
 
 def read_targets(sheet: Sheet, name: str, config: Data) -> dict[str, Any]:
-    """Return the "task", the targets "y", and the "labels", also as "written" in the file."""
+    """Return the "task", the targets "y", the "labels", and the labels' spelling ("written")."""
     text, task = sheet.text(name), config.task
     if task == "auto" and matches(text, r"^\{.*\}$").any():
         raise UsageError(

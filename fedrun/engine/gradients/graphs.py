@@ -52,7 +52,7 @@ class GraphCache:
                 return graph, inputs, step(*inputs)
 
     def _call_directly(self, step: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
-        """Run the step without a graph. It uses the recording stream, to warm cuBLAS up there."""
+        """Run the step without a graph. Use the graphs' stream, so that cuBLAS is set up on it."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = step(*arguments)

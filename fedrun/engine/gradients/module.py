@@ -88,7 +88,7 @@ class ModuleObjective(Objective):
         return torch.vmap(run_client)(tensors, x, keys)
 
     def _backward(self, y: Tensor, errors: Tensor, views: _Views, fill: bool) -> ByParameter | None:
-        """Backpropagate `errors` from `y`. A single client's wide layers give a `Product`."""
+        """Backpropagate `errors` (∂loss/∂y). For one client, large layers give a `Product`."""
         is_single = len(y) == 1
         wide = self.network.wide_calls if is_single else {}
         # For a wide layer, differentiate with respect to its output and not its weight.
@@ -104,7 +104,7 @@ class ModuleObjective(Objective):
         return used if is_single else None
 
     def _references(self, loss: CustomLoss, clients: slice, x: Tensor, keys: Tensor) -> dict:
-        """Run the model at each reference's weights, in eval mode and with the initial buffers."""
+        """Run each reference model of a custom loss, in eval mode with the initial buffers."""
         if not loss.references:
             return {}
         forwards = {}

@@ -20,7 +20,7 @@ from fedrun.engine.network.network import Network
 
 
 class BatchRows(NamedTuple):
-    """One batch for each of some adjacent clients of a chunk. All arrays are [clients, rows]."""
+    """Holds one batch per client for a slice of a chunk. All arrays are [clients, rows]."""
 
     clients: slice  # the clients' positions in the chunk
     rows: Tensor  # indices into `Problem.x` and `Problem.targets`
@@ -43,7 +43,7 @@ class BatchRows(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A wide layer's gradient, kept as its two thin factors until `left @ right` is needed."""
+    """A large linear layer's gradient, kept as two factors until `left @ right` is needed."""
 
     left: Tensor
     right: Tensor
@@ -60,7 +60,7 @@ StepResult = tuple[Tensor, ByParameter | None]
 
 
 class Workspace:
-    """Keeps tensors by purpose, because allocating is slow and CUDA graphs need fixed addresses."""
+    """Reuses named tensors, because allocating is slow and CUDA graphs need fixed addresses."""
 
     def __init__(self) -> None:
         self._vectors: Named = {}
@@ -98,7 +98,7 @@ class Problem:
 
 
 class Objective(ABC):
-    """Holds a `Problem` on the device for one round, and computes gradients on its batches."""
+    """Holds a chunk's model and data on the device for one round, and computes batch gradients."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.network = problem, problem.network
@@ -109,7 +109,7 @@ class Objective(ABC):
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         """Write the gradients at `weights` to `out`. Both have a row per client of the batch.
 
-        If `fill` is false, gradients that are returned by parameter need not be copied to `out`.
+        If `fill` is false, the gradients may be returned in a dict instead, one per parameter.
         """
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
@@ -121,7 +121,7 @@ class Objective(ABC):
         return vector
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return each row's loss as a copy, because the task's tensor may be expanded or shared."""
+        """Return a copy of each row's loss, since the task's tensor may be unsafe to modify."""
         losses = self.problem.task.loss(outputs.flatten(0, 1), targets.flatten(0, 1))
         return losses.reshape(outputs.shape[:2]).clone()
 

@@ -99,7 +99,7 @@ class SubspaceObjective(Objective):
         return self._cholesky(torch.cat([block @ block.mT for block in blocks]))
 
     def _cholesky(self, gram: Tensor) -> tuple[Tensor, Tensor]:
-        """Return L and a [clients, rank] mask of the empty rows. `gram` is changed to equal LLᵀ."""
+        """Return L and a [clients, rows] mask of all-zero rows. `gram` is changed to equal LLᵀ."""
         if self._has_bias:
             gram.addcmul_(self._ones[:, :, None], self._ones[:, None, :])
         diagonal = gram.diagonal(dim1=1, dim2=2)

@@ -27,7 +27,7 @@ class ChunkWork:
     max_steps: np.ndarray | None = None  # each client's limit, if some may stop early
 
     def split_by(self, values: np.ndarray) -> list["ChunkWork"]:
-        """Split into groups of adjacent clients with the same value and the same step limit."""
+        """Split the chunk wherever adjacent clients differ in `values` or in `max_steps`."""
         limits = values if self.max_steps is None else self.max_steps
         starts = np.flatnonzero((np.diff(values) != 0) | (np.diff(limits) != 0)) + 1
         groups = []
@@ -132,7 +132,7 @@ class Batches:
             yield [batch(step, *group) for group in _group_clients(step_lengths, padded)]
 
     def _draw_epoch(self) -> np.ndarray:
-        """Return the next epoch's entries as [steps, clients, rows]."""
+        """Return the next epoch's packed row indices and random keys, [steps, clients, rows]."""
         steps = self._steps_per_epoch
         if self.work.max_steps is not None:
             steps = np.minimum(steps, self.work.max_steps - self.steps)
@@ -144,7 +144,7 @@ class Batches:
         return entries.reshape(len(steps), steps.max(), self.batch_size).swapaxes(0, 1).copy()
 
     def _shuffled_passes(self, client: int, size: int) -> Iterator[np.ndarray]:
-        """Yield a client's entries in a new order each time, padded to whole batches."""
+        """Yield a client's row indices and keys, shuffled each time and padded to whole batches."""
         seed, round = self.settings.seed, self.work.round
         order_rng = seeds.generator(seed, "shuffle", round, client)
         key_rng = seeds.generator(seed, "keys", round, client) if self.keyed else None
@@ -159,7 +159,7 @@ class Batches:
 
 
 def _cut_to_length(passes: Iterator[np.ndarray], length: int) -> Iterator[np.ndarray]:
-    """Join the passes end to end, and yield `length` entries at a time."""
+    """Concatenate shuffled passes over a client's rows, and yield `length` rows at a time."""
     pending = next(passes)
     pass_length = len(pending)
     while True:

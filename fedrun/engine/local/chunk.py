@@ -54,8 +54,8 @@ class ChunkResult:
 class ChunkTrainer:
     """Trains chunks of clients.
 
-    `may_count_calls` says that the algorithm's functions may remember earlier calls. Clients with
-    different numbers of steps then cannot share those calls, and `train` raises `UnequalSteps`.
+    Set `may_count_calls` if the functions that the algorithm passes to `clients.train` may keep
+    state. If the clients then take different numbers of steps, `train` raises `UnequalSteps`.
     """
 
     plan: Plan

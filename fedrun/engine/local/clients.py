@@ -25,7 +25,7 @@ _Hook = Callable[[Tensor, OfWeights], Tensor]  # the `gradient` argument of `Cli
 
 
 class UnequalSteps(Exception):
-    """Raised if clients would call a hook unequally often. They must then train in `parts`."""
+    """Raised if clients need different numbers of hook calls. `parts` holds the split chunk."""
 
     def __init__(self, parts: list[ChunkWork]) -> None:
         self.parts = parts
@@ -168,7 +168,7 @@ class LocalClients:
             self._update(batch.clients, by_parameter, offset)
 
     def _step_with_hook(self, batches: list[BatchRows], offset: Tensor | None, hook: _Hook) -> None:
-        """Step with the hook's result. Only its first gradient updates the loss and buffers."""
+        """Step on the hook's gradient. Only the first `gradient_at` updates loss and buffers."""
         gradients, buffers = self._optimizer.gradients, self.objective.buffers
         probe = self.objective.problem.workspace.vectors("probe", len(self.ids), self.start)
         first_call: dict[int, ByParameter | None] = {}  # by the index of the batch

@@ -15,7 +15,7 @@ _PREFIX = "local/"  # precedes a local tensor's name in a client's state
 
 
 class LocalParameters:
-    """Separates a model's local tensors from those that are sent. It is false if none is local."""
+    """Separates a model's local tensors from the sent ones. `bool(self)` says if any is local."""
 
     def __init__(self, module: nn.Module, chosen: Collection[str]) -> None:
         self._layout = Layout(module)

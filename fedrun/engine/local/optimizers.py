@@ -49,7 +49,7 @@ class Optimizer(ABC):
         return self._views[name, client]
 
     def _select(self, name: str, clients: slice, by_parameter: ByParameter | None) -> list[Tensor]:
-        """Return the views that match `by_parameter`, or else the clients' rows as one tensor."""
+        """Return the clients' rows of tensor `name`, or a view per key of `by_parameter`."""
         if by_parameter is None:
             vectors = self._vectors[name]
             return [vectors if clients.stop - clients.start == len(vectors) else vectors[clients]]
@@ -82,7 +82,7 @@ class SGD(Optimizer):
         )
 
     def _apply_products(self, client: int, by_parameter: ByParameter) -> ByParameter:
-        """Apply each `Product` to its weight without storing it. Return the other gradients."""
+        """Step on each `Product` without storing the full gradient. Return the other gradients."""
         weights = self._tensors("weights", client)
         shrink = 1 - self._lr * self._step_decay
         for index, grad in by_parameter.items():

@@ -1,4 +1,4 @@
-"""Choose how clients train. Rules decide and never timings, so a run always repeats exactly."""
+"""Choose how clients train. The choice uses fixed rules, not timings, so runs are reproducible."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def keeps_data_on_gpu(self) -> bool:
-        """Whether the training rows stay on the GPU, where they may take half a chunk's memory."""
+        """Whether all training rows stay on the GPU. They must fit in half of `self.memory`."""
         data, inputs = self.data, self.network.inputs
         if inputs.device.type != "cuda" or data.is_sparse:
             return False
@@ -88,7 +88,7 @@ class Plan:
         return max(1, int(most))
 
     def bytes_per_client(self, size: int) -> tuple[float, float]:
-        """Estimate the bytes that one step touches, and the most that a client's round holds."""
+        """Estimate the bytes that a client uses in one step, and its peak memory in a round."""
         network, outputs = self.network, self.data.outputs
         features = math.prod(self.data.input_shape)
         weights = network.layout.size

@@ -92,7 +92,7 @@ def deterministic_cuda() -> Iterator[None]:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 in both of PyTorch's interfaces. `cudnn.flags` fails if they differ."""
+    """Set both `allow_tf32` and `fp32_precision`, because `cudnn.flags` fails if they disagree."""
     backends: Any = torch.backends  # The type stubs lack these settings.
     operations = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
 

@@ -74,7 +74,7 @@ class Ranks:
         return value
 
     def sum(self, groups: Sequence[Named], device: torch.device) -> list[Named]:
-        """Add up each group's tensors over the ranks, by name. A missing tensor counts as zero."""
+        """Sum each dict's tensors over the ranks, by name. A missing tensor counts as zero."""
         if self.size == 1:
             return list(groups)
         local_specs: dict[tuple[int, str], tuple] = {}
@@ -94,7 +94,7 @@ class Ranks:
 
     @contextmanager
     def _after_barrier(self) -> Iterator[None]:
-        """Wait for all ranks before a collective call. Waiting in Python lets signals arrive."""
+        """Wait for all ranks before a collective call. Poll, so that signal handlers can run."""
         if not self.in_step:
             raise WorkerLost("An earlier job failed and left the ranks out of step.")
         with _explain_lost_rank():

@@ -39,7 +39,7 @@ class DiskStore:
         self._free_slots: dict[int, list[np.ndarray]] = defaultdict(list)  # by size in bytes
 
     def __call__(self, value: Tensor) -> Tensor:
-        """Return a copy of the tensor on disk. Its slot is reused once nothing refers to it."""
+        """Return a copy of the tensor on disk. Its space is reused once the copy is freed."""
         if value.nbytes < _SMALL_BYTES:
             return store_in_memory(value)
         free_slots = self._free_slots[value.nbytes]

@@ -47,7 +47,7 @@ class Inputs:
         return tensor.to(self.device, dtype, non_blocking=True, copy=tensor.data_ptr() % 64 != 0)
 
     def upload_rows(self, x: Matrix) -> Tensor:
-        """Put the rows on the device as a dense tensor. Images stay bytes until `features`."""
+        """Put the rows on the device as a dense tensor. `features` converts images to floats."""
         if isinstance(x, Tensor):  # The rows are on the device already.
             return x
         dense = x.toarray() if sparse.issparse(x) else x

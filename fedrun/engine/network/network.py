@@ -24,10 +24,10 @@ _WIDE_LAYER_WEIGHTS = 2**17
 
 
 class Network:
-    """A module, with the layout of its flat weights and the findings of a trial step.
+    """Holds a module, the layout of its flat weights, and what a trial step showed about it.
 
-    A `trusted` module does the same in every call, also under `vmap`, and calls each dense layer
-    once. A trial cannot prove that, so some shortcuts are taken only for trusted modules.
+    A `trusted` module runs the same operations in every call, even under `vmap`, and calls each
+    dense layer once. A trial cannot prove that, so only trusted modules get some optimisations.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Network:
     def bind(self, tensors: Named) -> None:
         """Make the module's parameters and buffers use the memory of the given tensors.
 
-        An unaligned tensor crashes some CUDA kernels, so a copy stands in until `sync_replaced`.
+        Some CUDA kernels crash on an unaligned tensor, so a copy is used until `sync_replaced`.
         """
         self._bound = tensors
         for name, tensor in tensors.items():
@@ -94,7 +94,7 @@ class Network:
         return self._outputs(self.module, x, key)
 
     def trim_padding(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """On the CPU, cut off the padding that ends all rows, if the module ignores padding."""
+        """On the CPU, drop trailing columns that hold only padding, if the module ignores them."""
         tokens = self.inputs.tokens
         if not (tokens and x.is_cpu and getattr(self.module, "ignores_padding", False)):
             return x, targets

@@ -26,7 +26,7 @@ _RESHAPING = ("View", "Reshape", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy",
 
 
 def check_and_find_head(module: nn.Module, x: Tensor, expected_shape: list[int]) -> str:
-    """Check the outputs for `x`, and return the name of the last called layer with a matrix."""
+    """Check the outputs for `x`. Return the name of the last layer run that has a weight matrix."""
     called = [""]
     with ExitStack() as hooks:
         for name, layer in module.named_modules():
@@ -70,7 +70,7 @@ class Cost(TorchFunctionMode):
 
     @property
     def flops(self) -> float:
-        """Estimate the FLOPs of one example's forward and backward pass, from products only."""
+        """Estimate an example's forward and backward FLOPs in matrix products and convolutions."""
         return 6.0 * max(self._products, self._parameter_count)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -24,7 +24,7 @@ ClientTensors = dict[tuple[int, str], Tensor]  # new values of clients' state, b
 
 
 class Stages:
-    """A run's active stages. Each list names the groups whose stage defines a certain hook."""
+    """Holds a run's active stages, and lists for each hook the stages that override it."""
 
     def __init__(self, stages: dict[str, Stage]) -> None:
         self.by_group = {group: part for group, part in stages.items() if type(part) is not Stage}
@@ -98,7 +98,7 @@ class StageRunner:
         return update, sizes
 
     def gather(self, updates: Named) -> tuple[Named, Named]:
-        """Pass all updates through the remaining stages. Return them, and the tags of `send`."""
+        """Pass all updates through the remaining stages. Return them and what `send` logged."""
         ids, tags = self.cohort.ids.tolist(), Named()
         for group in self.stages.by_group:
             if group in self.stages.sending_late:

@@ -71,7 +71,7 @@ class ClientEvaluator:
     def _evaluate(
         self, state: State, passes: _Passes
     ) -> tuple[dict[str, _Pools], dict[str, dict[int, Scores]]]:
-        """Return the pools and every client's scores, both by prefix and merged over all ranks."""
+        """Return the totals over clients and each client's scores, by tag prefix, for all ranks."""
         task = self.models.task
         pools = {prefix: {"personal": Tally(task), "unseen": Tally(task)} for prefix in passes}
         scores: dict[str, dict[int, Scores]] = {prefix: {} for prefix in passes}

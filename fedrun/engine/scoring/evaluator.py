@@ -21,7 +21,7 @@ _MAX_FIRST_LOSS_ROWS = 20_000
 
 
 class Evaluator:
-    """Evaluates the global model on each split. Given `owners`, it also evaluates each client."""
+    """Evaluates the global model on each split, and per client if the rows' clients are given."""
 
     def __init__(self, models: ClientModels, owners: Owners | None, ranks: Ranks) -> None:
         self._plan, self._task, self._settings = models.plan, models.task, models.plan.settings

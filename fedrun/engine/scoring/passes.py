@@ -30,7 +30,7 @@ class EvalPass:
 
 
 class PassRunner:
-    """Evaluates a model on passes. Call `set_model` before `run`."""
+    """Evaluates a model on the rows that an `EvalPass` selects. Call `set_model` before `run`."""
 
     def __init__(self, plan: Plan, task: Task) -> None:
         self._task, self._network = task, plan.network

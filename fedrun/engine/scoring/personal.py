@@ -115,7 +115,7 @@ class ClientModels:
         return personal_model(self.algorithm, self.local_parameters, state, client)
 
     def _fine_tune(self, state: State, ids: list[int]) -> Iterator[ClientModel]:
-        """Train these clients' models for one round in which every tensor is local."""
+        """Train these clients' models for one round. Each client keeps its whole trained model."""
         data, local = self.plan.data, self._tuner.local_parameters
         models = {client: self._personal_model(state, client) for client in ids}
         starts = {client: local.local_tensors(*model) for client, model in models.items()}

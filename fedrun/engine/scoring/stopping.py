@@ -61,7 +61,7 @@ class EarlyStopping:
         return replace(state, records=records, best=best, has_stopped=has_stopped)
 
     def rebuild_records(self, stored: dict[str, Any], history: History) -> dict[str, Any]:
-        """Recompute a stored state's records from its history, for a branch or an older run."""
+        """Recompute the best rounds and values from the history, for a branch or an older run."""
         records: _Records = {}
         for row in history:
             records = self._update_records(records, row["round"], row)

@@ -29,7 +29,7 @@ class Choices:
             self.choose(key, value, reason)
 
     def choose(self, key: str, value: Any, reason: str | None = None) -> None:
-        """Change a setting. Give no reason if `auto` only takes its usual value."""
+        """Change a setting. Omit `reason` when resolving `auto` to its usual value."""
         if value != self._chosen.get(key, self._initial[key]):
             self._chosen[key] = value
             self.settings = values.with_changes(self.settings, {key: value})
@@ -37,5 +37,5 @@ class Choices:
                 self.reasons[key] = reason
 
     def final_settings(self, settings: Settings) -> Settings:
-        """Return the changed settings with nothing left to adapt, for workers and resumed runs."""
+        """Apply all choices and mark them final, so that workers and resumed runs keep them."""
         return values.with_changes(settings, self._chosen | {"adaptable": None})

@@ -69,7 +69,7 @@ def start_engine(
 
 
 def _declares(part: object, attribute: str) -> bool:
-    """Return whether the part's class itself sets the flag. It may not hold for a subclass."""
+    """Return whether the part's own class sets the flag, since an inherited flag may be wrong."""
     return bool(vars(type(part)).get(attribute))
 
 

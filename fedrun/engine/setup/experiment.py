@@ -127,7 +127,7 @@ class Experiment:
         self.warnings += self._model_warnings()
 
     def _adapt(self, choices: Choices) -> None:
-        """Fit the settings that the user left open to the data, and rebuild the algorithm."""
+        """Use the data to choose the settings that the user did not set. Rebuild the algorithm."""
         if not self.settings.model.is_built_in and self.settings.model.ends_in == "auto":
             last = self.network.behaviour.last_function.lower()
             wants_logits = self.settings.task.is_built_in and self.data.task != "regression"

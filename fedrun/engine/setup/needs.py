@@ -116,7 +116,7 @@ class ResourceNeeds:
 
 
 def _check_fits_in_half(held: dict[str, float], processes: int, limit: float, of_what: str) -> None:
-    """Check that `held` fits in half the limit, which leaves room for data and checkpoints."""
+    """Refuse a run that needs over half the limit, since data and checkpoints need room too."""
     if sum(held.values()) * processes <= limit / 2:
         return
     sizes = " and ".join(f"{console.size(size)} for {what}" for what, size in held.items() if size)

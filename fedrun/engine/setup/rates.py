@@ -84,7 +84,7 @@ def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
 
 
 def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_layers: bool) -> None:
-    """Adapt the rate to word shares, which are small. One output's mean loss needs about 10."""
+    """Adapt the learning rate to features that are relative word frequencies, and so are small."""
     client = choices.settings.client
     rows = 1
     if client.reduction == "sum":

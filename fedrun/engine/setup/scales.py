@@ -126,9 +126,9 @@ def _has_bias(network: Network) -> bool:
 
 
 def _rows_to_check(data: FederatedData) -> Examples:
-    """Return the rows whose scale is checked: the public rows, or else the protected ones.
+    """Return the rows whose scale is checked: the public rows, or else the training rows.
 
-    Protected rows may only lead to a refusal, and never to another way of training.
+    A check of protected rows may stop the run with an error, but must never change how it trains.
     """
     rows = data.public or data.train
     return rows if isinstance(rows, Examples) else rows.take(np.arange(min(len(rows), 1000)))

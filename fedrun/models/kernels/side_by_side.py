@@ -1,7 +1,7 @@
 """Convolve and pool for many clients at once, by putting their few channels side by side.
 
-The default rules of `vmap` leave the channels-last format. By staying in it, the channels of all
-clients together fill the CPU's vector registers.
+By default, `vmap` does not keep the channels-last format. This code keeps it, so the channels of
+all clients together fill the CPU's vector registers.
 """
 
 from typing import Any

@@ -41,7 +41,7 @@ def convolve_padded(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def convolve_and_pool(x: Tensor, conv: nn.Conv2d) -> Tensor:
-    """Return `max_pool2d(conv(x), 2)` for an unpadded 3×3 `conv`."""
+    """Compute `max_pool2d(conv(x), 2)` with fewer multiplications, for an unpadded 3×3 `conv`."""
     batch, channels, height, width = x.shape
     rows, columns = (height - 2) // 4, (width - 2) // 4
     fits_tiles = (height % 4, width % 4) == (2, 2) and rows * columns >= 16
@@ -62,7 +62,7 @@ def convolve_and_pool(x: Tensor, conv: nn.Conv2d) -> Tensor:
 
 @cache
 def _line_transforms(side: int, dtype: torch.dtype) -> list[Tensor]:
-    """Return Bᵀ for all tiles along a padded line, G for each row of tiles, and Aᵀ."""
+    """Return Bᵀ for all tiles along one padded image axis, G for each row of tiles, and Aᵀ."""
     tiles = side // 4
     B_T = np.zeros((6, tiles, side + 2))
     for tile in range(tiles):
