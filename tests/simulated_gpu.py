@@ -157,6 +157,9 @@ class _PythonCalls(TorchFunctionMode):
         # What torch's own code creates during a call lies where the call's tensors do.
         before, self.gpu.creates_on_gpu = self.gpu.creates_on_gpu, device == "cuda"
         try:
+            if on_gpu and name == "batch_norm" and args[0].dtype == torch.bfloat16:
+                # Under vmap, only the CPU's kernel refuses bf16 inputs with float32 statistics.
+                return function(args[0].float(), *args[1:], **kwargs).bfloat16()
             return function(*args, **kwargs)
         finally:
             self.gpu.creates_on_gpu = before

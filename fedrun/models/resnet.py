@@ -30,7 +30,9 @@ class VmapBatchNorm(nn.BatchNorm2d):
     def forward(self, input: Tensor) -> Tensor:
         if not is_under_vmap(input):
             return super().forward(input)
-        return super().forward(input.flatten(2)).reshape(input.shape)
+        # Under vmap, the CPU's kernel refuses bf16 inputs with float32 statistics.
+        x = input.to(self.weight.dtype) if input.is_cpu else input
+        return super().forward(x.flatten(2)).reshape(input.shape).to(input.dtype)
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Accept any number of axes, because `forward` may flatten the input."""

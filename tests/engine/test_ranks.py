@@ -49,7 +49,7 @@ def test_all_ways_to_spread_the_work_agree_and_each_repeats_itself():
     assert cli(f"{sweep} name=workers workers=2 cohort=5") == 0
     output = ranks.communicate(timeout=300)[0]
     assert ranks.returncode == 0, output
-    assert output.count("workers=3") == 4  # Only rank 0 speaks.
+    assert output.count("workers=3") == output.count("[4/4]") == 1  # Only rank 0 speaks.
     for way in ("alone", "batched", "workers", "torchrun"):
         for first in Path("outputs", way).glob("*every=1"):
             cohort = record_of(first)["settings"]["cohort"]

@@ -8,6 +8,7 @@ from support import assert_close, refused, settings_of, slow, uneven
 
 from fedrun.models.kernels import side_by_side, winograd
 from fedrun.models.kernels.patch_conv import SmallMapConv
+from fedrun.models.resnet import VmapBatchNorm
 from fedrun.parts import build
 
 
@@ -127,3 +128,14 @@ def test_logit_is_refused_for_tags(capsys):
     assert "only for multiclass" in refused(
         "data=custom data._target_=toys.tagged model=logit", capsys
     )
+
+
+def test_batched_batch_norm_takes_bf16_as_the_plain_layer_does():
+    x = torch.randn(2, 4, 8, 3, 3).bfloat16()
+    layer = VmapBatchNorm(8)
+    buffers = {name: torch.stack([value, value]) for name, value in layer.named_buffers()}
+    batched = torch.vmap(lambda named, x: torch.func.functional_call(layer, named, x))(buffers, x)
+    for client in range(2):
+        plain = torch.nn.BatchNorm2d(8)
+        torch.testing.assert_close(batched[client], plain(x[client]))
+        torch.testing.assert_close(buffers["running_var"][client], plain.running_var)

@@ -120,7 +120,7 @@ def _protect(column: Column, sheet: Sheet) -> Column:
         return as_trained.hash_categories(column)
     if column.kind == "number" and len(signs.find_signs(sheet, column.name, column.values)) > 1:
         raise UsageError(
-            f"{sheet.where(column.name)} has numbers with and without a sign. Under privacy, "
+            f"{sheet.where(column.name)} mixes units, such as % or a currency. Under privacy, "
             "the rows must not decide the column's unit, so write all in one way."
         )
     return column
