@@ -130,7 +130,7 @@ class Composer:
             return ComposedSweep(jobs, varied, master.hydra.sweep.dir, master, self.loader)
 
     def _load(self, overrides: Sequence[str], mode: RunMode) -> _Draft:
-        """Compose the user's overrides. Refuse or warn about unsupported features of Hydra."""
+        """Merge the YAML files with the command line, and report features that fedrun lacks."""
         load = partial(self.loader.load_configuration, self.config_name, run_mode=mode)
         lines = [quote_if_needed(override) for override in overrides]
         if mode == RunMode.RUN:

@@ -13,7 +13,7 @@ from fedrun.support import console
 
 
 class UserConfigs:
-    """The user's parts. A run stores what their files declare, so it resumes without the files."""
+    """What the user's YAML files declare. A run stores it, and so resumes without these files."""
 
     def __init__(self, config_dir: str | None) -> None:
         self.folder = folder = None if config_dir is None else _check_folder(config_dir)

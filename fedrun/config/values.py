@@ -103,7 +103,7 @@ def nested(group: Any) -> dict[str, Any]:
 
 
 def used(settings: Settings) -> dict[str, Any]:
-    """Return the flat settings, without those of parts and optimisers that are not chosen."""
+    """Return by dotted key only the settings that the run uses: no Adam settings under SGD."""
     values = flat(settings)
     read_by_model = settings.model.traits.uses_settings
 

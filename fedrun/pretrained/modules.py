@@ -92,7 +92,7 @@ class ScaledLora(FineTuned):
         self._set_scale(scale, factor=1 / scale)
 
     def absorb_input_scale(self, mean: list[float], std: list[float]) -> None:
-        """Fold `scale` into the LoRA matrices, and the standardisation into the head's weights."""
+        """Convert the trained weights to ordinary LoRA, with a head that takes unscaled inputs."""
         self._set_scale(1.0, factor=self._scale)
         for head in self.heads:
             _absorb_input_scale(head, mean, std)

@@ -13,7 +13,7 @@ from fedrun.stages import portion
 
 @dataclass
 class TopK(Stage):
-    """Sends only the largest `fraction` of a delta's entries, by absolute value."""
+    """Sends only the largest `fraction` of a delta's entries, by absolute value over all layers."""
 
     fraction: float
     error_feedback: bool  # whether the client adds the unsent entries to its next delta

@@ -64,7 +64,7 @@ class LabelledSheet:
             self.sheet = self.sheet.filter(~rows)
 
     def encode_labels(self) -> dict[str, Any]:
-        """Return the targets and the clients, or raise an error with all problems found so far."""
+        """Return each row's target and client number. If the file has problems, raise them all."""
         nothing = np.empty((len(self.sheet), 0))
         parsed = {"task": "next_token", "labels": None, "written": None, "y": nothing}
         with self.findings.collect_errors():
