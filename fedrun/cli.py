@@ -36,7 +36,9 @@ examples:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:  # The header's α, or a client's name, may not exist in the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+        arguments = sys.argv[1:]
     try:
         with signals.interruptible():
             commands = {"report": _report, "predict": _predict, "export": _export, "tune": _tune}

@@ -36,9 +36,7 @@ def job_names(composed: ComposedSweep) -> list[str]:
         names.append(job.folder or job_name({key: typed[key] for key in composed.varied}))
     for name, count in Counter(names).items():
         if count > 1 or Path(name).is_absolute() or ".." in Path(name).parts or name == ".":
-            raise UsageError(
-                f"Each job needs its own folder inside the sweep's, and {name} is not."
-            )
+            raise UsageError(f"Each job needs its own folder in the sweep's, and {name} is not.")
     return names
 
 

@@ -1,6 +1,7 @@
 """A single run from the command line: what it prints, and what it stores."""
 
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -144,3 +145,9 @@ def test_a_settings_default_does_not_replace_that_of_user_code(line, width):
 def test_a_method_that_comes_down_to_another_says_so(line, warning, capsys):
     assert cli(f"{line} rounds=1") == 0
     assert warning in " ".join(capsys.readouterr().err.split())
+
+
+def test_the_header_is_utf8_in_a_locale_without_its_letters():
+    command = [sys.executable, "-m", "fedrun", "rounds=0"]
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "α=0.5" in subprocess.check_output(command, env=ascii_locale).decode()
