@@ -64,7 +64,10 @@ def train_side(side: str, chosen: dict[str, str], fp64: bool) -> None:
     for name, line in chosen.items():
         if side == "old" and not Path("shorter", name).exists():
             train(name, f"{line} rounds={ROUNDS - 1}")
-            shutil.copytree(f"old/{name}", f"shorter/{name}")
+            if Path("old", name).exists():  # The commit may lack this case's part or setting.
+                shutil.copytree(f"old/{name}", f"shorter/{name}")
+        if side != "new" and not Path("shorter", name).exists():
+            continue
         if side == "resumed":
             shutil.copytree(f"shorter/{name}", f"resumed/{name}")
             fedrun(["resume", f"resumed/{name}", f"rounds={ROUNDS}"])
@@ -116,6 +119,9 @@ def compare(options: argparse.Namespace, work: Path, names: list[str]) -> int:
     start("resumed", ROOT, work, options).wait()
     new.wait()
 
+    if refused := [name for name in names if not (work / "shorter" / name).exists()]:
+        print(f"Not compared, because {commit} refuses them: {', '.join(refused)}")
+    names = [name for name in names if name not in refused]
     failed = 0
     for name in names:
         problems = []
