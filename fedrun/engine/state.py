@@ -43,7 +43,7 @@ class State:
             "buffers": _map_values(Tensor.cpu, self.buffers),
             "optimizer": _map_values(store, self.optimizer),
             "server": _map_values(store, self.server),
-            "clients": _map_values(partial(_map_values, store), self.clients),
+            "clients": {i: self.client_to_checkpoint(layout, i) for i in self.clients},
             "parts": _map_values(partial(_map_values, store), self.parts),
             "past": {round: state.to_checkpoint(layout) for round, state in self.past.items()},
             "records": self.records,

@@ -57,7 +57,7 @@ def find_clients(sheet: Sheet, config: Data, preparation: Preparation) -> list[s
     """Return each row's client, from the client column or from a file named after a client."""
     known = list(preparation.clients or [])
     if scaling := preparation.find(TableScaling):
-        known.extend(scaling.by_client or [])
+        known.extend(scaling.by_client)
     for name in sheet.columns:
         if config.client and normalise_name(name) == normalise_name(config.client):
             return as_trained.respell(client_ids(sheet, name).to_pylist(), known)
@@ -109,7 +109,7 @@ def read_features(
 
 
 def warn_of_unknown_clients(sheet: Sheet, scaling: TableScaling, clients: list[str] | None) -> None:
-    unknown = set(clients or [""]).difference(scaling.by_client or [])
+    unknown = set(clients or [""]).difference(scaling.by_client)
     if unknown and scaling.by_client and scaling.pooled:
         who = f"the client '{min(unknown)}'" if clients else "rows that name no client"
         sheet.findings.warn(f"The run scaled by client; {who} will be scaled by all clients' rows.")
