@@ -33,7 +33,7 @@ class UserConfigs:
         ]
 
     def traits(self, group: str, chosen: str, typed: list[str]) -> dict[str, Any]:
-        """Return the chosen file's own traits, or none if the command overrides `_target_`."""
+        """Return the `_traits_` in the user's YAML file, unless the command sets another class."""
         if chosen not in self.parts[group] or f"{group}._target_" in map(key_of, typed):
             return {}
         return self.parts[group][chosen].traits

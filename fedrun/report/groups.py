@@ -201,7 +201,7 @@ def _group_by(runs: Sequence[Run], keys: Sequence[dict[str, Any]]) -> list[Group
 
 
 def _set_labels(groups: list[Group]) -> None:
-    """Label groups by the overrides that vary, and by other settings needed to tell them apart."""
+    """Label each group of runs by the settings that tell it apart, preferring the typed ones."""
     lines = [line for group in groups for run in group.runs for line in run.job.overrides]
     typed = set(map(values.key_of, lines))
     typed -= {f"{part}._target_" for part in values.PART_GROUPS if part not in _LABELLED_CUSTOM}

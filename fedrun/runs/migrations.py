@@ -51,7 +51,7 @@ def upgrade_settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def former_values(flat: dict[str, Any]) -> dict[str, Any]:
-    """Return, for the chosen parts, the values that match runs from before each setting existed."""
+    """Return the values with which a run's newer settings behave as before they were added."""
     former: dict[str, Any] = {}
     for group, by_part in _FORMER_VALUES.items():
         options = by_part.get("", {}) | by_part.get(flat.get(f"{group}.name", ""), {})

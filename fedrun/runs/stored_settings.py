@@ -1,4 +1,4 @@
-"""Make a job keep the settings of its stored run, including those that were adapted to the data."""
+"""Give a resumed run the settings that it was saved with, such as rates fitted to its data."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -66,9 +66,9 @@ def _adapted_values(settings: Settings, stored: dict[str, Any]) -> dict[str, Any
 
 
 def _former_defaults(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
-    """Return the earlier release's defaults that the stored run has and the job does not set.
+    """Return the old defaults that a saved run was trained with, unless the job sets others.
 
-    `fedrun resume` needs these for a tuning, whose trials it composes again from the command.
+    A resumed tuning builds its trials from the command again, which would give today's defaults.
     """
     asked = values.used(job.settings)
     chosen = values.without_defaults(asked) | typed_values(job.overrides)

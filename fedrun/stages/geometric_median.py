@@ -14,7 +14,7 @@ _TOLERANCE = 1e-12
 
 
 class GeometricMedian(RobustAggregator):
-    """Finds the point with the least total distance to the deltas, by smoothed Weiszfeld steps."""
+    """Finds the point with the least total distance to the deltas, by Weiszfeld's algorithm."""
 
     def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
         return gram_memory(start, cohort, matrices=1)

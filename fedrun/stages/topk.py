@@ -39,7 +39,7 @@ class TopK(Stage):
 
 
 def _kth_largest(magnitudes: Tensor, k: int) -> Tensor:
-    """Return the k-th largest of values ≥ 0. On a CPU, NumPy is ten times as fast as torch."""
+    """Return the k-th largest magnitude. On a CPU, NumPy finds it ten times as fast as torch."""
     if not magnitudes.is_cpu:
         return magnitudes.topk(k, sorted=False).values.min()
     values = magnitudes.numpy()
