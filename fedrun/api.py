@@ -1,5 +1,6 @@
 """The Python interface: `fedrun.run`, `fedrun.sweep` and `fedrun.load`."""
 
+import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +23,8 @@ Overrides = Sequence[str] | Mapping[str, Any]
 def run(overrides: Overrides = (), config_dir: str | None = None) -> Result:
     """Train as the command line would, with {"algo": "fedpa", "rounds": 5} or ["algo=fedpa"].
 
-    In a dict, a part may be a class, a function or an object.
+    In a dict, a part may be a class, a function or an object. `data` may be a Dataset or a
+    dict of them, and `task` a loss function.
     A diverged run is returned with that status. A bad setting or file raises `UsageError`.
     """
     check_platform()
@@ -67,12 +69,14 @@ def _to_overrides(composer: Composer, overrides: Overrides, is_sweep: bool = Fal
     if not isinstance(overrides, Mapping):
         return list(overrides)
     texts, custom_groups = {}, set()
-    for key, value in _flatten(overrides):
+    for key, value in _with_chosen_groups(dict(_flatten(overrides))).items():
         options = list(value) if is_sweep and _is_swept(key, value) else [value]
         if key in values.PART_GROUPS:
             if any(not isinstance(option, str) or option == "custom" for option in options):
                 custom_groups.add(key)
             options = [_option_name(composer, key, option) for option in options]
+        elif key == "task.metrics":
+            options = [objects.target_for(x, key) if callable(x) else x for x in options]
         texts[key] = ",".join(map(format_override_value, _plain_value(key, options)))
     # With ++, Hydra accepts an argument of the user's code, whose key it does not know.
     prefixes = tuple(f"{group}." for group in custom_groups)
@@ -83,12 +87,54 @@ def _flatten(settings: Mapping[str, Any], group: str = "") -> Iterator[tuple[str
     """Yield dotted keys and values. {"algo": {"name": "fedpa"}} chooses algo=fedpa."""
     for name, value in settings.items():
         key = f"{group}.{name}" if group else str(name)
-        if isinstance(value, Mapping) and not (key == "data" and "x_train" in value):
+        if key == "data" and isinstance(value, Mapping) and "x_train" not in value:
+            splits = {split: rows for split, rows in value.items() if _is_data(split, rows)}
+            yield from _flatten({k: v for k, v in value.items() if k not in splits}, key)
+            if splits:
+                yield key, splits
+        elif isinstance(value, Mapping) and key != "data":
             yield from _flatten(value, key)
         elif name == "name" and group in values.GROUPS:
             yield group, value
         else:
             yield key, value
+
+
+def _is_data(name: str, value: Any) -> bool:
+    """Return whether an entry of the dict `data` is a split or `collate`, and not a setting."""
+    if name == "collate":
+        return callable(value)
+    is_plain = value is None or isinstance(value, str | int | float | range | os.PathLike)
+    if is_plain or name == "_target_":
+        return False
+    if name in ("train", "val", "test", "server"):
+        return True
+    if isinstance(value, Mapping | list | tuple):  # It may hold clients' Datasets, or items.
+        inner = value.values() if isinstance(value, Mapping) else value[:1]
+        return any(getattr(member, "ndim", 0) or _is_data("", member) for member in inner)
+    return not hasattr(value, "tolist")
+
+
+def _with_chosen_groups(settings: dict[str, Any]) -> dict[str, Any]:
+    """Let code under GROUP._target_ choose its group, and put data.collate with the Datasets."""
+    for group in values.PART_GROUPS:
+        target = settings.get(f"{group}._target_")
+        if callable(target) and settings.get(group, "custom") == "custom":
+            settings[group] = settings.pop(f"{group}._target_")
+    data = settings.get("data")
+    if "data.collate" in settings and _are_datasets(data):
+        splits = data if isinstance(data, Mapping) else {"train": data}
+        settings["data"] = {**splits, "collate": settings.pop("data.collate")}
+    return settings
+
+
+def _are_datasets(data: Any) -> bool:
+    if isinstance(data, Mapping):
+        return "x_train" not in data
+    is_code = inspect.isclass(data) or (
+        not hasattr(data, "__iter__") and not hasattr(data, "__getitem__")
+    )
+    return not (is_code or isinstance(data, str))
 
 
 def _is_swept(key: str, value: Any) -> bool:
@@ -116,4 +162,7 @@ def _option_name(composer: Composer, group: str, part: Any) -> str:
         return part
     if isinstance(part, list | tuple):
         raise UsageError(f"{group} has several values. Use fedrun.sweep.")
+    if group == "data" and _are_datasets(part):
+        option = composer.free_name(group, "datasets")
+        return composer.add_option(group, option, objects.target_for_datasets(part, option))
     return composer.add_option(group, objects.name_of(part), objects.target_for(part, group))

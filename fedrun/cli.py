@@ -187,7 +187,7 @@ def _predict(arguments: list[str]) -> int:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="a table, arrays, an image or a folder of images")
     add("settings", nargs="*", metavar="KEY=VALUE", help="how to read it, as data.decimal=comma")
-    add("--output", type=Path, metavar="FILE", help="write here, not to standard output")
+    add("--output", type=Path, metavar="FILE", help="write here; an .npz file keeps the shapes")
     options = parser.parse_intermixed_args(arguments)
     from fedrun.commands.predict import predict
 

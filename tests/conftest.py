@@ -20,6 +20,7 @@ UNDRAWN = {
     "models",
     "parts",
     "report",
+    "streaming",
     "sweeps",
     "tuning",
 }

@@ -3,7 +3,7 @@
 data:
   name: arrays
   _target_: fedrun.data.readers.arrays.arrays
-  _traits_: {may_hold_token_ids: true}
+  _traits_: {may_hold_token_ids: true, holds_any_targets: true}
   tokenizer: "${adaptable:bag}"
   _settings_:
     scale:
@@ -13,7 +13,7 @@ data:
       doc: How numeric features are scaled; `auto` is `pooled` if they are far from order 1.
     task:
       default: auto
-      choices: [auto, multiclass, multilabel, regression, next_token]
+      choices: [auto, multiclass, multilabel, regression, next_token, segmentation, survival]
       group_wide: true
       doc: The kind of task; `auto` infers it from the labels. `custom` is the same as `task=custom`.
     positive:

@@ -11,6 +11,11 @@ data:
       group_wide: true
       doc: Resize images to a square of this side. With `model=pretrained` it applies to any images.
     file: {default: null, type: str, doc: The column of image names in a labels file.}
+    mask:
+      default: null
+      type: str
+      implies_task: segmentation
+      doc: The name of each image's mask, such as `{stem}_mask.tif` or `../masks/{stem}.png`.
     label: table
     client: table
     decimal: table

@@ -9,6 +9,11 @@ data:
       type: str
       group_wide: true
       doc: The column of labels; `null` uses the one called `label`.
+    event:
+      default: null
+      type: str
+      implies_task: survival
+      doc: The column that holds 1 for an event and 0 for a censored row. `data.label` is then the time.
     client: {default: null, type: str, group_wide: true, doc: The column of client ids.}
     features:
       default: null

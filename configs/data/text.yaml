@@ -12,6 +12,21 @@ data:
       type: [str, list]
       group_wide: true
       doc: The columns of text; `null` uses the one called `text`.
+    prompt:
+      default: null
+      type: [str, list]
+      implies_task: next_token
+      doc: For instruction tuning, the columns that make up the user's message.
+    response:
+      default: null
+      type: str
+      implies_task: next_token
+      doc: The column of responses, on which the loss is taken.
+    messages:
+      default: null
+      type: str
+      implies_task: next_token
+      doc: In place of those two, a column of conversations, each a list of `role` and `content`.
     max_words:
       default: 10000
       above: 0
@@ -29,7 +44,7 @@ data:
       at_least: 2
       at_most: 100000
       condition: next_token
-      doc: Most tokens in a row; `null` is 80 for the next token and 128 for labels.
+      doc: Most tokens in a row; `null` is 80 for the next token, 128 for labels and 512 for a conversation.
     label: table
     client: table
     decimal: table

@@ -5,3 +5,8 @@ _settings_:
     default: auto
     choices: [auto, logits, softmax, sigmoid]
     doc: What your classifier's outputs are. Probabilities are turned back into logits.
+  weights:
+    default: null
+    group_wide: true
+    for_any_part: true
+    doc: For any model, a `state_dict` or safetensors file to start from.

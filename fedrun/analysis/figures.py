@@ -30,19 +30,28 @@ def label_counts(data: FederatedData) -> np.ndarray:
     ys = [data.targets_of(client) for client in clients]
     if data.task == "multilabel":
         return np.stack([np.asarray(y.sum(axis=0)).ravel() for y in ys])
-    if data.task == "next_token":
+    if data.task == "next_token" and not data.has_live_targets:
         counts = np.stack([np.bincount(y[y >= 0], minlength=data.outputs) for y in ys])
         return counts[:, np.argsort(-counts.sum(0), kind="stable")[: counts.any(0).sum()]]
     classes = strata(np.concatenate(ys), data.task)
     by_client = np.split(classes, np.cumsum([len(y) for y in ys])[:-1])
-    width = data.outputs if data.labels else classes.max() + 1
+    width = len(data.labels) if data.labels else classes.max() + 1
     return np.stack([np.bincount(labels, minlength=width) for labels in by_client])
 
 
 def plot_partition(data: FederatedData, counts: np.ndarray | None = None) -> Figure:
+    """Draw each client's shares of the labels or, if there are no labels, its number of rows."""
     counts = label_counts(data) if counts is None else counts
+    if counts.shape[1] == 1 and not data.has_labels:
+        names = data.client_names
+        title = f"Sizes by client: {data.partition.name}"
+        figure, axes = new_figure(title, "client", "training rows", _has_long_names(names))
+        axes.bar(range(len(counts)), counts[:, 0])
+        _name_ticks(axes.xaxis, names)
+        return figure
     shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[:, :_MAX_LABELS]
     nouns = {"multiclass": "class", "multilabel": "tag", "next_token": "token, by frequency"}
+    nouns |= {"segmentation": "a mask's highest class", "survival": "censored (0) or event (1)"}
     noun = nouns.get(data.task, "target, low to high")
     if counts.shape[1] > _MAX_LABELS:
         noun += f" (the first {_MAX_LABELS})"

@@ -47,7 +47,8 @@ def inspect(composed: Composed) -> None:
         averages = f"mean {data.sizes.mean():,.1f}, median {median:,.0f}"
         console.fields({"sizes": f"{averages}, 10% to 90%: {low:,.0f} to {high:,.0f}"})
         counts = figures.label_counts(data)
-        console.fields({"skew": _format_skew(counts, len(data.sizes))})
+        if counts.shape[1] > 1:
+            console.fields({"skew": _format_skew(counts, len(data.sizes))})
         console.fields(_estimate_costs(experiment, engine, workers))
     _show_columns(data.preparation.file_format)
 
@@ -68,7 +69,7 @@ def _show_columns(file_format: FileFormat) -> None:
     rows = [("column", "read as", "missing", "")]
     for position, (name, column) in enumerate(columns.items()):
         kind = column["kind"]
-        if position < _MAX_COLUMNS or kind in ("label", "client") or "note" in column:
+        if position < _MAX_COLUMNS or kind in ("label", "client", "event") or "note" in column:
             read_as = f"{categories[name]} categories" if kind == "category" else kind
             form = f" ({column['form']})" if column.get("form") else ""
             missing = f"{100 * column['missing']:.3g}%" if column.get("missing") else ""

@@ -1,7 +1,9 @@
 """`fedrun predict` applies a stored run's model to the rows of a new file."""
 
 import glob
+import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +14,24 @@ from torch import Tensor, nn
 
 from fedrun.config import values
 from fedrun.config.overrides import apply_overrides
-from fedrun.contracts.tokens import TokenSpec
-from fedrun.data.examples import Matrix
+from fedrun.contracts.task import Predictions
 from fedrun.data.new_rows import read_new_rows
 from fedrun.data.prepare import sequences
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.unit_norm import UnitNorm
+from fedrun.engine.network.fit import explain_misfit
+from fedrun.engine.network.outputs import as_arguments, spreads_inputs
 from fedrun.errors import UsageError
 from fedrun.runs import corrections
 from fedrun.runs.folder import CLIENT_SCORES
 from fedrun.runs.storage import write_atomically
 from fedrun.runs.stored_run import StoredRun
-from fedrun.support import console
+from fedrun.support import console, trees
 from fedrun.support.spreadsheet import as_csv
+from fedrun.support.trees import Tree
 
 _DATA_SETTINGS = ("date_format", "decimal", "encoding", "missing_values", "sheet")
+_BATCH_VALUES = 2**21
 
 
 def predict(
@@ -53,29 +58,39 @@ def predict(
         x = preparation.transform(rows.examples).x
 
         is_by_row = rows.clients and has_named_clients and trained.record["keeps_parameters"]
-        owners = np.array(rows.clients if is_by_row else [client] * x.shape[0], object)
+        owners = np.array(rows.clients if is_by_row else [client] * len(rows), object)
         takes_ids = trained.record["takes_ids"] or preparation.tokenizer is not None
         tokens = preparation.tokens if takes_ids else None
-        if tokens and not preparation.tokenizer:
-            last_id = tokens.count - 1
+        if tokens and not preparation.tokenizer and not preparation.file_format.item_inputs:
+            last_id = max(tokens.count, trained.record["outputs"] * tokens.per_position) - 1
             if not sequences.are_token_ids(x) or x.max() > last_id:
                 raise UsageError(f"{file} must hold token ids from 0 to {last_id:,}, as the run's.")
-        width = 2 if preparation.task == "next_token" else preparation.outputs
-        outputs = torch.zeros(len(owners), width, dtype=torch.float64)
+
+        predictor = trained.predictor()
+        predictions: dict[str, list[Any]] = {}  # by column, a value or an array for each row
         has_model = owners != ""
         for owner in dict.fromkeys(owners[has_model]):
-            indices = np.flatnonzero(owners == owner)
-            model = trained.model(owner, best)
-            outputs[indices] = _run_model(model, x[indices], preparation, tokens)
+            indices, model = np.flatnonzero(owners == owner), trained.model(owner, best)
+            for batch in np.array_split(
+                indices, math.ceil(len(indices) / _batch_size(preparation))
+            ):
+                inputs = _to_inputs(x, batch, model, preparation, bool(tokens))
+                for name, column in _predict(predictor, model, inputs, preparation).items():
+                    by_row = predictions.setdefault(name, [""] * len(owners))
+                    for row, value in zip(batch.tolist(), column, strict=True):
+                        by_row[row] = value
 
-    predictions = _to_columns(outputs, preparation)
+    if not has_model.any():
+        raise UsageError(f"No row of {file} names a client. Choose one with --client.")
     if not has_model.all():
         console.warn(f"{file}: {(~has_model).sum():,} rows name no client, and get no prediction.")
-        for row in np.flatnonzero(~has_model):
-            for column in predictions.values():
-                column[row] = ""
-    inputs = {f"input_{k}" if k in predictions else k: v for k, v in rows.other_columns.items()}
-    columns = inputs | predictions
+    copied = {f"input_{k}" if k in predictions else k: v for k, v in rows.other_columns.items()}
+    if output and output.suffix.lower() == ".npz":
+        arrays: Any = {name: np.array(column) for name, column in (copied | predictions).items()}
+        write_atomically(output, lambda opened: np.savez(opened, **arrays))
+        return
+    flat = _one_number_per_column(predictions)
+    columns = {f"input_{k}" if k in flat else k: v for k, v in copied.items()} | flat
     text = as_csv([list(columns), *zip(*columns.values(), strict=True)])
     if output:
         write_atomically(output, text)
@@ -111,41 +126,54 @@ def _would_change_data(target: Path, data: Path, is_table: bool) -> bool:
     return is_client or _is_part_of(target, data.resolve())
 
 
-@torch.no_grad()
-def _run_model(
-    model: nn.Module, x: Matrix, preparation: Preparation, tokens: TokenSpec | None
-) -> Tensor:
-    """Return each row's outputs or, for the next token, the likeliest id and its probability."""
-    dtype = torch.int64 if tokens else next(model.parameters()).dtype
+def _batch_size(preparation: Preparation) -> int:
+    if preparation.tokens and preparation.tokens.per_position:
+        return 4
+    return int(np.clip(_BATCH_VALUES // math.prod(preparation.input_shape), 1, 256))
+
+
+def _to_inputs(
+    x: Any, rows: np.ndarray, model: nn.Module, preparation: Preparation, are_ids: bool
+) -> Tree:
+    dtype = next(model.parameters()).dtype
+    if preparation.file_format.item_inputs:
+        return trees.move(trees.map_tensors(lambda part: part[rows], x), torch.device("cpu"), dtype)
+    batch = torch.tensor(x[rows].toarray() if sparse.issparse(x) else x[rows])
     images = None if preparation.find(UnitNorm) else preparation.images  # That step converts them.
-    batch_size = 4 if tokens and tokens.per_position else 256
-    parts = []
-    for start in range(0, x.shape[0], batch_size):
-        batch = x[start : start + batch_size]
-        inputs = torch.tensor(batch.toarray() if sparse.issparse(batch) else batch)
-        outputs = model((images(inputs, torch.float64) if images else inputs).to(dtype))
-        if tokens and tokens.per_position:
-            last = outputs[range(len(batch)), sequences.last_positions(batch, tokens.padding)]
-            probability, token = last.double().softmax(1).max(1)
-            outputs = torch.stack([token, probability], 1)
-        parts.append(outputs.reshape(batch.shape[0], -1))
-    return torch.cat(parts).double()
+    return (images(batch, torch.float64) if images else batch).to(torch.int64 if are_ids else dtype)
 
 
-def _to_columns(outputs: Tensor, preparation: Preparation) -> dict[str, list[Any]]:
-    labels, tokenizer = preparation.labels, preparation.tokenizer
-    if preparation.task == "next_token":
-        ids = outputs[:, 0].long().tolist()
-        tokens = [tokenizer.decode(token) for token in ids] if tokenizer else ids
-        return {"prediction": tokens, "probability": outputs[:, 1].tolist()}
-    if labels is None:
-        names = [f"prediction_{n + 1}" for n in range(outputs.shape[1])]
-        return dict(zip(names if names[1:] else ["prediction"], outputs.T.tolist(), strict=True))
-    if preparation.task == "multilabel":
-        probabilities = outputs.sigmoid()
-        chosen = ["|".join(str(labels[tag]) for tag in np.flatnonzero(row > 0)) for row in outputs]
-    else:
-        probabilities = outputs.softmax(1)
-        chosen = [labels[number] for number in outputs.argmax(1).tolist()]
-    by_label = zip(labels, probabilities.T.tolist(), strict=True)
-    return {"prediction": chosen} | {f"p_{label}": column for label, column in by_label}
+@torch.no_grad()
+def _predict(
+    predictor: Callable[..., Predictions], model: nn.Module, inputs: Tree, preparation: Preparation
+) -> Predictions:
+    def call_with_several(x: Tree) -> Tree:
+        args, kwargs = as_arguments(x, spreads_inputs(model, x))
+        return model(*args, **kwargs)
+
+    with explain_misfit(inputs, "The model does not fit the file"):
+        call = model if isinstance(inputs, Tensor) else call_with_several
+        columns = predictor(call, inputs, preparation)
+    rows = len(trees.tensors_in(inputs)[0])
+    for name, column in columns.items():
+        if isinstance(column, Tensor):
+            if rows == 1 and column.shape[:1] != (1,):  # The model has squeezed its outputs.
+                column = column[None]
+            if len(column) != rows:
+                raise UsageError(f"The model gives {trees.describe(column)} for {rows} rows.")
+            columns[name] = (column.double() if column.is_floating_point() else column).numpy()
+    return columns
+
+
+def _one_number_per_column(predictions: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """Spread each row's array over the columns NAME_1, NAME_2 and so on."""
+    columns: dict[str, list[Any]] = {}
+    for name, column in predictions.items():
+        rows = [
+            np.ravel(x).tolist() if isinstance(x, np.ndarray | np.generic) else [x] for x in column
+        ]
+        width = max(map(len, rows))
+        names = [f"{name}_{number + 1}" for number in range(width)] if width > 1 else [name]
+        filled = (row + [""] * (width - len(row)) for row in rows)
+        columns |= dict(zip(names, map(list, zip(*filled, strict=True)), strict=True))
+    return columns

@@ -24,7 +24,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 SETTINGS_KEY, TRAITS_KEY = "_settings_", "_traits_"
 _TYPES = {"int": int, "float": float, "bool": bool, "str": str, "list": list, "null": NoneType}
-_RULES = {"doc", "above", "at_least", "below", "at_most", "condition", "group_wide"}
+_RULES = {"doc", "above", "at_least", "below", "at_most", "condition"}
+_RULES |= {"group_wide", "for_any_part", "implies_task"}
 # Hydra looks for `# @package` in the first line only. Here it may follow `---` and comments.
 _PACKAGE_HEADER = re.compile(r"(?:[ \t-]*(?:#.*)?\n)*?[ \t-]*#\s*@package +(\S+)")
 

@@ -70,11 +70,15 @@ class Composer:
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group)
 
-    def add_option(self, group: str, name: str, target: str) -> str:
+    def free_name(self, group: str, name: str) -> str:
         option, number = name, 1
         while option in self.options(group):
             number += 1
             option = f"{name}_{number}"
+        return option
+
+    def add_option(self, group: str, name: str, target: str) -> str:
+        option = self.free_name(group, name)
         node: Any = OmegaConf.load(catalog.CONFIGS / group / "custom.yaml")
         node.get(group, node)["_target_"] = target
         ConfigStore.instance().store(option, node, group, "_global_" if group in node else None)
@@ -163,7 +167,7 @@ class Composer:
         if traits.needs_sequences:
             recipe = "sequences"
         else:
-            recipe = traits.load_hooks().choose_recipe(groups)
+            recipe = traits.recipe or traits.load_hooks().choose_recipe(groups)
         if recipe is None or choices.get("model_recipe", "absent") is not None:
             return draft
         lines = [*overrides, f"model_recipe={recipe}"]

@@ -189,7 +189,9 @@ class EvalSettings:
 class StopSettings:
     patience: int | None = setting(None, "Stop after this many rounds without progress.", above=0)
     target: float | None = setting(None, "Stop when the metric reaches this value.")
-    metric: str | None = setting(None, "The tag to stop by; `null` is validation macro-F1 or loss.")
+    metric: str | None = setting(
+        None, "The tag to stop by; `null` is the task's, on validation data."
+    )
     bars: list | None = setting(
         None, "Stop at a round of `[[round,value],...]` if the metric is worse."
     )
@@ -208,6 +210,9 @@ class EngineSettings:
 
     batch_clients: IntOrAuto = setting("auto", "Most clients trained at once.", above=0, free=True)
     subspace: bool = setting(True, "Train `model=lr` faster, in a client's row space.", free=True)
+    loaders: IntOrAuto = setting(
+        "auto", "Processes per worker that read a `Dataset`.", at_least=0, at_most=256, free=True
+    )
 
 
 @dataclass(frozen=True)
@@ -284,7 +289,14 @@ class Settings:
         targets = [choice.target for choice in custom if choice is not self.logger]
         if "hooks" in self.model._traits_:
             targets.append(self.model.traits.hooks)
+        if isinstance(self.task.metrics, str) and "." in self.task.metrics:
+            targets.append(self.task.metrics)
         return targets
+
+    @cached_property
+    def runs_foreign_code(self) -> bool:
+        """Whether some code may draw from the global generators. fedrun's own never does."""
+        return bool(self.targets) or self.model.traits.is_from_library
 
     @property
     def burn_in_rounds(self) -> int | None:

@@ -38,6 +38,10 @@ class Setting:
     # Whether any run may hold it, whichever part is chosen. A user's code then gets it only
     # through an argument of its name, never in **kwargs, and may rely on its default.
     group_wide: bool = False
+    # Whether fedrun applies it to any part of the group. If a user's code has an argument of its
+    # name, that code gets it instead.
+    for_any_part: bool = False
+    implies_task: str = ""  # what data.task=auto means once this setting has a value
 
     @classmethod
     def from_field(cls, field: Field) -> Self:

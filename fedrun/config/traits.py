@@ -24,10 +24,21 @@ class Traits:
     reads_token_ids: bool = False
     needs_sequences: bool = False  # The order of a row's values matters to it.
     brings_tokenizer: bool = False
+    is_from_library: bool = False  # It is built in, but is checked and seeded as a user's model is.
+    recipe: str | None = None  # its file in configs/model_recipe/
     only_task: str | None = None  # the only kind of task that it can learn
     uses_settings: list[str] = field(default_factory=list)  # keys of other groups that it reads
 
+    # Tasks. These describe the data that is read for the task, also under a user's loss.
+    has_labels: bool = False  # Rows can be stratified and partitioned by their labels.
+    one_class_per_row: bool = False
+    takes_logits: bool = False
+    averages_outputs: bool = False  # The loss is a mean over the outputs, and not their sum.
+    predicts_quantities: bool = False  # The targets may be standardised.
+    usual_model: str | None = None  # the model to offer if the chosen one does not fit
+
     # Data sets.
+    holds_any_targets: bool = False  # A plain loss function gets its targets as they were saved.
     may_hold_token_ids: bool = False
     holds_out_clients: bool = False  # data.split_by=auto then means `client`.
     has_known_optimum: bool = False  # It is a least-squares problem.

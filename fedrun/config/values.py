@@ -113,6 +113,8 @@ def used(settings: Settings) -> dict[str, Any]:
             return True
         if key not in SCHEMA:
             choice = getattr(settings, group)
+            if name in choice.known_settings and choice.known_settings[name].for_any_part:
+                return values[key] is not None
             return name in choice.declaration.settings or not choice.is_built_in
         selector, _, options = SCHEMA[key].only.partition("=")
         return not selector or values[f"{group}.{selector}"] in options.split(",")
@@ -196,6 +198,9 @@ def _parse_options(choice: Choice, values: dict[str, Any]) -> Choice:
             raise _unknown_nested_key(f"{group}.", name, value)
         else:
             options[name] = value
+    for name, setting in choice.declaration.settings.items():
+        if setting.implies_task and options[name] is not None and options["task"] == "auto":
+            options["task"] = setting.implies_task
     if choice.is_built_in:  # Only its name is stored, so that its code can move.
         return replace(choice, _target_=None, options=options)
     return replace(choice, _traits_=traits, options=options)

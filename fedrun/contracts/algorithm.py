@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from fedrun.config.schema import ServerSettings, Settings
 from fedrun.contracts.part import Named, StatefulPart
 from fedrun.contracts.server import Server
-from fedrun.contracts.task import Task
+from fedrun.contracts.task import Task, per_row
+from fedrun.support.trees import Tree
 
 Update = dict[str, Tensor | float]  # the result of `Algorithm.client_update`
 
 
 class Forward(NamedTuple):
-    outputs: Tensor  # [rows, outputs]
+    outputs: Tree  # as in `Batch`
     features: Tensor  # the input of the model's last layer, [rows, features]
 
 
@@ -30,17 +31,18 @@ class Forward(NamedTuple):
 class Batch:
     """One client's batch, as a local loss function receives it. No tensor has a client axis."""
 
-    inputs: Tensor  # [rows, ...]
-    targets: Tensor  # [rows, outputs]; a class is a one-hot row
-    outputs: Tensor  # [rows, outputs]
+    inputs: Tree  # [rows, ...], or whatever a Dataset gives
+    targets: Tree  # as the task takes them; usually [rows, outputs], with a class as a one-hot row
+    outputs: Tree  # as the task takes them; usually [rows, outputs]
     features: Tensor  # the input of the model's last layer, [rows, features]
-    label_counts: Tensor  # the sum of all the client's targets, [outputs]
+    label_counts: Any  # the sum of all the client's targets, [outputs]; None if they are no labels
     references: Mapping[str, Forward]  # this batch at `train`'s `references`; no gradients
     task: Task
 
-    def loss(self, outputs: Tensor | None = None) -> Tensor:
+    def loss(self, outputs: Tree = None) -> Tensor:
         """Return the task's training loss, [rows], for `outputs` (by default the model's)."""
-        return self.task.training_loss(self.outputs if outputs is None else outputs, self.targets)
+        losses = self.task.training_loss(self.outputs if outputs is None else outputs, self.targets)
+        return per_row(losses, len(self.features))
 
 
 Loss = Callable[[Batch], Tensor]  # returns the loss of each row, [rows]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedrun.runs.stored_run import StoredRun
 
 MODEL_FILES = "pretrained"  # the key of the model files' fingerprint in a run's record
+START_WEIGHTS = "weights"  # the same for the file that model.weights names
 
 
 class ModelHooks:
@@ -47,7 +48,8 @@ class ModelHooks:
         self, module: "nn.Module", data: "FederatedData", settings: Settings
     ) -> tuple["nn.Module", "FederatedData", bool]:
         """Return the module to train, its data, and whether fedrun's tests cover that module."""
-        return module, data, settings.model.is_built_in
+        model = settings.model
+        return module, data, model.is_built_in and not model.traits.is_from_library
 
     def finish_module(self, module: "nn.Module", preparation: "Preparation") -> None:
         """Make a module that has loaded a run's weights ready to predict."""

@@ -1,27 +1,43 @@
-"""The contract of a task, which defines the loss and the metrics."""
+"""The contract of a task: its targets, the model's outputs, the loss, metrics and predictions."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named, Part
+from fedrun.support import trees
+from fedrun.support.trees import Tree
+
+if TYPE_CHECKING:
+    from fedrun.data.prepare.preparation import Preparation
+
+Predictions = dict[str, Any]  # by column, a list or a tensor with an entry for each row
 
 
 class Task(Part, ABC):
     """The base class of all tasks.
 
-    `outputs` (the model's logits or predictions) and `targets` both have the shape [rows, outputs],
-    and a class is a one-hot row. Only `NextToken` uses other shapes.
+    By default, `outputs` (the model's logits or predictions) and `targets` both have the shape
+    [rows, outputs], and a class is a one-hot row.
     """
 
-    kind: ClassVar[Literal["auto", "multiclass", "multilabel", "regression", "next_token"]] = "auto"
-    """Say how the labels must be read. With "auto", the data decides."""
+    kind: str = "auto"
+    """Say how the labels must be read, by the name of a built-in task. With "auto", the data
+    decides. With "any", outputs and targets may have any structure, and arrive untouched."""
 
     couples_rows: bool = False
     """Set this if a row's loss depends on the other rows of its batch, as in Cox regression.
+
     fedrun usually detects this on a few rows, but can miss it if only rare batches show it."""
+
+    class_axis: ClassVar[int] = -1
+    """The axis of the outputs that has a logit for each class."""
+
+    main_metric: ClassVar[str] = "loss"
+    """The metric that chooses the best round and stops a run early. It is not inherited."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Use autograd if a class overrides the loss, since an inherited `gradient` is wrong."""
@@ -30,12 +46,36 @@ class Task(Part, ABC):
         nearest = next(members for members in map(vars, cls.__mro__) if hooks & members.keys())
         if "gradient" not in nearest:
             cls.gradient = Task.gradient  # type: ignore[method-assign]
+        if "main_metric" not in vars(cls):  # A subclass may not log the inherited one.
+            cls.main_metric = Task.main_metric
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Move any tensors that the task holds, such as class weights."""
+
+    def targets(self, labels: Tree, outputs: int, dtype: torch.dtype) -> Tree:
+        """Turn some rows' labels into the targets that the other hooks receive.
+
+        `outputs` is the number of classes or of values to predict. Floats have `dtype` already.
+        """
+        if self.kind == "any" or labels.ndim != 1:
+            return labels
+        if labels.is_floating_point():
+            return labels[:, None]
+        return one_hot(labels, outputs, dtype)
+
+    def output_shape(self, targets: Tree, outputs: int) -> list[int] | None:
+        """Return the shape of the logits or predictions for these targets, or None for any."""
+        if self.kind == "any":
+            return None
+        if not targets.is_floating_point():  # Each entry is a class number.
+            return [*targets.shape, outputs]
+        return list(targets.shape) if targets.ndim > 2 else [len(targets), outputs]
 
     @abstractmethod
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the loss of each row, [rows]."""
+    def loss(self, outputs: Tree, targets: Tree) -> Tensor:
+        """Return the loss of each row, [rows]. Under kind "any", the batch's mean will do."""
 
-    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def training_loss(self, outputs: Tree, targets: Tree) -> Tensor:
         """Return the loss that training minimises, [rows]. By default it is the logged `loss`."""
         return self.loss(outputs, targets)
 
@@ -46,22 +86,73 @@ class Task(Part, ABC):
             [gradient] = torch.autograd.grad(self.training_loss(outputs, targets).sum(), outputs)
         return gradient.contiguous()
 
-    def sizes(self, targets: Tensor) -> Tensor:
+    def sizes(self, targets: Tree) -> Tensor:
         """Return how many examples (say, tokens) each row holds, [rows]. `loss` sums over them."""
-        return targets.new_ones(len(targets))
+        first = trees.tensors_in(targets)[0]
+        return first.new_ones(len(first))
 
-    def row_metrics(self, outputs: Tensor, targets: Tensor) -> Named:
+    def label_counts(self, targets: Tensor, outputs: int) -> Tensor:
+        """Return how often each class or tag occurs in one client's targets, [outputs]."""
+        if targets.is_floating_point():
+            return targets.sum(0)
+        return targets[targets >= 0].long().bincount(minlength=outputs)
+
+    def row_metrics(self, outputs: Tree, targets: Tree) -> Named:
         """Return each row's metrics, {name: [rows]}. They are averaged overall and per client."""
         return {}
 
-    def counts(self, outputs: Tensor, targets: Tensor) -> Named:
+    def counts(self, outputs: Tree, targets: Tree) -> Named:
         """Return statistics of one batch. `metrics` receives their sums over all batches."""
         return {}
 
-    def samples(self, outputs: Tensor, targets: Tensor) -> Named:
+    def samples(self, outputs: Tree, targets: Tree) -> Named:
         """Return values per row. `metrics` receives them for all rows at once, as AUROC needs."""
         return {}
 
     def metrics(self, counts: Named) -> dict[str, float]:
         """Return a split's metrics, given its `counts` and `samples`. NaN means undefined."""
         return {}
+
+    def predict(self, model: Callable[..., Tree], inputs: Tree, data: "Preparation") -> Predictions:
+        """Return what `fedrun predict` writes for a batch. By default it is `model(inputs)`."""
+        return predict_outputs(model, inputs, data)
+
+
+def predict_outputs(model: Callable[..., Tree], inputs: Tree, _data: "Preparation") -> Predictions:
+    outputs = model(inputs)
+    if isinstance(outputs, Tensor):
+        return {"prediction": outputs}
+    if not isinstance(outputs, Mapping | list | tuple):
+        outputs = vars(outputs)
+    named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs, 1)
+    # A single number, such as a penalty, belongs to no row.
+    return {f"output_{k}": value for k, value in named if isinstance(value, Tensor) and value.ndim}
+
+
+def one_hot(classes: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    return (classes[:, None] == torch.arange(count, device=classes.device)).to(dtype)
+
+
+def logits_of(outputs: Tree) -> Tree:
+    """Return the member `logits` of a model's outputs, or torchvision's `out`, or else all."""
+    if isinstance(outputs, Mapping):
+        return outputs.get("logits", outputs.get("out", outputs))
+    return getattr(outputs, "logits", outputs)
+
+
+def with_two_logits(logit: Tensor, axis: int) -> Tensor:
+    """Give a binary classifier's first class the logit 0. Softmax then equals the sigmoid."""
+    return torch.cat([torch.zeros_like(logit), logit], axis)
+
+
+def per_row(values: Any, rows: int) -> Tensor:
+    """Return a value for each row, given a batch's mean or any number of values for each row."""
+    if not isinstance(values, Tensor):
+        values = torch.tensor(values, dtype=torch.float64)
+    if values.numel() == 1:
+        return values.reshape(1).expand(rows)
+    if len(values) != rows:
+        raise ValueError(f"it gives {trees.describe(values)} for {rows} rows")
+    if values.ndim == 1:
+        return values
+    return (values if values.is_floating_point() else values.double()).flatten(1).mean(1)

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from fedrun.config import catalog
 from fedrun.config.schema import Data, Partition
+from fedrun.config.traits import Traits
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
 from fedrun.data.io.cache import fingerprint
+from fedrun.data.streaming.items import Items
 from fedrun.errors import UsageError
 
 if TYPE_CHECKING:
@@ -25,10 +28,14 @@ Matrix = Any  # a NumPy array or a SciPy CSR array, with one example per row
 
 @dataclass(frozen=True)
 class Examples:
-    """Examples that are held in memory, one per row."""
+    """Examples, one per row.
 
-    x: Matrix  # floats, token ids, texts, or uint8 images as [rows, height, width, channels]
-    y: Matrix  # class numbers, [rows, outputs], the next tokens' ids, or None for rows to predict
+    If `x` is `Items`, the inputs are read batch by batch. The items may bring their targets too.
+    `y` then only says how to split and partition them, and may have no columns.
+    """
+
+    x: Matrix  # floats, token ids, texts, uint8 images as [rows, height, width, channels], or Items
+    y: Matrix  # class numbers, [rows, outputs], tokens' ids, masks, or None for rows to predict
     client: np.ndarray | None = None  # each row's client number, from 0
     client_names: list[str] | None = None  # by client number
 
@@ -37,14 +44,14 @@ class Examples:
 
     @property
     def arrays(self) -> tuple[Matrix, Matrix, np.ndarray | None]:
-        return self.x, self.y, self.client
+        return self.x.fingerprint if isinstance(self.x, Items) else self.x, self.y, self.client
 
     @property
     def client_count(self) -> int:
         return 0 if self.client is None else int(self.client.max()) + 1
 
     def take(self, rows: np.ndarray) -> "Examples":
-        if sparse.issparse(self.x) or not self.x.flags.c_contiguous:
+        if not (isinstance(self.x, np.ndarray) and self.x.flags.c_contiguous):
             x = self.x[rows]
         else:  # Torch copies on all threads, into memory that the engine need not copy again.
             x = torch.from_numpy(self.x).index_select(0, torch.from_numpy(rows)).numpy()
@@ -89,6 +96,7 @@ class FileFormat:
     hashed: bool | None = None  # whether a table's categories are replaced by hash buckets
     first_index: int | None = None  # the index of a LIBSVM file's first feature
     bits: int | None = None  # the number of bits that 16-bit images use
+    item_inputs: Any = None  # of a Dataset: the type and shape of each tensor, in the inputs' form
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +104,9 @@ class DataFacts:
     """What is known about a data set once it is read. `Preparation` copies it from the `Source`."""
 
     images: ImageInput | None = None
+    outputs: int = (
+        0  # the number of classes or values to predict; a reader may leave it to the labels
+    )
     file_format: FileFormat = FileFormat()
     positive: list[Any] | None = None  # the original labels that make up the positive class
     tokens: TokenSpec | None = None  # None if the rows cannot be token ids
@@ -111,6 +122,8 @@ class Source(DataFacts):
     train: Split
     test: Split | None = None
     val: Split | None = None
+    other_splits: dict[str, Split] = field(default_factory=dict)  # scored under their names
+    holds_out_clients: bool = False  # data.split_by=auto then means `client`.
     texts: list[str] | None = None  # If there are texts, x holds each row's index in this list.
     steps: Sequence["Step"] = ()  # to be fitted and applied after the split
     applied_steps: Sequence["Step"] = ()  # steps that the rows have gone through already
@@ -123,8 +136,12 @@ class Source(DataFacts):
     @property
     def splits(self) -> dict[str, Any]:
         """The splits that exist, by name. Each is either `Examples` or `LazyExamples`."""
-        splits = {"train": self.train, "test": self.test, "val": self.val}
+        splits = {"train": self.train, "test": self.test, "val": self.val} | self.other_splits
         return {name: split for name, split in splits.items() if split is not None}
+
+    @property
+    def is_streamed(self) -> bool:
+        return isinstance(self.train, Examples) and isinstance(self.train.x, Items)
 
     @property
     def fingerprint(self) -> str:
@@ -132,8 +149,12 @@ class Source(DataFacts):
         return self.identity or fingerprint(self.labels, *arrays)
 
     def map_splits(self, change: Callable[[Examples], Examples]) -> "Source":
-        splits: dict[str, Any] = {name: change(rows) for name, rows in self.splits.items()}
-        return replace(self, **splits)
+        return self.with_splits({name: change(rows) for name, rows in self.splits.items()})
+
+    def with_splits(self, splits: dict[str, Any]) -> "Source":
+        others = dict(splits)
+        usual = {name: others.pop(name, None) for name in ("train", "test", "val")}
+        return replace(self, other_splits=others, **usual)
 
     def with_step(self, step: "Step") -> "Source":
         return replace(self, steps=[*self.steps, step])
@@ -157,7 +178,7 @@ class FederatedData:
     """The prepared data of a run, and the division of its training rows among the clients."""
 
     train: Split
-    held_out: dict[str, Split]  # "test" and "val", where they exist
+    held_out: dict[str, Split]  # "test", "val" and any others, where they exist
     offsets: np.ndarray  # Client i has the positions offsets[i] to offsets[i + 1] of `indices`.
     images: ImageInput | None
     preparation: "Preparation"
@@ -185,6 +206,29 @@ class FederatedData:
         return bool(sparse.issparse(self._first_row.x))
 
     @property
+    def items(self) -> Items | None:
+        """The training inputs, if they are read batch by batch."""
+        is_streamed = isinstance(self.train, Examples) and isinstance(self.train.x, Items)
+        return cast(Examples, self.train).x if is_streamed else None
+
+    @property
+    def has_live_targets(self) -> bool:
+        """Whether the targets come with each batch, in which case `y` is not trained on."""
+        return self.items is not None and self.items.has_targets
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether `y` holds labels by which rows can be stratified and counted."""
+        return self.task_traits.has_labels and 0 not in self._first_row.y.shape
+
+    @property
+    def can_count_labels(self) -> bool:
+        """Whether `y` is what the clients train on, so that its labels can be counted."""
+        if self.has_live_targets:
+            return self.has_labels and self.task != "segmentation"
+        return self.task != "any"
+
+    @property
     def is_augmented(self) -> bool:
         return bool(self.images and self.images.augment)
 
@@ -203,6 +247,10 @@ class FederatedData:
         return self.preparation.task
 
     @property
+    def task_traits(self) -> Traits:
+        return catalog.traits_of("task", self.task)
+
+    @property
     def labels(self) -> list[Any] | None:
         return self.preparation.labels
 
@@ -218,9 +266,20 @@ class FederatedData:
 
     @property
     def outputs(self) -> int:
+        if self.preparation.outputs:
+            return self.preparation.outputs
         if self.tokens and self.tokens.per_position:
             return self.tokens.count
-        return len(self.labels) if self.labels else int(self._first_row.y.shape[1])
+        y = self._first_row.y
+        is_one_logit = self.task == "multiclass" and y.dtype.kind == "f"  # as a plain loss takes it
+        if self.task == "survival" or is_one_logit:
+            return 1
+        return len(self.labels) if self.labels else int([*y.shape, 1][1])
+
+    def sample(self, count: int) -> Examples:
+        """Return evenly spaced training rows to try code on, or one if items cannot be batched."""
+        is_alone = self.items is not None and self.items.reader.shape_error
+        return self.train.take(evenly_spaced(len(self.train), 1 if is_alone else count))
 
     def rows_of(self, clients: Sequence[int]) -> np.ndarray:
         """Return the numbers of these clients' training rows, one client after another."""

@@ -41,6 +41,7 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
         natural = replace(settings.partition, name="natural")
         data = replace(data, offsets=source.train.offsets, partition=natural)
     else:
+        _check_streamed_settings(data, settings)
         classes = strata(source.train.y, source.task)
         data = _split_and_prepare(data, source, classes, settings)
         data = _partition(data, source, classes, settings, pooled)
@@ -63,12 +64,14 @@ def read_source(settings: Settings) -> Source:
     """Read the data set, in the form that the model needs. No step is fitted yet."""
     _check_sequences(settings)
     config = settings.data
+    if config.task == "any" and not config.traits.holds_any_targets:
+        config = config.with_options(task="auto")
     if config.is_built_in and "text" in config.declaration.settings:
         tokenizer = sequences.choose_tokenizer(settings)
         if tokenizer == "bag" and config.protect is True:
             tokenizer = "words"  # For a bag, the reader would fit its word pattern on all texts.
         config = config.with_options(tokenizer=tokenizer)
-    source = _call_reader(config, settings.data_seed)
+    source = _call_reader(config, settings.data_seed, settings.engine.loaders)
     if config.protect is True and (source.file_format.bits or 16) < 16:
         raise UsageError(
             "These 16-bit images would be scaled by the brightest pixel of all clients, which "
@@ -77,15 +80,17 @@ def read_source(settings: Settings) -> Source:
     return sequences.with_tokens(settings.model_hooks.prepare_inputs(source, settings), settings)
 
 
-def _call_reader(config: Data, seed: int) -> Source:
+def _call_reader(config: Data, seed: int, loaders: int | str) -> Source:
     if "positive" in config.declaration.settings and config.positive is not None:
-        by_class = config.with_options(task="multiclass") if config.task == "auto" else config
+        by_class = (
+            config.with_options(task="multiclass") if config.task in ("auto", "any") else config
+        )
         return targets.with_positive(build.call(config, config=by_class, seed=seed), config)
     if config.is_built_in:
         return build.call(config, config=config, seed=seed)
-    from fedrun.data.readers.arrays import from_loader
+    from fedrun.data.readers.custom import from_loader
 
-    return from_loader(config, seed)
+    return from_loader(config, seed, loaders)
 
 
 def _check_lazy_settings(settings: Settings, pooled: bool) -> None:
@@ -107,6 +112,18 @@ def _check_lazy_settings(settings: Settings, pooled: bool) -> None:
             )
 
 
+def _check_streamed_settings(data: FederatedData, settings: Settings) -> None:
+    if data.items is None:
+        return
+    if settings.data.unit_norm or settings.data.binary or settings.ntk.enabled:
+        raise UsageError(
+            "data.unit_norm, data.binary and ntk.enabled need all rows in memory, and these are "
+            "read as needed. Give arrays as x_train and y_train, with data.read_whole=true."
+        )
+    if (error := data.items.reader.shape_error) and settings.client.batch_size != 1:
+        raise UsageError(f"{error} With client.batch_size=1, items may differ in shape.")
+
+
 def _split_and_prepare(
     data: FederatedData, source: Source, classes: np.ndarray, settings: Settings
 ) -> FederatedData:
@@ -114,6 +131,8 @@ def _split_and_prepare(
     config, pool = settings.data, cast(Examples, source.train)
     if config.val_fraction and source.val is not None:
         console.warn("data.val_fraction cuts a validation split in place of the given one.")
+    if source.holds_out_clients and config.split_by == "auto":
+        config = replace(config, split_by="client")
     if config.unit_norm:
         source = source.with_step(UnitNorm(source.images, centred=not forbids_fitting(config)))
     if config.binary:
@@ -136,7 +155,7 @@ def _partition(
 ) -> FederatedData:
     """Divide the training rows among the clients. `classes` has an entry for each source row."""
     train, seed = cast(Examples, data.train), settings.data_seed
-    has_labels = source.task != "next_token"
+    has_labels = data.has_labels
     classes = classes[data.source_rows["train"]] if has_labels else strata(train.y, source.task)
     method = _resolve_partition(settings.partition, has_labels, train.client is not None)
     if method.name == "natural" and train.client is not None:
@@ -163,7 +182,7 @@ def _resolve_partition(method: Partition, has_labels: bool, has_clients: bool) -
         return replace(method, name="dirichlet" if has_labels else "iid")
     if not has_labels and method.name not in ("natural", "iid"):
         raise UsageError(
-            f"partition={method.name} goes by labels, and next-token data has none.",
+            f"partition={method.name} goes by labels, and this data has none to go by.",
             {"partition": "auto"},
         )
     return method

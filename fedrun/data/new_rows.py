@@ -16,19 +16,22 @@ from fedrun.data.io import files, pixels
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.prepare.unit_norm import UnitNorm
-from fedrun.data.readers import arrays, libsvm, text
+from fedrun.data.readers import arrays, libsvm, saved_inputs, text
 from fedrun.data.readers.images import images_below
 from fedrun.data.sheets import new_table
 from fedrun.data.sheets.sheet import setting_as_list
 from fedrun.errors import UsageError
-from fedrun.support import console
+from fedrun.support import console, trees
 
 
 @dataclass(frozen=True)
 class NewRows:
-    x: Matrix
+    x: Matrix  # For a run on a Dataset, it is a tree of tensors.
     other_columns: dict[str, list[str]] = field(default_factory=dict)  # not read by the model
     clients: list[str] | None = None  # of each row, if the file or the user names them
+
+    def __len__(self) -> int:
+        return int((trees.tensors_in(self.x) or [self.x])[0].shape[0])
 
     @property
     def examples(self) -> Examples:
@@ -42,12 +45,15 @@ def read_new_rows(
 ) -> NewRows:
     if not path.exists():
         raise UsageError(f"{path} does not exist.")
+    if preparation.file_format.item_inputs:
+        inputs = NewRows(saved_inputs.read(path, preparation.file_format.item_inputs))
+        return inputs if client is None else replace(inputs, clients=[client] * len(inputs))
     if preparation.find(TableScaling):
         return _read_sheet(path, run, overrides, preparation, client)
     if preparation.file_format.first_index is not None:
         rows = _read_libsvm(path, preparation)
     elif path.suffix.lower() in (".npz", ".npy"):
-        rows = _convert_array(path, NewRows(_load_array(path)), run, preparation)
+        rows = _convert_array(path, NewRows(saved_inputs.load_array(path)), run, preparation)
     elif leaf_files := _find_leaf_files(path):
         leaf = arrays.read_leaf_split(leaf_files)
         users = leaf["client"].tolist()
@@ -88,18 +94,6 @@ def _convert_array(path: Path, saved: NewRows, config: Data, preparation: Prepar
         images = to_uint8_images(x)
         x = x if images is None else images
     return replace(saved, x=_resize_images(x, preparation))
-
-
-def _load_array(path: Path) -> np.ndarray:
-    if path.suffix.lower() == ".npy":
-        with files.reading(path, "an array of numbers"):
-            return np.load(path)
-    saved = arrays.load_npz(path)
-    names = [name for name in ["x", "x_test", "X_test", "test_images"] if name in saved]
-    names = names[:1] or list(saved)
-    if len(names) != 1:
-        raise UsageError(f"{path} holds {', '.join(saved)}. Save the rows to predict as x.")
-    return saved[names[0]]
 
 
 def _find_leaf_files(path: Path) -> list[Path]:
@@ -168,6 +162,8 @@ def _read_sheet(
     if scaling:
         x = new_table.read_features(sheet, names, config, run.decimal, file_format, scaling)
         new_table.warn_of_unknown_clients(sheet, scaling, clients)
+    elif preparation.response_length:
+        x = np.array(text.read_conversations(sheet, list(names.values()), config, False), object)
     else:
         x = np.array(text.join_texts(sheet, list(names.values())), object)
     for warning in sheet.findings.warnings:

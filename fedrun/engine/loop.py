@@ -69,6 +69,8 @@ def _check_divergence(experiment: Experiment, engine: Engine, round: int, values
                     f"loss is {first:.3g}. {advice}"
                 )
         if not math.isfinite(value):
-            if user_code := experiment.settings.targets:
+            if (loader := engine.runner.trainer.plan.loader) and loader.not_finite:
+                advice = f"The data holds NaN or infinity, in {loader.not_finite}."
+            elif user_code := experiment.settings.targets:
                 advice += f" Or {' or '.join(user_code)} gives a value that is not finite."
             raise Diverged(f"Diverged in round {round}: {name} is {value}. {advice}")

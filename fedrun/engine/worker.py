@@ -16,6 +16,7 @@ from fedrun.engine.machine.ranks import Ranks, join_ranks, leave_ranks
 from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged, FedrunError, UsageError, WorkerLost
+from fedrun.parts import objects
 from fedrun.support import console, usercode
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Order(NamedTuple):
     stored: dict[str, Any] | None  # the state to continue from
     workdir: str
     resources: hardware.Resources | None  # None under torchrun, where each machine measures itself
+    objects: bytes = b""  # the parts that a Python caller has passed as objects
 
 
 def check_same_inputs(ranks: Ranks, experiment: Experiment) -> None:
@@ -49,6 +51,7 @@ def follow(ranks: Ranks) -> Any:
         with suppress(FileNotFoundError):
             os.chdir(order.workdir)
         with console.quiet(warnings=False), suppress(Diverged), process.restore_global_state():
+            objects.unpack(order.objects)
             experiment = Experiment(order.settings, order.model_seed)
             check_same_inputs(ranks, experiment)
             resources = order.resources or hardware.find_resources(order.settings)

@@ -41,7 +41,7 @@ class CausalModel(nn.Module, ABC):
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.embedding, nn.Linear):
-            x = x.reshape(len(x), -1, self.embedding.in_features)
+            x = x.reshape(x.shape[0], -1, self.embedding.in_features)
             states = self.states(self.embedding(x))
             return self.head(torch.cat([states.mean(1), states[:, -1]], 1))
 
@@ -86,7 +86,7 @@ class LSTM(CausalModel):
             return self.lstm(x)[0]
         all_weights: list = self.lstm.all_weights
         for weight_ih, weight_hh, bias_ih, bias_hh in all_weights:
-            state = cell = x.new_zeros(len(x), self.lstm.hidden_size)
+            state = cell = x.new_zeros(x.shape[0], self.lstm.hidden_size)
             states = []
             for from_input in F.linear(x, weight_ih, bias_ih + bias_hh).unbind(1):
                 # These are the input, forget, cell and output gates, as `nn.LSTM` names them.

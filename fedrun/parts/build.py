@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fedrun.config import catalog, values
@@ -39,6 +40,31 @@ def call(choice: Choice, **offered: Any) -> Any:
     return code(**arguments)
 
 
+def load_function(choice: Choice) -> Callable[..., Any] | None:
+    """Return the user's code with its settings bound, if it is a function of two more arguments."""
+    code = load(choice)
+    if choice.is_built_in or inspect.isclass(code):
+        return None
+    arguments = _arguments(choice, code)
+    if len(_required_arguments(code) - arguments.keys()) != 2:
+        return None
+    return partial(code, **arguments) if arguments else code
+
+
+def load_metrics(task: Choice) -> Callable[..., Any] | None:
+    """Return the function that task.metrics names, or that the named class or function makes."""
+    if (target := applied_by_fedrun(task, "metrics")) is None:
+        return None
+    code = usercode.load(str(target), "task.metrics")
+    return code() if inspect.isclass(code) or not inspect.signature(code).parameters else code
+
+
+def applied_by_fedrun(choice: Choice, name: str) -> Any:
+    """Return a setting that is for any part, or None if the user's code takes it instead."""
+    is_taken = not choice.is_built_in and name in inspect.signature(load(choice)).parameters
+    return None if is_taken else getattr(choice, name)
+
+
 def load(choice: Choice) -> Callable[..., Any]:
     if choice.is_built_in:
         return pkgutil.resolve_name(choice.target)
@@ -68,7 +94,10 @@ def _arguments(choice: Choice, code: Callable[..., Any]) -> dict[str, Any]:
     built_in = catalog.settings_of(choice.group)
     arguments = {}
     for name, value in choice.options.items():
-        if not choice.is_built_in and name in choice.declaration.settings:
+        if name in built_in and built_in[name].for_any_part:
+            if name not in parameters or value is None:
+                continue
+        elif not choice.is_built_in and name in choice.declaration.settings:
             continue  # fedrun applies these itself, as it does data.test_fraction.
         # A built-in part's setting may be set for that part alone, as by a recipe.
         is_for_kwargs = takes_any and name in built_in and not built_in[name].group_wide
@@ -85,6 +114,15 @@ def _arguments(choice: Choice, code: Callable[..., Any]) -> dict[str, Any]:
         elif setting and setting.group_wide:
             arguments[name] = getattr(choice, name)
     return arguments
+
+
+def _required_arguments(code: Callable[..., Any]) -> set[str]:
+    return {
+        name
+        for name, parameter in inspect.signature(code).parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
 
 
 def _inherited_defaults(group: str, code: Callable[..., Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import dis
 import hashlib
 import inspect
 import pickle
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from types import CodeType
@@ -30,10 +32,54 @@ def target_for(part: Any, group: str) -> str:
         name = f"{name_of(part)}_{id(part):x}"
         _registered[name] = part if is_code else lambda: part
         return PREFIX + name
-    snapshot = deepcopy(part)
+    # `deepcopy` would read an array on disk whole, unless it seems to have been copied already.
+    on_disk = [x for x in part.values() if is_on_disk(x)] if isinstance(part, Mapping) else []
+
+    def copy(value: Any) -> Any:
+        return deepcopy(value, {id(array): array for array in on_disk})
+
+    snapshot = copy(part)
     name = f"{name_of(part)}_{hashlib.sha256(repr(_content(snapshot)).encode()).hexdigest()[:8]}"
-    _registered[name] = snapshot if is_code else lambda: deepcopy(snapshot)
+    _registered[name] = snapshot if is_code else lambda: copy(snapshot)
     return PREFIX + name
+
+
+def target_for_datasets(datasets: Any, option: str) -> str:
+    """Register a Dataset or a dict of them. It may be huge, so it is neither copied nor hashed.
+
+    The run's data fingerprint tells it from another. `option` is unique within a sweep.
+    """
+    _registered[f"{option}_0"] = lambda: datasets
+    return f"{PREFIX}{option}_0"
+
+
+def pack(targets: list[str]) -> bytes:
+    """Return the objects that these targets name, for `unpack` in another process."""
+    names = [target.removeprefix(PREFIX) for target in targets if target.startswith(PREFIX)]
+    if not names:
+        return b""
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps((sys.path, cloudpickle.dumps({n: _registered[n] for n in names})))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"An object cannot be sent to the other workers: {error}. Set workers=1, or build it "
+            "in a function of a module, and pass that function."
+        ) from None
+
+
+def unpack(packed: bytes) -> None:
+    if packed:
+        folders, registered = pickle.loads(packed)
+        sys.path += [folder for folder in folders if folder not in sys.path]
+        _registered.update(pickle.loads(registered))
+
+
+def is_on_disk(array: Any) -> bool:
+    """Return whether this is a memory-mapped array, or one of h5py or zarr."""
+    library = type(array).__module__.partition(".")[0]
+    return library in ("h5py", "zarr") or (library, type(array).__name__) == ("numpy", "memmap")
 
 
 def name_of(part: Any) -> str:
@@ -76,6 +122,13 @@ def _content(value: Any, parents: tuple[int, ...] = ()) -> Any:
         return value.co_code, value.co_names, describe(value.co_consts)
     if inspect.isclass(value) or inspect.isfunction(value):
         return describe(_code_content(value))
+    if isinstance(value, weakref.ref):  # `nn.LSTM` has some, to its own weights.
+        return None
+    if is_on_disk(value):
+        digest, step = hashlib.sha256(), max(1, len(value) * 2**26 // max(value.nbytes, 1))
+        for start in range(0, len(value), step):
+            digest.update(value[start : start + step].tobytes())
+        return value.shape, digest.hexdigest(), None
     if hasattr(value, "__array__"):
         array = (value.detach().cpu().double() if hasattr(value, "detach") else value).__array__()
         data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()

@@ -30,11 +30,18 @@ def what_trains(tune: str, is_next_token: bool) -> str:
     return "lora" if is_next_token else "head"
 
 
+def _is_chat(data: Mapping[str, Any]) -> bool:
+    return any(data.get(name) for name in ("prompt", "response", "messages"))
+
+
 class PretrainedHooks(ModelHooks):
     def choose_recipe(self, config: Mapping[str, Any]) -> str | None:
         data = config["data"]
-        is_next_token = "next_token" in (data.get("task"), config["task"].get("name"))
+        is_chat = _is_chat(data)
+        is_next_token = is_chat or "next_token" in (data.get("task"), config["task"].get("name"))
         tune = what_trains(config["model"].get("tune", "auto"), is_next_token)
+        if is_chat and tune == "lora":
+            return "chat"
         prefix = catalog.traits_of("data", data.get("name")).model_recipe_prefix
         if prefix and not is_next_token and tune in ("head", "lora"):
             return prefix + tune
@@ -66,6 +73,7 @@ class PretrainedHooks(ModelHooks):
             source = source if source.images else images.as_images(source)
         else:
             kind = "next_token" if source.task == "next_token" else "text"
+            kind = "chat" if _is_chat(settings.data.options) else kind
         name = hub.pin_revision(model.source or hub.DEFAULTS[kind])
         if kind == "images":
             source = replace(source, images=images.image_input(name, source, settings))

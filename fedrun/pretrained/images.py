@@ -19,11 +19,13 @@ from fedrun.support import hub
 def as_images(source: Source) -> Source:
     splits = source.splits
     for name, rows in splits.items():
-        x = to_uint8_images(rows.x) if isinstance(rows, Examples) and not source.steps else None
+        is_array = isinstance(rows, Examples) and not (source.steps or source.is_streamed)
+        x = to_uint8_images(rows.x) if is_array else None
         if x is None:
             raise UsageError(
                 "model=pretrained needs texts or images, which it prepares in its own way. Give "
-                "text as strings, and images as uint8 or as floats in [0, 1] with channels first."
+                "text as strings, and images as uint8 or as floats in [0, 1] with channels first. "
+                "For a Dataset, build the model with timm or transformers, and pass it as `model`."
             )
         splits[name] = replace(rows, x=x)
     return replace(source, **splits, identity=source.fingerprint)

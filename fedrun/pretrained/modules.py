@@ -36,6 +36,18 @@ class FineTuned(nn.Module):
         ids = x.where(is_real, self.model.config.get_text_config().pad_token_id)
         return self.model(input_ids=ids, attention_mask=is_real.long()).logits
 
+    def generate(self, prompt: Tensor, max_tokens: int) -> list[int]:
+        """Continue one row of ids with the likeliest token each time, until the model ends it."""
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        ids = self.model.generate(
+            input_ids=prompt[None],
+            attention_mask=torch.ones_like(prompt[None]),
+            max_new_tokens=min(max_tokens, positions - len(prompt)) if positions else max_tokens,
+            do_sample=False,
+            use_cache=True,
+        )
+        return ids[0, len(prompt) :].tolist()
+
     def train(self, mode: bool = True) -> "FineTuned":
         super().train(False)
         for name in self._norms:

@@ -30,7 +30,7 @@ _SAMPLE = 1024  # rows that are enough for a mean and a deviation
 def prepare_head(
     module: nn.Module, data: FederatedData, settings: Settings
 ) -> tuple[nn.Module, FederatedData]:
-    if isinstance(module, HeadOnTrunk) and not data.is_augmented:
+    if isinstance(module, HeadOnTrunk) and not data.is_augmented and data.items is None:
         return _without_trunk(module, data, settings)
     if isinstance(module, ScaledLora):
         rows = _fitting_rows(data)

@@ -73,7 +73,7 @@ def _choose_metric(metric: str | None, columns: set[str]) -> str:
     if not columns:
         advice = "`fedrun resume DIR eval.clients=true` adds it."
         raise UsageError(f"No finished run has a clients.csv. {advice}")
-    metric = metric or ("macro_f1" if "macro_f1" in columns else "loss")
+    metric = metric or next((m for m in ("macro_f1", "dice", "c_index") if m in columns), "loss")
     if metric not in columns:
         advice = f"{did_you_mean(metric, columns)} The columns: {', '.join(sorted(columns))}."
         raise UsageError(f"No clients.csv has {metric}.{advice}")

@@ -21,7 +21,7 @@ from fedrun.engine.state import State
 from fedrun.parts import build
 from fedrun.runs import corrections
 from fedrun.runs.folder import Job, format_path, read_record
-from fedrun.support import console
+from fedrun.support import console, trees
 from fedrun.support.tags import HEADLINES, MetricsRow, personal_tag
 
 Header = dict[str, str]  # the text of each line, by its title
@@ -129,6 +129,8 @@ def _header(experiment: Experiment, engine: Engine, job: Job) -> Header:
     lines["device"] = f"{device}, {settings.precision}, workers={workers}, threads={threads}"
     if settings.precision == "bf16" and not experiment.network.bf16:
         lines["device"] += "; this model stays in fp32"
+    if loader := engine.runner.trainer.plan.loader:
+        lines["device"] += f", engine.loaders={loader.processes}"
     if reason := engine.runner.trainer.plan.why_not_batched:
         lines["speed"] = f"clients train one at a time, which can be slower ({reason})"
     if size := experiment.needs.client_state_bytes:
@@ -149,9 +151,11 @@ def _format_data(name: str, data: FederatedData) -> str:
     splits = {"train": data.train, **data.held_out}
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in splits.items())
     remark = f" ({data.remark})" if data.remark else ""
-    text = f"{name}{remark}: {counts}; {data.task}"
+    text = (
+        f"{name}{remark}: {counts}; {'targets for your loss' if data.task == 'any' else data.task}"
+    )
     if labels := data.labels:
-        text += f", {data.outputs:,} {'classes' if data.task == 'multiclass' else 'tags'}"
+        text += f", {len(labels):,} {'tags' if data.task == 'multilabel' else 'classes'}"
         if len(labels) <= 2 or labels != list(range(len(labels))):
             text += _format_names(labels)
     if data.are_token_ids and data.tokens:
@@ -175,7 +179,10 @@ def _format_names(names: list[Any]) -> str:
 def _format_model(experiment: Experiment, job: Job) -> str:
     model, data, network = experiment.settings.model, experiment.data, experiment.network
     text = job.title_of(model) + (" (one linear layer)" if model.traits.is_linear else "")
-    text += f": {network.layout.size:,} trained parameters, input shape {list(data.input_shape)}"
+    text += f": {network.layout.size:,} trained parameters, "
+    if data.items and not isinstance(data.items.first.inputs, Tensor):
+        return text + f"inputs {trees.describe(data.items.first.inputs)} in a batch of one"
+    text += f"input shape {list(data.input_shape)}"
     if source := data.preparation.pretrained:
         text += f", on the frozen layers of {source}" if data.is_past_trunk else f", from {source}"
     elif tokens := network.inputs.tokens:
@@ -210,6 +217,8 @@ def _find_warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
     in_use -= {key for choice in settings.choices for key in build.unused_settings(choice)}
     if data.tokens and not settings.data.is_built_in:  # fedrun applies these, not the loader.
         in_use |= {"data.padding", "data.tokenizer", "data.max_length", "data.max_words"}
+    if data.has_live_targets:
+        in_use |= {"data.label", "data.client", "data.event", "data.features"}
     if settings.model.traits.brings_tokenizer:
         in_use -= {"data.tokenizer", "data.max_words"}
     # Deeper keys belong to the arguments of the user's code, such as algo.schedule.warmup.

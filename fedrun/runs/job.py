@@ -18,7 +18,7 @@ from fedrun.engine.scoring import by_client
 from fedrun.engine.setup.engine import Engine, start_engine
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged
-from fedrun.parts import build
+from fedrun.parts import build, objects
 from fedrun.runs import checkpoint, client_scores, describe, start, versions
 from fedrun.runs.describe import Header
 from fedrun.runs.folder import Job, exports_adapter, read_metrics, working_in
@@ -158,12 +158,15 @@ def _choose_charts(experiment: Experiment, observer: Observer) -> Charts:
     overview = {"loss": ["(train|val|test|personal)/(global_)?loss"]}
     if data.task in ("multiclass", "multilabel"):
         overview["macro-F1"] = ["(val|test|personal)/macro_f1"]
+    elif (metric := experiment.task.main_metric) != "loss":
+        overview[metric] = [f"(val|test|personal)/{metric}"]
     charts = {"Overview": overview, **observer.charts, "Updates": {"norm and drift": ["update/.*"]}}
     if experiment.owners and len(experiment.owners.names) <= by_client.MAX_CHARTED_CLIENTS:
-        count = 1  # The second metric needs classes, and the third needs exactly two classes.
+        names = ["loss"]
         if data.task == "multiclass":
-            count = 3 if data.outputs == 2 else 2
-        names = by_client.CHARTED_METRICS[:count]
+            names += ["accuracy", "auroc"] if len(data.labels or ()) == 2 else ["accuracy"]
+        elif experiment.task.main_metric in by_client.CHARTED_METRICS[1:]:
+            names.append(experiment.task.main_metric)
         charts["By client"] = {name: [f"clients/{name}/.*"] for name in names}
     return charts
 
@@ -177,7 +180,9 @@ def _start_engine(
     experiment.needs.check_memory(resources, processes)
     measured = None if ranks else resources  # Under torchrun, each machine measures itself.
     settings, seed = experiment.settings, experiment.model_seed
-    order = worker.Order(settings, seed, state, str(Path.cwd()), measured)
+    is_alone = (ranks.size if ranks else processes) == 1
+    packed = b"" if is_alone else objects.pack(settings.targets)
+    order = worker.Order(settings, seed, state, str(Path.cwd()), measured, packed)
     with nullcontext(ranks) if ranks else start_workers(processes) as team:
         team.broadcast(order)
         try:

@@ -32,6 +32,7 @@ _FORMER_VALUES: dict[str, dict[str, dict[str, Any]]] = {
     "data": {
         "": {"protect": False, "scale_targets": False},
         "arrays": {"scale": "none"},
+        "custom": {"read_whole": True},
         "leaf": {"scale": "none"},
         "libsvm": {"scale": "none"},
     },
@@ -81,6 +82,7 @@ def upgrade_record(stored: "Record") -> "Record":
         "keeps_parameters": False,
     }
     record |= dict.fromkeys(["file", "code", "origin", "stop_metric", "stopped_at", "best_round"])
+    record |= {"predicts_as": "auto", "outputs": 0}
     record |= {key: [] for key in ("corrections", "warnings", "flags", "adaptable")}
     record |= {key: {} for key in ("asked", "adapted", "conditions", "metric_directions")}
     record |= stored | {"settings": upgrade_settings(settings)}

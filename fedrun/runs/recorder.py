@@ -62,6 +62,8 @@ def new_record(checked: CheckedJob, state: dict[str, Any], origin: Record | None
         "clients": len(experiment.data.sizes),
         "head": experiment.network.head,
         "takes_ids": bool(experiment.network.inputs.tokens),
+        "outputs": experiment.network.inputs.outputs,
+        "predicts_as": experiment.predictor,
         "keeps_parameters": bool(experiment.local_parameters),
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fedrun.contracts.model import MODEL_FILES
+from fedrun.contracts.model import MODEL_FILES, START_WEIGHTS
 from fedrun.data.io.cache import fingerprint
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
@@ -95,8 +95,8 @@ def check_inputs(folder: Path, record: Record, experiment: Experiment) -> None:
             lines = [f"{key} fingerprint: {stored[key]} -> {actual}"]
             if record["revision"] == 1:
                 lines.append("(If the data is as it was, see CHANGELOG.md on misread files.)")
-            what = "another pretrained model" if key == MODEL_FILES else "other data"
-            raise mismatch_error(folder, what, lines)
+            models = {MODEL_FILES: "another pretrained model", START_WEIGHTS: "other model.weights"}
+            raise mismatch_error(folder, models.get(key, "other data"), lines)
     if not checkpoint.has_same_frozen_weights(folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
         raise mismatch_error(folder, "other frozen weights", [line])

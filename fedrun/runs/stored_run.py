@@ -1,5 +1,6 @@
 """Load the models of a stored run. Most of them do not need the run's data."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +10,13 @@ import torch
 from torch import nn
 
 from fedrun.config import values
+from fedrun.config.schema import Choice
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.model import MODEL_FILES
+from fedrun.contracts.task import Predictions, predict_outputs
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.scaling import TargetScaling
-from fedrun.data.prepare.sequences import TokenIds
+from fedrun.data.prepare.token_ids import TokenIds
 from fedrun.data.prepare.tokenizers import PretrainedTokenizer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import hardware, process
@@ -22,6 +25,7 @@ from fedrun.engine.network.layout import Layout
 from fedrun.engine.scoring.personal import ClientModel, has_personal_models, personal_model
 from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment, build_model
+from fedrun.engine.setup.task import build_task
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.parts import build
@@ -82,6 +86,16 @@ class StoredRun:
         if scaling := self.preparation.find(TargetScaling):
             module.register_forward_hook(scaling.unscale_outputs)
         return module.eval()
+
+    def predictor(self) -> Callable[..., Predictions]:
+        """Return the task's `predict`. A user's task is imported only if it defines that hook."""
+        if self.record["predicts_as"] == "any":
+            return predict_outputs
+        choice = self.settings.task
+        if self.record["predicts_as"] == "auto":
+            choice = Choice("task", self.preparation.task)
+        with run_folder.working_in(self.workdir), process.restore_global_state():
+            return build_task(choice).predict
 
     def export(
         self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.config.setting import format_value
-from fedrun.contracts.model import MODEL_FILES
+from fedrun.contracts.model import MODEL_FILES, START_WEIGHTS
 from fedrun.errors import UsageError
 from fedrun.runs.folder import Record, format_path, read_record
 
@@ -33,6 +33,7 @@ def input_versions(settings: Settings, record: Record) -> dict[Input, str]:
         Input(data_name): record["file"],
         Input(data_name, read_as): record["data"]["source"],
         model: record["data"].get(MODEL_FILES),
+        Input(f"model.weights={settings.model.weights}"): record["data"].get(START_WEIGHTS),
         Input(f"the code of {' or '.join(settings.targets)}"): record["code"],
     }
     if record["origin"]:
@@ -42,7 +43,7 @@ def input_versions(settings: Settings, record: Record) -> dict[Input, str]:
 
 def check_siblings(settings: Settings, record: Record, siblings: Iterable[Path]) -> None:
     """Check that a sweep's new job has the same inputs as the jobs that have already started."""
-    has_files = settings.data.path or MODEL_FILES in record["data"]
+    has_files = settings.data.path or record["data"].keys() & {MODEL_FILES, START_WEIGHTS}
     if not (has_files or settings.targets or settings.start_from):
         return
     unchecked = input_versions(settings, record)

@@ -13,9 +13,14 @@ class LabelFlip(Attack):
     """Faulty clients train on the label K − 1 − y instead of y, where K is the number of labels."""
 
     task: str
+    outputs: int
 
     def relabel(self, targets: Tensor, client: Sender) -> Tensor:
-        return targets.flip(-1) if client.id in self.faulty else targets
+        if client.id not in self.faulty:
+            return targets
+        # A plain loss function takes class numbers, and a built-in task one-hot rows.
+        is_number = self.task == "multiclass" and targets.numel() == len(targets)
+        return self.outputs - 1 - targets if is_number else targets.flip(-1)
 
     def check(self, settings: Settings) -> list[str]:
         if self.task not in ("multiclass", "multilabel"):

@@ -18,6 +18,7 @@ DEFAULTS = {
     "images": "timm/resnet18.a1_in1k",
     "text": "sentence-transformers/all-MiniLM-L6-v2",
     "next_token": "distilbert/distilgpt2",
+    "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 _FILE_PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors"]  # no code and no pickles
 

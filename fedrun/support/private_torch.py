@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_flatten, tree_map
 
+flatten_tree, map_tree = tree_flatten, tree_map  # They know the containers that `vmap` knows.
 BatchNormBase = _BatchNorm  # the base class of all BatchNorm layers
 Tensors = list[Tensor]
 

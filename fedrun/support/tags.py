@@ -14,9 +14,15 @@ HEADLINES = (
     "test/loss",
     "test/perplexity",
     "test/macro_f1",
+    "test/dice",
+    "test/c_index",
     "optimum/distance",
     "ntk/error",
 )
+
+# The first words of the tags that fedrun logs. A split of the user's data cannot take such a name.
+RESERVED_PREFIXES = """aggregate async attack clients cohort comm compress fedpa final gossip ntk
+    optimum partition personal posterior privacy round time unseen update""".split()  # noqa: SIM905
 
 
 def personal_tag(tag: str) -> str:
@@ -34,6 +40,8 @@ def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
     tag = re.sub(r"^clients/([^/]+)/.*", r"\1", tag)  # A client's name must not count.
     if declared := directions.get(tag) or directions.get(metric):
         return declared == "lower"
+    if re.search(r"[/_](accuracy|f1|auroc|auprc|dice|iou|c_index)$", tag):
+        return False  # The name of a user's split, such as "drift", must not count.
     pattern = r"loss|perplexity|error|distance|rmse|norm|drift|bound|forecast|_s$"
     return bool(re.search(pattern, tag))
 

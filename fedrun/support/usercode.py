@@ -6,6 +6,7 @@ import importlib
 import inspect
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from itertools import islice
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from fedrun.config.schema import Settings
 
 PACKAGE = " (package)"  # ends the name of a package that is recorded as a digest
+_FEDRUN = Path(__file__).parents[1]
 _MAX_PARSED_FILES = 100  # A package with more files is recorded as a digest.
 _loaded_sources: dict[str, dict[Path, bytes]] = {}  # by target module, as it was last loaded
 _imported: set[str] = set()  # the user's modules that only fedrun has imported
@@ -60,9 +62,18 @@ def load(target: str, key: str) -> Callable[..., Any]:
 
 
 def seed_user_code(settings: "Settings", purpose: str, round: int = 0, client: int = 0) -> None:
-    """Seed the global generators if there is user code. Built-in parts never draw from them."""
-    if settings.targets:
+    """Seed the global generators if a user's or a library's code may draw from them."""
+    if settings.runs_foreign_code:
         seeds.seed_globally(settings.seed, purpose, round, client)
+
+
+def where_it_failed(error: BaseException) -> str:
+    """Return an error's text, after the last line of the user's code that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    foreign = [frame for frame in frames if not Path(frame.filename).is_relative_to(_FEDRUN)]
+    by_user = [frame for frame in foreign if not _is_installed(Path(frame.filename))]
+    place = f" in {by_user[-1].filename}, line {by_user[-1].lineno}" if by_user else ""
+    return f"fails{place}: {type(error).__name__}: {error}"
 
 
 def forget() -> None:
@@ -136,8 +147,12 @@ def _user_file(module: str) -> Path | None:
     if spec is None or not (spec.origin or "").endswith(".py"):
         return None
     path = Path(str(spec.origin))
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return None if installed or path.is_relative_to(sysconfig.get_path("stdlib")) else path
+    return None if _is_installed(path) else path
+
+
+def _is_installed(path: Path) -> bool:
+    is_library = bool({"site-packages", "dist-packages"} & set(path.parts))
+    return is_library or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def _imported_names(module: str, path: Path) -> list[str]:

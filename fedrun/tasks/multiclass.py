@@ -1,17 +1,27 @@
 """Multi-class classification."""
 
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedrun import Task
-from fedrun.tasks.scores import f1, ranking_metrics
+from fedrun.contracts.task import Predictions, logits_of, one_hot, with_two_logits
+from fedrun.support.trees import tensors_in
+from fedrun.tasks.scores import f1, probability_columns, ranking_metrics
 
 
 class Multiclass(Task):
     """Predicts one class per row, with the softmax cross-entropy loss."""
 
     kind = "multiclass"
+    main_metric = "macro_f1"
+
+    def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+        if labels.numel() == len(labels):  # A Dataset may give class numbers as floats.
+            return one_hot(labels.flatten(), outputs, dtype)
+        return labels.to(dtype)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # A logit of −∞ rules a class out. Multiplied by its target of 0, it would give NaN.
@@ -47,6 +57,13 @@ class Multiclass(Task):
         if "margin" in counts:
             scores |= ranking_metrics(counts["margin"], counts["is_positive"])
         return scores
+
+    def predict(self, model: Callable[..., Any], inputs: Any, data: Any) -> Predictions:
+        logits = logits_of(model(inputs)).double().reshape(len(tensors_in(inputs)[0]), -1)
+        logits = with_two_logits(logits, 1) if logits.shape[1] == 1 else logits
+        labels = [*data.labels, *range(len(data.labels), logits.shape[1])]
+        chosen = [labels[number] for number in logits.argmax(1).tolist()]
+        return {"prediction": chosen} | probability_columns(labels, logits.softmax(1))
 
 
 def _over_classes(function: Callable[[Tensor, int], Tensor], outputs: Tensor) -> Tensor:

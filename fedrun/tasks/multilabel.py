@@ -1,18 +1,27 @@
 """Multi-label classification."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fedrun import Task
+from fedrun.contracts.task import Predictions, logits_of
 from fedrun.support.private_torch import is_under_vmap
-from fedrun.tasks.scores import f1
+from fedrun.tasks.scores import f1, probability_columns
 
 
 class Multilabel(Task):
     """Predicts any number of labels per row, with sigmoid cross-entropy averaged over labels."""
 
     kind = "multilabel"
+    main_metric = "macro_f1"
+
+    def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+        return labels.reshape(len(labels), outputs).to(dtype)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         limit = torch.finfo(outputs.dtype).max  # A logit of ±∞ would give NaN.
@@ -50,3 +59,10 @@ class Multilabel(Task):
             "macro_f1_top1": f1(counts["top1_hits"], counts["top1_predicted"], actual).mean(),
         }
         return {name: score.item() for name, score in scores.items()}
+
+    def predict(self, model: Callable[..., Any], inputs: Any, data: Any) -> Predictions:
+        logits = logits_of(model(inputs)).double().reshape(-1, len(data.labels))
+        chosen = [
+            "|".join(str(data.labels[tag]) for tag in np.flatnonzero(row > 0)) for row in logits
+        ]
+        return {"prediction": chosen} | probability_columns(data.labels, logits.sigmoid())

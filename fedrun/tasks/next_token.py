@@ -1,10 +1,15 @@
 """Language modelling, with softmax cross-entropy. Each token counts as one example."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fedrun import Task
-from fedrun.contracts.tokens import NO_TARGET
+from fedrun.contracts.task import Predictions, logits_of
+from fedrun.contracts.tokens import NO_TARGET, last_positions
 
 
 class NextToken(Task):
@@ -14,6 +19,9 @@ class NextToken(Task):
     """
 
     kind = "next_token"
+
+    def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+        return labels.long().clamp(min=NO_TARGET)  # Many data sets mark padding with -100.
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         logits, tokens = outputs.flatten(0, 1), targets.flatten()
@@ -38,3 +46,15 @@ class NextToken(Task):
 
     def metrics(self, counts: dict[str, Tensor]) -> dict[str, float]:
         return {"perplexity": (counts["surprise"] / counts["tokens"]).clamp(max=700).exp().item()}
+
+    def predict(self, model: Callable[..., Any], inputs: Tensor, data: Any) -> Predictions:
+        """Return a conversation's response, or else the likeliest next token and its chance."""
+        if length := data.response_length:
+            generator: Any = model
+            answers = [generator.generate(row[row >= 0], length) for row in inputs]
+            return {"prediction": list(map(data.tokenizer.decode_text, answers))}
+        positions = last_positions(inputs.numpy(), data.tokens.padding)
+        logits = logits_of(model(inputs))[range(len(inputs)), positions]
+        probability, ids = logits.double().softmax(1).max(1)
+        tokens = [*map(data.tokenizer.decode, ids.tolist())] if data.tokenizer else ids
+        return {"prediction": tokens, "probability": probability}

@@ -1,9 +1,13 @@
 """Regression, on the targets as they are or standardised."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fedrun import Task
+from fedrun.contracts.task import Predictions, logits_of
 
 
 class Regression(Task):
@@ -11,8 +15,11 @@ class Regression(Task):
 
     kind = "regression"
 
+    def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+        return super().targets(labels.to(dtype), outputs, dtype)
+
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs - targets).square_().sum(-1).mul_(0.5)
+        return (outputs - targets).square_().flatten(1).sum(-1).mul_(0.5)
 
     def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs - targets
@@ -23,6 +30,13 @@ class Regression(Task):
 
     def metrics(self, counts: dict[str, Tensor]) -> dict[str, float]:
         return {"rmse": (counts["squares"] / counts["values"]).sqrt().item()}
+
+    def predict(self, model: Callable[..., Any], inputs: Any, data: Any) -> Predictions:
+        return {"prediction": logits_of(model(inputs))}
+
+    def standardized(self, std: list[float]) -> Task:
+        """Return the task for targets that were divided by `std`."""
+        return StandardizedRegression(std)
 
 
 class StandardizedRegression(Regression):

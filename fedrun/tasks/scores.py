@@ -1,4 +1,6 @@
-"""Classification metrics that several tasks share."""
+"""Classification metrics and columns of predictions that several tasks share."""
+
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,3 +22,7 @@ def ranking_metrics(scores: Tensor, is_positive: Tensor) -> dict[str, float]:
     auroc = misses @ (tp - hits / 2) / (tp[-1] * fp[-1])
     auprc = hits @ (tp / (tp + fp)) / tp[-1]
     return {"auroc": float(auroc), "auprc": float(auprc)}
+
+
+def probability_columns(labels: list[Any], probabilities: Tensor) -> dict[str, Tensor]:
+    return {f"p_{label}": column for label, column in zip(labels, probabilities.T, strict=True)}

@@ -92,7 +92,6 @@ def test_the_same_object_resumes_in_another_process_and_a_changed_one_is_refused
         ({"client.rate": 1}, "no setting client.rate"),
         ({"algo": ["fedavg", "fedpa"]}, "fedrun.sweep"),
         ({"client.lr": object()}, "no place for"),
-        ({"algo": Clipped(1), "workers": 2}, "Workers cannot import an object"),
     ],
 )
 def test_refusals(settings, cause):

@@ -13,7 +13,8 @@ from fedrun.parts import build
 
 
 def build_model(name, shape, outputs):
-    return build.call(settings_of(f"model={name}").model, input_shape=shape, outputs=outputs)
+    choice = settings_of(f"model={name}").model
+    return build.call(choice, input_shape=shape, outputs=outputs, token_spec=None)
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,17 @@ def test_parameter_counts(name, shape, outputs, count):
     saved = model.state_dict()
     assert sum(saved[key].numel() for key, _ in model.named_parameters()) == count
     assert model(torch.zeros(2, *shape)).shape == (2, outputs)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "name", ["lstm", "transformer", "mlp", "lenet", "cnn", "unet", slow("resnet18")]
+)
+def test_a_model_that_is_traced_on_two_rows_takes_six(name):
+    shape = (5, 3) if name in ("lstm", "transformer") else (3, 16, 16)
+    model = build_model(name, shape, 4).eval()
+    x = torch.randn(6, *shape)
+    assert_close(torch.jit.trace(model, x[:2], check_trace=False)(x), model(x), 1e-5)
 
 
 @pytest.mark.parametrize("size", [(24, 24), *map(slow, [(32, 32), (8, 8), (40, 70)])])

@@ -57,6 +57,16 @@ def decode(
     return pixels if has_colour else pixels[..., :1].copy()
 
 
+def to_array(image: Image.Image, side: int | None, channels: int) -> np.ndarray:
+    """Convert an image that a library has opened to [height, width, channels]."""
+    if image.mode not in ("L", "RGB") or image.has_transparency_data:
+        image = _as_rgb(image, bits=16)
+    image = (ImageOps.fit(image, (side, side)) if side else image).convert(
+        "RGB" if channels == 3 else "L"
+    )
+    return np.asarray(image).reshape(image.height, image.width, channels)
+
+
 def resize(images: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Resize, crop and convert grey or RGB images to `shape`, which is height, width, channels."""
     height, width, channels = shape

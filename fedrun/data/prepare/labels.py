@@ -18,6 +18,8 @@ def encode_labels(
     values: np.ndarray, task: str, where: str
 ) -> tuple[str, list[Any] | None, np.ndarray]:
     """Return the task, each output's label, and the targets. `where` names the data in errors."""
+    if task in _ENCODERS:
+        return _ENCODERS[task](values, where)
     if values.ndim == 2 and values.shape[1] == 1 and task != "multilabel":
         values = values[:, 0]
     numeric = values.dtype.kind in "biuf"
@@ -51,7 +53,7 @@ def encode_labels(
     whole = numeric and not fractional
     names, classes = np.unique(values.astype(np.int64) if whole else values, return_inverse=True)
     _check_class_count(len(names), len(values), task, where, numeric)
-    if task == "auto" and whole and not _are_class_numbers(names, np.bincount(classes)):
+    if task == "auto" and whole and not _look_like_classes(names, np.bincount(classes)):
         raise UsageError(
             f"{where} holds {len(names):,} different whole numbers from {names[0]:,} to "
             f"{names[-1]:,}, which look like a quantity. For a quantity, set data.task=regression, "
@@ -61,7 +63,44 @@ def encode_labels(
     return chosen, names.tolist(), classes
 
 
-def _are_class_numbers(values: np.ndarray, counts: np.ndarray) -> bool:
+def are_class_numbers(values: np.ndarray, is_float: bool) -> bool:
+    """Return whether the values can be used as class numbers. Floats count only if 0 or 1."""
+    is_valid = (values >= 0) & (values < (2 if is_float else MAX_CLASSES_ASKED)) & (values % 1 == 0)
+    return bool(is_valid.all())
+
+
+def _keep_targets(values: np.ndarray, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
+    """Leave the targets of a plain loss function as they are. Only texts become class numbers."""
+    if values.dtype.kind not in "biuf":
+        return encode_labels(values, "multiclass", where)
+    is_float = values.dtype.kind == "f"
+    if values.size == len(values) and are_class_numbers(values, is_float):
+        names = list(range(max(int(values.max()) + 1, 2)))
+        return "multiclass", names, values if is_float else values.astype(np.int64)
+    return "any", None, values
+
+
+def _encode_masks(values: np.ndarray, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
+    if values.ndim < 3 or values.dtype.kind not in "biuf" or (values % 1).any():
+        raise UsageError(f"{where} must hold a mask of whole numbers for each row.")
+    names = np.unique(values)
+    _check_class_count(len(names), values.size, "segmentation", where, numeric=False)
+    classes = names.searchsorted(values).astype(np.uint8 if len(names) < 256 else np.int16)
+    return "segmentation", names.astype(np.int64).tolist(), classes
+
+
+def _encode_survival(values: np.ndarray, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
+    if values.shape[1:] != (2,) or not np.isin(values[:, 1], (0, 1)).all():
+        raise UsageError(f"{where} needs two columns: a time, and 1 for an event or 0 if censored.")
+    if not values[:, 1].any():
+        raise UsageError(f"{where} holds no event, so there is nothing to learn from.")
+    return "survival", None, values.astype(np.float64)
+
+
+_ENCODERS = {"any": _keep_targets, "segmentation": _encode_masks, "survival": _encode_survival}
+
+
+def _look_like_classes(values: np.ndarray, counts: np.ndarray) -> bool:
     """Return whether these whole numbers look like classes, and not like a quantity.
 
     A few distinct values always count as classes. Many must start at 0 or 1, with none very rare.
@@ -120,10 +159,14 @@ def shares(counts: Matrix, totals: Any) -> Matrix:
 
 def strata(y: Matrix, task: str) -> np.ndarray:
     """Return a group for each row to stratify by: its class, rarest tag, or target's decile."""
+    if task in ("next_token", "any") or 0 in y.shape[1:]:
+        return np.zeros(y.shape[0], np.int64)
     if task == "multiclass":
-        return np.asarray(y)
-    if task == "next_token":
-        return np.zeros(len(y), np.int64)
+        return np.asarray(y, np.int64).reshape(len(y))
+    if task == "segmentation":  # A mask counts as its highest class.
+        return y.reshape(len(y), -1).max(1).astype(np.int64)
+    if task == "survival":
+        return y[:, 1].astype(np.int64)
     if task == "multilabel":
         tags = sparse.csr_array(y)
         by_rarity = np.argsort(-tags.sum(axis=0), kind="stable")

@@ -7,11 +7,12 @@ from typing import Any, Self, TypeVar
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import DataFacts, Examples, FileFormat, Source
+from fedrun.data.prepare.chat import ChatTokens
 from fedrun.data.prepare.scaling import FeatureScaling, TargetScaling
-from fedrun.data.prepare.sequences import TokenIds
 from fedrun.data.prepare.step import Step
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.prepare.targets import BinaryTargets
+from fedrun.data.prepare.token_ids import TokenIds
 from fedrun.data.prepare.tokenizers import Tokenizer, restore_tokenizer
 from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.data.prepare.words import BagOfWords, HashedWords, WordShares
@@ -31,7 +32,6 @@ class Preparation(DataFacts):
     clients: list[str] | None = None  # their names; None if a partition made the clients
     stored_shape: tuple[int, ...] = ()  # of one example after the steps
     input_shape: tuple[int, ...] = ()  # of one example as the model receives it
-    outputs: int = 0
     trunk: dict[str, list[float]] | None = None  # the mean and std of a pretrained head's inputs
 
     @classmethod
@@ -54,6 +54,22 @@ class Preparation(DataFacts):
     def tokenizer(self) -> Tokenizer | None:
         step = self.find(TokenIds)
         return step.tokenizer if step else None
+
+    @property
+    def model_arguments(self) -> dict[str, Any]:
+        """The arguments that a model's constructor gets if it has them."""
+        return {
+            "input_shape": self.input_shape,
+            "outputs": self.outputs,
+            "token_spec": self.tokens,
+            "is_multilabel": self.task == "multilabel",
+        }
+
+    @property
+    def response_length(self) -> int:
+        """The most tokens to generate for a conversation, or 0 if the rows are no conversations."""
+        step = self.find(ChatTokens)
+        return step.length if step else 0
 
     @property
     def reads_texts(self) -> bool:
@@ -107,7 +123,8 @@ def _restore_steps(stored: dict[str, Any], images: ImageInput | None) -> Iterato
         yield HashedWords(stored["token_pattern"], stored["word_buckets"])
     if "tokenizer" in stored:
         [length], per_position = stored["stored_shape"], stored["tokens"]["per_position"]
-        yield TokenIds(restore_tokenizer(stored["tokenizer"]), length, per_position)
+        step = ChatTokens if stored.get("is_chat") else TokenIds
+        yield step(restore_tokenizer(stored["tokenizer"]), length, per_position)
     if "unit_norm_centre" in stored:
         yield UnitNorm(images, centre=stored["unit_norm_centre"])
     if "positive" in stored and stored["task"] == "regression":

@@ -1,85 +1,22 @@
-"""Choose how texts are encoded, and turn texts or arrays into rows of token ids."""
+"""Choose how texts are encoded, and find the token ids and next-token targets in arrays."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data, Settings
-from fedrun.contracts.tokens import NO_TARGET, TokenSpec
-from fedrun.data.examples import Examples, Source, forbids_fitting
+from fedrun.contracts.tokens import NO_TARGET, TokenSpec, last_positions
+from fedrun.data.examples import Source, forbids_fitting
 from fedrun.data.io.cache import fingerprint
-from fedrun.data.prepare import words
-from fedrun.data.prepare.step import Step
-from fedrun.data.prepare.tokenizers import UNKNOWN, HashingTokenizer, Tokenizer, Vocabulary
+from fedrun.data.prepare import chat, words
+from fedrun.data.prepare.token_ids import TokenIds
+from fedrun.data.prepare.tokenizers import HashingTokenizer, Vocabulary
 from fedrun.errors import UsageError
-from fedrun.support import console, limits
 
 _WINDOW_LENGTH, _TEXT_LENGTH = 80, 128  # the defaults for next-token and labelled data
-
-
-@dataclass
-class TokenIds(Step):
-    tokenizer: Tokenizer  # `fit` replaces a `Vocabulary`, and keeps any other tokenizer.
-    length: int
-    per_position: bool  # whether each position has the next token as its target
-    by_word: bool = False  # These two say which vocabulary to fit.
-    max_tokens: int = 0
-
-    def fit(self, rows: Examples) -> None:
-        if isinstance(self.tokenizer, Vocabulary):
-            self.tokenizer = Vocabulary.of_texts(rows.x.tolist(), self.by_word, self.max_tokens)
-
-    def transform(self, rows: Examples) -> Examples:
-        texts = rows.x.tolist()
-        if not self.per_position:
-            ids = self.tokenizer.encode(texts, self.length)
-        elif rows.y is None:  # To continue a text, the model reads the text's last tokens.
-            ids = [text[:-1][-self.length :] for text in self.tokenizer.encode_with_ends(texts)]
-        else:
-            return self._cut_into_windows(rows, self.tokenizer.encode_with_ends(texts))
-        return replace(rows, x=self._pad(ids, self.tokenizer.padding))
-
-    def stored(self) -> dict[str, Any]:
-        return {"tokenizer": asdict(self.tokenizer)}
-
-    def changed_facts(self) -> dict[str, Any]:
-        tokenizer = self.tokenizer
-        return {"tokens": TokenSpec(tokenizer.count, tokenizer.padding, self.per_position)}
-
-    def warn_about(self, transformed: Examples, was_fitted_on: bool) -> None:
-        if was_fitted_on and not self.per_position:
-            full = np.mean(transformed.x[:, -1] != self.tokenizer.padding)
-            if full >= 0.01:
-                limit = f"data.max_length={self.length}"
-                console.warn(f"{full:.0%} of the texts reach {limit}, where they are cut.")
-        if not was_fitted_on and self.per_position and isinstance(self.tokenizer, Vocabulary):
-            unknown = (transformed.y == UNKNOWN).sum() / (transformed.y != NO_TARGET).sum()
-            if unknown >= 0.02:
-                console.warn(
-                    f"{unknown:.0%} of a held-out split's tokens are not in the vocabulary. They "
-                    "count as one token, which flatters the scores."
-                )
-
-    def _cut_into_windows(self, rows: Examples, texts: list[list[int]]) -> Examples:
-        """Cut the texts into rows so that each token, including the end token, is a target once."""
-        windows, origins = [], []
-        for row, ids in enumerate(texts):
-            for start in range(0, len(ids) - 1, self.length):
-                windows.append(ids[start : start + self.length + 1])
-                origins.append(row)
-        x = self._pad([window[:-1] for window in windows], self.tokenizer.padding)
-        y = self._pad([window[1:] for window in windows], NO_TARGET)
-        return replace(rows, x=x, y=y, client=None if rows.client is None else rows.client[origins])
-
-    def _pad(self, rows: list[list[int]], padding: int) -> np.ndarray:
-        what = f"{len(rows):,} rows of data.max_length={self.length:,}"
-        limits.check_fits(8 * len(rows) * self.length, what)
-        padded = np.full((len(rows), self.length), padding, np.int32)
-        for padded_row, row in zip(padded, rows, strict=True):
-            padded_row[: len(row)] = row
-        return padded
+_CHAT_LENGTH = 512
 
 
 def choose_tokenizer(settings: Settings) -> str:
@@ -97,6 +34,8 @@ def with_tokens(source: Source, settings: Settings) -> Source:
     """Add the step that encodes texts or, for arrays, note whether they may hold token ids."""
     if source.texts is not None:
         return _with_text_step(source, source.texts, settings)
+    if source.is_streamed:
+        return source
     if source.task == "next_token":
         return _with_next_token_targets(source, settings.data)
     if settings.data.traits.may_hold_token_ids and not settings.data.unit_norm:
@@ -111,13 +50,15 @@ def are_token_ids(x: Any) -> bool:
     return not sparse.issparse(x) and x.ndim == 2 and x.min() >= 0 and not (x % 1).any()
 
 
-def last_positions(x: np.ndarray, padding: int | None) -> np.ndarray:
-    return x.shape[1] - 1 - (x != padding)[:, ::-1].argmax(1)
-
-
 def _with_text_step(source: Source, texts: list[str], settings: Settings) -> Source:
     source = replace(source, identity=fingerprint(source.fingerprint, texts))
     kind = choose_tokenizer(settings)
+    if chat.columns_of(settings.data):
+        if kind != "model":
+            raise UsageError(
+                "Instruction data needs a model's chat template.", {"model": "pretrained"}
+            )
+        return source.with_step(_token_step(source, settings, by_word=False))
     if "data.tokenizer" in (settings.adaptable or ()) and _are_letters(texts, source.labels or []):
         if kind == "bag" or (kind == "words" and settings.data.protect is True):
             raise UsageError(
@@ -159,11 +100,14 @@ def _token_step(source: Source, settings: Settings, by_word: bool) -> TokenIds:
     if isinstance(tokenizer, Vocabulary) and forbids_fitting(config):
         pattern = words.universal_word_pattern() if by_word else None
         tokenizer = HashingTokenizer(config.max_words if by_word else 256, pattern)
-    length = config.max_length or (_WINDOW_LENGTH if per_position else _TEXT_LENGTH)
+    step, length = TokenIds, _WINDOW_LENGTH if per_position else _TEXT_LENGTH
+    if chat.columns_of(config):
+        step, length = chat.ChatTokens, _CHAT_LENGTH
+    length = config.max_length or length
     longest = tokenizer.longest or length
     if longest < length and config.max_length:
         raise UsageError(f"The model takes {longest} tokens.", {"data.max_length": longest})
-    return TokenIds(tokenizer, min(length, longest), per_position, by_word, config.max_words)
+    return step(tokenizer, min(length, longest), per_position, by_word, config.max_words)
 
 
 def _with_next_token_targets(source: Source, config: Data) -> Source:

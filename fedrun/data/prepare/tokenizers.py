@@ -112,13 +112,34 @@ class PretrainedTokenizer:
                 f"language model, such as {hub.DEFAULTS['next_token']}."
             )
         start = end if start is None else start
-        return [[start, *ids, end] for ids in tokenizer(texts, add_special_tokens=False).input_ids]
+        return [[start, *ids, end] for ids in self.encode_bare(texts)]
 
     def encode(self, texts: list[str], length: int | None) -> list[list[int]]:
         return self._tokenizer(texts, truncation=bool(length), max_length=length).input_ids
 
     def decode(self, token: int) -> str:
         return self._tokenizer.decode([token])
+
+    def format_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
+        from jinja2 import TemplateError
+
+        if not self._tokenizer.chat_template:
+            problem = f"model.source={self.source} has no chat template."
+            raise UsageError(problem, {"model.source": hub.DEFAULTS["chat"]})
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise UsageError(f"The chat template refuses messages by {roles}: {error}") from None
+
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        """Encode the texts without adding tokens at their start or end."""
+        return self._tokenizer(texts, add_special_tokens=False).input_ids
+
+    def decode_text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
 
     @cached_property
     def _config(self) -> Any:

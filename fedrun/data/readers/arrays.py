@@ -1,4 +1,4 @@
-"""Read data that consists of arrays: .npz files, a user's loader, LEAF's JSON, and the digits."""
+"""Read data that consists of arrays: .npz files, a loader's dict, LEAF's JSON, and the digits."""
 
 import json
 import zipfile
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from fedrun.config.schema import Data
@@ -18,10 +19,12 @@ from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Matrix, Source, number_clients, reshape_rows
 from fedrun.data.io import cache, files
 from fedrun.data.prepare import labels
+from fedrun.data.streaming.items import ItemReader, Items
 from fedrun.errors import UsageError, did_you_mean
-from fedrun.parts import build
-from fedrun.support import seeds
+from fedrun.parts.objects import is_on_disk
 
+_MAX_BYTES_READ_WHOLE = 64e6  # A smaller array on disk is read at once, which trains faster.
+_LISTS = list, tuple, range
 _SPLITS = ("train", "test", "val")
 _NAMES = [f"{part}_{split}" for split in _SPLITS for part in ("x", "y", "client")]
 # MedMNIST and scikit-learn use other names.
@@ -66,14 +69,8 @@ def load_npz(path: Path) -> dict[str, np.ndarray]:
         return arrays
 
 
-def from_loader(config: Data, seed: int) -> Source:
-    build.load(config)  # The import may draw random numbers, so it comes before the seeding.
-    seeds.seed_globally(seed, "data")
-    path = {"path": config.path} if config.path else {}
-    loaded = build.call(config, seed=seed, **path)
-    if not isinstance(loaded, Mapping):
-        raise UsageError(f"{config._target_} must return a dict with x_train and y_train.")
-    return from_arrays(loaded, config, str(config._target_))
+def names_arrays(named: Mapping[Any, Any]) -> bool:
+    return any(_ALIASES.get(name, name) in _NAMES for name in named)
 
 
 def leaf(config: Data) -> Source:
@@ -158,6 +155,8 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     if texts is not None and is_unlabelled and "y_train" in named:
         warnings.append(f"{where}: y is not used, since each token's target is the next one.")
         named = {name: array for name, array in named.items() if not name.startswith("y_")}
+    if not (is_unlabelled or config.read_whole) and _is_lazy(named["x_train"]):
+        named |= _as_items(named, present)
     splits = {split: _read_split(named, split, config, where, warnings) for split in present}
 
     xs, ys = [rows.x for rows in splits.values()], [rows.y for rows in splits.values()]
@@ -176,11 +175,36 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     return replace(source, val=splits.get("val"), identity=source.fingerprint, warnings=warnings)
 
 
+def _is_lazy(x: Any) -> bool:
+    """Return whether x is a large array on disk, or makes each row when it is asked for."""
+    if is_on_disk(x):
+        is_lazy = x.nbytes > _MAX_BYTES_READ_WHOLE
+    else:
+        is_in_memory = sparse.issparse(x) or hasattr(x, "__array__") or isinstance(x, _LISTS)
+        is_lazy = not is_in_memory and hasattr(x, "__len__") and hasattr(x, "__getitem__")
+    if not (is_lazy and len(x)):
+        return False
+    first = np.asarray(x[0])
+    return first.ndim != 1 or first.dtype.kind == "f"  # Ids are read whole, to find their range.
+
+
+def _as_items(named: dict[str, Any], splits: list[str]) -> dict[str, Items]:
+    def make_batch(rows: list[Any]) -> tuple[torch.Tensor, None]:
+        x = to_features(np.stack([np.asarray(row) for row in rows]), "in their batch", None)
+        return torch.from_numpy(np.ascontiguousarray(x)), None
+
+    reader = ItemReader({f"x_{split}": named[f"x_{split}"] for split in splits}, make_batch)
+    numbers = np.split(np.arange(reader.offsets[-1]), reader.offsets[1:-1])
+    return {name: Items.of(reader, part) for name, part in zip(reader.titles, numbers, strict=True)}
+
+
 def _read_split(
     named: Mapping[str, Any], split: str, config: Data, where: str, warnings: list[str]
 ) -> Examples:
     shape = config.shape if "shape" in config.declaration.settings else None
-    x = to_features(named[f"x_{split}"], f"{where}: x_{split}", shape)
+    x = named[f"x_{split}"]
+    if not isinstance(x, Items):
+        x = to_features(x, f"{where}: x_{split}", shape)
     y = _to_array(named.get(f"y_{split}", np.empty((x.shape[0], 0))))
     ids = _to_array(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
     for name, values in {"y": y, "client": ids}.items():
@@ -193,7 +217,7 @@ def _read_split(
         x, y, ids = x[~lacks_id], y[~lacks_id], ids[~lacks_id]
     if not len(y):
         raise UsageError(f"{where}: x_{split} has no rows.")
-    if y.shape[1:] == (1,) and config.task != "multilabel":
+    if y.shape[1:] == (1,) and config.task not in ("multilabel", "any"):
         y = y[:, 0]
     return Examples(x, y) if ids is None else Examples(x, y, *number_clients(ids))
 

@@ -12,6 +12,7 @@ from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, FileFormat, Source
 from fedrun.data.io import cache, files, pixels
 from fedrun.data.prepare import labels
+from fedrun.data.readers import masks
 from fedrun.data.sheets import formats
 from fedrun.data.sheets.labelled import LabelledSheet, to_source
 from fedrun.errors import UsageError
@@ -22,6 +23,8 @@ _SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
 
 def images(config: Data) -> Source:
     path = files.existing_data_path(config)
+    if config.mask or config.task == "segmentation":
+        return replace(_read_segmentation(path, config), images=ImageInput())
     listing = _find_labels_file(path, config)
     source = _read_listed(listing, config) if listing else read_folders(path, config.image_size)
     return replace(source, images=ImageInput())
@@ -58,6 +61,23 @@ def read_folders(root: Path, side: int | None = None) -> Source:
     warnings = [warning + f"{path}." for path in skipped[:1]] + parsed["warnings"]
     file_format = FileFormat(bits=parsed["bits"])
     return Source("multiclass", names, **splits, file_format=file_format, warnings=warnings)
+
+
+def _read_segmentation(root: Path, config: Data) -> Source:
+    if not (config.mask and config.task == "segmentation" and root.is_dir()):
+        raise UsageError(
+            "task=segmentation and data.mask go together, on a folder of images. The pattern "
+            "names each image's mask, as in data.mask='{stem}_mask.png'."
+        )
+    folders = {
+        _SPLITS[path.name.lower()]: path
+        for path in _folders_in(root)
+        if path.name.lower() in _SPLITS
+    }
+    if "train" not in folders:
+        folders = {"train": root}
+    listed = {split: images_below(folder) for split, folder in folders.items()}
+    return masks.read_with_masks(listed, root, config)
 
 
 def images_below(path: Path) -> list[Path]:

@@ -48,8 +48,7 @@ def table(config: Data) -> Source:
 def _parse(rows: LabelledSheet) -> dict[str, Any]:
     columns, left_out = _choose_columns(rows)
     report = {name: {"kind": "left out", "note": reason} for name, reason in left_out.items()}
-    for name, kind in zip(rows.special_columns, ("label", "client"), strict=False):
-        report[name] = {"kind": kind}
+    report |= {name: {"kind": role} for name, role in rows.roles.items()}
     for column in columns:
         description = {"kind": column.kind, "form": column.form, "missing": column.missing.mean()}
         report[column.name] = description | column.notation

@@ -2,18 +2,20 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fedrun.config.schema import Data
 from fedrun.data.examples import Source
-from fedrun.data.prepare import words
+from fedrun.data.prepare import chat, words
 from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
 from fedrun.data.sheets.sheet import Sheet, matches
 from fedrun.data.sheets.targets import parse_list
 from fedrun.errors import UsageError
 
+_MESSAGES = r"""^\[\s*\{.*["'](role|from)["']\s*:"""
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{6}"
 
 
@@ -23,6 +25,18 @@ def text(config: Data) -> Source:
             text=config.text or ["Body", "Title"],
             label=config.label or "Tags",
             client=config.client or "OwnerUserId",
+        )
+    if chat.columns_of(config):
+        source, parsed = read_labelled(config, _parse_conversations)
+        file_format = replace(source.file_format, text_columns=parsed["text_columns"])
+        return replace(source, texts=parsed["texts"], file_format=file_format)
+    if config.task == "next_token" and config.label and not config.verbatim:
+        raise UsageError(
+            f"The next token's targets come from the text, so data.label={config.label} would be "
+            "ignored. Drop it or, for instruction tuning, name the two columns as data.prompt and "
+            "data.response, with model=pretrained.",
+            {"data.text": None, "data.label": None, "data.prompt": config.text or "text"}
+            | {"data.response": config.label, "model": "pretrained"},
         )
     is_bag = config.tokenizer == "bag"  # Word counts are slow to compute, so they are cached.
     source, parsed = read_labelled(config, _parse_word_counts if is_bag else _parse_texts)
@@ -49,6 +63,12 @@ def _parse_texts(rows: LabelledSheet) -> dict[str, Any]:
     names = sheet.find_all(rows.config.text or "text", "data.text")
     for name in set(names) & set(rows.special_columns):
         findings.problem(f"'{name}' is the label or the client. Take it out of data.text.")
+    for name in names if rows.config.task == "next_token" and not rows.config.verbatim else ():
+        if matches(sheet.text(name), _MESSAGES).mean() > 0.5:
+            raise UsageError(
+                f"{sheet.where(name)} holds conversations, whose JSON would be learnt as text.",
+                {"data.text": None, "data.messages": name, "model": "pretrained"},
+            )
     parsed = rows.encode_labels()
     is_by_word = rows.config.tokenizer in ("bag", "words") and not rows.config.verbatim
     if is_by_word and any(matches(sheet.text(name), _UNSPACED).mean() > 0.1 for name in names):
@@ -60,6 +80,23 @@ def _parse_texts(rows: LabelledSheet) -> dict[str, Any]:
         )
     numbers = np.arange(len(sheet))[:, None]
     return parsed | {"x": numbers, "texts": join_texts(sheet, names), "text_columns": names}
+
+
+def read_conversations(
+    sheet: Sheet, names: list[str], config: Data, has_response: bool
+) -> list[str]:
+    cells = [sheet.text(name).to_pylist() for name in names]
+    return chat.conversations(cells, config, partial(sheet.where, names[0]), has_response)
+
+
+def _parse_conversations(rows: LabelledSheet) -> dict[str, Any]:
+    config = rows.config
+    inputs = rows.sheet.find_all(config.messages, "data.messages")
+    inputs += rows.sheet.find_all(config.prompt, "data.prompt")
+    response = rows.sheet.find_all(config.response, "data.response")
+    parsed = rows.encode_labels()
+    texts = read_conversations(rows.sheet, inputs + response, config, has_response=True)
+    return parsed | {"x": np.arange(len(texts))[:, None], "texts": texts, "text_columns": inputs}
 
 
 def _parse_word_counts(rows: LabelledSheet) -> dict[str, Any]:

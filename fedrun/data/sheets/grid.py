@@ -28,7 +28,7 @@ class TableFinder:
         names = [*setting_as_list(config.client), *setting_as_list(config.text)]
         names.append(config.label or "label")
         if config.task == "next_token":
-            names.append("text")
+            names += ["text", *setting_as_list(config.prompt or config.messages)]
         self._expected_names = set(map(normalise_name, names))
 
     def is_expected_name(self, cell: str) -> bool:

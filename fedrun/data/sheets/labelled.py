@@ -15,13 +15,13 @@ from fedrun.data.prepare.targets import FrequentTags
 from fedrun.data.sheets import totals
 from fedrun.data.sheets.formats import SUFFIXES, read_sheet
 from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches
-from fedrun.data.sheets.targets import find_missing_labels, read_targets
+from fedrun.data.sheets.targets import find_missing_labels, read_survival, read_targets
 from fedrun.errors import UsageError
 
 # The cache's key includes these settings, because the parsed result depends on them.
 _PARSE_SETTINGS = """header columns sheet encoding label client text features exclude categorical
     decimal date_format missing missing_values task tokenizer verbatim
-    protect""".split()  # noqa: SIM905
+    protect event prompt response messages""".split()  # noqa: SIM905
 
 
 class LabelledSheet:
@@ -32,8 +32,17 @@ class LabelledSheet:
         self.config, self.findings = config, self.sheet.findings
         self.label = "" if config.task == "next_token" else self._find_label_column()
         self.client = next(iter(self.sheet.find_all(config.client, "data.client")), None)
-        # The label and client columns are never features.
-        self.special_columns = [name for name in (self.label, self.client) if name]
+        self.event = next(iter(self.sheet.find_all(config.event, "data.event")), None)
+        if (config.task == "survival") != bool(config.event):
+            raise UsageError(
+                "task=survival and data.event go together. data.label names the column of times, "
+                "and data.event the one with 1 for an event and 0 for a censored row."
+            )
+        if config.task == "segmentation":
+            raise UsageError("task=segmentation needs masks. Use data=images with data.mask.")
+        roles = {"label": self.label, "client": self.client, "event": self.event}
+        self.roles = {name: role for role, name in roles.items() if name}
+        self.special_columns = list(self.roles)  # These are never features.
         self._has_file_clients = has_file_clients
         if not config.verbatim:
             self.sheet = totals.drop_total_rows(self.sheet, config, self.special_columns)
@@ -45,14 +54,15 @@ class LabelledSheet:
             self.drop(~has_id, "no client id")
         if not self.label:
             return
-        missing = find_missing_labels(self.sheet, self.label, config)
-        if missing.any() and config.missing == "refuse":
-            self.findings.problem(
-                f"{self.sheet.describe_cells(self.label, missing)} in place of a label. With "
-                "data.missing=fill or drop, such rows are dropped.",
-                missing="fill",
-            )
-        self.drop(missing, "no label")
+        for name in filter(None, [self.label, self.event]):
+            missing = find_missing_labels(self.sheet, name, config)
+            if missing.any() and config.missing == "refuse":
+                self.findings.problem(
+                    f"{self.sheet.describe_cells(name, missing)} in place of a label. With "
+                    "data.missing=fill or drop, such rows are dropped.",
+                    missing="fill",
+                )
+            self.drop(missing, "no label")
 
     def drop(self, rows: np.ndarray, fault: str) -> None:
         """Drop the rows in a mask. `fault` says what these rows have, such as "no label"."""
@@ -68,7 +78,9 @@ class LabelledSheet:
         nothing = np.empty((len(self.sheet), 0))
         parsed = {"task": "next_token", "labels": None, "written": None, "y": nothing}
         with self.findings.collect_errors():
-            if self.label:
+            if self.event:
+                parsed = read_survival(self.sheet, self.label, self.event, self.config)
+            elif self.label:
                 parsed = read_targets(self.sheet, self.label, self.config)
         self.findings.raise_if_problems()
         names, client = None, None

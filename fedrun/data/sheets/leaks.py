@@ -44,7 +44,7 @@ def leaks_label(column: Column, task: str, y: np.ndarray) -> bool:
         return False
     rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]  # Shuffling breaks ties.
     distinct, ranks = np.unique(column.values[rows], return_inverse=True)
-    if task == "regression":
+    if task in ("regression", "survival"):
         target_ranks = np.unique(y[rows, 0], return_inverse=True)[1]
         has_many_values = min(len(distinct), target_ranks.max()) > FEW_VALUES
         return has_many_values and abs(np.corrcoef(ranks, target_ranks)[0, 1]) > 0.999

@@ -1,4 +1,4 @@
-"""Reads a label column as classes, tags (multilabel) or quantities (regression)."""
+"""Reads a label column as classes, tags (multilabel), quantities (regression) or survival."""
 
 import ast
 import json
@@ -61,6 +61,23 @@ def read_targets(sheet: Sheet, name: str, config: Data) -> dict[str, Any]:
     sheet.warn_of_lookalikes(name, names or [])
     written = _names_as_written(text, names, y) if names and not from_lists else names
     return {"task": task, "labels": names, "written": written, "y": y}
+
+
+def read_survival(sheet: Sheet, time: str, event: str, config: Data) -> dict[str, Any]:
+    """Return what `read_targets` does, for a column of times and a column of events."""
+    times = _read_single_values(sheet, time, config.with_options(task="regression"))[2]
+    if (times < 0).any():
+        raise UsageError(f"{sheet.describe_cells(time, times[:, 0] < 0)}, which is no duration.")
+    numbers, text = NumberReader(sheet, config).read(event).values, sheet.text(event)
+    happened = (numbers == 1) | is_one_of(text, ["true", "yes"])
+    is_known = happened | (numbers == 0) | is_one_of(text, ["false", "no"])
+    if not is_known.all():
+        raise UsageError(
+            f"{sheet.describe_cells(event, ~is_known)}. data.event needs 1, true or yes for an "
+            "event, and 0, false or no for a censored row."
+        )
+    task, _, y = labels.encode_labels(np.c_[times, happened], "survival", sheet.where(event))
+    return {"task": task, "labels": None, "written": None, "y": y}
 
 
 def _read_single_values(sheet: Sheet, name: str, config: Data) -> Targets:

@@ -9,6 +9,7 @@ from fedrun.contracts.algorithm import Batch, Forward, Loss
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.errors import UsageError
+from fedrun.support.trees import Tree
 
 
 @dataclass(frozen=True)
@@ -17,36 +18,42 @@ class CustomLoss:
 
     function: Loss
     task: Task
-    label_counts: Tensor  # [clients, outputs]
+    label_counts: Tensor | None  # [clients, outputs]; None if the targets are no labels
     references: Named  # other weights at which the model is run too, each [clients, parameters]
 
     def for_clients(self, clients: slice) -> "CustomLoss":
         references = {name: weights[clients] for name, weights in self.references.items()}
-        return CustomLoss(self.function, self.task, self.label_counts[clients], references)
+        counts = None if self.label_counts is None else self.label_counts[clients]
+        return CustomLoss(self.function, self.task, counts, references)
 
     def row_losses(
         self, x: Tensor, targets: Tensor, forward: Forward, references: dict[str, Forward]
     ) -> Tensor:
         """Return the loss of each row of each client's batch, as [clients, rows]."""
-        counts = self.label_counts
         if len(x) > 1:
-            return torch.vmap(self._client_losses)(x, targets, counts, forward, references)
+            return torch.vmap(self._losses)(x, targets, self.label_counts, forward, references)
         # A single client needs no vmap, so a function that vmap cannot run still works here.
         references = {name: _first_client(value) for name, value in references.items()}
-        forward = _first_client(forward)
-        return self._client_losses(x[0], targets[0], counts[0], forward, references)[None]
+        return self.client_losses(x[0], targets[0], 0, _first_client(forward), references)[None]
 
-    def _client_losses(
-        self, x: Tensor, targets: Tensor, label_counts: Tensor, forward: Forward, references: dict
+    def client_losses(
+        self, x: Tree, targets: Tree, client: int, forward: Forward, references: dict
+    ) -> Tensor:
+        """Return the loss of each row for the client at this position, as [rows]."""
+        counts = None if self.label_counts is None else self.label_counts[client]
+        return self._losses(x, targets, counts, forward, references)
+
+    def _losses(
+        self, x: Tree, targets: Tree, counts: Tensor | None, forward: Forward, references: dict
     ) -> Tensor:
         outputs, features = forward
-        batch = Batch(x, targets, outputs, features, label_counts, references, self.task)
-        losses = self.function(batch)
-        if getattr(losses, "shape", None) != (len(x),):
+        losses = self.function(Batch(x, targets, outputs, features, counts, references, self.task))
+        if getattr(losses, "shape", None) != (len(features),):
             actual = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise UsageError(
-                f"The loss that clients.train was given returned {actual} for {len(x)} rows. "
-                "It needs one number for each row, as batch.loss() gives. fedrun takes their mean."
+                f"The loss that clients.train was given returned {actual} for {len(features)} "
+                "rows. It needs one number for each row, as batch.loss() gives. fedrun takes their "
+                "mean."
             )
         return losses
 

@@ -16,7 +16,8 @@ from fedrun.engine.gradients.objective import (
     Product,
     StepResult,
 )
-from fedrun.support import private_torch
+from fedrun.support import private_torch, trees
+from fedrun.support.trees import Tree
 
 
 class _Views(NamedTuple):
@@ -103,7 +104,7 @@ class ModuleObjective(Objective):
         _store(used, views.gradients, copy_all=fill or not is_single)
         return used if is_single else None
 
-    def _references(self, loss: CustomLoss, clients: slice, x: Tensor, keys: Tensor) -> dict:
+    def _references(self, loss: CustomLoss, clients: slice, x: Tree, keys: Tensor) -> dict:
         """Run each reference model of a custom loss, in eval mode with the initial buffers."""
         if not loss.references:
             return {}
@@ -115,7 +116,7 @@ class ModuleObjective(Objective):
             if len(x) == 1:
                 self.network.bind_copy(weights[0], {key: rows[0] for key, rows in buffers.items()})
                 self._views = None
-            forwards[name] = self._forward(tensors, x.clone(), keys)
+            forwards[name] = self._forward(tensors, trees.map_tensors(Tensor.clone, x), keys)
         self.network.module.train()
         return forwards
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from fedrun.data.examples import Matrix
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.graphs import GraphCache
 from fedrun.engine.network.network import Network
+from fedrun.support.trees import Tree
 
 
 class BatchRows(NamedTuple):
@@ -29,17 +30,21 @@ class BatchRows(NamedTuple):
     mask: Tensor  # 0 where a row only pads a shorter batch, else 1
     scale: Tensor  # each row's weight in the gradient
     custom_loss: CustomLoss | None = None  # what to minimise instead of the task's loss
+    host_keys: Any = None  # the keys, in NumPy
+    examples: tuple[list[Tree], list[Tree]] | None = (
+        None  # a Dataset's inputs and targets by client
+    )
 
     @staticmethod
     def concatenate(batches: list["BatchRows"]) -> "BatchRows":
-        clients, rows, host_rows, keys, masks, scales, _ = zip(*batches, strict=True)
+        clients, rows, host_rows, keys, masks, scales, *_ = zip(*batches, strict=True)
         all_rows, mask, scale = (torch.cat(tensors, 1) for tensors in (rows, masks, scales))
         all_keys = None if keys[0] is None else torch.cat(keys, 1)
         return BatchRows(clients[0], all_rows, np.concatenate(host_rows, 1), all_keys, mask, scale)
 
     def select(self, table: Tensor) -> Tensor:
-        """Return the batch's rows of a [rows, columns] table, as [clients, rows, columns]."""
-        return torch.embedding(table, self.rows)
+        """Return the batch's rows of a [rows, ...] table, as [clients, rows, ...]."""
+        return torch.embedding(table, self.rows) if table.ndim == 2 else table[self.rows]
 
 
 class Product(NamedTuple):
@@ -90,7 +95,7 @@ class Problem:
     network: Network
     task: Task
     x: Matrix  # the rows of all clients, one client after another
-    targets: Tensor
+    targets: Any  # of those rows; None if each batch brings its targets
     sizes: np.ndarray  # each client's number of rows
     weights: Tensor  # θ, the global weights
     buffers: Named  # each client's buffers at the start of the round, [clients, ...]

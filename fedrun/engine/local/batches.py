@@ -1,11 +1,12 @@
 """Shuffle each client's rows into batches, and group the batches that can share a step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 
 import numpy as np
+from torch import Tensor
 
 from fedrun.config.schema import ClientSettings, Settings
 from fedrun.engine.gradients.custom_loss import CustomLoss
@@ -36,6 +37,9 @@ class ChunkWork:
             group_limits = None if self.max_steps is None else self.max_steps[group]
             groups.append(ChunkWork(self.round, ids, self.sizes[group], group_limits))
         return groups
+
+
+Relabel = Callable[[Tensor, ChunkWork], Tensor]  # changes the targets of a chunk's clients
 
 
 def rows_per_batch(batch_size: int | str, client_size: int) -> int:
@@ -112,7 +116,8 @@ class Batches:
 
         upload, dtype = self.inputs.upload, self.inputs.dtype
         rows = upload(host_rows)
-        keys = upload((entries >> 32).astype(np.int32)) if self.keyed else None
+        host_keys = (entries >> 32).astype(np.int32) if self.keyed else None
+        keys = None if host_keys is None else upload(host_keys)
         scale = mask = upload(is_real, dtype)
         if self.settings.client.reduction == "mean":
             scale = upload(is_real / np.where(examples > 0, examples, 1)[..., None], dtype)
@@ -124,8 +129,16 @@ class Batches:
             at = step if is_whole else (step, clients, slice(length))  # One index is faster.
             batch_keys = None if keys is None else keys[at]
             batch_loss = loss.for_clients(clients) if loss else None
+            on_host = None if host_keys is None else host_keys[at]
             return BatchRows(
-                clients, rows[at], host_rows[at], batch_keys, mask[at], scale[at], batch_loss
+                clients,
+                rows[at],
+                host_rows[at],
+                batch_keys,
+                mask[at],
+                scale[at],
+                batch_loss,
+                on_host,
             )
 
         for step, step_lengths in enumerate(lengths.tolist()):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -18,17 +18,17 @@ from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
 from fedrun.engine.gradients.objective import Objective, Problem, Workspace
 from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.subspace import SubspaceObjective
-from fedrun.engine.local.batches import Batches, ChunkWork, balanced_weights
+from fedrun.engine.gradients.trees import TreeObjective
+from fedrun.engine.local.batches import Batches, ChunkWork, Relabel, balanced_weights
 from fedrun.engine.local.buffers import flatten_changes
 from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.local.read_tracker import ReadTracker
+from fedrun.engine.local.streaming import StreamedBatches
 from fedrun.engine.state import State
 from fedrun.parts.hooks import overrides
 from fedrun.support.usercode import seed_user_code
-
-Relabel = Callable[[Tensor, ChunkWork], Tensor]  # changes the targets of a chunk's clients
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,8 @@ class ChunkTrainer:
     def train(
         self, state: State, work: ChunkWork, examples: Examples, relabel: Relabel | None = None
     ) -> ChunkResult:
-        targets = self.plan.network.inputs.targets(examples.y)
-        targets = relabel(targets, work) if relabel else targets
         server_state = ReadTracker(state.server)
-        clients = self._make_clients(replace(state, server=server_state), work, examples, targets)
+        clients = self._make_clients(replace(state, server=server_state), work, examples, relabel)
         declared = checks.shapes(clients.state)
         seed_user_code(self.plan.settings, "client", work.round, work.ids[0])
         message = "client_update changed clients.start or clients.server_state in place."
@@ -114,30 +112,55 @@ class ChunkTrainer:
         )
 
     def _make_clients(
-        self, state: State, work: ChunkWork, examples: Examples, targets: Tensor
+        self, state: State, work: ChunkWork, examples: Examples, relabel: Relabel | None
     ) -> LocalClients:
         plan, network, theta = self.plan, self.plan.network, state.weights
         states = [state.clients.get(client, {}) for client in work.ids]
         weights, buffers = self.local_parameters.start_tensors(theta, state.buffers, states)
+
+        @cache
+        def all_targets() -> Tensor:
+            targets = network.targets(network.inputs.upload_labels(examples.y))
+            return relabel(targets, work) if relabel else targets
+
+        targets = None if plan.data.has_live_targets else all_targets()
         problem = Problem(
             network, self.task, examples.x, targets, work.sizes, theta, buffers, self._workspace
         )
         objective = self._make_objective(problem)
-        row_sizes = row_weights = None
-        if overrides(self.task, Task, "sizes"):
-            row_sizes = self.task.sizes(targets).double().cpu().numpy()
-        if plan.settings.client.class_weight == "balanced":
-            row_weights = balanced_weights(targets.argmax(1).cpu().numpy(), work.sizes)
-        keyed = bool(network.dropout or plan.data.is_augmented)
         return LocalClients(
             plan,
             objective,
-            Batches(plan.settings, network.inputs, work, keyed, row_sizes, row_weights),
+            self._make_batches(problem, work, all_targets, relabel),
+            all_targets=all_targets,
             may_count_calls=self.may_count_calls,
             first_weights=weights if self.local_parameters else objective.start,
             state=self._algorithm_state(work.ids, states, theta),
             server_state=state.server,
         )
+
+    def _make_batches(
+        self,
+        problem: Problem,
+        work: ChunkWork,
+        all_targets: Callable[[], Tensor],
+        relabel: Relabel | None,
+    ) -> Batches:
+        plan, network = self.plan, self.plan.network
+        count_examples = self.task.sizes if overrides(self.task, Task, "sizes") else None
+        row_sizes = row_weights = None
+        if count_examples and problem.targets is not None:
+            row_sizes, count_examples = count_examples(problem.targets).double().cpu().numpy(), None
+        if plan.settings.client.class_weight == "balanced":
+            targets = all_targets().reshape(work.sizes.sum(), -1)
+            classes = targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].long()
+            row_weights = balanced_weights(classes.cpu().numpy(), work.sizes)
+        keyed = bool(network.dropout or plan.data.is_augmented or plan.loader)
+        common = plan.settings, network.inputs, work, keyed, row_sizes, row_weights
+        if plan.loader is None:
+            return Batches(*common)
+        streamed = network, problem.x, plan.loader, problem.targets, relabel, count_examples
+        return StreamedBatches(*common, *streamed)
 
     def _algorithm_state(self, ids: Sequence[int], states: list[Named], theta: Tensor) -> Named:
         first = self.algorithm.first_client_state(theta)
@@ -151,12 +174,13 @@ class ChunkTrainer:
         return stacked
 
     def _make_objective(self, problem: Problem) -> Objective:
+        if self.plan.takes_trees:
+            return TreeObjective(problem)
         if problem.sizes[0] <= self.plan.subspace_rows:
             return SubspaceObjective(problem)
         if problem.network.is_linear:
             return LinearObjective(problem)
-        # The closed form joins several batches, which a loss that couples rows would notice.
-        if self.plan.has_closed_form and not self.task.couples_rows:
+        if self.plan.has_closed_form:
             return PerceptronObjective(problem)
         if self.plan.uses_cuda_graphs:
             return ReplayedObjective(problem)

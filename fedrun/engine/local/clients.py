@@ -40,6 +40,7 @@ class LocalClients:
         objective: Objective,
         batches: Batches,
         *,
+        all_targets: Callable[[], Tensor],  # returns the targets of all the chunk's rows
         may_count_calls: bool,  # whether the algorithm's hooks may keep state between calls
         first_weights: Tensor,
         state: Named,
@@ -47,7 +48,7 @@ class LocalClients:
     ) -> None:
         self.objective, self.batches = objective, batches
         self._plan, self._config = plan, plan.settings.client
-        self._may_count_calls = may_count_calls
+        self._may_count_calls, self._all_targets = may_count_calls, all_targets
         self.ids, self.round = batches.work.ids, batches.work.round
         self.may_stop_early = batches.work.max_steps is not None
         self.start, self.state, self.server_state = objective.start, state, server_state
@@ -82,12 +83,13 @@ class LocalClients:
 
     @property
     def label_counts(self) -> Tensor:
-        by_client = self.objective.problem.targets.split(self.batches.work.sizes.tolist())
-        inputs = self.objective.network.inputs
-        if not inputs.per_position:
-            return torch.stack([targets.sum(0) for targets in by_client])
-        counts = [tokens[tokens >= 0].bincount(minlength=inputs.outputs) for tokens in by_client]
-        return torch.stack(counts).to(inputs.dtype)
+        data, task = self._plan.data, self.objective.problem.task
+        if not data.can_count_labels:
+            raise UsageError("The algorithm counts labels, and this data's targets are no classes.")
+        outputs = max(self.objective.network.inputs.outputs, len(data.labels or ()))
+        by_client = self._all_targets().split(self.batches.work.sizes.tolist())
+        counts = [task.label_counts(targets, outputs) for targets in by_client]
+        return torch.stack(counts).to(self.start.dtype)
 
     @property
     def steps(self) -> Tensor:
@@ -211,7 +213,8 @@ class LocalClients:
             name: self._expand_weights(weights, f"references['{name}']")
             for name, weights in references.items()
         }
-        return CustomLoss(loss, self.objective.problem.task, self.label_counts, expanded)
+        counts = self.label_counts if self._plan.data.can_count_labels else None
+        return CustomLoss(loss, self.objective.problem.task, counts, expanded)
 
     def _expand_weights(self, weights: Tensor, what: str) -> Tensor:
         if getattr(weights, "shape", None) not in (self.start.shape, self.iterates.shape):

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedrun.config.schema import Settings
+from fedrun.contracts.task import Task
 from fedrun.data.examples import FederatedData
+from fedrun.data.streaming.loader import BatchLoader
 from fedrun.engine.local.batches import epoch_bytes, rows_per_batch
 from fedrun.engine.network.network import Network
 from fedrun.models.small import Perceptron
@@ -28,6 +30,8 @@ class Plan:
     why_no_subspace: str  # empty if a linear model may train in the span of a client's rows
     why_not_batched: str  # empty if clients can be batched
     padded: bool  # whether a short batch may be filled up with rows of weight 0
+    takes_trees: bool  # whether the data, the model's outputs or the loss need `TreeObjective`
+    loader: BatchLoader | None  # None if the rows are in memory
 
     @property
     def subspace_rows(self) -> int:
@@ -53,14 +57,16 @@ class Plan:
 
         A graph would not repeat what a user's code does in Python, and cannot wait for the host.
         """
-        is_built_in = self.network.is_trusted and self.settings.task.is_built_in
+        is_built_in = (
+            self.network.is_trusted and self.settings.task.is_built_in and not self.takes_trees
+        )
         return self.network.inputs.device.type == "cuda" and is_built_in
 
     @property
     def keeps_data_on_gpu(self) -> bool:
         """Whether all training rows stay on the GPU. They must fit in half of `self.memory`."""
         data, inputs = self.data, self.network.inputs
-        if inputs.device.type != "cuda" or data.is_sparse:
+        if inputs.device.type != "cuda" or data.is_sparse or data.items:
             return False
         width = 1 if data.images else inputs.dtype.itemsize
         if inputs.tokens:
@@ -71,7 +77,8 @@ class Plan:
     def has_closed_form(self) -> bool:
         network = self.network
         is_on_cpu = network.inputs.device.type == "cpu"
-        return type(network.module) is Perceptron and is_on_cpu and not network.bf16
+        is_plain = is_on_cpu and not (network.bf16 or self.takes_trees)
+        return type(network.module) is Perceptron and is_plain
 
     def clients_per_chunk(self, size: int) -> int:
         config, network = self.settings, self.network
@@ -97,7 +104,9 @@ class Plan:
             weights, features, row = size * outputs, size, 3 * row + 6 * size
         rows = rows_per_batch(self.settings.client.batch_size, size)
         step = 3 * weights + rows * (features + 3 * network.cost.activations)
-        targets = features if network.inputs.per_position else outputs
+        targets = network.target_values
+        if self.data.items:  # Only one batch is in memory at a time.
+            row, targets = 0, 0 if self.data.has_live_targets else targets
         # An algorithm may keep one sample of the weights for each epoch.
         held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * targets)
         if self.uses_cuda_graphs and not network.is_linear:
@@ -135,6 +144,8 @@ class Plan:
         parts = [f"up to {most} clients batched" if most > 1 else "one client at a time"]
         if self.why_not_batched:
             parts[0] += f" ({self.why_not_batched})"
+        if self.data.items:
+            parts.append("read batch by batch")
         if self.has_closed_form:
             parts.append("in closed form")
         share = float(np.mean(sizes <= self.subspace_rows))
@@ -152,6 +163,7 @@ def make_plan(
     settings: Settings,
     data: FederatedData,
     network: Network,
+    task: Task,
     *,
     memory: float,
     claims_subspace: bool,
@@ -159,10 +171,13 @@ def make_plan(
 ) -> Plan:
     """Make the fastest plan that the rules allow. A trial of the user's code may restrict it."""
     why_no_subspace = why_not_batched = ""
+    takes_trees = bool(data.items or task.couples_rows)
     if not settings.engine.subspace:
         why_no_subspace = "engine.subspace=false"
     elif not network.is_linear:
         why_no_subspace = "only a linear model has a subspace"
+    elif takes_trees:
+        why_no_subspace = "a Dataset, or a loss of a whole batch, needs autograd"
     elif not claims_subspace:
         why_no_subspace = "the algorithm does not declare a subspace exact"
     elif keeps_state:
@@ -178,5 +193,9 @@ def make_plan(
         why_not_batched = "a parameter without a gradient must not decay"
     elif network.behaviour.draws_in_python:
         why_not_batched = "the model draws from Python's or NumPy's generator"
-    padded = not network.has_batch_norm
-    return Plan(settings, data, network, memory, why_no_subspace, why_not_batched, padded)
+    elif data.items and not data.items.reader.has_fixed_shapes:
+        why_not_batched = "the batches differ in shape, or hold more than tensors"
+    padded = not (network.has_batch_norm or takes_trees)
+    loader = BatchLoader(data.items.reader) if data.items else None
+    limits = why_no_subspace, why_not_batched, padded
+    return Plan(settings, data, network, memory, *limits, takes_trees, loader)

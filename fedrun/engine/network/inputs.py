@@ -1,4 +1,4 @@
-"""Turn examples from NumPy and SciPy arrays into tensors on the device."""
+"""Turn examples from NumPy, SciPy or a Dataset into tensors on the device."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,10 @@ from torch import Tensor
 
 from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
-from fedrun.data.examples import Matrix
+from fedrun.data.examples import Examples, Matrix
+from fedrun.data.streaming.items import Items
+from fedrun.support import trees
+from fedrun.support.trees import Tree
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,13 @@ class SparseRows:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Convert examples and labels to the tensors that the model and the loss take."""
+    """Convert examples and labels to tensors on the device."""
 
     device: torch.device
     dtype: torch.dtype
     images: ImageInput | None
     outputs: int  # the number of classes, or of values to predict
     tokens: TokenSpec | None = None  # only if the model takes token ids
-
-    @property
-    def per_position(self) -> bool:
-        return bool(self.tokens and self.tokens.per_position)
 
     def upload(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -63,12 +62,17 @@ class Inputs:
         """Return the model's input for uploaded rows. `keys` seed the augmentation of images."""
         return self.images(x, self.dtype, keys) if self.images else x
 
-    def targets(self, y: Matrix) -> Tensor:
-        """Put the labels on the device. Classes become one-hot rows, and next tokens stay ids."""
-        if self.per_position:
-            return self.upload(y, torch.int64)
-        if y.ndim == 1:
-            classes = torch.arange(self.outputs, device=self.device)
-            return (self.upload(y)[:, None] == classes).to(self.dtype)
-        dense = y.astype(np.uint8).toarray() if sparse.issparse(y) else y
-        return self.upload(dense, self.dtype)
+    def upload_labels(self, y: Matrix) -> Tensor:
+        if sparse.issparse(y):
+            return self.upload(y.astype(np.uint8).toarray(), self.dtype)
+        return self.upload(y, {"f": self.dtype, "i": torch.int64}.get(y.dtype.kind))
+
+    def upload_tree(self, tree: Tree) -> Tree:
+        return trees.move(tree, self.device, self.dtype)
+
+    def load(self, rows: Examples) -> tuple[Tree, Tree]:
+        """Return the model's inputs and the labels of a few rows, without augmentation."""
+        if not isinstance(rows.x, Items):
+            return self.features(self.upload_rows(rows.x)), self.upload_labels(rows.y)
+        x, labels = self.upload_tree(rows.x.read()[:2])
+        return self.features(x), self.upload_labels(rows.y) if labels is None else labels

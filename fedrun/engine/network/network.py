@@ -1,23 +1,27 @@
 """Run a PyTorch module on flat weights, for one client or for many under `vmap`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedrun.contracts.part import Named
-from fedrun.data.examples import FederatedData, Matrix
+from fedrun.contracts.task import Task, logits_of
+from fedrun.data.examples import Examples, FederatedData
+from fedrun.engine.network.fit import Fit, explain_misfit, fit_module
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
 from fedrun.engine.network.layout import Layout
-from fedrun.engine.network.probe import Behaviour, Cost, check_and_find_head, observe_step
+from fedrun.engine.network.outputs import as_arguments
+from fedrun.engine.network.probe import Behaviour, Cost, observe_step
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
+from fedrun.support import trees
+from fedrun.support.trees import Tree
 
 # For a dense layer with this many weights, storing the gradient costs more than computing it.
 _WIDE_LAYER_WEIGHTS = 2**17
@@ -31,7 +35,7 @@ class Network:
     """
 
     def __init__(
-        self, module: nn.Module, data: FederatedData, precision: str, *, trusted: bool
+        self, module: nn.Module, data: FederatedData, task: Task, precision: str, *, trusted: bool
     ) -> None:
         dtype = torch.float64 if precision == "fp64" else torch.float32
         # `module.to(dtype)` would make complex tensors real.
@@ -40,8 +44,15 @@ class Network:
         self.inputs = Inputs(torch.device("cpu"), dtype, data.images, data.outputs)
         self.is_linear = type(module) is Linear
 
-        examples = data.train.take(np.arange(3) % len(data.train))
-        x, self.head = self._choose_input_type(examples.x, data)
+        self._task = task
+        task.to(self.inputs.device, dtype)
+        examples = data.sample(3)
+        self._fit = fit = self._fit_to_data(examples, data)
+        self.head, self.output_format = fit.head, fit.output_format
+        self.inputs = replace(self.inputs, outputs=fit.output_format.count or data.outputs)
+        x, labels = self.inputs.load(examples)
+        targets = trees.tensors_in(self.targets(labels))
+        self.target_values = sum(map(Tensor.numel, targets)) // len(examples)  # for each row
         self.dropout = use_keyed_dropout(module)
         self.has_batch_norm = guard_batch_norm(module)
         self.layout = Layout(module)
@@ -58,7 +69,7 @@ class Network:
         self._owners, self._aliases = _locate_tensors(module)
 
         self.bf16 = False  # The trial step runs on the CPU, which may have to emulate bf16.
-        self.cost = Cost(len(x), self.layout.size)
+        self.cost = Cost(len(examples), self.layout.size)
         self.behaviour = self._run_trial_step(x)
         self.bf16 = precision == "bf16" and not self.is_linear
         # The latest input and output of each wide dense layer, by its index in `parameters`.
@@ -76,6 +87,7 @@ class Network:
 
     def move_to(self, device: torch.device) -> None:
         self.module.to(device)
+        self._task.to(device, self.inputs.dtype)
         self.inputs = replace(self.inputs, device=device)
         self.decay_mask = None if self.decay_mask is None else self.decay_mask.to(device)
 
@@ -89,9 +101,18 @@ class Network:
             is_unaligned = tensor.is_cuda and tensor.ndim > 0 and tensor.data_ptr() % 16 != 0
             getattr(*self._owners[name]).data = tensor.clone() if is_unaligned else tensor
 
-    def __call__(self, x: Tensor, key: Tensor | int = 0) -> Tensor:
+    def __call__(self, x: Tree, key: Tensor | int = 0) -> Tree:
+        """Return the outputs of `run` in the form that the task takes."""
+        return self.output_format(self.run(x, key), self.inputs.dtype)
+
+    def run(self, x: Tree, key: Tensor | int = 0) -> Tree:
         """Run the module on the tensors of the last `bind`. `key` seeds the dropout masks."""
-        return self._outputs(self.module, x, key)
+        args, kwargs = as_arguments(x, self._fit.spreads_inputs)
+        with self._forward_pass(key):
+            return self.module(*args, **kwargs)
+
+    def targets(self, labels: Tree) -> Tree:
+        return self._task.targets(labels, self.inputs.outputs, self.inputs.dtype)
 
     def trim_padding(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """On the CPU, drop trailing columns that hold only padding, if the module ignores them."""
@@ -99,7 +120,8 @@ class Network:
         if not (tokens and x.is_cpu and getattr(self.module, "ignores_padding", False)):
             return x, targets
         length = unpadded_length(x, tokens.padding)
-        return x[..., :length], targets[..., :length] if tokens.per_position else targets
+        follows_inputs = targets.shape == x.shape and not targets.is_floating_point()
+        return x[..., :length], targets[..., :length] if follows_inputs else targets
 
     def sync_replaced(self) -> None:
         """Copy each tensor that the module has replaced back into the memory given to `bind`."""
@@ -112,16 +134,17 @@ class Network:
                 else:
                     setattr(*self._owners[name], tensor.detach())
 
-    def functional(self, tensors: Named, x: Tensor, key: Tensor) -> Tensor:
+    def functional(self, tensors: Named, x: Tree, key: Tensor) -> Tree:
         """Return one client's outputs as a function of its parameters and buffers, for `vmap`."""
         state = {alias: tensors[name] for alias, name in self._aliases.items() if name in tensors}
-        call = partial(functional_call, self.module, state, tie_weights=False)
-        with BatchedEmbeddings() if "embedding" in self.cost.functions else nullcontext():
-            outputs = self._outputs(call, x, key)
+        args, kwargs = as_arguments(x, self._fit.spreads_inputs)
+        embeddings = BatchedEmbeddings() if "embedding" in self.cost.functions else nullcontext()
+        with embeddings, self._forward_pass(key):
+            outputs = functional_call(self.module, state, args, kwargs, tie_weights=False)
         for name, tensor in tensors.items():
             if state[name] is not tensor:  # The module has replaced this buffer.
                 _copy_back(name, state[name], tensor)
-        return outputs
+        return self.output_format(outputs, self.inputs.dtype)
 
     @contextmanager
     def head_inputs(self) -> Iterator[list[Tensor]]:
@@ -146,15 +169,15 @@ class Network:
         copies = {name: buffer.clone() for name, buffer in buffers.items()}
         self.bind(self.layout.views(weights.clone()) | copies)
 
-    def _outputs(self, call: Callable[[Tensor], Tensor], x: Tensor, key: Tensor | int) -> Tensor:
+    def _forward_pass(self, key: Tensor | int) -> AbstractContextManager:
         if self.dropout:
             self.dropout.value, self.dropout.uses = key, 0
-        with torch.autocast(x.device.type, torch.bfloat16) if self.bf16 else nullcontext():
-            leading_shape = x.shape[:2] if self.inputs.per_position else x.shape[:1]
-            return call(x).reshape(*leading_shape, -1).to(self.inputs.dtype)
+        return (
+            torch.autocast(self.inputs.device.type, torch.bfloat16) if self.bf16 else nullcontext()
+        )
 
-    def _choose_input_type(self, rows: Matrix, data: FederatedData) -> tuple[Tensor, str]:
-        """Set `self.inputs`, and return the rows as a batch and the name of the last layer.
+    def _fit_to_data(self, rows: Examples, data: FederatedData) -> Fit:
+        """Set `self.inputs`, and check that the module takes these rows and suits the task.
 
         Integers are features, unless they can only be token ids or the module fails on floats.
         """
@@ -164,23 +187,24 @@ class Network:
         errors = []
         for inputs in candidates:
             self.inputs = inputs
-            x = inputs.features(inputs.upload_rows(rows))
-            leading_shape = x.shape[:2] if inputs.per_position else x.shape[:1]
+            x, labels = inputs.load(rows)
             try:
-                return x, check_and_find_head(self.module, x, [*leading_shape, data.outputs])
+                return fit_module(self.module, x, self.targets(labels), len(rows), self._task, data)
             except UsageError as error:
                 errors.append(error)
         if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.module.modules()):
             raise errors[-1]  # This module is meant to take ids.
         raise errors[0]
 
-    def _run_trial_step(self, x: Tensor) -> Behaviour:
-        def forward() -> Tensor:
+    def _run_trial_step(self, x: Tree) -> Behaviour:
+        def forward() -> Tree:
             self.bind_copy(self.initial_weights, self.initial_buffers)
-            return self(x.clone())
+            outputs = self.run(trees.map_tensors(Tensor.clone, x))
+            return outputs if self.output_format.is_untouched else logits_of(outputs)
 
         self.module.train()
-        behaviour = observe_step(self.module, forward, self.dropout, self.cost)
+        with explain_misfit(x, "In training mode, the model does not fit the data"):
+            behaviour = observe_step(self.module, forward, self.dropout, self.cost)
         self.sync_replaced()
         if new_buffers := mutable_buffers(self.module).keys() - self.initial_buffers.keys():
             raise UsageError(

@@ -1,60 +1,23 @@
-"""Run a module on one batch, to check that it fits the data and to see what it does and costs."""
+"""Run a module on one batch, to see what it does and what it costs."""
 
 import math
 import pickle
 import random
-import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from fedrun.engine.network.layers import DropoutKey
-from fedrun.errors import UsageError
+from fedrun.support import trees
 from fedrun.support.private_torch import is_view
+from fedrun.support.trees import Tree
 
-_ADVICE = "Give it the arguments input_shape and outputs, which fedrun fills in."
-_ADVICE_FOR_IDS = "The arguments outputs and token_spec, if the model has them, give the sizes."
 _RESHAPING = ("View", "Reshape", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias")
-
-
-def check_and_find_head(module: nn.Module, x: Tensor, expected_shape: list[int]) -> str:
-    """Check the outputs for `x`. Return the name of the last layer run that has a weight matrix."""
-    called = [""]
-    with ExitStack() as hooks:
-        for name, layer in module.named_modules():
-            # A lazy layer's parameters have no axes until it has been called.
-            has_matrix = any(is_lazy(p) or p.ndim > 1 for p in layer.parameters(recurse=False))
-            if has_matrix and not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
-                hook = layer.register_forward_pre_hook(lambda *_, name=name: called.append(name))
-                hooks.enter_context(hook)
-        _check_outputs(module, x, expected_shape)
-    return called[-1]
-
-
-def _check_outputs(module: nn.Module, x: Tensor, expected: list[int]) -> None:
-    problem = f"The model does not fit the data: a batch of the shape {list(x.shape)}"
-    advice = _ADVICE if x.is_floating_point() else f"It holds token ids. {_ADVICE_FOR_IDS}"
-    try:
-        with torch.no_grad():
-            outputs = module.eval()(x.clone())
-    except (RuntimeError, ValueError, IndexError) as error:
-        torch_dir = Path(torch.__file__).parent
-        frames = traceback.extract_tb(error.__traceback__)
-        last = [frame for frame in frames if not Path(frame.filename).is_relative_to(torch_dir)][-1]
-        raise UsageError(
-            f"{problem} fails in {last.filename}, line {last.lineno}: {error}\n{advice}"
-        ) from None
-    shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-    if expected not in (shape, [*shape, 1]):
-        raise UsageError(f"{problem} gives {shape}, and the labels need {expected}.\n{advice}")
 
 
 class Cost(TorchFunctionMode):
@@ -111,7 +74,7 @@ class Behaviour:
 
 
 def observe_step(
-    module: nn.Module, forward: Callable[[], Tensor], dropout: DropoutKey | None, cost: Cost
+    module: nn.Module, forward: Callable[[], Tree], dropout: DropoutKey | None, cost: Cost
 ) -> Behaviour:
     """Run a trial step and fill in `cost`. `forward` must always use the same batch and weights."""
     before = _numeric_attributes(module)
@@ -120,14 +83,16 @@ def observe_step(
         outputs = forward()
     dropout_segments = dropout.uses if dropout else 0
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(outputs.sum(), trainable, allow_unused=True)
+    sums = [tensor.sum() for tensor in trees.tensors_in(outputs) if tensor.requires_grad]
+    # Outputs that hide their tensors, as a distribution does, show nothing about the parameters.
+    gradients = torch.autograd.grad(sums, trainable, allow_unused=True) if sums else (None,)
     recomputes_dropout = dropout is not None and dropout.uses != dropout_segments
     draws_in_python = _python_rng_state() != python_rng_state
 
     after = _numeric_attributes(module)
     changing = [name for name in before if after.get(name) != before[name]]
     torch.set_rng_state(torch_rng_state)
-    if not (changing or draws_in_python or forward().allclose(outputs, equal_nan=True)):
+    if not (changing or draws_in_python or _are_close(forward(), outputs)):
         changing = ["a tensor"]  # Nothing else explains why a second pass differs.
     return Behaviour(
         has_unused_parameters=any(gradient is None for gradient in gradients),
@@ -135,8 +100,13 @@ def observe_step(
         recomputes_dropout=recomputes_dropout,
         draws_in_python=draws_in_python,
         changed_attributes=changing,
-        last_function=_last_function(outputs),
+        last_function=_last_function(outputs) if isinstance(outputs, Tensor) else "",
     )
+
+
+def _are_close(a: Tree, b: Tree) -> bool:
+    pairs = zip(trees.tensors_in(a), trees.tensors_in(b), strict=True)
+    return all(x.allclose(y, equal_nan=True) for x, y in pairs)
 
 
 def _numeric_attributes(module: nn.Module) -> dict[str, Any]:
@@ -154,7 +124,12 @@ def _python_rng_state() -> bytes:
 
 def _last_function(outputs: Tensor) -> str:
     sums = outputs.detach().sum(-1)
-    if outputs.shape[-1] > 1 and outputs.min() >= 0 and sums.allclose(torch.ones_like(sums)):
+    if (
+        outputs.ndim > 1
+        and outputs.shape[-1] > 1
+        and outputs.min() >= 0
+        and sums.allclose(torch.ones_like(sums))
+    ):
         return "Softmax"
     node: Any = outputs.grad_fn
     while node and node.name().startswith(_RESHAPING):

@@ -68,6 +68,9 @@ class StageRunner:
 
     def relabel(self, targets: Tensor, work: ChunkWork) -> Tensor:
         for group in self.stages.relabelling:
+            if not isinstance(targets, Tensor):
+                hook = self._hook_name(group, "relabel")
+                raise UsageError(f"{hook} needs the targets as one tensor, and these are several.")
             relabelled = []
             for client, old in zip(work.ids, targets.split(work.sizes.tolist()), strict=True):
                 new, _ = self._call_on_client(group, "relabel", old.clone(), client)

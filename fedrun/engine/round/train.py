@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedrun.engine.local.batches import ChunkWork
-from fedrun.engine.local.chunk import ChunkResult, ChunkTrainer, Relabel
+from fedrun.engine.local.batches import ChunkWork, Relabel
+from fedrun.engine.local.chunk import ChunkResult, ChunkTrainer
 from fedrun.engine.local.clients import UnequalSteps
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.round.draw import DrawnCohort

@@ -20,8 +20,7 @@ _Passes = dict[str, dict[int, EvalPass]]  # by the prefix of their metrics' tags
 _Pools = dict[str, Tally]  # "personal" sums the clients that train, and "unseen" the other clients
 
 MAX_CHARTED_CLIENTS = 10  # Up to this many clients, each client's metrics get separate curves.
-CHARTED_METRICS = ("loss", "accuracy", "auroc")
-_PREFIXES = {"test": "personal", "val": "personal/val"}
+CHARTED_METRICS = ("loss", "accuracy", "auroc", "dice", "c_index")
 
 
 @dataclass
@@ -52,7 +51,7 @@ class ClientEvaluator:
         for prefix, by_client in scores.items():
             if self.models.is_personal:
                 metrics |= self._pooled_metrics(prefix, pools[prefix], by_client)
-            if prefix.endswith("personal"):  # This is the test split.
+            if prefix in ("personal", "final/personal"):  # This is the test split.
                 self.rows = [self._row(client, by_client[client]) for client in sorted(by_client)]
                 if self.models.is_personal:
                     self.test_counts = pools[prefix]["personal"].counts
@@ -109,7 +108,7 @@ class ClientEvaluator:
                 for name in pool.row_metrics:
                     values = [by_client[client][name] for client in members]
                     scores |= summarize_clients(name, values, self.models.task.metric_directions)
-                pool_prefix = prefix.replace("personal", pool_name)
+                pool_prefix = prefix.replace("personal", pool_name, 1)
                 metrics |= {f"{pool_prefix}/{name}": value for name, value in scores.items()}
         return metrics
 
@@ -127,14 +126,14 @@ class ClientEvaluator:
         return all_clients[self.ranks.rank :: self.ranks.size]
 
     def _make_passes(self, subsets: dict[str, np.ndarray], prefix: str) -> _Passes:
-        """Group these rows by client. The validation split is used only for personal models."""
+        """Group these rows by client. Splits other than test are used only for personal models."""
         passes: _Passes = {}
         for name, row_clients in self.owners.of_rows.items():
             if name == "test" or self.models.is_personal:
                 rows = subsets[name][np.argsort(row_clients[subsets[name]], kind="stable")]
                 ids, starts = np.unique(row_clients[rows], return_index=True)
                 use_cache = self.runner.can_cache(len(rows))
-                passes[prefix + _PREFIXES[name]] = {
+                passes[prefix + ("personal" if name == "test" else f"personal/{name}")] = {
                     client: EvalPass(self._splits[name], group, use_cache)
                     for client, group in zip(ids.tolist(), np.split(rows, starts[1:]), strict=True)
                 }

@@ -10,7 +10,7 @@ from fedrun.contracts.part import Named
 from fedrun.data.examples import Owners, Split
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.by_client import ClientEvaluator, ClientRow
-from fedrun.engine.scoring.passes import COUPLED_ROWS, EvalPass, PassRunner
+from fedrun.engine.scoring.passes import EvalPass, PassRunner
 from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.tally import Scores, Tally
 from fedrun.engine.state import State
@@ -24,7 +24,7 @@ class Evaluator:
     """Evaluates the global model on each split, and per client if the rows' clients are given."""
 
     def __init__(self, models: ClientModels, owners: Owners | None, ranks: Ranks) -> None:
-        self._plan, self._task, self._settings = models.plan, models.task, models.plan.settings
+        self._plan, self._settings = models.plan, models.plan.settings
         self._ranks = ranks
         self._runner = PassRunner(models.plan, models.task)
         self._first_loss: float | None = None
@@ -103,7 +103,7 @@ class Evaluator:
 
     def _rank_pass(self, split: Split, rows: np.ndarray) -> EvalPass:
         rank, size = self._ranks.rank, self._ranks.size
-        block = COUPLED_ROWS if self._task.couples_rows else 1
+        block = self._runner.block_rows
         blocks = math.ceil(len(rows) / block)
         share = rows[blocks * rank // size * block : blocks * (rank + 1) // size * block]
         return EvalPass(split, share, self._runner.can_cache(len(share)))

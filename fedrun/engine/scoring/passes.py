@@ -4,21 +4,34 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Split
+from fedrun.data.streaming.items import Request
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.network.inputs import SparseRows
-from fedrun.engine.scoring.tally import Tally
+from fedrun.engine.scoring.tally import Scored, Tally
+from fedrun.parts import build
+from fedrun.support import trees
+from fedrun.support.trees import Tree
 
-COUPLED_ROWS = 4096  # A loss that couples rows sees blocks of this size, on any model and device.
+_MAX_BLOCK_ROWS, _MAX_BLOCK_VALUES = 4096, 2**24
 _MAX_CACHED_BYTES = 1e9  # Rows up to this total size stay on the device between evaluations.
-_Batch = tuple[Tensor | SparseRows, Tensor, np.ndarray | None]  # inputs, targets, rows' clients
+_MAX_CACHED_ITEM_BYTES = 1e8  # A Dataset may have been chosen because memory is short.
+_MAX_RAGGED_ROWS = 32  # A batch that is padded to its longest item may be far larger than usual.
+
+
+class _Batch(NamedTuple):
+    x: Tree
+    targets: Tree
+    labels: Tree  # as the data has them; kept only for task.metrics
+    clients: np.ndarray | None  # of each row
+    rows: int
 
 
 @dataclass
@@ -30,23 +43,43 @@ class EvalPass:
 
 
 class PassRunner:
-    """Evaluates a model on the rows that an `EvalPass` selects. Call `set_model` before `run`."""
+    """Evaluates a model on the rows that an `EvalPass` selects. Call `set_model` before `run`.
+
+    A loss that couples rows, and task.metrics, are given the rows in blocks of `block_rows`. That
+    number is the same on any device and with any number of workers.
+    """
 
     def __init__(self, plan: Plan, task: Task) -> None:
-        self._task, self._network = task, plan.network
+        self._task, self._network, self._plan = task, plan.network, plan
+        self._metrics = build.load_metrics(plan.settings.task)
         self._stays_sparse = plan.data.is_sparse and plan.network.is_linear
         self._features = 0 if self._stays_sparse else math.prod(plan.data.input_shape)
-        batch_values = 1e6 if plan.network.inputs.device.type == "cpu" else 64e6
+        reader = plan.data.items.reader if plan.data.items else None
+        output_format = plan.network.output_format
+        is_ragged = reader is not None and not reader.has_fixed_shapes
+        has_collate = reader is not None and reader.has_collate
+        can_join = output_format.is_one_tensor and not (is_ragged or has_collate)
+        self._uses_blocks = bool(task.couples_rows or self._metrics)
+
+        is_as_on_cpu = plan.network.inputs.device.type == "cpu" or (
+            self._uses_blocks and not can_join
+        )
         values_per_row = max(plan.network.cost.largest_activation, self._features, 1)
         min_rows = np.clip(32e6 / values_per_row, 1, 32)
-        self.rows_per_batch = int(np.clip(batch_values / values_per_row, min_rows, 8192))
-        if task.couples_rows:  # A block must hold a whole number of batches.
-            self.rows_per_batch = math.gcd(COUPLED_ROWS, 2 ** int(math.log2(self.rows_per_batch)))
+        rows = int(np.clip((1e6 if is_as_on_cpu else 64e6) / values_per_row, min_rows, 8192))
+        if reader and is_ragged:
+            rows = 1 if reader.shape_error else min(rows, _MAX_RAGGED_ROWS)
+        self.rows_per_batch, self.block_rows = rows, 1
+        if self._uses_blocks:
+            most = _MAX_BLOCK_VALUES // max(output_format.values_per_row, 1) if can_join else rows
+            self.block_rows = _power_of_two_below(min(most, _MAX_BLOCK_ROWS))
+            self.rows_per_batch = min(self.block_rows, _power_of_two_below(rows))
 
     def can_cache(self, rows: int) -> bool:
-        inputs = self._network.inputs
-        targets = self._features if inputs.per_position else inputs.outputs
-        return rows * (self._features + targets) * inputs.dtype.itemsize <= _MAX_CACHED_BYTES
+        if items := self._plan.data.items:
+            return rows * items.bytes_per_item <= _MAX_CACHED_ITEM_BYTES
+        values = self._features + self._network.target_values
+        return rows * values * self._network.inputs.dtype.itemsize <= _MAX_CACHED_BYTES
 
     def set_model(self, weights: Tensor, buffers: Named) -> None:
         self._network.module.eval()
@@ -55,35 +88,52 @@ class PassRunner:
             self._network.bind_copy(weights, buffers)
 
     def run(self, eval_pass: EvalPass, client_count: int = 0) -> Tally:
-        tally = Tally(self._task, client_count)
-        batches = self._predict(eval_pass)
-        if not self._task.couples_rows:
-            for batch in batches:
-                tally.add(*batch)
-            return tally
-        while block := list(islice(batches, COUPLED_ROWS // self.rows_per_batch)):
-            outputs, targets, clients = zip(*block, strict=True)
-            row_clients = None if clients[0] is None else np.concatenate(clients)
-            tally.add(torch.cat(outputs), torch.cat(targets), row_clients)
-        return tally
-
-    def _predict(self, eval_pass: EvalPass) -> Iterator[tuple[Tensor, Tensor, np.ndarray | None]]:
-        """Yield each batch's outputs and targets, and its rows' clients if the data has them."""
-        network, tensors = self._network, self._tensors
         if eval_pass.use_cache and eval_pass.cached_batches is None:
             eval_pass.cached_batches = list(self._read(eval_pass))
-        for x, targets, clients in eval_pass.cached_batches or self._read(eval_pass):
-            if isinstance(x, SparseRows):
-                yield (x @ tensors["weight"].T).add_(tensors.get("bias", 0)), targets, clients
-            else:  # The module gets a copy, because it may change its input in place.
-                yield network(network.inputs.features(x.clone())), targets, clients
+        batches = map(self._predict, eval_pass.cached_batches or self._read(eval_pass))
+        tally = Tally(self._task, client_count)
+        while block := list(islice(batches, max(1, self.block_rows // self.rows_per_batch))):
+            tensors, clients, rows = zip(*block, strict=True)
+            outputs, targets, *raw = tensors[0] if len(block) == 1 else trees.concatenate(tensors)
+            row_clients = None if clients[0] is None else np.concatenate(clients)
+            extra = self._metrics(*raw) if self._metrics else {}
+            tally.add(Scored(outputs, targets, sum(rows), row_clients, extra))
+        return tally
+
+    def _predict(self, batch: _Batch) -> tuple[tuple[Tree, ...], np.ndarray | None, int]:
+        """Return the arguments of the task and of task.metrics, and the rows' clients and count."""
+        network, tensors = self._network, self._tensors
+        if isinstance(batch.x, SparseRows):
+            raw = (batch.x @ tensors["weight"].T).add_(tensors.get("bias", 0))
+        else:  # The module gets a copy, because it may change its input in place.
+            raw = network.run(network.inputs.features(trees.map_tensors(Tensor.clone, batch.x)))
+        targets = batch.targets
+        if network.output_format.is_untouched:  # So may a user's loss.
+            targets = trees.map_tensors(Tensor.clone, targets)
+        for_metrics = (raw, batch.labels) if self._metrics else ()
+        outputs = network.output_format(raw, network.inputs.dtype)
+        return (outputs, targets, *for_metrics), batch.clients, batch.rows
 
     def _read(self, eval_pass: EvalPass) -> Iterator[_Batch]:
-        inputs = self._network.inputs
+        network, inputs, size = self._network, self._network.inputs, self.rows_per_batch
+        starts = range(0, len(eval_pass.rows), size)
+        batches: Any = (eval_pass.split.take(eval_pass.rows[at : at + size]) for at in starts)
+        if loader := self._plan.loader:
+            batches = list(batches)
+            loaded = loader.batches([Request(examples.x.numbers) for examples in batches])
         upload = inputs.upload_sparse if self._stays_sparse else inputs.upload_rows
-        for start in range(0, len(eval_pass.rows), self.rows_per_batch):
-            examples = eval_pass.split.take(eval_pass.rows[start : start + self.rows_per_batch])
-            x, targets = upload(examples.x), inputs.targets(examples.y)
-            if isinstance(x, Tensor) and not self._task.couples_rows:
-                x, targets = self._network.trim_padding(x, targets)
-            yield x, targets, examples.client
+        for examples in batches:
+            x, labels = (
+                inputs.upload_tree(next(loaded)[:2]) if loader else (upload(examples.x), None)
+            )
+            labels = inputs.upload_labels(examples.y) if labels is None else labels
+            targets = network.targets(labels)
+            if isinstance(x, Tensor) and not (self._uses_blocks or loader):
+                x, targets = network.trim_padding(x, targets)
+            yield _Batch(
+                x, targets, labels if self._metrics else None, examples.client, len(examples)
+            )
+
+
+def _power_of_two_below(number: int) -> int:
+    return 2 ** int(math.log2(max(number, 1)))

@@ -22,6 +22,7 @@ class EarlyStopping:
         data: FederatedData,
         directions: Mapping[str, str],
         *,
+        main_metric: str,
         is_personal: bool,  # whether the clients' personal models are evaluated
         has_global_model: bool,
     ) -> None:
@@ -32,8 +33,7 @@ class EarlyStopping:
             raise UsageError("stop.bars takes pairs of a round and a value: [[10,0.5]].") from None
         rules = self._config.patience, self._config.target, self._config.bars
         self.is_on = any(rule is not None for rule in rules)
-        has_f1 = data.task in ("multiclass", "multilabel") and settings.task.is_built_in
-        default = "val/macro_f1" if has_f1 else "val/loss"
+        default = f"val/{main_metric}"
         self.tag = self._config.metric or (personal_tag(default) if is_personal else default)
         # best.pt holds the global model, so a validation metric of that model must choose it.
         self.best_tag = self.tag if self.tag.startswith("val/") else default

@@ -2,17 +2,31 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named
-from fedrun.contracts.task import Task
+from fedrun.contracts.task import Task, per_row
 from fedrun.engine.machine.ranks import Ranks
+from fedrun.parts.hooks import overrides
 from fedrun.support.tags import lower_is_better
+from fedrun.support.trees import Tree
 
 Scores = dict[str, float]
+
+
+class Scored(NamedTuple):
+    """A model's outputs for some rows, with all that is needed to score them."""
+
+    outputs: Tree
+    targets: Tree
+    rows: int
+    clients: np.ndarray | None = None  # of each row
+    extra_metrics: Mapping[str, Any] = MappingProxyType({})  # what task.metrics gives for them
 
 
 class Tally:
@@ -33,10 +47,10 @@ class Tally:
     def row_metrics(self) -> list[str]:
         return sorted(self._totals, reverse=True)
 
-    def add(self, outputs: Tensor, targets: Tensor, row_clients: np.ndarray | None) -> None:
-        task = self._task
+    def add(self, scored: Scored) -> None:
+        task, (outputs, targets, rows, row_clients, extra_metrics) = self._task, scored
         if row_clients is None or not self._client_count:
-            row_clients = np.zeros(len(targets), int)
+            row_clients = np.zeros(rows, int)
 
         def sum_by_client(values: Tensor) -> Tensor:
             weights = values.cpu().double().numpy()
@@ -44,9 +58,12 @@ class Tally:
 
         counts = task.counts(outputs, targets)
         _add(self.counts, {k: torch.as_tensor(v).double().cpu() for k, v in counts.items()})
-        by_row = {"loss": task.loss(outputs, targets)} | task.row_metrics(outputs, targets)
+        sizes = task.sizes(targets).cpu() if overrides(task, Task, "sizes") else torch.ones(rows)
+        by_row = {"loss": per_row(task.loss(outputs, targets), rows)}
+        by_row |= task.row_metrics(outputs, targets)
+        by_row |= {k: per_row(v, rows).cpu().double() * sizes for k, v in extra_metrics.items()}
         _add(self._totals, {name: sum_by_client(values) for name, values in by_row.items()})
-        _add(self._sizes, {"examples": sum_by_client(task.sizes(targets))})
+        _add(self._sizes, {"examples": sum_by_client(sizes)})
         if samples := task.samples(outputs, targets):
             self._samples.append({k: v.to("cpu", copy=True) for k, v in samples.items()})
 

@@ -1,12 +1,13 @@
 """Placing an experiment on one rank: its device, threads, training path and first state."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from fedrun.data.streaming.loader import BatchLoader, count_processes
 from fedrun.engine import checks
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.plan import Plan, make_plan
@@ -19,6 +20,8 @@ from fedrun.engine.setup import trial
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.support import usercode
+
+_FLOPS_PER_SECOND = {"cpu": 1e11, "cuda": 1e13}  # roughly, to compare training with reading
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,18 @@ def start_engine(
     if threads == "auto":
         flops = needs.examples_per_round * plan.flops_per_example
         threads = resources.threads(flops, ranks.local_size)
-    with process.torch_settings(device, settings.precision, threads):
+    if items := experiment.data.items:
+        cores, per_round = (
+            resources.cores // ranks.local_size,
+            needs.examples_per_round / ranks.size,
+        )
+        seconds = items.seconds_per_item()
+        if seconds < plan.flops_per_example / _FLOPS_PER_SECOND[device.type]:
+            seconds = 0  # The model takes longer than the reading, and needs the cores.
+        count = count_processes(settings.engine.loaders, seconds, per_round, cores)
+        plan = replace(plan, loader=BatchLoader(items.reader, count))
+
+    with process.torch_settings(device, settings.precision, threads), plan.loader or nullcontext():
         experiment.network.move_to(device)
         plan = _restrict_batching(experiment, plan)
         store_tensor: spill.StoreTensor = spill.store_in_memory
@@ -80,15 +94,19 @@ def _make_plan(experiment: Experiment, memory: float) -> Plan:
     keeps_state = bool(has_state or experiment.local_parameters)
     subspace = _declares(algorithm, "subspace")
     return make_plan(
-        settings, data, network, memory=memory, claims_subspace=subspace, keeps_state=keeps_state
+        settings,
+        data,
+        network,
+        experiment.task,
+        memory=memory,
+        claims_subspace=subspace,
+        keeps_state=keeps_state,
     )
 
 
 def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
     """Return a plan that batches clients only if that gives the same results as training alone."""
     settings, algorithm, task = experiment.settings, experiment.algorithm, experiment.task
-    if task.couples_rows:
-        return replace(plan, why_not_batched="the loss couples a batch's rows")
     if not settings.algo.is_built_in and trial.mixes_clients(plan, algorithm, task):
         experiment.warnings.append(
             "client_update combines the rows of several clients. Which clients share a call is "

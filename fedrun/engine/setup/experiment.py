@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,13 +12,13 @@ from torch import nn
 
 from fedrun.config.schema import Choice, Settings
 from fedrun.contracts.algorithm import Algorithm
-from fedrun.contracts.model import MODEL_FILES
+from fedrun.contracts.model import MODEL_FILES, START_WEIGHTS
 from fedrun.contracts.part import Part
 from fedrun.contracts.participation import Participation
 from fedrun.contracts.stage import Stage
 from fedrun.contracts.task import Task
 from fedrun.data.examples import FederatedData
-from fedrun.data.io.cache import fingerprint
+from fedrun.data.io.cache import fingerprint, hash_files
 from fedrun.data.load import load_data
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.scaling import TargetScaling
@@ -31,26 +32,20 @@ from fedrun.engine.round.stages import Stages
 from fedrun.engine.scoring.personal import find_scored_owners, is_personal
 from fedrun.engine.scoring.stopping import EarlyStopping
 from fedrun.engine.setup import checks, rates, scales
+from fedrun.engine.setup import task as tasks
 from fedrun.engine.setup.choices import Choices
 from fedrun.engine.setup.needs import ResourceNeeds
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
+from fedrun.models.weights import load_weights
 from fedrun.parts import build
 from fedrun.parts.hooks import dependencies, overrides, unknown_hooks
-from fedrun.support import console, seeds, usercode
-from fedrun.tasks.regression import StandardizedRegression
+from fedrun.support import console, seeds, trees, usercode
 
 
 def build_model(settings: Settings, preparation: Preparation, seed: int) -> nn.Module:
     seeds.seed_globally(seed, "model")
-    module = build.build(
-        settings.model,
-        nn.Module,
-        input_shape=preparation.input_shape,
-        outputs=preparation.outputs,
-        token_spec=preparation.tokens,
-        is_multilabel=preparation.task == "multilabel",
-    )
+    module = build.build(settings.model, nn.Module, **preparation.model_arguments)
     if not settings.model.is_built_in:
         convert_to_logits(module, settings.model.ends_in)
     return module
@@ -87,7 +82,7 @@ class Experiment:
         scales.choose_protection(choices, is_private, is_personal(settings, self.algorithm))
         self.settings = settings = choices.settings
         self.task, self.data = self._task_and_data()
-        if settings.client.class_weight != "none" and self.data.task != "multiclass":
+        if settings.client.class_weight != "none" and not self.data.task_traits.one_class_per_row:
             problem = f"client.class_weight needs classes, and the task is {self.data.task}."
             raise UsageError(problem)
 
@@ -95,10 +90,18 @@ class Experiment:
         module = build_model(settings, self.data.preparation, self.model_seed)
         hooks = settings.model_hooks
         module, self.data, trusted = hooks.prepare_training(module, self.data, settings)
-        self.network = Network(module, self.data, settings.precision, trusted=trusted)
+        if weights := build.applied_by_fedrun(settings.model, "weights"):
+            path = Path(str(weights)).expanduser()
+            load_weights(module, path, self.data.outputs)
+            self.data.fingerprints[START_WEIGHTS] = hash_files([path])
+        self.network = Network(module, self.data, self.task, settings.precision, trusted=trusted)
         self.initial = State(0, self.network.initial_weights, self.network.initial_buffers)
         if not settings.task.is_built_in:
-            checks.check_task(self.task, self.data, self.network.inputs)
+            tasks.check_task(self.task, self.data, self.network, settings)
+        if metrics := build.load_metrics(settings.task):
+            tasks.check_metrics(metrics, self.data, self.network)
+        self.predictor = tasks.choose_predictor(self.task, self.data, self.network)
+        main_metric = self.task.main_metric
         self._adapt(choices)
         settings = self.settings
         local_names = self.algorithm.local_parameters(module, self.network.head)
@@ -110,6 +113,7 @@ class Experiment:
             "sizes": HiddenSizes(len(sizes)) if settings.data.protect else sizes,
             "names": self.data.client_names,
             "task": self.data.task,
+            "outputs": max(self.network.inputs.outputs, len(self.data.labels or ())),
         }
         participation = self.build(settings.participation, Participation, **context)
         self.sampler = CohortSampler(settings, participation, self.data.sizes, sizes)
@@ -121,6 +125,7 @@ class Experiment:
             settings,
             self.data,
             self.metric_directions,
+            main_metric=main_metric,
             is_personal=self.owners is not None and is_personal(settings, self.algorithm),
             has_global_model=not self.local_parameters,
         )
@@ -130,7 +135,7 @@ class Experiment:
         """Use the data to choose the settings that the user did not set. Rebuild the algorithm."""
         if not self.settings.model.is_built_in and self.settings.model.ends_in == "auto":
             last = self.network.behaviour.last_function.lower()
-            wants_logits = self.settings.task.is_built_in and self.data.task != "regression"
+            wants_logits = self.settings.task.is_built_in and self.data.task_traits.takes_logits
             if wants_logits and last in ("softmax", "sigmoid"):
                 choices.choose("model.ends_in", last, "the model gives probabilities")
                 convert_to_logits(self.network.module, last)
@@ -138,7 +143,7 @@ class Experiment:
                 choices.choose("model.ends_in", "logits")
         self.data = scales.scale_data(choices, self.data, self.network, self.task)
         if scaling := self.data.preparation.find(TargetScaling):
-            self.task = self.parts["task"] = StandardizedRegression(scaling.std)
+            self.task = self.parts["task"] = cast(Any, self.task).standardized(scaling.std)
         if self.settings.adaptable:
             with process.torch_settings(torch.device("cpu"), "fp32", threads=1):
                 rates.adapt_rates(choices, self.data, self.network, self.task, self.algorithm)
@@ -180,7 +185,10 @@ class Experiment:
         return {k: v for part in self.parts.values() for k, v in part.metric_directions.items()}
 
     def build(self, choice: Choice, contract: type, **context: Any) -> Any:
-        self.parts[choice.group] = part = build.build(choice, contract, **context)
+        return self._register(build.build(choice, contract, **context), choice, contract)
+
+    def _register(self, part: Any, choice: Choice, contract: type) -> Any:
+        self.parts[choice.group] = part
         self.warnings += [*unknown_hooks(part, contract), *(part.check(self.settings) or [])]
         if choice.group != "logger":  # A logger changes no result.
             self.depends_on.update(dependencies(part, build.load(choice)))
@@ -196,16 +204,18 @@ class Experiment:
         settings, pooled = self.settings, self.algorithm.pools_clients
         if settings.task.name == "auto":
             data = load_data(settings, pooled)
+            if data.task == "any" and data.items:
+                raise UsageError(
+                    f"The targets, {trees.describe(data.items.first.targets)} in a batch of one, "
+                    "do not show which loss to use. Give yours as `task`, or choose a built-in "
+                    "one, which fedrun --help task lists."
+                )
             return self.build(replace(settings.task, name=data.task), Task), data
-        task = self.build(settings.task, Task)
+        task = self._register(tasks.build_task(settings.task), settings.task, Task)
         if settings.data.task == "auto":
             settings = replace(settings, data=settings.data.with_options(task=task.kind))
         data = load_data(settings, pooled)
-        if task.kind not in ("auto", data.task):
-            raise UsageError(
-                f"The task {settings.task.title} is {task.kind}, and data={settings.data.name} "
-                f"is read as {data.task}."
-            )
+        tasks.match_task_to_data(task, data, settings)
         return task, data
 
     def _model_warnings(self) -> Iterator[str]:
@@ -226,8 +236,8 @@ class Experiment:
 
     def _client_sizes(self) -> np.ndarray:
         """Count each client's examples as the task does, which may be by tokens and not rows."""
-        if not overrides(self.task, Task, "sizes"):
+        if self.data.has_live_targets or not overrides(self.task, Task, "sizes"):
             return self.data.sizes
-        targets = map(self.data.targets_of, range(len(self.data.sizes)))
-        encode = self.network.inputs.targets
-        return np.array([self.task.sizes(encode(y)).double().sum().item() for y in targets])
+        labels = map(self.data.targets_of, range(len(self.data.sizes)))
+        targets = map(self.network.targets, map(self.network.inputs.upload_labels, labels))
+        return np.array([self.task.sizes(y).double().sum().item() for y in targets])

@@ -46,16 +46,18 @@ class ResourceNeeds:
         self.gathered_bytes = gathered_updates * self.network.initial_weights.nbytes
 
     def workers(self, resources: Resources) -> int:
-        unimportable = ("__main__.", objects.PREFIX)
-        in_script = any(target.startswith(unimportable) for target in self.settings.targets)
+        targets = self.settings.targets
+        in_script = any(target.startswith(("__main__.", objects.PREFIX)) for target in targets)
         if isinstance(self.settings.workers, int):
-            if in_script and self.settings.workers > 1:
+            if self.settings.workers > 1 and any(name.startswith("__main__.") for name in targets):
                 raise UsageError(
-                    "Workers cannot import an object, or code from __main__. Move it into a module."
+                    "Workers cannot import code from __main__. Move it into a module, or pass "
+                    "the class or function itself to fedrun.run."
                 )
             resources.device(self.settings.workers - 1)  # It raises if there are too few GPUs.
             return self.settings.workers
         # A linear model's round is so short that communication would cost more than it saves.
+        # Objects would be copied to each worker, and a Dataset may be large.
         if in_script or self.network.is_linear or self.spills(resources, 1):
             return 1
         held = self.client_state_bytes + self.gathered_bytes + sum(self._declared_bytes().values())
@@ -108,7 +110,8 @@ class ResourceNeeds:
             return 0
         rows = rows_per_batch(self.settings.client.batch_size, int(self.data.sizes.max()))
         values = rows * network.cost.activations / 2  # The backward pass needs about half.
-        if tokens := network.inputs.tokens:  # Padding is cut off, and attention is quadratic.
+        tokens = None if self.data.items else network.inputs.tokens
+        if tokens:  # Padding is cut off, and attention is quadratic.
             sample = self.data.train.take(np.arange(min(len(self.data.train), _SAMPLE_ROWS)))
             ids = network.inputs.upload_rows(sample.x)
             values *= (unpadded_length(ids, tokens.padding) / ids.shape[-1]) ** 2

@@ -23,6 +23,7 @@ from fedrun.engine.state import State
 from fedrun.errors import UsageError
 
 _STEPS, _MAX_CLIENTS, _MAX_FLOPS = 30, 32, 1e11  # the limits of one trial of a rate
+_MAX_STREAMED_CLIENTS = 3  # Reading their items may be slow.
 _MAX_HALVINGS, _HOPELESS_HALVINGS = 60, 10
 _TYPICAL_LOGARITHM = 7  # about log(1000)
 _MAX_ADAPTIVE_RATE = 0.03
@@ -39,9 +40,9 @@ def adapt_rates(
         choices.adapt("server.lr", lr, "a larger one would swamp the hidden layers' weights")
     if data.preparation.find(WordShares) and not data.preparation.find(FeatureScaling):
         _adapt_to_word_shares(choices, data, has_hidden_layers)
-        if data.task == "multilabel" and not has_hidden_layers:
+        if data.task_traits.averages_outputs and not has_hidden_layers:
             return  # These gradients are bounded, and the recipe's large first steps do no harm.
-    elif data.task == "multilabel" and choices.settings.client.reduction == "mean":
+    elif data.task_traits.averages_outputs and choices.settings.client.reduction == "mean":
         lr = choices.settings.client.lr * max(1, data.outputs // 10)
         choices.adapt("client.lr", lr, "the loss is a mean over many tags")
     if not choices.is_open("client.lr"):
@@ -80,7 +81,7 @@ def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
         return math.inf
     client = settings.client
     rows = rows_per_batch(client.batch_size, _TYPICAL_ROWS) if client.reduction == "sum" else 1
-    return (1 if data.task == "regression" else 4) / (rows * (squared_length + 1))
+    return (1 if data.task_traits.predicts_quantities else 4) / (rows * (squared_length + 1))
 
 
 def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_layers: bool) -> None:
@@ -90,7 +91,7 @@ def _adapt_to_word_shares(choices: Choices, data: FederatedData, has_hidden_laye
     if client.reduction == "sum":
         largest = _TYPICAL_ROWS if choices.settings.data.protect else int(data.sizes.max())
         rows = rows_per_batch(client.batch_size, largest)
-    unit = (data.outputs if data.task == "multilabel" else 1) / rows
+    unit = (data.outputs if data.task_traits.averages_outputs else 1) / rows
     lr = (1 - client.momentum if has_hidden_layers else 10) * unit
     if not lr / 10 <= client.lr <= 10 * lr:
         choices.adapt("client.lr", float(f"{lr:.2g}"), "it suits word shares and this many outputs")
@@ -105,7 +106,10 @@ def _halvings_until_stable(
     """
     data = _public_clients(data)
     rows = rows_per_batch(settings.client.batch_size, int(data.sizes.max()))
-    count = min(_MAX_CLIENTS, int(_MAX_FLOPS / (_STEPS * rows * network.cost.flops)))
+    count = min(
+        _MAX_STREAMED_CLIENTS if data.items else _MAX_CLIENTS,
+        int(_MAX_FLOPS / (_STEPS * rows * network.cost.flops)),
+    )
     if not count:  # The trial would take minutes.
         return 0
     clients = _hardest_clients(data, count)
@@ -113,7 +117,9 @@ def _halvings_until_stable(
     def losses(lr: float) -> np.ndarray:
         short = replace(settings.client, epochs=1, steps_per_epoch=_STEPS, schedule="constant")
         trial = replace(settings, client=replace(short, lr=lr))
-        plan = make_plan(trial, data, network, memory=0, claims_subspace=True, keeps_state=False)
+        plan = make_plan(
+            trial, data, network, task, memory=0, claims_subspace=True, keeps_state=False
+        )
         trainer = ChunkTrainer(plan, Algorithm(), task, LocalParameters(network.module, ()))
         state = State(0, network.initial_weights, network.initial_buffers)
         works = (ChunkWork(1, [client], data.sizes[[client]]) for client in clients)
@@ -144,7 +150,7 @@ def _public_clients(data: FederatedData) -> FederatedData:
 def _hardest_clients(data: FederatedData, count: int) -> list[int]:
     """Pick the largest client, the clients with the largest inputs, and a sample of others."""
     chosen = [int(data.sizes.argmax())]
-    if isinstance(data.train, Examples) and not (data.images or data.are_token_ids):
+    if isinstance(data.train, Examples) and not (data.images or data.are_token_ids or data.items):
         x = data.train.x
         # SciPy's `power` sorts the entries in place, which would change the run's rounding.
         flat = x.copy() if data.is_sparse else x.reshape(len(x), -1)

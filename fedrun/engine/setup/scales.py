@@ -43,7 +43,7 @@ def scale_data(
         raise UsageError(problem, {"data.padding": None})
     tokenizer = data.preparation.tokenizer
     is_by_letter = isinstance(tokenizer, Vocabulary | HashingTokenizer) and not tokenizer.pattern
-    if is_by_letter and data.task != "next_token":
+    if is_by_letter and data.task_traits.has_labels:
         choices.adapt("data.tokenizer", "chars", "the texts are runs of letters")
     data = _scale_targets(choices, data, network, task)
     has_scale = config.is_built_in and "scale" in config.declaration.settings
@@ -63,8 +63,9 @@ def _scale_targets(
     choices: Choices, data: FederatedData, network: Network, task: Task
 ) -> FederatedData:
     settings = choices.settings
-    # A user's loss would get other targets than it was written for.
-    is_possible = data.task == "regression" and settings.task.is_built_in
+    # A user's loss or metrics would get other targets than it was written for.
+    is_built_in = settings.task.is_built_in and settings.task.metrics is None
+    is_possible = data.task_traits.predicts_quantities and is_built_in and not data.has_live_targets
     if settings.data.scale_targets == "auto":
         is_sgd = settings.client.optimizer == settings.server.optimizer == "sgd"
         is_linear_sgd = is_sgd and network.is_linear and settings.client.clip_norm is None
@@ -80,7 +81,10 @@ def _scale_targets(
     if not choices.settings.data.scale_targets:
         return data
     if not is_possible:
-        raise UsageError("data.scale_targets=true is for task=regression alone. Drop it.")
+        raise UsageError(
+            "data.scale_targets=true is for quantities in memory, under the built-in loss and "
+            "metrics. Drop it."
+        )
     if data.public is None:
         raise UsageError(
             f"The targets need to be standardised. {_NOT_PUBLIC}. Or bring them to order 1 in the "
@@ -142,13 +146,15 @@ def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, ta
     if network.is_trusted or data.images or data.are_token_ids:
         return True
     # A user's model counts as trained if it predicts the raw rows clearly better than a constant.
+    if network.output_format.is_untouched:
+        return False  # There is no constant to compare with, so nothing shows that it is untrained.
     checked = _rows_to_check(data)
     rows = checked.take(evenly_spaced(len(checked), min(len(checked), 64)))
     network.module.eval()
-    outputs = network(network.inputs.upload_rows(rows.x).clone())
-    targets = network.inputs.targets(rows.y)
+    x, labels = network.inputs.load(rows)
+    outputs, targets = network(x.clone()), network.targets(labels)
     constant = torch.zeros_like(outputs)
-    if data.task == "regression":
+    if data.task_traits.predicts_quantities:
         constant += targets.mean(0)
     return not task.loss(outputs, targets).mean() < 0.8 * task.loss(constant, targets).mean()
 

@@ -23,6 +23,7 @@ from fedrun.engine.local.plan import Plan
 from fedrun.engine.network.network import Network
 from fedrun.engine.round.stages import Stages
 from fedrun.engine.state import State, clone_tensors
+from fedrun.errors import UsageError
 from fedrun.models.small import Linear
 from fedrun.parts.hooks import overrides
 from fedrun.support import seeds
@@ -65,11 +66,15 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     A linear model stands in for the real one, which may be too large or impossible to batch.
     """
     data = plan.data
-    if data.are_token_ids:  # Only the real model can read them, so `try_batching` decides.
-        return False
+    network = plan.network
+    if data.are_token_ids or not (network.output_format.row_length and data.input_shape):
+        return False  # Only the real model fits this data, so `try_batching` decides.
     module = Linear(math.prod(data.input_shape), data.outputs, bias=True)
-    network = Network(module, data, plan.settings.precision, trusted=True)
-    plan = replace(plan, network=network, why_no_subspace="trial", padded=True)
+    try:
+        network = Network(module, data, task, plan.settings.precision, trusted=True)
+    except UsageError:  # A Dataset may give integers.
+        return False
+    plan = replace(plan, network=network, why_no_subspace="trial", padded=not plan.takes_trees)
 
     def outcomes_of_others(distance: float) -> Named:
         with_outlier = _WithOutlier(algorithm, distance)

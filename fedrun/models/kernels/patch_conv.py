@@ -69,11 +69,11 @@ class PatchConv(nn.Module):
         patches = x.permute(0, 2, 3, 1).flatten(1, 2)
         if not self.is_identity:
             self.selector = self.selector.to(self.weight.device, self.weight.dtype)
-            patches = self.selector.expand(len(x), -1, -1) @ patches
+            patches = self.selector.expand(x.shape[0], -1, -1) @ patches
         rows = patches.reshape(-1, self.weight.shape[1])
         # Under vmap, the usual order would give the weight's gradient transposed.
         y = (self.weight @ rows.T).T if is_under_vmap(x) else F.linear(rows, self.weight)
-        return y.view(len(x), *self.output_size, -1).permute(0, 3, 1, 2)
+        return y.view(x.shape[0], *self.output_size, -1).permute(0, 3, 1, 2)
 
     def _select_taps(self, full: Tensor) -> Tensor:
         """Reduce a kernel of [outputs, inputs, k, k] to [outputs, kept taps × inputs]."""

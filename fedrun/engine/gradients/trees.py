@@ -1,0 +1,77 @@
+"""Compute gradients where inputs, outputs or targets are trees, or the loss needs a whole batch."""
+
+import torch
+from torch import Tensor
+
+from fedrun.contracts.algorithm import Forward
+from fedrun.contracts.part import Named
+from fedrun.contracts.task import Task, per_row
+from fedrun.engine.gradients.module import ModuleObjective
+from fedrun.engine.gradients.objective import BatchRows, StepResult
+from fedrun.parts.hooks import overrides
+from fedrun.support import trees
+from fedrun.support.trees import Tree
+
+
+class TreeObjective(ModuleObjective):
+    """Runs the model for all clients at once if their inputs stack, and the loss client by client.
+
+    So a loss never meets `vmap`, another client's rows or padding. Here `x` is a list of trees.
+    """
+
+    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
+        task, custom_loss, rows = self.problem.task, batch.custom_loss, batch.rows.shape[1]
+        x, targets = batch.examples or map(Tensor.unbind, self._load(batch))
+        keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
+        self._rows = rows
+        references = self._references(custom_loss, batch.clients, x, keys) if custom_loss else {}
+        views = self._get_views(weights, self.buffers, batch.clients, out)
+
+        trained, logged = [], []
+        logs_training_loss = not (custom_loss or overrides(task, Task, "training_loss"))
+        with torch.enable_grad():
+            forwards = self._forward(views.tensors, _copy(x), keys, bool(custom_loss))
+            for client, forward in enumerate(forwards):
+                if not logs_training_loss:
+                    losses = task.loss(_copy(forward.outputs), _copy(targets[client]))
+                    logged.append(per_row(losses, rows))
+                if custom_loss:
+                    others = {name: of_clients[client] for name, of_clients in references.items()}
+                    losses = custom_loss.client_losses(
+                        x[client], targets[client], client, forward, others
+                    )
+                else:
+                    losses = task.training_loss(forward.outputs, targets[client])
+                trained.append(per_row(losses, rows).to(batch.scale))
+            stacked = torch.stack(trained)
+        gradients = self._backward(stacked, batch.scale, views, fill)
+        return (torch.stack(logged) if logged else stacked).detach().to(batch.scale), gradients
+
+    def _forward(  # type: ignore[override]
+        self, tensors: Named, x: list[Tree], keys: Tensor, with_features: bool = True
+    ) -> list[Forward]:
+        network = self.network
+
+        def run_client(named: Named | None, x: Tree, key: Tensor) -> Forward:
+            def run() -> Tree:
+                return network(x, key) if named is None else network.functional(named, x, key)
+
+            if not with_features:
+                return Forward(run(), key)  # `vmap` can only return tensors, so this is not None.
+            with network.head_inputs() as head_inputs:
+                outputs = run()
+            return Forward(outputs, head_inputs[-1].reshape(self._rows, -1))
+
+        if len(x) == 1:
+            return [run_client(None, x[0], keys[0])]
+        if trees.can_stack(x):
+            return trees.unbind(torch.vmap(run_client)(tensors, trees.stack(x), keys))
+        by_client = (
+            {name: rows[client] for name, rows in tensors.items()} for client in range(len(x))
+        )
+        return list(map(run_client, by_client, x, keys))
+
+
+def _copy(tree: Tree) -> Tree:
+    """Copy the tensors, since a model or a loss may change its arguments in place."""
+    return trees.map_tensors(lambda tensor: tensor.detach().clone(), tree)
