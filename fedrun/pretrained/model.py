@@ -20,6 +20,7 @@ def pretrained(
     token_spec: TokenSpec | None,
     *,
     is_multilabel: bool,
+    is_chat: bool = False,
     source: str | None,
     tune: str,
     pooling: str,
@@ -31,7 +32,7 @@ def pretrained(
     kind = "images"
     if token_spec is not None:
         kind = "next_token" if token_spec.per_position else "text"
-    source = hub.pin_revision(source or hub.DEFAULTS[kind])
+    source = hub.pin_revision(source or hub.DEFAULTS["chat" if is_chat else kind])
     tune = what_trains(tune, kind == "next_token")
     if kind == "next_token":
         if tune == "head":

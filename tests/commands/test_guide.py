@@ -22,11 +22,13 @@ tensorboard() { command tensorboard --inspect "$@"; }
 def test_every_command_of_the_guide_works_as_written():
     page = (ROOT / "docs/getting-started.md").read_text()
     blocks = re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL)
-    algorithm, script = (code for language, code in blocks if language == "python")
+    first, algorithm, script = (code for language, code in blocks if language == "python")
+    Path("first.py").write_text(first)
     Path("mine.py").write_text(algorithm)
     Path("script.py").write_text(script)
     commands = [
         PRELUDE,
+        "python first.py",
         *(code for language, code in blocks if language == "sh"),
         "python script.py",
     ]
@@ -42,4 +44,4 @@ def test_every_command_of_the_guide_works_as_written():
     assert re.search(r"^fedavg &.*\\pm", table, re.MULTILINE)
     assert re.search(r"^clipped &.*\\pm", table, re.MULTILINE)
     assert Path("paper.pdf").read_bytes().startswith(b"%PDF")
-    assert "test/macro_f1" in done.stdout
+    assert re.search(r"round 10/10 .* test/macro_f1 0\.[89]", done.stdout)

@@ -194,6 +194,13 @@ def test_the_loss_is_on_the_responses_and_predict_generates_them(columns, capsys
     assert [row["prediction"] for row in rows] == [response for _, response in TURNS]
 
 
+def test_conversations_get_a_chat_model_and_lora_by_default(monkeypatch):
+    monkeypatch.setattr("fedrun.support.hub.DEFAULTS", {"chat": chat_model()})
+    assert cli(f"{conversations()} data.messages=messages {CHAT} rounds=2 data.max_length=16") == 0
+    losses = [row["train/global_loss"] for row in metrics_of("outputs/r")]
+    assert losses[-1] < losses[0] and Path("outputs/r/adapter/adapter_config.json").exists()
+
+
 def test_every_response_of_a_conversation_is_a_target_and_nothing_else():
     roles = ["system", "user", "assistant", "user", "assistant"]
     messages = [

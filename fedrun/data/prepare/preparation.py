@@ -63,6 +63,7 @@ class Preparation(DataFacts):
             "outputs": self.outputs,
             "token_spec": self.tokens,
             "is_multilabel": self.task == "multilabel",
+            "is_chat": bool(self.response_length),
         }
 
     @property
