@@ -43,9 +43,8 @@ def measure(rows: int) -> tuple[float, float]:
 def main() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         small, large = (pool.apply(measure, (rows,)) for rows in (ROWS // 10, ROWS))
-    print(
-        f"a round at 8 GB / at 0.8 GB: {large[0]:.2f} s / {small[0]:.2f} s = {large[0] / small[0]:.2f}"
-    )
+    print("8 GB / 0.8 GB")
+    print(f"a round: {large[0]:.2f} s / {small[0]:.2f} s = {large[0] / small[0]:.2f}")
     print(f"peak memory: {large[1]:,.0f} MB / {small[1]:,.0f} MB = {large[1] / small[1]:.2f}")
 
 

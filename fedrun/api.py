@@ -69,7 +69,13 @@ def _to_overrides(composer: Composer, overrides: Overrides, is_sweep: bool = Fal
     if not isinstance(overrides, Mapping):
         return list(overrides)
     texts, custom_groups = {}, set()
-    for key, value in _with_chosen_groups(dict(_flatten(overrides))).items():
+    settings = _with_chosen_groups(dict(_flatten(overrides)))
+    if objects.refers_to(settings.get("task"), settings.get("model")):
+        raise UsageError(
+            "The loss refers to the model, but fedrun trains copies of it, so that term would have "
+            "no effect. Compute the term in the model's forward, and return it with the outputs."
+        )
+    for key, value in settings.items():
         options = list(value) if is_sweep and _is_swept(key, value) else [value]
         if key in values.PART_GROUPS:
             if any(not isinstance(option, str) or option == "custom" for option in options):
@@ -89,6 +95,7 @@ def _flatten(settings: Mapping[str, Any], group: str = "") -> Iterator[tuple[str
         key = f"{group}.{name}" if group else str(name)
         if key == "data" and isinstance(value, Mapping) and "x_train" not in value:
             splits = {split: rows for split, rows in value.items() if _is_data(split, rows)}
+            splits = splits if splits.keys() - {"collate"} else {}
             yield from _flatten({k: v for k, v in value.items() if k not in splits}, key)
             if splits:
                 yield key, splits
@@ -103,7 +110,7 @@ def _flatten(settings: Mapping[str, Any], group: str = "") -> Iterator[tuple[str
 def _is_data(name: str, value: Any) -> bool:
     """Return whether an entry of the dict `data` is a split or `collate`, and not a setting."""
     if name == "collate":
-        return callable(value)
+        return True
     is_plain = value is None or isinstance(value, str | int | float | range | os.PathLike)
     if is_plain or name == "_target_":
         return False

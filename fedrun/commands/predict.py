@@ -3,7 +3,6 @@
 import glob
 import math
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from fedrun.data.prepare import sequences
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.engine.network.fit import explain_misfit
-from fedrun.engine.network.outputs import as_arguments, spreads_inputs
+from fedrun.engine.network.outputs import Call
 from fedrun.errors import UsageError
 from fedrun.runs import corrections
 from fedrun.runs.folder import CLIENT_SCORES
@@ -58,7 +57,6 @@ def predict(
         x = preparation.transform(rows.examples).x
 
         is_by_row = rows.clients and has_named_clients and trained.record["keeps_parameters"]
-        owners = np.array(rows.clients if is_by_row else [client] * len(rows), object)
         takes_ids = trained.record["takes_ids"] or preparation.tokenizer is not None
         tokens = preparation.tokens if takes_ids else None
         if tokens and not preparation.tokenizer and not preparation.file_format.item_inputs:
@@ -66,20 +64,10 @@ def predict(
             if not sequences.are_token_ids(x) or x.max() > last_id:
                 raise UsageError(f"{file} must hold token ids from 0 to {last_id:,}, as the run's.")
 
-        predictor = trained.predictor()
-        predictions: dict[str, list[Any]] = {}  # by column, a value or an array for each row
-        has_model = owners != ""
-        for owner in dict.fromkeys(owners[has_model]):
-            indices, model = np.flatnonzero(owners == owner), trained.model(owner, best)
-            for batch in np.array_split(
-                indices, math.ceil(len(indices) / _batch_size(preparation))
-            ):
-                inputs = _to_inputs(x, batch, model, preparation, bool(tokens))
-                for name, column in _predict(predictor, model, inputs, preparation).items():
-                    by_row = predictions.setdefault(name, [""] * len(owners))
-                    for row, value in zip(batch.tolist(), column, strict=True):
-                        by_row[row] = value
+        owners = np.array(rows.clients if is_by_row else [client] * len(rows), object)
+        predictions = _predict_by_owner(trained, x, owners, best, are_ids=bool(tokens))
 
+    has_model = owners != ""
     if not has_model.any():
         raise UsageError(f"No row of {file} names a client. Choose one with --client.")
     if not has_model.all():
@@ -126,6 +114,40 @@ def _would_change_data(target: Path, data: Path, is_table: bool) -> bool:
     return is_client or _is_part_of(target, data.resolve())
 
 
+def _predict_by_owner(
+    trained: StoredRun, x: Any, owners: np.ndarray, best: bool, are_ids: bool
+) -> dict[str, list[Any]]:
+    """Return by column a value or an array for each row, or "" where a row's owner is ""."""
+    preparation, predictor = trained.preparation, trained.predictor()
+    call = Call(**trained.record["call"])
+
+    def run(model: nn.Module, rows: np.ndarray) -> Predictions:
+        inputs = _to_inputs(x, rows, model, preparation, are_ids)
+
+        def call_model(inputs: Tree) -> Tree:
+            args, kwargs = call.arguments(inputs)
+            return model(*args, **kwargs)
+
+        with explain_misfit(inputs, "The model does not fit the file"), torch.no_grad():
+            columns = predictor(model if call == Call() else call_model, inputs, preparation)
+        return _by_row(columns, len(rows))
+
+    predictions: dict[str, list[Any]] = {}
+    for owner in dict.fromkeys(owners[owners != ""]):
+        indices, model = np.flatnonzero(owners == owner), trained.model(owner, best)
+        if (
+            trained.record["predicts_as"] == "any"
+        ):  # Its first axis might have this length by chance.
+            run(model, indices[[0, 0]])
+            run(model, indices[[0, 0, 0]])
+        for batch in np.array_split(indices, math.ceil(len(indices) / _batch_size(preparation))):
+            for name, column in run(model, batch).items():
+                by_row = predictions.setdefault(name, [""] * len(owners))
+                for row, value in zip(batch.tolist(), column, strict=True):
+                    by_row[row] = value
+    return predictions
+
+
 def _batch_size(preparation: Preparation) -> int:
     if preparation.tokens and preparation.tokens.per_position:
         return 4
@@ -143,24 +165,19 @@ def _to_inputs(
     return (images(batch, torch.float64) if images else batch).to(torch.int64 if are_ids else dtype)
 
 
-@torch.no_grad()
-def _predict(
-    predictor: Callable[..., Predictions], model: nn.Module, inputs: Tree, preparation: Preparation
-) -> Predictions:
-    def call_with_several(x: Tree) -> Tree:
-        args, kwargs = as_arguments(x, spreads_inputs(model, x))
-        return model(*args, **kwargs)
-
-    with explain_misfit(inputs, "The model does not fit the file"):
-        call = model if isinstance(inputs, Tensor) else call_with_several
-        columns = predictor(call, inputs, preparation)
-    rows = len(trees.tensors_in(inputs)[0])
+def _by_row(columns: Predictions, rows: int) -> Predictions:
+    """Check that each column has an entry for each row, and turn tensors into arrays."""
+    advice = "Give your fedrun.Task a `predict`, or call result.model() in Python."
+    if not columns:
+        raise UsageError(f"The model's outputs hold no tensor to write. {advice}")
     for name, column in columns.items():
         if isinstance(column, Tensor):
             if rows == 1 and column.shape[:1] != (1,):  # The model has squeezed its outputs.
                 column = column[None]
             if len(column) != rows:
-                raise UsageError(f"The model gives {trees.describe(column)} for {rows} rows.")
+                raise UsageError(
+                    f"The model gives {trees.describe(column)} for {rows} rows. {advice}"
+                )
             columns[name] = (column.double() if column.is_floating_point() else column).numpy()
     return columns
 

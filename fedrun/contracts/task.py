@@ -1,7 +1,7 @@
 """The contract of a task: its targets, the model's outputs, the loss, metrics and predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from fedrun.support.trees import Tree
 if TYPE_CHECKING:
     from fedrun.data.prepare.preparation import Preparation
 
+VOID = 255  # In a mask, it marks a pixel that is neither trained on nor scored.
 Predictions = dict[str, Any]  # by column, a list or a tensor with an entry for each row
 
 
@@ -122,11 +123,16 @@ def predict_outputs(model: Callable[..., Tree], inputs: Tree, _data: "Preparatio
     outputs = model(inputs)
     if isinstance(outputs, Tensor):
         return {"prediction": outputs}
-    if not isinstance(outputs, Mapping | list | tuple):
-        outputs = vars(outputs)
-    named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs, 1)
-    # A single number, such as a penalty, belongs to no row.
-    return {f"output_{k}": value for k, value in named if isinstance(value, Tensor) and value.ndim}
+    has_members = isinstance(outputs, Mapping | list | tuple)
+    return dict(_named_tensors("output", outputs if has_members else vars(outputs)))
+
+
+def _named_tensors(name: str, tree: Tree) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(tree, Tensor) and tree.ndim:  # A single number, such as a penalty, has no row.
+        yield name, tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree, 1):
+            yield from _named_tensors(f"{name}_{key}", value)
 
 
 def one_hot(classes: Tensor, count: int, dtype: torch.dtype) -> Tensor:
@@ -146,13 +152,12 @@ def with_two_logits(logit: Tensor, axis: int) -> Tensor:
 
 
 def per_row(values: Any, rows: int) -> Tensor:
-    """Return a value for each row, given a batch's mean or any number of values for each row."""
+    """Return a value for each row, given some for each row, or else the mean of all for each."""
     if not isinstance(values, Tensor):
         values = torch.tensor(values, dtype=torch.float64)
-    if values.numel() == 1:
-        return values.reshape(1).expand(rows)
-    if len(values) != rows:
-        raise ValueError(f"it gives {trees.describe(values)} for {rows} rows")
-    if values.ndim == 1:
+    if values.shape == (rows,):
         return values
-    return (values if values.is_floating_point() else values.double()).flatten(1).mean(1)
+    values = values if values.is_floating_point() else values.double()
+    if values.shape[:1] == (rows,):
+        return values.flatten(1).mean(1)
+    return values.mean().expand(rows)

@@ -97,6 +97,7 @@ class FileFormat:
     first_index: int | None = None  # the index of a LIBSVM file's first feature
     bits: int | None = None  # the number of bits that 16-bit images use
     item_inputs: Any = None  # of a Dataset: the type and shape of each tensor, in the inputs' form
+    item_key: str | None = None  # of a Dataset of dicts: the inputs' key, if there is only one
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,6 +76,18 @@ def unpack(packed: bytes) -> None:
         _registered.update(pickle.loads(registered))
 
 
+def refers_to(function: Any, model: Any) -> bool:
+    """Return whether a function names this model or one of its layers, as a global or otherwise."""
+    if not (inspect.isfunction(function) and hasattr(model, "modules")) or inspect.isclass(model):
+        return False
+    closure = inspect.getclosurevars(function)
+    names = set(_globals_read(function.__code__)) & function.__globals__.keys()
+    used = [*closure.nonlocals.values(), *(function.__globals__[name] for name in names)]
+    return bool(
+        set(map(id, [*used, *(function.__defaults__ or ())])) & set(map(id, model.modules()))
+    )
+
+
 def is_on_disk(array: Any) -> bool:
     """Return whether this is a memory-mapped array, or one of h5py or zarr."""
     library = type(array).__module__.partition(".")[0]
@@ -93,7 +105,8 @@ def __getattr__(name: str) -> Callable[..., Any]:
     if name not in _registered:
         raise UsageError(
             f"{name.rpartition('_')[0]} was passed from Python as an object, which only that "
-            "process has. Pass it to fedrun.run again, or define it in a module."
+            "process has. Pass it to fedrun.run again. For the command line to use a run, pass a "
+            "class or a function from a module, and not an object."
         )
     return _registered[name]
 

@@ -82,7 +82,7 @@ def upgrade_record(stored: "Record") -> "Record":
         "keeps_parameters": False,
     }
     record |= dict.fromkeys(["file", "code", "origin", "stop_metric", "stopped_at", "best_round"])
-    record |= {"predicts_as": "auto", "outputs": 0}
+    record |= {"predicts_as": "auto", "outputs": 0, "call": {}}
     record |= {key: [] for key in ("corrections", "warnings", "flags", "adaptable")}
     record |= {key: {} for key in ("asked", "adapted", "conditions", "metric_directions")}
     record |= stored | {"settings": upgrade_settings(settings)}

@@ -63,6 +63,7 @@ def new_record(checked: CheckedJob, state: dict[str, Any], origin: Record | None
         "head": experiment.network.head,
         "takes_ids": bool(experiment.network.inputs.tokens),
         "outputs": experiment.network.inputs.outputs,
+        "call": vars(experiment.network.call),
         "predicts_as": experiment.predictor,
         "keeps_parameters": bool(experiment.local_parameters),
         "workdir": str(Path.cwd()),

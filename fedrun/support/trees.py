@@ -1,8 +1,10 @@
 """Work with trees of tensors: a tensor, or tuples, lists and dicts that hold some."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +22,13 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
     if isinstance(tree, Tensor):
         return function(tree)
     return map_tree(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def copy(tree: Tree) -> Tree:
+    """Copy a batch, since a model or a loss may change its tensors or other objects in place."""
+    if isinstance(tree, Tensor):
+        return tree.clone()
+    return map_tree(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else deepcopy(leaf), tree)
 
 
 def move(tree: Tree, device: torch.device, dtype: torch.dtype) -> Tree:
@@ -59,7 +68,7 @@ def unbind(tree: Tree) -> list[Tree]:
 
 def describe(tree: Tree) -> str:
     """Describe a tree for a message, such as `(float32[8, 3], {mask: bool[8]})`."""
-    if hasattr(tree, "shape") and hasattr(tree, "dtype"):
+    if isinstance(tree, Tensor | np.ndarray | np.generic):
         return f"{str(tree.dtype).removeprefix('torch.')}{list(tree.shape)}"
     if isinstance(tree, Mapping):
         return "{" + ", ".join(f"{key}: {describe(value)}" for key, value in tree.items()) + "}"

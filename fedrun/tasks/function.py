@@ -26,6 +26,7 @@ class LossFunction(Task):
     def __init__(self, function: Callable[[Tree, Tree], Tensor]) -> None:
         self.function = function
         self.classes = 0  # their number, once the targets are known to be class numbers
+        self._follows_mode = isinstance(function, nn.Module) and function.training
         code = getattr(function, "func", function)  # It may be a `functools.partial`.
         self._is_from_torch = str(getattr(code, "__module__", "")).startswith("torch.nn")
         self._takes_one_logit = code is F.binary_cross_entropy_with_logits or isinstance(
@@ -47,6 +48,8 @@ class LossFunction(Task):
             self.function.to(device, dtype)
 
     def loss(self, outputs: Tree, targets: Tree) -> Tensor:
+        if self._follows_mode:  # Its layers keep their modes, as those of a frozen network must.
+            vars(self.function)["training"] = torch.is_grad_enabled()
         if self._is_from_torch:  # PyTorch's losses take tensors only.
             outputs = logits_of(outputs)
         if self._takes_one_logit and outputs.numel() == targets.numel() == len(targets):
@@ -82,6 +85,8 @@ class LossFunction(Task):
             return None
         if self._takes_one_logit and self.classes == 2 and logits.numel() == len(targets):
             logits = with_two_logits(logits.reshape(-1, 1), 1)
+        elif targets.is_floating_point():  # Values of 0.0 and 1.0 may be a quantity.
+            return None
         width = logits.shape[1] if logits.ndim == 2 else 0
         if width == self.classes or (width > self.classes and self._is_from_torch):
             return logits, one_hot(targets.flatten(), width, logits.dtype)

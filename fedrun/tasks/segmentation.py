@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fedrun import Task
-from fedrun.contracts.task import Predictions, logits_of, with_two_logits
+from fedrun.contracts.task import VOID, Predictions, logits_of, with_two_logits
 
 
 class Segmentation(Task):
     """Trains on cross-entropy plus the batch's soft Dice loss, and logs the cross-entropy.
 
-    Outputs are logits, [rows, classes, ...], and targets are class numbers, [rows, ...].
+    Outputs are logits, [rows, classes, ...], and targets are class numbers, [rows, ...]. A pixel
+    whose target is negative is ignored.
     """
 
     kind = "segmentation"
@@ -22,7 +23,8 @@ class Segmentation(Task):
     couples_rows = True
 
     def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-        return (labels[:, 0] if labels.ndim > 2 and labels.shape[1] == 1 else labels).long()
+        classes = (labels[:, 0] if labels.ndim > 2 and labels.shape[1] == 1 else labels).long()
+        return classes.masked_fill(classes == VOID, -1)
 
     def output_shape(self, targets: Tensor, outputs: int) -> list[int]:
         return [len(targets), outputs, *targets.shape[1:]]
@@ -30,18 +32,18 @@ class Segmentation(Task):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # `F.cross_entropy` has no deterministic CUDA kernel for images.
         log_probabilities = outputs.log_softmax(1).masked_fill(~_is_class(outputs, targets), 0)
-        return -log_probabilities.sum(1).flatten(1).mean(1)
+        return -log_probabilities.flatten(1).sum(1) / (targets >= 0).flatten(1).sum(1).clamp(min=1)
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Add the Dice loss, since cross-entropy alone neglects a small foreground."""
-        predicted = outputs.softmax(1)[:, 1:].transpose(0, 1).flatten(1)
+        predicted = (outputs.softmax(1)[:, 1:] * (targets >= 0)[:, None]).transpose(0, 1).flatten(1)
         actual = _is_class(outputs, targets)[:, 1:].transpose(0, 1).flatten(1)
         dice = (2 * (predicted * actual).sum(1) + 1) / (predicted.sum(1) + actual.sum(1) + 1)
         return self.loss(outputs, targets) + 1 - dice.mean()
 
     def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         classes = outputs.shape[1]
-        cells = (targets * classes + outputs.max(1).indices).flatten()
+        cells = (targets * classes + outputs.max(1).indices)[targets >= 0]
         return {"confusion": cells.bincount(minlength=classes**2).view(classes, classes)}
 
     def metrics(self, counts: dict[str, Tensor]) -> dict[str, float]:

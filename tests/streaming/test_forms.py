@@ -4,6 +4,7 @@ import csv
 import io
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -14,7 +15,14 @@ import toy_datasets as toys
 from sklearn import metrics
 from support import assert_close, assert_same_run, cli, model_of, refused
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 import fedrun
 from fedrun.support.tags import lower_is_better
@@ -183,6 +191,18 @@ class Failing(toys.Plain):
         return X[index + 100 * (index == 41)], X[index, :3]
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3))
+
+    def forward(self, outputs, targets):
+        if self.training:
+            self.centre += outputs.detach().mean(0)
+        return F.cross_entropy(outputs - self.centre, targets)
+
+
+MODEL = nn.Linear(4, 3)
 RAGGED = [(torch.zeros(4 + (row == 59)), row % 3) for row in range(60)]
 MISTAKES = [
     ({"data": DataLoader(toys.Plain(X, Y))}, r"Give its \.dataset"),
@@ -208,6 +228,13 @@ MISTAKES = [
         r"outputs float64\[7, 1\] and the targets float64\[7\]",
     ),
     ({"task": nn.CrossEntropyLoss(reduction="sum")}, "client.reduction=sum"),
+    ({"task": lambda z, y: F.cross_entropy(z, y, reduction="sum")}, "so it is a sum"),
+    (
+        {"task": lambda z, y: F.cross_entropy(z, y) + MODEL.kl, "model": MODEL},
+        "refers to the model",
+    ),
+    ({"task": lambda z, y: F.cross_entropy(z * MODEL.bias, y)}, "not in the model that"),
+    ({"task": Centred()}, "changes its own tensors"),
     ({"task": nn.Bilinear(3, 1, 1)}, "has parameters"),
     ({"task": lambda outputs, y: outputs.sum(0)}, r"it gives float64\[3\] for 7 rows"),
     ({"task": lambda outputs, y: outputs.detach().mean()}, "has no gradient"),
@@ -261,6 +288,86 @@ def test_metrics_beside_a_built_in_task_get_class_numbers():
 
     last = fedrun.run(SMALL | {"task.metrics": hits}).metrics[-1]
     assert last["test/hits"] == last["test/accuracy"]
+
+
+def test_a_mean_over_several_clients_is_not_passed_off_as_each_clients():
+    halves = {"a": toys.Plain(X[:30], Y[:30]), "b": toys.Plain(3 * X[30:], Y[30:])}
+    data = {"train": halves, "test": halves}
+    mean = run(data, MODEL, task=nn.CrossEntropyLoss(), name="mean").metrics[-1]
+    rows = run(data, MODEL, task=nn.CrossEntropyLoss(reduction="none")).metrics[-1]
+    worst = max(mean["clients/loss/a"], mean["clients/loss/b"])
+    assert rows["test/client_worst_tenth_loss"] == pytest.approx(worst)
+    assert "test/client_worst_tenth_loss" not in mean and "test/client_mean_accuracy" in mean
+
+
+def test_a_single_input_goes_to_the_argument_of_its_name_or_stays_in_its_dict(capsys):
+    class Either(nn.Linear):
+        def forward(self, image=None, audio=None):
+            return super().forward(audio)
+
+    class Looking(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["audio"])
+
+    items = [{"audio": x, "label": y} for x, y in zip(X, Y, strict=True)]
+    for model in (Either(4, 3), Looking(4, 3)):
+        result = run({"train": items}, model, name=type(model).__name__)
+        assert len(predictions(result, capsys, x=X)) == 60
+
+
+def test_a_batch_object_that_the_model_changes_is_scored_afresh():
+    class Changing(nn.Linear):
+        def forward(self, graph):
+            graph.x = graph.x.double() + 1
+            return super().forward(graph.x)
+
+    def collate(items):
+        x, y = default_collate(items)
+        return SimpleNamespace(x=x), y
+
+    result = run(toys.blobs() | {"collate": collate}, Changing(4, 3))
+    logits = result.model()(SimpleNamespace(x=ARRAYS["x_test"]))
+    expected = F.cross_entropy(logits, ARRAYS["y_test"]).item()
+    assert result.metrics[-1]["test/loss"] == pytest.approx(expected)
+
+
+def test_a_collate_may_be_for_training_alone_and_is_fingerprinted(capsys):
+    def mixing(strength):
+        def collate(items):
+            x, y = default_collate(items)
+            return x.lerp(x.roll(1, 0), strength * torch.rand(()).item()), y
+
+        return collate
+
+    run(toys.blobs() | {"collate": mixing(0.5)}, MODEL, name="everywhere")
+    assert "test is scored with a random transform" in capsys.readouterr().err
+    result = run(toys.blobs() | {"collate": {"train": mixing(0.5)}}, MODEL, name="a")
+    expected = F.cross_entropy(result.model()(ARRAYS["x_test"]), ARRAYS["y_test"]).item()
+    assert result.metrics[-1]["test/loss"] == pytest.approx(expected)
+    with pytest.raises(fedrun.UsageError, match="other data"):
+        run(toys.blobs() | {"collate": {"train": mixing(0.1)}}, MODEL, name="a")
+
+
+def test_a_collate_may_make_several_rows_of_an_item():
+    def two_views(items):
+        x, y = default_collate(items)
+        return torch.cat([x, -x]), torch.cat([y, y])
+
+    data = toys.blobs() | {"collate": two_views}
+    result = run(data, MODEL, task=nn.CrossEntropyLoss(reduction="none"))
+    x, y = two_views(list(data["test"]))
+    expected = F.cross_entropy(result.model()(x), y).item()
+    assert result.metrics[-1]["test/loss"] == pytest.approx(expected)
+
+
+def test_outputs_that_do_not_begin_with_the_rows_are_not_predicted(capsys):
+    class RowsLast(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).T
+
+    result = run(toys.blobs(), RowsLast(4, 3), task=lambda z, y: F.cross_entropy(z.T, y))
+    np.save("x.npy", X[:3])
+    assert "for 2 rows" in refused(f"predict {result.folder} x.npy", capsys)
 
 
 class Rows:

@@ -15,6 +15,7 @@ from support import assert_close, assert_same_run, cli, data_of, model_of, refus
 from torch import nn
 
 import fedrun
+from fedrun.data.datasets.labels import listed_labels
 
 PIXELS = np.random.default_rng(0).integers(256, size=(24, 8, 8, 3), dtype=np.uint8)
 LABELS = np.arange(24) % 3
@@ -54,6 +55,15 @@ def test_torchvision_reads_one_that_takes_split_whole_or_as_needed(monkeypatch, 
     assert "cannot be read from" in refused(
         "data=torchvision data.source=MNIST data.path=.", capsys
     )
+
+
+def test_an_image_folder_whose_samples_were_filtered_has_their_labels():
+    for row, image in enumerate(PIXELS):
+        Path(f"images/{LABELS[row]}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"images/{LABELS[row]}/{row}.png")
+    folder = torchvision.datasets.ImageFolder("images")
+    folder.samples = folder.samples[::3]
+    assert listed_labels(folder).tolist() == [label for _, label in folder]
 
 
 def library_data():

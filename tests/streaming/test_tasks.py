@@ -57,8 +57,18 @@ def test_binary_masks_of_a_dataset_may_be_floats_with_a_channel_and_have_one_log
     result = fedrun.run(settings | {"data": toys.Plain(x, y[:, None].float()), "name": "a"})
     as_arrays = fedrun.run(settings | {"data": {"x_train": x.numpy(), "y_train": y.numpy()}})
     assert_same_run(result.folder, as_arrays.folder, 1e-12)
-    with pytest.raises(fedrun.UsageError, match=r"item 0 of train .* run from 0 to 255"):
+    with pytest.raises(fedrun.UsageError, match=r"item 0 of train holds 255"):
         fedrun.run(settings | {"data": toys.Plain(x, 255 * y)})
+
+
+@pytest.mark.parametrize("form", [dict, toys.as_dataset])
+def test_void_pixels_are_neither_trained_on_nor_scored(form):
+    x, y = toys.mask_arrays().values()
+    y[:, 0] = 255
+    settings = FEW | {"task": "segmentation", "model": nn.Conv2d(1, 3, 1), "rounds": 2}
+    void = fedrun.run(settings | {"data": form({"x_train": x, "y_train": y}), "name": "a"})
+    cut = fedrun.run(settings | {"data": form({"x_train": x[:, :, 1:], "y_train": y[:, 1:]})})
+    assert_same_run(void.folder, cut.folder, 1e-12)
 
 
 def scans(save_mask=lambda mask: Image.fromarray(255 * mask)):

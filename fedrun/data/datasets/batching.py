@@ -33,7 +33,13 @@ class Batcher:
             return inputs, targets
         if self.config.task == "next_token" and isinstance(inputs, Tensor):
             return inputs[:, :-1].clone(), inputs[:, 1:].clone()
-        return inputs, trees.map_tensors(Tensor.clone, inputs)  # A model may change its inputs.
+        return inputs, trees.copy(inputs)  # A model may change its inputs.
+
+    def only_input_key(self, item: Any) -> str | None:
+        """Return the inputs' key, if this item's batch is a dict that has only one such key."""
+        batch = self.collate([item]) if self.collate else item
+        keys = self._input_keys(batch) if isinstance(batch, Mapping) else []
+        return keys[0] if len(keys) == 1 else None
 
     def client_of(self, item: Any) -> Any:
         if not isinstance(item, Mapping):

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from fedrun.config.schema import Data
+from fedrun.contracts.task import VOID
 from fedrun.data.prepare import labels
 from fedrun.data.streaming import randomness
 from fedrun.data.streaming.items import ItemReader, Items, Request
@@ -49,7 +50,12 @@ def find_labels(train: Items, config: Data, loaders: int | str) -> Labels:
     if task == "survival":
         return Labels(task, scan(_time_and_event), outputs=1)
     if task == "segmentation":
-        highest = scan(_highest_class)
+        highest, has_one, has_void = scan(_summarise_mask).T
+        if has_void.any() and not has_one.any():
+            raise UsageError(
+                f"The mask of {reader.name([int(has_void.argmax())])} holds 255, which marks "
+                "pixels to ignore, and no mask holds the class 1. Number the classes from 0."
+            )
         count = max(int(highest.max()) + 1, 2)
         return Labels(task, highest, count, list(range(count)))
     unread = np.empty((reader.offsets[-1], 0))
@@ -59,7 +65,7 @@ def find_labels(train: Items, config: Data, loaders: int | str) -> Labels:
     sample = [reader.read(Request(np.array([number])))[:2] for number in train.sample]
     is_alike = isinstance(targets, Tensor) and trees.can_stack([batch[1] for batch in sample])
     is_input = is_alike and all(isinstance(x, Tensor) and x.equal(y) for x, y in sample)
-    is_vector = is_alike and targets.ndim <= 2 and not is_input
+    is_vector = is_alike and targets.ndim <= 2 and targets.shape[:1] == (1,) and not is_input
     width = targets.shape[1] if is_alike and targets.ndim > 1 else 1
     if task == "any":
         values = torch.cat([y for _, y in sample]) if is_vector and width == 1 else None
@@ -121,14 +127,17 @@ def listed_labels(dataset: Any) -> np.ndarray | None:
     is_known = module in ("cifar", "folder", "mnist", "svhn", "usps")
     if not is_known or getattr(dataset, "target_transform", True) is not None:
         return None
+    if module == "folder":  # Its items come from `samples`, which users filter.
+        return np.array([label for _, label in dataset.samples])
     listed = np.asarray(dataset.labels if module == "svhn" else dataset.targets)
-    return listed if listed.ndim == 1 else None
+    return listed if listed.shape == (len(dataset),) else None
 
 
 def _interpret(y: np.ndarray, task: str, is_float: bool, reader: ItemReader) -> Labels:
     """Decide the task as for arrays, but leave the class numbers as the Dataset has them."""
     are_classes = y.shape[1] == 1 and labels.are_class_numbers(y, is_float and task != "multiclass")
-    if task == "any" and not are_classes:
+    is_quantity = y.min() > 1 and len(np.unique(y)) > labels.FEW_CLASSES  # such as ages
+    if task == "any" and (is_quantity or not are_classes):
         return Labels(task, y[:, :0], y.shape[1])
     if not (is_finite := np.isfinite(y).all(1)).all():
         raise UsageError(f"The target of {reader.name([int(is_finite.argmin())])} is not finite.")
@@ -162,16 +171,18 @@ def _time_and_event(_inputs: Tree, targets: Tree) -> list[float]:
     return values
 
 
-def _highest_class(_inputs: Tree, mask: Tree) -> int:
+def _summarise_mask(_inputs: Tree, mask: Tree) -> list[int]:
+    """Return a mask's highest class, whether it has the class 1, and whether it holds 255."""
     if not isinstance(mask, Tensor) or mask.ndim < 2:
         raise ValueError("task=segmentation needs a mask of class numbers")
     mask = mask.double()
-    if mask.min() < 0 or mask.max() >= 255 or (mask % 1 != 0).any():
+    if mask.max() > VOID or (mask % 1 != 0).any():
         raise ValueError(
             f"its values run from {mask.min():g} to {mask.max():g}. task=segmentation needs the "
-            "class numbers 0, 1, … as whole numbers below 255, such as `mask > 0` gives"
+            "class numbers 0, 1 and so on, as whole numbers below 255"
         )
-    return int(mask.max())
+    is_void = mask == VOID
+    return [max(int(mask.masked_fill(is_void, 0).max()), 0), int(1 in mask), int(is_void.any())]
 
 
 def _highest_token(inputs: Tree, targets: Tree) -> int:

@@ -1,7 +1,7 @@
 """Turn a user's Dataset, or dict of splits and clients, into a `Source`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.datasets.batching import Batcher
 from fedrun.data.datasets.labels import find_labels, read_every_item
 from fedrun.data.examples import Examples, FileFormat, Source, number_clients
+from fedrun.data.streaming import randomness
 from fedrun.data.streaming.items import ItemReader, Items, Request
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import trees, usercode
@@ -25,46 +26,74 @@ _Clients = dict[str | None, Any]  # a split's Datasets by client; a single one h
 def from_datasets(loaded: Any, config: Data, loaders: int | str) -> Source:
     given = dict(loaded) if isinstance(loaded, Mapping) else {"train": loaded}
     collate = given.pop("collate", None)
-    if isinstance(collate, str):
-        collate = usercode.load(collate, "collate")
     warnings: list[str] = []
     splits = {name: _clients_of(name, given[name], warnings) for name in _split_names(given)}
     if splits.pop("server", None):
         warnings.append("The split 'server' is set aside: no chosen part uses the server's rows.")
 
-    batcher = Batcher(config, collate)
+    batchers = {name: Batcher(config, code) for name, code in _collates(collate, splits).items()}
     datasets = {
         _title(name, client): dataset for name in splits for client, dataset in splits[name].items()
     }
-    reader = ItemReader(datasets, batcher, has_collate=collate is not None)
+    reader = ItemReader(
+        datasets,
+        [batchers[name] for name in splits for _ in splits[name]],
+        has_collate=collate is not None,
+    )
     sizes = [sum(map(len, clients.values())) for clients in splits.values()]
     numbers = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
     items = {name: Items.of(reader, part) for name, part in zip(splits, numbers, strict=True)}
     _check_shapes(items)
     train = items["train"]
     labels = find_labels(train, config, loaders)
-    ids = _read_client_ids(train, batcher, splits, loaders)
+    ids = _read_client_ids(train, batchers["train"], splits, loaders)
 
     examples = {}
     for name, rows in items.items():
         examples[name] = Examples(rows, labels.y[rows.numbers], *_owners(splits[name], rows, ids))
+    warnings += _doubts(items, splits, config)
+    source = Source(labels.task, labels.names, examples["train"], outputs=labels.outputs)
+    with randomness.as_in_a_loader_process():
+        key = batchers["train"].only_input_key(reader.item(0, key=0))
+    file_format = FileFormat(item_inputs=_form(train.first.inputs), item_key=key)
+    source = replace(source, file_format=file_format)
+    if labels.task == "next_token":
+        source = replace(source, tokens=TokenSpec(labels.outputs, None, per_position=True))
+    return replace(source.with_splits(examples), warnings=warnings)
+
+
+def _collates(collate: Any, splits: dict[str, _Clients]) -> dict[str, Any]:
+    """Return each split's function, or None for PyTorch's. `collate` may be a dict by split."""
+    by_split = collate if isinstance(collate, Mapping) else dict.fromkeys(splits, collate)
+    if unknown := by_split.keys() - splits.keys():
+        raise UsageError(f"`collate` names {min(unknown)}, which is not a split.")
+    chosen = {name: by_split.get(name) for name in splits}
+    return {k: usercode.load(v, "collate") if isinstance(v, str) else v for k, v in chosen.items()}
+
+
+def _doubts(items: dict[str, Items], splits: dict[str, _Clients], config: Data) -> Iterator[str]:
+    """Yield a warning for each way in which the scores may not be what the user expects."""
     if not all(rows.is_repeatable for rows in items.values()):
-        warnings.append(
+        yield (
             "An item differs each time it is read, though fedrun has seeded every generator that "
             "it can find. So this run cannot be repeated exactly. Draw from torch, numpy.random or "
             "random, or from a generator that is an attribute of the Dataset or its transforms."
         )
     cuts_rows = config.val_fraction or ("test" not in items and config.test_fraction)
-    if cuts_rows and train.digests(0) != train.digests(1):
-        warnings.append(
+    if cuts_rows and items["train"].digests(0) != items["train"].digests(1):
+        yield (
             "Held-out rows are cut from the training Dataset, so they are scored with its random "
             "transforms, which are drawn once. Give `test` and `val` Datasets without them."
         )
-    source = Source(labels.task, labels.names, examples["train"], outputs=labels.outputs)
-    source = replace(source, file_format=FileFormat(item_inputs=_form(train.first.inputs)))
-    if labels.task == "next_token":
-        source = replace(source, tokens=TokenSpec(labels.outputs, None, per_position=True))
-    return replace(source.with_splits(examples), warnings=warnings)
+    trained_on = set(map(id, splits["train"].values()))
+    for name in list(items)[1:]:
+        if trained_on & set(map(id, splits[name].values())):
+            yield f"The split {name} holds a Dataset that is trained on, which flatters it."
+        if items[name].digests(0) != items[name].digests(1):
+            yield (
+                f"The split {name} is scored with a random transform or `collate`, which is drawn "
+                "once. To use one in training only, write collate={'train': function}."
+            )
 
 
 def _form(inputs: Any) -> Any:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from fedrun.contracts.task import VOID
 from fedrun.data.examples import Matrix
 from fedrun.errors import UsageError
 
-_FEW_CLASSES = 20
+FEW_CLASSES = 20
 MAX_CLASSES = 1000  # unless data.task=multiclass is given
 MAX_CLASSES_ASKED = 5000  # The confusion matrix grows with the square of this number.
 
@@ -83,10 +84,22 @@ def _keep_targets(values: np.ndarray, where: str) -> tuple[str, list[Any] | None
 def _encode_masks(values: np.ndarray, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
     if values.ndim < 3 or values.dtype.kind not in "biuf" or (values % 1).any():
         raise UsageError(f"{where} must hold a mask of whole numbers for each row.")
-    names = np.unique(values)
-    _check_class_count(len(names), values.size, "segmentation", where, numeric=False)
-    classes = names.searchsorted(values).astype(np.uint8 if len(names) < 256 else np.int16)
-    return "segmentation", names.astype(np.int64).tolist(), classes
+    distinct = np.unique(values)
+    names, numbers = number_mask_values(distinct.astype(np.int64).tolist(), where)
+    return "segmentation", names, numbers[distinct.searchsorted(values)]
+
+
+def number_mask_values(values: list[int], where: str) -> tuple[list[int], np.ndarray]:
+    """Return the values that are classes, in order, and the class number of each given value.
+
+    Negative values mark pixels to ignore. So does 255 beside a class 1, but else it is just white.
+    """
+    void = {value for value in values if value < 0 or (value == VOID and 1 in values)}
+    names = sorted(set(values) - void)
+    if not 2 <= len(names) <= VOID:
+        raise UsageError(f"{where} must hold 2 to {VOID} different values, not {len(names):,}.")
+    numbers = positions(names)
+    return names, np.array([numbers.get(value, VOID) for value in values], np.uint8)
 
 
 def _encode_survival(values: np.ndarray, where: str) -> tuple[str, list[Any] | None, np.ndarray]:
@@ -105,7 +118,7 @@ def _look_like_classes(values: np.ndarray, counts: np.ndarray) -> bool:
 
     A few distinct values always count as classes. Many must start at 0 or 1, with none very rare.
     """
-    if len(values) <= _FEW_CLASSES:
+    if len(values) <= FEW_CLASSES:
         return True
     is_numbering = values[0] in (0, 1) and values[-1] <= len(values)
     return bool(is_numbering and counts.min() * 10 > np.median(counts) and counts.min() > 1)
@@ -114,7 +127,7 @@ def _look_like_classes(values: np.ndarray, counts: np.ndarray) -> bool:
 def _check_class_count(count: int, rows: int, task: str, where: str, numeric: bool) -> None:
     if count < 2:
         raise UsageError(f"{where} has one value only, so there is nothing to tell apart.")
-    most = min(MAX_CLASSES, max(_FEW_CLASSES, rows // 2)) if task == "auto" else MAX_CLASSES_ASKED
+    most = min(MAX_CLASSES, max(FEW_CLASSES, rows // 2)) if task == "auto" else MAX_CLASSES_ASKED
     if count > most:
         raise UsageError(
             f"{where} has {count:,} different values in {rows:,} rows, too many to be classes. "
@@ -164,7 +177,7 @@ def strata(y: Matrix, task: str) -> np.ndarray:
     if task == "multiclass":
         return np.asarray(y, np.int64).reshape(len(y))
     if task == "segmentation":  # A mask counts as its highest class.
-        return y.reshape(len(y), -1).max(1).astype(np.int64)
+        return np.where(y == VOID, 0, y).reshape(len(y), -1).max(1).astype(np.int64)
     if task == "survival":
         return y[:, 1].astype(np.int64)
     if task == "multilabel":

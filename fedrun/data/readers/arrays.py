@@ -193,7 +193,9 @@ def _as_items(named: dict[str, Any], splits: list[str]) -> dict[str, Items]:
         x = to_features(np.stack([np.asarray(row) for row in rows]), "in their batch", None)
         return torch.from_numpy(np.ascontiguousarray(x)), None
 
-    reader = ItemReader({f"x_{split}": named[f"x_{split}"] for split in splits}, make_batch)
+    reader = ItemReader(
+        {f"x_{split}": named[f"x_{split}"] for split in splits}, [make_batch] * len(splits)
+    )
     numbers = np.split(np.arange(reader.offsets[-1]), reader.offsets[1:-1])
     return {name: Items.of(reader, part) for name, part in zip(reader.titles, numbers, strict=True)}
 

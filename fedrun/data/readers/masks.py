@@ -9,10 +9,11 @@ from PIL import Image, ImageOps
 from fedrun.config.schema import Data
 from fedrun.data.examples import Examples, FileFormat, Source, number_clients
 from fedrun.data.io import files, pixels
+from fedrun.data.prepare import labels
 from fedrun.errors import UsageError
 from fedrun.support import console
 
-_MAX_CLASSES = 200
+_MAX_CLASSES = 255
 
 
 def read_with_masks(listed: dict[str, list[Path]], root: Path, config: Data) -> Source:
@@ -91,10 +92,8 @@ def _read_masks(pairs: list[tuple[Path, Path]], size: tuple[int, ...]) -> tuple[
                 "be classes. Save each class as one value, without smoothing its edges."
             )
         classes[row] = np.array(known)[inverse].reshape(size)
-    if len(numbers) < 2:
-        raise UsageError("The masks have one value only, so there is nothing to tell apart.")
-    ranks = np.argsort(np.argsort(list(numbers))).astype(np.uint8)
-    return ranks[classes], sorted(numbers)
+    names, in_order = labels.number_mask_values(list(numbers), "The masks")
+    return in_order[classes], names
 
 
 def _values(mask: Image.Image) -> np.ndarray:

@@ -40,10 +40,10 @@ class ItemReader:
     """Reads the items of several Datasets, which are numbered one Dataset after another."""
 
     def __init__(
-        self, datasets: dict[str, Any], make_batch: MakeBatch, has_collate: bool = False
+        self, datasets: dict[str, Any], batchers: list[MakeBatch], has_collate: bool = False
     ) -> None:
         self.titles, self.datasets = list(datasets), list(datasets.values())
-        self.make_batch = make_batch
+        self._batchers = batchers  # one for each Dataset
         self.has_collate = has_collate  # whether a function of the user's makes the batches
         self.offsets = np.cumsum([0, *map(len, self.datasets)])
         self._generators = [randomness.find_generators(dataset) for dataset in self.datasets]
@@ -76,7 +76,7 @@ class ItemReader:
 
     def batch_of(self, items: list[Any], numbers: Sequence[int]) -> tuple[Tree, Tree]:
         try:
-            return self.make_batch(items)
+            return self._batchers[self._locate(numbers[0])[0]](items)
         except UsageError as error:
             raise UsageError(f"{self.name(numbers)}: {error}") from None
         except Exception as error:
@@ -164,8 +164,9 @@ class Items:
         return self.numbers[np.linspace(0, len(self) - 1, count).astype(int)]
 
     def digests(self, key: int) -> list[str]:
-        """Return a hash of each sampled item, with its transforms seeded by `key`."""
-        requests = (Request(numbers, numbers + key) for numbers in self.sample[:, None])
+        """Return a hash of each sampled item and of one batch, with transforms seeded by `key`."""
+        together = [] if self.reader.shape_error else [self.sample[:4]]  # This shows `collate`.
+        requests = (Request(rows, rows + key) for rows in [*self.sample[:, None], *together])
         return [_digest(self.reader.read(request)[:2]) for request in requests]
 
     @cached_property

@@ -116,7 +116,7 @@ class ModuleObjective(Objective):
             if len(x) == 1:
                 self.network.bind_copy(weights[0], {key: rows[0] for key, rows in buffers.items()})
                 self._views = None
-            forwards[name] = self._forward(tensors, trees.map_tensors(Tensor.clone, x), keys)
+            forwards[name] = self._forward(tensors, trees.copy(x), keys)
         self.network.module.train()
         return forwards
 

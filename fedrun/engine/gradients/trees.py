@@ -6,8 +6,10 @@ from torch import Tensor
 from fedrun.contracts.algorithm import Forward
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task, per_row
+from fedrun.data.streaming.items import Items
 from fedrun.engine.gradients.module import ModuleObjective
 from fedrun.engine.gradients.objective import BatchRows, StepResult
+from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
 from fedrun.support import trees
 from fedrun.support.trees import Tree
@@ -30,18 +32,17 @@ class TreeObjective(ModuleObjective):
         trained, logged = [], []
         logs_training_loss = not (custom_loss or overrides(task, Task, "training_loss"))
         with torch.enable_grad():
-            forwards = self._forward(views.tensors, _copy(x), keys, bool(custom_loss))
+            forwards = self._forward(views.tensors, trees.copy(x), keys, bool(custom_loss))
             for client, forward in enumerate(forwards):
                 if not logs_training_loss:
-                    losses = task.loss(_copy(forward.outputs), _copy(targets[client]))
-                    logged.append(per_row(losses, rows))
+                    logged.append(per_row(self._loss_to_log(forward, targets[client]), rows))
                 if custom_loss:
                     others = {name: of_clients[client] for name, of_clients in references.items()}
                     losses = custom_loss.client_losses(
                         x[client], targets[client], client, forward, others
                     )
                 else:
-                    losses = task.training_loss(forward.outputs, targets[client])
+                    losses = task.training_loss(forward.outputs, trees.copy(targets[client]))
                 trained.append(per_row(losses, rows).to(batch.scale))
             stacked = torch.stack(trained)
         gradients = self._backward(stacked, batch.scale, views, fill)
@@ -60,7 +61,7 @@ class TreeObjective(ModuleObjective):
                 return Forward(run(), key)  # `vmap` can only return tensors, so this is not None.
             with network.head_inputs() as head_inputs:
                 outputs = run()
-            return Forward(outputs, head_inputs[-1].reshape(self._rows, -1))
+            return Forward(outputs, self._features(head_inputs[-1]))
 
         if len(x) == 1:
             return [run_client(None, x[0], keys[0])]
@@ -71,7 +72,18 @@ class TreeObjective(ModuleObjective):
         )
         return list(map(run_client, by_client, x, keys))
 
+    @torch.no_grad()
+    def _loss_to_log(self, forward: Forward, targets: Tree) -> Tensor:
+        outputs = trees.map_tensors(Tensor.clone, forward.outputs)
+        return self.problem.task.loss(outputs, trees.copy(targets))
 
-def _copy(tree: Tree) -> Tree:
-    """Copy the tensors, since a model or a loss may change its arguments in place."""
-    return trees.map_tensors(lambda tensor: tensor.detach().clone(), tree)
+    def _features(self, head_input: Tensor) -> Tensor:
+        """Return the last layer's input by row. It may have equally many entries for each row."""
+        x, rows = self.problem.x, self._rows
+        is_ragged = isinstance(x, Items) and not x.reader.has_fixed_shapes
+        if len(head_input) != rows and (is_ragged or len(head_input) % rows):
+            raise UsageError(
+                "The algorithm's loss needs the last layer's input for each row, and that layer "
+                f"gets {trees.describe(head_input)} for {rows} rows. Choose another algorithm."
+            )
+        return head_input.reshape(rows, -1)

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from fedrun.contracts.task import Task
 from fedrun.data.examples import FederatedData
 from fedrun.engine.machine.process import is_out_of_memory
-from fedrun.engine.network.outputs import OutputFormat, as_arguments, fit_outputs, spreads_inputs
+from fedrun.engine.network.outputs import Call, OutputFormat, fit_outputs, possible_calls
 from fedrun.errors import UsageError
 from fedrun.support import trees
 from fedrun.support.trees import Tree
@@ -22,15 +22,33 @@ _PROBLEM = "The model does not fit the data"
 
 class Fit(NamedTuple):
     head: str  # the name of the last layer run that has a weight matrix
-    spreads_inputs: bool
+    call: Call
     output_format: OutputFormat
 
 
 def fit_module(
     module: nn.Module, x: Tree, targets: Tree, rows: int, task: Task, data: FederatedData
 ) -> Fit:
-    spreads, called = spreads_inputs(module, x), [""]
-    args, kwargs = as_arguments(trees.map_tensors(Tensor.clone, x), spreads)
+    errors = []
+    for call in possible_calls(module, x, data.preparation.file_format.item_key):
+        try:
+            return _fit_call(module, call, x, targets, rows, task, data)
+        except UsageError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _fit_call(
+    module: nn.Module,
+    call: Call,
+    x: Tree,
+    targets: Tree,
+    rows: int,
+    task: Task,
+    data: FederatedData,
+) -> Fit:
+    called = [""]
+    args, kwargs = call.arguments(trees.copy(x))
     advice = _advice(x, data)
     with ExitStack() as hooks, explain_misfit(x, _PROBLEM, advice), torch.no_grad():
         for name, layer in module.named_modules():
@@ -55,7 +73,7 @@ def fit_module(
         problem = f"{_describe_batch(x)} gives {given}, and the labels need {expected}."
         remedy = {"model": traits.usual_model} if traits.usual_model else None
         raise UsageError(f"{_PROBLEM}: {problem}\n{advice}", remedy)
-    return Fit(called[-1], spreads, output_format)
+    return Fit(called[-1], call, output_format)
 
 
 @contextmanager
@@ -77,9 +95,11 @@ def _describe_batch(x: Tree) -> str:
 
 def _advice(x: Tree, data: FederatedData) -> str:
     if isinstance(x, dict):
-        return "The model gets the keys as arguments. data.features chooses among an item's keys."
-    if not isinstance(x, Tensor):
+        return "In a dict item, data.label names the targets, and data.features the model's inputs."
+    if isinstance(x, list | tuple):
         return "The model gets the parts of the inputs as its arguments, in their order."
+    if not isinstance(x, Tensor):
+        return "fedrun calls this object's to(device), and cannot change its precision."
     if x.is_floating_point() or data.items:
         return "Give it the arguments input_shape and outputs, which fedrun fills in."
     return (

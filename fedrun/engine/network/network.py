@@ -16,7 +16,6 @@ from fedrun.engine.network.fit import Fit, explain_misfit, fit_module
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
 from fedrun.engine.network.layout import Layout
-from fedrun.engine.network.outputs import as_arguments
 from fedrun.engine.network.probe import Behaviour, Cost, observe_step
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
@@ -47,9 +46,8 @@ class Network:
         self._task = task
         task.to(self.inputs.device, dtype)
         examples = data.sample(3)
-        self._fit = fit = self._fit_to_data(examples, data)
-        self.head, self.output_format = fit.head, fit.output_format
-        self.inputs = replace(self.inputs, outputs=fit.output_format.count or data.outputs)
+        self.head, self.call, self.output_format = self._fit_to_data(examples, data)
+        self.inputs = replace(self.inputs, outputs=self.output_format.count or data.outputs)
         x, labels = self.inputs.load(examples)
         targets = trees.tensors_in(self.targets(labels))
         self.target_values = sum(map(Tensor.numel, targets)) // len(examples)  # for each row
@@ -107,7 +105,7 @@ class Network:
 
     def run(self, x: Tree, key: Tensor | int = 0) -> Tree:
         """Run the module on the tensors of the last `bind`. `key` seeds the dropout masks."""
-        args, kwargs = as_arguments(x, self._fit.spreads_inputs)
+        args, kwargs = self.call.arguments(x)
         with self._forward_pass(key):
             return self.module(*args, **kwargs)
 
@@ -137,7 +135,7 @@ class Network:
     def functional(self, tensors: Named, x: Tree, key: Tensor) -> Tree:
         """Return one client's outputs as a function of its parameters and buffers, for `vmap`."""
         state = {alias: tensors[name] for alias, name in self._aliases.items() if name in tensors}
-        args, kwargs = as_arguments(x, self._fit.spreads_inputs)
+        args, kwargs = self.call.arguments(x)
         embeddings = BatchedEmbeddings() if "embedding" in self.cost.functions else nullcontext()
         with embeddings, self._forward_pass(key):
             outputs = functional_call(self.module, state, args, kwargs, tie_weights=False)
@@ -199,7 +197,7 @@ class Network:
     def _run_trial_step(self, x: Tree) -> Behaviour:
         def forward() -> Tree:
             self.bind_copy(self.initial_weights, self.initial_buffers)
-            outputs = self.run(trees.map_tensors(Tensor.clone, x))
+            outputs = self.run(trees.copy(x))
             return outputs if self.output_format.is_untouched else logits_of(outputs)
 
         self.module.train()

@@ -13,22 +13,34 @@ from fedrun.support import trees
 from fedrun.support.trees import Tree
 
 
-def spreads_inputs(module: nn.Module, x: Tree) -> bool:
-    """Return whether to call `module(*x)` or `module(**x)`, and not to pass `x` as a whole."""
-    if type(x) not in (list, tuple) and not isinstance(x, Mapping):
-        return False
+@dataclass(frozen=True)
+class Call:
+    """How a batch's inputs become the model's arguments."""
+
+    spreads: bool = False  # whether it is `model(*x)` or `model(**x)`, and not `model(x)`
+    key: str | None = None  # If set, x is first put into a dict under this key.
+
+    def arguments(self, x: Tree) -> tuple[tuple, dict[str, Any]]:
+        x = x if self.key is None else {self.key: x}
+        if not self.spreads:
+            return (x,), {}
+        return ((), dict(x)) if isinstance(x, Mapping) else (tuple(x), {})
+
+
+def possible_calls(module: nn.Module, x: Tree, key: str | None) -> list[Call]:
+    """Return the ways to call the module, likeliest first. `key` is x's in a dict item, if any."""
+    is_several = type(x) in (list, tuple) or isinstance(x, Mapping)
     if isinstance(module, torch.jit.ScriptModule):
-        return True
-    parameters = list(inspect.signature(module.forward).parameters.values())
-    if len(parameters) != 1 or (first := parameters[0]).kind is not first.POSITIONAL_OR_KEYWORD:
-        return True
-    return list(x) == [first.name] if isinstance(x, Mapping) else len(x) == 1
-
-
-def as_arguments(x: Tree, spreads: bool) -> tuple[tuple, dict[str, Any]]:
-    if not spreads:
-        return (x,), {}
-    return ((), dict(x)) if isinstance(x, Mapping) else (tuple(x), {})
+        return [Call(is_several)]
+    parameters = inspect.signature(module.forward).parameters
+    if key in list(parameters)[1:]:
+        return [Call(spreads=True, key=key)]
+    kinds = [parameter.kind for parameter in parameters.values()]
+    takes_one = kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    if is_several:
+        is_that_one = list(x) == list(parameters) if isinstance(x, Mapping) else len(x) == 1
+        return [Call(spreads=is_that_one or not takes_one)]
+    return [Call()] if key is None else [Call(), Call(not takes_one, key)]
 
 
 @dataclass(frozen=True)

@@ -106,11 +106,11 @@ class PassRunner:
         if isinstance(batch.x, SparseRows):
             raw = (batch.x @ tensors["weight"].T).add_(tensors.get("bias", 0))
         else:  # The module gets a copy, because it may change its input in place.
-            raw = network.run(network.inputs.features(trees.map_tensors(Tensor.clone, batch.x)))
+            raw = network.run(network.inputs.features(trees.copy(batch.x)))
         targets = batch.targets
         if network.output_format.is_untouched:  # So may a user's loss.
-            targets = trees.map_tensors(Tensor.clone, targets)
-        for_metrics = (raw, batch.labels) if self._metrics else ()
+            targets = trees.copy(targets)
+        for_metrics = (raw, trees.copy(batch.labels)) if self._metrics else ()
         outputs = network.output_format(raw, network.inputs.dtype)
         return (outputs, targets, *for_metrics), batch.clients, batch.rows
 

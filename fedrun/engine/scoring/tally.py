@@ -24,7 +24,7 @@ class Scored(NamedTuple):
 
     outputs: Tree
     targets: Tree
-    rows: int
+    items: int  # the number of rows that were asked for
     clients: np.ndarray | None = None  # of each row
     extra_metrics: Mapping[str, Any] = MappingProxyType({})  # what task.metrics gives for them
 
@@ -37,6 +37,7 @@ class Tally:
         self.counts: Named = {}  # the sums of `Task.counts`
         self._totals: Named = {}  # the sums of the loss and of `Task.row_metrics`, by client
         self._sizes: Named = {}  # under "examples", the sums of `Task.sizes`, by client
+        self._mixed: Named = {}  # has a key for each metric that was a mean over several clients
         self._samples: list[Named] = []  # the `Task.samples` of each batch
 
     @property
@@ -48,20 +49,28 @@ class Tally:
         return sorted(self._totals, reverse=True)
 
     def add(self, scored: Scored) -> None:
-        task, (outputs, targets, rows, row_clients, extra_metrics) = self._task, scored
+        task, (outputs, targets, items, row_clients, extra_metrics) = self._task, scored
+        counts = task.counts(outputs, targets)
+        _add(self.counts, {k: torch.as_tensor(v).double().cpu() for k, v in counts.items()})
+        values = {"loss": task.loss(outputs, targets)} | task.row_metrics(outputs, targets)
+        # A user's `collate` may drop items, or make several rows of one.
+        rows = next((len(value) for value in values.values() if value.ndim), items)
+        sizes = task.sizes(targets).cpu() if overrides(task, Task, "sizes") else torch.ones(rows)
+        by_row = {name: per_row(value, rows) for name, value in values.items()}
+        by_row |= {k: per_row(v, rows).cpu().double() * sizes for k, v in extra_metrics.items()}
+
         if row_clients is None or not self._client_count:
-            row_clients = np.zeros(rows, int)
+            row_clients = np.zeros(items, int)
+        if row_clients.min() < row_clients.max():
+            for name, value in (values | dict(extra_metrics)).items():
+                if np.shape(value)[:1] != (items,):
+                    self._mixed[name] = torch.ones(())
+        row_clients = np.resize(row_clients, rows)
 
         def sum_by_client(values: Tensor) -> Tensor:
             weights = values.cpu().double().numpy()
             return torch.tensor(np.bincount(row_clients, weights, max(self._client_count, 1)))
 
-        counts = task.counts(outputs, targets)
-        _add(self.counts, {k: torch.as_tensor(v).double().cpu() for k, v in counts.items()})
-        sizes = task.sizes(targets).cpu() if overrides(task, Task, "sizes") else torch.ones(rows)
-        by_row = {"loss": per_row(task.loss(outputs, targets), rows)}
-        by_row |= task.row_metrics(outputs, targets)
-        by_row |= {k: per_row(v, rows).cpu().double() * sizes for k, v in extra_metrics.items()}
         _add(self._totals, {name: sum_by_client(values) for name, values in by_row.items()})
         _add(self._sizes, {"examples": sum_by_client(sizes)})
         if samples := task.samples(outputs, targets):
@@ -71,11 +80,12 @@ class Tally:
         _add(self.counts, other.counts)
         _add(self._totals, other._totals)
         _add(self._sizes, other._sizes)
+        self._mixed |= other._mixed
         self._samples += other._samples
 
     def merge_ranks(self, ranks: Ranks) -> None:
-        sums = self.counts, self._totals, self._sizes
-        self.counts, self._totals, self._sizes = ranks.sum(sums, torch.device("cpu"))
+        sums = self.counts, self._totals, self._sizes, self._mixed
+        self.counts, self._totals, self._sizes, self._mixed = ranks.sum(sums, torch.device("cpu"))
         self._samples = [batch for samples in ranks.gather(self._samples) for batch in samples]
 
     def scores(self) -> Scores:
@@ -84,14 +94,15 @@ class Tally:
         for name in self.row_metrics:
             by_client = self._totals[name].numpy()
             scores[name] = float(by_client.sum() / examples.sum())
-            if self._client_count:
+            if self._client_count and name not in self._mixed:
                 means = by_client[examples > 0] / examples[examples > 0]
                 scores |= summarize_clients(name, means.tolist(), self._task.metric_directions)
         names = self._samples[0] if self._samples else ()
         samples = {name: torch.cat([batch[name] for batch in self._samples]) for name in names}
         metrics = self._task.metrics(self.counts | samples)
         # An undefined metric is left out. If the model has diverged, the loss still shows it.
-        return scores | {k: float(v) for k, v in metrics.items() if not math.isnan(float(v))}
+        defined = {k: float(v) for k, v in metrics.items() if not math.isnan(float(v))}
+        return scores | {name: value for name, value in defined.items() if name not in scores}
 
 
 def summarize_clients(name: str, values: Sequence[float], directions: Mapping[str, str]) -> Scores:

@@ -208,7 +208,8 @@ class Experiment:
                 raise UsageError(
                     f"The targets, {trees.describe(data.items.first.targets)} in a batch of one, "
                     "do not show which loss to use. Give yours as `task`, or choose a built-in "
-                    "one, which fedrun --help task lists."
+                    "one, which fedrun --help task lists. Classes must be numbered from 0. In a "
+                    "dict item, data.label names the targets."
                 )
             return self.build(replace(settings.task, name=data.task), Task), data
         task = self._register(tasks.build_task(settings.task), settings.task, Task)

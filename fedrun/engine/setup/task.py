@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedrun.config.schema import Choice, Settings
-from fedrun.contracts.task import Task, per_row
+from fedrun.contracts.task import Task
 from fedrun.data.examples import FederatedData
 from fedrun.engine.checks import shapes
 from fedrun.engine.network.network import Network
@@ -88,7 +90,7 @@ def check_metrics(metrics: Callable[..., Any], data: FederatedData, network: Net
         if taken := values.keys() & {"loss", "examples", "client", "train_examples"}:
             raise ValueError(f"fedrun uses the name '{min(taken)}' itself")
         for value in values.values():
-            per_row(value, rows)
+            _check_rows(torch.as_tensor(value), rows, data)
 
 
 @torch.no_grad()
@@ -108,14 +110,26 @@ def choose_predictor(task: Task, data: FederatedData, network: Network) -> str:
 def _check_on_real_outputs(
     task: Task, data: FederatedData, network: Network, settings: Settings
 ) -> None:
+    state = [tensor.clone() for tensor in _state_of(task)]
     for is_training in (False, True):  # Some models give further outputs in training.
         x, labels, rows = _trial_batch(data, network, is_training)
         outputs, targets = network(x), network.targets(labels)
-        with _explained("The loss", outputs, targets):
+        with _explained("The loss", outputs, targets), torch.set_grad_enabled(is_training):
             losses = (task.training_loss if is_training else task.loss)(outputs, targets)
             if not isinstance(losses, Tensor):
                 raise TypeError(f"it must return a tensor, not {trees.describe(losses)}")
-            per_row(losses, rows)
+            _check_rows(losses, rows, data)
+    _check_parameters(losses, network)
+    if not all(map(Tensor.equal, state, _state_of(task))):
+        raise UsageError(
+            "The loss changes its own tensors as it runs. All clients would share them, and no "
+            "checkpoint would hold them. Make them buffers of the model, and return them."
+        )
+    if losses.numel() == 1 and _is_sum(task, data, network):
+        raise UsageError(
+            "The loss grows with the size of the batch, so it is a sum, and must be a mean. Divide "
+            "it by the number of rows. To train on sums all the same, set client.reduction=sum."
+        )
     if not losses.requires_grad:
         raise UsageError(
             "The loss has no gradient, so nothing would be learnt. Look for detach, argmax or item "
@@ -126,6 +140,49 @@ def _check_on_real_outputs(
             "client.class_weight needs a loss for each row, as reduction='none' gives."
         )
     network.sync_replaced()
+
+
+def _check_rows(values: Tensor, rows: int, data: FederatedData) -> None:
+    has_collate = data.items is not None and data.items.reader.has_collate
+    if values.numel() > 1 and len(values) % rows and not has_collate:
+        raise ValueError(f"it gives {trees.describe(values)} for {rows} rows. Return their mean")
+
+
+def _state_of(task: Task) -> list[Tensor]:
+    modules = [value for value in vars(task).values() if isinstance(value, nn.Module)]
+    layers = [layer for module in modules for layer in module.modules()]
+    held = [[*vars(layer).values(), *layer.buffers(recurse=False)] for layer in layers]
+    return [value for values in held for value in values if isinstance(value, Tensor)]
+
+
+def _check_parameters(losses: Tensor, network: Network) -> None:
+    """Refuse a loss that has a gradient for parameters which training would never change."""
+    trained, waiting, seen = set(map(id, network.parameters)), [losses.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in trained:
+            raise UsageError(
+                f"The loss uses a parameter, {trees.describe(leaf)}, that is not in the model that "
+                "fedrun trains. Compute that term in the model and return it, or freeze the "
+                "parameter."
+            )
+        waiting += [parent for parent, _ in node.next_functions]
+
+
+@torch.no_grad()
+def _is_sum(task: Task, data: FederatedData, network: Network) -> bool:
+    """Return whether the loss doubles and doubles again when its rows are repeated."""
+    rows, losses = data.sample(4), []
+    if len(rows) == 1:
+        return False
+    network.module.eval()
+    for repeats in (1, 2, 4):
+        x, labels = network.inputs.load(rows.take(np.tile(np.arange(4), repeats)))
+        losses.append(task.loss(network(x), network.targets(labels)).item())
+    return all(small and 1.8 < large / small < 2.2 for small, large in pairwise(losses))
 
 
 def _trial_batch(
