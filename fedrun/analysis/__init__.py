@@ -6,7 +6,7 @@ from fedrun.analysis.least_squares import LeastSquares
 from fedrun.analysis.ntk import NtkObserver
 from fedrun.analysis.observer import Observer
 from fedrun.config.schema import Settings
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 
 
 def observer_for(settings: Settings, data: FederatedData, initial: nn.Module) -> Observer:

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from fedrun.data.examples import FederatedData, evenly_spaced
+from fedrun.data.examples import evenly_spaced
+from fedrun.data.federated import FederatedData
 from fedrun.data.prepare.labels import strata
 from fedrun.support.console import printable
 from fedrun.tasks.scores import f1

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from fedrun.analysis.figures import new_figure
 from fedrun.analysis.observer import Observer, Weights
 from fedrun.config.schema import Settings
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.support.tags import History, Metrics
 
 _MAX_CLIENTS_DRAWN = 8

@@ -16,7 +16,7 @@ from fedrun.analysis.observer import Observer, Weights
 from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.config.setting import format_value
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.errors import UsageError
 from fedrun.support.tags import History, Metrics
 

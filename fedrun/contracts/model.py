@@ -10,7 +10,8 @@ from fedrun.errors import UsageError
 if TYPE_CHECKING:
     from torch import nn
 
-    from fedrun.data.examples import FederatedData, Source
+    from fedrun.data.examples import Source
+    from fedrun.data.federated import FederatedData
     from fedrun.data.prepare.preparation import Preparation
     from fedrun.data.prepare.tokenizers import Tokenizer
     from fedrun.runs.stored_run import StoredRun

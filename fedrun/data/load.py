@@ -9,7 +9,8 @@ from fedrun.config.schema import Data, Partition, Settings
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.data.clients.partition import find_owners, partition_rows
 from fedrun.data.clients.split import split_rows
-from fedrun.data.examples import Examples, FederatedData, LazyExamples, Source, forbids_fitting
+from fedrun.data.examples import Examples, LazyExamples, Source, forbids_fitting
+from fedrun.data.federated import FederatedData
 from fedrun.data.io.cache import fingerprint
 from fedrun.data.prepare import sequences, targets
 from fedrun.data.prepare.labels import strata

@@ -15,7 +15,8 @@ from fedrun.support import hub
 if TYPE_CHECKING:
     from torch import nn
 
-    from fedrun.data.examples import FederatedData, Source
+    from fedrun.data.examples import Source
+    from fedrun.data.federated import FederatedData
     from fedrun.data.prepare.preparation import Preparation
     from fedrun.data.prepare.tokenizers import Tokenizer
     from fedrun.runs.stored_run import StoredRun

@@ -14,7 +14,8 @@ from torch import nn
 from fedrun.config.schema import Settings
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.contracts.tokens import TokenSpec
-from fedrun.data.examples import Examples, FederatedData, evenly_spaced
+from fedrun.data.examples import Examples, evenly_spaced
+from fedrun.data.federated import FederatedData
 from fedrun.data.io import cache
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.network.inputs import Inputs

@@ -13,7 +13,7 @@ from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import format_value
 from fedrun.contracts.part import Named
 from fedrun.data.clients import partition
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.engine.scoring.personal import has_personal_models
 from fedrun.engine.setup.engine import Engine
 from fedrun.engine.setup.experiment import Experiment

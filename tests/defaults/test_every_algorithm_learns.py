@@ -36,10 +36,10 @@ def assert_near_scikit_learn(kind, more):
 
 
 def cases():
-    """`make test` gives each algorithm a third of the kinds, in turn, and `make slow` the rest."""
+    """`make test` gives each algorithm one of the kinds, in turn, and `make slow` the rest."""
     for row, kind in enumerate(ordinary_data.KINDS):
         for column, algo in enumerate(ALGORITHMS):
-            yield slow(kind, algo) if (row + column) % 3 else (kind, algo)
+            yield slow(kind, algo) if (row + column) % len(ordinary_data.KINDS) else (kind, algo)
 
 
 @pytest.mark.parametrize(("kind", "algo"), list(cases()))

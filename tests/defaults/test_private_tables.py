@@ -19,7 +19,7 @@ def patients(is_regression, users=40, **more):
     return f"data=table data.path={path} data.client=user {PRIVATE}"
 
 
-@pytest.mark.parametrize("model", ["lr", "mlp"])
+@pytest.mark.parametrize("model", ["lr", slow("mlp")])
 @pytest.mark.parametrize("users", [40, slow(400)])
 def test_columns_far_from_zero_are_learnt(users, model):
     more = f"model={model} cohort={users // 4}"

@@ -35,7 +35,7 @@ from fedrun.engine.local.plan import Plan
 from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.network.inputs import Inputs
+from fedrun.engine.network.network import Network
 from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
 
@@ -121,8 +121,8 @@ def test_a_part_that_mixes_up_devices_fails(group, name, complaint, assert_equal
 
 
 def test_an_engine_that_mixes_up_devices_fails(assert_equals_the_cpu, monkeypatch):
-    targets = Inputs.targets
-    monkeypatch.setattr(Inputs, "targets", lambda inputs, y: targets(inputs, y).cpu())
+    targets = Network.targets
+    monkeypatch.setattr(Network, "targets", lambda network, y: targets(network, y).cpu())
     with pytest.raises(RuntimeError, match="same device"):
         assert_equals_the_cpu(with_part({}))
 
@@ -132,16 +132,19 @@ SMALLER = {
     "transformer": "model.width=8",
     "two_layer": "model.width=64",
     "resnet56": "model.depth=8",
+    # In the default, BatchNorm meets maps of one pixel, which amplifies rounding past any limit.
+    "torchvision": "model.source=squeezenet1_1",
 }
-LARGE = {"resnet18", "resnet18_tff"}
-# Of these two, one has a test of its own, and the other is among the parts.
-MODELS = [name for name in catalog.built_in("model") if name not in ("pretrained", "custom")]
+LARGE = {"resnet18", "resnet18_tff", "torchvision"}
+# These have a test of their own, are among the parts, or are tested with their task.
+OTHERS = ("pretrained", "custom", "unet")
+MODELS = [name for name in catalog.built_in("model") if name not in OTHERS]
 
 
 @pytest.mark.parametrize("at_once", [slow(1), "auto"])
 @pytest.mark.parametrize("model", [slow(name) if name in LARGE else name for name in MODELS])
 def test_every_model_equals_the_cpu(model, at_once, assert_equals_the_cpu):
-    data = uneven(sizes=(8, 7), shape=(1, 16, 16))
+    data = uneven(sizes=(8, 7), shape=(1, 32, 32) if model == "torchvision" else (1, 16, 16))
     steps = "rounds=2 eval.every=2 client.epochs=1 client.batch_size=4 client.lr=1e-3"
     options = f"model={model} {SMALLER.get(model, '')} engine.batch_clients={at_once}"
     assert_equals_the_cpu(f"{data} {steps} {options}", 1e-7)
@@ -183,8 +186,13 @@ def test_every_task_equals_the_cpu(task, assert_equals_the_cpu):
         ids = rng.integers(1, 9, (24, 5)) * (np.arange(5) < rng.integers(2, 6, (24, 1)))
         np.savez("ids.npz", x_train=ids, x_test=ids[::2], client_train=client)
         data, model = "data=arrays data.path=ids.npz", "model=lstm model.width=8"
+    elif task == "segmentation":
+        x = rng.normal(size=(24, 1, 5, 6))
+        data = arrays(x, x[:, 0] > 0, client, x_test=x[::2], y_test=x[::2, 0] > 0)
+        model = "model=unet model.width=2 model.depth=1 client.optimizer=sgd"
     else:
-        y = {"multiclass": x[:, 0] > 0, "multilabel": x[:, :3] > 0, "regression": x[:, :2]}[task]
+        ys = {"multiclass": x[:, 0] > 0, "multilabel": x[:, :3] > 0, "regression": x[:, :2]}
+        y = (ys | {"survival": np.c_[np.exp(x[:, 0]), x[:, 1] > 0]})[task]
         data = arrays(x, y, client, x_test=x[::2], y_test=y[::2])
     assert_equals_the_cpu(f"{data} {model} task={task} rounds=2 client.batch_size=4")
 

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 from every_path import assert_same_on_every_path
+from parts.test_pairs import OPTIONS as PAIRED
 from support import EXAMPLES, assert_same_results, engine_of, simulate, slow
 
 from fedrun.config import catalog
@@ -110,7 +111,11 @@ def test_no_subspace_is_used_where_none_is_declared(part):
         assert engine.runner.trainer.plan.subspace_rows == 0
 
 
-@pytest.mark.parametrize("parts", [FOUND, slow(MORE)], ids=["found", "more"])
+# In `make test`, test_pairs.py covers the built-in parts of the groups that it lists.
+UNPAIRED = [part for part in FOUND if not any(typed(part) in options for options in PAIRED)]
+
+
+@pytest.mark.parametrize("parts", [UNPAIRED, slow(PARTS)], ids=["unpaired", "all"])
 def test_two_ranks_and_a_resumed_run_equal_one_unbroken_rank(parts):
     lines = [f"{COMMON} rounds=4 model=mlp model.width=8 {typed(part)}" for part in parts]
     assert_same_on_every_path(lines)

@@ -23,6 +23,7 @@ from support import (
     model_of,
     processes_in,
     simulate,
+    slow,
     start,
     wait_for_round,
 )
@@ -35,6 +36,8 @@ from fedrun.config.schema import ClientSettings
 
 CLIENT = {"lr": 0.1, "momentum": 0.9, "epochs": 2, "batch_size": 5}
 COMMON = {"precision": "fp64", "device": "cpu", "rounds": 3, "client": CLIENT}
+ALGORITHMS = [name for name in catalog.built_in("algo") if name != "custom"]
+VARIED = ("scaffold", "moon", "fedsam", "fedper", "ditto", "centralized")
 TREES = (
     "data=custom data._target_=toy_datasets.jittered model=custom "
     "model._target_=toy_datasets.TwoHeads +model.dropout=0.2 task=custom "
@@ -155,8 +158,8 @@ def test_random_transforms_are_live_and_independent():
     assert abs(np.corrcoef(by_torch, by_numpy)[0, 1]) < 0.2
 
 
-def test_every_algorithm_and_new_task_is_the_same_batched_on_two_ranks_and_resumed():
-    algorithms = ["fedpa", "scaffold", "moon", "fedsam", "fedper", "ditto"]
+@pytest.mark.parametrize("algorithms", [["fedpa"], slow(ALGORITHMS)], ids=["one", "all"])
+def test_trees_and_new_tasks_are_the_same_batched_on_two_ranks_and_resumed(algorithms):
     lines = [f"{TREES} algo={name}" for name in algorithms]
     lines.append(f"{TREES} privacy=gaussian privacy.noise=0.3 participation=poisson cohort=2")
     small = "precision=fp64 rounds=3 partition.clients=3 client.epochs=1 client.batch_size=8"
@@ -166,7 +169,7 @@ def test_every_algorithm_and_new_task_is_the_same_batched_on_two_ranks_and_resum
     assert_same_on_every_path(lines)
 
 
-@pytest.mark.parametrize("name", [name for name in catalog.built_in("algo") if name != "custom"])
+@pytest.mark.parametrize("name", [name if name in VARIED else slow(name) for name in ALGORITHMS])
 def test_every_algorithm_learns_on_trees(name):
     metrics = simulate(f"{TREES} algo={name} client.batch_size=8").metrics
     tag = "test/loss" if "test/loss" in metrics[-1] else "personal/loss"
@@ -189,7 +192,7 @@ def test_loader_processes_workers_and_resuming_change_nothing():
     assert_same_run(one.folder, later.folder)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, slow(signal.SIGTERM)])
 def test_a_killed_run_leaves_no_loader_and_resumes_exactly(number):
     line = f"{TREES} checkpoint.every=1 client.epochs=1"
     process = start(f"{line} rounds=100000 engine.loaders=2 name=killed")
@@ -227,8 +230,6 @@ def test_loader_processes_do_not_share_the_position_in_an_open_file():
     [
         f"{TREES} algo=moon engine.loaders=0",
         f"{custom('blobs')} task=custom task._target_=toy_datasets.weighted",
-        f"{custom('survival_arrays')} task=survival",
-        f"{custom('mask_arrays')} task=segmentation model=unet model.width=2 client.optimizer=sgd",
     ],
 )
 def test_a_gpu_gives_the_numbers_of_the_cpu(line):

@@ -8,7 +8,8 @@ from numpy.random import Generator
 from scipy import sparse
 
 from fedrun.config.schema import Partition
-from fedrun.data.examples import Examples, FederatedData, Owners, offsets_of
+from fedrun.data.examples import Examples, offsets_of
+from fedrun.data.federated import FederatedData, Owners
 from fedrun.data.prepare.labels import strata
 from fedrun.errors import UsageError
 from fedrun.support import limits, seeds

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedrun.config.schema import Settings
 from fedrun.contracts.task import Task
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.data.streaming.loader import BatchLoader
 from fedrun.engine.local.batches import epoch_bytes, rows_per_batch
 from fedrun.engine.network.network import Network

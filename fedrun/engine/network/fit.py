@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fedrun.contracts.task import Task
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.engine.machine.process import is_out_of_memory
 from fedrun.engine.network.outputs import Call, OutputFormat, fit_outputs, possible_calls
 from fedrun.errors import UsageError

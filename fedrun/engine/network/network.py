@@ -11,7 +11,8 @@ from torch.func import functional_call
 
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task, logits_of
-from fedrun.data.examples import Examples, FederatedData
+from fedrun.data.examples import Examples
+from fedrun.data.federated import FederatedData
 from fedrun.engine.network.fit import Fit, explain_misfit, fit_module
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedrun.contracts.part import Named
-from fedrun.data.examples import Owners
+from fedrun.data.federated import Owners
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.passes import EvalPass, PassRunner
 from fedrun.engine.scoring.personal import ClientModels

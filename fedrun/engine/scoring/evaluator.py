@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from fedrun.contracts.part import Named
-from fedrun.data.examples import Owners, Split
+from fedrun.data.examples import Split
+from fedrun.data.federated import Owners
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.by_client import ClientEvaluator, ClientRow
 from fedrun.engine.scoring.passes import EvalPass, PassRunner

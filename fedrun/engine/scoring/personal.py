@@ -11,7 +11,7 @@ from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
-from fedrun.data.examples import FederatedData, Owners
+from fedrun.data.federated import FederatedData, Owners
 from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters

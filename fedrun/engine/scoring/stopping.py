@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedrun.config.schema import Settings
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.support.tags import History, lower_is_better, personal_tag

@@ -17,7 +17,7 @@ from fedrun.contracts.part import Part
 from fedrun.contracts.participation import Participation
 from fedrun.contracts.stage import Stage
 from fedrun.contracts.task import Task
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.data.io.cache import fingerprint, hash_files
 from fedrun.data.load import load_data
 from fedrun.data.prepare.preparation import Preparation

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedrun.config.schema import Settings
 from fedrun.contracts.part import Part
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.engine.local.batches import epoch_bytes, rows_per_batch
 from fedrun.engine.machine.hardware import Resources
 from fedrun.engine.network.network import Network, unpadded_length

@@ -9,7 +9,8 @@ import numpy as np
 from fedrun.config.schema import Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.task import Task
-from fedrun.data.examples import Examples, FederatedData, evenly_spaced, offsets_of, rows_by_client
+from fedrun.data.examples import Examples, evenly_spaced, offsets_of, rows_by_client
+from fedrun.data.federated import FederatedData
 from fedrun.data.prepare.scaling import FeatureScaling
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.prepare.words import WordShares

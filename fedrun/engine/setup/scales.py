@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fedrun.config.schema import Settings
 from fedrun.contracts.task import Task
-from fedrun.data.examples import Examples, FederatedData, evenly_spaced
+from fedrun.data.examples import Examples, evenly_spaced
+from fedrun.data.federated import FederatedData
 from fedrun.data.prepare import scaling, table, unit_norm, words
 from fedrun.data.prepare.tokenizers import HashingTokenizer, Vocabulary
 from fedrun.engine.network.network import Network

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedrun.config.schema import Choice, Settings
 from fedrun.contracts.task import Task
-from fedrun.data.examples import FederatedData
+from fedrun.data.federated import FederatedData
 from fedrun.engine.checks import shapes
 from fedrun.engine.network.network import Network
 from fedrun.errors import UsageError
