@@ -1,5 +1,5 @@
 """Peak memory and a round's time for a Dataset of 8 GB that is made on the fly, beside one that is
-ten times smaller. A round has the same number of steps in both. Each runs in its own process.
+ten times smaller. A round has the same number of steps in both. Each runs three times, in turn.
 """
 
 import multiprocessing
@@ -8,6 +8,7 @@ import tempfile
 from contextlib import chdir
 from statistics import median
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset
@@ -42,7 +43,8 @@ def measure(rows: int) -> tuple[float, float]:
 
 def main() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        small, large = (pool.apply(measure, (rows,)) for rows in (ROWS // 10, ROWS))
+        pairs = [[pool.apply(measure, (rows,)) for rows in (ROWS // 10, ROWS)] for _ in range(3)]
+    small, large = np.median(pairs, axis=0)
     print("8 GB / 0.8 GB")
     print(f"a round: {large[0]:.2f} s / {small[0]:.2f} s = {large[0] / small[0]:.2f}")
     print(f"peak memory: {large[1]:,.0f} MB / {small[1]:,.0f} MB = {large[1] / small[1]:.2f}")

@@ -212,7 +212,7 @@ def test_conversations_get_a_chat_model_and_lora_by_default(monkeypatch):
 
 
 def test_every_response_of_a_conversation_is_a_target_and_nothing_else():
-    roles = ["system", "user", "assistant", "user", "assistant"]
+    roles = ["system", "User", "Assistant", "user", " assistant"]
     messages = [
         {"role": r, "content": c}
         for r, c in zip(roles, ["or", "to", "be", "to", "not"], strict=True)
@@ -237,6 +237,11 @@ def test_every_response_of_a_conversation_is_a_target_and_nothing_else():
 )
 def test_instruction_data_is_never_read_as_plain_text(more, advice, capsys):
     assert advice in refused(f"{conversations()} {more}", capsys)
+
+
+def test_an_unknown_role_is_refused(capsys):
+    Path("c.jsonl").write_text(json.dumps({"m": [{"role": "gpt", "content": "to be"}]}))
+    assert "the role 'gpt'" in refused("data=text data.path=c.jsonl data.messages=m", capsys)
 
 
 class LanguageModel(nn.Sequential):

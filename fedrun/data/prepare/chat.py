@@ -15,6 +15,7 @@ from fedrun.errors import UsageError
 from fedrun.support import console
 
 Messages = list[dict[str, str]]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def columns_of(config: Data) -> list[str]:
@@ -60,6 +61,10 @@ def _parse_messages(cell: Any, where: str) -> Messages:
             f"{where} holds {str(cell)[:60]!r}. data.messages needs JSON such as "
             '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}].'
         )
+    for message in messages:
+        message["role"] = message["role"].strip().lower()
+        if message["role"] not in _ROLES:  # A response under another name would not be learnt.
+            raise UsageError(f"{where} has the role '{message['role']}'. Use {', '.join(_ROLES)}.")
     return messages
 
 
