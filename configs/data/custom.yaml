@@ -8,7 +8,9 @@ data:
     min_client_size: arrays
     max_client_size: arrays
     read_whole:
-      default: false
+      default: auto
+      type: bool
+      choices: [auto]
       condition: false
-      doc: Read a memory-mapped or lazy `x_train` into memory at the start, which trains faster.
+      doc: With true, a memory-mapped or lazy `x_train` is read into memory too, which trains faster.
 client: {lr: "${adaptable:0.05}"}

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedrun.config import conditions, values
 from fedrun.config.setting import format_value
-from fedrun.contracts.model import MODEL_FILES
+from fedrun.contracts.model import MODEL_FILES, START_WEIGHTS
 from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.migrations import without_former_values
@@ -173,6 +173,7 @@ def _input_hashes(run: Run, has_one_split: bool) -> dict[str, Any]:
     return {
         "data.path": source,
         "model.files": hashes.get(MODEL_FILES, "")[:6] or None,
+        "model.start": hashes.get(START_WEIGHTS, "")[:6] or None,
         "model.inputs": "processor" if images.get("processor") else None,
         "code": (record.get("code") or "")[:6] or None,
         "start_from": start,

@@ -155,7 +155,7 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     if texts is not None and is_unlabelled and "y_train" in named:
         warnings.append(f"{where}: y is not used, since each token's target is the next one.")
         named = {name: array for name, array in named.items() if not name.startswith("y_")}
-    if not (is_unlabelled or config.read_whole) and _is_lazy(named["x_train"]):
+    if not (is_unlabelled or config.read_whole is True) and _is_lazy(named["x_train"]):
         named |= _as_items(named, present)
     splits = {split: _read_split(named, split, config, where, warnings) for split in present}
 

@@ -38,6 +38,8 @@ def scale_data(
     choices: Choices, data: FederatedData, network: Network, task: Task
 ) -> FederatedData:
     config = choices.settings.data
+    if config.options.get("read_whole") == "auto":
+        choices.choose("data.read_whole", data.items is None)
     tokens = network.inputs.tokens
     if config.protect and tokens and tokens.padding is None and config.padding == "auto":
         problem = "Under privacy, the rows must not decide which id pads them."
