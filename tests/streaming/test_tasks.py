@@ -240,7 +240,8 @@ def test_instruction_data_is_never_read_as_plain_text(more, advice, capsys):
 
 
 def test_an_unknown_role_is_refused(capsys):
-    Path("c.jsonl").write_text(json.dumps({"m": [{"role": "gpt", "content": "to be"}]}))
+    row = json.dumps({"m": [{"role": "gpt", "content": "to be"}]})
+    Path("c.jsonl").write_text(f"{row}\n{row}")
     assert "the role 'gpt'" in refused("data=text data.path=c.jsonl data.messages=m", capsys)
 
 
