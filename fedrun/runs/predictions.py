@@ -42,9 +42,8 @@ def predict_by_owner(
     predictions: dict[str, list[Any]] = {}
     for owner in dict.fromkeys(owners[owners != ""]):
         indices, model = np.flatnonzero(owners == owner), trained.model(owner, best)
-        if (
-            trained.record["predicts_as"] == "any"
-        ):  # Its first axis might have this length by chance.
+        if trained.record["predicts_as"] == "any":
+            # Two sizes of batch show whether the outputs' first axis really holds the rows.
             run(model, indices[[0, 0]])
             run(model, indices[[0, 0, 0]])
         for batch in np.array_split(indices, math.ceil(len(indices) / _batch_size(preparation))):

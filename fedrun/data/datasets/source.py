@@ -80,7 +80,7 @@ def _doubts(items: dict[str, Items], splits: dict[str, _Clients], config: Data) 
             "random, or from a generator that is an attribute of the Dataset or its transforms."
         )
     cuts_rows = config.val_fraction or ("test" not in items and config.test_fraction)
-    if cuts_rows and items["train"].digests(0) != items["train"].digests(1):
+    if cuts_rows and items["train"].is_random:
         yield (
             "Held-out rows are cut from the training Dataset, so they are scored with its random "
             "transforms, which are drawn once. Give `test` and `val` Datasets without them."
@@ -89,7 +89,7 @@ def _doubts(items: dict[str, Items], splits: dict[str, _Clients], config: Data) 
     for name in list(items)[1:]:
         if trained_on & set(map(id, splits[name].values())):
             yield f"The split {name} holds a Dataset that is trained on, which flatters it."
-        if items[name].digests(0) != items[name].digests(1):
+        if items[name].is_random:
             yield (
                 f"The split {name} is scored with a random transform or `collate`, which is drawn "
                 "once. To use one in training only, write collate={'train': function}."

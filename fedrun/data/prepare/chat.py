@@ -99,7 +99,7 @@ class ChatTokens(TokenIds):
         return super().stored() | {"is_chat": True}
 
     def _ids_and_targets(self, messages: Messages) -> tuple[list[int], list[int]]:
-        """Encode each response apart from the text before it, as it would be generated."""
+        """Return the ids and targets. As in generation, a prompt is tokenized by itself."""
         tokenizer: Any = self.tokenizer
         ids: list[int] = []
         targets: list[int] = []

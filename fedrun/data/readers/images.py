@@ -69,11 +69,7 @@ def _read_segmentation(root: Path, config: Data) -> Source:
             "task=segmentation and data.mask go together, on a folder of images. The pattern "
             "names each image's mask, as in data.mask='{stem}_mask.png'."
         )
-    folders = {
-        _SPLITS[path.name.lower()]: path
-        for path in _folders_in(root)
-        if path.name.lower() in _SPLITS
-    }
+    folders = _named_as_splits(_folders_in(root))
     if "train" not in folders:
         folders = {"train": root}
     listed = {split: images_below(folder) for split, folder in folders.items()}
@@ -88,7 +84,7 @@ def _find_split_folders(root: Path) -> dict[str, Path]:
     """Return each split's folder, such as train/ or seg_train/, or else `root` for training."""
     root = _unwrap(root)
     folders = _folders_in(root)
-    exact = {_SPLITS[path.name.lower()]: path for path in folders if path.name.lower() in _SPLITS}
+    exact = _named_as_splits(folders)
     if "train" in exact:
         return exact
     matches: dict[str, Path] = {}
@@ -105,6 +101,10 @@ def _find_split_folders(root: Path) -> dict[str, Path]:
             "them. If the labels are in a table, give that table as data.path."
         )
     return {"train": root}
+
+
+def _named_as_splits(folders: list[Path]) -> dict[str, Path]:
+    return {_SPLITS[path.name.lower()]: path for path in folders if path.name.lower() in _SPLITS}
 
 
 def _unwrap(folder: Path) -> Path:

@@ -163,7 +163,7 @@ class Items:
         count = min(len(self), SAMPLE_ITEMS)
         return self.numbers[np.linspace(0, len(self) - 1, count).astype(int)]
 
-    def digests(self, key: int) -> list[str]:
+    def _digests(self, key: int) -> list[str]:
         """Return a hash of each sampled item and of one batch, with transforms seeded by `key`."""
         together = [] if self.reader.shape_error else [self.sample[:4]]  # This shows `collate`.
         requests = (Request(rows, rows + key) for rows in [*self.sample[:, None], *together])
@@ -172,12 +172,21 @@ class Items:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the Datasets' names and lengths and, if they can be repeated, of some items."""
-        sample = self.digests(0) if self.is_repeatable else []
+        sample = self._first_digests if self.is_repeatable else []
         return fingerprint(self.reader.titles, self.reader.offsets, sample)
 
     @cached_property
     def is_repeatable(self) -> bool:
-        return self.digests(0) == self.digests(0)
+        return self._digests(0) == self._first_digests
+
+    @property
+    def is_random(self) -> bool:
+        """Whether other seeds give other items or batches."""
+        return self._digests(1) != self._first_digests
+
+    @cached_property
+    def _first_digests(self) -> list[str]:
+        return self._digests(0)
 
     def seconds_per_item(self) -> float:
         began, numbers = time.perf_counter(), self.sample[:8].tolist()

@@ -35,7 +35,7 @@ def count_processes(setting: int | str, seconds_per_item: float, items: float, c
 
 
 class Loader(Generic[T]):
-    """Calls `read` for each request. Its processes start on first use, and end with `with`."""
+    """Calls `read` for each request. Use it in a `with` block, whose end stops its processes."""
 
     def __init__(self, read: Callable[[Any], T], processes: int = 0) -> None:
         self._read, self.processes = read, processes

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +24,8 @@ class Scored(NamedTuple):
     outputs: Tree
     targets: Tree
     items: int  # the number of rows that were asked for
-    clients: np.ndarray | None = None  # of each row
-    extra_metrics: Mapping[str, Any] = MappingProxyType({})  # what task.metrics gives for them
+    clients: np.ndarray | None  # of each row
+    extra_metrics: Mapping[str, Any]  # what task.metrics gives for them
 
 
 class Tally:

@@ -66,8 +66,7 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     A linear model stands in for the real one, which may be too large or impossible to batch.
     """
     data = plan.data
-    network = plan.network
-    if data.are_token_ids or not (network.output_format.row_length and data.input_shape):
+    if data.are_token_ids or not (plan.network.output_format.row_length and data.input_shape):
         return False  # Only the real model fits this data, so `try_batching` decides.
     module = Linear(math.prod(data.input_shape), data.outputs, bias=True)
     try:
