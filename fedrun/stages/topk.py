@@ -26,7 +26,8 @@ class TopK(Stage):
         if self.error_feedback:
             error = client.state["error"].add_(error)
         count = max(1, math.ceil(portion(self.fraction, len(error))))
-        magnitudes = error.abs()
+        # Equal features give equal entries. In float64, rounding would decide which one is sent.
+        magnitudes = error.abs().float()
         threshold = _kth_largest(magnitudes, count)
         is_small = magnitudes < threshold if threshold else magnitudes == 0  # False for NaN.
         indices = is_small.logical_not_().nonzero().flatten()

@@ -93,6 +93,13 @@ def test_top_k_sends_exactly_k_entries_among_ties():
     assert_close(sent(TopK(0.7, False), delta), delta)
 
 
+@pytest.mark.parametrize("rounded_up", [0, 1])
+def test_rounding_in_fp64_does_not_decide_between_equal_entries_of_top_k(rounded_up):
+    delta = torch.tensor([0.3, -0.3, 0.1, 0.2], dtype=float)
+    delta[rounded_up] *= 1 + 1e-15
+    assert sent(TopK(0.25, True), delta).tolist() == [delta[0], 0, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("attack", "forged"),
     [

@@ -1,5 +1,6 @@
 """Check on a few rows that a module takes the data's inputs, and gives what the task needs."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -32,7 +33,10 @@ def fit_module(
     errors = []
     for call in possible_calls(module, x, data.preparation.file_format.item_key):
         try:
-            return _fit_call(module, call, x, targets, rows, task, data)
+            with warnings.catch_warnings():
+                # PyTorch says this when a model that expects a dict is tried on a tensor.
+                warnings.filterwarnings("ignore", "Using a non-tuple sequence")
+                return _fit_call(module, call, x, targets, rows, task, data)
         except UsageError as error:
             errors.append(error)
     raise errors[0]
