@@ -24,12 +24,13 @@ class Run:
     def __init__(self, source: Path, workload: str, folder: Path) -> None:
         settings = [*overrides(workload), "rounds=1000000", "checkpoint.every=1000000"]
         self._metrics = folder / "metrics.jsonl"
+        self._errors = folder.with_suffix(".log").open("w+")
         self._process = psutil.Popen(
             [sys.executable, "-m", "fedrun", *settings, f"hydra.run.dir={folder}"],
             cwd=HERE,
             env=os.environ | {"PYTHONPATH": str(source)},
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stderr=self._errors,
         )
         self.turn()  # starts up and warms up
 
@@ -41,7 +42,8 @@ class Run:
         time.sleep(1)
         while len(lines := self._lines()) <= first:
             if self._process.poll() is not None:
-                raise SystemExit(f"{' '.join(self._process.args)} failed.")
+                self._errors.seek(0)
+                raise SystemExit(f"{' '.join(self._process.args)} failed:\n{self._errors.read()}")
             time.sleep(0.05)
         for process in self._family():
             process.suspend()
@@ -51,8 +53,11 @@ class Run:
         for process in self._family():
             process.kill()
         self._process.wait()
+        self._errors.close()
 
     def _family(self) -> list[psutil.Process]:
+        if self._process.poll() is not None:
+            return []
         return [self._process, *self._process.children(recursive=True)]
 
     def _lines(self) -> list[str]:
