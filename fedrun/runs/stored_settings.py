@@ -12,8 +12,14 @@ from fedrun.runs.folder import Job, Record, format_path, mismatch_error, read_re
 from fedrun.runs.migrations import REVISION, former_values
 
 # These settings decide what the model's inputs and outputs mean. A run resolves their `auto` once.
-PREPARING = ["data.scale", "data.scale_targets", "data.protect", "data.tokenizer", "model.ends_in"]
-PREPARING += ["data.read_whole"]
+PREPARING = (
+    "data.scale",
+    "data.scale_targets",
+    "data.protect",
+    "data.tokenizer",
+    "data.read_whole",
+    "model.ends_in",
+)
 
 
 def with_stored_values(job: Job) -> Job:

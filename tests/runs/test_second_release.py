@@ -3,6 +3,8 @@
 Today their data would be refused or prepared differently, and their stages have other defaults.
 """
 
+import csv
+import io
 import json
 import shutil
 from pathlib import Path
@@ -79,3 +81,19 @@ def test_only_an_affected_run_of_an_earlier_release_is_marked(line, fault):
     faults = corrections.find_faults(Path(), record | {"began_in_revision": 2})
     assert any(fault in text for text in faults) if fault else not faults
     assert not corrections.find_faults(Path(), record | {"began_in_revision": 3})
+
+
+@pytest.mark.parametrize("data", ["data=digits", "data=custom data._target_=toys.tagged"])
+def test_a_seed_stored_without_the_newer_settings_shares_a_row_with_a_new_one(data, capsys):
+    for seed in (0, 1):
+        assert cli(f"{data} rounds=1 seed={seed} name=all/{seed}") == 0
+    record = record_of("outputs/all/0")
+    for key in ("data.read_whole", "model.weights", "task.metrics", "engine.loaders"):
+        group, name = key.split(".")
+        record["settings"][group].pop(name, None)
+        record["asked"].pop(key, None)
+    Path("outputs/all/0/run.json").write_text(json.dumps(record))
+    capsys.readouterr()
+    assert cli("report outputs/all --format csv") == 0
+    rows = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert [row["runs"] for row in rows] == ["2"]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Examples, evenly_spaced
@@ -38,7 +39,7 @@ def scale_data(
     choices: Choices, data: FederatedData, network: Network, task: Task
 ) -> FederatedData:
     config = choices.settings.data
-    if config.options.get("read_whole") == "auto":
+    if values.used(choices.settings).get("data.read_whole") == "auto":
         choices.choose("data.read_whole", data.items is None)
     tokens = network.inputs.tokens
     if config.protect and tokens and tokens.padding is None and config.padding == "auto":
