@@ -107,7 +107,9 @@ def _run_with_settings(arguments: list[str]) -> int:
         line = os.environ.get("COMP_LINE", "")
         if not re.match(r"\S+\s+(export|predict|report|resume)\s", line):  # These take folders.
             os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+(inspect|tune)(?=\s)", r"\1", line)
-            composer.complete(" ".join(words), parser.parse_intermixed_args)
+            from fedrun.config.completion import complete
+
+            complete(composer, " ".join(words), parser.parse_intermixed_args)
     elif options.multirun and command != "train":
         raise UsageError("-m sweeps training runs only. Drop it, and give each setting one value.")
     elif options.cfg:

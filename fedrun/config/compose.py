@@ -2,7 +2,6 @@
 
 import math
 import re
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
@@ -20,7 +19,6 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
-from hydra.plugins.completion_plugin import CompletionPlugin
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -86,22 +84,6 @@ class Composer:
 
     def declarations(self, group: str) -> dict[str, catalog.Declaration]:
         return catalog.built_in(group) | self.user.parts[group]
-
-    def complete(self, request: str, parse: Callable[[list[str]], Namespace]) -> None:
-        """Serve Hydra's shell completion: install=SHELL, uninstall=SHELL or query=SHELL.
-
-        `parse` replaces Hydra's parser of arguments, which fails from Python 3.14 on.
-        """
-        from unittest.mock import patch
-
-        action, _, shell = request.partition("=")
-        plugins: list[Any] = Plugins.instance().discover(CompletionPlugin)
-        shells = {plugin.provides(): plugin for plugin in plugins}
-        if shell not in shells or action not in ("install", "uninstall", "query"):
-            raise UsageError(f"Give -sc install=SHELL, with SHELL one of: {', '.join(shells)}.")
-        arguments = [self.config_name] if action == "query" else []
-        with patch("hydra._internal.utils.get_args", parse):
-            getattr(shells[shell](self.loader), action)(*arguments)
 
     def run(self, overrides: Sequence[str]) -> Composed:
         with self._usage_errors():
