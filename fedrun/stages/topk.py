@@ -26,7 +26,7 @@ class TopK(Stage):
         if self.error_feedback:
             error = client.state["error"].add_(error)
         count = max(1, math.ceil(portion(self.fraction, len(error))))
-        # Equal features give equal entries. In float64, rounding would decide which one is sent.
+        # Compare in float32, so that float64's rounding errors cannot break a tie between entries.
         magnitudes = error.abs().float()
         threshold = _kth_largest(magnitudes, count)
         is_small = magnitudes < threshold if threshold else magnitudes == 0  # False for NaN.

@@ -99,7 +99,10 @@ class ChatTokens(TokenIds):
         return super().stored() | {"is_chat": True}
 
     def _ids_and_targets(self, messages: Messages) -> tuple[list[int], list[int]]:
-        """Return the ids and targets. As in generation, a prompt is tokenized by itself."""
+        """Return a conversation's token ids and their targets. Only the responses have targets.
+
+        Each prompt is tokenized without its response, so it gets the same ids as in `predict`.
+        """
         tokenizer: Any = self.tokenizer
         ids: list[int] = []
         targets: list[int] = []

@@ -181,7 +181,7 @@ class Items:
 
     @property
     def is_random(self) -> bool:
-        """Whether other seeds give other items or batches."""
+        """Whether a transform or `collate` is random, so that the data changes with the seed."""
         return self._digests(1) != self._first_digests
 
     @cached_property

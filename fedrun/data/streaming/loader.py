@@ -35,7 +35,10 @@ def count_processes(setting: int | str, seconds_per_item: float, items: float, c
 
 
 class Loader(Generic[T]):
-    """Calls `read` for each request. Use it in a `with` block, whose end stops its processes."""
+    """Calls `read` for each request, either directly or ahead of time in other processes.
+
+    Use it in a `with` block. The processes stop when the block ends.
+    """
 
     def __init__(self, read: Callable[[Any], T], processes: int = 0) -> None:
         self._read, self.processes = read, processes
