@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fedrun.contracts.algorithm import Algorithm, Batch, Clients, Update
     from fedrun.contracts.logger import Logger, RunInfo
     from fedrun.contracts.participation import Cohort, Participation, Population
+    from fedrun.contracts.partition import Division
     from fedrun.contracts.server import Server
     from fedrun.contracts.stage import Sender, Stage
     from fedrun.contracts.task import Task
@@ -21,7 +22,7 @@ __version__ = "0.1.0"
 __all__ = ["Interrupted", "Result", "Settings", "UsageError", "load", "run", "sweep"]
 # The rest is for writing parts.
 __all__ += ["Algorithm", "Batch", "Clients", "Server", "ServerSettings", "Update"]
-__all__ += ["Cohort", "Participation", "Population"]
+__all__ += ["Cohort", "Division", "Participation", "Population"]
 __all__ += ["Logger", "RunInfo", "Sender", "Stage", "Task", "TokenSpec"]
 
 # These are imported on first use, so that --help and report start without torch.
@@ -29,6 +30,7 @@ _NAMES_BY_MODULE = {
     "contracts.algorithm": ["Algorithm", "Batch", "Clients", "Update"],
     "contracts.logger": ["Logger", "RunInfo"],
     "contracts.participation": ["Cohort", "Participation", "Population"],
+    "contracts.partition": ["Division"],
     "contracts.server": ["Server"],
     "contracts.stage": ["Sender", "Stage"],
     "contracts.task": ["Task"],

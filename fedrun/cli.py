@@ -58,11 +58,11 @@ def main(arguments: list[str] | None = None) -> int:
 def _suggest_command(arguments: list[str], error: FedrunError) -> str:
     if not isinstance(error, UsageError) or not error.remedy or "resume" in arguments:
         return ""
-    from fedrun.config.overrides import format_override_value
+    from fedrun.config.overrides import format_for_shell
     from fedrun.config.values import key_of
 
     kept = [word for word in arguments if key_of(word) not in error.remedy]
-    added = [f"{key}={format_override_value(value)}" for key, value in error.remedy.items()]
+    added = [format_for_shell(key, value) for key, value in error.remedy.items()]
     return f"\nTo go on:\n  {shlex.join(['fedrun', *kept, *added])}"
 
 

@@ -1,5 +1,5 @@
 # @package _global_
-# An .npz file with x_train and y_train.
+# An .npz file with x_train and y_train, or a folder with a file for each array.
 data:
   name: arrays
   _target_: fedrun.data.readers.arrays.arrays
@@ -11,6 +11,14 @@ data:
       choices: [auto, none, pooled, log]
       condition: false
       doc: How numeric features are scaled; `auto` is `pooled` if they are far from order 1.
+    client:
+      default: null
+      type: str
+      doc: The arrays that hold the clients' ids, such as `subject` for `subject_train`; `null` uses `client`.
+    group: table
+    time: table
+    test_path: table
+    val_path: table
     task:
       default: auto
       choices: [auto, multiclass, multilabel, regression, next_token, segmentation, survival]

@@ -11,6 +11,8 @@ data:
     text: text
     label: table
     client: table
+    group: table
+    time: table
     prompt: text
     response: text
     messages: text

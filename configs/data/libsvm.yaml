@@ -4,6 +4,9 @@ data:
   _target_: fedrun.data.readers.libsvm.libsvm
   _settings_:
     scale: arrays
+    split: table
+    test_path: table
+    val_path: table
     max_tags: table
     task: arrays
     positive: arrays

@@ -14,6 +14,8 @@ data:
     missing_values: table
     header: table
     columns: table
+    separator: table
+    row_end: table
     sheet: table
     encoding: table
     tokenizer: text

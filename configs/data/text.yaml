@@ -47,11 +47,19 @@ data:
       doc: Most tokens in a row; `null` is 80 for the next token, 128 for labels and 512 for a conversation.
     label: table
     client: table
+    group: table
+    time: table
+    split: table
+    test_path: table
+    val_path: table
+    date_format: table
     decimal: table
     missing: table
     missing_values: table
     header: table
     columns: table
+    separator: table
+    row_end: table
     sheet: table
     encoding: table
     verbatim: table

@@ -1,2 +1,3 @@
 # The rows are shuffled and divided into clients of equal size.
 name: iid
+_target_: fedrun.partitions.plain.iid

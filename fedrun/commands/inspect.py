@@ -11,9 +11,11 @@ import numpy as np
 from scipy.stats import entropy
 
 from fedrun.analysis import figures, observer_for
+from fedrun.analysis.repeats import count_repeats
 from fedrun.config.composed import Composed
 from fedrun.contracts.participation import Cohort
 from fedrun.data.examples import FileFormat, evenly_spaced
+from fedrun.data.federated import FederatedData
 from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
@@ -49,6 +51,8 @@ def inspect(composed: Composed) -> None:
         counts = figures.label_counts(data)
         if counts.shape[1] > 1:
             console.fields({"skew": _format_skew(counts, len(data.sizes))})
+        if data.held_out:
+            console.fields({"repeats": _format_repeats(data)})
         console.fields(_estimate_costs(experiment, engine, workers))
     _show_columns(data.preparation.file_format)
 
@@ -69,7 +73,11 @@ def _show_columns(file_format: FileFormat) -> None:
     rows = [("column", "read as", "missing", "")]
     for position, (name, column) in enumerate(columns.items()):
         kind = column["kind"]
-        if position < _MAX_COLUMNS or kind in ("label", "client", "event") or "note" in column:
+        if (
+            position < _MAX_COLUMNS
+            or kind not in ("number", "category", "date")
+            or "note" in column
+        ):
             read_as = f"{categories[name]} categories" if kind == "category" else kind
             form = f" ({column['form']})" if column.get("form") else ""
             missing = f"{100 * column['missing']:.3g}%" if column.get("missing") else ""
@@ -79,6 +87,18 @@ def _show_columns(file_format: FileFormat) -> None:
     console.say("\n".join(["", *lines]))
     hidden = len(columns) + 1 - len(rows)
     console.say(f"and {hidden:,} more columns\n" if hidden else "")
+
+
+def _format_repeats(data: FederatedData) -> str:
+    counts = count_repeats(data)
+    if counts is None:
+        return "not counted, since the rows are read as they are needed"
+    texts = [
+        f"{count.same_inputs:,} of {count.rows:,} {name} rows also occur in training"
+        + (f", {count.same_targets:,} of them with the same label" if count.same_inputs else "")
+        for name, count in counts.items()
+    ]
+    return "; ".join(texts)
 
 
 def _format_skew(counts: np.ndarray, clients: int) -> str:

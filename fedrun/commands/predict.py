@@ -20,7 +20,15 @@ from fedrun.runs.stored_run import StoredRun
 from fedrun.support import console
 from fedrun.support.spreadsheet import as_csv
 
-_DATA_SETTINGS = ("date_format", "decimal", "encoding", "missing_values", "sheet")
+_DATA_SETTINGS = (
+    "date_format",
+    "decimal",
+    "encoding",
+    "missing_values",
+    "sheet",
+    "separator",
+    "row_end",
+)
 
 
 def predict(
@@ -55,9 +63,13 @@ def predict(
                 raise UsageError(f"{file} must hold token ids from 0 to {last_id:,}, as the run's.")
 
         owners = np.array(rows.clients if is_by_row else [client] * len(rows), object)
+        has_model = owners != ""
+        if rows.has_window is not None:
+            owners[~rows.has_window] = ""
+            if early := np.count_nonzero(~rows.has_window):
+                console.warn(f"{file}: {early:,} rows end no whole window, and get no prediction.")
         predictions = predict_by_owner(trained, x, owners, best, are_ids=bool(tokens))
 
-    has_model = owners != ""
     if not has_model.any():
         raise UsageError(f"No row of {file} names a client. Choose one with --client.")
     if not has_model.all():
@@ -77,11 +89,12 @@ def predict(
 
 
 def _check_output(output: Path, file: Path, trained: StoredRun) -> None:
-    target, data = output.resolve(), trained.settings.data.path
+    target, config = output.resolve(), trained.settings.data
+    read = [config.path, config.test_path, config.val_path] if config.is_built_in else [config.path]
     if _is_part_of(target, file.resolve()):
         raise UsageError(f"--output {output} would replace a file that is read. Choose another.")
     is_table = trained.preparation.file_format.label_column is not None
-    if data and _would_change_data(target, trained.workdir / data, is_table):
+    if any(_would_change_data(target, trained.workdir / data, is_table) for data in read if data):
         raise UsageError(
             f"--output {output} would change the data that the run was trained on. Choose another."
         )

@@ -25,7 +25,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 SETTINGS_KEY, TRAITS_KEY = "_settings_", "_traits_"
 _TYPES = {"int": int, "float": float, "bool": bool, "str": str, "list": list, "null": NoneType}
 _RULES = {"doc", "above", "at_least", "below", "at_most", "condition"}
-_RULES |= {"group_wide", "for_any_part", "implies_task"}
+_RULES |= {"group_wide", "for_any_part", "implies_task", "is_path"}
 # Hydra looks for `# @package` in the first line only. Here it may follow `---` and comments.
 _PACKAGE_HEADER = re.compile(r"(?:[ \t-]*(?:#.*)?\n)*?[ \t-]*#\s*@package +(\S+)")
 

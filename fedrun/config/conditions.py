@@ -20,7 +20,7 @@ def keys(settings: Settings, by_user: Mapping[str, bool | str]) -> set[str]:
     declared = {key: setting.condition for key, setting in values.SCHEMA.items()}
     for choice in settings.choices:
         for name, setting in choice.known_settings.items():
-            declared[f"{choice.group}.{name}"] = setting.condition
+            declared[f"{choice.config_group}.{name}"] = setting.condition
     declared |= by_user
     circumstances = {settings.task.name, settings.data.task}
     privacy = settings.privacy
@@ -37,7 +37,9 @@ def keys(settings: Settings, by_user: Mapping[str, bool | str]) -> set[str]:
 
 
 def user_condition_parts(settings: Settings) -> list[Choice]:
-    return [part for part in settings.choices if part.group in _GROUPS and not part.is_built_in]
+    return [
+        part for part in settings.choices if part.config_group in _GROUPS and not part.is_built_in
+    ]
 
 
 def declared_by_user(settings: Settings, flags: Sequence[str]) -> dict[str, bool | str]:
@@ -46,9 +48,9 @@ def declared_by_user(settings: Settings, flags: Sequence[str]) -> dict[str, bool
     if folder is None:
         return {}
     return {
-        f"{choice.group}.{name}": setting.condition
+        f"{choice.config_group}.{name}": setting.condition
         for choice in settings.choices
-        for part in catalog.declared_in(Path(folder), choice.group).values()
+        for part in catalog.declared_in(Path(folder), choice.config_group).values()
         for name, setting in part.settings.items()
         if part.target == choice.target and setting.condition is not None
     }

@@ -49,6 +49,15 @@ def format_override_value(value: Any) -> str:
     return QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
 
 
+def format_for_shell(key: str, value: Any) -> str:
+    """Write an override without Hydra's quotes where it needs none, since a shell adds its own."""
+    if isinstance(value, str) and not set(value) & set("$\\"):
+        override = parse_override(quote_if_needed(f"{key}={value}"))
+        if not override.is_sweep_override() and override.value() == value:
+            return f"{key}={value}"
+    return f"{key}={format_override_value(value)}"
+
+
 def apply_overrides(plain: dict[str, Any], overrides: Sequence[str]) -> Settings:
     for line in overrides:
         try:

@@ -22,7 +22,7 @@ def setting(default: Any, doc: str, **rules: Any) -> Any:
 class Choice:
     """The part that is chosen in a group, with its settings as attributes."""
 
-    group: str
+    config_group: str  # such as "algo"
     name: str
     _target_: str | None = None  # the user's code; a built-in part's is in the catalog
     options: dict[str, Any] = field(default_factory=dict)  # its settings, and others that are set
@@ -34,12 +34,12 @@ class Choice:
 
     @property
     def declaration(self) -> catalog.Declaration:
-        return catalog.built_in(self.group)[self.name]
+        return catalog.built_in(self.config_group)[self.name]
 
     @property
     def known_settings(self) -> dict[str, Setting]:
         """The accepted settings. Built-in parts accept each other's, so a sweep can mix them."""
-        siblings = catalog.settings_of(self.group) if self.is_built_in else {}
+        siblings = catalog.settings_of(self.config_group) if self.is_built_in else {}
         return siblings | self.declaration.settings
 
     @property
@@ -63,10 +63,10 @@ class Choice:
             raise AttributeError(key)
         if key in self.options:
             return self.options[key]
-        for declared in (self.declaration.settings, catalog.settings_of(self.group)):
+        for declared in (self.declaration.settings, catalog.settings_of(self.config_group)):
             if key in declared:
                 return declared[key].default
-        raise AttributeError(f"There is no setting {self.group}.{key}.")
+        raise AttributeError(f"There is no setting {self.config_group}.{key}.")
 
 
 def _choice(group: str, name: str, **rules: Any) -> Any:
@@ -118,7 +118,7 @@ class ServerSettings:
 
 @dataclass(frozen=True)
 class Data(Choice):
-    group: str = "data"
+    config_group: str = "data"
     name: str = "digits"
     path: str | None = setting(
         None, "A local file or folder, used in place of a download.", group_wide=True, free=True
@@ -126,8 +126,8 @@ class Data(Choice):
     val_fraction: float = setting(
         0.0, "Share of the training data for validation.", group_wide=True, at_least=0, below=1
     )
-    split_by: Literal["auto", "row", "client"] = setting(
-        "auto", "What is held out; `auto` is `client` for `data=text` with ids.", group_wide=True
+    split_by: Literal["auto", "row", "client", "group"] = setting(
+        "auto", "What is held out; `auto` goes by `data.time` and `data.group`.", group_wide=True
     )
     train_size: int | None = setting(
         None, "Train on a stratified subset of this many rows.", group_wide=True, above=0
@@ -148,23 +148,22 @@ class Data(Choice):
 
 
 @dataclass(frozen=True)
-class Partition:
-    name: Literal["auto", "dirichlet", "iid", "pachinko", "shards", "classes", "natural"] = setting(
-        "auto", "How rows are divided among clients. `partition=` sets it."
-    )
+class Partition(Choice):
+    config_group: str = "partition"
+    name: str = "auto"
     seed: int | None = setting(None, "Seed of splits and clients; `null` uses `seed`.", at_least=0)
     clients: int = setting(
-        10, "Number of clients.", above=0, only="name=auto,dirichlet,iid,pachinko,shards,classes"
+        10,
+        "Number of clients.",
+        above=0,
+        only="name=auto,dirichlet,iid,pachinko,shards,classes,quantity,custom",
     )
     alpha: float = setting(
-        0.5, "Dirichlet α; smaller is more skewed.", above=0, only="name=auto,dirichlet,pachinko"
+        0.5,
+        "Dirichlet α; smaller is more skewed.",
+        above=0,
+        only="name=auto,dirichlet,pachinko,quantity,custom",
     )
-    convention: Literal["prior", "symmetric", "per_class"] = setting(
-        "prior", "Which of three published meanings `alpha` has.", only="name=auto,dirichlet"
-    )
-    fine_alpha: float = setting(10.0, "The α within a coarse label.", above=0, only="name=pachinko")
-    shards: int = setting(2, "Shards for each client.", above=0, only="name=shards")
-    classes: int = setting(1, "Classes for each client.", above=0, only="name=classes")
 
 
 @dataclass(frozen=True)

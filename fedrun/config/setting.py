@@ -41,6 +41,7 @@ class Setting:
     # Whether fedrun applies it to any part of the group. If a user's code has an argument of its
     # name, that code gets it instead.
     for_any_part: bool = False
+    is_path: bool = False  # It is made absolute, so that a run resumes from any folder.
     implies_task: str = ""  # what data.task=auto means once this setting has a value
 
     @classmethod

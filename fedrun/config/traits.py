@@ -44,6 +44,11 @@ class Traits:
     has_known_optimum: bool = False  # It is a least-squares problem.
     model_recipe_prefix: str = ""  # It has variants of some files in configs/model_recipe/.
 
+    # Partitions.
+    needs_labels: bool = False
+    keeps_client_ids: bool = False  # Its clients are the data's own, in every split.
+    comes_before_split: bool = False  # It gets all rows that were read, and may leave some out.
+
     # Participations and stages.
     samples_independently: bool = False  # Each client joins with the same probability.
     changes_nothing: bool = False  # The stage passes every update on as it is.

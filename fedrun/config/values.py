@@ -16,15 +16,15 @@ from fedrun.config.traits import check_traits
 from fedrun.errors import UsageError, did_you_mean
 
 _DEFAULTS = Settings()
-PART_GROUPS = [choice.group for choice in _DEFAULTS.choices]
-GROUPS = [*PART_GROUPS, "partition", "experiment"]  # all groups whose options are files
+PART_GROUPS = [choice.config_group for choice in _DEFAULTS.choices]
+GROUPS = [*PART_GROUPS, "experiment"]  # all groups whose options are files
 _TARGET = Setting(None, "Your class or function, as `module.name`.", (str, NoneType))
 
 
 def _collect_settings(group: Any, prefix: str = "", **rules: Any) -> dict[str, Setting]:
     settings = {}
     if isinstance(group, Choice):
-        doc = f"The name of the chosen part, which `{group.group}=` sets."
+        doc = f"The name of the chosen part, which `{group.config_group}=` sets."
         settings[f"{prefix}name"] = Setting(group.name, doc, (str,), **rules)
         settings[f"{prefix}_target_"] = replace(_TARGET, only="name=custom", **rules)
     for field in fields(group):
@@ -95,7 +95,7 @@ def nested(group: Any) -> dict[str, Any]:
         value = getattr(group, field.name)
         values[field.name] = nested(value) if is_dataclass(value) else deepcopy(value)
     if isinstance(group, Choice):
-        del values["group"]
+        del values["config_group"]
         if not group._traits_:
             del values["_traits_"]
         values.update(values.pop("options"))
@@ -182,7 +182,7 @@ def _parse_group(defaults: Any, values: Any, prefix: str) -> Any:
 
 def _parse_options(choice: Choice, values: dict[str, Any]) -> Choice:
     """Check the chosen part's name and settings, and fill in its defaults."""
-    group, parts = choice.group, catalog.built_in(choice.group)
+    group, parts = choice.config_group, catalog.built_in(choice.config_group)
     if choice.name not in parts:
         hint = did_you_mean(choice.name, parts) or " For your own code, the name is custom."
         raise UsageError(f"{group}.name={choice.name} is not known.{hint}")
@@ -194,6 +194,8 @@ def _parse_options(choice: Choice, values: dict[str, Any]) -> Choice:
     for name, value in values.items():
         if name in declared:
             options[name] = declared[name].check(f"{group}.{name}", value)
+            if declared[name].is_path:
+                options[name] = _absolute(options[name])
         elif choice.is_built_in:
             raise _unknown_nested_key(f"{group}.", name, value)
         else:

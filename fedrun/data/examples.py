@@ -34,6 +34,9 @@ class Examples:
     y: Matrix  # class numbers, [rows, outputs], tokens' ids, masks, or None for rows to predict
     client: np.ndarray | None = None  # each row's client number, from 0
     client_names: list[str] | None = None  # by client number
+    # These two serve only to split the rows. Their values mean the same in every split.
+    group: np.ndarray | None = None  # each row's group number, from 0
+    time: np.ndarray | None = None  # each row's time, as a number
 
     def __len__(self) -> int:
         return int(self.x.shape[0])
@@ -51,8 +54,13 @@ class Examples:
             x = self.x[rows]
         else:  # Torch copies on all threads, into memory that the engine need not copy again.
             x = torch.from_numpy(self.x).index_select(0, torch.from_numpy(rows)).numpy()
-        client = None if self.client is None else self.client[rows]
-        return Examples(x, self.y[rows], client, self.client_names)
+        client, group, time = (pick(key, rows) for key in (self.client, self.group, self.time))
+        return Examples(x, self.y[rows], client, self.client_names, group, time)
+
+    @property
+    def names_by_number(self) -> list[str]:
+        """The clients' names. If the data gives them none, their numbers serve as names."""
+        return self.client_names or [str(number) for number in range(self.client_count)]
 
 
 @dataclass(frozen=True)
@@ -89,9 +97,11 @@ class FileFormat:
     text_columns: list[str] | None = None
     features: list[dict[str, Any]] | None = None  # of a table; see `sheets.columns.Feature`
     columns: dict[str, dict[str, Any]] | None = None  # how each column of a table was read
+    sparse: bool | None = None  # whether a table's features are a sparse matrix
     hashed: bool | None = None  # whether a table's categories are replaced by hash buckets
     first_index: int | None = None  # the index of a LIBSVM file's first feature
     bits: int | None = None  # the number of bits that 16-bit images use
+    window: dict[str, Any] | None = None  # of a forecast; see `sheets.windows.Window`
     item_inputs: Any = None  # of a Dataset: the type and shape of each tensor, in the inputs' form
     item_key: str | None = None  # of a Dataset of dicts: the inputs' key, if there is only one
 
@@ -120,7 +130,7 @@ class Source(DataFacts):
     test: Split | None = None
     val: Split | None = None
     other_splits: dict[str, Split] = field(default_factory=dict)  # scored under their names
-    holds_out_clients: bool = False  # data.split_by=auto then means `client`.
+    overlap: int = 0  # If the rows are sliding windows, each overlaps this many of the next rows.
     texts: list[str] | None = None  # If there are texts, x holds each row's index in this list.
     steps: Sequence["Step"] = ()  # to be fitted and applied after the split
     applied_steps: Sequence["Step"] = ()  # steps that the rows have gone through already
@@ -163,6 +173,33 @@ class Source(DataFacts):
 
 def forbids_fitting(config: Data) -> bool:
     return config.protect is True and not config.public_fraction
+
+
+def cuts_rows(config: Data, has_test: bool) -> bool:
+    """Return whether a split will be cut that may have rows of one client on both sides."""
+    has_fraction = config.val_fraction or (config.test_fraction and not has_test)
+    return bool(has_fraction) and config.split_by != "client"
+
+
+def pick(values: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    return None if values is None else values[rows]
+
+
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    """Join rows that all have clients. The clients are matched by name."""
+    xs, ys = [rows.x for rows in parts], [rows.y for rows in parts]
+    if isinstance(xs[0], Items):
+        x = replace(xs[0], numbers=np.concatenate([items.numbers for items in xs]))
+    else:
+        x = _stack(xs)
+    ids = np.concatenate([np.array(rows.names_by_number)[rows.client] for rows in parts])
+    return Examples(x, _stack(ys), *number_clients(ids))
+
+
+def _stack(parts: list[Matrix]) -> Matrix:
+    return (
+        sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+    )
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:

@@ -43,6 +43,10 @@ class FederatedData:
     remark: str
     indices: np.ndarray | None = None  # training rows, client after client; None if in that order
     source_rows: dict[str, np.ndarray] = field(default_factory=dict)  # row numbers before the split
+    rows_read: int = 0  # the number of rows that `source_rows` chooses from
+    split_remark: str = ""  # These two are for the run's header.
+    partition_remark: str = ""
+    last_value_errors: dict[str, float] = field(default_factory=dict)  # of a forecast, by tag
     fingerprints: dict[str, str] = field(default_factory=dict)
     client_names: list[str] | None = None  # as in the user's file, if the file names the clients
     natural_clients: int = 0  # the number of clients in the file, if the partition follows them

@@ -5,17 +5,22 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedrun.config.schema import Data, Partition, Settings
+from fedrun.config.schema import Data, Settings
 from fedrun.contracts.model import MODEL_FILES
-from fedrun.data.clients.partition import find_owners, partition_rows
-from fedrun.data.clients.split import split_rows
-from fedrun.data.examples import Examples, LazyExamples, Source, forbids_fitting
-from fedrun.data.federated import FederatedData
+from fedrun.data.clients import partition
+from fedrun.data.clients.overlap import find_overlap
+from fedrun.data.clients.owners import find_owners
+from fedrun.data.clients.partition import Assignment
+from fedrun.data.clients.split import split_source
+from fedrun.data.examples import Examples, LazyExamples, Source, cuts_rows, forbids_fitting
+from fedrun.data.federated import FederatedData, Owners
 from fedrun.data.io.cache import fingerprint
 from fedrun.data.prepare import sequences, targets
+from fedrun.data.prepare.label_noise import with_label_noise
 from fedrun.data.prepare.labels import strata
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.unit_norm import UnitNorm
+from fedrun.data.sheets.windows import Window
 from fedrun.errors import UsageError
 from fedrun.parts import build
 from fedrun.support import console
@@ -24,6 +29,8 @@ from fedrun.support import console
 def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     """Return the data that the settings describe. If `pooled`, one client has all training rows."""
     source = read_source(settings)
+    settings = replace(settings, data=build.as_applied_by_fedrun(settings.data))
+    _check_split_settings(settings.data, source)
     for warning in source.warnings:
         console.warn(warning)
     identity = source.fingerprint
@@ -39,13 +46,20 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     )
     if isinstance(source.train, LazyExamples):
         _check_lazy_settings(settings, pooled)
-        natural = replace(settings.partition, name="natural")
+        natural = partition.resolve(settings.partition, has_labels=True, has_clients=True)
         data = replace(data, offsets=source.train.offsets, partition=natural)
+        data = replace(data, partition_remark=natural.title)
     else:
         _check_streamed_settings(data, settings)
         classes = strata(source.train.y, source.task)
-        data = _split_and_prepare(data, source, classes, settings)
-        data = _partition(data, source, classes, settings, pooled)
+        fixed = None
+        if settings.partition.traits.comes_before_split:
+            arguments = classes, source.train.client, source.coarse, settings.data_seed
+            fixed = partition.assign_rows(settings.partition, *arguments)
+        data = _split_and_prepare(data, source, classes, fixed, settings)
+        data = _partition(data, source, classes, fixed, settings, pooled)
+    if settings.data.label_noise:
+        data = with_label_noise(data, settings.data, settings.data_seed)
 
     fingerprints = {
         "source": identity,
@@ -78,6 +92,7 @@ def read_source(settings: Settings) -> Source:
             "These 16-bit images would be scaled by the brightest pixel of all clients, which "
             "privacy does not allow. Save them with 8 bits, or with the whole range of 16."
         )
+    source = _with_overlap(source, build.as_applied_by_fedrun(config))
     return sequences.with_tokens(settings.model_hooks.prepare_inputs(source, settings), settings)
 
 
@@ -94,13 +109,25 @@ def _call_reader(config: Data, seed: int, loaders: int | str) -> Source:
     return from_loader(config, seed, loaders)
 
 
+def _with_overlap(source: Source, config: Data) -> Source:
+    """Note whether the rows are sliding windows, unless the user has said how they are ordered."""
+    is_split_here = cuts_rows(config, source.test is not None)
+    if config.time is False or source.file_format.window or not is_split_here:
+        return replace(source, overlap=0)
+    if source.overlap or source.images or not isinstance(source.train, Examples):
+        return source
+    return replace(source, overlap=find_overlap(source.train, source.texts))
+
+
 def _check_lazy_settings(settings: Settings, pooled: bool) -> None:
     config = settings.data
+    method = partition.resolve(settings.partition, has_labels=True, has_clients=True)
     needs_all_rows = {
-        f"partition={settings.partition.name}": settings.partition.name not in ("auto", "natural"),
+        f"partition={method.title}": not (method.is_built_in and method.traits.keeps_client_ids),
         f"algo={settings.algo.title}": pooled,
         "data.train_size": config.train_size,
-        "data.split_by=row": config.split_by == "row",
+        f"data.split_by={config.split_by}": config.split_by not in ("auto", "client"),
+        "data.test_clients": config.test_clients,
         "data.public_fraction": config.public_fraction,
         "data.unit_norm": config.unit_norm,
         "data.binary": config.binary,
@@ -126,67 +153,101 @@ def _check_streamed_settings(data: FederatedData, settings: Settings) -> None:
 
 
 def _split_and_prepare(
-    data: FederatedData, source: Source, classes: np.ndarray, settings: Settings
+    data: FederatedData,
+    source: Source,
+    classes: np.ndarray,
+    fixed: Assignment | None,
+    settings: Settings,
 ) -> FederatedData:
     """Cut the splits out of the source's training rows, and fit and apply the steps."""
-    config, pool = settings.data, cast(Examples, source.train)
-    if config.val_fraction and source.val is not None:
-        console.warn("data.val_fraction cuts a validation split in place of the given one.")
-    if source.holds_out_clients and config.split_by == "auto":
-        config = replace(config, split_by="client")
+    config = settings.data
     if config.unit_norm:
         source = source.with_step(UnitNorm(source.images, centred=not forbids_fitting(config)))
     if config.binary:
         source = targets.with_binary_targets(source)
 
-    rows = split_rows(config, pool, classes, source.test is None, settings.data_seed)
-    splits = source.splits
-    splits |= {name: pool.take(chosen) for name, chosen in rows.items() if len(chosen) < len(pool)}
+    split = split_source(config, source, classes, fixed, settings.data_seed)
+    splits = split.examples
+    data = replace(data, source_rows=split.rows, rows_read=len(classes), split_remark=split.remark)
     if source.texts is not None:
         splits = {name: source.look_up_texts(examples) for name, examples in splits.items()}
+    if window := source.file_format.window:
+        data = replace(data, last_value_errors=Window(**window).last_value_errors(splits))
     data = data.with_splits(splits)
-    del splits  # Each step's input is freed once the step has run.
+    del split, splits  # Each step's input is freed once the step has run.
     for step in source.steps:
         data = data.transformed_by(step)
-    return replace(data, source_rows=rows)
+    return data
 
 
 def _partition(
-    data: FederatedData, source: Source, classes: np.ndarray, settings: Settings, pooled: bool
+    data: FederatedData,
+    source: Source,
+    classes: np.ndarray,
+    fixed: Assignment | None,
+    settings: Settings,
+    pooled: bool,
 ) -> FederatedData:
     """Divide the training rows among the clients. `classes` has an entry for each source row."""
-    train, seed = cast(Examples, data.train), settings.data_seed
-    has_labels = data.has_labels
-    classes = classes[data.source_rows["train"]] if has_labels else strata(train.y, source.task)
-    method = _resolve_partition(settings.partition, has_labels, train.client is not None)
-    if method.name == "natural" and train.client is not None:
+    train, seed, rows = cast(Examples, data.train), settings.data_seed, data.source_rows["train"]
+    classes = classes[rows] if data.has_labels else strata(train.y, source.task)
+    method = partition.resolve(settings.partition, data.has_labels, train.client is not None)
+    if fixed and len(rows) != len(train):
+        raise UsageError(
+            f"partition={method.title} divides the rows that were read, and these texts are cut "
+            "into more rows than that. Name each text's client with data.client instead."
+        )
+
+    def assign() -> Assignment:
+        if fixed:
+            return fixed.take(rows)
+        return partition.assign_rows(method, classes, train.client, source.coarse, seed)
+
+    def divide(data: FederatedData, assignment: Assignment) -> FederatedData:
+        indices, offsets = assignment.sort_rows()
+        remark = ", ".join(filter(None, [method.title, assignment.remark]))
+        return replace(data, indices=indices, offsets=offsets, partition_remark=remark)
+
+    # A pooled model needs a built-in partition only if it is scored client by client.
+    assignment = None if pooled and method.is_built_in and not fixed else assign()
+    names = None
+    if method.traits.keeps_client_ids and train.client is not None:
         numbers = np.unique(train.client).tolist()
         names = [train.client_names[n] for n in numbers] if train.client_names else None
-        data = replace(data, preparation=replace(data.preparation, clients=names))
-        data = replace(data, natural_clients=len(numbers), client_names=None if pooled else names)
+        data = replace(data, natural_clients=len(numbers))
+    elif assignment and train.client is None:  # Names could be mistaken for the data's own ids.
+        names = assignment.present_names
+    data = replace(data, partition=method, preparation=replace(data.preparation, clients=names))
+    if assignment and (unused := np.count_nonzero(assignment.owners == partition.NO_CLIENT)):
+        console.warn(f"partition={method.title} gives {unused:,} training rows to no client.")
 
-    def divide(method: Partition) -> FederatedData:
-        indices, offsets = partition_rows(method, classes, train.client, source.coarse, seed)
-        return replace(data, partition=method, indices=indices, offsets=offsets)
+    def owners() -> Owners:
+        return find_owners(divide(data, assignment or assign()), seed)
 
-    if pooled:  # A pooled model is scored on the clients that the other algorithms have.
-        one_client = divide(replace(method, name="iid", clients=1))
-        return replace(one_client, find_owners=lambda: find_owners(divide(method), seed))
-    divided = divide(method)
-    return replace(divided, find_owners=lambda: find_owners(divided, seed))
+    if pooled or assignment is None:
+        used = np.sort(assignment.sort_rows()[0]) if assignment else np.arange(len(train))
+        offsets = np.array([0, len(used)])
+        return replace(data, indices=used, offsets=offsets, find_owners=owners)
+    return replace(divide(data, assignment), client_names=names, find_owners=owners)
 
 
-def _resolve_partition(method: Partition, has_labels: bool, has_clients: bool) -> Partition:
-    if method.name == "auto" and has_clients:
-        return replace(method, name="natural")
-    if method.name == "auto":
-        return replace(method, name="dirichlet" if has_labels else "iid")
-    if not has_labels and method.name not in ("natural", "iid"):
+def _check_split_settings(config: Data, source: Source) -> None:
+    """Refuse a setting about splits that the reader has not acted on, since that would leak."""
+    ignored = [
+        f"data.{name}"
+        for name in ("group", "time")
+        if getattr(config, name) and getattr(source.train, name, None) is None
+    ]
+    for name in ("split", "test_path", "val_path", "window", "group_pattern"):
+        is_declared = not config.is_built_in or name in config.declaration.settings
+        is_unused = not is_declared or f"data.{name}" in build.unused_settings(config)
+        if config.options.get(name) and is_unused:
+            ignored.append(f"data.{name}")
+    if ignored:
         raise UsageError(
-            f"partition={method.name} goes by labels, and this data has none to go by.",
-            {"partition": "auto"},
+            f"data={config.title} cannot split by {ignored[0]}. Drop that setting. A Dataset or a "
+            "loader of your own can give its splits as `train`, `val` and `test`."
         )
-    return method
 
 
 def _check_sequences(settings: Settings) -> None:

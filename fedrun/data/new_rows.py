@@ -16,8 +16,9 @@ from fedrun.data.io import files, pixels
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.prepare.unit_norm import UnitNorm
-from fedrun.data.readers import arrays, libsvm, saved_inputs, text
-from fedrun.data.readers.images import images_below
+from fedrun.data.readers import arrays, image_tables, libsvm, saved_inputs, text
+from fedrun.data.readers.image_folders import images_below
+from fedrun.data.readers.leaf import read_leaf_split
 from fedrun.data.sheets import new_table
 from fedrun.data.sheets.sheet import setting_as_list
 from fedrun.errors import UsageError
@@ -29,6 +30,7 @@ class NewRows:
     x: Matrix  # For a run on a Dataset, it is a tree of tensors.
     other_columns: dict[str, list[str]] = field(default_factory=dict)  # not read by the model
     clients: list[str] | None = None  # of each row, if the file or the user names them
+    has_window: np.ndarray | None = None  # for a forecast, the rows that end a whole window
 
     def __len__(self) -> int:
         return int((trees.tensors_in(self.x) or [self.x])[0].shape[0])
@@ -55,7 +57,7 @@ def read_new_rows(
     elif path.suffix.lower() in (".npz", ".npy"):
         rows = _convert_array(path, NewRows(saved_inputs.load_array(path)), run, preparation)
     elif leaf_files := _find_leaf_files(path):
-        leaf = arrays.read_leaf_split(leaf_files)
+        leaf = read_leaf_split(leaf_files, run)
         users = leaf["client"].tolist()
         rows = _convert_array(path, NewRows(leaf["x"], {"user": users}, users), run, preparation)
     elif preparation.reads_texts:
@@ -103,7 +105,10 @@ def _find_leaf_files(path: Path) -> list[Path]:
 
 
 def _read_images(path: Path, config: Data, preparation: Preparation) -> NewRows:
-    paths = images_below(path)
+    paths: Any = images_below(path)
+    columns = {"file": [str(x.relative_to(path)) if path.is_dir() else x.name for x in paths]}
+    if path.suffix.lower() == ".parquet":
+        paths, columns = image_tables.read_unlabelled(path, config)
     if not paths:
         raise UsageError(f"{path} is no image, and no folder with images.")
     shape, side = preparation.stored_shape, config.image_size
@@ -111,8 +116,7 @@ def _read_images(path: Path, config: Data, preparation: Preparation) -> NewRows:
     if len(shape) == 3:  # With data.unit_norm, the rows are flat and do not tell the images' size.
         size = shape[0], shape[1]
     x = pixels.decode(paths, path, size, preparation.file_format.bits or 16)
-    names = [str(file.relative_to(path)) if path.is_dir() else file.name for file in paths]
-    return NewRows(_resize_images(x, preparation), {"file": names})
+    return NewRows(_resize_images(x, preparation), columns)
 
 
 def _resize_images(x: Matrix, preparation: Preparation) -> Matrix:
@@ -159,8 +163,11 @@ def _read_sheet(
         clients = new_table.find_clients(sheet, config, preparation)
     else:
         clients = [client] * len(sheet)
+    has_window = None
     if scaling:
         x = new_table.read_features(sheet, names, config, run.decimal, file_format, scaling)
+        if file_format.window:
+            x, has_window = new_table.cut_windows(sheet, x, config, file_format)
         new_table.warn_of_unknown_clients(sheet, scaling, clients)
     elif preparation.response_length:
         x = np.array(text.read_conversations(sheet, list(names.values()), config, False), object)
@@ -169,4 +176,4 @@ def _read_sheet(
     for warning in sheet.findings.warnings:
         console.warn(warning)
     unused = [name for name in sheet.columns if name not in set(names.values())]
-    return NewRows(x, {name: sheet.text(name).to_pylist() for name in unused}, clients)
+    return NewRows(x, {name: sheet.text(name).to_pylist() for name in unused}, clients, has_window)

@@ -3,20 +3,23 @@
 import inspect
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fedrun.config import catalog, values
 from fedrun.config.schema import Choice
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import usercode
 
+ChoiceType = TypeVar("ChoiceType", bound=Choice)
+
 
 def build(choice: Choice, contract: type, **offered: Any) -> Any:
     part = call(choice, **offered)
     if not isinstance(part, contract):
         library = "fedrun" if contract.__module__.startswith("fedrun") else "torch.nn"
-        target = f"{choice.group}._target_={choice.target}"
+        target = f"{choice.config_group}._target_={choice.target}"
         raise UsageError(f"{target} must subclass or give a {library}.{contract.__name__}.")
     return part
 
@@ -32,7 +35,7 @@ def call(choice: Choice, **offered: Any) -> Any:
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        hint = f" Give each argument as +{choice.group}.NAME=VALUE."
+        hint = f" Give each argument as +{choice.config_group}.NAME=VALUE."
         if unknown := arguments.keys() - signature.parameters.keys():
             hint = did_you_mean(min(unknown), signature.parameters) or hint
         names = ", ".join(signature.parameters)
@@ -65,10 +68,21 @@ def applied_by_fedrun(choice: Choice, name: str) -> Any:
     return None if is_taken else getattr(choice, name)
 
 
+def as_applied_by_fedrun(choice: ChoiceType) -> ChoiceType:
+    """Return the choice without the settings for any part that the user's code takes instead."""
+    options = dict(choice.options)
+    for name, setting in catalog.settings_of(choice.config_group).items():
+        if setting.for_any_part and name in options:
+            options[name] = setting.check(
+                f"{choice.config_group}.{name}", applied_by_fedrun(choice, name)
+            )
+    return replace(choice, options=options)
+
+
 def load(choice: Choice) -> Callable[..., Any]:
     if choice.is_built_in:
         return pkgutil.resolve_name(choice.target)
-    return usercode.load(choice.target, f"{choice.group}._target_")
+    return usercode.load(choice.target, f"{choice.config_group}._target_")
 
 
 def burn_in_rounds(choice: Choice) -> int | None:
@@ -85,13 +99,14 @@ def unused_settings(choice: Choice) -> list[str]:
     if choice.is_built_in:
         return []
     taken = _arguments(choice, load(choice)) | choice.declaration.settings
-    return [f"{choice.group}.{name}" for name in choice.options if name not in taken]
+    taken |= {k: v for k, v in catalog.settings_of(choice.config_group).items() if v.for_any_part}
+    return [f"{choice.config_group}.{name}" for name in choice.options if name not in taken]
 
 
 def _arguments(choice: Choice, code: Callable[..., Any]) -> dict[str, Any]:
     parameters = inspect.signature(code).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    built_in = catalog.settings_of(choice.group)
+    built_in = catalog.settings_of(choice.config_group)
     arguments = {}
     for name, value in choice.options.items():
         if name in built_in and built_in[name].for_any_part:
@@ -104,11 +119,11 @@ def _arguments(choice: Choice, code: Callable[..., Any]) -> dict[str, Any]:
         if name in parameters or name not in built_in or is_for_kwargs:
             arguments[name] = value
     # A built-in default fills a required argument, but never replaces the code's default.
-    inherited = _inherited_defaults(choice.group, code)
+    inherited = _inherited_defaults(choice.config_group, code)
     for name, parameter in parameters.items():
         if name in arguments or parameter.default is not parameter.empty:
             continue
-        setting = built_in.get(name) or values.SCHEMA.get(f"{choice.group}.{name}")
+        setting = built_in.get(name) or values.SCHEMA.get(f"{choice.config_group}.{name}")
         if name in inherited:
             arguments[name] = inherited[name]
         elif setting and setting.group_wide:

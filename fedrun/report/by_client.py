@@ -23,7 +23,13 @@ class ClientTable:
         for group, client, row in entries:
             if self.metric in row:
                 scores[client, group].append(row[self.metric])
-        training = {client for _, client, row in entries if row.get("train_examples")}
+        trained = {(client, group) for group, client, row in entries if row.get("train_examples")}
+        training = {client for client, _ in trained}
+        # These scores come from runs that left out a client on which other runs trained.
+        self._left_out = {
+            (client, group) for client, group in scores if client in training
+        } - trained
+        self._groups = groups
         clients = dict.fromkeys(client for _, client, _ in entries)
         self.rows = {}  # by client: each method's mean, standard deviation and number of seeds
         for client in sorted(clients, key=lambda client: client not in training):
@@ -41,6 +47,8 @@ class ClientTable:
             )
         if len(training) < len(clients):
             self.notes.append(f"The last {len(clients) - len(training):,} clients never train.")
+        if self._left_out:
+            self.notes.append("A score marked unseen is of a client that these runs left out.")
         footnotes = Footnotes(groups)
         references = zip(self.methods, map(footnotes.reference, groups), strict=True)
         self.warnings = [f"{method}: see {numbers}." for method, numbers in references if numbers]
@@ -59,8 +67,9 @@ class ClientTable:
         cells = [["client", *self.methods]]
         for client, row in self.rows.items():
             texts = [client]
-            for mean, std, count in row:
-                texts.append(format_score(mean, std) + (f" ({count})" if 0 < count < most else ""))
+            for group, (mean, std, count) in zip(self._groups, row, strict=True):
+                text = format_score(mean, std) + (f" ({count})" if 0 < count < most else "")
+                texts.append(f"{text} unseen" if (client, group) in self._left_out else text)
             cells.append(texts)
         subject = f"{self.metric} of the last round on each client's test rows"
         notes = [f"{subject}; mean ± deviation over seeds.", *self.notes]

@@ -146,9 +146,9 @@ def _experiment_settings(run: Run) -> dict[str, Any]:
     settings = values.affecting_results(run.job.settings) | {"rounds": run.job.settings.rounds}
     for choice in run.job.settings.choices:
         title = run.job.title_of(choice)
-        is_named = title != choice.title or choice.group not in _LABELLED_CUSTOM
-        if is_named and f"{choice.group}.name" in settings:
-            settings[f"{choice.group}.name"] = title
+        is_named = title != choice.title or choice.config_group not in _LABELLED_CUSTOM
+        if is_named and f"{choice.config_group}.name" in settings:
+            settings[f"{choice.config_group}.name"] = title
     settings["method"] = run.job.settings.label
     return {key: value for key, value in settings.items() if key not in run_folder.REPEAT_KEYS}
 

@@ -11,7 +11,7 @@ from fedrun.report.groups import Group, Run, group_runs, read_runs
 from fedrun.report.summary import Summary, validation_tag
 from fedrun.runs import versions
 from fedrun.support import console
-from fedrun.support.tags import HEADLINES, metric_of, personal_tag
+from fedrun.support.tags import HEADLINES, metric_of, personal_tag, unseen_tag
 
 
 def report(
@@ -89,7 +89,7 @@ def _read_runs_and_tags(
     """Return the runs with the curves that the report needs, and the tags to show in each panel."""
     panels = [metric.split(",") for metric in metrics]
     wanted = [tag for panel in panels for tag in panel] or list(reversed(HEADLINES))
-    needed = {*wanted, *extra_tags}
+    needed = {*wanted, *extra_tags, *map(unseen_tag, wanted)}
     needed |= set(map(personal_tag, needed))
     runs = read_runs(folders, {*needed, *map(validation_tag, needed), x or "round"})
     logged = {tag for run in runs for tag in run.logged_tags}
@@ -100,7 +100,12 @@ def _read_runs_and_tags(
     forms = {tag: _logged_in(runs, [tag, personal_tag(tag)]) for tag in [*wanted, *extra_tags]}
     if not panels:
         headline = next((tag for tag in wanted if forms[tag]), "test/loss")
-        panels = [[headline]] + [[tag] for tag in extra_tags if forms[tag] and tag != headline]
+        unseen = _logged_in(runs, [unseen_tag(tag) for tag in wanted if tag.startswith("test/")])[
+            :1
+        ]
+        forms |= {tag: [tag] for tag in unseen}
+        shown = [*unseen, headline, *(tag for tag in extra_tags if forms[tag])]
+        panels = [[tag] for tag in dict.fromkeys(shown)]
     elif logged and (missing := [tag for tag in wanted if not forms[tag]]):
         advice = f"{did_you_mean(missing[0], logged)} The tags: {', '.join(sorted(logged))}."
         raise UsageError(f"No run has logged {missing[0]}.{advice}")

@@ -67,10 +67,11 @@ def start_branch(experiment: Experiment) -> tuple[Checkpoint, Record]:
     has_other_partition = record["data"]["partition"] != fingerprints["partition"]
     has_other_clients = has_other_partition or old.weighting != new.weighting
     for choice in [settings.algo, settings.participation, *settings.stages]:
-        has_changed = getattr(origin, choice.group).title != choice.title or has_other_clients
-        if has_changed and _drop_state(state, choice.group, settings):
+        group = choice.config_group
+        has_changed = getattr(origin, group).title != choice.title or has_other_clients
+        if has_changed and _drop_state(state, group, settings):
             console.warn(
-                f"{where} had another {choice.group}, weighting or partition; its state is dropped."
+                f"{where} had another {group}, weighting or partition; its state is dropped."
             )
 
     state = upgrade_state(state, stored.history, experiment)
@@ -91,7 +92,7 @@ def _data_settings(settings: Settings) -> dict[str, Any]:
 
 def _drop_state(state: dict[str, Any], group: str, settings: Settings) -> bool:
     """Remove the state of the part in `group` from a stored state. Return whether it had any."""
-    stage_groups = [stage.group for stage in settings.stages]
+    stage_groups = [stage.config_group for stage in settings.stages]
     dropped = []
     for tensors in state["clients"].values():
         for name in list(tensors):

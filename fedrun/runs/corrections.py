@@ -5,6 +5,7 @@ can name them without the data or torch. The others are found and stored when th
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from fedrun.config import values
 from fedrun.config.schema import Settings
 from fedrun.errors import UsageError
 from fedrun.runs.folder import PREPARATION, Record, read_metrics, read_record
+from fedrun.runs.migrations import former_reading
 from fedrun.runs.storage import read_json
 from fedrun.support import console
 
@@ -91,6 +93,10 @@ def _default_faults(
     are_numbers = task == "multiclass" and len(labels) > 20 and type(labels[-1]) is int
     if are_numbers and data.task == "auto" and labels[-1] > len(labels):
         yield f"its labels may be a quantity, and were taken as {len(labels)} classes"
+    if data.name in ("table", "text", "libsvm") and not data.client:
+        for client in preparation.get("clients", []):
+            if re.search(r"(?i)(\b|_)(test|val)$", client):
+                yield f"it took the file '{client}' for a client, and not for a held-out split"
     for name, column in preparation.get("columns", {}).items():
         if "looks like an id" in column.get("note", ""):
             yield f"it learnt from the column '{name}', which looks like an id"
@@ -151,7 +157,7 @@ def _data_and_loss_faults(experiment: "Experiment") -> Iterator[str]:
     has_classes = settings.task.is_built_in and data.task != "regression"
     if has_classes and network.behaviour.last_function in ("Softmax", "Sigmoid"):
         yield "its model gives probabilities, which the loss took for logits"
-    if settings.model.name == "pretrained" or "verbatim" in settings.data.declaration.settings:
+    if settings.model.name == "pretrained" or "test_fraction" in settings.data.declaration.settings:
         yield from _reading_faults(experiment)
 
 
@@ -160,7 +166,11 @@ def _reading_faults(experiment: "Experiment") -> Iterator[str]:
     from fedrun.data.load import load_data
 
     settings, old = experiment.settings, experiment.data
-    data = settings.data.with_options(verbatim=False)
+    former = former_reading(settings.data)
+    options = {name: value for name, value in settings.data.options.items() if name not in former}
+    if "sparse" in former:  # That changes the data's fingerprint, and not its values.
+        options["sparse"] = False
+    data = replace(settings.data, options=options)
     model = settings.model.with_options(processor=True, chat_markers=False)
     try:
         with console.quiet(warnings=False):
@@ -170,6 +180,8 @@ def _reading_faults(experiment: "Experiment") -> Iterator[str]:
         return
     if new.fingerprints["source"] != old.fingerprints["source"]:
         yield "its file is read otherwise today"
+    elif new.fingerprints["split"] != old.fingerprints["split"]:
+        yield "its held-out rows are windows that overlap its training rows"
     elif new.images and new.images.processor:
         yield "its images were not prepared as the model's own processor does"
     elif new.task == "next_token" and (new.examples_of([0]).x != old.examples_of([0]).x).any():

@@ -12,7 +12,6 @@ from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import format_value
 from fedrun.contracts.part import Named
-from fedrun.data.clients import partition
 from fedrun.data.federated import FederatedData
 from fedrun.engine.scoring.personal import has_personal_models
 from fedrun.engine.setup.engine import Engine
@@ -22,7 +21,7 @@ from fedrun.parts import build
 from fedrun.runs import corrections
 from fedrun.runs.folder import Job, format_path, read_record
 from fedrun.support import console, trees
-from fedrun.support.tags import HEADLINES, MetricsRow, personal_tag
+from fedrun.support.tags import HEADLINES, UNSEEN, MetricsRow, personal_tag, unseen_tag
 
 Header = dict[str, str]  # the text of each line, by its title
 
@@ -43,6 +42,7 @@ def print_header(
 def format_scores(burn_in: int | None, latest: MetricsRow) -> str:
     """Format the main metrics for a line of progress. `latest` has the last value of each."""
     tags = dict.fromkeys([*HEADLINES, *map(personal_tag, HEADLINES)])
+    tags |= dict.fromkeys(map(unseen_tag, HEADLINES))
     words = [f"{tag} {latest[tag]:.4g}" for tag in tags if tag in latest]
     if latest.get("scored_in", latest["round"]) < latest["round"]:
         words.append(f"(scores of round {latest['scored_in']:,})")
@@ -51,10 +51,15 @@ def format_scores(burn_in: int | None, latest: MetricsRow) -> str:
     return "  ".join(words)
 
 
-def conclude(experiment: Experiment, state: State, test_counts: Named) -> None:
+def conclude(experiment: Experiment, state: State, latest: MetricsRow, test_counts: Named) -> None:
     """Say how the run ended, and warn if its scores may mislead."""
     if state.has_stopped:
         console.say(f"Stopped early, by {experiment.stopping.tag}.")
+    for tag, error in experiment.data.last_value_errors.items():
+        if tag in latest:
+            console.say(
+                f"{tag} is {latest[tag]:.4g}, and repeating the last value gives {error:.4g}."
+            )
     if state.best and state.round:
         tag = experiment.stopping.best_tag
         score = f"{tag} {state.records[tag][1]:.4g}"
@@ -108,9 +113,15 @@ def warn_of_changed_parts(before: dict[str, str], after: dict[str, str]) -> None
 
 def _header(experiment: Experiment, engine: Engine, job: Job) -> Header:
     settings, data = experiment.settings, experiment.data
-    lines = {"data": _format_data(settings.data.name, data), "clients": _format_clients(data)}
-    if not data.client_names:  # Otherwise the data itself says which client has a row.
-        lines["partition"] = partition.describe(data.partition)
+    lines = {"data": _format_data(settings.data.name, data)}
+    if data.split_remark:
+        lines["split"] = data.split_remark
+    if errors := data.last_value_errors:
+        scores = "  ".join(f"{tag} {value:.4g}" for tag, value in errors.items())
+        lines["baseline"] = f"repeating the last value gives {scores}"
+    lines["clients"] = _format_clients(data)
+    if data.partition_remark and not (data.client_names and data.natural_clients):
+        lines["partition"] = data.partition_remark
     lines["model"] = _format_model(experiment, job)
     lines["algorithm"] = _format_part(settings.algo, job)
     lines["training"] = _format_training(experiment)
@@ -121,7 +132,9 @@ def _header(experiment: Experiment, engine: Engine, job: Job) -> Header:
         )
     others = [settings.task, settings.participation, *settings.stages, settings.logger]
     if chosen := [choice for choice in others if not _is_default(choice)]:
-        lines["options"] = "; ".join(f"{part.group}={_format_part(part, job)}" for part in chosen)
+        lines["options"] = "; ".join(
+            f"{part.config_group}={_format_part(part, job)}" for part in chosen
+        )
     if experiment.stopping.is_on:
         rules = [f"{key}={rule}" for key, rule in vars(settings.stop).items() if rule is not None]
         lines["early stop"] = f"by {experiment.stopping.tag}; {' '.join(rules)}"
@@ -142,7 +155,7 @@ def _header(experiment: Experiment, engine: Engine, job: Job) -> Header:
 
 
 def _is_default(choice: Choice) -> bool:
-    default = getattr(Settings(), choice.group)
+    default = getattr(Settings(), choice.config_group)
     has_default_options = default.declaration.defaults.items() <= choice.options.items()
     return choice.name == default.name and has_default_options
 
@@ -206,7 +219,7 @@ def _format_training(experiment: Experiment) -> str:
 def _format_part(choice: Choice, job: Job) -> str:
     words, unused = [job.title_of(choice)], build.unused_settings(choice)
     for key in choice.declaration.settings if choice.is_built_in else choice.options:
-        if f"{choice.group}.{key}" not in unused and choice.options[key] is not None:
+        if f"{choice.config_group}.{key}" not in unused and choice.options[key] is not None:
             words.append(f"{key}={format_value(choice.options[key])}")
     return " ".join(words)
 
@@ -235,6 +248,6 @@ def _find_warnings(experiment: Experiment, overrides: list[str]) -> list[str]:
         warnings.append("There is no global model, and eval.clients=false, so nothing is scored.")
     if experiment.stopping.is_on and re.match("test/|personal/(?!val/)", experiment.stopping.tag):
         warnings.append("Stopping by a test score makes that score too good. Use a val/ tag.")
-    if "test" not in data.held_out:
+    if not data.held_out.keys() & {"test", UNSEEN}:
         warnings.append("There is no test split, so no test/ tags. Set data.test_fraction.")
     return warnings

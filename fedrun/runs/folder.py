@@ -49,8 +49,8 @@ class Job:
     def title_of(self, choice: Choice) -> str:
         """Return a part's name for display. For a user's part with a YAML file, use the file's."""
         typed = typed_values(self.overrides)
-        name = typed.get(choice.group, "custom")
-        is_from_file = name != "custom" and f"{choice.group}._target_" not in typed
+        name = typed.get(choice.config_group, "custom")
+        is_from_file = name != "custom" and f"{choice.config_group}._target_" not in typed
         return name if is_from_file and not choice.is_built_in else choice.title
 
 

@@ -150,16 +150,16 @@ def _record_rounds(
     for tag, figure in (pictures | observer.figures(recorder.history)).items():
         recorder.picture(tag, recorder.state.round, figure)
     client_scores.write(recorder.job.folder, engine.evaluator.client_rows)
-    describe.conclude(experiment, recorder.state, engine.evaluator.test_counts)
+    describe.conclude(experiment, recorder.state, latest, engine.evaluator.test_counts)
 
 
 def _choose_charts(experiment: Experiment, observer: Observer) -> Charts:
     data = experiment.data
-    overview = {"loss": ["(train|val|test|personal)/(global_)?loss"]}
+    overview = {"loss": ["(train|val|test|personal|unseen)/(global_)?loss"]}
     if data.task in ("multiclass", "multilabel"):
-        overview["macro-F1"] = ["(val|test|personal)/macro_f1"]
+        overview["macro-F1"] = ["(val|test|personal|unseen)/macro_f1"]
     elif (metric := experiment.task.main_metric) != "loss":
-        overview[metric] = [f"(val|test|personal)/{metric}"]
+        overview[metric] = [f"(val|test|personal|unseen)/{metric}"]
     charts = {"Overview": overview, **observer.charts, "Updates": {"norm and drift": ["update/.*"]}}
     if experiment.owners and len(experiment.owners.names) <= by_client.MAX_CHARTED_CLIENTS:
         names = ["loss"]

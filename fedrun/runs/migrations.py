@@ -5,6 +5,7 @@ format 2 as well. CHANGELOG.md lists what changed. `fedrun report` loads this mo
 NumPy are only imported inside functions.
 """
 
+import inspect
 import re
 from contextlib import chdir
 from dataclasses import replace
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedrun.config import values
-from fedrun.config.schema import Settings
+from fedrun.config.schema import Data, Settings
 from fedrun.runs.storage import read_json
 from fedrun.support import hub
 from fedrun.support.tags import History
@@ -74,7 +75,7 @@ def upgrade_record(stored: "Record") -> "Record":
         "revision": 1,
         "began_in_revision": 1,
         "model_seed": settings["seed"],
-        "clients": settings["partition"]["clients"],
+        "clients": settings["partition"].get("clients"),
         "frozen": UNKNOWN,
         "adapter": {"adapter_config.json": UNKNOWN, "adapter_model.safetensors": UNKNOWN},
         "head": "",
@@ -180,11 +181,26 @@ def with_stored_model(settings: Settings, folder: Path, record: "Record | None")
     return settings.model_hooks.restore_settings(settings, stored, preparation)
 
 
+def former_reading(data: Data) -> dict[str, Any]:
+    """Return the options with which data is read and split as before revision 3."""
+    from fedrun.parts import build
+
+    options: dict[str, Any] = {"group": False, "time": False}
+    if not data.is_built_in:  # The user's code may have arguments of these names.
+        taken = inspect.signature(build.load(data)).parameters
+        return {"verbatim": True} | {k: v for k, v in options.items() if k not in taken}
+    options |= {"verbatim": True, "layout": "class", "sparse": False}
+    # Of all files and folders, only those of images and LEAF's train/ were taken for splits.
+    has_folders = data.name == "leaf" and Path(data.path or "", "train").is_dir()
+    return options if data.name == "images" or has_folders else options | {"split": False}
+
+
 def _with_former_reading(
     settings: Settings, record: "Record", preparation: dict[str, Any]
 ) -> Settings:
-    """Keep the features and classes that the model was built for. Today's rules may find others."""
-    data, labels = settings.data.with_options(verbatim=True), preparation["labels"] or []
+    """Keep the rows, features and classes of the stored run. Today's rules may find others."""
+    data = settings.data.with_options(**former_reading(settings.data))
+    labels = preparation["labels"] or []
     if preparation["task"] == "multiclass" and len(labels) > 20 and type(labels[-1]) is int:
         data = data.with_options(task="multiclass")  # Today they might be taken for a quantity.
     if data.name == "table":

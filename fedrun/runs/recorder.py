@@ -109,6 +109,7 @@ def write_setup(checked: CheckedJob, record: Record, engine: Engine) -> None:
     if data.indices is not None:
         arrays: dict[str, Any] = {f"{name}_rows": rows for name, rows in data.source_rows.items()}
         arrays |= {"indices": data.indices, "offsets": data.offsets, "format": FORMAT}
+        arrays["rows_read"] = data.rows_read
         write_atomically(folder / run_folder.PARTITION, lambda file: np.savez(file, **arrays))
     for group, facts in engine.facts.items():
         write_json(folder / f"{group}.json", facts)

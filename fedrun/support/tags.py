@@ -20,6 +20,8 @@ HEADLINES = (
     "ntk/error",
 )
 
+UNSEEN = "unseen"  # the split that holds the rows of data.test_clients
+
 # The first words of the tags that fedrun logs. A split of the user's data cannot take such a name.
 RESERVED_PREFIXES = """aggregate async attack clients cohort comm compress fedpa final gossip ntk
     optimum partition personal posterior privacy round time unseen update""".split()  # noqa: SIM905
@@ -27,6 +29,10 @@ RESERVED_PREFIXES = """aggregate async attack clients cohort comm compress fedpa
 
 def personal_tag(tag: str) -> str:
     return re.sub(r"^test/|^(?=val/)", "personal/", tag)
+
+
+def unseen_tag(tag: str) -> str:
+    return re.sub(r"^test/", f"{UNSEEN}/", tag)
 
 
 def metric_of(tag: str) -> str:

@@ -4,17 +4,20 @@ import toys
 from scipy.stats import entropy
 from support import arrays, data_of, engine_of, first_round, refused
 
-from fedrun.config.schema import Partition
-from fedrun.data.clients import partition
-from fedrun.data.clients.partition import partition_rows
+from fedrun.config import values
+from fedrun.data.clients.partition import assign_rows
+from fedrun.partitions import dirichlet
 
 CONVENTIONS = ["prior", "symmetric", "per_class"]
 
 
+def sorted_rows(classes, /, coarse=None, seed=0, **config):
+    method = values.parse({"partition": {"name": "dirichlet"} | config}).partition
+    return assign_rows(method, classes, None, coarse, seed).sort_rows()
+
+
 def clients_of(classes, /, coarse=None, seed=0, **config):
-    indices, offsets = partition_rows(
-        Partition(**{"name": "dirichlet"} | config), classes, None, coarse, seed
-    )
+    indices, offsets = sorted_rows(classes, coarse, seed, **config)
     assert np.array_equal(np.sort(indices), np.arange(len(classes)))
     assert len(offsets) == config["clients"] + 1 and np.diff(offsets).min() > 0
     return np.split(classes[indices], offsets[1:-1])
@@ -133,18 +136,18 @@ def test_classes_that_cannot_be_shared_out_are_refused(capsys):
 def test_the_work_for_many_classes_grows_with_the_rows(monkeypatch):
     """The work must not grow with the number of classes that run out."""
     row_counts = []
-    softmax = partition._softmax
+    softmax = dirichlet.softmax
 
     def counting_softmax(logits, mask):
         row_counts.append(len(logits))
         return softmax(logits, mask)
 
-    monkeypatch.setattr(partition, "_softmax", counting_softmax)
+    monkeypatch.setattr(dirichlet, "softmax", counting_softmax)
     clients_of(np.arange(12_000) % 300, clients=3000)
     assert sum(row_counts) < 3 * 12_000
 
 
 def test_a_million_clients_that_drew_nothing_each_get_a_row():
-    config = Partition(name="dirichlet", convention="per_class", clients=10**6, alpha=1e-4)
-    offsets = partition_rows(config, np.arange(1_200_000) % 2, None, None, 0)[1]
+    config = {"convention": "per_class", "clients": 10**6, "alpha": 1e-4}
+    offsets = sorted_rows(np.arange(1_200_000) % 2, **config)[1]
     assert len(offsets) == 10**6 + 1 and np.diff(offsets).min() == 1

@@ -15,8 +15,8 @@ from fedrun.config.schema import Choice
 from fedrun.config.values import PART_GROUPS
 from fedrun.parts import build
 
-# Data sets and models have tests of their own, and so does each built-in task, with its own data.
-GROUPS = [group for group in PART_GROUPS if group not in ("data", "model")]
+# Data sets, partitions and models have tests of their own, and so does each built-in task.
+GROUPS = [group for group in PART_GROUPS if group not in ("data", "model", "partition")]
 NEEDED = {"gaussian": {"privacy.noise": 0.05}}
 FOUND = [
     {group: name} | NEEDED.get(name, {})

@@ -1,16 +1,14 @@
 """Finds and unpacks data files. The user's files are never changed."""
 
 import bz2
-import glob
 import gzip
 import lzma
 import os
-import re
 import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -24,52 +22,25 @@ from fedrun.support import console
 MemberReader = Callable[[str, IO[bytes]], object]  # It gets an archive member's name and file.
 MAX_BYTES = 1e9  # the largest unpacked size of a file that is parsed in memory
 _COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|~\$).*")
-_HELD_OUT = re.compile(r"(?i)(\b|_)(test|val(id)?)(\b|_)")
 
 
 def existing_data_path(config: Data) -> Path:
     if config.path is None:
         raise UsageError(f"data={config.name} needs data.path=, the file or folder to read.")
-    path = Path(config.path)
+    return existing_path(config.path, "data.path")
+
+
+def existing_path(name: str, setting: str) -> Path:
+    path = Path(name)
     if not path.exists():
         siblings = [other.name for other in path.parent.glob("*")]
-        raise UsageError(f"data.path={path} does not exist.{did_you_mean(path.name, siblings)}")
+        raise UsageError(f"{setting}={path} does not exist.{did_you_mean(path.name, siblings)}")
     return path
-
-
-def find_data_files(config: Data, suffixes: Collection[str] = ()) -> tuple[list[Path], list[str]]:
-    """Return the files that data.path names, and warnings. `suffixes` filters a folder's files."""
-    if config.path and not Path(config.path).exists() and glob.has_magic(config.path):
-        entries = sorted(map(Path, glob.glob(config.path, recursive=True)))  # noqa: PTH207
-        suffixes = ()
-    elif existing_data_path(config).is_dir():
-        entries = sorted(existing_data_path(config).iterdir())
-    else:
-        return [existing_data_path(config)], []
-
-    def is_data(path: Path) -> bool:
-        is_known = not suffixes or _uncompressed_name(path).suffix.lower() in {*suffixes, ".zip"}
-        return path.is_file() and is_known and not _NOT_DATA.fullmatch(path.name)
-
-    visible = [path for path in entries if not is_hidden(path)]
-    paths = [path for path in visible if is_data(path)]
-    if not paths:
-        raise UsageError(f"data.path={config.path} holds no file that data={config.name} reads.")
-    warnings = []
-    if skipped := sorted(path.name for path in set(visible) - set(paths)):
-        warnings.append(f"{config.path}: skipped {', '.join(skipped[:10])}.")
-    if splits := [path.name for path in paths if _HELD_OUT.search(path.name)]:
-        warnings.append(
-            f"{config.path}: {splits[0]} is trained on like every other file, and is no held-out "
-            "split. To leave it out, give a glob."
-        )
-    return paths, warnings
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
     """Return a short, distinct name for each file: its stem, or else its relative path."""
-    stems = [_uncompressed_name(path).stem for path in paths]
+    stems = [uncompressed_name(path).stem for path in paths]
     if len(set(stems)) == len(paths):
         return stems
     root = os.path.commonpath(paths)
@@ -81,7 +52,7 @@ def read_decompressed(path: Path) -> tuple[Path, bytes]:
     """Return a file's name and bytes. For a compressed file, return those of the file inside."""
     advice = "Keep fewer rows or columns, or use data=arrays."
     check_file_size(path, MAX_BYTES, advice)
-    name, suffix = _uncompressed_name(path), path.suffix.lower()
+    name, suffix = uncompressed_name(path), path.suffix.lower()
     with reading(path, "a file", zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError):
         if suffix != ".zip":
             file = _COMPRESSED.get(suffix, open)(path, "rb")
@@ -99,7 +70,7 @@ def read_decompressed(path: Path) -> tuple[Path, bytes]:
     return name, content
 
 
-def _uncompressed_name(path: Path) -> Path:
+def uncompressed_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 

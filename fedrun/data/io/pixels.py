@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from fedrun.data.io import files
+from fedrun.data.io import cache, files
 from fedrun.errors import UsageError
 from fedrun.support import console, limits
 
@@ -17,11 +17,25 @@ _MAX_BYTES = 8e9
 _PILLOW_ERRORS = SyntaxError, Image.DecompressionBombError
 
 
-def bit_depth(paths: Sequence[Path]) -> int:
+def decode_cached(paths: list[Path], origin: Path, side: int | None) -> dict[str, Any]:
+    """Return the images as "x", the "bits" that 16-bit images use, and "warnings"."""
+
+    def read() -> dict[str, Any]:
+        bits = bit_depth(paths, origin)
+        x = decode(paths, origin, (side, side) if side else None, bits)
+        return {"x": x, "bits": bits}
+
+    parsed = cache.cached("images", [cache.hash_files(paths), side], read, paths)
+    note = f"{origin}: its 16-bit images use {parsed['bits']} bits, and are scaled by that range."
+    return parsed | {"warnings": [note] if parsed["bits"] < 16 else []}
+
+
+def bit_depth(sources: Sequence[ImageFile], origin: Path) -> int:
     """Return how many bits the 16-bit images use. Scanners often use 8 to 14 without saying so."""
     brightest = 0
-    for path in console.track(paths, "checking images", len(paths)):
-        with files.reading(path, "an image", *_PILLOW_ERRORS), Image.open(path) as image:
+    for source in console.track(sources, "checking images", len(sources)):
+        name = source if isinstance(source, Path) else origin
+        with files.reading(name, "an image", *_PILLOW_ERRORS), Image.open(source) as image:
             if image.mode.startswith("I"):
                 brightest = max(brightest, int(np.asarray(image).max()))
     return next((bits for bits in (8, 10, 12, 14) if 0 < brightest < 2**bits), 16)

@@ -53,6 +53,8 @@ def are_token_ids(x: Any) -> bool:
 def _with_text_step(source: Source, texts: list[str], settings: Settings) -> Source:
     source = replace(source, identity=fingerprint(source.fingerprint, texts))
     kind = choose_tokenizer(settings)
+    if kind == "bag" and source.task == "next_token":  # The file, and no setting, gave the task.
+        kind = "words"
     if chat.columns_of(settings.data):
         if kind != "model":
             raise UsageError(

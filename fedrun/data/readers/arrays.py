@@ -1,8 +1,5 @@
-"""Read data that consists of arrays: .npz files, a loader's dict, LEAF's JSON, and the digits."""
+"""Read data that consists of arrays: NumPy's files, a loader's dict, and the digits."""
 
-import json
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import distribution
@@ -17,19 +14,18 @@ from scipy import sparse
 from fedrun.config.schema import Data
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Matrix, Source, number_clients, reshape_rows
-from fedrun.data.io import cache, files
+from fedrun.data.io import array_files, files
+from fedrun.data.io.array_files import NAMES
+from fedrun.data.io.data_files import given_paths
+from fedrun.data.io.split_names import SPLITS
 from fedrun.data.prepare import labels
+from fedrun.data.readers.array_keys import read_keys
 from fedrun.data.streaming.items import ItemReader, Items
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.parts.objects import is_on_disk
 
 _MAX_BYTES_READ_WHOLE = 64e6  # A smaller array on disk is read at once, which trains faster.
 _LISTS = list, tuple, range
-_SPLITS = ("train", "test", "val")
-_NAMES = [f"{part}_{split}" for split in _SPLITS for part in ("x", "y", "client")]
-# MedMNIST and scikit-learn use other names.
-_FORMS = {"{}_images": "x", "{}_labels": "y", "X_{}": "x", "Y_{}": "y"}
-_ALIASES = {form.format(split): f"{_FORMS[form]}_{split}" for split in _SPLITS for form in _FORMS}
 
 
 def digits() -> Source:
@@ -42,86 +38,22 @@ def digits() -> Source:
 
 def arrays(config: Data) -> Source:
     path = files.existing_data_path(config)
-    if path.is_dir():
-        raise UsageError(
-            f"{path} is a folder, and data=arrays reads one .npz file. Join the clients' arrays in "
-            "one, with client_train naming each row's client, or load them with data=custom. Files "
-            "that hold pickled objects, as PFLlib's do, are never opened: they can run code."
-        )
-    return from_arrays(load_npz(path), config, str(path))
-
-
-def load_npz(path: Path) -> dict[str, np.ndarray]:
-    with files.reading(path, "an .npz file of plain arrays", zipfile.BadZipFile, zlib.error):
-        if not zipfile.is_zipfile(path):
-            raise ValueError("save it with numpy.savez(file, x_train=..., y_train=...)")
-        arrays = {}
-        with np.load(path) as saved:
-            for name in saved:
-                try:
-                    arrays[name] = saved[name]
-                except ValueError:
-                    if _ALIASES.get(name, name) in _NAMES or len(saved) == 1:
-                        raise ValueError(
-                            f"{name} holds pickled objects, which could run code. Save it as "
-                            "numbers or with astype(str), or load it with data=custom"
-                        ) from None
-        return arrays
-
-
-def names_arrays(named: Mapping[Any, Any]) -> bool:
-    return any(_ALIASES.get(name, name) in _NAMES for name in named)
-
-
-def leaf(config: Data) -> Source:
-    root = files.existing_data_path(config)
-    folders = {split: root / split for split in _SPLITS if (root / split).is_dir()}
-    listed = {}
-    for split, folder in (folders or {"train": root}).items():
-        visible = [path for path in sorted(folder.glob("*.json")) if not files.is_hidden(path)]
-        listed[split] = [root] if root.is_file() else visible
-    if not listed.get("train"):
-        raise UsageError(f"{root} holds no .json files, directly or in train/.")
-
-    def parse() -> dict[str, Any]:
-        splits = {split: read_leaf_split(paths) for split, paths in listed.items()}
-        return {f"{part}_{name}": splits[name][part] for name in splits for part in splits[name]}
-
-    key = {split: cache.hash_files(paths) for split, paths in listed.items()}
-    sources = [path for paths in listed.values() for path in paths]
-    return from_arrays(cache.cached("leaf", key, parse, sources), config, str(root))
-
-
-def read_leaf_split(paths: list[Path]) -> dict[str, np.ndarray]:
-    parts: dict[str, list[np.ndarray]] = {"x": [], "y": [], "client": []}
-    for path in paths:
-        files.check_file_size(path, 2e9, "Split it into several files in one folder.")
-        form = "LEAF's JSON, with x and y for each user in user_data"
-        with files.reading(path, form, KeyError, TypeError, AttributeError):
-            # num_samples is often wrong, so it is not consulted.
-            for user, rows in json.loads(path.read_bytes())["user_data"].items():
-                if len(rows["x"]) != len(rows["y"]):
-                    raise ValueError(f"user {user} has {len(rows['x'])} x and {len(rows['y'])} y")
-                if None in rows["y"]:
-                    raise ValueError(f"y of user {user} is missing in row {rows['y'].index(None)}")
-                if rows["y"]:
-                    parts["x"].append(_leaf_rows(rows["x"]))
-                    parts["y"].append(np.array(rows["y"]))
-                    parts["client"].append(np.full(len(rows["y"]), user))
-    with files.reading(paths[0].parent, "LEAF data with rows of one shape"):
-        return {name: np.concatenate(values) for name, values in parts.items()}
-
-
-def _leaf_rows(rows: list[Any]) -> np.ndarray:
-    """Return one client's numbers or texts. In Sent140, the text is the last of five fields."""
-    try:
-        return np.array(rows, np.float32)
-    except ValueError:
-        if not all(isinstance(part, str) for row in rows for part in row):
-            raise
-        if all(isinstance(row, list) and len(row) == 5 for row in rows):
-            return np.array([row[-1] for row in rows])
-        return np.array([row if isinstance(row, str) else " ".join(row) for row in rows])
+    named = array_files.load(path)
+    for split, given in given_paths(config).items():
+        named = {name: array for name, array in named.items() if not name.endswith(f"_{split}")}
+        named |= array_files.load_split(files.existing_path(given, f"data.{split}_path"), split)
+    if config.client:
+        if f"{config.client}_train" not in named:
+            raise UsageError(
+                f"data.client={config.client} needs {config.client}_train, and {path} holds: "
+                f"{', '.join(named)}."
+            )
+        ids = {split: named.pop(f"{config.client}_{split}", None) for split in SPLITS}
+        named = {name: array for name, array in named.items() if not name.startswith("client_")}
+        named |= {f"client_{split}": array for split, array in ids.items() if array is not None}
+        if config.group == config.client:
+            config = config.with_options(group="client")
+    return from_arrays(named, config, str(path))
 
 
 def _extract_texts(named: dict[str, Any], splits: list[str], where: str) -> list[str] | None:
@@ -142,14 +74,14 @@ def _extract_texts(named: dict[str, Any], splits: list[str], where: str) -> list
 
 def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
     """Check arrays that are named x_train, y_train and so on, and make a data set of them."""
-    named = {k if _ALIASES.get(k, k) in named else _ALIASES[k]: v for k, v in named.items()}
-    present = [name for name in _SPLITS if name == "train" or {f"x_{name}", f"y_{name}"} & {*named}]
+    named = array_files.with_usual_names(named)
+    present = [name for name in SPLITS if name == "train" or {f"x_{name}", f"y_{name}"} & {*named}]
     is_unlabelled = config.task == "next_token"
     for name in (f"{part}_{split}" for split in present for part in "xy"):
         if name not in named and not (is_unlabelled and name[0] == "y"):
             raise UsageError(f"{where} has no {name}. It holds: {', '.join(named) or 'nothing'}.")
-    unused = [name for name in named if name not in _NAMES]
-    warnings = [f"{where}: {name} is not used.{did_you_mean(name, _NAMES)}" for name in unused]
+    keys, unused = read_keys(named, present, config, where)
+    warnings = [f"{where}: {name} is not used.{did_you_mean(name, NAMES)}" for name in unused]
 
     texts = _extract_texts(named, present, where)
     if texts is not None and is_unlabelled and "y_train" in named:
@@ -157,7 +89,9 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
         named = {name: array for name, array in named.items() if not name.startswith("y_")}
     if not (is_unlabelled or config.read_whole is True) and _is_lazy(named["x_train"]):
         named |= _as_items(named, present)
-    splits = {split: _read_split(named, split, config, where, warnings) for split in present}
+    splits = {
+        name: _read_split(named, name, keys[name], config, where, warnings) for name in present
+    }
 
     xs, ys = [rows.x for rows in splits.values()], [rows.y for rows in splits.values()]
     forms = {(x.shape[1:], x.dtype == np.uint8, sparse.issparse(x)) for x in xs}
@@ -201,7 +135,12 @@ def _as_items(named: dict[str, Any], splits: list[str]) -> dict[str, Items]:
 
 
 def _read_split(
-    named: Mapping[str, Any], split: str, config: Data, where: str, warnings: list[str]
+    named: Mapping[str, Any],
+    split: str,
+    keys: dict[str, np.ndarray],
+    config: Data,
+    where: str,
+    warnings: list[str],
 ) -> Examples:
     shape = config.shape if "shape" in config.declaration.settings else None
     x = named[f"x_{split}"]
@@ -209,7 +148,7 @@ def _read_split(
         x = to_features(x, f"{where}: x_{split}", shape)
     y = _to_array(named.get(f"y_{split}", np.empty((x.shape[0], 0))))
     ids = _to_array(named[f"client_{split}"]).ravel() if f"client_{split}" in named else None
-    for name, values in {"y": y, "client": ids}.items():
+    for name, values in ({"y": y, "client": ids} | keys).items():
         if values is not None and (values.ndim == 0 or len(values) != x.shape[0]):
             mismatch = f"{name}_{split} has the shape {list(values.shape)}"
             raise UsageError(f"{where}: x_{split} has {x.shape[0]:,} rows, and {mismatch}.")
@@ -217,11 +156,13 @@ def _read_split(
     if ids is not None and (lacks_id := _is_missing(ids)).any():
         warnings.append(f"{where}: dropped {lacks_id.sum():,} {split} rows with no client id.")
         x, y, ids = x[~lacks_id], y[~lacks_id], ids[~lacks_id]
+        keys = {name: values[~lacks_id] for name, values in keys.items()}
     if not len(y):
         raise UsageError(f"{where}: x_{split} has no rows.")
     if y.shape[1:] == (1,) and config.task not in ("multilabel", "any"):
         y = y[:, 0]
-    return Examples(x, y) if ids is None else Examples(x, y, *number_clients(ids))
+    client, names = (None, None) if ids is None else number_clients(ids)
+    return Examples(x, y, client, names, keys.get("group"), keys.get("time"))
 
 
 def _to_array(values: Any) -> np.ndarray:

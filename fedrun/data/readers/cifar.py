@@ -158,7 +158,7 @@ def _from_parquet(root: Path, classes: int) -> dict[str, Examples]:
 
 
 def _from_folders(root: Path, classes: int) -> dict[str, Examples]:
-    source = read_folders(root)
+    source = read_folders(root, Data(name="images", options={"layout": "class"}))
     names, known = source.labels or [], _NAMES[classes].split()
     if unknown := min(set(names) - set(known), default=None):
         raise UsageError(f"{root}: {unknown} is not a class of CIFAR-{classes}. Try data=images.")

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from fedrun.config.schema import Data
 from fedrun.data.datasets.source import from_datasets
 from fedrun.data.examples import Source
-from fedrun.data.readers.arrays import from_arrays, names_arrays
+from fedrun.data.io.array_files import names_arrays
+from fedrun.data.readers.arrays import from_arrays
 from fedrun.parts import build
 from fedrun.support import seeds
 
@@ -15,6 +16,7 @@ def from_loader(config: Data, seed: int, loaders: int | str) -> Source:
     seeds.seed_globally(seed, "data")
     path = {"path": config.path} if config.path else {}
     loaded = build.call(config, seed=seed, **path)
+    config = build.as_applied_by_fedrun(config)
     if isinstance(loaded, Mapping) and names_arrays(loaded):
         return from_arrays(loaded, config, str(config._target_))
     return from_datasets(loaded, config, loaders)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data.clients.split import limit_client_sizes
+from fedrun.data.clients.limits import limit_client_sizes
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
 from fedrun.support import limits, seeds
 

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from fedrun.config.schema import Data
 from fedrun.data.datasets.labels import listed_labels
 from fedrun.data.examples import FileFormat, Source, evenly_spaced
 from fedrun.data.io import cache, files, pixels
+from fedrun.data.io.split_names import SPLIT_BY_WORD
 from fedrun.data.prepare import chat
 from fedrun.data.readers.arrays import from_arrays
 from fedrun.data.sheets.sheet import setting_as_list
@@ -22,7 +24,6 @@ from fedrun.errors import UsageError, did_you_mean, require
 from fedrun.support import console, hub
 
 _MAX_BYTES_IN_MEMORY = 2e9  # Larger images are decoded batch by batch.
-_SPLIT_NAMES = {"train": ["train"], "test": ["test"], "val": ["val", "validation", "valid", "dev"]}
 
 
 def torchvision(config: Data) -> Source:
@@ -114,6 +115,11 @@ def huggingface(config: Data) -> Source:
     if config.client:
         ids = values(column("data.client", config.client))
         arrays |= {f"client_{split}": np.array(of_split, object) for split, of_split in ids}
+    for key in ("group", "time"):
+        if name := getattr(config, key):
+            keys = values(column(f"data.{key}", str(name)))
+            arrays |= {f"{key}_{split}": _as_keys(of_split) for split, of_split in keys}
+            config = config.with_options(**{key: key})
 
     chat_columns = chat.columns_of(config)
     if config.image or (of_type("Image") and not (config.text or chat_columns)):
@@ -141,6 +147,10 @@ def huggingface(config: Data) -> Source:
     return replace(source, file_format=file_format, warnings=[*warnings, *source.warnings])
 
 
+def _as_keys(values: list[Any]) -> np.ndarray:
+    return np.array(values, "datetime64[us]" if isinstance(values[0], date) else None)
+
+
 def _open_huggingface(config: Data) -> dict[str, Any]:
     require("data=huggingface", "huggingface", "datasets")
     import datasets
@@ -165,15 +175,15 @@ def _open_huggingface(config: Data) -> dict[str, Any]:
             "or one that save_to_disk wrote."
         ) from None
     given = loaded if isinstance(loaded, dict) else {"train": loaded}
-    found = {
-        split: next((name for name in names if name in given), None)
-        for split, names in _SPLIT_NAMES.items()
-    }
-    if found["train"] is None:
+    found: dict[str, str] = {}
+    for word, split in SPLIT_BY_WORD.items():
+        if word in given:
+            found.setdefault(split, word)
+    if "train" not in found:
         raise UsageError(f"{name} has no split called train, only {', '.join(given)}.")
     if unused := [split for split in given if split not in found.values()]:
         console.warn(f"{name}: these splits are not used: {', '.join(unused)}.")
-    return {split: given[name].with_format(None) for split, name in found.items() if name}
+    return {split: given[name].with_format(None) for split, name in found.items()}
 
 
 @dataclass(frozen=True)

@@ -8,25 +8,27 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Examples, FileFormat, Matrix, Source, number_clients
+from fedrun.data.examples import FileFormat, Matrix, Source
 from fedrun.data.io import cache, files
+from fedrun.data.io.data_files import find_data_files
 from fedrun.data.prepare import labels
 from fedrun.data.prepare.targets import FrequentTags
+from fedrun.data.rows_by_split import divide_by_split, number_optional_clients, number_splits
 from fedrun.errors import UsageError
 
 
 def libsvm(config: Data) -> Source:
-    paths, warnings = files.find_data_files(config)
+    found = find_data_files(config)
+    paths, warnings = found.paths, found.warnings
     key = [cache.hash_files(paths), config.task]
     parsed = cache.cached("libsvm", key, lambda: _parse(paths, config), paths)
-    client, names = None, None
-    if not Path(str(config.path)).is_file():  # Each file of a folder or a glob is a client.
-        client, names = number_clients(np.repeat(files.short_names(paths), parsed["rows"]))
+    owners = number_optional_clients(np.repeat(found.clients, parsed["rows"]))
+    split = np.repeat(number_splits(found.splits), parsed["rows"])
     task, classes = parsed["task"], parsed["labels"]
-    examples = Examples(parsed["x"], parsed["y"], client, names)
+    splits = divide_by_split(parsed["x"], parsed["y"], split, *owners)
     steps = [FrequentTags(classes, config)] if task == "multilabel" else []
     file_format = FileFormat(first_index=parsed["first_index"])
-    return Source(task, classes, examples, steps=steps, file_format=file_format, warnings=warnings)
+    return Source(task, classes, **splits, steps=steps, file_format=file_format, warnings=warnings)
 
 
 def read_rows(path: Path) -> tuple[Matrix, list[tuple[float, ...]]]:

@@ -1,71 +1,79 @@
 """Read images with their masks, for segmentation."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Examples, FileFormat, Source, number_clients
+from fedrun.data.examples import FileFormat, Source
 from fedrun.data.io import files, pixels
 from fedrun.data.prepare import labels
+from fedrun.data.readers import image_layout
+from fedrun.data.readers.image_folders import Picture, list_pictures
+from fedrun.data.rows_by_split import divide_by_split, number_splits
 from fedrun.errors import UsageError
 from fedrun.support import console
 
 _MAX_CLASSES = 255
 
 
-def read_with_masks(listed: dict[str, list[Path]], root: Path, config: Data) -> Source:
-    """Read each split's files. A file is an image if data.mask names another file for it."""
-    pairs, warnings = _pair_up(listed, root, config.mask)
-    images = [image for of_split in pairs.values() for image in of_split]
-    bits = pixels.bit_depth(images)
-    side = config.image_size
-    x = pixels.decode(images, root, (side, side) if side else None, bits)
-    all_pairs = [pair for of_split in pairs.values() for pair in of_split.items()]
-    y, values = _read_masks(all_pairs, x.shape[1:3])
+def read_with_masks(root: Path, config: Data) -> Source:
+    """Read the images below `root`. A file is an image if data.mask names another file for it."""
+    if not (config.mask and config.task == "segmentation" and root.is_dir()):
+        raise UsageError(
+            "task=segmentation and data.mask go together, on a folder of images. The pattern "
+            "names each image's mask, as in data.mask='{stem}_mask.png'."
+        )
+    pairs, warnings = _pair_up(list_pictures(root, config), root, config.mask)
+    paths = [picture.path for picture in pairs]
+    parsed = pixels.decode_cached(paths, root, config.image_size)
+    y, values = _read_masks([*zip(paths, pairs.values(), strict=True)], parsed["x"].shape[1:3])
+    keys = image_layout.find_keys(_names_by_level(list(pairs), config), paths, root, config)
+    return Source(
+        "segmentation",
+        values,
+        **divide_by_split(parsed["x"], y, number_splits(x.split for x in pairs), **keys),
+        file_format=FileFormat(bits=parsed["bits"]),
+        warnings=warnings + parsed["warnings"],
+    )
 
-    splits, start = {}, 0
-    for split, of_split in pairs.items():
-        rows = slice(start, start := start + len(of_split))
-        folders = [image.parent.relative_to(root).as_posix() for image in of_split]
-        # A folder is usually one patient or one video, so it is a client, and is held out whole.
-        owners = number_clients(np.array(folders)) if len(set(folders)) > 1 else ()
-        splits[split] = Examples(x[rows], y[rows], *owners)
-    source = Source("segmentation", values, splits["train"], file_format=FileFormat(bits=bits))
-    has_folders = splits["train"].client is not None
-    return replace(source.with_splits(splits), warnings=warnings, holds_out_clients=has_folders)
+
+def _names_by_level(pictures: list[Picture], config: Data) -> dict[str, list[str]]:
+    """Return each image's "client" and "group", as far as its folders give them."""
+    if config.layout:
+        levels = image_layout.parse_layout(config)
+        if shallow := [picture for picture in pictures if len(picture.folders) < len(levels)]:
+            raise UsageError(f"{shallow[0].path} has fewer folders than data.layout has levels.")
+        return {name: [x.folders[level] for x in pictures] for level, name in enumerate(levels)}
+    if len({picture.folders for picture in pictures if picture.split == "train"}) < 2:
+        return {}
+    # A folder is usually one patient or one video, so it is a client, and is held out whole.
+    folders = ["/".join(picture.folders) or "." for picture in pictures]
+    groups = [f"{x.split}/{name}" for x, name in zip(pictures, folders, strict=True)]
+    return {"client": folders, "group": groups}
+
+
+def _pair_up(
+    pictures: list[Picture], root: Path, pattern: str
+) -> tuple[dict[Picture, Path], list[str]]:
+    """Return each image's mask, and a warning if some files belong to no pair."""
+    if "{stem}" not in pattern and "{name}" not in pattern:
+        raise UsageError(f"data.mask={pattern} needs {{stem}}, as in '{{stem}}_mask.png'.")
+    masks = {picture: mask_of(picture.path, pattern) for picture in pictures}
+    pairs = {x: mask for x, mask in masks.items() if mask.is_file() and mask != x.path.resolve()}
+    are_masks = set(pairs.values())
+    unpaired = [x.path for x in pictures if x not in pairs and x.path.resolve() not in are_masks]
+    if not any(picture.split == "train" for picture in pairs):
+        example = f", such as {mask_of(unpaired[0], pattern)}" if unpaired else ""
+        raise UsageError(f"No training image below {root} has a mask by data.mask{example}.")
+    warning = f"Skipped {len(unpaired):,} images that have no mask, such as "
+    return pairs, [warning + f"{path}." for path in unpaired[:1]]
 
 
 def mask_of(image: Path, pattern: str) -> Path:
     name = pattern.replace("{stem}", image.stem).replace("{name}", image.name)
     return (image.parent / name).resolve()
-
-
-def _pair_up(
-    listed: dict[str, list[Path]], root: Path, pattern: str
-) -> tuple[dict[str, dict[Path, Path]], list[str]]:
-    """Return each image's mask by split, and a warning if some files belong to no pair."""
-    if "{stem}" not in pattern and "{name}" not in pattern:
-        raise UsageError(f"data.mask={pattern} needs {{stem}}, as in '{{stem}}_mask.png'.")
-    pairs, unpaired = {}, []
-    for split, paths in listed.items():
-        masks = {path: mask_of(path, pattern) for path in paths}
-        found = {
-            path: mask for path, mask in masks.items() if mask.is_file() and mask != path.resolve()
-        }
-        are_masks = set(found.values())
-        unpaired += [
-            path for path in paths if path not in found and path.resolve() not in are_masks
-        ]
-        if found:
-            pairs[split] = found
-    if "train" not in pairs:
-        example = f", such as {mask_of(unpaired[0], pattern)}" if unpaired else ""
-        raise UsageError(f"No training image below {root} has a mask by data.mask{example}.")
-    warning = f"Skipped {len(unpaired):,} images that have no mask, such as "
-    return pairs, [warning + f"{path}." for path in unpaired[:1]]
 
 
 def _read_masks(pairs: list[tuple[Path, Path]], size: tuple[int, ...]) -> tuple[np.ndarray, list]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedrun.data.io import files
-from fedrun.data.readers import arrays
+from fedrun.data.io.array_files import load_npz
 from fedrun.errors import UsageError
 from fedrun.support import trees
 from fedrun.support.trees import Tree
@@ -17,7 +17,7 @@ def load_array(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".npy":
         with files.reading(path, "an array of numbers"):
             return np.load(path)
-    saved = arrays.load_npz(path)
+    saved = load_npz(path)
     names = [name for name in ["x", "x_test", "X_test", "test_images"] if name in saved]
     names = names[:1] or list(saved)
     if len(names) != 1:
@@ -36,7 +36,7 @@ def read(path: Path, form: str | list[str] | dict[str, str]) -> Tree:
         expected = {"x": form}
         saved = {"x": load_array(path)} if suffix in (".npy", ".npz") else {}
     else:
-        saved = arrays.load_npz(path) if suffix == ".npz" else {}
+        saved = load_npz(path) if suffix == ".npz" else {}
         in_order = (
             list(saved) if len(saved) == len(form) else [f"arr_{n}" for n in range(len(form))]
         )

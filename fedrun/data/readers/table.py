@@ -1,25 +1,41 @@
 """Read a table. Numbers and dates become one feature each, and categories are one-hot encoded."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Source, forbids_fitting
+from fedrun.data.examples import Source, forbids_fitting, pick
+from fedrun.data.io import array_files
+from fedrun.data.io.split_names import SPLITS
 from fedrun.data.prepare import hashing
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.sheets import as_trained, leaks, signs
-from fedrun.data.sheets.columns import WAS_MISSING, Column, ColumnReader, Feature, matrix
-from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
-from fedrun.data.sheets.sheet import Sheet, is_one_of, setting_as_list
+from fedrun.data.sheets.columns import (
+    WAS_MISSING,
+    Column,
+    ColumnReader,
+    Feature,
+    category_column,
+    matrix,
+)
+from fedrun.data.sheets.labelled import LabelledSheet
+from fedrun.data.sheets.parsing import Parsed, parse_files, to_source
+from fedrun.data.sheets.repeating_ids import is_id_name
+from fedrun.data.sheets.sheet import Sheet, holds_images, is_one_of, setting_as_list
+from fedrun.data.sheets.windows import Window
 from fedrun.errors import UsageError
 
 MAX_VALUES = 2.5e8
+_MAX_DENSE_CATEGORIES = 500
 
 
 def table(config: Data) -> Source:
-    source, parsed = read_labelled(config, _parse)
+    _refuse_folder_of_arrays(config)
+    parsed = parse_files(config, _parse)
     if config.scale == "client" and not parsed["client_names"]:
         raise UsageError("data.scale=client needs clients: set data.client, or give a folder.")
     if config.scale in ("pooled", "auto") and forbids_fitting(config):
@@ -39,21 +55,76 @@ def table(config: Data) -> Source:
     remark = f"{numeric} numeric and {len(values) - numeric - marks} one-hot features"
     if marks:
         remark += f", and {marks} for missing cells"
-    hashed = True if config.protect is True else None
-    file_format = replace(source.file_format, features=features, columns=columns, hashed=hashed)
+    window = None
+    if config.window:
+        window = Window(config.window, config.horizon, parsed["label_feature"])
+        parsed = _cut_into_windows(parsed, window)
+        remark += f", in windows of {window.length:,} rows that end {window.horizon:,} before"
+    source = to_source(parsed, config)
+    file_format = replace(
+        source.file_format,
+        features=features,
+        columns=columns,
+        sparse=sparse.issparse(parsed["x"]) or None,
+        hashed=config.protect is True or None,
+        window=asdict(window) if window else None,
+    )
     scaling = TableScaling(features, config.shape, config.scale, not forbids_fitting(config))
+    # Under a random split all categories stay, so that the model's size is the same for each seed.
+    is_structured = config.group or config.time or config.test_clients or len(source.splits) > 1
+    if is_structured and config.protect is not True and not config.shape:
+        scaling.file_format = file_format
     return replace(source, file_format=file_format, remark=remark).with_step(scaling)
+
+
+def _refuse_folder_of_arrays(config: Data) -> None:
+    path = Path(config.path or "")
+    named = array_files.list_arrays(path) if config.path and path.is_dir() else {}
+    if {"x_train", "y_train"} <= named.keys():
+        ids = [name.removesuffix("_train") for name in named if name.endswith("_train")]
+        client = next(filter(is_id_name, ids), None)
+        advice = f", with data.client={client} for the clients" if client else ""
+        raise UsageError(
+            f"{named['x_train']} and {named['y_train'].name} hold the features and the labels of "
+            f"the same rows, and are no tables of their own. Read them with data=arrays{advice}.",
+            {"data": "arrays"} | ({"data.client": client} if client else {}),
+        )
+
+
+def _cut_into_windows(parsed: Parsed, window: Window) -> Parsed:
+    """Replace each row's features by the window before it. Drop the rows that have none."""
+    rows, starts = window.find_rows(parsed["place"], window.horizon)
+    if parsed["split"][rows].all():
+        raise UsageError(
+            f"data.window={window.length:,} with data.horizon={window.horizon:,} needs a series "
+            f"of {window.length + window.horizon:,} complete rows, and no training series has so "
+            "many. Lower them, or check data.client and data.group."
+        )
+    if lost := set(parsed["split"].tolist()) - set(parsed["split"][rows].tolist()):
+        raise UsageError(f"The split {SPLITS[min(lost)]} is too short for data.window. Lower it.")
+    values = len(rows) * window.length * parsed["x"].shape[1]
+    if values > MAX_VALUES:
+        raise UsageError(
+            f"{len(rows):,} windows of {window.length:,} rows and {parsed['x'].shape[1]:,} "
+            f"features pass the limit of {MAX_VALUES:,.0f} values. Lower data.window, or choose "
+            "columns with data.features or data.exclude."
+        )
+    of_rows = {name: pick(parsed[name], rows) for name in ("y", "split", "client", "group", "time")}
+    return parsed | of_rows | {"x": window.gather(parsed["x"], parsed["place"], starts)}
 
 
 def _parse(rows: LabelledSheet) -> dict[str, Any]:
     columns, left_out = _choose_columns(rows)
     report = {name: {"kind": "left out", "note": reason} for name, reason in left_out.items()}
     report |= {name: {"kind": role} for name, role in rows.roles.items()}
-    for column in columns:
-        description = {"kind": column.kind, "form": column.form, "missing": column.missing.mean()}
-        report[column.name] = description | column.notation
+    report |= {column.name: _describe(column) for column in columns}
     columns = _handle_missing(rows, columns)
     parsed, sheet = rows.encode_labels(), rows.sheet
+    if rows.config.window:
+        columns.append(_past_of_label(rows, parsed["task"]))
+        report[rows.label] = _describe(columns[-1]) | {"note": "the label; its past is a feature"}
+    for name, form in rows.time_formats.items():
+        report[name].setdefault("form", form)
 
     if rows.config.protect is True:
         columns = [_protect(column, sheet) for column in columns]
@@ -62,12 +133,14 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
         features = [feature for column in columns for feature in column.features()]
     if not features:
         raise UsageError(f"{sheet.title} has no column left to learn from.")
-    if len(features) * len(sheet) > MAX_VALUES:
+    is_sparse = _is_sparse(rows.config, features)
+    width = len(columns) if is_sparse else len(features)
+    if width * len(sheet) > MAX_VALUES:
         raise UsageError(
-            f"{sheet.title}: {len(sheet):,} rows of {len(features):,} features pass the limit of "
+            f"{sheet.title}: {len(sheet):,} rows of {width:,} features pass the limit of "
             f"{MAX_VALUES:,.0f} values. Choose columns with data.features or data.exclude."
         )
-    for column in columns:
+    for column in [] if rows.config.window else columns:  # A window holds no cell of its target.
         if leaks.leaks_label(column, parsed["task"], parsed["y"]):
             report[column.name]["note"] = "gives the label away"
             rows.findings.warn(
@@ -75,21 +148,60 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
                 "a new case would not have it, name it in data.exclude."
             )
     in_order = {name: report[name] for name in sheet.columns}
-    return parsed | {"x": matrix(columns, features), "features": features, "columns": in_order}
+    has_last_value = rows.config.window and parsed["task"] == "regression"
+    past = {"column": rows.label, "value": None}
+    parsed["label_feature"] = features.index(past) if has_last_value else None
+    x = matrix(columns, features, is_sparse)
+    return parsed | {"x": x, "features": features, "columns": in_order}
+
+
+def _describe(column: Column) -> dict[str, Any]:
+    description = {"kind": column.kind, "form": column.form, "missing": column.missing.mean()}
+    return description | column.notation
+
+
+def _past_of_label(rows: LabelledSheet, task: str) -> Column:
+    if task == "multiclass":
+        return category_column(rows.sheet, rows.label, "as written", rows.config)
+    reader = ColumnReader(rows.sheet, rows.config.with_options(categorical=None))
+    if task != "regression" or (column := reader.read_column(rows.label)).kind != "number":
+        raise UsageError("data.window needs one number or one class in each row as the label.")
+    return column
+
+
+def _is_sparse(config: Data, features: list[Feature]) -> bool:
+    can_be_sparse = not (config.window or config.shape or config.scale in ("client", "periodic"))
+    if config.sparse is True and not can_be_sparse:
+        raise UsageError(
+            "data.window, data.shape, and data.scale=client or periodic need dense rows.",
+            {"data.sparse": False},
+        )
+    one_hot = sum(feature["value"] is not None for feature in features)
+    is_wide = one_hot > _MAX_DENSE_CATEGORIES and config.protect is not True
+    return bool(can_be_sparse and (is_wide if config.sparse == "auto" else config.sparse))
 
 
 def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
     sheet, config, findings = rows.sheet, rows.config, rows.findings
     chosen = sheet.find_all(config.features, "data.features")
-    for name in set(chosen) & set(rows.special_columns):
-        findings.problem(f"'{name}' is the label or the client. Take it out of data.features.")
+    # A time may be a feature too, and the label's past is one in every forecast.
+    may_be_listed = [*rows.time_columns, *([rows.label] if config.window else [])]
+    for name in set(chosen) & set(rows.special_columns) - set(may_be_listed):
+        findings.problem(f"'{name}' is the {rows.roles[name]}. Take it out of data.features.")
     unchosen = sheet.columns.keys() - set(chosen or sheet.columns)
     left_out = dict.fromkeys(unchosen, "not in data.features")
     left_out |= dict.fromkeys(sheet.find_all(config.exclude, "data.exclude"), "in data.exclude")
 
+    special = set(rows.special_columns) - (set(chosen) & set(rows.time_columns))
+    names = [name for name in dict.fromkeys(chosen or sheet.columns) if name not in special]
+    names = [name for name in names if name not in left_out]
+    if pictures := [name for name in names if holds_images(sheet, name)]:
+        raise UsageError(f"{sheet.where(pictures[0])} holds images.", {"data": "images"})
+    asked = rows.ask_about_columns(names, are_features=True)
+
     reader, columns = ColumnReader(sheet, config), []
-    for name in dict.fromkeys(chosen or sheet.columns):
-        if name in left_out or name in rows.special_columns:
+    for name in names:
+        if name in asked:
             continue
         if not chosen and leaks.UNNAMED.fullmatch(name):
             left_out[name] = "has no name"

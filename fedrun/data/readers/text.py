@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
+from fedrun.data.clients.overlap import find_overlap
 from fedrun.data.examples import Source
 from fedrun.data.prepare import chat, words
-from fedrun.data.sheets.labelled import LabelledSheet, read_labelled
+from fedrun.data.sheets.labelled import LabelledSheet
+from fedrun.data.sheets.parsing import parse_files, to_source
 from fedrun.data.sheets.sheet import Sheet, matches
 from fedrun.data.sheets.targets import parse_list
 from fedrun.errors import UsageError
@@ -27,7 +29,8 @@ def text(config: Data) -> Source:
             client=config.client or "OwnerUserId",
         )
     if chat.columns_of(config):
-        source, parsed = read_labelled(config, _parse_conversations)
+        parsed = parse_files(config, _parse_conversations)
+        source = to_source(parsed, config)
         file_format = replace(source.file_format, text_columns=parsed["text_columns"])
         return replace(source, texts=parsed["texts"], file_format=file_format)
     if config.task == "next_token" and config.label and not config.verbatim:
@@ -39,8 +42,10 @@ def text(config: Data) -> Source:
             | {"data.response": config.label, "model": "pretrained"},
         )
     is_bag = config.tokenizer == "bag"  # Word counts are slow to compute, so they are cached.
-    source, parsed = read_labelled(config, _parse_word_counts if is_bag else _parse_texts)
+    parsed = parse_files(config, _parse_word_counts if is_bag else _parse_texts)
+    source = to_source(parsed, config)
     if is_bag:
+        source = replace(source, overlap=parsed["overlap"])
         pattern, counted = parsed["token_pattern"], parsed["words"]
         source = source.with_step(words.BagOfWords(pattern, counted, config.max_words, config.path))
     file_format = replace(source.file_format, text_columns=parsed["text_columns"])
@@ -62,7 +67,8 @@ def _parse_texts(rows: LabelledSheet) -> dict[str, Any]:
     sheet, findings = rows.sheet, rows.findings
     names = sheet.find_all(rows.config.text or "text", "data.text")
     for name in set(names) & set(rows.special_columns):
-        findings.problem(f"'{name}' is the label or the client. Take it out of data.text.")
+        findings.problem(f"'{name}' is the {rows.roles[name]}. Take it out of data.text.")
+    rows.ask_about_columns(names, are_features=False)
     for name in names if rows.config.task == "next_token" and not rows.config.verbatim else ():
         if matches(sheet.text(name), _MESSAGES).mean() > 0.5:
             raise UsageError(
@@ -94,6 +100,7 @@ def _parse_conversations(rows: LabelledSheet) -> dict[str, Any]:
     inputs = rows.sheet.find_all(config.messages, "data.messages")
     inputs += rows.sheet.find_all(config.prompt, "data.prompt")
     response = rows.sheet.find_all(config.response, "data.response")
+    rows.ask_about_columns(inputs + response, are_features=False)
     parsed = rows.encode_labels()
     texts = read_conversations(rows.sheet, inputs + response, config, has_response=True)
     return parsed | {"x": np.arange(len(texts))[:, None], "texts": texts, "text_columns": inputs}
@@ -102,6 +109,10 @@ def _parse_conversations(rows: LabelledSheet) -> dict[str, Any]:
 def _parse_word_counts(rows: LabelledSheet) -> dict[str, Any]:
     parsed = _parse_texts(rows)
     texts = parsed.pop("texts")
+    # Overlapping texts cannot be noticed later, from their counts of words.
+    parsed["overlap"] = find_overlap(
+        to_source(parsed | {"warnings": []}, rows.config).splits["train"], texts
+    )
     pattern = words.find_word_pattern(texts)
     all_words, counts = words.count_words(texts, pattern)
     if empty := np.count_nonzero(np.diff(counts.indptr) == 0):

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedrun.config.schema import Data
 from fedrun.data.augment import ImageInput
-from fedrun.data.clients.split import limit_client_sizes
+from fedrun.data.clients.limits import limit_client_sizes
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Source, offsets_of
 from fedrun.data.io import cache, files
 from fedrun.data.io.download import Remote

@@ -137,7 +137,7 @@ def read_categories(sheet: Sheet, name: str, known: list[str]) -> Column:
 
 def hash_categories(column: Column) -> Column:
     """Replace each category by its hash bucket, which does not depend on the spelling."""
-    buckets = {text: hashing.category(str(_meaning(text))) for text in set(column.values) - {""}}
+    buckets = {text: hashing.category(str(meaning(text))) for text in set(column.values) - {""}}
     values = np.array([buckets.get(text, "") for text in column.values], object)
     return replace(column, values=values)
 
@@ -147,15 +147,15 @@ def respell(texts: Sequence[str], known: Iterable[str]) -> list[str]:
     exact = set(known)
     by_meaning: dict[str | float, list[str]] = {}
     for value in exact:
-        by_meaning.setdefault(_meaning(value), []).append(value)
+        by_meaning.setdefault(meaning(value), []).append(value)
     spellings = {}
     for text in set(texts) - exact:
-        if len(candidates := by_meaning.get(_meaning(text), [])) == 1:
+        if len(candidates := by_meaning.get(meaning(text), [])) == 1:
             spellings[text] = candidates[0]
     return [spellings.get(text, text) for text in texts]
 
 
-def _meaning(text: str) -> str | float:
+def meaning(text: str) -> str | float:
     """Return a form of the text that stays equal when a spreadsheet or pandas saves it again."""
     if "-" in text and (day := dates.days(text, dates.ISO)) is not None:
         return day

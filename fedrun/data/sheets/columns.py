@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from fedrun.config.schema import Data
 from fedrun.data.sheets import dates, signs
@@ -43,10 +44,20 @@ class Column:
     def encode(self, values: Sequence[str | None]) -> np.ndarray:
         """Return one feature per item of `values`: a category, `WAS_MISSING`, or None (number)."""
         if self.kind == "category":
-            indices = {value: index for index, value in enumerate(values)}
-            codes = np.array([indices.get(value, -1) for value in self.values])
-            return codes[:, None] == np.arange(len(values))
+            return self._codes(values)[:, None] == np.arange(len(values))
         return np.stack([self.values if value is None else self.missing for value in values], 1)
+
+    def encode_sparse(self, values: Sequence[str | None]) -> Any:
+        if self.kind != "category":
+            return sparse.csr_array(self.encode(values), dtype=np.float64)
+        codes = self._codes(values)
+        rows = np.flatnonzero(codes >= 0).astype(np.int32)
+        ones = np.ones(len(rows)), (rows, codes[rows].astype(np.int32))
+        return sparse.csr_array(ones, shape=(len(codes), len(values)))
+
+    def _codes(self, values: Sequence[str | None]) -> np.ndarray:
+        indices = {value: index for index, value in enumerate(values)}
+        return np.array([indices.get(value, -1) for value in self.values])
 
 
 class ColumnReader:
@@ -61,6 +72,8 @@ class ColumnReader:
         """Parse a column as the kind that fits its values. Raise `UsageError` if no kind fits."""
         if name in self._categorical:
             return category_column(self._sheet, name, "as written", self._config)
+        if name in self._sheet.origins[0].category_columns:
+            return category_column(self._sheet, name, "", self._config)
         parsed = self._numbers.read(name)
         if parsed.is_numeric:
             return self._number_column(name, parsed)
@@ -139,9 +152,12 @@ def date_column(sheet: Sheet, name: str, form: str) -> Column:
     return Column(name, "date", values, form)
 
 
-def matrix(columns: Sequence[Column], features: Sequence[Feature]) -> np.ndarray:
+def matrix(columns: Sequence[Column], features: Sequence[Feature], is_sparse: bool) -> Any:
     """Encode the columns as one [rows, features] array, in which a missing number is NaN."""
     values: dict[str, list[str | None]] = {}
     for feature in features:
         values.setdefault(feature["column"], []).append(feature["value"])
+    if is_sparse:
+        blocks = [column.encode_sparse(values[column.name]) for column in columns]
+        return sparse.hstack(blocks, format="csr")
     return np.hstack([column.encode(values[column.name]) for column in columns], dtype=np.float64)

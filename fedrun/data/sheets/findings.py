@@ -46,8 +46,15 @@ class Findings:
         texts = list(dict.fromkeys(map(str, self.problems)))
         if len(texts) > 1:
             texts = [f"The data has {len(texts):,} problems:", *_truncate(texts, "problems")]
-        solves_all = all(problem.remedy for problem in self.problems)
-        raise UsageError("\n  - ".join(texts), remedy if solves_all else None)
+        message = "\n  - ".join(texts)
+        if "data.label" in remedy:
+            message += f"\nThe label is guessed to be '{remedy['data.label']}'. Check that."
+        if not all(problem.remedy for problem in self.problems):
+            raise UsageError(message)
+        if "data.exclude" in remedy:
+            names = ", ".join(f"'{name}'" for name in remedy["data.exclude"])
+            message += f"\nThe command below leaves out {names}, so the model will not see that."
+        raise UsageError(message, remedy)
 
 
 def _truncate(texts: list[str], noun: str) -> list[str]:

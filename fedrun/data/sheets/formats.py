@@ -2,8 +2,6 @@
 
 import codecs
 import csv
-import io
-import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +14,16 @@ import pyarrow as pa
 
 from fedrun.config.schema import Data
 from fedrun.data.io import files
-from fedrun.data.sheets import delimited, records
+from fedrun.data.io.other_programs import refuse_if_foreign
+from fedrun.data.sheets import delimited, records, typed_files, workbooks
 from fedrun.data.sheets.findings import Findings
-from fedrun.data.sheets.grid import SAMPLE_ROWS, Row, TableFinder
-from fedrun.data.sheets.sheet import Origin, Sheet, as_text, normalise_name, value_to_text
+from fedrun.data.sheets.grid import TableFinder
+from fedrun.data.sheets.sheet import Sheet, as_text, normalise_name
 from fedrun.errors import UsageError
 
 _JSON = {".json", ".jsonl", ".ndjson"}
-_WORKBOOKS = {".ods", ".xls", ".xlsb", ".xlsm", ".xlsx"}
-SUFFIXES = {".csv", ".dat", ".data", ".parquet", ".tab", ".tsv", ".txt", *_JSON, *_WORKBOOKS}
+SUFFIXES = {".arff", ".csv", ".dat", ".data", ".parquet", ".tab", ".tsv", ".txt"}
+SUFFIXES |= _JSON | workbooks.SUFFIXES
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 
@@ -46,20 +45,22 @@ def read_sheet(paths: list[Path], config: Data) -> Sheet:
 
 
 def _read_file(path: Path, config: Data, findings: Findings) -> Sheet:
+    refuse_if_foreign(path)
     name, content = files.read_decompressed(path)
     suffix = name.suffix.lower()
     if content.startswith(b"PAR1"):
-        return _read_parquet(path, content)
+        return typed_files.read_parquet(path, content)
     if suffix == ".xml":
         return records.build_sheet(path, records.parse_stack_exchange_questions(content))
     finder = TableFinder(path, config, findings)
-    if suffix in _WORKBOOKS:
-        return finder.build_sheet(iter(_read_workbook(content, finder, config.sheet)))
+    if suffix in workbooks.SUFFIXES:
+        return finder.build_sheet(iter(workbooks.read_workbook(content, finder, config.sheet)))
     text = _decode(content, config.encoding, path, findings)
     if suffix in _JSON or text.startswith('{"'):
         return records.build_sheet(path, records.parse_json(text))
-    separator = delimited.find_separator(text, finder)
-    return finder.build_sheet(delimited.read_rows(text, separator), separator)
+    if suffix == ".arff":
+        return typed_files.read_arff(path, text)
+    return delimited.read_delimited(text, finder)
 
 
 def detect_encoding(content: bytes) -> str | None:
@@ -82,53 +83,6 @@ def _decode(content: bytes, user_encoding: str | None, path: Path, findings: Fin
             "If that is garbled, set data.encoding."
         )
     return text
-
-
-def _read_parquet(path: Path, content: bytes) -> Sheet:
-    import pyarrow.parquet as pq
-
-    table = pq.ParquetFile(io.BytesIO(content)).read().flatten()
-    columns = zip(map(str.strip, table.column_names), table.columns, strict=True)
-    return Sheet.from_columns(Origin(path), columns, np.arange(len(table)) + 1)
-
-
-def _read_workbook(content: bytes, finder: TableFinder, sheet_name: str | None) -> list[Row]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        if sheet_name is not None and sheet_name not in book.sheet_names:
-            raise ValueError(f"data.sheet must be one of: {', '.join(book.sheet_names)}")
-        names = book.sheet_names if sheet_name is None else [sheet_name]
-        all_sheets = {name: _worksheet_rows(book.get_sheet_by_name(name)) for name in names}
-    except CalamineError as error:
-        raise ValueError(error) from None
-    sheets = {name: rows for name, rows in all_sheets.items() if rows}
-    with_header = []
-    for name, rows in sheets.items():
-        if finder.find_header([cells for _, cells in rows if any(cells)][:SAMPLE_ROWS]) is not None:
-            with_header.append(name)
-    first, *others = with_header or list(sheets) or [""]
-    if others:
-        message = f"{finder.path} has the sheets {', '.join(sheets)}. Choose one with data.sheet."
-        raise UsageError(message, {"data.sheet": first})
-    if len(sheets) > 1:
-        finder.findings.warn(f"{finder.path}: of its {len(sheets)} sheets, '{first}' is read.")
-    return sheets.get(first, [])
-
-
-def _worksheet_rows(sheet: Any) -> list[Row]:
-    first_row = sheet.start[0] + 1 if sheet.start else 1
-    rows = [list(map(_cell_to_text, row)) for row in sheet.to_python()]
-    return list(enumerate(rows, first_row)) if any(map(any, rows)) else []
-
-
-def _cell_to_text(value: Any) -> str:
-    if not isinstance(value, float):
-        return value_to_text(value)
-    text = repr(value).removesuffix(".0")
-    # The float 1.234 is written as 1.2340, so that the point cannot be read as grouping thousands.
-    return text + "0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text
 
 
 def _join_sheets(sheets: list[Sheet], config: Data) -> Sheet:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, zip_longest
+from itertools import chain, count, islice, zip_longest
 from pathlib import Path
 from statistics import multimode
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +31,9 @@ class TableFinder:
         if config.task == "next_token":
             names += ["text", *setting_as_list(config.prompt or config.messages)]
         self._expected_names = set(map(normalise_name, names))
+        for setting in (config.event, config.group, config.time, config.split, config.exclude):
+            names += [] if isinstance(setting, bool) else setting_as_list(setting)
+        self._names_with_roles = set(map(normalise_name, names))
 
     def is_expected_name(self, cell: str) -> bool:
         return normalise_name(cell) in self._expected_names and not _NUMBER.fullmatch(cell)
@@ -59,13 +63,30 @@ class TableFinder:
             lines += [line for line, _ in block]
             block_columns = zip(*(cells for _, cells in block), strict=True)
             blocks.append([pa.array(column) for column in block_columns])
-        columns = map(pa.chunked_array, zip(*blocks, strict=True))
+        arrays = map(pa.chunked_array, zip(*blocks, strict=True))
+        columns = self._rename_repeats(zip(names, arrays, strict=False))
         top = sample[start - 1][0] if start else 0
         # A blank line is a row only within a table of one column, where it is an empty cell.
         blanks_end = max(lines, default=0) if len(names) == 1 else 0
         empty = [line for line, cells in empty_rows if line > top and (cells or line < blanks_end)]
         origin = Origin(self.path, separator, tuple(empty))
-        return Sheet.from_columns(origin, zip(names, columns, strict=False), lines)
+        return Sheet.from_columns(origin, columns.items(), lines)
+
+    def _rename_repeats(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        """Keep a column that is there twice once. Number different columns that share a name."""
+        columns: dict[str, Any] = {}
+        for name, column in pairs:
+            if name not in columns:
+                columns[name] = column
+            elif column.equals(columns[name]):
+                self.findings.warn(f"{self.path} has the column '{name}' twice; one is read.")
+            elif normalise_name(name) in self._names_with_roles:
+                raise ValueError(f"several columns are called '{name}'. Rename them")
+            else:
+                free = next(f"{name}.{n}" for n in count(1) if f"{name}.{n}" not in columns)
+                self.findings.warn(f"{self.path}: a further column '{name}' is read as '{free}'.")
+                columns[free] = column
+        return columns
 
     def _find_layout(self, sample: list[list[str]]) -> tuple[int, list[str], list[str]]:
         """Return the index of the first data row, the header's cells (if any), and column names."""
@@ -97,8 +118,8 @@ class TableFinder:
                 width -= 1  # Every row ends with a separator.
             header, names = [], [f"c{index + 1}" for index in range(width)]
         if user_names and len(user_names) != len(names):
-            count = len(user_names)
-            raise ValueError(f"it has {len(names)} columns, and data.columns names {count}")
+            named = len(user_names)
+            raise ValueError(f"it has {len(names)} columns, and data.columns names {named}")
         return start, header, user_names or names
 
     def _is_title(self, cells: list[str]) -> bool:
@@ -119,7 +140,7 @@ def find_full_rows(sample: list[list[str]]) -> list[int]:
     """Return the indices of the rows that have about the usual number of values, unlike titles."""
     counts = [sum(map(bool, cells)) for cells in sample]
     usual = max(multimode(counts), default=0)
-    return [row for row, count in enumerate(counts) if count >= max(2, usual - 1)]
+    return [row for row, filled in enumerate(counts) if filled >= max(2, usual - 1)]
 
 
 def _header_votes(row: list[str], sample: list[list[str]]) -> list[int]:

@@ -1,68 +1,53 @@
-"""Find the rows of a sheet that have a label and a client. The parsed result is cached."""
+"""Find each row's label, client, group, time and split in a sheet."""
 
 import difflib
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Examples, FileFormat, Source, number_clients
-from fedrun.data.io import cache, files
-from fedrun.data.prepare.targets import FrequentTags
-from fedrun.data.sheets import totals
-from fedrun.data.sheets.formats import SUFFIXES, read_sheet
-from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches
+from fedrun.data.examples import cuts_rows
+from fedrun.data.io.data_files import DataFiles
+from fedrun.data.rows_by_split import number_optional_clients, number_splits
+from fedrun.data.sheets import keys, times, totals, windows
+from fedrun.data.sheets.columns import FEW_VALUES
+from fedrun.data.sheets.formats import read_sheet
+from fedrun.data.sheets.repeating_ids import ask_about_ids
+from fedrun.data.sheets.sheet import Sheet, is_one_of, matches
 from fedrun.data.sheets.targets import find_missing_labels, read_survival, read_targets
 from fedrun.errors import UsageError
 
-# The cache's key includes these settings, because the parsed result depends on them.
-_PARSE_SETTINGS = """header columns sheet encoding label client text features exclude categorical
-    decimal date_format missing missing_values task tokenizer verbatim
-    protect event prompt response messages""".split()  # noqa: SIM905
-
 
 class LabelledSheet:
-    """A sheet with its label and client columns. Rows that lack either value are dropped."""
+    """A sheet whose columns have their roles. Rows that lack a label or a client are dropped."""
 
-    def __init__(self, paths: list[Path], config: Data, has_file_clients: bool = False) -> None:
-        self.sheet = read_sheet(paths, config)
-        self.config, self.findings = config, self.sheet.findings
+    def __init__(self, files: DataFiles, config: Data) -> None:
+        self.sheet = read_sheet(files.paths, config)
+        self.config, self.findings, self._files = config, self.sheet.findings, files
         self.label = "" if config.task == "next_token" else self._find_label_column()
-        self.client = next(iter(self.sheet.find_all(config.client, "data.client")), None)
-        self.event = next(iter(self.sheet.find_all(config.event, "data.event")), None)
-        if (config.task == "survival") != bool(config.event):
-            raise UsageError(
-                "task=survival and data.event go together. data.label names the column of times, "
-                "and data.event the one with 1 for an event and 0 for a censored row."
-            )
-        if config.task == "segmentation":
-            raise UsageError("task=segmentation needs masks. Use data=images with data.mask.")
-        roles = {"label": self.label, "client": self.client, "event": self.event}
-        self.roles = {name: role for role, name in roles.items() if name}
-        self.special_columns = list(self.roles)  # These are never features.
-        self._has_file_clients = has_file_clients
+        self.client, self.event = self._find_column("client"), self._find_column("event")
+        self._group, self._split = self._find_column("group"), self._find_column("split")
+        self.time_columns = self._find_columns("time")
+        self._check_roles()
+        roles = [("group", self._group), ("split", self._split)]
+        roles += [("time", name) for name in self.time_columns]
+        roles += [("label", self.label), ("client", self.client), ("event", self.event)]
+        self.roles = {name: role for role, name in roles if name}
+        self.special_columns = list(self.roles)  # These are no features unless they are times.
+        self.time_formats: dict[str, str] = {}  # by column; "" for numbers
         if not config.verbatim:
             self.sheet = totals.drop_total_rows(self.sheet, config, self.special_columns)
+
+        # Each row's "split", and its "time" and "place" if any. `drop` keeps them in step.
+        self._by_row = {"split": number_splits(files.splits)[self.sheet.origin_of_row]}
+        self._drop_unlabelled_files()
         if self.client:
-            ids = client_ids(self.sheet, self.client)
-            has_id = ~is_one_of(ids, [*MISSING, "none"])
-            if not matches(ids, r"^[-+]?[\d.,]+$")[has_id].all():
-                has_id |= is_one_of(ids, ["na"])  # Among names, NA may be a region.
-            self.drop(~has_id, "no client id")
-        if not self.label:
-            return
-        for name in filter(None, [self.label, self.event]):
-            missing = find_missing_labels(self.sheet, name, config)
-            if missing.any() and config.missing == "refuse":
-                self.findings.problem(
-                    f"{self.sheet.describe_cells(name, missing)} in place of a label. With "
-                    "data.missing=fill or drop, such rows are dropped.",
-                    missing="fill",
-                )
-            self.drop(missing, "no label")
+            lacks_id = keys.lacks_id(self.sheet, self.client)
+            self.drop(lacks_id & ~self._fills_held_out_file(lacks_id), "no client id")
+        self._read_keys()
+        for name in filter(None, [self.label, self.event] if self.label else []):
+            self._drop_missing(name, find_missing_labels(self.sheet, name, config), "label")
 
     def drop(self, rows: np.ndarray, fault: str) -> None:
         """Drop the rows in a mask. `fault` says what these rows have, such as "no label"."""
@@ -72,9 +57,42 @@ class LabelledSheet:
         if rows.any():
             self.findings.warn(f"{self.sheet.title}: dropped {rows.sum():,} rows with {fault}.")
             self.sheet = self.sheet.filter(~rows)
+            self._by_row = {name: values[~rows] for name, values in self._by_row.items()}
+
+    def ask_about_columns(self, inputs: Collection[str], are_features: bool) -> list[str]:
+        """Record a problem for each column that may spoil the split, and return their names.
+
+        `inputs` are the columns that the model reads: a table's features, or texts or images.
+        """
+        sheet, config = self.sheet, self.config
+        others = [name for name in sheet.columns if name not in self.roles]
+        asked = []
+        for name in others if config.split is None else ():
+            if keys.names_splits(sheet, name):
+                asked.append(name)
+                self.findings.problem(
+                    f"{sheet.where(name)} says which rows are for training and which are held "
+                    "out. To follow it, name it as data.split, and it will not be a feature. To "
+                    "split the rows anew, set data.split=false.",
+                    split=name,
+                )
+        if not self.label:
+            return asked
+        client, has_test = self._number_clients()[0], (self._by_row["split"] == 1).any()
+        prefers_clients = config.traits.holds_out_clients or config.protect is True
+        by_client = client is not None and config.split_by == "auto" and prefers_clients
+        may_leak = cuts_rows(config, has_test) and not by_client and not self.time_columns
+        candidates = [name for name in others if are_features or name not in inputs]
+        if self.client and config.split_by == "auto":
+            candidates.append(self.client)
+        candidates = [name for name in candidates if name not in asked]
+        features = inputs if are_features else ()
+        return asked + ask_about_ids(
+            sheet, config, self.label, client, candidates, features, may_leak
+        )
 
     def encode_labels(self) -> dict[str, Any]:
-        """Return each row's target and client number. If the file has problems, raise them all."""
+        """Return each row's target, client and split. If the file has problems, raise them all."""
         nothing = np.empty((len(self.sheet), 0))
         parsed = {"task": "next_token", "labels": None, "written": None, "y": nothing}
         with self.findings.collect_errors():
@@ -82,16 +100,23 @@ class LabelledSheet:
                 parsed = read_survival(self.sheet, self.label, self.event, self.config)
             elif self.label:
                 parsed = read_targets(self.sheet, self.label, self.config)
+        if self._by_row["split"].all():
+            self.findings.problem(f"{self.sheet.title} has no row to train on.")
         self.findings.raise_if_problems()
-        names, client = None, None
+        client, names = self._number_clients()
         if self.client:
-            ids = client_ids(self.sheet, self.client).to_pylist()
-            client, names = number_clients(np.array(ids, object))
-            self.sheet.warn_of_lookalikes(self.client, names)
-        elif self._has_file_clients:
-            stems = files.short_names([origin.path for origin in self.sheet.origins])
-            client, names = number_clients(np.array(stems)[self.sheet.origin_of_row])
+            self.sheet.warn_of_lookalikes(self.client, names or [])
+        parsed |= {"group": self._number_groups(), "time": None} | self._by_row
         return parsed | {"client": client, "client_names": names, "label_column": self.label}
+
+    def _find_columns(self, setting: str) -> list[str]:
+        value = getattr(self.config, setting)
+        if value is True:
+            raise UsageError(f"data.{setting}=true must be a column's name, or false.")
+        return self.sheet.find_all(value or None, f"data.{setting}")
+
+    def _find_column(self, setting: str) -> str | None:
+        return next(iter(self._find_columns(setting)), None)
 
     def _find_label_column(self) -> str:
         """Find the label column. If it is missing, guess one, so that other problems show too."""
@@ -101,43 +126,99 @@ class LabelledSheet:
         except UsageError as error:
             close = difflib.get_close_matches(wanted, names, n=1, cutoff=0.75)
             usual = [name for name in names if name.lower() in ("class", "target", "outcome", "y")]
-            likely = (close or usual or names[-1:])[0]
-            self.findings.problem(f"{error} The guess below is '{likely}'.", label=likely)
+            likely = (close or usual or [_guess_label_by_values(self.sheet)])[0]
+            self.findings.problem(str(error), label=likely)
             return likely
 
+    def _check_roles(self) -> None:
+        config = self.config
+        if (config.task == "survival") != bool(config.event):
+            raise UsageError(
+                "task=survival and data.event go together. data.label names the column of times, "
+                "and data.event the one with 1 for an event and 0 for a censored row."
+            )
+        if config.task == "segmentation":
+            raise UsageError("task=segmentation needs masks. Use data=images with data.mask.")
+        if self.label in (self._group, self._split, *self.time_columns):
+            advice = " A survival time is given as data.label alone." if config.event else ""
+            self.findings.problem(f"'{self.label}' is the label, so it cannot split rows.{advice}")
+        if config.window and not config.time:
+            raise UsageError("data.window needs data.time, the column that orders the rows.")
+        if config.horizon != 1 and not config.window:
+            raise UsageError("data.horizon needs data.window, the number of rows to predict from.")
 
-def client_ids(sheet: Sheet, name: str) -> Any:
-    """Return a column of client ids as texts, with 7 in place of 7.0."""
-    return pc.replace_substring_regex(sheet.text(name), r"^(\d+)\.0$", r"\1")
+    def _fills_held_out_file(self, rows: np.ndarray) -> np.ndarray:
+        """Return those of the marked rows that make up a whole held-out file."""
+        origins = self.sheet.origin_of_row
+        return rows & (self._by_row["split"] > 0) & ~np.isin(origins, origins[~rows])
+
+    def _drop_unlabelled_files(self) -> None:
+        """A competition's test file has no labels, and Hugging Face hides them as -1."""
+        is_held_out = self._by_row["split"] > 0
+        if not self.label or not is_held_out.any():
+            return
+        text = self.sheet.text(self.label)
+        is_hidden = is_one_of(text, ["-1"])
+        lacks_label = is_one_of(text, ["", "?"]) | (is_hidden & ~is_hidden[~is_held_out].any())
+        unlabelled = self._fills_held_out_file(lacks_label)
+        for origin in np.unique(self.sheet.origin_of_row[unlabelled]):
+            self.findings.warn(f"{self._files.paths[origin]} has no labels, and is left out.")
+        self.drop(unlabelled, "no label")
+
+    def _read_keys(self) -> None:
+        if self._split:
+            named = keys.read_split_column(self.sheet, self._split)
+            is_open = self._by_row["split"] == 0  # A held-out file is held out whatever it says.
+            if (is_unknown := is_open & (named < 0)).any():
+                cells = self.sheet.describe_cells(self._split, is_unknown)
+                self.findings.problem(f"{cells}. data.split needs train, val or test in each row.")
+            self._by_row["split"] = np.where(is_open, np.maximum(named, 0), self._by_row["split"])
+        if self._group:
+            self._drop_missing(self._group, keys.lacks_id(self.sheet, self._group), "group")
+        if self.time_columns:
+            with self.findings.collect_errors():
+                self._read_times()
+
+    def _read_times(self) -> None:
+        columns = {}
+        for name in self.time_columns:
+            columns[name], self.time_formats[name] = times.read_times(self.sheet, name, self.config)
+        self._by_row["time"] = times.combine(list(columns.values()))
+        incomplete = max(columns, key=lambda name: np.isnan(columns[name]).sum())
+        self._drop_missing(incomplete, np.isnan(self._by_row["time"]), "time")
+        if self.config.window:
+            # The places are found before rows without a label go, so that no window spans a gap.
+            series = [self._number_clients()[0], self._number_groups(), self._by_row["split"]]
+            self._by_row["place"] = windows.find_places(
+                self.sheet, self.time_columns[-1], self._by_row["time"], series, self.config.horizon
+            )
+
+    def _drop_missing(self, column: str, missing: np.ndarray, role: str) -> None:
+        if missing.any() and self.config.missing == "refuse":
+            self.findings.problem(
+                f"{self.sheet.describe_cells(column, missing)} in place of a {role}. With "
+                "data.missing=fill or drop, such rows are dropped.",
+                missing="fill",
+            )
+        self.drop(missing, f"no {role}")
+
+    def _number_clients(self) -> tuple[np.ndarray | None, list[str] | None]:
+        if not self.client:
+            return number_optional_clients(np.array(self._files.clients)[self.sheet.origin_of_row])
+        ids = np.array(keys.client_ids(self.sheet, self.client).to_pylist(), object)
+        return number_optional_clients(np.where(keys.lacks_id(self.sheet, self.client), "", ids))
+
+    def _number_groups(self) -> np.ndarray | None:
+        return keys.number_groups(self.sheet, self._group) if self._group else None
 
 
-def read_labelled(
-    config: Data, parse: Callable[[LabelledSheet], dict[str, Any]]
-) -> tuple[Source, dict[str, Any]]:
-    """Read the files in data.path, and return the data set and the cached result of `parse`.
-
-    That result must hold "x" and the entries of `LabelledSheet.encode_labels`, and may hold more.
-    """
-    paths, warnings = files.find_data_files(config, SUFFIXES)
-    has_file_clients = not Path(str(config.path)).is_file()
-
-    def read() -> dict[str, Any]:
-        rows = LabelledSheet(paths, config, has_file_clients)
-        return parse(rows) | {"warnings": rows.findings.warnings}
-
-    key = [cache.hash_files(paths), [*map(str, paths)], has_file_clients]
-    key += [getattr(config, name) for name in _PARSE_SETTINGS]
-    parsed = cache.cached(config.name, key, read, paths)
-    return to_source(parsed | {"warnings": warnings + parsed["warnings"]}, config), parsed
-
-
-def to_source(parsed: dict[str, Any], config: Data) -> Source:
-    return Source(
-        parsed["task"],
-        parsed["labels"],
-        Examples(parsed["x"], parsed["y"], parsed["client"], parsed["client_names"]),
-        steps=[FrequentTags(parsed["labels"], config)] if parsed["task"] == "multilabel" else [],
-        written_labels=parsed["written"],
-        file_format=FileFormat(label_column=parsed["label_column"]),
-        warnings=parsed["warnings"],
-    )
+def _guess_label_by_values(sheet: Sheet) -> str:
+    """Guess the last column. Without a header, prefer classes to a time stamp or a measurement."""
+    *others, last = sheet.columns
+    if "c1" not in others or len(sheet.distinct_texts(last)) <= FEW_VALUES:
+        return last
+    few = [name for name in others if 1 < len(sheet.distinct_texts(name)) <= FEW_VALUES]
+    if matches(sheet.text(last), r"^\d+$").all():
+        is_stamp = len(sheet.distinct_texts(last)) > len(sheet) / 2
+        return few[-1] if few and is_stamp else last
+    return next((name for name in reversed(few) if matches(sheet.text(name), r"\pL").all()), last)

@@ -13,17 +13,20 @@ from fedrun.data.examples import FileFormat
 from fedrun.data.io import files
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.table import TableScaling
-from fedrun.data.sheets import as_trained
+from fedrun.data.sheets import as_trained, times
 from fedrun.data.sheets.columns import category_column, matrix
 from fedrun.data.sheets.formats import detect_encoding, read_sheet
-from fedrun.data.sheets.labelled import client_ids
+from fedrun.data.sheets.keys import client_ids, number_groups
 from fedrun.data.sheets.sheet import Sheet, normalise_name, setting_as_list
+from fedrun.data.sheets.windows import Window, find_places
 from fedrun.errors import UsageError
 
 
 def reading_settings(path: Path, run: Data) -> Data:
     """Return the run's data settings, without those that may well differ for a new file."""
     config = run.with_options(decimal="auto", date_format=None, verbatim=False)
+    if run.separator and run.separator.encode() not in files.read_decompressed(path)[1][:100_000]:
+        config = config.with_options(separator=None)
     if run.encoding:  # The new file may be in the run's encoding, or have been saved as Unicode.
         encoding = detect_encoding(files.read_decompressed(path)[1])
         if encoding and encoding.lower().startswith("utf"):
@@ -105,7 +108,33 @@ def read_features(
             )
         columns.append(replace(column, name=name))
     sheet.findings.raise_if_problems()
-    return matrix(columns, scaling.features)
+    return matrix(columns, scaling.features, bool(trained.sparse))
+
+
+def cut_windows(
+    sheet: Sheet, x: np.ndarray, config: Data, trained: FileFormat
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the window that ends in each row, and a mask of the rows that have a whole one."""
+    window, described = Window(**trained.window or {}), trained.columns or {}
+    columns = []
+    form_by_name = {normalise_name(name): how.get("form") for name, how in described.items()}
+    for name in setting_as_list(config.time):
+        column = sheet.find(name, "the run's data.time")
+        forms = list(filter(None, [form_by_name[normalise_name(name)]]))
+        columns.append(times.read_times(sheet, column, config, forms)[0])
+    wanted = {normalise_name(name) for name in (config.client, config.group) if name}
+    series = [
+        number_groups(sheet, name) for name in sheet.columns if normalise_name(name) in wanted
+    ]
+    place = find_places(sheet, column, times.combine(columns), series, spacing=1)
+    rows, starts = window.find_rows(place, horizon=0)
+    if not len(rows):
+        raise UsageError(
+            f"{sheet.title} has no series of {window.length:,} rows, as a window needs."
+        )
+    windows = np.zeros((len(x), window.length, x.shape[1]))
+    windows[rows] = window.gather(x, place, starts)
+    return windows, np.isin(np.arange(len(x)), rows)
 
 
 def warn_of_unknown_clients(sheet: Sheet, scaling: TableScaling, clients: list[str] | None) -> None:

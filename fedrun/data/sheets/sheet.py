@@ -29,6 +29,7 @@ class Origin:
     separator: str = ""  # "" unless the file is delimited text
     empty_rows: tuple[int, ...] = ()  # the numbers of the empty rows, which the sheet omits
     number_columns: frozenset[str] = frozenset()  # the columns of a JSON file that hold no string
+    category_columns: frozenset[str] = frozenset()  # the columns that the file calls nominal
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +139,13 @@ class Sheet:
         for name in self.columns:
             names.setdefault(normalise_name(name), []).append(name)
         return names
+
+
+def holds_images(sheet: Sheet, name: str) -> bool:
+    """Return whether a column holds images' files, as Hugging Face's `image.bytes` does."""
+    column = sheet.columns[name]
+    is_binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
+    return is_binary and (name.endswith(".bytes") or name.lower() in ("image", "img"))
 
 
 def find_lookalikes(values: Iterable[Any]) -> tuple[Any, Any] | None:

@@ -7,7 +7,14 @@ import numpy as np
 
 from fedrun.config.schema import Data
 from fedrun.data.sheets.numbers import NumberReader
-from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, normalise_name, setting_as_list
+from fedrun.data.sheets.sheet import (
+    MISSING,
+    Sheet,
+    holds_images,
+    is_one_of,
+    normalise_name,
+    setting_as_list,
+)
 from fedrun.errors import UsageError
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|average|mean|gesamt|summe):?")
@@ -19,6 +26,7 @@ def drop_total_rows(sheet: Sheet, config: Data, required: list[str]) -> Sheet:
     text_columns = set(map(normalise_name, setting_as_list(config.text or "text")))
     candidates = dict.fromkeys([*list(sheet.columns)[:3], *required])
     names = [name for name in candidates if normalise_name(name) not in text_columns]
+    names = [name for name in names if not holds_images(sheet, name)]
     keep = np.ones(len(sheet), bool)
     for origin in range(len(sheet.origins)):
         rows = np.flatnonzero(sheet.origin_of_row == origin)

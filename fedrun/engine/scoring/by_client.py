@@ -14,6 +14,7 @@ from fedrun.engine.scoring.passes import EvalPass, PassRunner
 from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.tally import Scores, Tally, summarize_clients
 from fedrun.engine.state import State
+from fedrun.support.tags import UNSEEN
 
 ClientRow = dict[str, Any]  # a line of clients.csv
 _Passes = dict[str, dict[int, EvalPass]]  # by the prefix of their metrics' tags, then by client
@@ -129,12 +130,13 @@ class ClientEvaluator:
         """Group these rows by client. Splits other than test are used only for personal models."""
         passes: _Passes = {}
         for name, row_clients in self.owners.of_rows.items():
-            if name == "test" or self.models.is_personal:
+            is_test = name in ("test", UNSEEN)  # These two splits have no client in common.
+            if is_test or self.models.is_personal:
                 rows = subsets[name][np.argsort(row_clients[subsets[name]], kind="stable")]
                 ids, starts = np.unique(row_clients[rows], return_index=True)
                 use_cache = self.runner.can_cache(len(rows))
-                passes[prefix + ("personal" if name == "test" else f"personal/{name}")] = {
-                    client: EvalPass(self._splits[name], group, use_cache)
-                    for client, group in zip(ids.tolist(), np.split(rows, starts[1:]), strict=True)
-                }
+                tag = prefix + ("personal" if is_test else f"personal/{name}")
+                for client, group in zip(ids.tolist(), np.split(rows, starts[1:]), strict=True):
+                    by_client = passes.setdefault(tag, {})
+                    by_client[client] = EvalPass(self._splits[name], group, use_cache)
         return passes

@@ -16,6 +16,7 @@ from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.tally import Scores, Tally
 from fedrun.engine.state import State
 from fedrun.support import seeds
+from fedrun.support.tags import UNSEEN
 from fedrun.support.usercode import seed_user_code
 
 _MAX_FIRST_LOSS_ROWS = 20_000
@@ -46,7 +47,11 @@ class Evaluator:
         passes = dict(self._passes)
         is_last = state.is_last(self._settings)
         is_final = self._settings.eval.final and is_last
-        for name, prefix in {"test": "final", "val": "final/val"}.items():
+        for name, prefix in {
+            "test": "final",
+            "val": "final/val",
+            UNSEEN: f"final/{UNSEEN}",
+        }.items():
             if is_final and name in passes:
                 split = passes[name].split
                 passes[prefix] = self._rank_pass(split, np.arange(len(split)))

@@ -117,7 +117,9 @@ class Experiment:
         }
         participation = self.build(settings.participation, Participation, **context)
         self.sampler = CohortSampler(settings, participation, self.data.sizes, sizes)
-        stages = {choice.group: self.build(choice, Stage, **context) for choice in settings.stages}
+        stages = {
+            choice.config_group: self.build(choice, Stage, **context) for choice in settings.stages
+        }
         self.stages = Stages(stages)
         checks.check_stages(self.stages, self.algorithm, self.network, self.local_parameters)
         self.owners = find_scored_owners(settings, self.algorithm, self.data)
@@ -188,9 +190,9 @@ class Experiment:
         return self._register(build.build(choice, contract, **context), choice, contract)
 
     def _register(self, part: Any, choice: Choice, contract: type) -> Any:
-        self.parts[choice.group] = part
+        self.parts[choice.config_group] = part
         self.warnings += [*unknown_hooks(part, contract), *(part.check(self.settings) or [])]
-        if choice.group != "logger":  # A logger changes no result.
+        if choice.config_group != "logger":  # A logger changes no result.
             self.depends_on.update(dependencies(part, build.load(choice)))
         return part
 

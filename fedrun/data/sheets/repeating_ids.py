@@ -1,0 +1,155 @@
+"""Ask what a column is if it looks like an id that repeats, such as a patient's over visits.
+
+It may be a group, a category or a quantity. Taken wrongly, it spoils the scores in silence.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedrun.config.schema import Data
+from fedrun.data.io.split_names import words_of
+from fedrun.data.sheets.columns import FEW_VALUES
+from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches, setting_as_list
+
+_PEOPLE = "patient|subject|subj|participant|person|user|customer|student|speaker|writer|author"
+_NUMBERED = "id|ids|no|nr|nbr|num|number|code|name|key"
+_PERSON_NAME = re.compile(rf"(.+ |u(?=subj))?({_PEOPLE}) ?({_NUMBERED})|{_PEOPLE}|pid|uid|mrn")
+_THINGS = "item|movie|product|book|song|type|category|class|brand|genre|source|disposition"
+_THING_NAME = re.compile(rf"(.+ )?({_THINGS}) ?id")
+_ID_NAME = re.compile(r"(.+ )?(id|uuid|guid)|(case|session|device|lesion|study|visit)id")
+_MIN_PEOPLE, _MIN_IDS = 5, 11  # A column with fewer different values is not asked about.
+
+
+@dataclass(frozen=True)
+class _Repeating:
+    name: str
+    count: int  # of different values
+    is_likely_group: bool  # or else it is more likely a category
+    is_person: bool
+
+
+def is_id_name(name: str) -> bool:
+    words = " ".join(words_of(name))
+    return any(pattern.fullmatch(words) for pattern in (_PERSON_NAME, _THING_NAME, _ID_NAME))
+
+
+def ask_about_ids(
+    sheet: Sheet,
+    config: Data,
+    label: str,
+    client: np.ndarray | None,
+    candidates: Collection[str],
+    features: Collection[str],
+    may_leak: bool,
+) -> list[str]:
+    """Record one problem for each repeating id among the `candidates`, and return their names.
+
+    `may_leak` says whether rows are held out at random. If not, only the `features` matter.
+    """
+    if config.group is False:
+        return []
+    answered = set(sheet.find_all(config.categorical, "data.categorical"))
+    if config.group:  # Beside a group, a column that is listed as a feature is a quantity.
+        answered |= set(sheet.find_all(config.features, "data.features"))
+    needs_group = may_leak and not config.group
+    labels = _encode(sheet, label)[0]
+    found = []
+    for name in candidates:
+        is_open = name not in answered and (needs_group or name in features)
+        if is_open and (column := _inspect(sheet, name, labels, client)):
+            found.append(column)
+
+    likely_groups = [column for column in found if column.is_likely_group and needs_group]
+    group = max(likely_groups, key=lambda column: column.is_person, default=None)
+    asked = [column for column in found if column is group or column.name in features]
+    for column in asked:
+        text = _question(sheet, column, column.name in features, has_group=bool(config.group))
+        if column is group:
+            sheet.findings.problem(text, group=column.name)
+        else:
+            categorical = [*setting_as_list(config.categorical), column.name]
+            sheet.findings.problem(text, categorical=categorical)
+    return [column.name for column in asked]
+
+
+def _question(sheet: Sheet, column: _Repeating, is_feature: bool, has_group: bool) -> str:
+    text = (
+        f"{sheet.where(column.name)} looks like an id that repeats: it has {column.count:,} "
+        f"values in {len(sheet):,} rows. Rows that belong together, as a patient's visits do, "
+        "must not be both trained and tested on. For such an id, set data.group"
+    )
+    if not is_feature:
+        return f"{text}. If the rows are independent, set data.group=false."
+    quantity = "list it in data.features" if has_group else "set data.group=false"
+    return (
+        f"{text}, and it will not be a feature. If it is a category, such as a product, name it "
+        f"in data.categorical. If it is a quantity, {quantity}."
+    )
+
+
+def _encode(sheet: Sheet, name: str) -> tuple[np.ndarray, pa.Array]:
+    """Return each row's index among the column's different texts, and those texts."""
+    text = sheet.text(name)
+    distinct = pc.unique(text)
+    return np.asarray(pc.index_in(text, distinct)), distinct
+
+
+def _inspect(
+    sheet: Sheet, name: str, labels: np.ndarray, client: np.ndarray | None
+) -> _Repeating | None:
+    is_named = is_id_name(name)
+    if not is_named and (labels.max() >= FEW_VALUES or _holds_bytes(sheet, name)):
+        return None
+    codes, distinct = _encode(sheet, name)
+    is_value = ~is_one_of(distinct, MISSING)
+    count, has_value = int(is_value.sum()), is_value[codes]
+    has_fractions = matches(distinct, r"^-?\d*[.,]\d*[1-9]\d*$").mean() > 0.5
+    has_thousands = is_named and matches(distinct, r"^(\d{1,3}([.,]\d{3})*)?$").all()
+    if count >= 0.98 * has_value.sum() or (has_fractions and not has_thousands):
+        return None
+
+    words = " ".join(words_of(name))
+    is_person = bool(_PERSON_NAME.fullmatch(words))
+    fixes_label = _fixes_label(codes[has_value], distinct, labels[has_value])
+    if not fixes_label and not (is_named and count >= (_MIN_PEOPLE if is_person else _MIN_IDS)):
+        return None
+    is_category = _THING_NAME.fullmatch(words) or _is_constant_in_each_client(codes, client)
+    return _Repeating(name, count, fixes_label or not is_category, is_person)
+
+
+def _is_constant_in_each_client(codes: np.ndarray, client: np.ndarray | None) -> bool:
+    if client is None:
+        return False
+    code_of_client = np.zeros(client.max() + 2, codes.dtype)  # The last is for rows with no client.
+    code_of_client[client] = codes
+    return bool((code_of_client[client] == codes).all())
+
+
+def _holds_bytes(sheet: Sheet, name: str) -> bool:
+    kind = sheet.columns[name].type
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_nested(kind)
+
+
+def _fixes_label(codes: np.ndarray, distinct: pa.Array, labels: np.ndarray) -> bool:
+    """Return whether many small sets of rows each have one label, in no order of their values."""
+    sizes = np.bincount(codes, minlength=len(distinct))
+    is_repeated = FEW_VALUES < np.count_nonzero(sizes) <= len(codes) / 2
+    if not is_repeated or sizes.max() > len(codes) / 10 or labels.max() >= FEW_VALUES:
+        return False
+    label_of_value = np.zeros(len(distinct), labels.dtype)
+    label_of_value[codes] = labels
+    chance = 1 - np.square(np.bincount(labels) / len(labels)).sum()  # that two labels differ
+    expected = chance * (len(codes) - np.count_nonzero(sizes))
+    if expected < 20 or np.count_nonzero(label_of_value[codes] != labels) > 0.02 * expected:
+        return False
+    if not matches(distinct, r"^(-?\d+(\.0*)?)?$").all():
+        return True
+    # A label that follows a number's size, as an age limit does, shows a quantity and not an id.
+    numbers = np.array([float(text or "nan") for text in distinct.to_pylist()])
+    in_order = label_of_value[sizes > 0][np.argsort(numbers[sizes > 0])]
+    return bool(np.count_nonzero(np.diff(in_order)) > chance * len(in_order) / 3)
