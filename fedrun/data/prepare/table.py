@@ -147,7 +147,7 @@ class TableScaling(Step):
 
     @property
     def _is_number(self) -> np.ndarray:
-        return np.array([feature["value"] is None for feature in self.features])
+        return np.array([feature["value"] is None for feature in self.features], bool)
 
     def _scale(self, x: np.ndarray, of_client: dict[str, list[float]]) -> np.ndarray:
         x = _fill_missing(x, of_client.get("fill", self.fill))

@@ -59,7 +59,7 @@ def table(config: Data) -> Source:
     if config.window:
         window = Window(config.window, config.horizon, parsed["label_feature"])
         parsed = _cut_into_windows(parsed, window)
-        remark += f", in windows of {window.length:,} rows that end {window.horizon:,} before"
+        remark += f", in windows of {window.length:,} rows with a horizon of {window.horizon:,}"
     source = to_source(parsed, config)
     file_format = replace(
         source.file_format,

@@ -2,15 +2,19 @@
 
 import difflib
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
 from fedrun.data.examples import cuts_rows
 from fedrun.data.io.data_files import DataFiles
 from fedrun.data.rows_by_split import number_optional_clients, number_splits
 from fedrun.data.sheets import keys, times, totals, windows
+from fedrun.data.sheets.as_trained import respell
 from fedrun.data.sheets.columns import FEW_VALUES
 from fedrun.data.sheets.formats import read_sheet
 from fedrun.data.sheets.repeating_ids import ask_about_ids
@@ -41,7 +45,9 @@ class LabelledSheet:
 
         # Each row's "split", and its "time" and "place" if any. `drop` keeps them in step.
         self._by_row = {"split": number_splits(files.splits)[self.sheet.origin_of_row]}
-        self._drop_unlabelled_files()
+        if self.label and self._by_row["split"].any():
+            self._drop_unlabelled_files()
+            self._respell_held_out_labels()
         if self.client:
             lacks_id = keys.lacks_id(self.sheet, self.client)
             self.drop(lacks_id & ~self._fills_held_out_file(lacks_id), "no client id")
@@ -155,8 +161,6 @@ class LabelledSheet:
     def _drop_unlabelled_files(self) -> None:
         """A competition's test file has no labels, and Hugging Face hides them as -1."""
         is_held_out = self._by_row["split"] > 0
-        if not self.label or not is_held_out.any():
-            return
         text = self.sheet.text(self.label)
         is_hidden = is_one_of(text, ["-1"])
         lacks_label = is_one_of(text, ["", "?"]) | (is_hidden & ~is_hidden[~is_held_out].any())
@@ -164,6 +168,15 @@ class LabelledSheet:
         for origin in np.unique(self.sheet.origin_of_row[unlabelled]):
             self.findings.warn(f"{self._files.paths[origin]} has no labels, and is left out.")
         self.drop(unlabelled, "no label")
+
+    def _respell_held_out_labels(self) -> None:
+        """Spell a held-out file's classes as training does. UCI Adult's adds a full stop."""
+        text, is_held_out = self.sheet.text(self.label), self._by_row["split"] > 0
+        if self.config.verbatim or not matches(text, r"\pL").any():
+            return
+        cells = respell(text.to_pylist(), pc.unique(text.filter(~is_held_out)).to_pylist())
+        columns = self.sheet.columns | {self.label: pa.array(cells, pa.string())}
+        self.sheet = replace(self.sheet, columns=columns)
 
     def _read_keys(self) -> None:
         if self._split:

@@ -47,7 +47,7 @@ def read_arff(path: Path, text: str) -> Sheet:
     except (NotImplementedError, ValueError, IndexError, StopIteration, arff.ArffError) as error:
         raise ValueError(
             f"SciPy's reader of ARFF stops with {error!r}. It takes no string attributes, sparse "
-            "rows or letters outside ASCII, so save such a file as CSV"
+            "rows, letters outside ASCII or spaces around values, so save such a file as CSV"
         ) from None
     kinds = dict(zip(header.names(), header.types(), strict=True))
     if "relational" in kinds.values():

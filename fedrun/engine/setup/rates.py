@@ -62,7 +62,24 @@ def adapt_rates(
                 "learn almost nothing. fedrun does not scale the features that your code gives it. "
                 "Standardise them there, or save them for data=arrays, or set client.lr yourself."
             )
+        while margin * lr / 2**halvings > _largest_rate_for_windows(choices.settings, data):
+            halvings += 1
         choices.adapt("client.lr", lr / 2**halvings, "a larger one is unstable on this data")
+
+
+def _largest_rate_for_windows(settings: Settings, data: FederatedData) -> float:
+    """Return the rate above which a linear model's step on the longest window would overshoot.
+
+    A rare burst, such as a snowfall, fills whole windows, and a short trial seldom meets one.
+    """
+    is_forecast = data.preparation.file_format.window and data.task_traits.predicts_quantities
+    if not is_forecast or settings.model.traits.needs_sequences:
+        return math.inf
+    x, client = cast(Examples, data.public).x, settings.client
+    flat = x.reshape(len(x), -1)
+    rows = rows_per_batch(client.batch_size, int(data.sizes.max()))
+    longest = np.einsum("ij,ij->i", flat, flat).max() + 1
+    return float(2 * (rows if client.reduction == "mean" else 1) / longest)
 
 
 def _largest_safe_rate(settings: Settings, data: FederatedData) -> float:
