@@ -20,6 +20,7 @@ UNDRAWN = {
     "models",
     "parts",
     "report",
+    "splits",
     "streaming",
     "sweeps",
     "tuning",

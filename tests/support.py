@@ -1,9 +1,11 @@
 """What the tests share: ways to run fedrun, and small data."""
 
+import csv
 import io
 import json
 import multiprocessing
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -232,3 +234,17 @@ def small_cifar(rows=40):
         }
         pq.write_table(pa.table(table), f"cifar/{split}-0.parquet")
     return f"data=cifar10 data.path={Path('cifar').resolve()}"
+
+
+def offered(line, capsys):
+    """Return a refusal's message, and the settings of the command that it offers."""
+    message, _, command = refused(line, capsys).partition("To go on:\n")
+    assert command, message
+    return message, " ".join(shlex.split(command)[1:])
+
+
+def write_table(path, **columns):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+    return f"data=table data.path={path}"

@@ -53,8 +53,10 @@ def earliest_by_key(time: np.ndarray, key: np.ndarray, keys: int) -> np.ndarray:
     return earliest
 
 
-def strata_of_groups(group: np.ndarray, client: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Number the groups' strata by client, and within a client by each group's commonest class.
+def strata_of_groups(
+    group: np.ndarray, client: np.ndarray, classes: np.ndarray, rng: Generator
+) -> np.ndarray:
+    """Number the groups' strata by their commonest class, and within a class by their client.
 
     `group` must number the groups from 0 without a gap.
     """
@@ -64,4 +66,5 @@ def strata_of_groups(group: np.ndarray, client: np.ndarray, classes: np.ndarray)
     )
     order = np.lexsort((-counts, pairs // width))
     typical_rows = first_rows[order[np.unique(pairs[order] // width, return_index=True)[1]]]
-    return client[typical_rows].astype(np.int64) * width + classes[typical_rows]
+    shuffled = rng.permutation(client.max() + 1)  # Each group may be a client of its own.
+    return classes[typical_rows] * len(shuffled) + shuffled[client[typical_rows]]

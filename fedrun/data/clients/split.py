@@ -234,9 +234,9 @@ class _Splitter:
         elif self._is_protected:
             held = choosing.within_each_client(client[first_rows], fraction, self._seed, purpose)
         else:
-            strata = choosing.strata_of_groups(group, client, classes)
-            count = choosing.share_of(fraction, len(strata))
-            held = choosing.stratified(strata, count, seeds.generator(self._seed, purpose))
+            rng = seeds.generator(self._seed, purpose)
+            strata = choosing.strata_of_groups(group, client, classes, rng)
+            held = choosing.stratified(strata, choosing.share_of(fraction, len(strata)), rng)
         which = "" if keys.time is None else ", which begin last"
         self._remarks.append(f"{name}: {held.sum():,} of {len(held):,} groups{which}")
         return held[group]
