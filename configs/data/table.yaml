@@ -17,9 +17,9 @@ data:
     client: {default: null, type: str, group_wide: true, doc: The column of client ids.}
     group:
       default: null
-      type: [str, bool]
+      type: [str, list, bool]
       for_any_part: true
-      doc: The column or array whose rows stay on one side of every split, such as a patient's id. `false` says that there is none.
+      doc: The columns or array whose rows stay on one side of every split, such as a patient's id. `false` says that there is none.
     time:
       default: null
       type: [str, list, bool]

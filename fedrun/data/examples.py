@@ -136,7 +136,9 @@ class Source(DataFacts):
     applied_steps: Sequence["Step"] = ()  # steps that the rows have gone through already
     coarse: np.ndarray | None = None  # each class's coarse label
     identity: str | None = None  # a fingerprint to use in place of the arrays' fingerprint
-    remark: str = ""  # for the run's header
+    remark: str = ""  # These two are for the run's header.
+    split_remark: str = ""
+    has_dropped_rows: bool = False  # whether the training rows are numbered unlike the file's
     warnings: Sequence[str] = ()
     written_labels: list[Any] | None = None  # the labels as the file spells them, such as 007
 

@@ -1,19 +1,20 @@
 """Load a run's data: read it, split it, fit and apply the preparation, and partition it."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from fedrun.config.schema import Data, Settings
 from fedrun.contracts.model import MODEL_FILES
+from fedrun.data import checks
 from fedrun.data.clients import partition
+from fedrun.data.clients.divide import divide_among_clients
 from fedrun.data.clients.overlap import find_overlap
-from fedrun.data.clients.owners import find_owners
 from fedrun.data.clients.partition import Assignment
 from fedrun.data.clients.split import split_source
 from fedrun.data.examples import Examples, LazyExamples, Source, cuts_rows, forbids_fitting
-from fedrun.data.federated import FederatedData, Owners
+from fedrun.data.federated import FederatedData
 from fedrun.data.io.cache import fingerprint
 from fedrun.data.prepare import sequences, targets
 from fedrun.data.prepare.label_noise import with_label_noise
@@ -30,7 +31,7 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
     """Return the data that the settings describe. If `pooled`, one client has all training rows."""
     source = read_source(settings)
     settings = replace(settings, data=build.as_applied_by_fedrun(settings.data))
-    _check_split_settings(settings.data, source)
+    checks.check_split_settings(settings.data, source)
     for warning in source.warnings:
         console.warn(warning)
     identity = source.fingerprint
@@ -45,19 +46,19 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
         remark=source.remark,
     )
     if isinstance(source.train, LazyExamples):
-        _check_lazy_settings(settings, pooled)
+        checks.check_lazy_settings(settings, pooled)
         natural = partition.resolve(settings.partition, has_labels=True, has_clients=True)
         data = replace(data, offsets=source.train.offsets, partition=natural)
         data = replace(data, partition_remark=natural.title)
     else:
-        _check_streamed_settings(data, settings)
+        checks.check_streamed_settings(data, settings)
         classes = strata(source.train.y, source.task)
         fixed = None
         if settings.partition.traits.comes_before_split:
             arguments = classes, source.train.client, source.coarse, settings.data_seed
-            fixed = partition.assign_rows(settings.partition, *arguments)
+            fixed = partition.assign_rows(settings.partition, *arguments, source.has_dropped_rows)
         data = _split_and_prepare(data, source, classes, fixed, settings)
-        data = _partition(data, source, classes, fixed, settings, pooled)
+        data = divide_among_clients(data, source, classes, fixed, settings, pooled)
     if settings.data.label_noise:
         data = with_label_noise(data, settings.data, settings.data_seed)
 
@@ -77,7 +78,7 @@ def load_data(settings: Settings, pooled: bool = False) -> FederatedData:
 
 def read_source(settings: Settings) -> Source:
     """Read the data set, in the form that the model needs. No step is fitted yet."""
-    _check_sequences(settings)
+    checks.check_sequences(settings)
     config = settings.data
     if config.task == "any" and not config.traits.holds_any_targets:
         config = config.with_options(task="auto")
@@ -119,39 +120,6 @@ def _with_overlap(source: Source, config: Data) -> Source:
     return replace(source, overlap=find_overlap(source.train, source.texts))
 
 
-def _check_lazy_settings(settings: Settings, pooled: bool) -> None:
-    config = settings.data
-    method = partition.resolve(settings.partition, has_labels=True, has_clients=True)
-    needs_all_rows = {
-        f"partition={method.title}": not (method.is_built_in and method.traits.keeps_client_ids),
-        f"algo={settings.algo.title}": pooled,
-        "data.train_size": config.train_size,
-        f"data.split_by={config.split_by}": config.split_by not in ("auto", "client"),
-        "data.test_clients": config.test_clients,
-        "data.public_fraction": config.public_fraction,
-        "data.unit_norm": config.unit_norm,
-        "data.binary": config.binary,
-    }
-    for setting, is_set in needs_all_rows.items():
-        if is_set:
-            raise UsageError(
-                f"data={config.name} is read client by client and is never whole in memory, "
-                f"which {setting} needs. Drop that setting."
-            )
-
-
-def _check_streamed_settings(data: FederatedData, settings: Settings) -> None:
-    if data.items is None:
-        return
-    if settings.data.unit_norm or settings.data.binary or settings.ntk.enabled:
-        raise UsageError(
-            "data.unit_norm, data.binary and ntk.enabled need all rows in memory, and these are "
-            "read as needed. Give arrays as x_train and y_train, with data.read_whole=true."
-        )
-    if (error := data.items.reader.shape_error) and settings.client.batch_size != 1:
-        raise UsageError(f"{error} With client.batch_size=1, items may differ in shape.")
-
-
 def _split_and_prepare(
     data: FederatedData,
     source: Source,
@@ -178,83 +146,3 @@ def _split_and_prepare(
     for step in source.steps:
         data = data.transformed_by(step)
     return data
-
-
-def _partition(
-    data: FederatedData,
-    source: Source,
-    classes: np.ndarray,
-    fixed: Assignment | None,
-    settings: Settings,
-    pooled: bool,
-) -> FederatedData:
-    """Divide the training rows among the clients. `classes` has an entry for each source row."""
-    train, seed, rows = cast(Examples, data.train), settings.data_seed, data.source_rows["train"]
-    classes = classes[rows] if data.has_labels else strata(train.y, source.task)
-    method = partition.resolve(settings.partition, data.has_labels, train.client is not None)
-    if fixed and len(rows) != len(train):
-        raise UsageError(
-            f"partition={method.title} divides the rows that were read, and these texts are cut "
-            "into more rows than that. Name each text's client with data.client instead."
-        )
-
-    def assign() -> Assignment:
-        if fixed:
-            return fixed.take(rows)
-        return partition.assign_rows(method, classes, train.client, source.coarse, seed)
-
-    def divide(data: FederatedData, assignment: Assignment) -> FederatedData:
-        indices, offsets = assignment.sort_rows()
-        remark = ", ".join(filter(None, [method.title, assignment.remark]))
-        return replace(data, indices=indices, offsets=offsets, partition_remark=remark)
-
-    # A pooled model needs a built-in partition only if it is scored client by client.
-    assignment = None if pooled and method.is_built_in and not fixed else assign()
-    names = None
-    if method.traits.keeps_client_ids and train.client is not None:
-        numbers = np.unique(train.client).tolist()
-        names = [train.client_names[n] for n in numbers] if train.client_names else None
-        data = replace(data, natural_clients=len(numbers))
-    elif assignment and train.client is None:  # Names could be mistaken for the data's own ids.
-        names = assignment.present_names
-    data = replace(data, partition=method, preparation=replace(data.preparation, clients=names))
-    if assignment and (unused := np.count_nonzero(assignment.owners == partition.NO_CLIENT)):
-        console.warn(f"partition={method.title} gives {unused:,} training rows to no client.")
-
-    def owners() -> Owners:
-        return find_owners(divide(data, assignment or assign()), seed)
-
-    if pooled or assignment is None:
-        used = np.sort(assignment.sort_rows()[0]) if assignment else np.arange(len(train))
-        offsets = np.array([0, len(used)])
-        return replace(data, indices=used, offsets=offsets, find_owners=owners)
-    return replace(divide(data, assignment), client_names=names, find_owners=owners)
-
-
-def _check_split_settings(config: Data, source: Source) -> None:
-    """Refuse a setting about splits that the reader has not acted on, since that would leak."""
-    ignored = [
-        f"data.{name}"
-        for name in ("group", "time")
-        if getattr(config, name) and getattr(source.train, name, None) is None
-    ]
-    for name in ("split", "test_path", "val_path", "window", "group_pattern"):
-        is_declared = not config.is_built_in or name in config.declaration.settings
-        is_unused = not is_declared or f"data.{name}" in build.unused_settings(config)
-        if config.options.get(name) and is_unused:
-            ignored.append(f"data.{name}")
-    if ignored:
-        raise UsageError(
-            f"data={config.title} cannot split by {ignored[0]}. Drop that setting. A Dataset or a "
-            "loader of your own can give its splits as `train`, `val` and `test`."
-        )
-
-
-def _check_sequences(settings: Settings) -> None:
-    config = settings.data
-    has_sequences = not config.is_built_in or "tokenizer" in config.declaration.settings
-    if config.task == "next_token" and not has_sequences:
-        raise UsageError(f"data={config.name} has no sequences. Use data=text or data=arrays.")
-    is_ordered = config.task == "next_token" or settings.model.traits.brings_tokenizer
-    if is_ordered and (config.unit_norm or (config.binary and config.task == "next_token")):
-        raise UsageError("data.unit_norm and data.binary are for FL-NTK's models. Drop them.")

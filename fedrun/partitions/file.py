@@ -12,13 +12,19 @@ from fedrun import Division
 from fedrun.errors import UsageError
 
 
-def from_file(path: str | None, labels: np.ndarray) -> Division:
+def from_file(path: str | None, labels: np.ndarray, has_dropped_rows: bool) -> Division:
     if path is None:
         raise UsageError("partition=file needs partition.path=, a JSON file or a partition.npz.")
     file = Path(path)
     try:
         if file.suffix.lower() == ".npz":
             return _read_run(file, len(labels))
+        if has_dropped_rows:
+            raise UsageError(
+                f"partition.path={path} lists rows by number, but rows of this data were dropped "
+                "or made into windows, so the numbers would mean other rows. Put each row's "
+                "client into the data instead, and name it with data.client."
+            )
         return Division(_read_json(file), file.name)
     except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
         raise UsageError(

@@ -38,6 +38,11 @@ def files_by_split(line):
         ("train/a.csv train/b.csv test/a.csv test/b.csv all.csv", [0, 1], [2, 3], ["a", "b"]),
         ("a/train.csv b/train.csv a/test.csv b/test.csv", [0, 1], [2, 3], ["a", "b"]),
         ("train_0.csv train_1.csv global_test.csv", [0, 1], [2], ["train_0", "train_1"]),
+        ("train_1.csv train_2.csv test_1.csv", [0, 1], [2], ["1", "2"]),
+        ("trainset.csv testset.csv", [0], [1], None),
+        ("train_val.csv test.csv", [0], [1], None),
+        ("iris_train.csv iris_test.csv iris.csv", [0], [1], None),
+        ("anna.csv dev.csv", [0, 1], [0, 1], ["anna", "dev"]),
         ("latest.csv contest.csv", [0, 1], [0, 1], ["contest", "latest"]),
         ("blood_test_a.csv blood_test_b.csv", [0, 1], [0, 1], ["blood_test_a", "blood_test_b"]),
     ],
@@ -104,7 +109,7 @@ def test_a_column_of_splits_is_asked_about_and_followed(capsys):
     assert data_of(answered).input_shape == (1,)
 
 
-@pytest.mark.parametrize("cell", ["", "holdout", "1"])
+@pytest.mark.parametrize("cell", ["", "restval", "1"])
 def test_a_cell_that_names_no_split_is_refused(cell, capsys):
     line = write_table("t.csv", fold=["train", cell, "test"], u=[0.1, 0.5, 0.2], label=[0, 1, 0])
     assert "row 3, column 'fold'" in refused(f"{line} data.split=fold", capsys)
@@ -119,3 +124,41 @@ def test_given_splits_of_libsvm_and_arrays():
     for line in ("libsvm data.path=svm", "arrays data.path=a.npz data.test_path=b.npz"):
         data = data_of(f"data={line}")
         assert (len(data.train), len(data.held_out["test"])) == (20, 3)
+
+
+def test_several_held_out_names_that_match_no_client_are_asked_about(capsys):
+    line = folder_of("blood_test.csv", "urine_test.csv", "xray.csv")
+    assert files_by_split(offered(line, capsys)[1])["train"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("other", ["restval", ""])
+def test_a_column_of_splits_is_noticed_among_other_values(other, capsys):
+    line = write_table(
+        "t.csv", fold=[other] * 30 + ["train", "test"], u=np.arange(32) / 7, label=[0, 1] * 16
+    )
+    assert "says which rows are for training" in refused(f"{line} data.missing=fill", capsys)
+
+
+@pytest.mark.parametrize("more", ["", "data.split=fold", "data.split=fold data.exclude=patient"])
+@pytest.mark.parametrize("shared", [5, 20])
+def test_a_given_split_that_shares_patients_with_training_is_asked_about(more, shared, capsys):
+    patient, visit = np.divmod(np.arange(80), 4)
+    fold = np.where((visit == 3) & (patient < shared), "test", "train")
+    line = write_table(
+        "t.csv", patient=patient, fold=fold, u=np.arange(80) * 0.37 % 1, label=visit % 2
+    )
+    message, answered = offered(f"{line} {more}", capsys)
+    assert ("say nothing about new ids" in message) == (shared == 20)
+    data = data_of(answered)
+    assert (len(data.train), len(data.held_out["test"]), data.input_shape) == (60, shared, (1,))
+
+
+def test_a_test_file_with_other_names_for_all_classes_is_refused(capsys):
+    write_table("d/train.csv", u=np.arange(20) / 7, label=["No", "Yes"] * 10)
+    write_table("d/test.csv", u=[0.5, 0.7], label=[0, 1])
+    assert "write the labels in one way" in refused("data=table data.path=d", capsys)
+
+
+def test_arrays_cannot_be_tested_on_the_training_file(capsys):
+    np.savez("a.npz", x_train=np.eye(20), y_train=np.arange(20) % 2)
+    assert "is data.path" in refused("data=arrays data.path=a.npz data.test_path=a.npz", capsys)

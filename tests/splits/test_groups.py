@@ -220,3 +220,23 @@ def test_inspect_counts_the_held_out_rows_that_occur_in_training(more, capsys):
     line = f"{write_table('t.csv', **columns)} data.split=part partition.clients=2 {more}"
     assert cli(f"inspect {line}") == 0
     assert "3 of 4 test rows also occur in training, 2 of them with" in capsys.readouterr().out
+
+
+def test_ids_that_start_again_at_each_site_are_told_apart_by_a_second_column(capsys):
+    number = np.arange(120)
+    columns = {"site": number // 40, "who": number // 4 % 10, "u": number % 7 / 7}
+    line = f"{write_table('t.csv', **columns, label=number % 2)} data.client=site"
+    line += " data.test_clients=0 data.test_fraction=0"
+    assert "data.group=[site,patient]" in refused(f"{line} data.group=who", capsys)
+    assert len(data_of(f"{line} data.group=[site,who]").train) == 80
+
+
+def test_a_cached_sparse_table_is_not_used_for_a_scale_that_needs_dense_rows():
+    line = f"{ratings(600)} data.categorical=itemId"
+    assert data_of(line).is_sparse and not data_of(f"{line} data.scale=client").is_sparse
+
+
+def test_the_offer_for_arrays_runs_if_the_test_rows_have_no_ids(capsys):
+    x, y = np.eye(40), np.arange(40) % 2
+    line = arrays(x, y, patient_train=np.arange(40) // 4, x_test=x[:4], y_test=y[:4])
+    assert len(data_of(offered(line, capsys)[1]).sizes) == 10

@@ -235,3 +235,47 @@ def test_another_programs_file_is_named_with_a_line_that_converts_it(name, forma
 def test_an_spss_file_is_named(capsys):
     Path("t.sav").write_bytes(b"$FL2\x00\x01")
     assert "SPSS" in refused("data=table data.path=t.sav", capsys)
+
+
+@pytest.mark.parametrize("form", ["kfold/{site}/{label}", "{site}/images/{label}"])
+def test_a_level_that_means_nothing_does_not_shift_the_offered_layout(form, capsys):
+    folders = [form.format(site=site, label=label) for site in "ns" for label in "ab"]
+    data = data_of(offered(images_at(*(f"{x}/{{}}.png" for x in folders)), capsys)[1])
+    assert (data.labels, data.client_names) == (["a", "b"], ["n", "s"])
+
+
+@pytest.mark.parametrize(
+    ("folders", "layout"),
+    [
+        ("n/test n/train s", "client/class"),
+        ("test n s", "client/class"),
+        ("test_set train", "class"),
+    ],
+)
+def test_test_images_are_found_in_an_uneven_tree(folders, layout):
+    patterns = [f"{folder}/{label}/{{}}.png" for folder in folders.split() for label in "ab"]
+    data = data_of(f"{images_at(*patterns, 'n/sample.png')} data.layout={layout}")
+    assert data.labels == ["a", "b"]
+    assert {row[:2] for row in described(data, "test")} == {(1, "a"), (2, "b")}
+    assert data.train.x.min() == 3
+
+
+def test_a_pattern_is_searched_below_a_given_folder_too():
+    names = ["tr/a/n-p1", "tr/b/n-p2", "tr/a/n-p3", "tr/b/n-p4", "held-out-set/a/n-p1"]
+    images_at(*(f"{name}-{{}}.png" for name in names))
+    line = r"data=images data.path=d/tr data.test_path=d/held-out-set data.group_pattern='-(\w+)-'"
+    assert set(data_of(line).train.x.ravel()) == {2, 3, 4}
+
+
+@pytest.mark.parametrize("header", [True, ["u", "v", "w"]])
+def test_side_files_with_headers_are_refused_with_the_cause(header, capsys):
+    Path("d").mkdir()
+    pd.DataFrame(X).to_csv("d/X_train.csv", index=False, header=header)
+    pd.DataFrame(Y).to_csv("d/y_train.csv", index=False)
+    for kind in ("table", "arrays"):
+        assert "without a header" in refused(f"data={kind} data.path=d", capsys)
+
+
+def test_texts_that_end_in_a_semicolon_are_asked_nothing():
+    write_table("t.csv", repo=["a", "b"] * 10, label=[0, 1] * 10, text=["x = 1;", "f(y);"] * 10)
+    assert len(data_of("data=text data.path=t.csv").train) == 18

@@ -17,6 +17,7 @@ from support import (
     refused,
     settings_of,
     small_cifar,
+    write_table,
 )
 
 import fedrun
@@ -165,3 +166,10 @@ def test_label_noise_draws_its_share_of_the_training_labels_and_nothing_else(cap
     assert np.array_equal(clean.indices, noisy.indices)
     assert np.array_equal(noisy.train.y, data_of(f"{line} data.label_noise=0.4").train.y)
     assert "one class per row" in refused("data=least_squares data.label_noise=0.1", capsys)
+
+
+def test_a_file_of_row_numbers_is_refused_for_data_that_has_lost_rows(capsys):
+    line = write_table("t.csv", u=["", *np.arange(19) / 7], label=[0, 1] * 10)
+    assert "would mean other rows" in refused(
+        f"{line} data.missing=drop {from_file([[0, 1]])}", capsys
+    )

@@ -60,6 +60,9 @@ def test_a_time_is_read_from_other_formats(suffix):
     [
         ([f"{n % 10 + 1}/{n // 10 + 1}/2024" for n in range(50)], "%d/%m/%Y"),
         ([moment.strftime("%d%m%Y") for moment in MOMENTS], "%d%m%Y"),
+        ([moment.strftime("%-m%d%Y") for moment in MOMENTS], "%m%d%Y"),
+        ([moment.strftime("%-d%m%y") for moment in MOMENTS], "%d%m%y"),
+        ([moment.strftime("%d%m%Y%H%M") for moment in MOMENTS], "%d%m%Y%H%M"),
         ([f"{2000 + n // 12}.{n % 12 + 1}" for n in range(50)], "%Y.%m"),
         ([moment.strftime("%j-%Y") for moment in MOMENTS], "%j-%Y"),
     ],
@@ -213,3 +216,16 @@ def test_rows_that_only_resemble_each_other_are_no_windows(seed):
         rng.normal(size=(rows, width)).cumsum(0).round(),
     ]
     assert [find_overlap(Examples(x, None), None) for x in kinds] == [0] * len(kinds)
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ([f"{n * 25:,}".replace(",", ".") for n in range(50)], "data.decimal"),
+        ([f"2023.{n + 1}" for n in range(50)], "two columns"),
+        ([f"6/30/{n + 40}" for n in range(50)], "with four"),
+    ],
+)
+def test_other_times_that_would_be_put_in_the_wrong_order_are_refused(cells, cause):
+    with pytest.raises(fedrun.UsageError, match=cause):
+        by_time(cells)

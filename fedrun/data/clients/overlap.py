@@ -67,7 +67,8 @@ def _array_overlap(first: np.ndarray, after: np.ndarray, far: np.ndarray) -> int
         shared = first[:, stride : stride + steps]
         return differs & (shared == other[:, : shared.shape[1]]).all((1, 2))
 
-    for stride in range(1, length - 1):
+    may_be_stride = (first[:, 1:-1] == after[:, :1]).all(2).mean(0) > 0.5
+    for stride in (np.flatnonzero(may_be_stride) + 1).tolist():
         if (length - stride) * first.shape[2] < min(_MIN_SHARED, length - 1):
             break
         is_stride = all(

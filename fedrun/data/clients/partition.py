@@ -62,6 +62,7 @@ def assign_rows(
     ids: np.ndarray | None,
     coarse: np.ndarray | None,
     seed: int,
+    has_dropped_rows: bool = False,
 ) -> Assignment:
     """Divide rows with these classes and client ids. `coarse` gives each class's coarse label."""
     if not method.is_built_in:
@@ -76,6 +77,7 @@ def assign_rows(
         alpha=method.alpha,
         rng=seeds.generator(seed, "partition"),
         seed=seed,
+        has_dropped_rows=has_dropped_rows,
     )
     division = result if isinstance(result, Division) else Division(result)
     where = f"partition={method.title}"

@@ -109,6 +109,9 @@ def _load_array(path: Path, name: str) -> np.ndarray:
     with files.reading(path, form), warnings.catch_warnings(action="ignore"):
         lines = files.read_decompressed(path)[1].decode("utf-8-sig").splitlines()
         separator = "," if "," in "".join(lines[:1]) else None
+        first = "".join(lines[:1]).replace(",", " ").split()
+        if name.startswith("x_") and len(first) > 1 and first == [*map(str, range(len(first)))]:
+            raise ValueError("its first row numbers the columns. Save it with header=False")
         try:
             return np.loadtxt(lines, delimiter=separator, comments=None, ndmin=2)
         except ValueError:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fedrun.config.schema import Data
 from fedrun.data.io import files
 from fedrun.data.io.other_programs import refuse_if_foreign
-from fedrun.data.io.split_names import take_split_word
+from fedrun.data.io.split_names import take_split_word, words_of
 from fedrun.errors import UsageError
 
 _NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|~\$).*")
@@ -25,6 +25,16 @@ class DataFiles:
     splits: list[str]  # of each file: "train", "test" or "val"
     clients: list[str]  # of each file, or "" if its name gives none
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def remark(self) -> str:
+        """Names the held-out files, for the run's header."""
+        texts = []
+        for split in ("test", "val"):
+            names = [x.name for x, own in zip(self.paths, self.splits, strict=True) if own == split]
+            if names:
+                texts.append(f"{split}: {', '.join(names[:4])}{', …' if len(names) > 4 else ''}")
+        return "; ".join(texts)
 
 
 class _Name(NamedTuple):
@@ -56,6 +66,8 @@ def find_data_files(config: Data, suffixes: Collection[str] = ()) -> DataFiles:
     listed = _list_files(path, "data.path", suffixes, warnings)
     if config.split is False:  # A folder called test is then a folder like any other.
         listed = [file for file in listed if file.parent == Path(path)] or listed
+    if config.verbatim and Path(path).is_dir():  # Stored runs skipped ARFF files in a folder.
+        listed = [file for file in listed if file.suffix != ".arff"] or listed
     paths = [file for file in listed if file.resolve() not in taken]
     if not paths:
         raise UsageError("Every file of data.path is held out, so none is left to train on.")
@@ -92,8 +104,9 @@ def _list_files(
 
     visible = [path for path in entries if not files.is_hidden(path)]
     paths = [path for path in visible if is_data(path)]
-    # An ARFF file beside others is usually a copy of one of them.
-    paths = [path for path in paths if not (suffixes and ".arff" in path.suffixes)] or paths
+    if suffixes:  # An ARFF file is often a copy of another file of the same name.
+        stems = {path.stem for path in paths if path.suffix != ".arff"}
+        paths = [path for path in paths if path.suffix != ".arff" or path.stem not in stems]
     if not paths:
         for path in visible:
             refuse_if_foreign(path)
@@ -124,6 +137,8 @@ def _common_folder(paths: list[Path]) -> Path:
 def _read_name(path: Path, root: Path) -> _Name:
     name = files.uncompressed_name(path)
     parts = [*name.parent.relative_to(root).parts, _SHARD.sub("", name.stem)]
+    if words_of(parts[-1]) == ["train", "val"]:  # It holds both, and is trained on.
+        parts[-1] = "train"
     if split := _SPLIT_BY_SUFFIX.get(name.suffix.lower()):
         return _Name(split, "/".join(parts))
     mentions = [take_split_word(part) for part in parts]
@@ -146,18 +161,25 @@ def _read_names(listed: list[Path], paths: list[Path]) -> dict[Path, _Name]:
     splits = {name.split for name in names.values()}
     if len(splits) == 1 and splits < {"test", "val"}:  # The word is part of every file's name.
         return {}
+    if "train" not in splits:  # Among clients, dev is a person or a server.
+        names |= {path: _Name(None, path.stem) for path in names if path.stem.lower() == "dev"}
+
     training = {name.client for name in names.values() if name.split in (None, "train")}
-    for path, name in names.items():
-        is_held_out = name.split in ("test", "val")
-        if is_held_out and not (training and (name.is_certain or name.client in training)):
+    held_out = {path: name for path, name in names.items() if name.split in ("test", "val")}
+    has_match = any(name.client in training for name in held_out.values())
+    clients = {split: {x.client for x in held_out.values() if x.split == split} for split in splits}
+    for path, name in held_out.items():
+        others = clients[name.split]
+        is_expected = has_match or "train" in splits or len(others) == 1
+        if not (training and (name.client in training or (name.is_certain and is_expected))):
+            is_alone = training and len(others) == 1
             raise UsageError(
                 f"By its name, {path} may be the {name.split} split. If it is, give it as "
                 f"data.{name.split}_path. To train on every file, set data.split=false.",
-                {f"data.{name.split}_path": str(path)} if training else {"data.split": False},
+                {f"data.{name.split}_path": str(path)} if is_alone else {"data.split": False},
             )
-    held_out = {name.client for name in names.values() if name.split in ("test", "val")}
     for path, name in names.items():
-        if name.split == "train" and not name.is_certain and name.client not in held_out:
+        if name.split == "train" and not name.is_certain and not has_match:
             names[path] = _Name(None, files.uncompressed_name(path).stem)
     return names
 
@@ -174,12 +196,17 @@ def _as_training(path: str, paths: list[Path]) -> dict[Path, _Name]:
 def _without_extra_files(
     names: dict[Path, _Name], given: Collection[str], warnings: list[str]
 ) -> dict[Path, _Name]:
-    """Drop the splits that a setting replaces, and what lies beside a plain `train`."""
+    """Drop the splits that a setting replaces, and files that may hold all splits together.
+
+    Those are the files beside a plain `train`, and a.csv beside a_train.csv.
+    """
     is_train_named = any(name.split == "train" and name.is_whole for name in names.values())
+    divided = {name.client for name in names.values() if name.split == "train"}
     kept = {
         path: name
         for path, name in names.items()
-        if name.split not in given and (name.split or not is_train_named)
+        if name.split not in given
+        and (name.split or not (is_train_named or name.client in divided))
     }
     if skipped := [path.name for path in names if path not in kept]:
         warnings.append(f"Skipped, as other files give the splits: {', '.join(skipped[:10])}.")

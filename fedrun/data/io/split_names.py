@@ -8,7 +8,9 @@ _SPELLINGS = {
     "test": ["test", "testing"],
     "val": ["val", "validation", "valid", "dev"],
 }
-SPLIT_BY_WORD = {word: split for split, words in _SPELLINGS.items() for word in words}
+SPLIT_BY_USUAL_WORD = {word: split for split, words in _SPELLINGS.items() for word in words}
+SPLIT_BY_WORD = SPLIT_BY_USUAL_WORD | {"holdout": "test", "eval": "val"}
+SPLIT_BY_WORD |= {f"{split}set": split for split in SPLITS}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 
 

@@ -9,6 +9,7 @@ from fedrun.config.schema import Data
 from fedrun.data.io.array_files import NAMES
 from fedrun.data.sheets.repeating_ids import is_id_name
 from fedrun.errors import UsageError
+from fedrun.support import console
 
 
 def read_keys(
@@ -20,7 +21,11 @@ def read_keys(
     for key, stem in {"group": config.group, "time": config.time}.items():
         if not stem:
             continue
-        names = [f"{stem}_{split}" for split in splits]
+        # A given split may come without ids. The training rows' groups still serve validation.
+        present = [x for x in splits if key == "time" or x == "train" or f"{stem}_{x}" in named]
+        for split in sorted(set(splits) - set(present)):
+            console.warn(f"{where}: the {split} rows have no groups, so they may share training's.")
+        names = [f"{stem}_{split}" for split in present]
         if missing := [name for name in names if name not in named]:
             raise UsageError(
                 f"data.{key}={stem} needs an array {missing[0]} with a value for each row. "
@@ -33,7 +38,7 @@ def read_keys(
             raise UsageError(f"{where}: {' and '.join(names)} mix texts and numbers.")
         ranks = np.unique(np.concatenate(arrays), return_inverse=True)[1]
         parts = np.split(ranks, np.cumsum([len(array) for array in arrays])[:-1])
-        for split, part in zip(splits, parts, strict=True):
+        for split, part in zip(present, parts, strict=True):
             keys[split][key] = part
         unused = [name for name in unused if name not in names]
     if config.group is None:

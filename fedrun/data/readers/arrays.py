@@ -40,6 +40,8 @@ def arrays(config: Data) -> Source:
     path = files.existing_data_path(config)
     named = array_files.load(path)
     for split, given in given_paths(config).items():
+        if Path(given) == path:
+            raise UsageError(f"data.{split}_path is data.path, so its rows would be trained on.")
         named = {name: array for name, array in named.items() if not name.endswith(f"_{split}")}
         named |= array_files.load_split(files.existing_path(given, f"data.{split}_path"), split)
     if config.client:
@@ -105,6 +107,8 @@ def from_arrays(named: Mapping[str, Any], config: Data, where: str) -> Source:
         splits[split] = replace(splits[split], y=y)
     images = ImageInput() if xs[0].dtype == np.uint8 else None
     source = Source(task, names, splits["train"], splits.get("test"), images=images, texts=texts)
+    if "client_train" in named:
+        source = replace(source, has_dropped_rows=len(source.train) < len(named["client_train"]))
     # The first release read no validation arrays, so the source's fingerprint leaves them out.
     return replace(source, val=splits.get("val"), identity=source.fingerprint, warnings=warnings)
 

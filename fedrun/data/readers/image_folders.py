@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fedrun.config.schema import Data
 from fedrun.data.io import files, pixels
 from fedrun.data.io.data_files import given_paths
-from fedrun.data.io.split_names import SPLIT_BY_WORD, words_of
+from fedrun.data.io.split_names import SPLIT_BY_USUAL_WORD, SPLIT_BY_WORD, take_split_word, words_of
 from fedrun.errors import UsageError
 
 
@@ -17,18 +17,29 @@ class Picture(NamedTuple):
 
 
 def list_pictures(root: Path, config: Data) -> list[Picture]:
-    given = {
-        split: files.existing_path(path, f"data.{split}_path")
-        for split, path in given_paths(config).items()
-    }
-    top = root if config.mask or "/" in (config.layout or "") else unwrap(root)
+    if config.mask:
+        return _list_below(root, config)
+    pictures = _list_below(unwrap(root), config)
+    depth = max((len(picture.folders) for picture in pictures), default=0)
+    is_wrapper_a_level = config.layout and depth < len(config.layout.strip("/").split("/"))
+    return _list_below(root, config) if is_wrapper_a_level else pictures
+
+
+def _given_folders(config: Data) -> dict[str, Path]:
+    paths = given_paths(config).items()
+    return {split: files.existing_path(path, f"data.{split}_path") for split, path in paths}
+
+
+def _list_below(top: Path, config: Data) -> list[Picture]:
     if config.split is False:
         found = {"train": top}
     elif config.mask:  # A patient's folder may have any word in its name.
-        found = _named_as_splits(folders_in(top))
-        found = found if "train" in found else {"train": top}
+        found = {"train": top} | _named_as_splits(folders_in(top))
+    elif config.verbatim:
+        found = _find_split_folders(top, SPLIT_BY_USUAL_WORD)
     else:
-        found = _find_split_folders(top)
+        found = _find_other_splits(top) | _find_split_folders(top, SPLIT_BY_WORD)
+    given = _given_folders(config)
 
     pictures = []
     for split, folder in (found | given).items():
@@ -36,42 +47,60 @@ def list_pictures(root: Path, config: Data) -> list[Picture]:
             raise UsageError(f"{folder} must be a folder of images, laid out as data.path is.")
         is_doubled = folders_in(folder) == [folder / folder.name]  # as in train/train/CLASS
         base = folder / folder.name if is_doubled else folder
-        others = [path for name, path in given.items() if name != split]
+        others = [
+            path for name, path in [*found.items(), *given.items()] if name not in (split, "train")
+        ]
         for path in images_below(base):
             if split in given or not any(map(path.is_relative_to, others)):
                 pictures.append(Picture(path, split, path.relative_to(base).parts[:-1]))
-    if found == {"train": top} and config.split is not False and not config.verbatim:
-        return _with_inner_splits(pictures, given)
-    return pictures
+    if found["train"] != top or config.split is False or config.verbatim:
+        return pictures
+    return _with_inner_splits(pictures, given)
 
 
 def _with_inner_splits(pictures: list[Picture], given: dict[str, Path]) -> list[Picture]:
-    """Find splits further down, as in CLIENT/train/CLASS. Such a level holds nothing else."""
-    paths = {picture.folders for picture in pictures if picture.split == "train"}
-    for level in range(1, min(map(len, paths), default=0)):
-        splits = {SPLIT_BY_WORD.get(folders[level].lower()) for folders in paths}
-        if "train" not in splits or None in splits:
-            continue
-        moved = []
-        for path, split, folders in pictures:
-            if split != "train":
-                moved.append(Picture(path, split, folders))
-            elif (inner := SPLIT_BY_WORD[folders[level].lower()]) not in given:
-                moved.append(Picture(path, inner, folders[:level] + folders[level + 1 :]))
-        return moved
-    return pictures
+    """Find splits further down, as in CLIENT/train/CLASS. They have only splits beside them."""
+    children: dict[tuple[str, ...], set[str | None]] = {}
+    for folders in {picture.folders for picture in pictures if picture.split == "train"}:
+        for level in range(1, len(folders)):
+            children.setdefault(folders[:level], set()).add(
+                SPLIT_BY_WORD.get(folders[level].lower())
+            )
+    parents = {parent for parent, splits in children.items() if None not in splits}
+    if not any("train" in children[parent] for parent in parents):
+        return pictures
+    moved = []
+    for path, split, folders in pictures:
+        level = next((n for n in range(1, len(folders)) if folders[:n] in parents), 0)
+        if split != "train" or not level:
+            moved.append(Picture(path, split, folders))
+        elif (inner := SPLIT_BY_WORD[folders[level].lower()]) not in given:
+            moved.append(Picture(path, inner, folders[:level] + folders[level + 1 :]))
+    return moved
 
 
-def _find_split_folders(root: Path) -> dict[str, Path]:
+def _find_other_splits(root: Path) -> dict[str, Path]:
+    """Find held-out folders of classes beside a plain train/, or beside the clients' folders."""
+    folders = folders_in(root)
+    has_training = "train" in _named_as_splits(folders)
+    found: dict[str, Path] = {}
+    for folder in folders:
+        split, rest, _ = take_split_word(folder.name)
+        if split in ("test", "val") and (has_training or not rest) and folders_in(folder):
+            found.setdefault(split, folder)
+    return found
+
+
+def _find_split_folders(root: Path, splits: dict[str, str]) -> dict[str, Path]:
     """Return each split's folder, such as train/ or seg_train/, or else `root` for training."""
     folders = folders_in(root)
-    exact = _named_as_splits(folders)
+    exact = _named_as_splits(folders, splits)
     if "train" in exact:
         return exact
     matches: dict[str, Path] = {}
     for folder in folders:
         words = words_of(folder.name)
-        for split in {SPLIT_BY_WORD[word] for word in words if word in SPLIT_BY_WORD}:
+        for split in {splits[word] for word in words if word in splits}:
             if matches.setdefault(split, folder) != folder and folders_in(folder):
                 raise UsageError(f"{matches[split]} and {folder} both look like the {split} split.")
     if "train" in matches and folders_in(matches["train"]):
@@ -84,12 +113,10 @@ def _find_split_folders(root: Path) -> dict[str, Path]:
     return {"train": root}
 
 
-def _named_as_splits(folders: list[Path]) -> dict[str, Path]:
-    return {
-        SPLIT_BY_WORD[path.name.lower()]: path
-        for path in folders
-        if path.name.lower() in SPLIT_BY_WORD
-    }
+def _named_as_splits(
+    folders: list[Path], splits: dict[str, str] = SPLIT_BY_WORD
+) -> dict[str, Path]:
+    return {splits[path.name.lower()]: path for path in folders if path.name.lower() in splits}
 
 
 def unwrap(folder: Path) -> Path:

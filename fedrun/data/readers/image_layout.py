@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedrun.config.schema import Data
+from fedrun.data.io.data_files import given_paths
 from fedrun.data.readers.image_folders import Picture
 from fedrun.data.rows_by_split import number_optional_clients
 from fedrun.errors import UsageError
@@ -48,10 +49,15 @@ def choose_layout(pictures: Sequence[Picture], root: Path, config: Data) -> list
     branching = next((name for name, below in inner.items() if len(below) > 1), None)
     if branching is None:
         return ["class"]
-    names = [{folders[0] for folders in below if folders} for below in inner.values()]
+    # A level with one name in each folder, such as Office-31's images/, means nothing.
+    plain = 0
+    while all(len({folders[: plain + 1] for folders in below}) == 1 for below in inner.values()):
+        plain += 1
+    names = [{x[plain] for x in below if len(x) > plain} for below in inner.values()]
     are_shared = 2 * len(set().union(*names)) <= sum(map(len, names))
     are_numbered = all(re.search(r"\d$", name) for name in set().union(*names))
-    likely = "client/class" if are_shared and not are_numbered else "class/group"
+    outer, last = ("client", "class") if are_shared and not are_numbered else ("class", "group")
+    likely = "/".join([outer, *["any"] * plain, last])
     example = "/".join([branching, *max(inner[branching])])
     raise UsageError(
         f"{root} has more levels of folders than classes need, as in {example}. Say what they are "
@@ -88,9 +94,11 @@ def find_keys(
     names: dict[str, list[str]], paths: Sequence[Path], root: Path, config: Data
 ) -> dict[str, Any]:
     """Number the clients and groups. `names` holds each image's, unless a pattern gives them."""
+    given = [Path(path) for path in given_paths(config).values()]
+    roots = [root, *(path if path.is_dir() else path.parent for path in given)]
     for key in ("client", "group"):
         if pattern := getattr(config, f"{key}_pattern"):
-            names = names | {key: _search(pattern, f"data.{key}_pattern", paths, root)}
+            names = names | {key: _search(pattern, f"data.{key}_pattern", paths, roots)}
     keys: dict[str, Any] = {}
     if "client" in names:
         keys["client"], keys["client_names"] = number_optional_clients(np.array(names["client"]))
@@ -99,14 +107,16 @@ def find_keys(
     return keys
 
 
-def _search(pattern: str, setting: str, paths: Sequence[Path], root: Path) -> list[str]:
+def _search(pattern: str, setting: str, paths: Sequence[Path], roots: list[Path]) -> list[str]:
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise UsageError(f"{setting}={pattern} is no regular expression: {error}.") from None
     names = []
     for path in paths:
-        relative = path.relative_to(root if path.is_relative_to(root) else path.anchor).as_posix()
+        relative = path.relative_to(
+            next(filter(path.is_relative_to, roots), path.parent)
+        ).as_posix()
         match = compiled.search(relative)
         if not match or not (name := match[min(compiled.groups, 1)]):
             raise UsageError(f"{setting}={pattern} finds nothing in {relative}.")

@@ -17,6 +17,7 @@ from fedrun.data.sheets import typed_files
 from fedrun.data.sheets.formats import read_sheet
 from fedrun.data.sheets.labelled import LabelledSheet
 from fedrun.data.sheets.parsing import Parsed, parse_files, to_source
+from fedrun.data.sheets.questions import ask_about_columns
 from fedrun.data.sheets.sheet import Sheet, holds_images
 from fedrun.errors import UsageError
 
@@ -47,7 +48,7 @@ def _with_bits(parsed: Parsed, config: Data) -> Source:
 
 def _parse_embedded(rows: LabelledSheet) -> Parsed:
     column = _find_image_column(rows.sheet, rows.config)
-    rows.ask_about_columns([column], are_features=False)
+    ask_about_columns(rows, [column], are_features=False)
     parsed, origin, side = rows.encode_labels(), rows.sheet.origins[0].path, rows.config.image_size
     images = _open_embedded(rows.sheet, column)
     bits = pixels.bit_depth(images, origin)
@@ -111,7 +112,7 @@ def _read_listed(found: DataFiles, config: Data) -> Parsed:
     elif not config.verbatim:
         paths = _drop_repeats(rows, column, paths)
     if not config.group_pattern:
-        rows.ask_about_columns([column], are_features=False)
+        ask_about_columns(rows, [column], are_features=False)
     parsed, images = rows.encode_labels(), [path for path in paths if path]
     if unlisted := len(
         {path for of_folder in present.values() for path in of_folder} - set(images)

@@ -8,22 +8,22 @@ import numpy as np
 from scipy import sparse
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import Source, forbids_fitting, pick
+from fedrun.data.examples import Source, forbids_fitting
 from fedrun.data.io import array_files
-from fedrun.data.io.split_names import SPLITS
 from fedrun.data.prepare import hashing
 from fedrun.data.prepare.table import TableScaling
+from fedrun.data.readers import forecast
 from fedrun.data.sheets import as_trained, leaks, signs
 from fedrun.data.sheets.columns import (
     WAS_MISSING,
     Column,
     ColumnReader,
     Feature,
-    category_column,
     matrix,
 )
 from fedrun.data.sheets.labelled import LabelledSheet
-from fedrun.data.sheets.parsing import Parsed, parse_files, to_source
+from fedrun.data.sheets.parsing import parse_files, to_source
+from fedrun.data.sheets.questions import ask_about_columns
 from fedrun.data.sheets.repeating_ids import is_id_name
 from fedrun.data.sheets.sheet import Sheet, holds_images, is_one_of, setting_as_list
 from fedrun.data.sheets.windows import Window
@@ -58,7 +58,7 @@ def table(config: Data) -> Source:
     window = None
     if config.window:
         window = Window(config.window, config.horizon, parsed["label_feature"])
-        parsed = _cut_into_windows(parsed, window)
+        parsed = forecast.cut_into_windows(parsed, window, MAX_VALUES)
         remark += f", in windows of {window.length:,} rows with a horizon of {window.horizon:,}"
     source = to_source(parsed, config)
     file_format = replace(
@@ -81,6 +81,7 @@ def _refuse_folder_of_arrays(config: Data) -> None:
     path = Path(config.path or "")
     named = array_files.list_arrays(path) if config.path and path.is_dir() else {}
     if {"x_train", "y_train"} <= named.keys():
+        array_files.load(path)  # If that fails too, its error is the more useful one.
         ids = [name.removesuffix("_train") for name in named if name.endswith("_train")]
         client = next(filter(is_id_name, ids), None)
         advice = f", with data.client={client} for the clients" if client else ""
@@ -91,28 +92,6 @@ def _refuse_folder_of_arrays(config: Data) -> None:
         )
 
 
-def _cut_into_windows(parsed: Parsed, window: Window) -> Parsed:
-    """Replace each row's features by the window before it. Drop the rows that have none."""
-    rows, starts = window.find_rows(parsed["place"], window.horizon)
-    if parsed["split"][rows].all():
-        raise UsageError(
-            f"data.window={window.length:,} with data.horizon={window.horizon:,} needs a series "
-            f"of {window.length + window.horizon:,} complete rows, and no training series has so "
-            "many. Lower them, or check data.client and data.group."
-        )
-    if lost := set(parsed["split"].tolist()) - set(parsed["split"][rows].tolist()):
-        raise UsageError(f"The split {SPLITS[min(lost)]} is too short for data.window. Lower it.")
-    values = len(rows) * window.length * parsed["x"].shape[1]
-    if values > MAX_VALUES:
-        raise UsageError(
-            f"{len(rows):,} windows of {window.length:,} rows and {parsed['x'].shape[1]:,} "
-            f"features pass the limit of {MAX_VALUES:,.0f} values. Lower data.window, or choose "
-            "columns with data.features or data.exclude."
-        )
-    of_rows = {name: pick(parsed[name], rows) for name in ("y", "split", "client", "group", "time")}
-    return parsed | of_rows | {"x": window.gather(parsed["x"], parsed["place"], starts)}
-
-
 def _parse(rows: LabelledSheet) -> dict[str, Any]:
     columns, left_out = _choose_columns(rows)
     report = {name: {"kind": "left out", "note": reason} for name, reason in left_out.items()}
@@ -121,7 +100,7 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
     columns = _handle_missing(rows, columns)
     parsed, sheet = rows.encode_labels(), rows.sheet
     if rows.config.window:
-        columns.append(_past_of_label(rows, parsed["task"]))
+        columns.append(forecast.past_of_label(rows, parsed["task"]))
         report[rows.label] = _describe(columns[-1]) | {"note": "the label; its past is a feature"}
     for name, form in rows.time_formats.items():
         report[name].setdefault("form", form)
@@ -160,15 +139,6 @@ def _describe(column: Column) -> dict[str, Any]:
     return description | column.notation
 
 
-def _past_of_label(rows: LabelledSheet, task: str) -> Column:
-    if task == "multiclass":
-        return category_column(rows.sheet, rows.label, "as written", rows.config)
-    reader = ColumnReader(rows.sheet, rows.config.with_options(categorical=None))
-    if task != "regression" or (column := reader.read_column(rows.label)).kind != "number":
-        raise UsageError("data.window needs one number or one class in each row as the label.")
-    return column
-
-
 def _is_sparse(config: Data, features: list[Feature]) -> bool:
     can_be_sparse = not (config.window or config.shape or config.scale in ("client", "periodic"))
     if config.sparse is True and not can_be_sparse:
@@ -197,7 +167,7 @@ def _choose_columns(rows: LabelledSheet) -> tuple[list[Column], dict[str, str]]:
     names = [name for name in names if name not in left_out]
     if pictures := [name for name in names if holds_images(sheet, name)]:
         raise UsageError(f"{sheet.where(pictures[0])} holds images.", {"data": "images"})
-    asked = rows.ask_about_columns(names, are_features=True)
+    asked = ask_about_columns(rows, names, are_features=True)
 
     reader, columns = ColumnReader(sheet, config), []
     for name in names:

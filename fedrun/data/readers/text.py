@@ -13,6 +13,7 @@ from fedrun.data.examples import Source
 from fedrun.data.prepare import chat, words
 from fedrun.data.sheets.labelled import LabelledSheet
 from fedrun.data.sheets.parsing import parse_files, to_source
+from fedrun.data.sheets.questions import ask_about_columns
 from fedrun.data.sheets.sheet import Sheet, matches
 from fedrun.data.sheets.targets import parse_list
 from fedrun.errors import UsageError
@@ -68,7 +69,7 @@ def _parse_texts(rows: LabelledSheet) -> dict[str, Any]:
     names = sheet.find_all(rows.config.text or "text", "data.text")
     for name in set(names) & set(rows.special_columns):
         findings.problem(f"'{name}' is the {rows.roles[name]}. Take it out of data.text.")
-    rows.ask_about_columns(names, are_features=False)
+    ask_about_columns(rows, names, are_features=False)
     for name in names if rows.config.task == "next_token" and not rows.config.verbatim else ():
         if matches(sheet.text(name), _MESSAGES).mean() > 0.5:
             raise UsageError(
@@ -100,7 +101,7 @@ def _parse_conversations(rows: LabelledSheet) -> dict[str, Any]:
     inputs = rows.sheet.find_all(config.messages, "data.messages")
     inputs += rows.sheet.find_all(config.prompt, "data.prompt")
     response = rows.sheet.find_all(config.response, "data.response")
-    rows.ask_about_columns(inputs + response, are_features=False)
+    ask_about_columns(rows, inputs + response, are_features=False)
     parsed = rows.encode_labels()
     texts = read_conversations(rows.sheet, inputs + response, config, has_response=True)
     return parsed | {"x": np.arange(len(texts))[:, None], "texts": texts, "text_columns": inputs}

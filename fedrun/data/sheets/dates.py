@@ -11,6 +11,8 @@ FORMATS = [ISO, *(day + time for day in DAYS for time in ("", " %H:%M", " %H:%M:
 
 def days(text: str, form: str) -> float | None:
     """Return the days since 1970, or None if the format does not fit. The default zone is UTC."""
+    if text.isdecimal() and form.replace("%", "").isalpha():  # A number loses its leading zero.
+        text = text.zfill(len(datetime(2000, 12, 12).strftime(form)))
     try:
         moment = datetime.fromisoformat(text) if form == ISO else datetime.strptime(text, form)
     except ValueError:

@@ -33,7 +33,7 @@ def read_delimited(text: str, finder: TableFinder) -> Sheet:
 
 def _ask_about_row_end(lines: list[str], finder: TableFinder) -> str:
     ending = [line for line in lines if line.endswith(";") and ";" not in line.rstrip(";")]
-    if sum(line.count(",") > 1 for line in ending) <= 0.9 * len(lines):
+    if lines[0] not in ending or sum(line.count(",") > 1 for line in ending) <= 0.9 * len(lines):
         return ""
     finder.findings.problem(
         f"{finder.path} has commas between its values, and each row ends in a semicolon, which "

@@ -7,7 +7,10 @@ import pyarrow.compute as pc
 
 from fedrun.data.io.split_names import SPLIT_BY_WORD, SPLITS
 from fedrun.data.sheets.as_trained import meaning
-from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches
+from fedrun.data.sheets.sheet import MISSING, Sheet, as_text, holds_images, is_one_of, matches
+from fedrun.data.sheets.times import combine
+
+_MAX_SPLIT_NAMES = 10  # A column with more values is about something else.
 
 
 def client_ids(sheet: Sheet, name: str) -> Any:
@@ -23,8 +26,13 @@ def lacks_id(sheet: Sheet, name: str) -> np.ndarray:
     return ~has_id
 
 
-def number_groups(sheet: Sheet, name: str) -> np.ndarray:
-    """Number the groups. Ids such as P7 and p7, or 007 and 7, are one group, which cannot leak."""
+def number_groups(sheet: Sheet, names: list[str]) -> np.ndarray:
+    """Number the combinations of these columns' ids."""
+    return combine([_number_ids(sheet, name) for name in names]).astype(np.int64)
+
+
+def _number_ids(sheet: Sheet, name: str) -> np.ndarray:
+    """Ids such as P7 and p7, or 007 and 7, get one number. Joining two groups cannot leak."""
     text = pc.replace_substring_regex(sheet.text(name), r"^'", "")  # a spreadsheet's mark for text
     is_grouped = matches(text, r"^\d{1,3}(,\d{3})+$")
     text = pc.if_else(is_grouped, pc.replace_substring(text, ",", ""), text)
@@ -43,9 +51,11 @@ def read_split_column(sheet: Sheet, name: str) -> np.ndarray:
 
 
 def names_splits(sheet: Sheet, name: str) -> bool:
-    """Return whether a column says train for some rows, and test or val for others."""
-    first_cells = sheet.columns[name].slice(0, 20).to_pylist()
-    if not any(isinstance(x, str) and x.strip().lower() in SPLIT_BY_WORD for x in first_cells):
+    """Return whether a column says test or val for some rows, and train for others."""
+    if holds_images(sheet, name):
         return False
-    numbers = read_split_column(sheet, name)
-    return bool((numbers == 0).any() and (numbers > 0).any() and (numbers >= 0).mean() > 0.9)
+    if matches(as_text(sheet.columns[name].slice(0, 20)), r"^[-+]?[\d.,]+$").all():
+        return False  # This spares a wide table of numbers a pass over every column.
+    values = pc.unique(pc.utf8_lower(sheet.text(name)))
+    splits = {SPLIT_BY_WORD.get(value) for value in values[:_MAX_SPLIT_NAMES].to_pylist()}
+    return len(values) <= _MAX_SPLIT_NAMES and "train" in splits and bool(splits & {"test", "val"})

@@ -1,7 +1,6 @@
 """Find each row's label, client, group, time and split in a sheet."""
 
 import difflib
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
-from fedrun.data.examples import cuts_rows
 from fedrun.data.io.data_files import DataFiles
+from fedrun.data.io.split_names import SPLITS
 from fedrun.data.rows_by_split import number_optional_clients, number_splits
 from fedrun.data.sheets import keys, times, totals, windows
 from fedrun.data.sheets.as_trained import respell
-from fedrun.data.sheets.columns import FEW_VALUES
 from fedrun.data.sheets.formats import read_sheet
-from fedrun.data.sheets.repeating_ids import ask_about_ids
-from fedrun.data.sheets.sheet import Sheet, is_one_of, matches
-from fedrun.data.sheets.targets import find_missing_labels, read_survival, read_targets
+from fedrun.data.sheets.sheet import is_one_of, matches
+from fedrun.data.sheets.targets import (
+    find_missing_labels,
+    guess_label_by_values,
+    read_survival,
+    read_targets,
+)
 from fedrun.errors import UsageError
 
 
@@ -31,10 +33,10 @@ class LabelledSheet:
         self.config, self.findings, self._files = config, self.sheet.findings, files
         self.label = "" if config.task == "next_token" else self._find_label_column()
         self.client, self.event = self._find_column("client"), self._find_column("event")
-        self._group, self._split = self._find_column("group"), self._find_column("split")
+        self._group_columns, self._split = self._find_columns("group"), self._find_column("split")
         self.time_columns = self._find_columns("time")
         self._check_roles()
-        roles = [("group", self._group), ("split", self._split)]
+        roles = [("split", self._split), *(("group", name) for name in self._group_columns)]
         roles += [("time", name) for name in self.time_columns]
         roles += [("label", self.label), ("client", self.client), ("event", self.event)]
         self.roles = {name: role for role, name in roles if name}
@@ -45,6 +47,7 @@ class LabelledSheet:
 
         # Each row's "split", and its "time" and "place" if any. `drop` keeps them in step.
         self._by_row = {"split": number_splits(files.splits)[self.sheet.origin_of_row]}
+        self._has_dropped_rows = False
         if self.label and self._by_row["split"].any():
             self._drop_unlabelled_files()
             self._respell_held_out_labels()
@@ -62,45 +65,28 @@ class LabelledSheet:
             self.findings.raise_if_problems()
         if rows.any():
             self.findings.warn(f"{self.sheet.title}: dropped {rows.sum():,} rows with {fault}.")
+            self._has_dropped_rows |= bool((rows & ~self.is_held_out).any())
             self.sheet = self.sheet.filter(~rows)
             self._by_row = {name: values[~rows] for name, values in self._by_row.items()}
 
-    def ask_about_columns(self, inputs: Collection[str], are_features: bool) -> list[str]:
-        """Record a problem for each column that may spoil the split, and return their names.
+    @property
+    def is_held_out(self) -> np.ndarray:
+        """Whether a file or data.split holds each row out."""
+        return self._by_row["split"] > 0
 
-        `inputs` are the columns that the model reads: a table's features, or texts or images.
-        """
-        sheet, config = self.sheet, self.config
-        others = [name for name in sheet.columns if name not in self.roles]
-        asked = []
-        for name in others if config.split is None else ():
-            if keys.names_splits(sheet, name):
-                asked.append(name)
-                self.findings.problem(
-                    f"{sheet.where(name)} says which rows are for training and which are held "
-                    "out. To follow it, name it as data.split, and it will not be a feature. To "
-                    "split the rows anew, set data.split=false.",
-                    split=name,
-                )
-        if not self.label:
-            return asked
-        client, has_test = self._number_clients()[0], (self._by_row["split"] == 1).any()
-        prefers_clients = config.traits.holds_out_clients or config.protect is True
-        by_client = client is not None and config.split_by == "auto" and prefers_clients
-        may_leak = cuts_rows(config, has_test) and not by_client and not self.time_columns
-        candidates = [name for name in others if are_features or name not in inputs]
-        if self.client and config.split_by == "auto":
-            candidates.append(self.client)
-        candidates = [name for name in candidates if name not in asked]
-        features = inputs if are_features else ()
-        return asked + ask_about_ids(
-            sheet, config, self.label, client, candidates, features, may_leak
-        )
+    @property
+    def has_test_rows(self) -> bool:
+        return bool((self._by_row["split"] == SPLITS.index("test")).any())
 
     def encode_labels(self) -> dict[str, Any]:
         """Return each row's target, client and split. If the file has problems, raise them all."""
         nothing = np.empty((len(self.sheet), 0))
-        parsed = {"task": "next_token", "labels": None, "written": None, "y": nothing}
+        parsed: dict[str, Any] = {
+            "task": "next_token",
+            "labels": None,
+            "written": None,
+            "y": nothing,
+        }
         with self.findings.collect_errors():
             if self.event:
                 parsed = read_survival(self.sheet, self.label, self.event, self.config)
@@ -108,12 +94,22 @@ class LabelledSheet:
                 parsed = read_targets(self.sheet, self.label, self.config)
         if self._by_row["split"].all():
             self.findings.problem(f"{self.sheet.title} has no row to train on.")
+        elif parsed["task"] == "multiclass" and self.is_held_out.any():
+            self._check_held_out_classes(parsed["y"])
         self.findings.raise_if_problems()
-        client, names = self._number_clients()
+        client, names = self.number_clients()
         if self.client:
             self.sheet.warn_of_lookalikes(self.client, names or [])
         parsed |= {"group": self._number_groups(), "time": None} | self._by_row
+        parsed |= {"has_dropped_rows": self._has_dropped_rows, "split_remark": self._files.remark}
         return parsed | {"client": client, "client_names": names, "label_column": self.label}
+
+    def _check_held_out_classes(self, y: np.ndarray) -> None:
+        if not np.isin(y[self.is_held_out], y[~self.is_held_out]).any():
+            self.findings.problem(
+                f"{self.sheet.describe_cells(self.label, self.is_held_out)}. No held-out row has a "
+                "class of the training rows, so write the labels in one way."
+            )
 
     def _find_columns(self, setting: str) -> list[str]:
         value = getattr(self.config, setting)
@@ -132,7 +128,7 @@ class LabelledSheet:
         except UsageError as error:
             close = difflib.get_close_matches(wanted, names, n=1, cutoff=0.75)
             usual = [name for name in names if name.lower() in ("class", "target", "outcome", "y")]
-            likely = (close or usual or [_guess_label_by_values(self.sheet)])[0]
+            likely = (close or usual or [guess_label_by_values(self.sheet)])[0]
             self.findings.problem(str(error), label=likely)
             return likely
 
@@ -145,7 +141,7 @@ class LabelledSheet:
             )
         if config.task == "segmentation":
             raise UsageError("task=segmentation needs masks. Use data=images with data.mask.")
-        if self.label in (self._group, self._split, *self.time_columns):
+        if self.label in (self._split, *self._group_columns, *self.time_columns):
             advice = " A survival time is given as data.label alone." if config.event else ""
             self.findings.problem(f"'{self.label}' is the label, so it cannot split rows.{advice}")
         if config.window and not config.time:
@@ -156,11 +152,11 @@ class LabelledSheet:
     def _fills_held_out_file(self, rows: np.ndarray) -> np.ndarray:
         """Return those of the marked rows that make up a whole held-out file."""
         origins = self.sheet.origin_of_row
-        return rows & (self._by_row["split"] > 0) & ~np.isin(origins, origins[~rows])
+        return rows & self.is_held_out & ~np.isin(origins, origins[~rows])
 
     def _drop_unlabelled_files(self) -> None:
         """A competition's test file has no labels, and Hugging Face hides them as -1."""
-        is_held_out = self._by_row["split"] > 0
+        is_held_out = self.is_held_out
         text = self.sheet.text(self.label)
         is_hidden = is_one_of(text, ["-1"])
         lacks_label = is_one_of(text, ["", "?"]) | (is_hidden & ~is_hidden[~is_held_out].any())
@@ -171,7 +167,7 @@ class LabelledSheet:
 
     def _respell_held_out_labels(self) -> None:
         """Spell a held-out file's classes as training does. UCI Adult's adds a full stop."""
-        text, is_held_out = self.sheet.text(self.label), self._by_row["split"] > 0
+        text, is_held_out = self.sheet.text(self.label), self.is_held_out
         if self.config.verbatim or not matches(text, r"\pL").any():
             return
         cells = respell(text.to_pylist(), pc.unique(text.filter(~is_held_out)).to_pylist())
@@ -186,8 +182,8 @@ class LabelledSheet:
                 cells = self.sheet.describe_cells(self._split, is_unknown)
                 self.findings.problem(f"{cells}. data.split needs train, val or test in each row.")
             self._by_row["split"] = np.where(is_open, np.maximum(named, 0), self._by_row["split"])
-        if self._group:
-            self._drop_missing(self._group, keys.lacks_id(self.sheet, self._group), "group")
+        for name in self._group_columns:
+            self._drop_missing(name, keys.lacks_id(self.sheet, name), "group")
         if self.time_columns:
             with self.findings.collect_errors():
                 self._read_times()
@@ -201,7 +197,7 @@ class LabelledSheet:
         self._drop_missing(incomplete, np.isnan(self._by_row["time"]), "time")
         if self.config.window:
             # The places are found before rows without a label go, so that no window spans a gap.
-            series = [self._number_clients()[0], self._number_groups(), self._by_row["split"]]
+            series = [self.number_clients()[0], self._number_groups(), self._by_row["split"]]
             self._by_row["place"] = windows.find_places(
                 self.sheet, self.time_columns[-1], self._by_row["time"], series, self.config.horizon
             )
@@ -215,23 +211,11 @@ class LabelledSheet:
             )
         self.drop(missing, f"no {role}")
 
-    def _number_clients(self) -> tuple[np.ndarray | None, list[str] | None]:
+    def number_clients(self) -> tuple[np.ndarray | None, list[str] | None]:
         if not self.client:
             return number_optional_clients(np.array(self._files.clients)[self.sheet.origin_of_row])
         ids = np.array(keys.client_ids(self.sheet, self.client).to_pylist(), object)
         return number_optional_clients(np.where(keys.lacks_id(self.sheet, self.client), "", ids))
 
     def _number_groups(self) -> np.ndarray | None:
-        return keys.number_groups(self.sheet, self._group) if self._group else None
-
-
-def _guess_label_by_values(sheet: Sheet) -> str:
-    """Guess the last column. Without a header, prefer classes to a time stamp or a measurement."""
-    *others, last = sheet.columns
-    if "c1" not in others or len(sheet.distinct_texts(last)) <= FEW_VALUES:
-        return last
-    few = [name for name in others if 1 < len(sheet.distinct_texts(name)) <= FEW_VALUES]
-    if matches(sheet.text(last), r"^\d+$").all():
-        is_stamp = len(sheet.distinct_texts(last)) > len(sheet) / 2
-        return few[-1] if few and is_stamp else last
-    return next((name for name in reversed(few) if matches(sheet.text(name), r"\pL").all()), last)
+        return keys.number_groups(self.sheet, self._group_columns) if self._group_columns else None

@@ -122,10 +122,9 @@ def cut_windows(
         column = sheet.find(name, "the run's data.time")
         forms = list(filter(None, [form_by_name[normalise_name(name)]]))
         columns.append(times.read_times(sheet, column, config, forms)[0])
-    wanted = {normalise_name(name) for name in (config.client, config.group) if name}
-    series = [
-        number_groups(sheet, name) for name in sheet.columns if normalise_name(name) in wanted
-    ]
+    wanted = [*setting_as_list(config.client), *setting_as_list(config.group or None)]
+    keys = [name for name in sheet.columns if normalise_name(name) in map(normalise_name, wanted)]
+    series = [number_groups(sheet, keys)] if keys else []
     place = find_places(sheet, column, times.combine(columns), series, spacing=1)
     rows, starts = window.find_rows(place, horizon=0)
     if not len(rows):

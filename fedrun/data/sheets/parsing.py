@@ -18,7 +18,7 @@ Parsed = dict[str, Any]  # "x", the entries of `LabelledSheet.encode_labels`, an
 _PARSE_SETTINGS = """header columns sheet encoding label client text features exclude categorical
     decimal date_format missing missing_values task tokenizer verbatim protect event prompt
     response messages separator row_end group time split window horizon sparse shape split_by
-    image image_size""".split()  # noqa: SIM905
+    image image_size scale""".split()  # noqa: SIM905
 
 
 def parse_files(
@@ -49,4 +49,6 @@ def to_source(parsed: Parsed, config: Data) -> Source:
         written_labels=parsed["written"],
         file_format=FileFormat(label_column=parsed["label_column"]),
         warnings=parsed["warnings"],
+        split_remark=parsed["split_remark"],
+        has_dropped_rows=parsed["has_dropped_rows"],
     )

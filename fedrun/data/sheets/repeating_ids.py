@@ -1,6 +1,6 @@
-"""Ask what a column is if it looks like an id that repeats, such as a patient's over visits.
+"""Find the columns that look like an id that repeats, such as a patient's over visits.
 
-It may be a group, a category or a quantity. Taken wrongly, it spoils the scores in silence.
+Such an id may be a group, a category or a quantity. Taken wrongly, it spoils the scores in silence.
 """
 
 import re
@@ -11,10 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedrun.config.schema import Data
 from fedrun.data.io.split_names import words_of
 from fedrun.data.sheets.columns import FEW_VALUES
-from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches, setting_as_list
+from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches
 
 _PEOPLE = "patient|subject|subj|participant|person|user|customer|student|speaker|writer|author"
 _NUMBERED = "id|ids|no|nr|nbr|num|number|code|name|key"
@@ -26,11 +25,16 @@ _MIN_PEOPLE, _MIN_IDS = 5, 11  # A column with fewer different values is not ask
 
 
 @dataclass(frozen=True)
-class _Repeating:
+class RepeatingId:
     name: str
     count: int  # of different values
     is_likely_group: bool  # or else it is more likely a category
     is_person: bool
+    codes: np.ndarray  # each row's value, as a number
+
+    def shared(self, is_held_out: np.ndarray) -> np.ndarray:
+        """Return for each training row whether a held-out row has its id."""
+        return np.isin(self.codes[~is_held_out], self.codes[is_held_out])
 
 
 def is_id_name(name: str) -> bool:
@@ -38,58 +42,11 @@ def is_id_name(name: str) -> bool:
     return any(pattern.fullmatch(words) for pattern in (_PERSON_NAME, _THING_NAME, _ID_NAME))
 
 
-def ask_about_ids(
-    sheet: Sheet,
-    config: Data,
-    label: str,
-    client: np.ndarray | None,
-    candidates: Collection[str],
-    features: Collection[str],
-    may_leak: bool,
-) -> list[str]:
-    """Record one problem for each repeating id among the `candidates`, and return their names.
-
-    `may_leak` says whether rows are held out at random. If not, only the `features` matter.
-    """
-    if config.group is False:
-        return []
-    answered = set(sheet.find_all(config.categorical, "data.categorical"))
-    if config.group:  # Beside a group, a column that is listed as a feature is a quantity.
-        answered |= set(sheet.find_all(config.features, "data.features"))
-    needs_group = may_leak and not config.group
+def find_repeating_ids(
+    sheet: Sheet, names: Collection[str], label: str, client: np.ndarray | None
+) -> list[RepeatingId]:
     labels = _encode(sheet, label)[0]
-    found = []
-    for name in candidates:
-        is_open = name not in answered and (needs_group or name in features)
-        if is_open and (column := _inspect(sheet, name, labels, client)):
-            found.append(column)
-
-    likely_groups = [column for column in found if column.is_likely_group and needs_group]
-    group = max(likely_groups, key=lambda column: column.is_person, default=None)
-    asked = [column for column in found if column is group or column.name in features]
-    for column in asked:
-        text = _question(sheet, column, column.name in features, has_group=bool(config.group))
-        if column is group:
-            sheet.findings.problem(text, group=column.name)
-        else:
-            categorical = [*setting_as_list(config.categorical), column.name]
-            sheet.findings.problem(text, categorical=categorical)
-    return [column.name for column in asked]
-
-
-def _question(sheet: Sheet, column: _Repeating, is_feature: bool, has_group: bool) -> str:
-    text = (
-        f"{sheet.where(column.name)} looks like an id that repeats: it has {column.count:,} "
-        f"values in {len(sheet):,} rows. Rows that belong together, as a patient's visits do, "
-        "must not be both trained and tested on. For such an id, set data.group"
-    )
-    if not is_feature:
-        return f"{text}. If the rows are independent, set data.group=false."
-    quantity = "list it in data.features" if has_group else "set data.group=false"
-    return (
-        f"{text}, and it will not be a feature. If it is a category, such as a product, name it "
-        f"in data.categorical. If it is a quantity, {quantity}."
-    )
+    return [column for name in names if (column := _inspect(sheet, name, labels, client))]
 
 
 def _encode(sheet: Sheet, name: str) -> tuple[np.ndarray, pa.Array]:
@@ -101,7 +58,7 @@ def _encode(sheet: Sheet, name: str) -> tuple[np.ndarray, pa.Array]:
 
 def _inspect(
     sheet: Sheet, name: str, labels: np.ndarray, client: np.ndarray | None
-) -> _Repeating | None:
+) -> RepeatingId | None:
     is_named = is_id_name(name)
     if not is_named and (labels.max() >= FEW_VALUES or _holds_bytes(sheet, name)):
         return None
@@ -119,7 +76,7 @@ def _inspect(
     if not fixes_label and not (is_named and count >= (_MIN_PEOPLE if is_person else _MIN_IDS)):
         return None
     is_category = _THING_NAME.fullmatch(words) or _is_constant_in_each_client(codes, client)
-    return _Repeating(name, count, fixes_label or not is_category, is_person)
+    return RepeatingId(name, count, fixes_label or not is_category, is_person, codes)
 
 
 def _is_constant_in_each_client(codes: np.ndarray, client: np.ndarray | None) -> bool:

@@ -22,6 +22,18 @@ Targets = tuple[str, list[Any] | None, Any]  # the task, the label of each model
 _BITS = {"0": 0, "0.": 0, "0.0": 0, "False": 0, "1": 1, "1.": 1, "1.0": 1, "True": 1}
 
 
+def guess_label_by_values(sheet: Sheet) -> str:
+    """Guess the last column. Without a header, prefer classes to a time stamp or a measurement."""
+    *others, last = sheet.columns
+    if "c1" not in others or len(sheet.distinct_texts(last)) <= labels.FEW_CLASSES:
+        return last
+    few = [name for name in others if 1 < len(sheet.distinct_texts(name)) <= labels.FEW_CLASSES]
+    if matches(sheet.text(last), r"^\d+$").all():
+        is_stamp = len(sheet.distinct_texts(last)) > len(sheet) / 2
+        return few[-1] if few and is_stamp else last
+    return next((name for name in reversed(few) if matches(sheet.text(name), r"\pL").all()), last)
+
+
 def find_missing_labels(sheet: Sheet, name: str, config: Data) -> np.ndarray:
     missing = is_one_of(sheet.text(name), MISSING)
     if config.task != "multiclass":  # A class may be called "none" or "-".

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 
 from fedrun.config.schema import Data
 from fedrun.data.sheets import dates
 from fedrun.data.sheets.columns import date_column
 from fedrun.data.sheets.numbers import NumberReader
-from fedrun.data.sheets.sheet import Sheet, setting_as_list
+from fedrun.data.sheets.sheet import Sheet, matches, setting_as_list
 from fedrun.errors import UsageError
 
 _SHORT_DAYS = ["%m/%d/%y", "%d/%m/%y", "%y/%m/%d", "%d.%m.%y", "%d-%m-%y", "%y-%m-%d", "%d-%b-%y"]
@@ -17,7 +18,13 @@ _DAYS = [*dates.DAYS, *_SHORT_DAYS, "%Y-%m-%d"]
 _FORMATS = [dates.ISO, *_DAYS, *(f"{day} {clock}" for day in _DAYS for clock in _CLOCKS), *_CLOCKS]
 _FORMATS += ["%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%b", "%B"]
 # Dates in these formats look like numbers, but the numbers are in another order.
-_FORMATS_LIKE_NUMBERS = ["%d%m%Y", "%m%d%Y", "%m%Y", "%m.%Y", "%Y.%m"]
+_FORMATS_LIKE_NUMBERS = [
+    day + clock for day in ("%d%m%Y", "%m%d%Y") for clock in ("", "%H%M", "%H%M%S")
+]
+_FORMATS_LIKE_NUMBERS += ["%d%m%y", "%m%d%y", "%m%Y", "%m.%Y", "%Y.%m", "%d.%m"]
+_MAX_DAYS_IN_ONE_CENTURY = (
+    80 * 365
+)  # Two-digit years that span more have been put in two centuries.
 _LIKELY_DAYS = dates.days("1900-01-01", dates.ISO), dates.days("2100-01-01", dates.ISO)
 
 
@@ -34,6 +41,7 @@ def read_times(
         parsed = NumberReader(sheet, config).read(name)
         if not parsed.is_invalid.any():
             _refuse_dates_like_numbers(sheet, name, values)
+            _refuse_unclear_marks(sheet, name, config, parsed.values)
             return parsed.values, ""
         formats = dates.matching_formats(values, _FORMATS)
     if not formats:
@@ -43,7 +51,13 @@ def read_times(
             f"{sheet.where(name)} holds dates such as '{values[-1]}', which may be {formats[0]} or "
             f"{formats[1]}, and their order depends on it. Say which with data.date_format."
         )
-    return date_column(sheet, name, formats[0]).values, formats[0]
+    days = date_column(sheet, name, formats[0]).values
+    if "%y" in formats[0] and np.nanmax(days) - np.nanmin(days) > _MAX_DAYS_IN_ONE_CENTURY:
+        raise UsageError(
+            f"{sheet.where(name)} has years of two digits, of which 68 would be read as 2068 and "
+            "69 as 1969. Write them with four."
+        )
+    return days, formats[0]
 
 
 def combine(columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -72,6 +86,29 @@ def _refuse_dates_like_numbers(sheet: Sheet, name: str, values: list[str]) -> No
                 f"{sheet.where(name)} holds values such as '{values[-1]}', which look like dates "
                 f"in the format {form}. As numbers they would be in another order. Give their "
                 "format as data.date_format."
+            )
+
+
+def _refuse_unclear_marks(sheet: Sheet, name: str, config: Data, numbers: np.ndarray) -> None:
+    text = sheet.text(name)
+    has_mark = matches(text, r"^\d+[.,]\d+$")
+    if not has_mark.any():
+        return
+    has_two_parts = matches(text, r"^\d{4}[.,][1-9]\d?$")  # such as a year and its week
+    if len(pc.unique(text.filter(has_two_parts))) > len(np.unique(numbers[has_two_parts])):
+        raise UsageError(
+            f"{sheet.where(name)} holds values such as 2023.1 and 2023.10, which are equal as "
+            "numbers. Save their parts in two columns, and list both in data.time."
+        )
+    if config.decimal == "auto":
+        readers = (NumberReader(sheet, config.with_options(decimal=x)) for x in ("point", "comma"))
+        point, comma = (reader.read(name) for reader in readers)
+        fit_both = not (point.is_invalid | comma.is_invalid).any()
+        orders = combine([point.values]), combine([comma.values])
+        if fit_both and not np.array_equal(*orders, equal_nan=True):
+            raise UsageError(
+                f"{sheet.describe_cells(name, has_mark)}, whose mark may be decimal or may group "
+                "thousands. The order depends on it, so set data.decimal=point or comma."
             )
 
 
