@@ -31,10 +31,7 @@ def check_split_settings(config: Data, source: Source) -> None:
         if config.options.get(name) and is_unused:
             ignored.append(f"data.{name}")
     if ignored:
-        raise UsageError(
-            f"data={config.title} cannot split by {ignored[0]}. Drop that setting. A Dataset or a "
-            "loader of your own can give its splits as `train`, `val` and `test`."
-        )
+        raise UsageError(f"data={config.title} cannot split by {ignored[0]}. Drop that setting.")
 
 
 def check_lazy_settings(settings: Settings, pooled: bool) -> None:

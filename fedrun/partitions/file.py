@@ -39,9 +39,9 @@ def _read_json(file: Path) -> Any:
         clients = {str(number): rows for number, rows in enumerate(clients)}
     if not isinstance(clients, dict):
         raise ValueError("it holds no clients")
-    if all(name.isdecimal() for name in clients):  # Sorting JSON's keys puts 10 before 2.
-        return {name: clients[name] for name in sorted(clients, key=int)}
-    return clients
+    # The order of JSON's keys means nothing, and must not change the run.
+    are_numbers = all(name.isdecimal() for name in clients)
+    return {name: clients[name] for name in sorted(clients, key=int if are_numbers else str)}
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

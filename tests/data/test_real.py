@@ -4,13 +4,14 @@ import io
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
 import torchvision
 from PIL import Image
 from sklearn.metrics import f1_score
-from support import model_of, simulate, slow
+from support import data_of, model_of, simulate, slow
 
 import fedrun
 
@@ -84,3 +85,27 @@ def test_flambys_starting_weights_give_its_heart_disease_figures(algo, published
     scores = [run.metrics[-1]["test/client_mean_accuracy"] for run in runs]
     assert scores == pytest.approx(published, abs=0.016)  # One row of the smallest hospital
     assert np.mean(scores) == pytest.approx(np.mean(published), abs=0.004)
+
+
+def test_office_caltech_has_domains_as_clients(real_data):
+    line = f"data=images data.path={real_data}/office_caltech10 data.image_size=8"
+    data = data_of(f"{line} data.layout=client/class data.test_clients=dslr")
+    assert data.client_names == ["amazon", "caltech10", "webcam"]
+    assert (len(data.labels), len(data.held_out["unseen"])) == (10, 157)
+
+
+def test_the_mri_slices_of_a_patient_stay_on_one_side(real_data):
+    line = f"data=images data.path={real_data}/lgg_mri data.mask='{{stem}}_mask.tif'"
+    data = data_of(f"{line} data.image_size=16 data.client_pattern='TCGA_(..)_'")
+    slices = sorted(path for path in real_data.glob("lgg_mri/*/*") if "mask" not in path.name)
+    train, test = ({slices[n].parent for n in rows} for rows in data.source_rows.values())
+    assert (len(train), len(test), len(train | test)) == (88, 22, 110)
+
+
+@pytest.mark.slow
+def test_repeating_the_last_hours_pollution_scores_as_pandas_finds(real_data):
+    line = f"data=table data.path={real_data}/beijing_air data.label=PM2.5 data.features=TEMP"
+    data = data_of(f"{line} data.time=[year,month,day,hour] data.window=1 data.missing=fill")
+    steps = [pd.read_csv(path)["PM2.5"].diff().dropna() for path in real_data.glob("beijing_air/*")]
+    last = pd.concat([rows.tail(round(len(rows) / 5)) for rows in steps])
+    assert data.last_value_errors["test/rmse"] == pytest.approx(np.sqrt((last**2).mean()))

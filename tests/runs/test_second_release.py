@@ -7,13 +7,15 @@ import csv
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TESTS, cli, metrics_of, record_of, settings_of
+from support import TESTS, cli, metrics_of, record_of, settings_of, write_table
 
 from fedrun.config import values
+from fedrun.data.load import load_data
 from fedrun.runs import corrections, migrations
 
 STORED = TESTS / "runs/format2"
@@ -97,3 +99,14 @@ def test_a_seed_stored_without_the_newer_settings_shares_a_row_with_a_new_one(da
     assert cli("report outputs/all --format csv") == 0
     rows = csv.DictReader(io.StringIO(capsys.readouterr().out))
     assert [row["runs"] for row in rows] == ["2"]
+
+
+def test_a_stored_run_keeps_the_files_and_rows_that_today_are_split_otherwise():
+    x = np.lib.stride_tricks.sliding_window_view(np.random.default_rng(0).normal(size=45), 6)
+    for name in ("a", "a_test"):
+        columns = {f"lag{n}": x[:, n] for n in range(6)}
+        write_table(f"d/{name}.csv", **columns, patient=np.arange(40) // 4, label=[0, 1] * 20)
+    today = settings_of("data=table data.path=d")
+    former = today.data.with_options(**migrations.former_reading(today.data))
+    data = load_data(replace(today, data=former))
+    assert (data.client_names, len(data.train), data.input_shape) == (["a", "a_test"], 64, (7,))

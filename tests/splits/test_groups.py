@@ -1,10 +1,12 @@
 """Repeating ids, groups, and clients that never train."""
 
 import csv
+from datetime import date, timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import sparse
 from support import (
     arrays,
@@ -240,3 +242,25 @@ def test_the_offer_for_arrays_runs_if_the_test_rows_have_no_ids(capsys):
     x, y = np.eye(40), np.arange(40) % 2
     line = arrays(x, y, patient_train=np.arange(40) // 4, x_test=x[:4], y_test=y[:4])
     assert len(data_of(offered(line, capsys)[1]).sizes) == 10
+
+
+def test_keys_of_a_datasets_items_give_groups_and_times_and_are_no_inputs():
+    x = torch.randn(60, 3, generator=torch.Generator().manual_seed(0))
+    items = [
+        {"x": x[n], "who": f"p{n // 6}", "day": date(2024, 3, 1) - timedelta(n), "label": n % 2}
+        for n in range(60)
+    ]
+    data = {"train": items, "group": "who", "time": "day"}
+    result = fedrun.run({"data": data, "rounds": 0, "partition.clients": 2})
+    assert np.load(result.folder / "partition.npz")["test_rows"].tolist() == [*range(12)]
+
+
+@pytest.mark.slow
+def test_tuning_validates_on_whole_groups():
+    line = f"{visits()} data.client=site data.group=patient_id rounds=1"
+    assert cli(f"tune {line} client.lr=interval(0.01,0.1) --trials 2 --seeds 1 name=t") == 0
+    splits = [np.load(path) for path in Path("outputs/t").rglob("partition.npz")]
+    assert splits
+    for rows in splits:
+        patients = [set(rows[f"{name}_rows"] // 8) for name in ("train", "val", "test")]
+        assert sum(map(len, patients)) == len(set().union(*patients)) == 120

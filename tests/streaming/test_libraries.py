@@ -172,3 +172,10 @@ def test_a_users_argument_called_weights_stays_theirs():
 
     result = fedrun.run({"model": model, "model.weights": "biased", "rounds": 0})
     assert "1.bias" in model_of(result.folder)
+
+
+def test_a_column_of_hugging_face_gives_the_groups():
+    library_data().save_to_disk("folder")
+    line = "data=huggingface data.path=folder data.client=writer data.group=writer"
+    data = data_of(line)
+    assert not set(data.train.client) & set(data.held_out["test"].client)

@@ -41,11 +41,13 @@ class Batcher:
         keys = self._input_keys(batch) if isinstance(batch, Mapping) else []
         return keys[0] if len(keys) == 1 else None
 
-    def client_of(self, item: Any) -> Any:
+    def value_of(self, item: Any, setting: str) -> Any:
+        """Return an item's "client", "group" or "time", under the key that this setting names."""
         if not isinstance(item, Mapping):
-            raise UsageError(f"data.client needs dict items, and this is {trees.describe(item)}.")
-        client = _look_up(item, self.config.client, "data.client")
-        return client.item() if hasattr(client, "item") else client
+            found = trees.describe(item)
+            raise UsageError(f"data.{setting} needs dict items, and this is {found}.")
+        value = _look_up(item, str(getattr(self.config, setting)), f"data.{setting}")
+        return value.item() if hasattr(value, "item") else value
 
     def _without_unused_keys(self, item: Any) -> Any:
         """Drop the keys that are not read, since their values may be impossible to batch."""
@@ -81,7 +83,8 @@ class Batcher:
         chosen, targets = setting_as_list(self.config.features), self._target_keys(item)
         for key in chosen:
             _look_up(item, key, "data.features")
-        return chosen or [key for key in item if key not in (*targets, self.config.client)]
+        others = *targets, self.config.client, self.config.group, self.config.time
+        return chosen or [key for key in item if key not in others]
 
 
 def _unwrap(values: list[Tree], several: Tree) -> Tree:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedrun.config.schema import Data
 from fedrun.contracts.tokens import TokenSpec
+from fedrun.data.array_keys import keys_as_array, read_keys
 from fedrun.data.datasets.batching import Batcher
 from fedrun.data.datasets.labels import find_labels, read_every_item
 from fedrun.data.examples import Examples, FileFormat, Source, number_clients
@@ -47,10 +48,12 @@ def from_datasets(loaded: Any, config: Data, loaders: int | str) -> Source:
     train = items["train"]
     labels = find_labels(train, config, loaders)
     ids = _read_client_ids(train, batchers["train"], splits, loaders)
+    keys = _read_keys(items, batchers["train"], loaders)
 
     examples = {}
     for name, rows in items.items():
-        examples[name] = Examples(rows, labels.y[rows.numbers], *_owners(splits[name], rows, ids))
+        client, names = _owners(splits[name], rows, ids)
+        examples[name] = Examples(rows, labels.y[rows.numbers], client, names, **keys[name])
     warnings += _doubts(items, splits, config)
     source = Source(labels.task, labels.names, examples["train"], outputs=labels.outputs)
     with randomness.as_in_a_loader_process():
@@ -184,13 +187,35 @@ def _read_client_ids(
 
     def client_of(item: Any, number: int) -> Any:
         try:
-            return batcher.client_of(item)
+            return batcher.value_of(item, "client")
         except UsageError as error:
             if number >= len(train):  # Held-out items need not name a client.
                 return None
             raise UsageError(f"{train.reader.name([number])}: {error}") from None
 
     return np.array(read_every_item(train, client_of, "clients", loaders), object)
+
+
+def _read_keys(
+    items: dict[str, Items], batcher: Batcher, loaders: int | str
+) -> dict[str, dict[str, np.ndarray]]:
+    """Return each split's "group" and "time", if data.group or data.time names a key of items."""
+    config = batcher.config
+    settings = [setting for setting in ("group", "time") if getattr(config, setting)]
+
+    def values_of(item: Any, _number: int) -> list[Any]:
+        return [batcher.value_of(item, setting) for setting in settings]
+
+    named: dict[str, np.ndarray] = {}
+    if settings:
+        values = read_every_item(items["train"], values_of, " and ".join(settings), loaders)
+        for setting, column in zip(settings, zip(*values, strict=True), strict=True):
+            array = keys_as_array(column)
+            named |= {
+                f"{getattr(config, setting)}_{name}": array[rows.numbers]
+                for name, rows in items.items()
+            }
+    return read_keys(named, list(items), config, "The Dataset")[0]
 
 
 def _owners(clients: _Clients, rows: Items, ids: np.ndarray | None) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ import torch
 from scipy import sparse
 
 from fedrun.config.schema import Data
+from fedrun.data.array_keys import read_keys
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, Matrix, Source, number_clients, reshape_rows
 from fedrun.data.io import array_files, files
@@ -19,7 +20,6 @@ from fedrun.data.io.array_files import NAMES
 from fedrun.data.io.data_files import given_paths
 from fedrun.data.io.split_names import SPLITS
 from fedrun.data.prepare import labels
-from fedrun.data.readers.array_keys import read_keys
 from fedrun.data.streaming.items import ItemReader, Items
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.parts.objects import is_on_disk

@@ -5,7 +5,6 @@ import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from fedrun.config.schema import Data
+from fedrun.data.array_keys import keys_as_array
 from fedrun.data.datasets.labels import listed_labels
 from fedrun.data.examples import FileFormat, Source, evenly_spaced
 from fedrun.data.io import cache, files, pixels
@@ -118,7 +118,7 @@ def huggingface(config: Data) -> Source:
     for key in ("group", "time"):
         if name := getattr(config, key):
             keys = values(column(f"data.{key}", str(name)))
-            arrays |= {f"{key}_{split}": _as_keys(of_split) for split, of_split in keys}
+            arrays |= {f"{key}_{split}": keys_as_array(of_split) for split, of_split in keys}
             config = config.with_options(**{key: key})
 
     chat_columns = chat.columns_of(config)
@@ -145,10 +145,6 @@ def huggingface(config: Data) -> Source:
         file_format = FileFormat(text_columns=names[:-1] if config.response else names)
     source = _to_source(arrays, config, class_names)
     return replace(source, file_format=file_format, warnings=[*warnings, *source.warnings])
-
-
-def _as_keys(values: list[Any]) -> np.ndarray:
-    return np.array(values, "datetime64[us]" if isinstance(values[0], date) else None)
 
 
 def _open_huggingface(config: Data) -> dict[str, Any]:

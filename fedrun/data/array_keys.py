@@ -1,6 +1,7 @@
 """Find the arrays that data.group and data.time name, such as patient_train and patient_test."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,10 @@ def read_keys(
     if config.group is None:
         _ask_about_ids(named, unused, config, where)
     return keys, unused
+
+
+def keys_as_array(values: Sequence[Any]) -> np.ndarray:
+    return np.array(values, "datetime64[us]" if isinstance(values[0], date) else None)
 
 
 def _check(values: np.ndarray, key: str, where: str) -> np.ndarray:
