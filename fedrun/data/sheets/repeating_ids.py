@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fedrun.data.io.split_names import words_of
 from fedrun.data.sheets.columns import FEW_VALUES
-from fedrun.data.sheets.sheet import MISSING, Sheet, is_one_of, matches
+from fedrun.data.sheets.sheet import MISSING, Sheet, as_text, is_one_of, matches
 
 _PEOPLE = "patient|subject|subj|participant|person|user|customer|student|speaker|writer|author"
 _NUMBERED = "id|ids|no|nr|nbr|num|number|code|name|key"
@@ -21,6 +21,7 @@ _PERSON_NAME = re.compile(rf"(.+ |u(?=subj))?({_PEOPLE}) ?({_NUMBERED})|{_PEOPLE
 _THINGS = "item|movie|product|book|song|type|category|class|brand|genre|source|disposition"
 _THING_NAME = re.compile(rf"(.+ )?({_THINGS}) ?id")
 _ID_NAME = re.compile(r"(.+ )?(id|uuid|guid)|(case|session|device|lesion|study|visit)id")
+_FRACTION = r"^-?\d*[.,]\d*[1-9]\d*$"
 _MIN_PEOPLE, _MIN_IDS = 5, 11  # A column with fewer different values is not asked about.
 
 
@@ -62,10 +63,12 @@ def _inspect(
     is_named = is_id_name(name)
     if not is_named and (labels.max() >= FEW_VALUES or _holds_bytes(sheet, name)):
         return None
+    if not is_named and matches(as_text(sheet.columns[name].slice(0, 50)), _FRACTION).mean() > 0.5:
+        return None  # This spares a wide table of measurements a pass over every column.
     codes, distinct = _encode(sheet, name)
     is_value = ~is_one_of(distinct, MISSING)
     count, has_value = int(is_value.sum()), is_value[codes]
-    has_fractions = matches(distinct, r"^-?\d*[.,]\d*[1-9]\d*$").mean() > 0.5
+    has_fractions = matches(distinct, _FRACTION).mean() > 0.5
     has_thousands = is_named and matches(distinct, r"^(\d{1,3}([.,]\d{3})*)?$").all()
     if count >= 0.98 * has_value.sum() or (has_fractions and not has_thousands):
         return None
