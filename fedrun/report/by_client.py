@@ -30,7 +30,9 @@ class ClientTable:
             (client, group) for client, group in scores if client in training
         } - trained
         self._groups = groups
-        clients = dict.fromkeys(client for _, client, _ in entries)
+        clients = list(dict.fromkeys(client for _, client, _ in entries))
+        if self._left_out:  # Each run lists its left-out clients last, so no run's order will do.
+            clients.sort()
         self.rows = {}  # by client: each method's mean, standard deviation and number of seeds
         for client in sorted(clients, key=lambda client: client not in training):
             samples = [scores[client, group] for group in groups]
