@@ -193,15 +193,22 @@ def concatenate(parts: Sequence[Examples]) -> Examples:
     if isinstance(xs[0], Items):
         x = replace(xs[0], numbers=np.concatenate([items.numbers for items in xs]))
     else:
-        x = _stack(xs)
+        x = stack_rows(xs)
     ids = np.concatenate([np.array(rows.names_by_number)[rows.client] for rows in parts])
-    return Examples(x, _stack(ys), *number_clients(ids))
+    return Examples(x, stack_rows(ys), *number_clients(ids))
 
 
-def _stack(parts: list[Matrix]) -> Matrix:
-    return (
-        sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
-    )
+def stack_rows(parts: list[Matrix]) -> Matrix:
+    if sparse.issparse(parts[0]):
+        return sparse.vstack(parts, format="csr")
+    return np.concatenate(parts)
+
+
+def is_constant_within(key: np.ndarray, values: np.ndarray) -> bool:
+    """Return whether all rows with the same key have the same value. Keys count from -1 or 0."""
+    value_of_key = np.zeros(key.max() + 2, values.dtype)
+    value_of_key[key] = values
+    return bool((value_of_key[key] == values).all())
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:

@@ -26,9 +26,7 @@ class ClientTable:
         trained = {(client, group) for group, client, row in entries if row.get("train_examples")}
         training = {client for client, _ in trained}
         # These scores come from runs that left out a client on which other runs trained.
-        self._left_out = {
-            (client, group) for client, group in scores if client in training
-        } - trained
+        self._left_out = {pair for pair in scores.keys() - trained if pair[0] in training}
         self._groups = groups
         clients = list(dict.fromkeys(client for _, client, _ in entries))
         if self._left_out:  # Each run lists its left-out clients last, so no run's order will do.

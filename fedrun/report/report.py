@@ -100,9 +100,8 @@ def _read_runs_and_tags(
     forms = {tag: _logged_in(runs, [tag, personal_tag(tag)]) for tag in [*wanted, *extra_tags]}
     if not panels:
         headline = next((tag for tag in wanted if forms[tag]), "test/loss")
-        unseen = _logged_in(runs, [unseen_tag(tag) for tag in wanted if tag.startswith("test/")])[
-            :1
-        ]
+        candidates = [unseen_tag(tag) for tag in wanted if tag.startswith("test/")]
+        unseen = _logged_in(runs, candidates)[:1]
         forms |= {tag: [tag] for tag in unseen}
         shown = [*unseen, headline, *(tag for tag in extra_tags if forms[tag])]
         panels = [[tag] for tag in dict.fromkeys(shown)]

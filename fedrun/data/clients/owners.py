@@ -2,9 +2,8 @@
 
 import numpy as np
 from numpy.random import Generator
-from scipy import sparse
 
-from fedrun.data.examples import Examples
+from fedrun.data.examples import Examples, stack_rows
 from fedrun.data.federated import FederatedData, Owners
 from fedrun.data.prepare.labels import strata
 from fedrun.support import seeds
@@ -36,13 +35,13 @@ def find_owners(data: FederatedData, seed: int) -> Owners:
 def _client_names(rows: Examples) -> tuple[list[str], np.ndarray]:
     """Return the names of the clients that occur in the rows, and each row's index among them."""
     ids, inverse = np.unique(np.asarray(rows.client), return_inverse=True)
-    return [rows.client_names[k] if rows.client_names else str(k) for k in ids], inverse
+    names = rows.names_by_number
+    return [names[number] for number in ids], inverse
 
 
 def _assign_by_label(data: FederatedData, rows: Examples, rng: Generator) -> np.ndarray:
     """Share each class's rows among the clients in proportion to their training rows of it."""
-    ys = [data.loaded_splits["train"].y[data.indices], rows.y]
-    y = sparse.vstack(ys) if sparse.issparse(rows.y) else np.concatenate(ys)
+    y = stack_rows([data.loaded_splits["train"].y[data.indices], rows.y])
     train_labels, held_out_labels = np.split(strata(y, data.task), [data.offsets[-1]])
     train_owners = np.repeat(np.arange(len(data.sizes)), data.sizes)
     owners = np.empty(len(rows), np.int64)

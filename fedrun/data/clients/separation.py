@@ -1,12 +1,11 @@
 """Find the rows that would give a held-out split away, and so must not be trained on."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from fedrun.data.clients.choosing import earliest_by_key
-from fedrun.data.examples import Examples, pick
+from fedrun.data.examples import Examples, is_constant_within, pick
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,11 @@ class Keys:
     def without_time(self) -> "Keys":
         return replace(self, time=None)
 
-    @cached_property
+    @property
     def has_groups_across_clients(self) -> bool:
         if self.group is None or self.client is None:
             return False
-        client_of_group = np.empty(self.group.max() + 1, np.int64)
-        client_of_group[self.group] = self.client
-        return bool((client_of_group[self.group] != self.client).any())
+        return not is_constant_within(self.group, self.client)
 
 
 def shares_group(rows: Keys, held: Keys) -> np.ndarray | None:

@@ -88,7 +88,7 @@ class _Splitter:
     def _set_test_clients_apart(
         self, given: dict[str, Examples]
     ) -> tuple[dict[str, Examples], list[Examples]]:
-        """Return the given splits without data.test_clients, and these clients' rows."""
+        """Remove the test clients' rows from every split. Return the splits and those rows."""
         names = unseen.find_test_clients(self._config, self._source)
         if not names:
             return given, []

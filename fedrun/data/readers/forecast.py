@@ -41,8 +41,5 @@ def cut_into_windows(parsed: Parsed, window: Window, max_values: float) -> Parse
             "columns with data.features or data.exclude."
         )
     of_rows = {name: pick(parsed[name], rows) for name in ("y", "split", "client", "group", "time")}
-    return (
-        parsed
-        | of_rows
-        | {"has_dropped_rows": True, "x": window.gather(parsed["x"], parsed["place"], starts)}
-    )
+    x = window.gather(parsed["x"], parsed["place"], starts)
+    return parsed | of_rows | {"x": x, "has_dropped_rows": True}

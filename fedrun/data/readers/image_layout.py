@@ -114,9 +114,8 @@ def _search(pattern: str, setting: str, paths: Sequence[Path], roots: list[Path]
         raise UsageError(f"{setting}={pattern} is no regular expression: {error}.") from None
     names = []
     for path in paths:
-        relative = path.relative_to(
-            next(filter(path.is_relative_to, roots), path.parent)
-        ).as_posix()
+        root = next(filter(path.is_relative_to, roots), path.parent)
+        relative = path.relative_to(root).as_posix()
         match = compiled.search(relative)
         if not match or not (name := match[min(compiled.groups, 1)]):
             raise UsageError(f"{setting}={pattern} finds nothing in {relative}.")

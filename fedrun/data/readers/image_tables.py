@@ -84,17 +84,15 @@ def _open_embedded(sheet: Sheet, column: str) -> list[io.BytesIO]:
 
 
 def _read_listed(found: DataFiles, config: Data) -> Parsed:
-    """Read the images that tables list. By default, the column that names most images is used."""
+    """Read the images whose files a table names, from data.file or else the column that fits."""
     rows = LabelledSheet(found, config)
     sheet, root = rows.sheet, found.paths[found.splits.index("train")].parent
     present = {folder: images_below(folder) for folder in {path.parent for path in found.paths}}
     known = {folder: index_by_name(paths, folder) for folder, paths in present.items()}
 
     def find(name: str, origin: int) -> Path | None:
-        name, of_folder = (
-            name.replace("\\", "/").removeprefix("./"),
-            known[found.paths[origin].parent],
-        )
+        name = name.replace("\\", "/").removeprefix("./")
+        of_folder = known[found.paths[origin].parent]
         return of_folder.get(name) or of_folder.get(f"{found.splits[origin]}/{name}")
 
     def paths_in(column: str) -> list[Path | None]:
@@ -114,9 +112,7 @@ def _read_listed(found: DataFiles, config: Data) -> Parsed:
     if not config.group_pattern:
         ask_about_columns(rows, [column], are_features=False)
     parsed, images = rows.encode_labels(), [path for path in paths if path]
-    if unlisted := len(
-        {path for of_folder in present.values() for path in of_folder} - set(images)
-    ):
+    if unlisted := len(set().union(*present.values()) - set(images)):
         rows.findings.warn(f"{unlisted:,} images below {root} have no label.")
     parsed |= image_layout.find_keys({}, images, root, config)
     parsed |= pixels.decode_cached(images, found.paths[0], config.image_size)

@@ -111,9 +111,8 @@ def _parse_word_counts(rows: LabelledSheet) -> dict[str, Any]:
     parsed = _parse_texts(rows)
     texts = parsed.pop("texts")
     # Overlapping texts cannot be noticed later, from their counts of words.
-    parsed["overlap"] = find_overlap(
-        to_source(parsed | {"warnings": []}, rows.config).splits["train"], texts
-    )
+    training = to_source(parsed | {"warnings": []}, rows.config).splits["train"]
+    parsed["overlap"] = find_overlap(training, texts)
     pattern = words.find_word_pattern(texts)
     all_words, counts = words.count_words(texts, pattern)
     if empty := np.count_nonzero(np.diff(counts.indptr) == 0):

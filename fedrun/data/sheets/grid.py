@@ -73,7 +73,7 @@ class TableFinder:
         return Sheet.from_columns(origin, columns.items(), lines)
 
     def _rename_repeats(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        """Keep a column that is there twice once. Number different columns that share a name."""
+        """Drop exact copies of a column. If two columns only share a name, add .1 to the second."""
         columns: dict[str, Any] = {}
         for name, column in pairs:
             if name not in columns:

@@ -7,7 +7,15 @@ import pyarrow.compute as pc
 
 from fedrun.data.io.split_names import SPLIT_BY_WORD, SPLITS
 from fedrun.data.sheets.as_trained import meaning
-from fedrun.data.sheets.sheet import MISSING, Sheet, as_text, holds_images, is_one_of, matches
+from fedrun.data.sheets.sheet import (
+    MISSING,
+    Sheet,
+    as_text,
+    holds_images,
+    is_one_of,
+    matches,
+    number_texts,
+)
 from fedrun.data.sheets.times import combine
 
 _MAX_SPLIT_NAMES = 10  # A column with more values is about something else.
@@ -36,10 +44,10 @@ def _number_ids(sheet: Sheet, name: str) -> np.ndarray:
     text = pc.replace_substring_regex(sheet.text(name), r"^'", "")  # a spreadsheet's mark for text
     is_grouped = matches(text, r"^\d{1,3}(,\d{3})+$")
     text = pc.if_else(is_grouped, pc.replace_substring(text, ",", ""), text)
-    distinct = pc.unique(text)
+    codes, distinct = number_texts(text)
     meanings = [str(meaning(value)) for value in distinct.to_pylist()]
     numbers = np.unique(np.array(meanings, object), return_inverse=True)[1]
-    return numbers[np.asarray(pc.index_in(text, distinct))]
+    return numbers[codes]
 
 
 def read_split_column(sheet: Sheet, name: str) -> np.ndarray:

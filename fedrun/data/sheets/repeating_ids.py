@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fedrun.data.examples import is_constant_within
 from fedrun.data.io.split_names import words_of
 from fedrun.data.sheets.columns import FEW_VALUES
-from fedrun.data.sheets.sheet import MISSING, Sheet, as_text, is_one_of, matches
+from fedrun.data.sheets.sheet import MISSING, Sheet, as_text, is_one_of, matches, number_texts
 
 _PEOPLE = "patient|subject|subj|participant|person|user|customer|student|speaker|writer|author"
 _NUMBERED = "id|ids|no|nr|nbr|num|number|code|name|key"
@@ -46,15 +46,8 @@ def is_id_name(name: str) -> bool:
 def find_repeating_ids(
     sheet: Sheet, names: Collection[str], label: str, client: np.ndarray | None
 ) -> list[RepeatingId]:
-    labels = _encode(sheet, label)[0]
+    labels = number_texts(sheet.text(label))[0]
     return [column for name in names if (column := _inspect(sheet, name, labels, client))]
-
-
-def _encode(sheet: Sheet, name: str) -> tuple[np.ndarray, pa.Array]:
-    """Return each row's index among the column's different texts, and those texts."""
-    text = sheet.text(name)
-    distinct = pc.unique(text)
-    return np.asarray(pc.index_in(text, distinct)), distinct
 
 
 def _inspect(
@@ -65,7 +58,7 @@ def _inspect(
         return None
     if not is_named and matches(as_text(sheet.columns[name].slice(0, 50)), _FRACTION).mean() > 0.5:
         return None  # This spares a wide table of measurements a pass over every column.
-    codes, distinct = _encode(sheet, name)
+    codes, distinct = number_texts(sheet.text(name))
     is_value = ~is_one_of(distinct, MISSING)
     count, has_value = int(is_value.sum()), is_value[codes]
     has_fractions = matches(distinct, _FRACTION).mean() > 0.5
@@ -78,16 +71,9 @@ def _inspect(
     fixes_label = _fixes_label(codes[has_value], distinct, labels[has_value])
     if not fixes_label and not (is_named and count >= (_MIN_PEOPLE if is_person else _MIN_IDS)):
         return None
-    is_category = _THING_NAME.fullmatch(words) or _is_constant_in_each_client(codes, client)
+    describes_client = client is not None and is_constant_within(client, codes)
+    is_category = _THING_NAME.fullmatch(words) or describes_client
     return RepeatingId(name, count, fixes_label or not is_category, is_person, codes)
-
-
-def _is_constant_in_each_client(codes: np.ndarray, client: np.ndarray | None) -> bool:
-    if client is None:
-        return False
-    code_of_client = np.zeros(client.max() + 2, codes.dtype)  # The last is for rows with no client.
-    code_of_client[client] = codes
-    return bool((code_of_client[client] == codes).all())
 
 
 def _holds_bytes(sheet: Sheet, name: str) -> bool:

@@ -182,6 +182,12 @@ def value_to_text(value: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
+def number_texts(text: Text) -> tuple[np.ndarray, Text]:
+    """Return each row's index among the different texts, and those texts."""
+    distinct = pc.unique(text)
+    return np.asarray(pc.index_in(text, distinct)), distinct
+
+
 def is_one_of(text: Text, words: list[str]) -> np.ndarray:
     return np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(words, pa.string())))
 

@@ -47,11 +47,8 @@ class Evaluator:
         passes = dict(self._passes)
         is_last = state.is_last(self._settings)
         is_final = self._settings.eval.final and is_last
-        for name, prefix in {
-            "test": "final",
-            "val": "final/val",
-            UNSEEN: f"final/{UNSEEN}",
-        }.items():
+        final_prefixes = {"test": "final", "val": "final/val", UNSEEN: f"final/{UNSEEN}"}
+        for name, prefix in final_prefixes.items():
             if is_final and name in passes:
                 split = passes[name].split
                 passes[prefix] = self._rank_pass(split, np.arange(len(split)))

@@ -62,7 +62,8 @@ def adapt_rates(
                 "learn almost nothing. fedrun does not scale the features that your code gives it. "
                 "Standardise them there, or save them for data=arrays, or set client.lr yourself."
             )
-        while margin * lr / 2**halvings > _largest_rate_for_windows(choices.settings, data):
+        most = _largest_rate_for_windows(choices.settings, data)
+        while margin * lr / 2**halvings > most:
             halvings += 1
         choices.adapt("client.lr", lr / 2**halvings, "a larger one is unstable on this data")
 
