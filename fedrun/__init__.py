@@ -7,13 +7,17 @@ from fedrun.errors import Interrupted, UsageError
 
 if TYPE_CHECKING:
     from fedrun.api import load, run, sweep
-    from fedrun.config.schema import ServerSettings, Settings
-    from fedrun.contracts.algorithm import Algorithm, Batch, Clients, Update
+    from fedrun.config.schema import ClientSettings, ServerSettings, Settings
+    from fedrun.contracts.algorithm import Algorithm, ClientState, Setup, Update
+    from fedrun.contracts.batch import Batch
+    from fedrun.contracts.clients import Clients, GradientAt
+    from fedrun.contracts.layout import Layout
     from fedrun.contracts.logger import Logger, RunInfo
+    from fedrun.contracts.part import RawBatch
     from fedrun.contracts.participation import Cohort, Participation, Population
     from fedrun.contracts.partition import Division
     from fedrun.contracts.server import Server
-    from fedrun.contracts.stage import Sender, Stage
+    from fedrun.contracts.stage import ChangedSplit, PrivateStep, Sender, Stage
     from fedrun.contracts.task import Task
     from fedrun.contracts.tokens import TokenSpec
     from fedrun.runs.result import Result
@@ -21,21 +25,27 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Interrupted", "Result", "Settings", "UsageError", "load", "run", "sweep"]
 # The rest is for writing parts.
-__all__ += ["Algorithm", "Batch", "Clients", "Server", "ServerSettings", "Update"]
+__all__ += ["Algorithm", "Batch", "ClientState", "Clients", "GradientAt", "Layout", "Update"]
+__all__ += ["ClientSettings", "Server", "ServerSettings", "Setup"]
 __all__ += ["Cohort", "Division", "Participation", "Population"]
-__all__ += ["Logger", "RunInfo", "Sender", "Stage", "Task", "TokenSpec"]
+__all__ += ["ChangedSplit", "PrivateStep", "RawBatch", "Sender", "Stage"]
+__all__ += ["Logger", "RunInfo", "Task", "TokenSpec"]
 
 # These are imported on first use, so that --help and report start without torch.
 _NAMES_BY_MODULE = {
-    "contracts.algorithm": ["Algorithm", "Batch", "Clients", "Update"],
+    "contracts.algorithm": ["Algorithm", "ClientState", "Setup", "Update"],
+    "contracts.batch": ["Batch"],
+    "contracts.clients": ["Clients", "GradientAt"],
+    "contracts.layout": ["Layout"],
     "contracts.logger": ["Logger", "RunInfo"],
+    "contracts.part": ["RawBatch"],
     "contracts.participation": ["Cohort", "Participation", "Population"],
     "contracts.partition": ["Division"],
     "contracts.server": ["Server"],
-    "contracts.stage": ["Sender", "Stage"],
+    "contracts.stage": ["ChangedSplit", "PrivateStep", "Sender", "Stage"],
     "contracts.task": ["Task"],
     "contracts.tokens": ["TokenSpec"],
-    "config.schema": ["ServerSettings", "Settings"],
+    "config.schema": ["ClientSettings", "ServerSettings", "Settings"],
     "runs.result": ["Result"],
     "api": ["load", "run", "sweep"],
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedrun import Algorithm, Clients, Update
+from fedrun import Algorithm, Clients, ClientState, Update
 
 
 @dataclass
@@ -13,17 +13,15 @@ class Ditto(Algorithm):
 
     mu: float
 
-    hooks_keep_nothing = True
-
     def first_client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {"v": start}
 
-    def personal_weights(self, weights: Tensor, state: dict[str, Tensor]) -> Tensor:
+    def personal_weights(self, weights: Tensor, state: ClientState) -> Tensor:
         return state["v"]
 
     def client_update(self, clients: Clients) -> Update:
         theta = clients.start
         clients.restart(clients.state["v"])
-        clients.state["v"] = clients.train(correction=lambda v: self.mu * (v - theta))
+        clients.state["v"] = clients.train(pull=(self.mu, theta))
         clients.restart(theta)
         return {"delta": theta - clients.train()}

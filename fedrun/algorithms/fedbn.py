@@ -3,11 +3,13 @@ ICLR 2021.
 """
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from fedrun import Algorithm
 
-_NORMS = _NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
+
+def _is_norm(layer: nn.Module) -> bool:
+    is_batch_or_instance_norm = hasattr(layer, "track_running_stats")
+    return is_batch_or_instance_norm or isinstance(layer, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
 
 
 class FedBN(Algorithm):
@@ -15,4 +17,4 @@ class FedBN(Algorithm):
 
     def local_parameters(self, model: nn.Module, head: str) -> list[str]:
         layers = model.named_modules()
-        return [name for name, layer in layers if isinstance(layer, _NORMS) and layer.state_dict()]
+        return [name for name, layer in layers if _is_norm(layer) and layer.state_dict()]

@@ -20,12 +20,10 @@ class FedDyn(Algorithm):
 
     client_state = ("g",)
     server_state = ("h",)
-    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         theta, g = clients.start, clients.state["g"]
-        offset = -self.alpha * theta - g
-        delta = theta - clients.train(correction=lambda w: offset.add(w, alpha=self.alpha))
+        delta = theta - clients.train(pull=(self.alpha, theta), offset=-g)
         g += self.alpha * delta
         return {"delta": delta}
 

@@ -18,11 +18,14 @@ class FedNova(Algorithm):
 
     def __init__(self, settings: Settings) -> None:
         self._has_stages = not all(stage.traits.changes_nothing for stage in settings.stages)
+        self._nesterov = settings.client.nesterov
 
     def client_update(self, clients: Clients) -> Update:
         delta = clients.start - clients.train()
         k, beta = clients.steps, clients.momentum
         a = (k - beta * (1 - beta**k) / (1 - beta)) / (1 - beta)
+        if self._nesterov:
+            a = k + beta * a
         if self._has_stages:  # Stages act on "delta", so it must be what the server uses.
             return {"delta": delta / a, "a": a.double()}
         return {"delta": delta, "normalized": delta / a, "a": a.double()}

@@ -12,8 +12,7 @@ class FedProx(Algorithm):
     mu: float
 
     subspace = True
-    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         theta = clients.start
-        return {"delta": theta - clients.train(correction=lambda w: self.mu * (w - theta))}
+        return {"delta": theta - clients.train(pull=(self.mu, theta))}

@@ -1,12 +1,11 @@
 """FedSAM: Qu et al., Generalized Federated Learning via Sharpness Aware Minimization, ICML 2022."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedrun import Algorithm, Clients, Update
+from fedrun import Algorithm, Clients, GradientAt, Update
 
 
 @dataclass
@@ -22,6 +21,6 @@ class FedSAM(Algorithm):
     def client_update(self, clients: Clients) -> Update:
         return {"delta": clients.start - clients.train(gradient=self._uphill_gradient)}
 
-    def _uphill_gradient(self, w: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> Tensor:
+    def _uphill_gradient(self, w: Tensor, gradient_at: GradientAt) -> Tensor:
         g = gradient_at(w)
         return gradient_at(w + self.radius * F.normalize(g, dim=1))

@@ -16,12 +16,10 @@ class Scaffold(Algorithm):
 
     client_state = ("c",)
     server_state = ("c",)
-    hooks_keep_nothing = True
 
     def client_update(self, clients: Clients) -> Update:
         c, c_i = clients.server_state["c"], clients.state["c"]
-        correction = c - c_i
-        delta = clients.start - clients.train(correction=lambda _w: correction)
+        delta = clients.start - clients.train(offset=c - c_i)
         change = delta / (clients.steps * clients.lr) - c
         c_i += change
         return {"delta": delta, "change": change}

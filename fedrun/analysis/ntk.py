@@ -41,6 +41,7 @@ _ASSUMED_SETTINGS = {
     "client.reduction": "sum",
     "client.clip_norm": None,
     "client.schedule": "constant",
+    "client.warmup_rounds": 0,
     "server.optimizer": "sgd",
     "server.momentum": 0,
     "server.weighting": "uniform",

@@ -157,7 +157,7 @@ def _round_seconds(experiment: Experiment, engine: Engine) -> float:
         began = time.perf_counter()
         scale = 1.0
         if is_small:
-            engine.runner.run(engine.state, experiment.sampler.draw(engine.state))
+            engine.runner.run(engine.state, engine.runner.draw(engine.state))
         else:
             scale = experiment.needs.examples_per_round / _train_a_little(experiment, engine)
     return (time.perf_counter() - began) * scale

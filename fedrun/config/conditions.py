@@ -26,6 +26,7 @@ def keys(settings: Settings, by_user: Mapping[str, bool | str]) -> set[str]:
     privacy = settings.privacy
     if not privacy.traits.changes_nothing and not privacy.options.get(privacy.traits.budget):
         circumstances.add(OPEN_EPSILON)
+        declared |= dict.fromkeys(privacy.traits.epsilon_depends_on, True)
 
     def is_condition(key: str) -> bool:
         rule = declared.get(key)

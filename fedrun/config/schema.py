@@ -78,6 +78,7 @@ class ClientSettings:
     optimizer: Literal["sgd", "adamw"] = setting("sgd", "The optimiser, reset in every round.")
     lr: float = setting(0.1, "The clients' learning rate in round 1.", above=0)
     momentum: float = setting(0.0, "SGD's momentum.", at_least=0, below=1, only="optimizer=sgd")
+    nesterov: bool = setting(False, "Use Nesterov's form of momentum.", only="optimizer=sgd")
     weight_decay: float = setting(0.0, "Weight decay, as in PyTorch's SGD or AdamW.", at_least=0)
     epochs: int = setting(5, "Local epochs in each round.", above=0, at_most=10**6)
     steps_per_epoch: int | None = setting(
@@ -89,10 +90,26 @@ class ClientSettings:
         "none", "`balanced` gives each of a client's classes the same weight in training."
     )
     clip_norm: float | None = setting(None, "Clip each batch's gradient to this norm.", above=0)
-    schedule: Literal["constant", "exponential", "cosine"] = setting("constant", "How `lr` decays.")
-    lr_decay: float = setting(
-        0.99, "Factor on `lr` in each round.", above=0, at_most=1, only="schedule=exponential"
+    label_smoothing: float = setting(
+        0.0, "As in PyTorch's `cross_entropy`; in training only.", at_least=0, below=1
     )
+    schedule: Literal["constant", "exponential", "cosine", "step"] = setting(
+        "constant", "How `lr` decays."
+    )
+    lr_decay: float | None = setting(
+        None,
+        "Factor on `lr` after each round or milestone; `null` is 0.99, or 0.1 for `step`.",
+        above=0,
+        at_most=1,
+        only="schedule=exponential,step",
+    )
+    milestones: list | None = setting(
+        None, "The rounds after which `lr` decays, such as `[100,150]`.", only="schedule=step"
+    )
+    warmup_rounds: int = setting(0, "Rounds over which `lr` rises to its full value.", at_least=0)
+
+    def with_constant_lr(self) -> Self:
+        return replace(self, schedule="constant", warmup_rounds=0)
 
 
 @dataclass(frozen=True)
@@ -106,6 +123,7 @@ class ServerSettings:
     momentum: float = setting(
         0.0, "The server's momentum β.", at_least=0, below=1, only="optimizer=sgd,adam,yogi"
     )
+    nesterov: bool = setting(False, "Use Nesterov's form of momentum.", only="optimizer=sgd")
     beta2: float = setting(
         0.99, "The second moment's decay β₂.", at_least=0, below=1, only="optimizer=adam,yogi"
     )
@@ -144,6 +162,9 @@ class Data(Choice):
     )
     public_fraction: float = setting(
         0.0, "Share of the clients that are public and only prepare the data.", at_least=0, below=1
+    )
+    server_fraction: float = setting(
+        0.0, "Share of the training rows that go to the server.", at_least=0, below=1
     )
 
 

@@ -51,8 +51,10 @@ class Traits:
 
     # Participations and stages.
     samples_independently: bool = False  # Each client joins with the same probability.
+    is_asynchronous: bool = False  # Clients may start from the θ of earlier rounds.
     changes_nothing: bool = False  # The stage passes every update on as it is.
     budget: str = ""  # the privacy setting that gives ε for all rounds together
+    epsilon_depends_on: list[str] = field(default_factory=list)  # keys of other groups
 
     def load_hooks(self) -> Any:
         if self.hooks.startswith("fedrun."):

@@ -9,7 +9,7 @@ from types import NoneType
 from typing import Any
 
 from fedrun.config import catalog
-from fedrun.config.schema import Choice, Settings
+from fedrun.config.schema import Choice, ClientSettings, Settings
 from fedrun.config.setting import Setting
 from fedrun.config.synonyms import suggest_keys
 from fedrun.config.traits import check_traits
@@ -64,10 +64,22 @@ def parse(values: Mapping[str, Any]) -> Settings:
             )
     return replace(
         settings,
+        client=_with_checked_schedule(settings.client),
         start_from=_absolute(settings.start_from),
         data=replace(settings.data, path=_absolute(settings.data.path)),
         partition=replace(settings.partition, seed=settings.data_seed),
     )
+
+
+def _with_checked_schedule(client: ClientSettings) -> ClientSettings:
+    """Check the milestones, and give `lr_decay` the default of the chosen schedule."""
+    milestones = client.milestones or []
+    if not all(type(round) is int and round > 0 for round in milestones):
+        raise UsageError("client.milestones must list rounds, as in client.milestones=[100,150].")
+    if client.schedule == "step" and not milestones:
+        raise UsageError("client.schedule=step needs rounds, as in client.milestones=[100,150].")
+    default_decay = 0.1 if client.schedule == "step" else 0.99
+    return replace(client, lr_decay=client.lr_decay or default_decay)
 
 
 def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:

@@ -5,120 +5,45 @@ An algorithm is arithmetic on flat tensors with one row per client: weights are
 subspace, in several processes and on a GPU. θ stands for the global weights.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedrun.config.schema import ServerSettings, Settings
+from fedrun.contracts.clients import Clients
+from fedrun.contracts.layout import Layout
 from fedrun.contracts.part import Named, StatefulPart
 from fedrun.contracts.server import Server
-from fedrun.contracts.task import Task, per_row
-from fedrun.support.trees import Tree
 
 Update = dict[str, Tensor | float]  # the result of `Algorithm.client_update`
 
 
-class Forward(NamedTuple):
-    outputs: Tree  # as in `Batch`
-    features: Tensor  # the input of the model's last layer, [rows, features]
-
-
 @dataclass(frozen=True)
-class Batch:
-    """One client's batch, as a local loss function receives it. No tensor has a client axis."""
+class Setup:
+    """What an algorithm can learn about the model and the data before the first round."""
 
-    inputs: Tree  # [rows, ...], or whatever a Dataset gives
-    targets: Tree  # as the task takes them; usually [rows, outputs], with a class as a one-hot row
-    outputs: Tree  # as the task takes them; usually [rows, outputs]
-    features: Tensor  # the input of the model's last layer, [rows, features]
-    label_counts: Any  # the sum of all the client's targets, [outputs]; None if they are no labels
-    references: Mapping[str, Forward]  # this batch at `train`'s `references`; no gradients
-    task: Task
-
-    def loss(self, outputs: Tree = None) -> Tensor:
-        """Return the task's training loss, [rows], for `outputs` (by default the model's)."""
-        losses = self.task.training_loss(self.outputs if outputs is None else outputs, self.targets)
-        return per_row(losses, len(self.features))
+    settings: Settings
+    model: nn.Module  # on the CPU; read only
+    layout: Layout
+    input_shape: tuple[int, ...]  # of one example, as the model receives it
+    classes: int  # 0 unless each row has one class, and the task gets a logit for each class
+    clients: Sequence[str]  # the clients' names, or else their numbers as texts
+    has_server_rows: bool
+    random_weights: Callable[[int], Tensor]  # the model's n-th other random start, [parameters]
+    read_text: Callable[[str], str]  # reads a file; the run refuses to resume once it has changed
 
 
-Loss = Callable[[Batch], Tensor]  # returns the loss of each row, [rows]
-OfWeights = Callable[[Tensor], Tensor]  # maps weights to a tensor of the same shape
+class ClientState(dict[str, Tensor]):
+    """One client's lasting tensors, without a client axis, as it is about to be scored."""
 
-
-class Clients(Protocol):
-    """Some of this round's clients, trained together. Each starts at θ with a new optimiser."""
-
-    ids: Sequence[int]
-    round: int
-    lr: float  # the clients' learning rate in this round
-    epochs: int
-    momentum: float
-    cohort: int  # the intended number of clients per round
-    may_stop_early: bool  # whether some clients (stragglers) may stop before their last epoch
-    start: Tensor  # θ, [parameters]; read only
-    state: Named  # each client's lasting tensors, [clients, ...]; changes to them are saved
-    server_state: Named  # the algorithm's `Server.state`; read only
-
-    @property
-    def weights(self) -> Tensor:
-        """Return a copy of each client's current weights, [clients, parameters]."""
-
-    @property
-    def sizes(self) -> Tensor:
-        """Return each client's number of training examples, [clients, 1]."""
-
-    @property
-    def shares(self) -> Tensor:
-        """Return each client's share of all training rows, [clients, 1]. Fails in private runs."""
-
-    @property
-    def loss_scale(self) -> Tensor:
-        """Return the ratio of a step's loss to the mean loss of its batch, [clients, 1].
-
-        The ratio is 1, except under `client.reduction=sum`, where it is the mean batch size.
-        """
-
-    @property
-    def label_counts(self) -> Tensor:
-        """Return the sum of each client's targets (its examples per class), [clients, outputs]."""
-
-    @property
-    def steps(self) -> Tensor:
-        """Return the number of steps that each client has taken in this round, [clients, 1]."""
-
-    def train(
-        self,
-        epochs: int | None = None,
-        correction: OfWeights | None = None,
-        average: bool = False,
-        *,
-        loss: Loss | None = None,
-        references: Mapping[str, Tensor] | None = None,
-        gradient: Callable[[Tensor, OfWeights], Tensor] | None = None,
-    ) -> Tensor:
-        """Continue training, and return each client's last weights, [clients, parameters].
-
-        epochs: How long to train. The default is `client.epochs`.
-        correction: `correction(weights)` is added to every gradient, after clipping and before
-            momentum.
-        average: If true, return the mean of the weights after each step of this call instead.
-        loss: `loss(batch)` returns each row's loss, [rows], and replaces the task's loss.
-        references: Other weights by name, [parameters] or [clients, parameters]. The model also
-            runs at these weights, and `loss` finds the results in `batch.references`.
-        gradient: `gradient(weights, gradient_at)` returns the gradient to step with.
-            `gradient_at(weights)` computes the ordinary gradient on the step's batch. Only its
-            first call in a step updates the model's buffers.
-        """
-
-    def restart(self, weights: Tensor) -> None:
-        """Begin the round again from `weights`. Batch order, buffers and optimiser are reset."""
-
-    def noise(self) -> Tensor:
-        """Return new standard normal noise, [clients, parameters], seeded by round and client."""
+    def __init__(self, tensors: Named, id: int, server: Named) -> None:
+        super().__init__(tensors)
+        self.id = id
+        self.server = server  # the algorithm's `Server.state`; read only
 
 
 class Algorithm(StatefulPart):
@@ -142,6 +67,17 @@ class Algorithm(StatefulPart):
     rate_margin: ClassVar[float] = 1
     """A default `client.lr` is halved until plain SGD is stable at this multiple of it."""
 
+    gathers_updates: ClassVar[bool] = False
+    """Set this to get every client's update as `server.updates`. That takes memory for each."""
+
+    sums_by_group: int = 0
+    """Set this to a number of groups. Each client's update then names one as "group", from 0, and
+    the server's step gets `server.group_means` and `server.group_shares`."""
+
+    def set_up(self, setup: Setup) -> list[str] | None:
+        """Prepare for this model and data, once. Raise `UsageError`, or return any warnings."""
+        return None
+
     def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, Any]:
         """Return settings, such as {"algo.mu": 0.1}, that suit clients with `sizes` examples.
 
@@ -160,12 +96,24 @@ class Algorithm(StatefulPart):
         """
         return ()
 
-    def personal_weights(self, weights: Tensor, state: Named) -> Tensor:
+    def global_weights(self, weights: Tensor, state: Named) -> Tensor:
+        """Return the weights that are scored and saved as the model, given θ and `Server.state`."""
+        return weights
+
+    def personal_weights(self, weights: Tensor, state: ClientState) -> Tensor:
         """Return the weights that one client is evaluated with, [parameters].
 
-        `weights` is θ with this client's local parameters filled in. `state` has no client axis.
+        `weights` is the global model, with this client's local parameters filled in.
         """
         return weights
+
+    def personalize(self, clients: Clients) -> Tensor:
+        """Return the weights that these clients are evaluated with, [clients, parameters].
+
+        Unlike `personal_weights`, this may use the clients' training rows. `clients.weights` begin
+        as the result of that method. Nothing that is done here affects training.
+        """
+        return clients.weights
 
     def client_update(self, clients: Clients) -> Update:
         """Train the clients, and return what they send: tensors by name, with one row per client.

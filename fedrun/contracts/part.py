@@ -1,13 +1,28 @@
 """The base classes of parts: algorithms, stages, participations, tasks and loggers."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedrun.config.schema import Settings
+from fedrun.support.trees import Tree
 
 Named = dict[str, Tensor]  # tensors by name
+
+
+@dataclass(frozen=True)
+class RawBatch:
+    """One client's training batch, before the model sees it. Its tensors may be changed."""
+
+    inputs: Tree  # Images are cropped, but not yet standardised: [rows, C, H, W], from 0 to 1.
+    targets: Tree  # as the task takes them
+    rows: np.ndarray  # each row's number among the client's rows
+    client: int
+    round: int
+    rng: np.random.Generator  # seeded by round and client
 
 
 class Part:
@@ -62,3 +77,7 @@ class StatefulPart(Part):
     def first_server_state(self, start: Tensor) -> Named:
         """Return the server's initial state, of any shapes. `start` is the run's first θ."""
         return {name: torch.zeros_like(start) for name in self.server_state}
+
+    def change_batch(self, batch: RawBatch) -> tuple[Tree, Tree]:
+        """Return the inputs and targets that a client trains on, in the shapes of the batch's."""
+        return batch.inputs, batch.targets

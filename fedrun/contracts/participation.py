@@ -1,7 +1,7 @@
 """The contract of a participation, which chooses the clients that train in each round."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +22,7 @@ class Population:
     steps: np.ndarray  # each client's number of steps in `client.epochs` epochs
     rng: np.random.Generator  # seeded by round
     state: Named  # this part's tensors, empty at first; kept between rounds and checkpointed
+    losses: Callable[[ArrayLike], np.ndarray]  # asks these clients for their mean loss at θ
     log: dict[str, Tensor | float] = field(default_factory=dict)  # metrics to log in this round
 
     def __len__(self) -> int:

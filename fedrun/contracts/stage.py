@@ -4,8 +4,9 @@ An update is the dict that the algorithm's `client_update` returned, without the
 the parameters that stay on the client. The change in the model's buffers is in "model.buffers".
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from fedrun.contracts.part import Named, StatefulPart
 from fedrun.contracts.server import Server, normal_like
+from fedrun.support.trees import Tree
 
 BUFFERS = "model.buffers"
 
@@ -32,6 +34,27 @@ class Sender:
     def noise(self, like: Tensor) -> Tensor:
         """Return new standard normal noise from `rng`, shaped like `like`."""
         return normal_like(self.rng, like)
+
+
+class PrivateStep(Protocol):
+    """One step of some clients, on batches that each of their rows has joined by chance."""
+
+    def sum_gradients(self, weigh: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return the weighted sum of the examples' gradients, [clients, parameters].
+
+        `weigh` maps a tensor of the gradients' norms to their weights, element by element.
+        """
+
+    def noise(self) -> Tensor:
+        """Return new standard normal noise, [clients, parameters], seeded by round and client."""
+
+
+@dataclass(frozen=True)
+class ChangedSplit:
+    """A changed copy of the test split, which is only ever scored."""
+
+    change: Callable[[Tree, Tree], tuple[Tree, Tree]]  # as `change_batch`, but it may drop rows
+    metrics: Mapping[str, str] | None = None  # the metrics to log, each with a new name; else all
 
 
 class Stage(StatefulPart):
@@ -60,6 +83,14 @@ class Stage(StatefulPart):
         """Return the targets that one client trains on, [rows, outputs], given its true ones."""
         return targets
 
+    def private_gradient(self, step: PrivateStep) -> Tensor:
+        """Return the sum of a step's gradients in a form that protects each example.
+
+        Defining this makes each row join each step by chance, and refuses every other use of the
+        rows. fedrun divides the result by the expected size of a batch.
+        """
+        return step.sum_gradients(torch.ones_like)
+
     def send(self, update: Named, client: Sender) -> Named:
         """Return what one client sends, with no client axis. Names with a slash are only logged."""
         return update
@@ -76,3 +107,10 @@ class Stage(StatefulPart):
     def adjust(self, mean: Named, server: Server) -> Named:
         """Return the aggregated update, changed as needed, for the algorithm's server step."""
         return mean
+
+    def record_round(self, server: Server) -> None:
+        """Update `server.state` and `server.log` after each round, without seeing any update."""
+
+    def changed_splits(self) -> dict[str, ChangedSplit]:
+        """Return further splits by name. Each is scored as NAME/..., whenever the test split is."""
+        return {}

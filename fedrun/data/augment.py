@@ -38,11 +38,19 @@ class ImageInput:
 
     def __call__(self, images: Tensor, dtype: torch.dtype, keys: Tensor | None = None) -> Tensor:
         """Turn [n, H, W, C] into [n, C, h, w]. In training, `keys` has a random int per image."""
+        return self.standardize(self.to_unit_range(images, dtype, keys))
+
+    def to_unit_range(self, images: Tensor, dtype: torch.dtype, keys: Tensor | None) -> Tensor:
+        """Crop and flip the images, and return them as [n, C, h, w], with values from 0 to 1."""
         if self.crop:
             images = self._crop(images, self.crop, keys if self.augment else None)
+        return images.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format).div_(255)
+
+    def standardize(self, x: Tensor) -> Tensor:
+        """Turn the result of `to_unit_range` into the model's input. It may be overwritten."""
         if self.processor:
-            return image_processors.process(self.processor, images).to(images.device, dtype)
-        x = images.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format).div_(255)
+            pixels = x.mul_(255).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous()
+            return image_processors.process(self.processor, pixels).to(x.device, x.dtype)
         if self.side:
             x = self._resize(x, self.side)
         if self.per_image:
@@ -51,8 +59,8 @@ class ImageInput:
             floor = 1 / (255 * x[0].numel() ** 0.5)
             x /= x.square().mean((1, 2, 3), keepdim=True).sqrt_().clamp_(min=floor)
         elif self.mean and self.std:
-            x -= _constant(tuple(self.mean), dtype, x.device)
-            x /= _constant(tuple(self.std), dtype, x.device)
+            x -= _constant(tuple(self.mean), x.dtype, x.device)
+            x /= _constant(tuple(self.std), x.dtype, x.device)
         return x
 
     def _resize(self, x: Tensor, side: int) -> Tensor:

@@ -44,6 +44,7 @@ def check_lazy_settings(settings: Settings, pooled: bool) -> None:
         f"data.split_by={config.split_by}": config.split_by not in ("auto", "client"),
         "data.test_clients": config.test_clients,
         "data.public_fraction": config.public_fraction,
+        "data.server_fraction": config.server_fraction,
         "data.unit_norm": config.unit_norm,
         "data.binary": config.binary,
     }

@@ -15,6 +15,7 @@ from fedrun.contracts.tokens import TokenSpec
 from fedrun.data.augment import ImageInput
 from fedrun.data.examples import Examples, LazyExamples, Matrix, Split, evenly_spaced
 from fedrun.data.streaming.items import Items
+from fedrun.support.tags import SERVER
 
 if TYPE_CHECKING:
     from fedrun.data.prepare.preparation import Preparation
@@ -53,6 +54,7 @@ class FederatedData:
     find_owners: Callable[[], Owners] | None = None  # None for data that is read client by client
     is_past_trunk: bool = False  # whether the rows are a frozen trunk's outputs
     public: Split | None = None  # the rows that steps may be fitted on, if there are any
+    server: Split | None = None  # the server's own rows, if it has any
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -159,6 +161,8 @@ class FederatedData:
     def loaded_splits(self) -> dict[str, Examples]:
         """The splits of in-memory data, including "public" unless it is the training split."""
         splits = {"train": self.train, **self.held_out}
+        if self.server is not None:
+            splits[SERVER] = self.server
         if self.public is not None and self.public is not self.train:
             splits["public"] = self.public
         return cast(dict[str, Examples], splits)
@@ -167,7 +171,8 @@ class FederatedData:
         held_out: dict[str, Split] = dict(splits)
         train = held_out.pop("train")
         public = held_out.pop("public", None if self.public is None else train)
-        return replace(self, train=train, public=public, held_out=held_out)
+        server = held_out.pop(SERVER, None)
+        return replace(self, train=train, public=public, server=server, held_out=held_out)
 
     def transformed_by(self, step: "Step") -> "FederatedData":
         splits = self.loaded_splits

@@ -39,6 +39,13 @@ def sizes_are_private(what: str) -> UsageError:
     )
 
 
+def rows_are_private(problem: str) -> UsageError:
+    return UsageError(
+        f"{problem}, and that use of the rows would void the ε of each example's privacy. Choose "
+        "another method, or another privacy."
+    )
+
+
 @contextmanager
 def read_only(tensors: Iterable[Tensor], message: str) -> Iterator[None]:
     before = [(tensor, count_inplace_changes(tensor)) for tensor in tensors]

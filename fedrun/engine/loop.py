@@ -25,7 +25,7 @@ def run_rounds(experiment: Experiment, engine: Engine) -> Iterator[tuple[State, 
 
     while not state.is_last(settings):
         began = time.perf_counter()
-        cohort = experiment.sampler.draw(state)
+        cohort = engine.runner.draw(state)
         state, metrics = engine.runner.run(state, cohort)
 
         metrics |= _traffic_metrics(experiment, state)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fedrun.config.schema import Settings
+from fedrun.contracts.layout import Layout
 from fedrun.contracts.part import Named
 from fedrun.engine.machine.spill import StoreTensor, store_in_memory
-from fedrun.engine.network.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,12 @@ class State:
     best: "State | None" = None  # the global model of the best validation round
     has_stopped: bool = False  # whether a rule of `stop` has ended the run
     traffic: tuple[float, float] | None = None  # the bytes sent up and down so far
+    scored: Tensor | None = None  # the global model's weights, if the algorithm sets them apart
+
+    @property
+    def model_weights(self) -> Tensor:
+        """The weights that are scored and saved as the global model."""
+        return self.weights if self.scored is None else self.scored
 
     def is_last(self, settings: Settings) -> bool:
         return self.has_stopped or self.round == settings.rounds
@@ -50,6 +56,7 @@ class State:
             "best": self.best.to_checkpoint(layout) if self.best else None,
             "has_stopped": self.has_stopped,
             "traffic": self.traffic,
+            "scored": None if self.scored is None else store(self.scored),
         }
 
     def client_to_checkpoint(self, layout: Layout, client: int) -> dict[str, Any]:
@@ -91,6 +98,7 @@ class State:
             best=nested(saved["best"]) if saved["best"] else None,
             has_stopped=saved["has_stopped"],
             traffic=saved["traffic"],
+            scored=restore(saved["scored"]) if saved.get("scored") else None,
         )
 
 

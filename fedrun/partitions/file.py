@@ -57,9 +57,8 @@ def _read_run(file: Path, rows: int) -> Division:
         if missing := {"indices", "offsets", "train_rows"} - set(saved):
             raise ValueError(f"it has no array {min(missing)}")
         train, indices, offsets = saved["train_rows"], saved["indices"], saved["offsets"]
-        splits = {
-            name: saved[f"{name}_rows"] for name in ("test", "val") if f"{name}_rows" in saved
-        }
+        names = [name for name in ("test", "val", "server") if f"{name}_rows" in saved]
+        splits = {name: saved[f"{name}_rows"] for name in names}
         rows_read = int(saved["rows_read"]) if "rows_read" in saved else rows
     if rows_read != rows:
         raise ValueError(f"its run read {rows_read:,} rows, and this data has {rows:,}")

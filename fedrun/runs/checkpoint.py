@@ -65,9 +65,9 @@ class Saver:
 
     def save_models(self, state: State) -> None:
         folder, network = self._folder, self._network
-        _write(folder / MODEL, network.state_dict(state.weights, state.buffers))
+        _write(folder / MODEL, network.state_dict(state.model_weights, state.buffers))
         if state.best:
-            _write(folder / BEST, network.state_dict(state.best.weights, state.best.buffers))
+            _write(folder / BEST, network.state_dict(state.best.model_weights, state.best.buffers))
 
     def _save_checkpoint(self, state: State, history: History) -> None:
         folder, layout = self._folder, self._network.layout

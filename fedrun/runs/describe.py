@@ -162,6 +162,8 @@ def _is_default(choice: Choice) -> bool:
 
 def _format_data(name: str, data: FederatedData) -> str:
     splits = {"train": data.train, **data.held_out}
+    if data.server is not None:
+        splits["on the server"] = data.server
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in splits.items())
     remark = f" ({data.remark})" if data.remark else ""
     text = (

@@ -129,7 +129,7 @@ def _record_rounds(
     with console.progress("round", settings.rounds, engine.state.round) as show:
         for state, metrics in run_rounds(experiment, engine):
             if not repeated_row:
-                before, after = views(recorder.state.weights), views(state.weights)
+                before, after = views(recorder.state.model_weights), views(state.model_weights)
                 observed = observer.measure(state.round, before, after, recorder.history)
                 metrics |= {tag: value for tag, value in observed.items() if math.isfinite(value)}
             row = {"round": state.round, **repeated_row, **metrics}

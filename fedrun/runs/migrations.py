@@ -81,6 +81,7 @@ def upgrade_record(stored: "Record") -> "Record":
         "head": "",
         "takes_ids": False,
         "keeps_parameters": False,
+        "has_server_rows": False,
     }
     record |= dict.fromkeys(["file", "code", "origin", "stop_metric", "stopped_at", "best_round"])
     record |= {"predicts_as": "auto", "outputs": 0, "call": {}}

@@ -66,6 +66,7 @@ def new_record(checked: CheckedJob, state: dict[str, Any], origin: Record | None
         "call": vars(experiment.network.call),
         "predicts_as": experiment.predictor,
         "keeps_parameters": bool(experiment.local_parameters),
+        "has_server_rows": experiment.data.server is not None,
         "workdir": str(Path.cwd()),
         "overrides": job.overrides,
         "flags": job.flags,

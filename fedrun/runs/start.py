@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fedrun.contracts.model import MODEL_FILES, START_WEIGHTS
 from fedrun.data.io.cache import fingerprint
+from fedrun.engine.setup.algorithm import ALGORITHM_FILES
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import UsageError
 from fedrun.runs import checkpoint, migrations, stored_settings
@@ -23,6 +24,12 @@ _FEDRUN_FILES = (
     *(run_folder.PARTITION, run_folder.PREPARATION, run_folder.EVENTS),
 )
 _ROUNDS_HINT = "(A part that takes `settings` may depend on rounds, unless depends_on says not.)"
+
+_OTHER_FILES = {
+    MODEL_FILES: "another pretrained model",
+    START_WEIGHTS: "other model.weights",
+    ALGORITHM_FILES: "other files for its algorithm",
+}
 
 
 class CheckedJob(NamedTuple):
@@ -95,8 +102,7 @@ def check_inputs(folder: Path, record: Record, experiment: Experiment) -> None:
             lines = [f"{key} fingerprint: {stored[key]} -> {actual}"]
             if record["revision"] == 1:
                 lines.append("(If the data is as it was, see CHANGELOG.md on misread files.)")
-            models = {MODEL_FILES: "another pretrained model", START_WEIGHTS: "other model.weights"}
-            raise mismatch_error(folder, models.get(key, "other data"), lines)
+            raise mismatch_error(folder, _OTHER_FILES.get(key, "other data"), lines)
     if not checkpoint.has_same_frozen_weights(folder, record, experiment):
         line = "the model's parameters that are not trained, as from a pretrained file"
         raise mismatch_error(folder, "other frozen weights", [line])

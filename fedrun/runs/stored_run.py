@@ -12,6 +12,7 @@ from torch import nn
 from fedrun.config import values
 from fedrun.config.schema import Choice
 from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.layout import Layout
 from fedrun.contracts.model import MODEL_FILES
 from fedrun.contracts.task import Predictions, predict_outputs
 from fedrun.data.prepare.preparation import Preparation
@@ -21,10 +22,15 @@ from fedrun.data.prepare.tokenizers import PretrainedTokenizer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.network.layout import Layout
-from fedrun.engine.scoring.personal import ClientModel, has_personal_models, personal_model
+from fedrun.engine.scoring.personal import (
+    ClientModel,
+    has_personal_models,
+    needs_training_rows,
+    personal_model,
+)
+from fedrun.engine.setup.algorithm import build_model, make_setup
 from fedrun.engine.setup.engine import start_engine
-from fedrun.engine.setup.experiment import Experiment, build_model
+from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.setup.task import build_task
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, did_you_mean
@@ -160,18 +166,28 @@ class StoredRun:
         return loaded.state
 
     def _personal_model(self, module: nn.Module, client: int) -> ClientModel | None:
-        if self.settings.eval.finetune_epochs:
-            return self._fine_tune(client)
         algorithm = build.build(self.settings.algo, Algorithm, settings=self.settings)
+        if needs_training_rows(self.settings, algorithm):
+            return self._model_from_training_rows(client)
         if not has_personal_models(algorithm):
             return None
+        setup = make_setup(
+            self.settings,
+            self.preparation,
+            module,
+            head=self.head_name,
+            classes=self.record["outputs"],
+            clients=self.record["clients"],
+            has_server_rows=self.record["has_server_rows"],
+        )
+        algorithm.set_up(setup)
         layout, dtype = Layout(module), next(module.parameters()).dtype
         stored = self._state_of_client(client)
         state = State.from_checkpoint(stored, layout, torch.device("cpu"), dtype)
         chosen = algorithm.local_parameters(module, self.record["head"])
         return personal_model(algorithm, LocalParameters(module, chosen), state, client)
 
-    def _fine_tune(self, client: int) -> ClientModel:
+    def _model_from_training_rows(self, client: int) -> ClientModel:
         settings = self.settings
         try:
             hardware.find_resources(settings)

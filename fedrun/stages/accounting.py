@@ -1,8 +1,9 @@
-"""Computes the privacy budget ε of Poisson-sampled Gaussian rounds, with dp-accounting."""
+"""Computes the privacy budget ε of Poisson-sampled Gaussian mechanisms, with dp-accounting."""
 
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from dp_accounting import rdp
 from dp_accounting.pld import privacy_loss_distribution as pld
 
-from fedrun.errors import UsageError
+from fedrun import Settings, UsageError
 
 _MAX_GRID_POINTS = 50_000  # for one round's privacy loss distribution
 
@@ -43,7 +44,7 @@ def _grid_spacing(sampling: float, noise: float) -> float:
     return max(deviation / 10, largest / _MAX_GRID_POINTS)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _privacy_loss(
     sampling: float, noise: float, rounds: int, spacing: float
 ) -> pld.PrivacyLossDistribution:
@@ -93,3 +94,52 @@ def min_noise(epsilon: float, delta: float, sampling: float, rounds: int, accoun
         middle = (low * high) ** 0.5
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
+
+
+@dataclass
+class ClientAccountant:
+    """Accounts for each client's steps, at that client's sampling rate."""
+
+    sampling: np.ndarray
+    delta: float
+
+    def largest_epsilon(self, noise: float, steps: np.ndarray) -> float:
+        largest = 0.0
+        for sampling, count in self._most_exposed(steps):
+            # Rényi's bound is looser but far quicker, and so rules most clients out.
+            if renyi_epsilon(count * renyi_cost(sampling, noise), self.delta) > largest:
+                largest = max(largest, _epsilon_of(Phase(sampling, noise, count), self.delta))
+        return largest
+
+    def min_noise(self, epsilon: float, steps: np.ndarray) -> float:
+        """Return the smallest noise multiplier that keeps every client within ε."""
+        noise = 0.0
+        for sampling, count in self._most_exposed(steps) or [(self.sampling.max(), 1)]:
+            if not noise or _epsilon_of(Phase(sampling, noise, count), self.delta) > epsilon:
+                noise = min_noise(epsilon, self.delta, sampling, count, "pld")
+        return noise
+
+    def _most_exposed(self, steps: np.ndarray) -> list[tuple[float, int]]:
+        """Return the sampling rates and steps that no other client exceeds in both, worst first."""
+        order = np.lexsort((-steps, -self.sampling))
+        most_before = np.maximum.accumulate(np.append(0, steps[order]))[:-1]
+        exposed = order[steps[order] > most_before]
+        pairs = zip(self.sampling[exposed].tolist(), steps[exposed].tolist(), strict=True)
+        return sorted(pairs, key=lambda pair: -pair[0] * math.sqrt(pair[1]))
+
+
+@lru_cache(maxsize=1024)
+def _epsilon_of(phase: Phase, delta: float) -> float:
+    return pld_epsilon([phase], delta)
+
+
+def describe_preparation(settings: Settings) -> str:
+    """Return the end of a private stage's summary."""
+    if settings.data.protect:
+        preparation = (
+            "Only the columns and their kinds, the set of labels or token ids, and the number of "
+            "clients count as public in preparing the data."
+        )
+    else:
+        preparation = "With data.protect=false, ε does not cover the data's preparation."
+    return f"{preparation} The noise is seeded, so it is for simulation only"

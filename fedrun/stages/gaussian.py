@@ -108,19 +108,12 @@ class Gaussian(Stage):
         if not self._z:
             return {"summary": "clipping without noise"}
         final = self._final_epsilon(server)
-        if self.settings.data.protect:
-            preparation = (
-                "Only the columns and their kinds, the set of labels or token ids, and the number "
-                "of clients count as public."
-            )
-        else:
-            preparation = "With data.protect=false, ε does not cover the data's preparation."
         summary = (
             f"noise multiplier {self._z:.4g}; ε = {final:.4g} at δ = {self.delta:g} after "
             f"{self.settings.rounds:,} rounds, with Poisson sampling at {self._sampling:.3g} and "
             "uniform weights. ε covers the global weights alone: not the logged tags, clients' own "
-            f"models and scores, or the choice of best.pt. {preparation} The noise is seeded, so "
-            "it is for simulation only"
+            "models and scores, or the choice of best.pt. "
+            f"{accounting.describe_preparation(self.settings)}"
         )
         return {"summary": summary, "noise": self._z, "epsilon": final, "delta": self.delta}
 

@@ -5,8 +5,8 @@ Learning, IEEE Transactions on Signal Processing 2022.
 import torch
 from torch import Tensor
 
-from fedrun import Settings
-from fedrun.stages.robust import RobustAggregator, gram, gram_memory
+from fedrun import Server
+from fedrun.stages.robust import RobustAggregator, gram, weighted_sums
 
 _SMOOTHING = 1e-6  # the lower limit of a distance, as a fraction of the deltas' median norm
 _MAX_STEPS = 1000
@@ -16,10 +16,9 @@ _TOLERANCE = 1e-12
 class GeometricMedian(RobustAggregator):
     """Finds the point with the least total distance to the deltas, by Weiszfeld's algorithm."""
 
-    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
-        return gram_memory(start, cohort, matrices=1)
+    distance_matrices = 1
 
-    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+    def combine(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
         # An estimate is a weighted mean of the deltas, so a step needs only their inner products.
         products = gram(updates["delta"]).cpu()
         squares = products.diagonal()
@@ -31,4 +30,4 @@ class GeometricMedian(RobustAggregator):
             before, weights = weights, closeness / closeness.sum()
             if (weights / before - 1).abs().max() < _TOLERANCE:
                 break
-        return {name: torch.tensordot(weights.to(rows), rows, 1) for name, rows in updates.items()}
+        return weighted_sums(weights, updates)

@@ -1,24 +1,33 @@
-"""Krum: Blanchard et al., Machine Learning with Adversaries, NeurIPS 2017."""
+"""Krum and Multi-Krum: Blanchard et al., Machine Learning with Adversaries, NeurIPS 2017."""
 
 import math
 
 from torch import Tensor
 
-from fedrun import Settings
-from fedrun.stages.robust import TolerantAggregator, gram, gram_memory
+from fedrun import Server
+from fedrun.stages.robust import RobustAggregator, squared_distances
 
 
-class Krum(TolerantAggregator):
+class Krum(RobustAggregator):
     """Picks the update with the least total squared distance to its n − f − 2 nearest others."""
 
-    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
-        return gram_memory(start, cohort, matrices=4)
+    counts_faulty = True
+    distance_matrices = 4
 
-    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
-        products = gram(updates["delta"])
-        n, squares = len(products), products.diagonal()
-        # The matrix is exactly symmetric, so a tie between two neighbours goes to the first.
-        distances = (squares[:, None] + squares - (products + products.T)).fill_diagonal_(math.inf)
-        nearest = max(1, n - self.faulty_count(n) - 2)  # f of the n updates may be faulty.
-        scores = distances.sort().values[:, :nearest].sum(1).nan_to_num(math.inf, math.inf)
-        return {name: rows[scores.argmin()].clone() for name, rows in updates.items()}
+    def combine(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
+        best = self.scores(updates["delta"]).argmin()
+        return {name: rows[best].clone() for name, rows in updates.items()}
+
+    def scores(self, deltas: Tensor) -> Tensor:
+        distances = squared_distances(deltas).fill_diagonal_(math.inf)
+        nearest = max(1, len(deltas) - self.faulty_count(len(deltas)) - 2)
+        return distances.sort().values[:, :nearest].sum(1).nan_to_num(math.inf, math.inf)
+
+
+class MultiKrum(Krum):
+    """Takes the plain mean of the n − f updates with the best Krum scores."""
+
+    def combine(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
+        scores = self.scores(updates["delta"])
+        best = scores.argsort(stable=True)[: len(scores) - self.faulty_count(len(scores))]
+        return {name: rows[best].mean(0) for name, rows in updates.items()}

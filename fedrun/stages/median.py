@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from fedrun.stages.robust import RobustAggregator, trimmed_mean
+from fedrun import Server
+from fedrun.stages.robust import RobustAggregator, median
 
 
 class Median(RobustAggregator):
-    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: trimmed_mean(rows, (len(rows) - 1) // 2) for name, rows in updates.items()}
+    def combine(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
+        return {name: median(rows) for name, rows in updates.items()}

@@ -4,26 +4,41 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun import Server, Stage, UsageError
+from fedrun import Server, Settings, Stage, UsageError
 from fedrun.stages import portion
 
 _MIN_UPDATES = 3  # With only two updates, no rule can tell which one is faulty.
 _BLOCK = 2**14  # the number of columns to process at once, so that they stay in the CPU's cache
 
 
+@dataclass
 class RobustAggregator(Stage, ABC):
-    """Drops the updates that contain NaN or infinity, and combines the others."""
+    """Drops the updates that contain NaN or infinity, and combines the others.
+
+    With `mixing`, each update is first replaced by the mean of its n − f nearest, itself included
+    (Allouah et al., Fixing by Mixing, AISTATS 2023). f of the n updates may be faulty.
+    """
+
+    faulty: float
+    mixing: bool
+
+    counts_faulty: ClassVar[bool] = False  # whether `combine` itself depends on f
+    distance_matrices: ClassVar[int] = 0  # how many [n, n] matrices `combine` holds at once
 
     @abstractmethod
-    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+    def combine(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
         """Reduce each tensor from [clients, ...] to [...]. All values are finite."""
 
     def aggregate(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
+        if self._has_too_few(server):
+            server.log["aggregate/dropped"] = server.cohort
+            return {name: torch.zeros_like(rows[0]) for name, rows in updates.items()}
         extremes: list[Tensor] = []
         for rows in updates.values():
             extremes += rows.reshape(len(rows), -1).aminmax(dim=1)
@@ -33,14 +48,7 @@ class RobustAggregator(Stage, ABC):
             return {name: rows.mean(0) for name, rows in updates.items()}
         if not is_finite.all():
             updates = {name: rows[is_finite] for name, rows in updates.items()}
-        return self.combine(updates)
-
-
-@dataclass
-class TolerantAggregator(RobustAggregator, ABC):
-    """A robust aggregator that is told which share of the updates may be faulty."""
-
-    faulty: float
+        return self.combine(self._mix(updates) if self.mixing else updates, server)
 
     def faulty_count(self, updates: int) -> int:
         """Return how many updates to distrust: at least 1 if `faulty` > 0 and `updates` ≥ 3."""
@@ -48,30 +56,51 @@ class TolerantAggregator(RobustAggregator, ABC):
         return max(least, math.floor(portion(self.faulty, updates)))
 
     def check_start(self, update: dict[str, Tensor], server: Server) -> None:
-        if self.faulty and server.cohort < _MIN_UPDATES:
+        if self._has_too_few(server):
             raise UsageError(
                 f"{type(self).__name__} needs a cohort of {_MIN_UPDATES} or more, and it is "
                 f"{server.cohort}: of two updates, it cannot tell which is faulty. Raise cohort, "
                 "or set aggregate=mean."
             )
 
-    def aggregate(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
-        if self.faulty and server.cohort < _MIN_UPDATES:  # Too few arrived to trust any.
-            server.log["aggregate/dropped"] = server.cohort
-            return {name: torch.zeros_like(rows[0]) for name, rows in updates.items()}
-        return super().aggregate(updates, server)
+    def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
+        matrices = max(self.distance_matrices, 4 if self.mixing else 0)
+        if not matrices:
+            return {}
+        inside_gram = 2 * math.ceil(len(start) / _BLOCK) + 1  # Each block's product is held twice.
+        peak = max(matrices, inside_gram)
+        return {f"the distances between {cohort:,} updates (see cohort)": 8 * peak * cohort**2}
+
+    def _has_too_few(self, server: Server) -> bool:
+        distrusts_some = self.faulty and (self.counts_faulty or self.mixing)
+        return bool(distrusts_some) and server.cohort < _MIN_UPDATES
+
+    def _mix(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+        distances = squared_distances(updates["delta"]).fill_diagonal_(-math.inf)
+        kept = len(distances) - self.faulty_count(len(distances))
+        nearest = distances.argsort(stable=True)[:, :kept]
+        weights = torch.zeros_like(distances).scatter_(1, nearest, 1 / kept)
+        return weighted_sums(weights, updates)
+
+
+def weighted_sums(weights: Tensor, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: torch.tensordot(weights.to(rows), rows, 1) for name, rows in updates.items()}
+
+
+def squared_distances(rows: Tensor) -> Tensor:
+    """Return a matrix that is exactly symmetric, so a tie between two rows goes to the first."""
+    products = gram(rows)
+    squares = products.diagonal()
+    return squares[:, None] + squares - (products + products.T)
+
+
+def median(rows: Tensor) -> Tensor:
+    return trimmed_mean(rows, (len(rows) - 1) // 2)
 
 
 def gram(rows: Tensor) -> Tensor:
     blocks = (block.double() for block in rows.split(_BLOCK if rows.is_cpu else 2**22, dim=1))
     return torch.stack([block @ block.T for block in blocks]).sum(0)
-
-
-def gram_memory(start: Tensor, cohort: int, matrices: int) -> dict[str, float]:
-    """Estimate the peak bytes of a stage that calls `gram` and holds `matrices` such matrices."""
-    inside_gram = 2 * math.ceil(len(start) / _BLOCK) + 1  # Each block's product is held twice.
-    peak = max(matrices, inside_gram)
-    return {f"the distances between {cohort:,} updates (see cohort)": 8 * peak * cohort**2}
 
 
 def trimmed_mean(rows: Tensor, cut: int) -> Tensor:

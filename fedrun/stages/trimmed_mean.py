@@ -2,12 +2,15 @@
 
 from torch import Tensor
 
-from fedrun.stages.robust import TolerantAggregator, trimmed_mean
+from fedrun import Server
+from fedrun.stages.robust import RobustAggregator, trimmed_mean
 
 
-class TrimmedMean(TolerantAggregator):
+class TrimmedMean(RobustAggregator):
     """Averages each coordinate without its `faulty_count` largest and smallest values."""
 
-    def combine(self, updates: dict[str, Tensor]) -> dict[str, Tensor]:
+    counts_faulty = True
+
+    def combine(self, updates: dict[str, Tensor], server: Server) -> dict[str, Tensor]:
         cut = self.faulty_count(len(updates["delta"]))
         return {name: trimmed_mean(rows, cut) for name, rows in updates.items()}

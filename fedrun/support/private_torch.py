@@ -12,15 +12,23 @@ BatchNormBase = _BatchNorm  # the base class of all BatchNorm layers
 Tensors = list[Tensor]
 
 # These are the defaults of `torch.optim.SGD` and `torch.optim.AdamW`.
-_SGD: dict = {"dampening": 0.0, "nesterov": False, "maximize": False, "is_first_step": False}
+_SGD: dict = {"dampening": 0.0, "maximize": False, "is_first_step": False}
 _ADAMW: dict = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 def sgd_step(
-    weights: Tensors, grads: Tensors, momenta: Tensors, *, lr: float, momentum: float, decay: float
+    weights: Tensors,
+    grads: Tensors,
+    momenta: Tensors,
+    *,
+    lr: float,
+    momentum: float,
+    decay: float,
+    nesterov: bool = False,
 ) -> None:
     """Take the fused step of `torch.optim.SGD`. The public function would import the compiler."""
-    torch._fused_sgd_(weights, grads, momenta, lr=lr, momentum=momentum, weight_decay=decay, **_SGD)
+    options: dict = _SGD | {"momentum": momentum, "weight_decay": decay, "nesterov": nesterov}
+    torch._fused_sgd_(weights, grads, momenta, lr=lr, **options)
 
 
 def adamw_step(

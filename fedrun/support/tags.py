@@ -21,6 +21,7 @@ HEADLINES = (
 )
 
 UNSEEN = "unseen"  # the split that holds the rows of data.test_clients
+SERVER = "server"  # the split that the server may train on; it is never scored
 
 # The first words of the tags that fedrun logs. A split of the user's data cannot take such a name.
 RESERVED_PREFIXES = """aggregate async attack clients cohort comm compress fedpa final gossip ntk

@@ -18,7 +18,7 @@ from fedrun.data.clients.separation import Keys
 from fedrun.data.examples import Examples, Source, concatenate
 from fedrun.errors import UsageError
 from fedrun.support import console, seeds
-from fedrun.support.tags import UNSEEN
+from fedrun.support.tags import SERVER, UNSEEN
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class _Splitter:
         if config.val_fraction and given.pop("val", None) is not None:
             console.warn("data.val_fraction cuts a validation split in place of the given one.")
         given, unseen_rows = self._set_test_clients_apart(given)
+        server_rows = given.pop(SERVER, None)  # These may share groups with the training rows.
         given = self._separate_given_splits(given, unseen_rows)
 
         is_listed = np.ones(len(pool), bool) if fixed is None else fixed.owners != NO_CLIENT
@@ -71,17 +72,24 @@ class _Splitter:
                 self._hold_out(name, np.intersect1d(self._rows, fixed.held_out[name]))
             elif fraction:
                 self._cut(name, fraction, is_listed)
+        if fixed and SERVER in fixed.held_out:
+            self._give_to_server(np.intersect1d(self._rows, fixed.held_out[SERVER]))
         self._rows = self._rows[is_listed[self._rows]]
         if not len(self._rows):
             raise UsageError("Every row that the partition lists is held out. List others.")
         if config.train_size is not None:
             self._keep_subset(config.train_size)
+        if config.server_fraction and server_rows is None and SERVER not in self._parts:
+            self._give_to_server(self._choose_server_rows())
 
         rows = {"train": self._rows, **self._parts}
         examples = {"train": pool} | given
         examples |= {name: pool.take(part) for name, part in rows.items() if len(part) < len(pool)}
         if unseen_rows:
             examples[UNSEEN] = concatenate(unseen_rows)
+        if server_rows is not None:
+            held_out = [part for name, part in examples.items() if name not in ("train", "public")]
+            examples[SERVER] = _without_groups_of(server_rows, [*held_out, *unseen_rows])
         examples = {name: replace(part, group=None, time=None) for name, part in examples.items()}
         return Splits(examples, rows, "; ".join(dict.fromkeys(self._remarks + self._rule.remarks)))
 
@@ -178,6 +186,19 @@ class _Splitter:
         leave_out(separation.overlaps(rows, held, self._source.overlap), f"they overlap {name}.")
         self._rows = self._rows[is_kept]
 
+    def _choose_server_rows(self) -> np.ndarray:
+        count = choosing.share_of(self._config.server_fraction, len(self._rows))
+        if count >= len(self._rows):
+            raise UsageError("data.server_fraction leaves the clients no rows. Lower it.")
+        classes = self._classes[self._rows]
+        if self._config.protect is True:  # One row's label must not decide where another row goes.
+            classes = np.zeros_like(classes)
+        return self._rows[choosing.stratified(classes, count, seeds.generator(self._seed, SERVER))]
+
+    def _give_to_server(self, rows: np.ndarray) -> None:
+        self._parts[SERVER] = rows
+        self._rows = self._rows[~np.isin(self._rows, rows)]
+
     def _keep_subset(self, size: int) -> None:
         if size > len(self._rows):
             raise UsageError(
@@ -185,3 +206,18 @@ class _Splitter:
             )
         rng = seeds.generator(self._seed, "subset")
         self._rows = self._rows[choosing.stratified(self._classes[self._rows], size, rng)]
+
+
+def _without_groups_of(server_rows: Examples, held_out: list[Examples]) -> Examples:
+    """Return the server's given rows without those whose groups are held out."""
+    groups = [rows.group for rows in held_out if rows.group is not None]
+    if server_rows.group is None or not groups:
+        return server_rows
+    is_leak = np.isin(server_rows.group, np.concatenate(groups))
+    if is_leak.all():
+        raise UsageError("Every group of the split server is held out too.")
+    if is_leak.any():
+        console.warn(
+            f"{is_leak.sum():,} of the server's rows are left out, since their groups are held out."
+        )
+    return server_rows.take(np.flatnonzero(~is_leak))

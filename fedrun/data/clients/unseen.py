@@ -6,6 +6,7 @@ from fedrun.config.schema import Data
 from fedrun.data.examples import Examples, Source
 from fedrun.data.sheets.sheet import setting_as_list
 from fedrun.errors import UsageError, did_you_mean
+from fedrun.support.tags import SERVER
 
 
 def find_test_clients(config: Data, source: Source) -> set[str]:
@@ -13,12 +14,15 @@ def find_test_clients(config: Data, source: Source) -> set[str]:
     wanted = set(setting_as_list(config.test_clients))
     if not wanted:
         return wanted
-    if nameless := [name for name, rows in source.splits.items() if rows.client is None]:
+    splits = {
+        k: rows for k, rows in source.splits.items() if k != SERVER or rows.client is not None
+    }
+    if nameless := [name for name, rows in splits.items() if rows.client is None]:
         raise UsageError(
             f"data.test_clients needs each row's client, and the {nameless[0]} rows name none. "
             "Name the clients with data.client or, for images, with data.layout."
         )
-    known = {name: None for rows in source.splits.values() for name in rows.names_by_number}
+    known = {name: None for rows in splits.values() for name in rows.names_by_number}
     if unknown := min(wanted - known.keys(), default=None):
         raise UsageError(
             f"data.test_clients names '{unknown}', and the data has no such client."
@@ -31,6 +35,6 @@ def find_test_clients(config: Data, source: Source) -> set[str]:
 
 def belongs_to(rows: Examples, clients: set[str]) -> np.ndarray:
     """Mark the rows of the clients with these names."""
-    if not clients:
+    if not clients or rows.client is None:
         return np.zeros(len(rows), bool)
     return np.array([name in clients for name in rows.names_by_number])[rows.client]

@@ -19,7 +19,7 @@ from fedrun.data.streaming import randomness
 from fedrun.data.streaming.items import ItemReader, Items, Request
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.support import trees, usercode
-from fedrun.support.tags import RESERVED_PREFIXES
+from fedrun.support.tags import RESERVED_PREFIXES, SERVER
 
 _Clients = dict[str | None, Any]  # a split's Datasets by client; a single one has the key None
 
@@ -29,8 +29,6 @@ def from_datasets(loaded: Any, config: Data, loaders: int | str) -> Source:
     collate = given.pop("collate", None)
     warnings: list[str] = []
     splits = {name: _clients_of(name, given[name], warnings) for name in _split_names(given)}
-    if splits.pop("server", None):
-        warnings.append("The split 'server' is set aside: no chosen part uses the server's rows.")
 
     batchers = {name: Batcher(config, code) for name, code in _collates(collate, splits).items()}
     datasets = {
@@ -88,8 +86,8 @@ def _doubts(items: dict[str, Items], splits: dict[str, _Clients], config: Data) 
             "Held-out rows are cut from the training Dataset, so they are scored with its random "
             "transforms, which are drawn once. Give `test` and `val` Datasets without them."
         )
-    trained_on = set(map(id, splits["train"].values()))
-    for name in list(items)[1:]:
+    trained_on = set(map(id, [*splits["train"].values(), *splits.get(SERVER, {}).values()]))
+    for name in [name for name in items if name not in ("train", SERVER)]:
         if trained_on & set(map(id, splits[name].values())):
             yield f"The split {name} holds a Dataset that is trained on, which flatters it."
         if items[name].is_random:

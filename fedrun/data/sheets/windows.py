@@ -39,7 +39,7 @@ class Window:
         """Return by tag the RMSE of repeating each window's last label, on unscaled rows."""
         errors = {}
         for name, rows in splits.items():
-            if self.label_feature is not None and name not in ("train", "public"):
+            if self.label_feature is not None and name not in ("train", "public", "server"):
                 misses = rows.x[:, -1, self.label_feature] - rows.y[:, 0]
                 errors[f"{name}/rmse"] = float(np.sqrt(np.square(misses).mean()))
         return errors

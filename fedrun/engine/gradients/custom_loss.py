@@ -1,13 +1,14 @@
 """Run the loss function that an algorithm passes to `clients.train`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fedrun.contracts.algorithm import Batch, Forward, Loss
+from fedrun.contracts.batch import Batch, Forward, Loss
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
+from fedrun.engine import checks
 from fedrun.errors import UsageError
 from fedrun.support.trees import Tree
 
@@ -20,18 +21,26 @@ class CustomLoss:
     task: Task
     label_counts: Tensor | None  # [clients, outputs]; None if the targets are no labels
     references: Named  # other weights at which the model is run too, each [clients, parameters]
+    is_private: bool = False  # If true, the function must not read the label counts.
 
     def for_clients(self, clients: slice) -> "CustomLoss":
         references = {name: weights[clients] for name, weights in self.references.items()}
         counts = None if self.label_counts is None else self.label_counts[clients]
-        return CustomLoss(self.function, self.task, counts, references)
+        return replace(self, label_counts=counts, references=references)
+
+    def for_examples(self, count: int) -> "CustomLoss":
+        """Turn the loss of a single client into that of `count` examples, which act as clients."""
+        references = {k: weights.expand(count, -1) for k, weights in self.references.items()}
+        return CustomLoss(self.function, self.task, None, references, is_private=True)
 
     def row_losses(
         self, x: Tensor, targets: Tensor, forward: Forward, references: dict[str, Forward]
     ) -> Tensor:
         """Return the loss of each row of each client's batch, as [clients, rows]."""
         if len(x) > 1:
-            return torch.vmap(self._losses)(x, targets, self.label_counts, forward, references)
+            in_dims = 0, 0, None if self.label_counts is None else 0, 0, 0
+            for_each_client = torch.vmap(self._losses, in_dims)
+            return for_each_client(x, targets, self.label_counts, forward, references)
         # A single client needs no vmap, so a function that vmap cannot run still works here.
         references = {name: _first_client(value) for name, value in references.items()}
         return self.client_losses(x[0], targets[0], 0, _first_client(forward), references)[None]
@@ -46,8 +55,14 @@ class CustomLoss:
     def _losses(
         self, x: Tree, targets: Tree, counts: Tensor | None, forward: Forward, references: dict
     ) -> Tensor:
+        def count_labels() -> Tensor | None:
+            if self.is_private:
+                raise checks.rows_are_private("The algorithm counts each client's labels")
+            return counts
+
         outputs, features = forward
-        losses = self.function(Batch(x, targets, outputs, features, counts, references, self.task))
+        batch = Batch(x, targets, outputs, features, references, self.task, count_labels)
+        losses = self.function(batch)
         if getattr(losses, "shape", None) != (len(features),):
             actual = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise UsageError(

@@ -4,12 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedrun.contracts.algorithm import Forward
+from fedrun.contracts.batch import Forward
 from fedrun.engine.gradients.objective import BatchRows, Objective, StepResult
 
 
 class LinearObjective(Objective):
     """Treats the flat weights as a [features, outputs] matrix, with the bias as its last row."""
+
+    weighs_examples = True
 
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         inputs, targets = self._load(batch)
@@ -31,5 +33,7 @@ class LinearObjective(Objective):
                 forward = Forward(outputs.requires_grad_().clone(), features)
                 training_losses = batch.custom_loss.row_losses(inputs, targets, forward, references)
                 [errors] = torch.autograd.grad(training_losses, outputs, batch.scale)
+        if batch.weigh:  # A row's gradient is the outer product of its input and its errors.
+            errors *= batch.weigh(x.norm(dim=2) * errors.norm(dim=2))[..., None]
         torch.bmm(x.mT, errors, out=out.view(shape))
         return losses, None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedrun.contracts.algorithm import Forward
+from fedrun.contracts.batch import Forward
 from fedrun.contracts.part import Named
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import (
@@ -37,6 +37,9 @@ class ModuleObjective(Objective):
         self.buffers = problem.workspace.buffers("trained", problem.buffers)
         for name, buffer in self.buffers.items():
             buffer.copy_(problem.buffers[name])
+        self.rebind()
+
+    def rebind(self) -> None:
         self._views: _Views | None = None
         self.network.module.train()
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from fedrun.data.examples import Matrix
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.graphs import GraphCache
 from fedrun.engine.network.network import Network
+from fedrun.support import trees
 from fedrun.support.trees import Tree
 
 
@@ -31,16 +33,24 @@ class BatchRows(NamedTuple):
     scale: Tensor  # each row's weight in the gradient
     custom_loss: CustomLoss | None = None  # what to minimise instead of the task's loss
     host_keys: Any = None  # the keys, in NumPy
-    examples: tuple[list[Tree], list[Tree]] | None = (
-        None  # a Dataset's inputs and targets by client
-    )
+    lengths: Any = None  # each client's number of rows without padding, in NumPy
+    # Each client's inputs and targets, if they come from a Dataset or a part has changed them.
+    examples: tuple[list[Tree], list[Tree]] | None = None
+    # It maps the norm of each row's gradient to a factor on it. See `Objective.weighs_examples`.
+    weigh: Callable[[Tensor], Tensor] | None = None
 
     @staticmethod
     def concatenate(batches: list["BatchRows"]) -> "BatchRows":
         clients, rows, host_rows, keys, masks, scales, *_ = zip(*batches, strict=True)
         all_rows, mask, scale = (torch.cat(tensors, 1) for tensors in (rows, masks, scales))
         all_keys = None if keys[0] is None else torch.cat(keys, 1)
-        return BatchRows(clients[0], all_rows, np.concatenate(host_rows, 1), all_keys, mask, scale)
+        joined = BatchRows(
+            clients[0], all_rows, np.concatenate(host_rows, 1), all_keys, mask, scale
+        )
+        if batches[0].examples is None:
+            return joined
+        x, targets = trees.concatenate([batch.examples for batch in batches])
+        return joined._replace(examples=(x, targets))
 
     def select(self, table: Tensor) -> Tensor:
         """Return the batch's rows of a [rows, ...] table, as [clients, rows, ...]."""
@@ -105,6 +115,8 @@ class Problem:
 class Objective(ABC):
     """Holds a chunk's model and data on the device for one round, and computes batch gradients."""
 
+    weighs_examples = False  # whether `gradient` follows `BatchRows.weigh`, in closed form
+
     def __init__(self, problem: Problem) -> None:
         self.problem, self.network = problem, problem.network
         self.start = problem.weights  # θ, in the coordinates that the clients train in
@@ -120,6 +132,9 @@ class Objective(ABC):
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
         """Add the clients' vectors, times their shares, to `total` in the model's coordinates."""
         return weighted_sum(shares, vectors, total)
+
+    def rebind(self) -> None:  # noqa: B027
+        """Make ready to train again, after other code has run the module."""
 
     def to_model_space(self, vector: Tensor, client: int) -> Tensor:
         """Convert a vector from the coordinates that this client trains in to the model's."""
@@ -146,6 +161,8 @@ class Objective(ABC):
 
     def _load(self, batch: BatchRows) -> tuple[Tensor, Tensor]:
         """Return the batch's model inputs and targets, each [clients, rows, ...]."""
+        if batch.examples:
+            return torch.stack(batch.examples[0]), torch.stack(batch.examples[1])
         inputs = self.network.inputs
         if isinstance(self._x, Tensor):
             stored = self._x.index_select(0, batch.rows.flatten())

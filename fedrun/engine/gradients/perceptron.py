@@ -26,6 +26,8 @@ Layer = tuple[Tensor, Tensor]  # weights [clients, outputs, inputs], biases [cli
 class PerceptronObjective(ModuleObjective):
     """Backpropagates through the perceptron by hand. Only a custom loss needs autograd."""
 
+    weighs_examples = True
+
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         if batch.custom_loss:
             return super().gradient(weights, batch, out, fill=True)
@@ -34,6 +36,9 @@ class PerceptronObjective(ModuleObjective):
         first, *later = self._layers(weights)
         hidden, outputs = _forward_from(_linear(first, x), later)
         all_errors = _backward(self._errors(outputs, targets, batch.scale), later, hidden)
+        if batch.weigh:
+            factors = batch.weigh(_example_norms([x, *hidden], all_errors))
+            all_errors = [errors * factors[..., None] for errors in all_errors]
         gradients = self._layers(out)
         for (weight, bias), inputs, errors in zip(gradients, [x, *hidden], all_errors, strict=True):
             torch.bmm(errors.mT, inputs, out=weight)
@@ -106,6 +111,13 @@ def _backward(last_errors: Tensor, layers: list[Layer], hidden: list[Tensor]) ->
     for (weight, _), inputs in zip(reversed(layers), reversed(hidden), strict=True):
         errors.insert(0, relu_backward(errors[0].bmm(weight), inputs))
     return errors
+
+
+def _example_norms(all_inputs: list[Tensor], all_errors: list[Tensor]) -> Tensor:
+    """Return the norm of each row's gradient. In a layer, that is (input, 1) times the errors."""
+    pairs = zip(all_inputs, all_errors, strict=True)
+    squares = [(inputs.square().sum(2) + 1) * errors.square().sum(2) for inputs, errors in pairs]
+    return torch.stack(squares).sum(0).sqrt_()
 
 
 def _update(layer: Layer, inputs: Tensor, errors: Tensor, lr: float) -> None:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from fedrun.contracts.algorithm import Forward
+from fedrun.contracts.batch import Forward
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task, per_row
+from fedrun.data.examples import Matrix
 from fedrun.data.streaming.items import Items
 from fedrun.engine.gradients.module import ModuleObjective
 from fedrun.engine.gradients.objective import BatchRows, StepResult
@@ -61,7 +62,7 @@ class TreeObjective(ModuleObjective):
                 return Forward(run(), key)  # `vmap` can only return tensors, so this is not None.
             with network.head_inputs() as head_inputs:
                 outputs = run()
-            return Forward(outputs, self._features(head_inputs[-1]))
+            return Forward(outputs, features_by_row(head_inputs[-1], self._rows, self.problem.x))
 
         if len(x) == 1:
             return [run_client(None, x[0], keys[0])]
@@ -77,13 +78,13 @@ class TreeObjective(ModuleObjective):
         outputs = trees.map_tensors(Tensor.clone, forward.outputs)
         return self.problem.task.loss(outputs, trees.copy(targets))
 
-    def _features(self, head_input: Tensor) -> Tensor:
-        """Return the last layer's input by row. It may have equally many entries for each row."""
-        x, rows = self.problem.x, self._rows
-        is_ragged = isinstance(x, Items) and not x.reader.has_fixed_shapes
-        if len(head_input) != rows and (is_ragged or len(head_input) % rows):
-            raise UsageError(
-                "The algorithm's loss needs the last layer's input for each row, and that layer "
-                f"gets {trees.describe(head_input)} for {rows} rows. Choose another algorithm."
-            )
-        return head_input.reshape(rows, -1)
+
+def features_by_row(head_input: Tensor, rows: int, x: Matrix) -> Tensor:
+    """Return the last layer's input by row. It may have equally many entries for each row."""
+    is_ragged = isinstance(x, Items) and not x.reader.has_fixed_shapes
+    if len(head_input) != rows and (is_ragged or len(head_input) % rows):
+        raise UsageError(
+            "The algorithm needs the last layer's input for each row, and that layer "
+            f"gets {trees.describe(head_input)} for {rows} rows. Choose another algorithm."
+        )
+    return head_input.reshape(rows, -1)

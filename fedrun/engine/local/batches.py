@@ -16,6 +16,7 @@ from fedrun.support import seeds
 
 # An "entry" is an int64 with a row's index in its low 32 bits and the row's random key above them.
 _PADDING = -1  # the entry that fills up a short batch
+_ROW_BITS = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Batches:
         self.batch_size = rows_per_batch(config.batch_size, int(sizes[0]))
         self._first_rows = sizes.cumsum() - sizes
         self._steps_per_epoch = steps_per_epoch(config, sizes)
+        self.total_steps = np.zeros(len(sizes), np.int64)  # `rewind` resets only `steps`.
         self.rewind()
 
     @property
@@ -98,6 +100,7 @@ class Batches:
             self._epochs = [_cut_to_length(passes, length) for passes in self._epochs]
         self.steps = np.zeros(len(self._epochs), np.int64)
         self.examples = 0.0
+        self._epoch_number = 0
 
     def epoch(self, padded: bool, loss: CustomLoss | None = None) -> Iterator[list[BatchRows]]:
         """Yield, for each step of the next epoch, the batches of all clients that still have one.
@@ -105,14 +108,48 @@ class Batches:
         If `padded`, shorter batches are filled up with rows of weight 0. Otherwise, clients share
         a `BatchRows` only if their batches have the same length.
         """
-        entries = self._draw_epoch()
+        steps = self._steps_per_epoch
+        if self.work.max_steps is not None:
+            steps = np.minimum(steps, self.work.max_steps - self.steps)
+        self.steps += steps
+        self.total_steps += steps
+        self._epoch_number += 1
+        entries = self._draw_epoch(steps)
+        self._this_epoch = entries, steps, padded, loss
+        self._second_steps: list[list[BatchRows]] = []
+        examples, batches = self._cut_into_steps(*self._this_epoch)
+        self.examples += examples
+        return batches
+
+    def first_batches(self, padded: bool) -> list[BatchRows]:
+        """Return only the first step of the next epoch."""
+        return next(self.epoch(padded))
+
+    def second_batches(self, step: int) -> list[BatchRows]:
+        """Return other batches of the same sizes as those of this step of the current epoch."""
+        if not self._second_steps:
+            entries, steps, padded, loss = self._this_epoch
+            entries = entries.copy()
+            for row, (client, size) in enumerate(zip(self.work.ids, self.work.sizes, strict=True)):
+                purpose = f"second batch {self._epoch_number}"
+                rng = seeds.generator(self.settings.seed, purpose, self.work.round, client)
+                of_client, order = entries[:, row], rng.permutation(size)
+                real = of_client[of_client != _PADDING]
+                keys = rng.integers(2**31, size=len(real)) << 32
+                of_client[of_client != _PADDING] = order[real & _ROW_BITS] | keys
+            self._second_steps = list(self._cut_into_steps(entries, steps, padded, loss)[1])
+        return self._second_steps[step]
+
+    def _cut_into_steps(
+        self, entries: np.ndarray, steps: np.ndarray, padded: bool, loss: CustomLoss | None
+    ) -> tuple[float, Iterator[list[BatchRows]]]:
+        """Return the number of examples in an epoch's entries, and the batches of each step."""
         is_real = entries != _PADDING
-        entries *= is_real  # This makes padding point at the client's first row.
-        host_rows = (entries & 0xFFFFFFFF) + self._first_rows[:, None]
+        entries = entries * is_real  # This makes padding point at the client's first row.
+        host_rows = (entries & _ROW_BITS) + self._first_rows[:, None]
         lengths = examples = is_real.sum(2)
         if self.row_sizes is not None:
             examples = (is_real * self.row_sizes[host_rows]).sum(2)
-        self.examples += float(examples.sum())
 
         upload, dtype = self.inputs.upload, self.inputs.dtype
         rows = upload(host_rows)
@@ -127,29 +164,28 @@ class Batches:
         def batch(step: int, clients: slice, length: int) -> BatchRows:
             is_whole = (clients.stop - clients.start, length) == entries.shape[1:]
             at = step if is_whole else (step, clients, slice(length))  # One index is faster.
-            batch_keys = None if keys is None else keys[at]
-            batch_loss = loss.for_clients(clients) if loss else None
-            on_host = None if host_keys is None else host_keys[at]
             return BatchRows(
                 clients,
                 rows[at],
                 host_rows[at],
-                batch_keys,
+                None if keys is None else keys[at],
                 mask[at],
                 scale[at],
-                batch_loss,
-                on_host,
+                loss.for_clients(clients) if loss else None,
+                None if host_keys is None else host_keys[at],
+                lengths[step, clients],
             )
 
-        for step, step_lengths in enumerate(lengths.tolist()):
-            yield [batch(step, *group) for group in _group_clients(step_lengths, padded)]
+        # A sampled batch may be empty. It is a step all the same, on one row of padding.
+        widths = np.maximum(lengths, np.arange(len(lengths))[:, None] < steps)
+        by_step = (
+            [batch(step, *group) for group in _group_clients(step_widths, padded)]
+            for step, step_widths in enumerate(widths.tolist())
+        )
+        return float(examples.sum()), by_step
 
-    def _draw_epoch(self) -> np.ndarray:
+    def _draw_epoch(self, steps: np.ndarray) -> np.ndarray:
         """Return the next epoch's packed row indices and random keys, [steps, clients, rows]."""
-        steps = self._steps_per_epoch
-        if self.work.max_steps is not None:
-            steps = np.minimum(steps, self.work.max_steps - self.steps)
-        self.steps += steps
         entries = np.full((len(steps), steps.max() * self.batch_size), _PADDING)
         lengths = (steps * self.batch_size).tolist()
         for client_entries, epochs, length in zip(entries, self._epochs, lengths, strict=True):
@@ -169,6 +205,34 @@ class Batches:
             if key_rng:
                 shuffled[:size] |= key_rng.integers(2**31, size=size) << 32
             yield shuffled
+
+
+class PoissonBatches(Batches):
+    """Each row joins each step by its own coin, with the chance batch size / client's size."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # `rewind` leaves these alone, because privacy needs each step's sample to be new.
+        seed, work = self.settings.seed, self.work
+        self._rngs = [seeds.generator(seed, "poisson", work.round, client) for client in work.ids]
+        self.expected_sizes = np.minimum(self.batch_size, work.sizes)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.work.sizes  # The number of rows is public, and the number of tokens is not.
+
+    def _draw_epoch(self, steps: np.ndarray) -> np.ndarray:
+        drawn = {}
+        for client, (rng, size) in enumerate(zip(self._rngs, self.work.sizes, strict=True)):
+            for step in range(steps[client]):
+                count = rng.binomial(size, self.expected_sizes[client] / size)
+                rows = rng.choice(size, count, replace=False)
+                drawn[step, client] = rows | rng.integers(2**31, size=count) << 32
+        width = max([1, *map(len, drawn.values())])
+        entries = np.full((steps.max(), len(steps), width), _PADDING)
+        for (step, client), batch in drawn.items():
+            entries[step, client, : len(batch)] = batch
+        return entries
 
 
 def _cut_to_length(passes: Iterator[np.ndarray], length: int) -> Iterator[np.ndarray]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedrun.contracts.algorithm import Algorithm
-from fedrun.contracts.part import Named
-from fedrun.contracts.stage import BUFFERS
+from fedrun.contracts.part import Named, StatefulPart
+from fedrun.contracts.stage import BUFFERS, Stage
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Examples
 from fedrun.engine import checks
@@ -19,13 +20,19 @@ from fedrun.engine.gradients.objective import Objective, Problem, Workspace
 from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.gradients.subspace import SubspaceObjective
 from fedrun.engine.gradients.trees import TreeObjective
-from fedrun.engine.local.batches import Batches, ChunkWork, Relabel, balanced_weights
+from fedrun.engine.local.batches import (
+    Batches,
+    ChunkWork,
+    PoissonBatches,
+    Relabel,
+    balanced_weights,
+)
 from fedrun.engine.local.buffers import flatten_changes
 from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.local.read_tracker import ReadTracker
-from fedrun.engine.local.streaming import StreamedBatches
+from fedrun.engine.local.reading import ReadBatches, RowReader
 from fedrun.engine.state import State
 from fedrun.parts.hooks import overrides
 from fedrun.support.usercode import seed_user_code
@@ -40,6 +47,7 @@ class ChunkResult:
     state: Named  # what they keep for their next round
     loss: Tensor  # summed over the examples
     examples: float
+    steps: np.ndarray  # each client's, over all of its starts
     objective: Objective
     server_state_read: Named  # the values of the server's state that they looked up
 
@@ -63,6 +71,8 @@ class ChunkTrainer:
     task: Task
     local_parameters: LocalParameters
     may_count_calls: bool = False
+    changers: Sequence[StatefulPart] = ()  # the parts that define `change_batch`, in order
+    private_stage: Stage | None = None  # the stage that defines `private_gradient`
     _workspace: Workspace = field(default_factory=Workspace)
 
     def examples_of(self, clients: Sequence[int]) -> Examples:
@@ -84,7 +94,7 @@ class ChunkTrainer:
         self, state: State, work: ChunkWork, examples: Examples, relabel: Relabel | None = None
     ) -> ChunkResult:
         server_state = ReadTracker(state.server)
-        clients = self._make_clients(replace(state, server=server_state), work, examples, relabel)
+        clients = self.make_clients(replace(state, server=server_state), work, examples, relabel)
         declared = checks.shapes(clients.state)
         seed_user_code(self.plan.settings, "client", work.round, work.ids[0])
         message = "client_update changed clients.start or clients.server_state in place."
@@ -104,15 +114,16 @@ class ChunkTrainer:
         return ChunkResult(
             update=update,
             tags={name: rows for name, rows in values.items() if "/" in name},
-            state=clients.state | local.local_tensors(clients.iterates, objective.buffers),
-            loss=clients.loss,
+            state=clients.state | local.local_tensors(clients.stepper.weights, objective.buffers),
+            loss=clients.stepper.loss,
             examples=clients.batches.examples,
+            steps=clients.batches.total_steps,
             objective=objective,
             server_state_read={k: v for k, v in state.server.items() if k in server_state.read},
         )
 
-    def _make_clients(
-        self, state: State, work: ChunkWork, examples: Examples, relabel: Relabel | None
+    def make_clients(
+        self, state: State, work: ChunkWork, examples: Examples, relabel: Relabel | None = None
     ) -> LocalClients:
         plan, network, theta = self.plan, self.plan.network, state.weights
         states = [state.clients.get(client, {}) for client in work.ids]
@@ -128,39 +139,41 @@ class ChunkTrainer:
             network, self.task, examples.x, targets, work.sizes, theta, buffers, self._workspace
         )
         objective = self._make_objective(problem)
+        reader = RowReader(plan, problem, work, relabel, self.changers)
         return LocalClients(
-            plan,
             objective,
-            self._make_batches(problem, work, all_targets, relabel),
+            reader,
+            partial(self._make_batches, reader, all_targets),
             all_targets=all_targets,
             may_count_calls=self.may_count_calls,
+            private_stage=self.private_stage,
             first_weights=weights if self.local_parameters else objective.start,
             state=self._algorithm_state(work.ids, states, theta),
             server_state=state.server,
         )
 
-    def _make_batches(
-        self,
-        problem: Problem,
-        work: ChunkWork,
-        all_targets: Callable[[], Tensor],
-        relabel: Relabel | None,
-    ) -> Batches:
-        plan, network = self.plan, self.plan.network
+    def _make_batches(self, reader: RowReader, all_targets: Callable[[], Tensor]) -> Batches:
+        plan, network, work, targets = (
+            self.plan,
+            self.plan.network,
+            reader.work,
+            reader.problem.targets,
+        )
         count_examples = self.task.sizes if overrides(self.task, Task, "sizes") else None
         row_sizes = row_weights = None
-        if count_examples and problem.targets is not None:
-            row_sizes, count_examples = count_examples(problem.targets).double().cpu().numpy(), None
+        if count_examples and targets is not None:
+            row_sizes, count_examples = count_examples(targets).double().cpu().numpy(), None
         if plan.settings.client.class_weight == "balanced":
             targets = all_targets().reshape(work.sizes.sum(), -1)
             classes = targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].long()
             row_weights = balanced_weights(classes.cpu().numpy(), work.sizes)
         keyed = bool(network.dropout or plan.data.is_augmented or plan.loader)
         common = plan.settings, network.inputs, work, keyed, row_sizes, row_weights
-        if plan.loader is None:
-            return Batches(*common)
-        streamed = network, problem.x, plan.loader, problem.targets, relabel, count_examples
-        return StreamedBatches(*common, *streamed)
+        if self.private_stage:
+            return PoissonBatches(*common)
+        if plan.loader or self.changers:
+            return ReadBatches(*common, reader, count_examples)
+        return Batches(*common)
 
     def _algorithm_state(self, ids: Sequence[int], states: list[Named], theta: Tensor) -> Named:
         first = self.algorithm.first_client_state(theta)

@@ -1,27 +1,27 @@
-"""The `Clients` object through which an algorithm trains a chunk of clients."""
+"""The `Clients` object through which an algorithm trains and evaluates a chunk of clients."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun.contracts.algorithm import Loss, OfWeights
+from fedrun.contracts.batch import Batch, Loss
+from fedrun.contracts.clients import OfWeights
 from fedrun.contracts.part import Named
+from fedrun.contracts.stage import Stage
 from fedrun.engine import checks
 from fedrun.engine.gradients.custom_loss import CustomLoss
-from fedrun.engine.gradients.objective import BatchRows, ByParameter, Objective, StepResult
-from fedrun.engine.gradients.perceptron import PerceptronObjective
-from fedrun.engine.local.batches import Batches, ChunkWork, steps_per_epoch
-from fedrun.engine.local.optimizers import OPTIMIZERS, client_lr
-from fedrun.engine.local.plan import Plan
-from fedrun.engine.state import clone_tensors
+from fedrun.engine.gradients.objective import Objective
+from fedrun.engine.local.batches import Batches, ChunkWork, PoissonBatches, steps_per_epoch
+from fedrun.engine.local.measuring import Measurer
+from fedrun.engine.local.private_steps import PrivateSteps
+from fedrun.engine.local.reading import RowReader
+from fedrun.engine.local.steps import GradientHook, Stepper, StepRule
 from fedrun.errors import UsageError
 from fedrun.support import seeds
-
-_Hook = Callable[[Tensor, OfWeights], Tensor]  # the `gradient` argument of `Clients.train`
 
 
 class UnequalSteps(Exception):
@@ -32,37 +32,41 @@ class UnequalSteps(Exception):
 
 
 class LocalClients:
-    """Implements `fedrun.Clients`; see there for the methods. It never waits for the device."""
+    """Implements `fedrun.Clients`; see there for the methods."""
 
     def __init__(
         self,
-        plan: Plan,
         objective: Objective,
-        batches: Batches,
+        reader: RowReader,
+        make_batches: Callable[[], Batches],
         *,
         all_targets: Callable[[], Tensor],  # returns the targets of all the chunk's rows
         may_count_calls: bool,  # whether the algorithm's hooks may keep state between calls
+        private_stage: Stage | None,  # the stage that defines `private_gradient`
         first_weights: Tensor,
         state: Named,
         server_state: Named,
     ) -> None:
+        plan, work, batches = reader.plan, reader.work, make_batches()
         self.objective, self.batches = objective, batches
-        self._plan, self._config = plan, plan.settings.client
-        self._may_count_calls, self._all_targets = may_count_calls, all_targets
-        self.ids, self.round = batches.work.ids, batches.work.round
-        self.may_stop_early = batches.work.max_steps is not None
+        self._plan, self._config, self._reader = plan, plan.settings.client, reader
+        self._make_batches, self._all_targets = make_batches, all_targets
+        self._may_count_calls = may_count_calls
+        self.ids, self.round, self.layout = work.ids, work.round, plan.network.layout
+        self.may_stop_early = work.max_steps is not None
         self.start, self.state, self.server_state = objective.start, state, server_state
         self.cohort = plan.settings.cohort_size(len(plan.data.sizes))
         self.epochs = self._config.epochs
-        self.lr = client_lr(self._config, self.round, plan.settings.rounds)
-        self._optimizer = OPTIMIZERS[self._config.optimizer](self._config, self.lr, objective)
-        self.iterates = self._optimizer.weights
-        self._reset(first_weights)
-        self.momentum = self._optimizer.momentum
+        private = None
+        if private_stage and isinstance(batches, PoissonBatches):
+            private = PrivateSteps(private_stage, objective, batches, reader)
+        self.stepper = Stepper(plan, objective, batches, private)
+        self.stepper.reset(first_weights)
+        self.lr, self.momentum = self.stepper.lr, self.stepper.optimizer.momentum
 
     @property
     def weights(self) -> Tensor:
-        return self.iterates.clone()
+        return self.stepper.weights.clone()
 
     @property
     def sizes(self) -> Tensor:
@@ -70,7 +74,7 @@ class LocalClients:
 
     @property
     def shares(self) -> Tensor:
-        if self._plan.settings.data.protect is True:
+        if self._plan.hides_sizes:
             raise checks.sizes_are_private("clients.shares")
         return self._upload(self.batches.work.sizes[:, None] / self._plan.data.sizes.sum())
 
@@ -83,6 +87,8 @@ class LocalClients:
 
     @property
     def label_counts(self) -> Tensor:
+        if self.stepper.private:
+            raise checks.rows_are_private("The algorithm counts each client's labels")
         data, task = self._plan.data, self.objective.problem.task
         if not data.can_count_labels:
             raise UsageError("The algorithm counts labels, and this data's targets are no classes.")
@@ -95,12 +101,19 @@ class LocalClients:
     def steps(self) -> Tensor:
         return self._upload(self.batches.steps[:, None])
 
+    @property
+    def is_stepping(self) -> Tensor:
+        is_stepping = np.zeros((len(self.ids), 1), bool)
+        for batch in self.stepper.current:
+            is_stepping[batch.clients] = True
+        return self.objective.network.inputs.upload(is_stepping)
+
     def noise(self) -> Tensor:
         self._refuse_in_subspace("Noise")
         return self._upload(np.stack([rng.normal(size=len(self.start)) for rng in self._rngs]))
 
     def restart(self, weights: Tensor) -> None:
-        self._reset(self._expand_weights(weights, "The weights given to clients.restart"))
+        self.stepper.reset(self.stepper.expand(weights, "The weights given to clients.restart"))
         self.batches.rewind()
         for name, buffer in self.objective.buffers.items():
             buffer.copy_(self.objective.problem.buffers[name])
@@ -113,40 +126,53 @@ class LocalClients:
         *,
         loss: Loss | None = None,
         references: Mapping[str, Tensor] | None = None,
-        gradient: _Hook | None = None,
+        gradient: GradientHook | None = None,
+        only: Tensor | None = None,
+        pull: tuple[Tensor | float, Tensor] | None = None,
+        offset: Tensor | None = None,
     ) -> Tensor:
-        epochs = self.epochs if epochs is None else epochs
-        has_hook = any([correction, loss, gradient])
-        if has_hook and self._may_count_calls:
+        if any([correction, loss, gradient]) and self._may_count_calls:
             self._check_equal_calls(has_loss=loss is not None)
-        config, padded = self._config, self._plan.padded
-        has_extras = any([average, config.momentum, config.weight_decay, config.clip_norm])
-        is_plain_sgd = config.optimizer == "sgd" and not (has_hook or has_extras)
-        if is_plain_sgd and isinstance(self.objective, PerceptronObjective):
-            steps = (step for _ in range(epochs) for step in self.batches.epoch(padded))
-            self.loss += self.objective.run_sgd(self.iterates, chain.from_iterable(steps), self.lr)
-            return self.weights
-
+        expand = self.stepper.expand
+        if only is not None:
+            self._refuse_in_subspace("A mask")
+            only = expand(only, "clients.train's only").bool()
+        if pull is not None:
+            pull = pull[0], expand(pull[1], "The anchor of clients.train's pull")
+        if offset is not None:
+            offset = expand(offset, "clients.train's offset")
         custom_loss = self._wrap_loss(loss, references or {}) if loss else None
-        steps_before = self.batches.steps.copy()
-        total = torch.zeros_like(self.iterates) if average else None
-        for _ in range(epochs):
-            # A custom loss may compare the rows of a batch, so it must not see padding.
-            for batches in self.batches.epoch(padded and not custom_loss, custom_loss):
-                offset = correction(self.iterates).expand_as(self.iterates) if correction else None
-                if gradient:
-                    self._step_with_hook(batches, offset, gradient)
-                else:
-                    self._step(batches, offset)
-                if total is not None:
-                    for batch in batches:
-                        total[batch.clients].add_(self.iterates[batch.clients])
-        if total is None:
-            return self.weights
-        step_counts = self.batches.steps - steps_before
-        for row in np.flatnonzero(step_counts == 0):  # These clients had stopped before this call.
-            total[row] = self.iterates[row]
-        return total.div_(self._upload(np.maximum(step_counts, 1)[:, None]))
+        rule = StepRule(custom_loss, gradient, correction, pull, offset, only)
+        return self.stepper.run(self.epochs if epochs is None else epochs, rule, average)
+
+    def mean_loss(self, weights: Tensor | None = None) -> Tensor:
+        return self._measurer.mean_loss(self._weights_to_measure(weights))
+
+    def evaluate(self, function: Callable[[Batch], Any], weights: Tensor | None = None) -> Any:
+        weights = self._weights_to_measure(weights)
+        return self._measurer.evaluate(function, weights, self._label_counts_if_any())
+
+    def batch_gradient(self, weights: Tensor | None = None) -> Tensor:
+        weights = self._weights_to_measure(weights)
+        return self.stepper.gradients(
+            weights, self._make_batches().first_batches(self._plan.padded)
+        )
+
+    def sum_example_gradients(
+        self, function: Callable[[Tensor], Any], weights: Tensor | None = None
+    ) -> Any:
+        return self._measurer.sum_example_gradients(function, self._weights_to_measure(weights))
+
+    def kronecker_factors(self, weights: Tensor | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+        return self._measurer.kronecker_factors(self._weights_to_measure(weights))
+
+    def _weights_to_measure(self, weights: Tensor | None) -> Tensor:
+        if self.stepper.private:
+            raise checks.rows_are_private("A part evaluates a model on each client's rows")
+        self._refuse_in_subspace("Evaluating a model")
+        if weights is None:
+            return self.stepper.weights
+        return self.stepper.expand(weights, "The weights to evaluate")
 
     def _check_equal_calls(self, has_loss: bool) -> None:
         work = self.batches.work
@@ -155,75 +181,25 @@ class LocalClients:
         if len(parts := work.split_by(values)) > 1:
             raise UnequalSteps(parts)
 
-    def _reset(self, weights: Tensor) -> None:
-        self.iterates.copy_(weights)
-        self._optimizer.reset()
-        self.loss = self.start.new_zeros((), dtype=torch.float64)  # summed over all rows seen
-
-    def _step(self, batches: list[BatchRows], offset: Tensor | None) -> None:
-        # Clipping, an offset and masked weight decay all work on the flat gradient.
-        has_mask = self._optimizer.decay_mask is not None
-        needs_flat = bool(self._config.clip_norm) or offset is not None or has_mask
-        for batch in batches:
-            losses, by_parameter = self._gradient(self.iterates, batch, fill=needs_flat)
-            self.loss += losses.mul_(batch.mask).sum()
-            self._update(batch.clients, by_parameter, offset)
-
-    def _step_with_hook(self, batches: list[BatchRows], offset: Tensor | None, hook: _Hook) -> None:
-        """Step on the hook's gradient. Only the first `gradient_at` updates loss and buffers."""
-        gradients, buffers = self._optimizer.gradients, self.objective.buffers
-        probe = self.objective.problem.workspace.vectors("probe", len(self.ids), self.start)
-        first_call: dict[int, ByParameter | None] = {}  # by the index of the batch
-
-        def gradient_at(weights: Tensor) -> Tensor:
-            probe.copy_(self._expand_weights(weights, "The weights given to gradient_at"))
-            gradients.zero_()  # Clients that have finished get a gradient of zero.
-            saved_buffers = clone_tensors(buffers) if first_call else {}
-            for index, batch in enumerate(batches):
-                losses, by_parameter = self._gradient(probe, batch, fill=True)
-                if index not in first_call:
-                    first_call[index] = by_parameter
-                    self.loss += losses.mul_(batch.mask).sum()
-            for name, value in saved_buffers.items():
-                buffers[name].copy_(value)
-            return gradients.clone()
-
-        result = hook(self.weights, gradient_at)
-        gradients.copy_(self._expand_weights(result, "The result of clients.train's gradient"))
-        for index, batch in enumerate(batches):
-            self._update(batch.clients, first_call.get(index), offset)
-
-    def _gradient(self, weights: Tensor, batch: BatchRows, fill: bool) -> StepResult:
-        out = self._optimizer.gradients
-        if len(batch.rows) < len(self.ids):
-            weights, out = weights[batch.clients], out[batch.clients]
-        return self.objective.gradient(weights, batch, out, fill)
-
-    def _update(self, clients: slice, gradients: ByParameter | None, offset: Tensor | None) -> None:
-        if max_norm := self._config.clip_norm:
-            flat = self._optimizer.gradients[clients]
-            flat *= (max_norm / (flat.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1)
-        if offset is not None:
-            self._optimizer.gradients[clients].add_(offset[clients])
-        self._optimizer.step(clients, gradients)
-
     def _wrap_loss(self, loss: Loss, references: Mapping[str, Tensor]) -> CustomLoss:
         self._refuse_in_subspace("A loss of your own")
         expanded = {
-            name: self._expand_weights(weights, f"references['{name}']")
+            name: self.stepper.expand(weights, f"references['{name}']")
             for name, weights in references.items()
         }
-        counts = self.label_counts if self._plan.data.can_count_labels else None
-        return CustomLoss(loss, self.objective.problem.task, counts, expanded)
+        return CustomLoss(loss, self.objective.problem.task, self._label_counts_if_any(), expanded)
 
-    def _expand_weights(self, weights: Tensor, what: str) -> Tensor:
-        if getattr(weights, "shape", None) not in (self.start.shape, self.iterates.shape):
-            raise UsageError(f"{what} must have the shape [clients, parameters] or [parameters].")
-        return weights.to(self.start.dtype).contiguous().expand_as(self.iterates)
+    def _label_counts_if_any(self) -> Tensor | None:
+        can_count = self._plan.data.can_count_labels and not self.stepper.private
+        return self.label_counts if can_count else None
 
     def _refuse_in_subspace(self, what: str) -> None:
         if self.start is not self.objective.problem.weights:
             raise UsageError(f"{what} leaves a client's subspace. Remove `subspace = True`.")
+
+    @cached_property
+    def _measurer(self) -> Measurer:
+        return Measurer(self.objective, self._reader)
 
     @cached_property
     def _rngs(self) -> list[np.random.Generator]:

@@ -6,10 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from fedrun.contracts.layout import Layout, find_tensor_names
 from fedrun.contracts.part import Named
-from fedrun.engine.network.layout import Layout
 from fedrun.engine.network.network import mutable_buffers
-from fedrun.errors import UsageError, did_you_mean
 
 _PREFIX = "local/"  # precedes a local tensor's name in a client's state
 
@@ -21,7 +20,8 @@ class LocalParameters:
         self._layout = Layout(module)
         trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
         buffers = mutable_buffers(module)
-        local = _find_tensor_names(module, [chosen] if isinstance(chosen, str) else chosen)
+        chosen = [chosen] if isinstance(chosen, str) else chosen
+        local = find_tensor_names(module, chosen, "local_parameters")
         self.parameters = [name for name in trained if name in local]
         self.buffers = [name for name in buffers if name in local]
         tensors = trained | buffers
@@ -67,23 +67,5 @@ class LocalParameters:
         """Extend a vector of the sent parameters to all parameters, with zeros for local ones."""
         if not self.parameters:
             return vector
-        zeros = vector.new_zeros(self._layout.size)
-        return zeros.index_copy_(0, self._sent_indices(vector.device), vector)
-
-
-def _find_tensor_names(module: nn.Module, prefixes: Collection[str]) -> set[str]:
-    """Return the names of the tensors under these prefixes. Tied tensors get their first name."""
-    unique = [*module.named_parameters(), *module.named_buffers()]
-    first_names = {id(tensor): name for name, tensor in unique}
-    tensors: Named = dict(module.named_parameters(remove_duplicate=False))
-    tensors.update(module.named_buffers(remove_duplicate=False))
-    names = set()
-    for prefix in prefixes:
-        matches = [name for name in tensors if not prefix or f"{name}.".startswith(f"{prefix}.")]
-        if not matches:
-            raise UsageError(
-                f"local_parameters names '{prefix}', but the model has no tensor, and no layer "
-                f"with a tensor, of that name.{did_you_mean(prefix, tensors)}"
-            )
-        names |= {first_names[id(tensors[name])] for name in matches}
-    return names
+        zeros = vector.new_zeros(*vector.shape[:-1], self._layout.size)
+        return zeros.index_copy_(-1, self._sent_indices(vector.device), vector)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
@@ -78,7 +78,13 @@ class SGD(Optimizer):
         weights = self._select("weights", clients, by_parameter)
         momenta = self._select("momenta", clients, by_parameter) if self.momentum else []
         private_torch.sgd_step(
-            weights, gradients, momenta, lr=self._lr, momentum=self.momentum, decay=self._step_decay
+            weights,
+            gradients,
+            momenta,
+            lr=self._lr,
+            momentum=self.momentum,
+            decay=self._step_decay,
+            nesterov=self._config.nesterov and self.momentum > 0,
         )
 
     def _apply_products(self, client: int, by_parameter: ByParameter) -> ByParameter:
@@ -133,8 +139,11 @@ def _as_tensors(by_parameter: ByParameter) -> list[Tensor]:
 
 
 def client_lr(config: ClientSettings, round: int, rounds: int) -> float:
+    lr, decay = config.lr, cast(float, config.lr_decay)
     if config.schedule == "exponential":
-        return config.lr * config.lr_decay ** (round - 1)
-    if config.schedule == "cosine":
-        return config.lr * (1 + math.cos(math.pi * (round - 1) / max(rounds, 1))) / 2
-    return config.lr
+        lr *= decay ** (round - 1)
+    elif config.schedule == "step":
+        lr *= decay ** sum(round > milestone for milestone in config.milestones or ())
+    elif config.schedule == "cosine":
+        lr = lr * (1 + math.cos(math.pi * (round - 1) / max(rounds, 1))) / 2
+    return lr * min(1, round / config.warmup_rounds) if config.warmup_rounds else lr

@@ -17,6 +17,7 @@ from fedrun.models.small import Perceptron
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
 _CONVOLUTION_BYTES = 2e6  # For a larger step, batched convolutions are slower than plain ones.
 _LARGEST_SUBSPACE = 2048  # The time to find a subspace grows with the cube of the client's size.
+MAX_RAGGED_ROWS = 32  # A batch that is padded to its longest item may be far larger than usual.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Plan:
     padded: bool  # whether a short batch may be filled up with rows of weight 0
     takes_trees: bool  # whether the data, the model's outputs or the loss need `TreeObjective`
     loader: BatchLoader | None  # None if the rows are in memory
+    hides_sizes: bool = False  # whether the clients' numbers of rows are private
+    may_batch_examples: bool = True  # false if no trial has shown that the code can be batched
 
     @property
     def subspace_rows(self) -> int:
@@ -79,6 +82,27 @@ class Plan:
         is_on_cpu = network.inputs.device.type == "cpu"
         is_plain = is_on_cpu and not (network.bf16 or self.takes_trees)
         return type(network.module) is Perceptron and is_plain
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many rows of one client run through the model at once, outside of training."""
+        reader = self.data.items.reader if self.data.items else None
+        if reader and not reader.has_fixed_shapes:
+            return 1 if reader.shape_error else MAX_RAGGED_ROWS
+        values = max(self.network.cost.largest_activation, math.prod(self.data.input_shape), 1)
+        return int(np.clip(4e6 / values, 1, 4096))
+
+    @property
+    def examples_at_once(self) -> int:
+        """How many examples get their gradients at once, if each needs its own."""
+        if self.why_not_batched or not self.may_batch_examples:
+            return 1
+        network = self.network
+        step = (
+            2 * network.layout.size + 3 * network.cost.activations
+        ) * network.inputs.dtype.itemsize
+        room = _CACHE_BYTES if network.inputs.device.type == "cpu" else self.memory / 2
+        return int(np.clip(room / step, 1, 256))
 
     def clients_per_chunk(self, size: int) -> int:
         config, network = self.settings, self.network
@@ -168,6 +192,7 @@ def make_plan(
     memory: float,
     claims_subspace: bool,
     keeps_state: bool,
+    changes_steps: bool = False,
 ) -> Plan:
     """Make the fastest plan that the rules allow. A trial of the user's code may restrict it."""
     why_no_subspace = why_not_batched = ""
@@ -182,6 +207,8 @@ def make_plan(
         why_no_subspace = "the algorithm does not declare a subspace exact"
     elif keeps_state:
         why_no_subspace = "the algorithm keeps state"
+    elif changes_steps:
+        why_no_subspace = "a part changes the batches or their gradients"
     elif settings.client.optimizer != "sgd":
         why_no_subspace = "only SGD stays in a subspace"
     elif settings.client.weight_decay:

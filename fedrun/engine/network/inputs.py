@@ -62,6 +62,13 @@ class Inputs:
         """Return the model's input for uploaded rows. `keys` seed the augmentation of images."""
         return self.images(x, self.dtype, keys) if self.images else x
 
+    def unstandardized(self, x: Tree, keys: Tensor | None = None) -> Tree:
+        """Do the first half of `features`, and return a copy that a part may change."""
+        return self.images.to_unit_range(x, self.dtype, keys) if self.images else trees.copy(x)
+
+    def standardize(self, x: Tree) -> Tree:
+        return self.images.standardize(x) if self.images else x
+
     def upload_labels(self, y: Matrix) -> Tensor:
         if sparse.issparse(y):
             return self.upload(y.astype(np.uint8).toarray(), self.dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedrun.contracts.layout import Layout
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task, logits_of
 from fedrun.data.examples import Examples
@@ -16,7 +17,6 @@ from fedrun.data.federated import FederatedData
 from fedrun.engine.network.fit import Fit, explain_misfit, fit_module
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
-from fedrun.engine.network.layout import Layout
 from fedrun.engine.network.probe import Behaviour, Cost, observe_step
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
@@ -54,7 +54,7 @@ class Network:
         self.target_values = sum(map(Tensor.numel, targets)) // len(examples)  # for each row
         self.dropout = use_keyed_dropout(module)
         self.has_batch_norm = guard_batch_norm(module)
-        self.layout = Layout(module)
+        self.layout = Layout(module, self.head)
         if not self.layout.size:
             raise UsageError("The model has no trainable parameters.")
         if any(parameter.is_complex() for parameter in self.parameters):

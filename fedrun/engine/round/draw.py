@@ -1,7 +1,8 @@
 """Asking the participation which clients take part in a round, and checking its answer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from fedrun.support import seeds
 from fedrun.support.usercode import seed_user_code
 
 GROUP = "participation"
+MeanLosses = Callable[[State, np.ndarray], np.ndarray]  # gives these clients' mean losses at θ
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,15 @@ class DrawnCohort:
     pending: frozenset[int]  # the rounds whose θ will still be needed
     state: Named  # the participation's state after this draw
     metrics: dict[str, float]
+    reported_losses: int = 0  # the number of clients that were asked for their loss
 
     def positions(self, ids: Iterable[int]) -> np.ndarray:
         return self.ids.searchsorted(list(ids))
+
+
+def _no_losses(_state: State, _ids: np.ndarray) -> np.ndarray:
+    """Refuse a participation's question while a private run's cohorts are drawn in advance."""
+    raise checks.rows_are_private("The participation asks the clients for their losses")
 
 
 class CohortSampler:
@@ -58,25 +66,34 @@ class CohortSampler:
         self.cohort = settings.cohort_size(len(rows))
         self._steps = _read_only(settings.client.epochs * steps_per_epoch(settings.client, rows))
 
-    def draw(self, state: State) -> DrawnCohort:
-        population = self._population(state)
+    def draw(self, state: State, mean_losses: MeanLosses = _no_losses) -> DrawnCohort:
+        asked: list[int] = []
+
+        def losses(ids: ArrayLike) -> np.ndarray:
+            distinct, positions = np.unique(_integers(ids, "ids"), return_inverse=True)
+            asked.extend(distinct.tolist())
+            values = mean_losses(state, distinct)[positions]
+            seed_user_code(self.settings, f"{GROUP} {len(asked)}", state.round + 1)
+            return values
+
+        population = self._population(state, losses)
         seed_user_code(self.settings, GROUP, population.round)
         cohort = self._participation.draw(population)
         checks.check_only_tensors(population.state, "population.state")
         if not isinstance(cohort, Cohort):
             raise UsageError("A participation's draw must return a fedrun.Cohort.")
-        return self._validate(cohort, population, state)
+        return replace(self._validate(cohort, population, state), reported_losses=len(asked))
 
     def accept(self, state: State, cohort: Cohort) -> DrawnCohort:
         """Check a given cohort without sampling one; used by `fedrun inspect`."""
-        return self._validate(cohort, self._population(state), state)
+        return self._validate(cohort, self._population(state, partial(_no_losses, state)), state)
 
     def anonymize(self, cohort: DrawnCohort) -> DrawnCohort:
         """Return a cohort of the usual size and equal weights, which hides who took part."""
         shares, share = np.full(self.cohort, 1 / self.cohort), self.cohort / len(self.sizes)
         return replace(cohort, ids=np.arange(self.cohort), shares=shares, share=share)
 
-    def _population(self, state: State) -> Population:
+    def _population(self, state: State, losses: Callable[..., np.ndarray]) -> Population:
         return Population(
             round=state.round + 1,
             cohort=self.cohort,
@@ -85,6 +102,7 @@ class CohortSampler:
             steps=self._steps,
             rng=seeds.generator(self.settings.seed, "cohort", state.round + 1),
             state={k: v.to("cpu", copy=True) for k, v in state.parts.get(GROUP, {}).items()},
+            losses=losses,
         )
 
     def _validate(self, cohort: Cohort, population: Population, state: State) -> DrawnCohort:

@@ -25,7 +25,10 @@ class ReceivedUpdates:
     def __init__(self, trainer: ChunkTrainer, runner: StageRunner) -> None:
         self._runner, self._cohort, self._stages = runner, runner.cohort, runner.stages
         self.traffic = Traffic(trainer, runner.state)
-        self._rows: Named = {}  # The rows of other ranks' clients stay zero until `combine`.
+        self._groups = trainer.algorithm.sums_by_group
+        self._keeps_rows = self._stages.need_all_rows or trainer.algorithm.gathers_updates
+        self.rows: Named = {}  # The rows of other ranks' clients stay zero until `combine`.
+        self.steps = np.zeros(len(self._cohort.ids), np.int64)  # So do their steps.
         self._stage_tags: Named = {}
         self.sums = Sums(trainer.plan.network.inputs)
         # These follow `server.weighting`, and stay empty unless the participation sets weights.
@@ -38,12 +41,13 @@ class ReceivedUpdates:
         positions = self._cohort.positions(ids)
         self.sums.add_metrics(result, self._cohort.shares[positions])
         self.traffic.count_download(result)
+        self.steps[positions] = result.steps
         for name, rows in _copy_small_tensors_to_host(result.state).items():
             for client, row in zip(ids, rows, strict=True):
                 self._runner.client_tensors[client, name] = self._runner.store_tensor(row)
 
         sizes = self.traffic.update_bytes(result)
-        if not (self._stages.sending or self._stages.need_all_rows):
+        if not (self._stages.sending or self._keeps_rows):
             self.traffic.count_upload(sizes, len(ids))
             self._add_to_sums(result.update, positions, result.objective.weighted_sum)
             return
@@ -54,8 +58,9 @@ class ReceivedUpdates:
             tensor_sizes = {name: value.nbytes for name, value in update.items()}
             known_sizes = tensor_sizes | sizes | compressed_sizes
             self.traffic.count_upload({name: known_sizes[name] for name in update})
-            if self._stages.need_all_rows:
-                set_row(self._rows, update, positions[row], len(self._cohort.ids))
+            self.traffic.compressed.update(compressed_sizes)
+            if self._keeps_rows:
+                set_row(self.rows, update, positions[row], len(self._cohort.ids))
             else:
                 as_one_row = {name: value[None] for name, value in update.items()}
                 self._add_to_sums(as_one_row, positions[[row]])
@@ -64,16 +69,18 @@ class ReceivedUpdates:
         """Return the mean of all ranks' updates. It is empty if no update has arrived."""
         self.sums.tags |= self._stage_tags
         self.sums.combine(ranks)
+        if self._stages.recording:
+            self.steps = np.sum(ranks.gather(self.steps), axis=0)
         self.traffic.combine(ranks)
         if self._population_shares is not None:
             self.population_sums.combine(ranks)
-        if self._stages.need_all_rows and len(self._cohort.ids):
-            [rows] = ranks.sum([self._rows], self._runner.theta.device)
-            rows, tags = self._runner.gather(rows)  # From here on, every rank does the same.
+        if self._keeps_rows and len(self._cohort.ids):
+            [rows] = ranks.sum([self.rows], self._runner.theta.device)
+            self.rows, tags = self._runner.gather(rows)  # From here on, every rank does the same.
             self.sums.tags |= tags
-            self._add_to_sums(rows, np.arange(len(self._cohort.ids)))
+            self._add_to_sums(self.rows, np.arange(len(self._cohort.ids)))
             if self._stages.aggregating:
-                return self._runner.aggregate(rows)
+                return self._runner.aggregate(self.rows)
         return self.sums.mean
 
     def metrics(self) -> dict[str, float]:
@@ -93,6 +100,8 @@ class ReceivedUpdates:
         self, rows: Named, positions: np.ndarray, add_vectors: AddVectors = weighted_sum
     ) -> None:
         self.sums.add_update(rows, self._cohort.shares[positions], add_vectors)
+        if self._groups:
+            self.sums.add_by_group(rows, self._cohort.shares[positions], self._groups)
         if self._population_shares is not None:
             self.population_sums.add_update(rows, self._population_shares[positions], add_vectors)
 

@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.part import Named
+from fedrun.contracts.participation import Cohort
 from fedrun.contracts.stage import BUFFERS
 from fedrun.engine import checks
 from fedrun.engine.local.buffers import apply_changes
@@ -17,12 +20,13 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.machine.spill import StoreTensor
 from fedrun.engine.round.draw import GROUP, CohortSampler, DrawnCohort
 from fedrun.engine.round.receive import ReceivedUpdates
-from fedrun.engine.round.server import make_server, optimizer_step
+from fedrun.engine.round.server import make_server, optimizer_step, server_as_client
 from fedrun.engine.round.stages import ClientTensors, StageRunner, Stages
 from fedrun.engine.round.sums import squared_norms
-from fedrun.engine.round.train import train_clients
-from fedrun.engine.state import State
+from fedrun.engine.round.train import mean_losses, train_clients
+from fedrun.engine.state import State, clone_tensors
 from fedrun.errors import UsageError
+from fedrun.parts.hooks import overrides
 from fedrun.support.tags import Metrics
 from fedrun.support.usercode import seed_user_code
 
@@ -39,12 +43,15 @@ class RoundRunner:
     store_tensor: StoreTensor
     warn_once: Callable[[str], None]
 
+    def draw(self, state: State) -> DrawnCohort:
+        """Return the cohort of the round that follows `state`."""
+        return self.sampler.draw(state, self._mean_losses)
+
     @torch.no_grad()
     def run(self, state: State, cohort: DrawnCohort) -> tuple[State, Metrics]:
         """Return the state after this cohort's round, and the round's metrics."""
         trainer, local_parameters = self.trainer, self.trainer.local_parameters
-        theta = local_parameters.drop_local(state.weights)
-        stages = StageRunner(self.stages, self.sampler, state, cohort, theta, self.store_tensor)
+        stages = self._stage_runner(state, cohort)
         received = ReceivedUpdates(trainer, stages)
 
         # 1. This rank trains its clients, and adds their updates to running sums.
@@ -55,18 +62,18 @@ class RoundRunner:
         mean = received.combine(self.ranks)
         metrics = received.metrics()
         if not mean and self.stages.act_on_empty_rounds:
-            mean = {"delta": torch.zeros_like(theta)}
+            mean = {"delta": torch.zeros_like(stages.theta)}
         if mean and self.stages.by_group:
             mean = stages.adjust(mean)
             metrics["update/norm"] = squared_norms(mean["delta"]).item() ** 0.5
+        stages.record_round(received.steps)
         for server in stages.servers.values():
             metrics |= {tag: float(value) for tag, value in server.log.items()}
         if mean and self.stages.by_group and mean["delta"].sum().isfinite():
             # If a stage has dropped a client that diverged, that client must not end the run.
             metrics = {tag: value for tag, value in metrics.items() if math.isfinite(value)}
         population_mean = received.population_sums.mean or dict(mean)
-        if cohort.scale != 1:
-            mean |= {name: cohort.scale * mean[name] for name in mean if is_vector(name, mean)}
+        mean = _scale_vectors(mean, cohort.scale)
 
         # 3. The new state gets the averaged buffers, and whatever the clients and the parts keep.
         buffers = state.buffers
@@ -89,23 +96,58 @@ class RoundRunner:
         if mean:
             tags = {} if self.stages.hiding else received.sums.tags
             new_state, server_metrics, is_delta_used = self._step_server(
-                new_state, cohort, self._pad_local(mean) | tags, self._pad_local(population_mean)
+                new_state,
+                cohort,
+                self._pad_local(mean) | tags,
+                self._pad_local(population_mean),
+                received,
             )
             metrics |= server_metrics
-        new_state = replace(new_state, traffic=received.traffic.totals(cohort, is_delta_used))
+        traffic = received.traffic.totals(cohort, is_delta_used)
+        new_state = replace(new_state, traffic=traffic, scored=self._scored_weights(new_state))
         return new_state, cohort.metrics | metrics
 
+    def _stage_runner(self, state: State, cohort: DrawnCohort) -> StageRunner:
+        theta = self.trainer.local_parameters.drop_local(state.weights)
+        make_client = server_as_client(self.trainer, state, cohort.round)
+        return StageRunner(
+            self.stages, self.sampler, state, cohort, theta, self.store_tensor, make_client
+        )
+
+    @torch.no_grad()
+    def _mean_losses(self, state: State, ids: np.ndarray) -> np.ndarray:
+        if self.stages.hiding:
+            raise UsageError(
+                "The participation asks the clients for their losses, which would reach the "
+                f"server without the noise of {self.stages.hiding[0]}=. Drop either."
+            )
+        asked = self.sampler.accept(state, Cohort(ids))
+        relabel = self._stage_runner(state, asked).relabel
+        return mean_losses(self.trainer, self.ranks, state, asked, relabel)
+
     def _step_server(
-        self, state: State, cohort: DrawnCohort, mean: Named, population_mean: Named
+        self,
+        state: State,
+        cohort: DrawnCohort,
+        mean: Named,
+        population_mean: Named,
+        received: ReceivedUpdates,
     ) -> tuple[State, Metrics, bool]:
         """Ask the algorithm for the server's gradient, and let the server's optimiser step on it.
 
         Return the new state, the metrics that the algorithm logged, and whether it used "delta".
         """
         settings, algorithm, theta = self.sampler.settings, self.trainer.algorithm, state.weights
+        arrived = len(cohort.ids)
         if self.stages.hiding:
             cohort = self.sampler.anonymize(cohort)
-        server = make_server("algo", settings, cohort, theta, state.server)
+        make_client = server_as_client(self.trainer, state, cohort.round)
+        server = make_server("algo", settings, cohort, theta, state.server, make_client)
+        if algorithm.gathers_updates:
+            server.updates = self._for_algorithm(received.rows, cohort.scale)
+        if algorithm.sums_by_group:
+            means, server.group_shares = received.sums.group_means()
+            server.group_means = self._for_algorithm(means, cohort.scale)
         tracker = ReadTracker if server.cohort else _MeanOfNoUpdates
         mean = tracker(mean)
         server.population_mean = population_mean = tracker(population_mean)
@@ -116,9 +158,10 @@ class RoundRunner:
         if getattr(gradient, "shape", None) != theta.shape:
             raise UsageError('server_gradient must return a tensor shaped like mean["delta"].')
         checks.check_only_tensors(server.state, "server.state")
+        received.traffic.correct(server, arrived)
 
         used = mean.read | population_mean.read
-        is_delta_used = "delta" in used or not used
+        is_delta_used = bool("delta" in used or not used or server.updates or server.group_means)
         changes_delta = self.stages.sending or self.stages.gathering or self.stages.adjusting
         if changes_delta and not is_delta_used:
             self.warn_once(
@@ -135,6 +178,20 @@ class RoundRunner:
         theta, optimizer = optimizer_step(config, theta, gradient, state.optimizer)
         state = replace(state, weights=theta, optimizer=optimizer, server=server.state)
         return state, {tag: float(value) for tag, value in server.log.items()}, is_delta_used
+
+    def _scored_weights(self, state: State) -> Tensor | None:
+        algorithm = self.trainer.algorithm
+        if not overrides(algorithm, Algorithm, "global_weights"):
+            return None
+        weights = algorithm.global_weights(state.weights.clone(), clone_tensors(state.server))
+        if getattr(weights, "shape", None) != state.weights.shape:
+            raise UsageError("global_weights must return a tensor of the shape [parameters].")
+        return weights.to(state.weights)
+
+    def _for_algorithm(self, rows: Named, scale: float) -> Named:
+        """Treat single updates, or the means of groups, as the cohort's mean is treated."""
+        rows = {name: value for name, value in rows.items() if name != BUFFERS}
+        return self._pad_local(_scale_vectors(rows, scale))
 
     def _pad_local(self, mean: Named) -> Named:
         """Give each vector the whole model's size, with zeros for the clients' local parameters."""
@@ -160,6 +217,12 @@ class RoundRunner:
             f"If {type(self.trainer.algorithm).__name__} keeps the mean of its clients' state on "
             f"the server, the two drift apart.{advice}"
         )
+
+
+def _scale_vectors(update: Named, scale: float) -> Named:
+    if scale == 1:
+        return update
+    return update | {name: scale * update[name] for name in update if is_vector(name, update)}
 
 
 class _MeanOfNoUpdates(ReadTracker):

@@ -1,18 +1,34 @@
 """The `Server` that a part's hooks get, and the server's optimisers."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun.config.schema import ServerSettings, Settings
+from fedrun.config.schema import ClientSettings, ServerSettings, Settings
+from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.clients import Clients
 from fedrun.contracts.part import Named
 from fedrun.contracts.server import Server
+from fedrun.engine.local.batches import ChunkWork
+from fedrun.engine.local.chunk import ChunkTrainer
+from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.round.draw import DrawnCohort
-from fedrun.engine.state import clone_tensors
+from fedrun.engine.state import State, clone_tensors
 from fedrun.support import seeds
+
+MakeClient = Callable[[ClientSettings | None], Clients]  # `Server.as_client`
 
 
 def make_server(
-    group: str, settings: Settings, cohort: DrawnCohort, start: Tensor, state: Named
+    group: str,
+    settings: Settings,
+    cohort: DrawnCohort,
+    start: Tensor,
+    state: Named,
+    make_client: MakeClient | None,
 ) -> Server:
     return Server(
         round=cohort.round,
@@ -22,7 +38,26 @@ def make_server(
         ids=cohort.ids.tolist(),
         shares=torch.tensor(cohort.shares).to(start),
         rng=seeds.generator(settings.seed, f"{group} server", cohort.round),
+        _make_client=make_client,
     )
+
+
+def server_as_client(trainer: ChunkTrainer, state: State, round: int) -> MakeClient | None:
+    """Return a function that makes the server a client with its own rows, or None without rows."""
+    rows = trainer.plan.data.server
+    if rows is None:
+        return None
+
+    def make_client(config: ClientSettings | None) -> Clients:
+        settings = trainer.plan.settings
+        settings = replace(settings, client=config or settings.client)
+        plan = replace(trainer.plan, settings=settings, why_no_subspace="the server's rows")
+        no_local_parameters = LocalParameters(plan.network.module, ())
+        own_trainer = ChunkTrainer(plan, Algorithm(), trainer.task, no_local_parameters)
+        work = ChunkWork(round, [len(plan.data.sizes)], np.array([len(rows)]))
+        return own_trainer.make_clients(state, work, rows.take(np.arange(len(rows))))
+
+    return make_client
 
 
 def optimizer_step(
@@ -39,7 +74,8 @@ def optimizer_step(
     lr, beta, beta2 = config.lr, config.momentum, config.beta2
     if config.optimizer == "sgd":
         m = delta.add(previous("m"), alpha=beta) if beta else delta
-        return theta.add(m, alpha=-lr), {"m": m} if beta else {}
+        step = delta.add(m, alpha=beta) if config.nesterov else m
+        return theta.add(step, alpha=-lr), {"m": m} if beta else {}
 
     v = previous("v")
     if config.optimizer == "adagrad":

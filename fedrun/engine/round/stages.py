@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from fedrun.engine import checks
 from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.machine.spill import StoreTensor
 from fedrun.engine.round.draw import CohortSampler, DrawnCohort
-from fedrun.engine.round.server import make_server
+from fedrun.engine.round.server import MakeClient, make_server
 from fedrun.engine.state import State, clone_tensors
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
@@ -33,10 +34,13 @@ class Stages:
             return [group for group, part in self.by_group.items() if overrides(part, Stage, hook)]
 
         self.relabelling = groups_with("relabel")
+        self.changing = groups_with("change_batch")
+        self.private = groups_with("private_gradient")
         self.sending = groups_with("send")
         self.gathering = groups_with("gather")
         self.aggregating = groups_with("aggregate")
         self.adjusting = groups_with("adjust")
+        self.recording = groups_with("record_round")
         self.hiding = [group for group, stage in self.by_group.items() if stage.hides_cohort]
         self.need_all_rows = bool(self.gathering or self.aggregating)
         self.act_on_empty_rounds = any(stage.acts_on_empty_rounds for stage in stages.values())
@@ -57,11 +61,14 @@ class StageRunner:
     cohort: DrawnCohort
     theta: Tensor  # the global weights, without the parameters that stay with the clients
     store_tensor: StoreTensor
+    make_client: MakeClient | None = None  # makes the server a client, if it has rows
 
     def __post_init__(self) -> None:
         self._settings = settings = self.sampler.settings
         self.servers = {
-            group: make_server(group, settings, self.cohort, self.theta, self.state.parts[group])
+            group: make_server(
+                group, settings, self.cohort, self.theta, self.state.parts[group], self.make_client
+            )
             for group in self.stages.by_group
         }
         self.client_tensors: ClientTensors = {}  # what the stages and the algorithm have stored
@@ -121,6 +128,15 @@ class StageRunner:
         for group in self.stages.adjusting:
             mean = self._call_on_server(group, "adjust", mean)
         return mean
+
+    def record_round(self, steps: np.ndarray) -> None:
+        """Tell the stages how many steps each client of the cohort took."""
+        for group in self.stages.recording:
+            server = self.servers[group]
+            server.steps = steps
+            seed_user_code(self._settings, f"{group} record_round", server.round)
+            self.stages.by_group[group].record_round(server)
+            checks.check_only_tensors(server.state, "server.state")
 
     def _call_on_client(self, group: str, hook: str, value: Any, client: int) -> tuple[Any, Sender]:
         """Call a stage's hook for one client. Return its result, and the `Sender` that it got."""

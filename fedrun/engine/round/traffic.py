@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from fedrun.contracts.server import Server
 from fedrun.contracts.stage import BUFFERS
 from fedrun.engine.local.chunk import ChunkResult, ChunkTrainer, is_vector
 from fedrun.engine.machine.ranks import Ranks
@@ -19,6 +20,8 @@ class Traffic:
         self._buffer_bytes = sum(buffer.nbytes for buffer in buffers.values())
         self._uploads: dict[str, float] = {}  # of all clients, by the name of the value
         self._server_state_bytes = 0  # the most that one client has read
+        self.compressed: set[str] = set()  # the names of the values whose bytes a stage has given
+        self._download_size: float | None = None
 
     def update_bytes(self, result: ChunkResult) -> dict[str, float]:
         """Return the size of each value in one client's update, before any stage compresses it."""
@@ -43,11 +46,19 @@ class Traffic:
 
     def combine(self, ranks: Ranks) -> None:
         """Replace this rank's counts by those of all ranks together."""
-        by_rank = ranks.gather((self._uploads, self._server_state_bytes))
+        by_rank = ranks.gather((self._uploads, self._server_state_bytes, set(self.compressed)))
         self._uploads = {}
-        for uploads, server_state_bytes in by_rank:
+        for uploads, server_state_bytes, compressed in by_rank:
             self.count_upload(uploads)
+            self.compressed |= compressed
             self._server_state_bytes = max(self._server_state_bytes, server_state_bytes)
+
+    def correct(self, server: Server, clients: int) -> None:
+        """Use the sizes that the algorithm has given, except for values that were compressed."""
+        self._download_size = server.download_size
+        for name, values in server.upload_sizes.items():
+            if name not in self.compressed:
+                self._uploads[name] = round(clients * values) * self._state.weights.element_size()
 
     def totals(self, cohort: DrawnCohort, is_delta_used: bool) -> tuple[float, float]:
         """Return the bytes sent up and down in the run so far, this round included.
@@ -55,8 +66,12 @@ class Traffic:
         A delta that the server's step does not use exists only for the logs, and is not counted.
         """
         up = sum(size for name, size in self._uploads.items() if is_delta_used or name != "delta")
-        model_bytes = self._vector_size * self._state.weights.element_size() + self._buffer_bytes
-        down = cohort.contacted * (model_bytes + self._server_state_bytes)
+        width = self._state.weights.element_size()
+        up += cohort.reported_losses * width
+        download: float = self._vector_size * width + self._server_state_bytes
+        if self._download_size is not None:
+            download = self._download_size * width
+        down = cohort.contacted * (download + self._buffer_bytes)
         # A state without totals is assumed to have sent the same in each of its rounds.
         before = self._state.traffic or (up * self._state.round, down * self._state.round)
         return before[0] + up, before[1] + down

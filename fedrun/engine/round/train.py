@@ -46,6 +46,20 @@ def clients_of_rank(rank: int, ranks: int, clients: np.ndarray, costs: np.ndarra
     return assigned
 
 
+def mean_losses(
+    trainer: ChunkTrainer, ranks: Ranks, state: State, cohort: DrawnCohort, relabel: Relabel
+) -> np.ndarray:
+    """Return the mean loss that each client of the cohort has at θ. The ranks share the work."""
+    sizes, losses = trainer.plan.data.sizes, np.zeros(len(cohort.ids))
+    largest_first = sorted(cohort.ids.tolist(), key=lambda client: -sizes[client])
+    dense = replace(trainer, plan=replace(trainer.plan, why_no_subspace="evaluating"))
+    for ids in dense.plan.chunks(largest_first[ranks.rank :: ranks.size]):
+        work = ChunkWork(cohort.round, ids, sizes[ids])
+        clients = dense.make_clients(state, work, trainer.examples_of(ids), relabel)
+        losses[cohort.positions(ids)] = clients.mean_loss().flatten().cpu().numpy()
+    return np.sum(ranks.gather(losses), axis=0)
+
+
 def _train_chunk(
     trainer: ChunkTrainer, start: State, work: ChunkWork, relabel: Relabel
 ) -> Iterator[tuple[Sequence[int], ChunkResult]]:

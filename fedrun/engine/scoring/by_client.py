@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fedrun.contracts.part import Named
+from fedrun.contracts.stage import ChangedSplit
 from fedrun.data.federated import Owners
 from fedrun.engine.machine.ranks import Ranks
-from fedrun.engine.scoring.passes import EvalPass, PassRunner
+from fedrun.engine.scoring.passes import EvalPass, PassRunner, changed_split_metrics
 from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.tally import Scores, Tally, summarize_clients
 from fedrun.engine.state import State
@@ -33,10 +34,14 @@ class ClientEvaluator:
     runner: PassRunner
     ranks: Ranks
     subsets: dict[str, np.ndarray]  # the rows to evaluate, by split
+    changed_splits: dict[str, ChangedSplit]  # copies of the test split, by name
 
     def __post_init__(self) -> None:
         self._splits = self.models.plan.data.held_out
         self._passes = self._make_passes(self.subsets, "")
+        for name, changed in self.changed_splits.items():
+            by_client = self._passes.get("personal", {}).items()
+            self._passes[name] = {i: replace(rows, changed=changed) for i, rows in by_client}
         self._is_charted = len(self.owners.names) <= MAX_CHARTED_CLIENTS
         self.is_logged = self.models.is_personal or self._is_charted
         self.rows: list[ClientRow] = []  # from the latest evaluation on the test split
@@ -50,7 +55,9 @@ class ClientEvaluator:
         pools, scores = self._evaluate(state, passes)
         metrics: Scores = {}
         for prefix, by_client in scores.items():
-            if self.models.is_personal:
+            if changed := self.changed_splits.get(prefix):
+                metrics |= changed_split_metrics(prefix, changed, pools[prefix]["personal"])
+            elif self.models.is_personal:
                 metrics |= self._pooled_metrics(prefix, pools[prefix], by_client)
             if prefix in ("personal", "final/personal"):  # This is the test split.
                 self.rows = [self._row(client, by_client[client]) for client in sorted(by_client)]

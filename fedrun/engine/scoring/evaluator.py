@@ -2,16 +2,18 @@
 
 import math
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from fedrun.contracts.part import Named
+from fedrun.contracts.stage import ChangedSplit
 from fedrun.data.examples import Split
 from fedrun.data.federated import Owners
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.by_client import ClientEvaluator, ClientRow
-from fedrun.engine.scoring.passes import EvalPass, PassRunner
+from fedrun.engine.scoring.passes import EvalPass, PassRunner, changed_split_metrics
 from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.tally import Scores, Tally
 from fedrun.engine.state import State
@@ -25,7 +27,13 @@ _MAX_FIRST_LOSS_ROWS = 20_000
 class Evaluator:
     """Evaluates the global model on each split, and per client if the rows' clients are given."""
 
-    def __init__(self, models: ClientModels, owners: Owners | None, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        models: ClientModels,
+        owners: Owners | None,
+        ranks: Ranks,
+        changed_splits: dict[str, ChangedSplit],
+    ) -> None:
         self._plan, self._settings = models.plan, models.plan.settings
         self._ranks = ranks
         self._runner = PassRunner(models.plan, models.task)
@@ -36,9 +44,14 @@ class Evaluator:
         # With local parameters, there is no complete global model to evaluate.
         names = [] if models.local_parameters else list(splits)
         self._passes = {name: self._rank_pass(splits[name], subsets[name]) for name in names}
+        if "test" in self._passes:
+            test = self._passes["test"]
+            self._passes |= {k: replace(test, changed=v) for k, v in changed_splits.items()}
         self.by_client = None
         if owners:
-            self.by_client = ClientEvaluator(models, owners, self._runner, ranks, subsets)
+            # Without a global model, the clients' own models are scored on the changed splits.
+            changed = changed_splits if models.local_parameters else {}
+            self.by_client = ClientEvaluator(models, owners, self._runner, ranks, subsets, changed)
         self.test_counts: Named = {}  # from the latest evaluation on the test split
         self.client_rows: list[ClientRow] = []
 
@@ -55,9 +68,13 @@ class Evaluator:
         seed_user_code(self._settings, "evaluation", state.round)
         metrics: Scores = {}
         for prefix, eval_pass in passes.items():
-            client_count = 0 if prefix == "train" else eval_pass.split.client_count
+            is_pooled = prefix == "train" or eval_pass.changed
+            client_count = 0 if is_pooled else eval_pass.split.client_count
             tally = self._run(state, eval_pass, client_count)
             tally.merge_ranks(self._ranks)
+            if eval_pass.changed:
+                metrics |= changed_split_metrics(prefix, eval_pass.changed, tally)
+                continue
             scores = tally.scores()
             if prefix in ("test", "final"):
                 self.test_counts = tally.counts
@@ -101,7 +118,7 @@ class Evaluator:
         return total
 
     def _run(self, state: State, eval_pass: EvalPass, client_count: int = 0) -> Tally:
-        self._runner.set_model(state.weights, state.buffers)
+        self._runner.set_model(state.model_weights, state.buffers)
         return self._runner.run(eval_pass, client_count)
 
     def _rank_pass(self, split: Split, rows: np.ndarray) -> EvalPass:

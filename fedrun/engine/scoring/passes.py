@@ -10,12 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from fedrun.contracts.part import Named
+from fedrun.contracts.stage import ChangedSplit
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Split
 from fedrun.data.streaming.items import Request
-from fedrun.engine.local.plan import Plan
+from fedrun.engine.local.plan import MAX_RAGGED_ROWS, Plan
 from fedrun.engine.network.inputs import SparseRows
-from fedrun.engine.scoring.tally import Scored, Tally
+from fedrun.engine.scoring.tally import Scored, Scores, Tally
+from fedrun.errors import UsageError
 from fedrun.parts import build
 from fedrun.support import trees
 from fedrun.support.trees import Tree
@@ -23,7 +25,6 @@ from fedrun.support.trees import Tree
 _MAX_BLOCK_ROWS, _MAX_BLOCK_VALUES = 4096, 2**24
 _MAX_CACHED_BYTES = 1e9  # Rows up to this total size stay on the device between evaluations.
 _MAX_CACHED_ITEM_BYTES = 1e8  # A Dataset may have been chosen because memory is short.
-_MAX_RAGGED_ROWS = 32  # A batch that is padded to its longest item may be far larger than usual.
 
 
 class _Batch(NamedTuple):
@@ -32,6 +33,7 @@ class _Batch(NamedTuple):
     labels: Tree  # as the data has them; kept only for task.metrics
     clients: np.ndarray | None  # of each row
     rows: int
+    is_ready: bool = False  # whether x is the model's input already
 
 
 @dataclass
@@ -40,6 +42,7 @@ class EvalPass:
     rows: np.ndarray
     use_cache: bool
     cached_batches: list[_Batch] | None = None
+    changed: ChangedSplit | None = None  # how a stage changes these rows
 
 
 class PassRunner:
@@ -68,7 +71,7 @@ class PassRunner:
         min_rows = np.clip(32e6 / values_per_row, 1, 32)
         rows = int(np.clip((1e6 if is_as_on_cpu else 64e6) / values_per_row, min_rows, 8192))
         if reader and is_ragged:
-            rows = 1 if reader.shape_error else min(rows, _MAX_RAGGED_ROWS)
+            rows = 1 if reader.shape_error else min(rows, MAX_RAGGED_ROWS)
         self.rows_per_batch, self.block_rows = rows, 1
         if self._uses_blocks:
             most = _MAX_BLOCK_VALUES // max(output_format.values_per_row, 1) if can_join else rows
@@ -90,27 +93,43 @@ class PassRunner:
     def run(self, eval_pass: EvalPass, client_count: int = 0) -> Tally:
         if eval_pass.use_cache and eval_pass.cached_batches is None:
             eval_pass.cached_batches = list(self._read(eval_pass))
-        batches = map(self._predict, eval_pass.cached_batches or self._read(eval_pass))
+        read = eval_pass.cached_batches or self._read(eval_pass)
+        if eval_pass.changed:
+            changed = (self._change(batch, eval_pass.changed) for batch in read)
+            read = (batch for batch in changed if batch.rows)
+        batches = map(self._predict, read)
         tally = Tally(self._task, client_count)
         while block := list(islice(batches, max(1, self.block_rows // self.rows_per_batch))):
             tensors, clients, rows = zip(*block, strict=True)
             outputs, targets, *raw = tensors[0] if len(block) == 1 else trees.concatenate(tensors)
             row_clients = None if clients[0] is None else np.concatenate(clients)
-            extra = self._metrics(*raw) if self._metrics else {}
+            extra = self._metrics(*raw) if self._metrics and raw else {}
             tally.add(Scored(outputs, targets, sum(rows), row_clients, extra))
         return tally
+
+    def _change(self, batch: _Batch, changed: ChangedSplit) -> _Batch:
+        if isinstance(batch.x, SparseRows):
+            raise UsageError("A stage changes the test rows, and cannot change sparse ones.")
+        inputs = self._network.inputs
+        x, targets = changed.change(inputs.unstandardized(batch.x), trees.copy(batch.targets))
+        rows = len(trees.tensors_in(targets)[0])
+        return _Batch(
+            inputs.standardize(x) if rows else x, targets, None, None, rows, is_ready=True
+        )
 
     def _predict(self, batch: _Batch) -> tuple[tuple[Tree, ...], np.ndarray | None, int]:
         """Return the arguments of the task and of task.metrics, and the rows' clients and count."""
         network, tensors = self._network, self._tensors
         if isinstance(batch.x, SparseRows):
             raw = (batch.x @ tensors["weight"].T).add_(tensors.get("bias", 0))
+        elif batch.is_ready:
+            raw = network.run(batch.x)
         else:  # The module gets a copy, because it may change its input in place.
             raw = network.run(network.inputs.features(trees.copy(batch.x)))
         targets = batch.targets
         if network.output_format.is_untouched:  # So may a user's loss.
             targets = trees.copy(targets)
-        for_metrics = (raw, trees.copy(batch.labels)) if self._metrics else ()
+        for_metrics = () if batch.labels is None else (raw, trees.copy(batch.labels))
         outputs = network.output_format(raw, network.inputs.dtype)
         return (outputs, targets, *for_metrics), batch.clients, batch.rows
 
@@ -133,6 +152,13 @@ class PassRunner:
             yield _Batch(
                 x, targets, labels if self._metrics else None, examples.client, len(examples)
             )
+
+
+def changed_split_metrics(name: str, changed: ChangedSplit, tally: Tally) -> Scores:
+    """Return by tag the scores that a stage wants for its changed split."""
+    scores = tally.scores() if tally.examples else {}
+    names = {metric: metric for metric in scores} if changed.metrics is None else changed.metrics
+    return {f"{name}/{new}": scores[metric] for metric, new in names.items() if metric in scores}
 
 
 def _power_of_two_below(number: int) -> int:

@@ -5,20 +5,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fedrun.config.schema import Settings
-from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.algorithm import Algorithm, ClientState
 from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.data.federated import FederatedData, Owners
+from fedrun.engine import checks
 from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.local.chunk import ChunkTrainer
+from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
-from fedrun.engine.state import State
+from fedrun.engine.state import State, clone_tensors
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
+from fedrun.support.usercode import seed_user_code
 
 _MAX_AUTO_CLIENTS = 50  # Up to this many natural clients are evaluated under eval.clients=auto.
 
@@ -29,12 +33,17 @@ class ClientModel(NamedTuple):
 
 
 def has_personal_models(algorithm: Algorithm) -> bool:
-    hooks = "local_parameters", "personal_weights"
+    hooks = "local_parameters", "personal_weights", "personalize"
     return any(overrides(algorithm, Algorithm, hook) for hook in hooks)
 
 
 def is_personal(settings: Settings, algorithm: Algorithm) -> bool:
     return has_personal_models(algorithm) or settings.eval.finetune_epochs > 0
+
+
+def needs_training_rows(settings: Settings, algorithm: Algorithm) -> bool:
+    """Return whether a client's model can only be built with that client's training rows."""
+    return settings.eval.finetune_epochs > 0 or overrides(algorithm, Algorithm, "personalize")
 
 
 def find_scored_owners(
@@ -73,12 +82,14 @@ def personal_model(
 ) -> ClientModel:
     """Return a client's model before fine-tuning. An untrained client uses the initial state."""
     stored = state.clients.get(client, {})
-    weights, buffers = local_parameters.start_tensors(state.weights, state.buffers, [stored])
+    weights, buffers = local_parameters.start_tensors(state.model_weights, state.buffers, [stored])
     weights = weights.reshape(-1)
     if overrides(algorithm, Algorithm, "personal_weights"):
         initial = algorithm.first_client_state(state.weights)
         client_state = {k: stored.get(k, v).to(v, copy=True) for k, v in initial.items()}
-        result = algorithm.personal_weights(weights.clone(), client_state)
+        with checks.read_only(state.server.values(), "personal_weights changed state.server."):
+            named = ClientState(client_state, client, dict(state.server))
+            result = algorithm.personal_weights(weights.clone(), named)
         if getattr(result, "shape", None) != weights.shape:
             raise UsageError("personal_weights must return a tensor of the shape [parameters].")
         weights = result.to(weights)
@@ -98,39 +109,80 @@ class ClientModels:
     def is_personal(self) -> bool:
         return is_personal(self.plan.settings, self.algorithm)
 
+    @torch.no_grad()
     def for_clients(self, state: State, clients: list[int]) -> Iterator[tuple[int, ClientModel]]:
         """Yield each client with its model, in any order."""
         sizes = self.plan.data.sizes
-        to_tune = []
-        if self.plan.settings.eval.finetune_epochs:  # Clients with no training rows come last.
-            to_tune = [client for client in clients if client < len(sizes)]
-        global_model = ClientModel(state.weights, state.buffers)
-        for client in sorted(set(clients) - set(to_tune)):
+        with_rows = []
+        if needs_training_rows(self.plan.settings, self.algorithm):
+            with_rows = [
+                client for client in clients if client < len(sizes)
+            ]  # The others have none.
+        global_model = ClientModel(state.model_weights, state.buffers)
+        for client in sorted(set(clients) - set(with_rows)):
             yield client, self._personal_model(state, client) if self.is_personal else global_model
-        if to_tune:
-            for ids in self._tuner.plan.chunks(sorted(to_tune, key=lambda client: -sizes[client])):
-                yield from zip(ids, self._fine_tune(state, ids), strict=True)
+        for ids in self._plan.chunks(sorted(with_rows, key=lambda client: -sizes[client])):
+            models = [self._personal_model(state, client) for client in ids]
+            if overrides(self.algorithm, Algorithm, "personalize"):
+                models = self._personalize(state, ids, models)
+            if epochs := self.plan.settings.eval.finetune_epochs:
+                clients_to_tune = self._start(self._tuner, state, ids, models)
+                models = _models_of(clients_to_tune, clients_to_tune.train(epochs))
+            yield from zip(ids, models, strict=True)
 
     def _personal_model(self, state: State, client: int) -> ClientModel:
         return personal_model(self.algorithm, self.local_parameters, state, client)
 
-    def _fine_tune(self, state: State, ids: list[int]) -> Iterator[ClientModel]:
-        """Train these clients' models for one round. Each client keeps its whole trained model."""
-        data, local = self.plan.data, self._tuner.local_parameters
-        models = {client: self._personal_model(state, client) for client in ids}
-        starts = {client: local.local_tensors(*model) for client, model in models.items()}
-        work = ChunkWork(state.round, ids, data.sizes[ids])
-        tuned = self._tuner.train(replace(state, clients=starts), work, data.examples_of(ids)).state
-        states = [{name: rows[i] for name, rows in tuned.items()} for i in range(len(ids))]
-        weights, buffers = local.start_tensors(state.weights, state.buffers, states)
-        for row in range(len(ids)):
-            yield ClientModel(weights[row], {name: buffer[row] for name, buffer in buffers.items()})
+    def _personalize(
+        self, state: State, ids: list[int], models: list[ClientModel]
+    ) -> list[ClientModel]:
+        # No trial has shown that a user's `personalize` can take several clients at once.
+        if len(ids) > 1 and not self.plan.settings.algo.is_built_in:
+            pairs = zip(ids, models, strict=True)
+            return [self._personalize(state, [client], [model])[0] for client, model in pairs]
+        clients = self._start(self._personalizer, state, ids, models)
+        seed_user_code(self.plan.settings, "personalize", state.round, ids[0])
+        message = "personalize changed clients.start or clients.server_state in place."
+        with checks.read_only([clients.start, *state.server.values()], message):
+            weights = self.algorithm.personalize(clients)
+        return _models_of(clients, clients.stepper.expand(weights, "The result of personalize"))
+
+    def _start(
+        self, trainer: ChunkTrainer, state: State, ids: list[int], models: list[ClientModel]
+    ) -> LocalClients:
+        """Return these clients, each with its own model as if all of that were local."""
+        starts = {
+            client: state.clients.get(client, {}) | trainer.local_parameters.local_tensors(*model)
+            for client, model in zip(ids, models, strict=True)
+        }
+        work = ChunkWork(state.round, ids, self.plan.data.sizes[ids])
+        seed_user_code(self.plan.settings, "client", state.round, ids[0])
+        examples = self.plan.data.examples_of(ids)
+        return trainer.make_clients(replace(state, clients=starts), work, examples)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        settings = self.plan.settings
+        epochs = settings.eval.finetune_epochs or settings.client.epochs
+        client = replace(settings.client.with_constant_lr(), epochs=epochs)
+        return replace(
+            self.plan, settings=replace(settings, client=client), why_no_subspace="tuning"
+        )
 
     @cached_property
     def _tuner(self) -> ChunkTrainer:
-        epochs = self.plan.settings.eval.finetune_epochs
-        client = replace(self.plan.settings.client, epochs=epochs, schedule="constant")
-        settings = replace(self.plan.settings, client=client)
-        plan = replace(self.plan, settings=settings, why_no_subspace="tuning")
-        all_local = LocalParameters(plan.network.module, [""])
-        return ChunkTrainer(plan, Algorithm(), self.task, all_local)
+        all_local = LocalParameters(self.plan.network.module, [""])
+        return ChunkTrainer(self._plan, Algorithm(), self.task, all_local)
+
+    @cached_property
+    def _personalizer(self) -> ChunkTrainer:
+        return replace(self._tuner, algorithm=self.algorithm)
+
+
+def _models_of(clients: LocalClients, weights: Tensor) -> list[ClientModel]:
+    """Return each client's model. The buffers are copied, since their memory will be reused."""
+    buffers = clone_tensors(clients.objective.buffers)
+    return [
+        ClientModel(weights[row], {name: buffer[row] for name, buffer in buffers.items()})
+        for row in range(len(weights))
+    ]

@@ -49,7 +49,7 @@ class EarlyStopping:
         records = self._update_records(state.records, state.round, metrics)
         best = state.best
         if self._keeps_best and self._best_round(records) == state.round:
-            best = State(state.round, state.weights, state.buffers)
+            best = State(state.round, state.model_weights, state.buffers)
         if self.is_on and state.round and was_evaluated and self.tag not in records:
             raise UsageError(
                 f"stop.metric: the run logs no {self.tag}.{did_you_mean(self.tag, metrics)} "

@@ -31,9 +31,21 @@ def check_stages(
             "Choose it with aggregate= instead."
         )
     on_server = [*stages.gathering, *stages.aggregating, *stages.adjusting]
-    for group in stages.by_group.keys() - {*stages.relabelling, *stages.sending, *on_server}:
-        if misspelt := unknown_hooks(stages.by_group[group], Stage):
+    on_clients = [*stages.relabelling, *stages.changing, *stages.private, *stages.sending]
+    for group in stages.by_group.keys() - {*on_clients, *on_server, *stages.recording}:
+        stage = stages.by_group[group]
+        if not stage.changed_splits() and (misspelt := unknown_hooks(stage, Stage)):
             raise UsageError(misspelt[0])  # Without that hook, the stage would do nothing at all.
+    if len(stages.private) > 1:
+        raise UsageError("Two stages define private_gradient, and a step has one gradient.")
+    name = type(algorithm).__name__
+    joining = [*stages.aggregating, *stages.adjusting]
+    if joining and (algorithm.gathers_updates or algorithm.sums_by_group):
+        how = "one by one" if algorithm.gathers_updates else "group by group"
+        raise UsageError(
+            f"{name} uses the clients' updates {how}, and would bypass the stage in "
+            f"{joining[0]}=, which acts on the mean of them all. Drop either."
+        )
     unbounded = [group for group in on_server if group not in stages.hiding]
     if stages.hiding and unbounded:
         raise UsageError(
@@ -43,7 +55,7 @@ def check_stages(
     on_updates = [*stages.sending, *stages.gathering, *stages.aggregating]
     if on_updates and (algorithm.pools_clients or not local_parameters.sent_size):
         raise UsageError(
-            f"{type(algorithm).__name__} sends no update from clients to a server, so "
+            f"{name} sends no update of the weights to a server, so "
             f"{on_updates[0]}= has nothing to act on. Run that baseline by itself."
         )
     if stages.hiding and network.behaviour.changed_attributes:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fedrun.contracts.part import StatefulPart
+from fedrun.contracts.stage import ChangedSplit
 from fedrun.data.streaming.loader import BatchLoader, count_processes
 from fedrun.engine import checks
 from fedrun.engine.local.chunk import ChunkTrainer
@@ -19,6 +21,8 @@ from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.setup import trial
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
+from fedrun.errors import UsageError
+from fedrun.parts.hooks import overrides
 from fedrun.support import usercode
 
 _FLOPS_PER_SECOND = {"cpu": 1e11, "cuda": 1e13}  # roughly, to compare training with reading
@@ -63,14 +67,20 @@ def start_engine(
         if needs.spills(resources, ranks.local_size):
             store_tensor = spill.DiskStore(needs.client_state_bytes)
         parts = algorithm, experiment.task, experiment.local_parameters
-        trainer = ChunkTrainer(plan, *parts, not _declares(algorithm, "hooks_keep_nothing"))
         stages, sampler = experiment.stages, experiment.sampler
+        trainer = ChunkTrainer(
+            plan,
+            *parts,
+            may_count_calls=not _declares(algorithm, "hooks_keep_nothing"),
+            changers=_changers(experiment),
+            private_stage=stages.by_group[stages.private[0]] if stages.private else None,
+        )
         has_client_state = needs.bytes_per_client > 0
         runner = RoundRunner(
             trainer, stages, sampler, ranks, has_client_state, store_tensor, experiment.warn_once
         )
         personal = ClientModels(plan, *parts)
-        evaluator = Evaluator(personal, experiment.owners, ranks)
+        evaluator = Evaluator(personal, experiment.owners, ranks, _changed_splits(experiment))
         placement = {
             "device": torch.cuda.get_device_name(device) if resources.gpus else "cpu",
             "workers": ranks.size,
@@ -87,13 +97,27 @@ def _declares(part: object, attribute: str) -> bool:
     return bool(vars(type(part)).get(attribute))
 
 
+def _changers(experiment: Experiment) -> list[StatefulPart]:
+    """Return the parts that change the training batches: the stages, and then the algorithm."""
+    parts: list[StatefulPart] = [*experiment.stages.by_group.values(), experiment.algorithm]
+    return [part for part in parts if overrides(part, StatefulPart, "change_batch")]
+
+
+def _changed_splits(experiment: Experiment) -> dict[str, ChangedSplit]:
+    stages = experiment.stages.by_group.values()
+    splits = {name: split for stage in stages for name, split in stage.changed_splits().items()}
+    if taken := splits.keys() & {*experiment.data.held_out, "train", "val", "personal", "final"}:
+        raise UsageError(f"A stage's changed split is called '{min(taken)}'. Give it a new name.")
+    return splits
+
+
 def _make_plan(experiment: Experiment, memory: float) -> Plan:
     settings, data, network = experiment.settings, experiment.data, experiment.network
     algorithm, theta = experiment.algorithm, experiment.initial.weights
     has_state = algorithm.first_client_state(theta) or algorithm.first_server_state(theta)
     keeps_state = bool(has_state or experiment.local_parameters)
-    subspace = _declares(algorithm, "subspace")
-    return make_plan(
+    subspace = _declares(algorithm, "subspace") and not algorithm.sums_by_group
+    plan = make_plan(
         settings,
         data,
         network,
@@ -101,7 +125,9 @@ def _make_plan(experiment: Experiment, memory: float) -> Plan:
         memory=memory,
         claims_subspace=subspace,
         keeps_state=keeps_state,
+        changes_steps=bool(_changers(experiment) or experiment.stages.private),
     )
+    return replace(plan, hides_sizes=experiment.hides_sizes)
 
 
 def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
@@ -117,6 +143,10 @@ def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
         return replace(plan, why_not_batched="client_update combines clients")
     if settings.algo.is_built_in and settings.task.is_built_in and experiment.network.is_trusted:
         return plan  # fedrun's tests already compare these parts batched and alone.
+    is_alone = plan.clients_per_chunk(int(plan.data.sizes.min())) == 1
+    # Private steps batch their examples, so they gain from a trial even if clients train alone.
+    if is_alone and (plan.why_not_batched or not experiment.stages.private):
+        return replace(plan, may_batch_examples=False)
     # The trial starts from round 0, so that a resumed run chooses the same path.
     state = _first_state(experiment, None, spill.store_in_memory)
     return trial.try_batching(plan, algorithm, task, experiment.local_parameters, state)

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import nn
 
 from fedrun.config.schema import Choice, Settings
 from fedrun.contracts.algorithm import Algorithm
+from fedrun.contracts.layout import Layout
 from fedrun.contracts.model import MODEL_FILES, START_WEIGHTS
 from fedrun.contracts.part import Part
 from fedrun.contracts.participation import Participation
@@ -20,7 +20,6 @@ from fedrun.contracts.task import Task
 from fedrun.data.federated import FederatedData
 from fedrun.data.io.cache import fingerprint, hash_files
 from fedrun.data.load import load_data
-from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.scaling import TargetScaling
 from fedrun.engine.checks import HiddenSizes
 from fedrun.engine.local.local_parameters import LocalParameters
@@ -33,8 +32,10 @@ from fedrun.engine.scoring.personal import find_scored_owners, is_personal
 from fedrun.engine.scoring.stopping import EarlyStopping
 from fedrun.engine.setup import checks, rates, scales
 from fedrun.engine.setup import task as tasks
+from fedrun.engine.setup.algorithm import ALGORITHM_FILES, build_model, make_setup
 from fedrun.engine.setup.choices import Choices
 from fedrun.engine.setup.needs import ResourceNeeds
+from fedrun.engine.setup.private_examples import StepPlanner, check_private_examples
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.models.weights import load_weights
@@ -43,12 +44,13 @@ from fedrun.parts.hooks import dependencies, overrides, unknown_hooks
 from fedrun.support import console, seeds, trees, usercode
 
 
-def build_model(settings: Settings, preparation: Preparation, seed: int) -> nn.Module:
-    seeds.seed_globally(seed, "model")
-    module = build.build(settings.model, nn.Module, **preparation.model_arguments)
-    if not settings.model.is_built_in:
-        convert_to_logits(module, settings.model.ends_in)
-    return module
+def _gives_privacy(stage: Any) -> bool:
+    """Return whether a stage's class protects clients or examples. A function does not show it."""
+    return getattr(stage, "hides_cohort", False) or _protects_examples(stage)
+
+
+def _protects_examples(stage: Any) -> bool:
+    return getattr(stage, "private_gradient", Stage.private_gradient) is not Stage.private_gradient
 
 
 class Experiment:
@@ -64,10 +66,10 @@ class Experiment:
         for choice in [settings.algo, settings.model, settings.participation]:
             build.load(choice)  # A mistyped name should not wait for the data.
         stages = [build.load(choice) for choice in settings.stages]
-        self._set_up(settings, any(getattr(stage, "hides_cohort", False) for stage in stages))
+        self._set_up(settings, any(map(_gives_privacy, stages)))
         # If a user's function builds the private stage, that shows only once it has been built.
         was_left_unprotected = settings.data.protect == "auto" and not self.settings.data.protect
-        if self.stages.hiding and was_left_unprotected:
+        if (self.stages.hiding or self.stages.private) and was_left_unprotected:
             self._set_up(settings, is_private=True)
 
     def _set_up(self, settings: Settings, is_private: bool) -> None:
@@ -85,6 +87,9 @@ class Experiment:
         if settings.client.class_weight != "none" and not self.data.task_traits.one_class_per_row:
             problem = f"client.class_weight needs classes, and the task is {self.data.task}."
             raise UsageError(problem)
+
+        if amount := settings.client.label_smoothing:
+            self.task = self.parts["task"] = tasks.with_label_smoothing(self.task, amount)
 
         checks.check_model(settings.model, self.data)
         module = build_model(settings, self.data.preparation, self.model_seed)
@@ -104,24 +109,10 @@ class Experiment:
         main_metric = self.task.main_metric
         self._adapt(choices)
         settings = self.settings
+        self._set_up_algorithm()
         local_names = self.algorithm.local_parameters(module, self.network.head)
         self.local_parameters = LocalParameters(module, local_names)
-
-        sizes = self._client_sizes()
-        context = {
-            "settings": settings,
-            "sizes": HiddenSizes(len(sizes)) if settings.data.protect else sizes,
-            "names": self.data.client_names,
-            "task": self.data.task,
-            "outputs": max(self.network.inputs.outputs, len(self.data.labels or ())),
-        }
-        participation = self.build(settings.participation, Participation, **context)
-        self.sampler = CohortSampler(settings, participation, self.data.sizes, sizes)
-        stages = {
-            choice.config_group: self.build(choice, Stage, **context) for choice in settings.stages
-        }
-        self.stages = Stages(stages)
-        checks.check_stages(self.stages, self.algorithm, self.network, self.local_parameters)
+        self._build_participation_and_stages()
         self.owners = find_scored_owners(settings, self.algorithm, self.data)
         self.stopping = EarlyStopping(
             settings,
@@ -132,6 +123,55 @@ class Experiment:
             has_global_model=not self.local_parameters,
         )
         self.warnings += self._model_warnings()
+
+    def _set_up_algorithm(self) -> None:
+        network = self.network
+        files: list[str] = []
+        output_format = network.output_format
+        has_logits = output_format.is_one_tensor or not output_format.is_untouched
+        setup = make_setup(
+            self.settings,
+            self.data.preparation,
+            network.module,
+            head=network.head,
+            classes=network.inputs.outputs if has_logits else 0,
+            clients=len(self.data.sizes),
+            has_server_rows=self.data.server is not None,
+            on_read=files.append,
+        )
+        usercode.seed_user_code(self.settings, "set_up")
+        self.warnings += self.algorithm.set_up(setup) or []
+        if files:
+            self.data.fingerprints[ALGORITHM_FILES] = fingerprint(files)
+
+    def _build_participation_and_stages(self) -> None:
+        settings, data, network = self.settings, self.data, self.network
+        # If each example is protected, the numbers of rows are public, and those of tokens are not.
+        protects_examples = any(_protects_examples(build.load(stage)) for stage in settings.stages)
+        sizes = data.sizes if protects_examples else self._client_sizes()
+        self.hides_sizes = settings.data.protect is True and not protects_examples
+        context: dict[str, Any] = {
+            "settings": settings,
+            "sizes": HiddenSizes(len(sizes)) if self.hides_sizes else sizes,
+            "names": data.client_names,
+            "task": data.task,
+            "outputs": max(network.inputs.outputs, len(data.labels or ())),
+            "input_shape": data.input_shape,
+            "layout": Layout(network.module, network.head, self.local_parameters.parameters),
+        }
+        participation = self.build(settings.participation, Participation, **context)
+        self.sampler = CohortSampler(settings, participation, data.sizes, sizes)
+        planner = StepPlanner(data, network, self.task, self.algorithm, self.sampler)
+        if protects_examples:
+            check_private_examples(settings, planner)
+        context["planned_steps"] = planner.planned_steps
+        stages = {
+            choice.config_group: self.build(choice, Stage, **context) for choice in settings.stages
+        }
+        self.stages = Stages(stages)
+        if self.stages.private and not protects_examples:
+            raise UsageError("A stage that defines private_gradient must be named by its class.")
+        checks.check_stages(self.stages, self.algorithm, network, self.local_parameters)
 
     def _adapt(self, choices: Choices) -> None:
         """Use the data to choose the settings that the user did not set. Rebuild the algorithm."""
@@ -168,7 +208,7 @@ class Experiment:
             self.network,
             cohort=self.sampler.cohort,
             bytes_per_client=self.local_parameters.bytes + state_bytes,
-            gathers_rows=self.stages.need_all_rows,
+            gathers_rows=self.stages.need_all_rows or self.algorithm.gathers_updates,
             parts=list(self.parts.values()),
         )
 

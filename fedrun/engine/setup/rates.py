@@ -134,7 +134,7 @@ def _halvings_until_stable(
     clients = _hardest_clients(data, count)
 
     def losses(lr: float) -> np.ndarray:
-        short = replace(settings.client, epochs=1, steps_per_epoch=_STEPS, schedule="constant")
+        short = replace(settings.client.with_constant_lr(), epochs=1, steps_per_epoch=_STEPS)
         trial = replace(settings, client=replace(short, lr=lr))
         plan = make_plan(
             trial, data, network, task, memory=0, claims_subspace=True, keeps_state=False

@@ -22,6 +22,7 @@ from fedrun.support import trees
 from fedrun.support.trees import Tree
 from fedrun.support.usercode import where_it_failed
 from fedrun.tasks.function import LossFunction
+from fedrun.tasks.smoothing import SMOOTHED
 
 
 def build_task(choice: Choice) -> Task:
@@ -34,6 +35,15 @@ def build_task(choice: Choice) -> Task:
             "a fedrun.Task."
         )
     return LossFunction(made)
+
+
+def with_label_smoothing(task: Task, amount: float) -> Task:
+    if type(task) not in SMOOTHED:
+        raise UsageError(
+            "client.label_smoothing is for the built-in tasks multiclass and next_token. With your "
+            "own loss, smooth the labels there, as nn.CrossEntropyLoss(label_smoothing=0.1) does."
+        )
+    return SMOOTHED[type(task)](amount)
 
 
 def match_task_to_data(task: Task, data: FederatedData, settings: Settings) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrun.contracts.algorithm import Algorithm, Clients, Update
+from fedrun.contracts.algorithm import Algorithm, Update
+from fedrun.contracts.clients import Clients
 from fedrun.contracts.part import Named
 from fedrun.contracts.server import Server
 from fedrun.contracts.stage import BUFFERS, Stage
@@ -21,6 +22,7 @@ from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.network.network import Network
+from fedrun.engine.round.server import server_as_client
 from fedrun.engine.round.stages import Stages
 from fedrun.engine.state import State, clone_tensors
 from fedrun.errors import UsageError
@@ -36,8 +38,6 @@ def try_batching(
     plan: Plan, algorithm: Algorithm, task: Task, local_parameters: LocalParameters, state: State
 ) -> Plan:
     """Train three small clients alone and together, and restrict the plan until they agree."""
-    if plan.clients_per_chunk(int(plan.data.sizes.min())) == 1:
-        return plan
 
     def outcomes(ids: list[int], padded: bool) -> Named:
         # Without the subspace, all results are in the same coordinates and can be compared.
@@ -105,6 +105,7 @@ def describe_stages(stages: Stages, trainer: ChunkTrainer, state: State) -> dict
             start=trainer.local_parameters.drop_local(state.weights),
             ids=list(range(settings.cohort_size(len(data.sizes)))),
             rng=seeds.generator(settings.seed, f"{group} start", state.round),
+            _make_client=server_as_client(trainer, state, state.round + 1),
         )
         if overrides(stage, Stage, "check_start"):
             rows = data.train.take(np.arange(4) % len(data.train))

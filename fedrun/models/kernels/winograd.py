@@ -4,6 +4,9 @@ Each 6×6 input tile gives 4×4 outputs from 36 products per channel pair, not 1
 CVPR 2016). With the transforms Bᵀ, G and Aᵀ, a tile's outputs are Aᵀ[(GwGᵀ) ⊙ (BᵀxB)]A.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
 
 import numpy as np
@@ -21,8 +24,22 @@ def _vandermonde(terms: int) -> np.ndarray:
 _BT, _G, _AT = np.linalg.inv(_vandermonde(6)).T, _vandermonde(3), _vandermonde(4).T
 
 
+_is_switched_off = ContextVar("is_switched_off", default=False)
+
+
+@contextmanager
+def switched_off() -> Iterator[None]:
+    """Make the built-in models call `conv2d`, for code that must see each layer's input."""
+    token = _is_switched_off.set(True)
+    try:
+        yield
+    finally:
+        _is_switched_off.reset(token)
+
+
 def is_usable(x: Tensor) -> bool:
-    return x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    is_plain_cpu = x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    return is_plain_cpu and not _is_switched_off.get()
 
 
 def convolve_padded(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,0 +1,8 @@
+# @package _global_
+aggregate:
+  name: fltrust
+  _target_: fedrun.stages.fltrust.FLTrust
+  _settings_:
+    faulty: krum
+    mixing: krum
+data: {server_fraction: 0.05}

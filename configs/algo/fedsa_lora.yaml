@@ -1,0 +1,2 @@
+name: fedsa_lora
+_target_: fedrun.algorithms.fedsa_lora.FedSALoRA

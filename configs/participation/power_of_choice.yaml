@@ -1,0 +1,14 @@
+# @package _global_
+participation:
+  name: power_of_choice
+  _target_: fedrun.participation.power_of_choice.PowerOfChoice
+  _settings_:
+    candidates:
+      default: null
+      type: int
+      above: 0
+      doc: The clients that are asked for their loss; `null` is twice the cohort.
+    dropout: uniform
+    stragglers: uniform
+    spread: uniform
+server: {weighting: uniform}

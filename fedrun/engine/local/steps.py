@@ -1,0 +1,187 @@
+"""The loop over a chunk's training steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrun.contracts.clients import GradientAt, OfWeights
+from fedrun.engine import checks
+from fedrun.engine.gradients.custom_loss import CustomLoss
+from fedrun.engine.gradients.objective import BatchRows, ByParameter, Objective, StepResult
+from fedrun.engine.gradients.perceptron import PerceptronObjective
+from fedrun.engine.local.batches import Batches
+from fedrun.engine.local.optimizers import OPTIMIZERS, client_lr
+from fedrun.engine.local.plan import Plan
+from fedrun.engine.local.private_steps import PrivateSteps
+from fedrun.engine.state import clone_tensors
+from fedrun.errors import UsageError
+
+GradientHook = Callable[[Tensor, GradientAt], Tensor]
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """The checked arguments of one call of `Clients.train`. Vectors are [clients, parameters]."""
+
+    loss: CustomLoss | None
+    gradient: GradientHook | None
+    correction: OfWeights | None
+    pull: tuple[Tensor | float, Tensor] | None
+    offset: Tensor | None
+    only: Tensor | None
+
+    def addition(self, weights: Tensor) -> Tensor | None:
+        """Return what is added to the gradient at these weights."""
+        terms = [] if self.offset is None else [self.offset]
+        if self.pull:
+            strength, anchor = self.pull
+            terms.append((weights - anchor).mul_(strength))
+        if self.correction:
+            terms.append(self.correction(weights).expand_as(weights))
+        return sum(terms[1:], terms[0]) if terms else None
+
+
+class Stepper:
+    """Holds a chunk's weights and optimiser, and takes steps. It never waits for the device."""
+
+    def __init__(
+        self, plan: Plan, objective: Objective, batches: Batches, private: PrivateSteps | None
+    ) -> None:
+        self._plan, self._objective, self._batches, self.private = plan, objective, batches, private
+        self._config = config = plan.settings.client
+        self.lr = client_lr(config, batches.work.round, plan.settings.rounds)
+        self.optimizer = OPTIMIZERS[config.optimizer](config, self.lr, objective)
+        self.weights = self.optimizer.weights
+        self.current: list[BatchRows] = []  # the batches of the step that is being taken
+
+    def reset(self, weights: Tensor) -> None:
+        self.weights.copy_(weights)
+        self.optimizer.reset()
+        self.loss = self.weights.new_zeros((), dtype=torch.float64)  # summed over all rows seen
+
+    def run(self, epochs: int, rule: StepRule, average: bool) -> Tensor:
+        """Train, and return a copy of the last weights, or with `average` the steps' mean."""
+        # A custom loss may compare the rows of a batch, so it must not see padding.
+        padded = bool(self.private) or (self._plan.padded and not rule.loss)
+        objective = self._objective
+        if isinstance(objective, PerceptronObjective) and self._is_plain_sgd(rule) and not average:
+            steps = (step for _ in range(epochs) for step in self._batches.epoch(padded))
+            self.loss += objective.run_sgd(self.weights, chain.from_iterable(steps), self.lr)
+            return self.weights.clone()
+
+        steps_before = self._batches.steps.copy()
+        total = torch.zeros_like(self.weights) if average else None
+        frozen = None if rule.only is None else self.weights.clone()
+        if rule.only is not None:
+            self.optimizer.reset()
+        for _ in range(epochs):
+            for step, batches in enumerate(self._batches.epoch(padded, rule.loss)):
+                self.current = batches
+                self._step(step, rule)
+                if rule.only is not None and frozen is not None:  # This undoes weight decay.
+                    torch.where(rule.only, self.weights, frozen, out=self.weights)
+                if total is not None:
+                    for batch in self.current:
+                        total[batch.clients].add_(self.weights[batch.clients])
+        self.current = []
+        if rule.only is not None:
+            self.optimizer.reset()
+        if total is None:
+            return self.weights.clone()
+        step_counts = self._batches.steps - steps_before
+        for row in np.flatnonzero(step_counts == 0):  # These clients had stopped before this call.
+            total[row] = self.weights[row]
+        upload = self._objective.network.inputs.upload
+        return total.div_(upload(np.maximum(step_counts, 1)[:, None], total.dtype))
+
+    def gradients(self, weights: Tensor, batches: list[BatchRows]) -> Tensor:
+        """Return the gradients on one step's batches, and leave the buffers as they are."""
+        buffers = self._objective.buffers
+        saved_buffers = clone_tensors(buffers)
+        self._fill_gradients(weights, batches)
+        for name, value in saved_buffers.items():
+            buffers[name].copy_(value)
+        return self.optimizer.gradients.clone()
+
+    def expand(self, weights: Tensor, what: str) -> Tensor:
+        """Check a vector from the algorithm, and give it a row for each client."""
+        if getattr(weights, "shape", None) not in (self.weights.shape[1:], self.weights.shape):
+            raise UsageError(f"{what} must have the shape [clients, parameters] or [parameters].")
+        return weights.to(self.weights).contiguous().expand_as(self.weights)
+
+    def _is_plain_sgd(self, rule: StepRule) -> bool:
+        config = self._config
+        has_extras = any([config.momentum, config.weight_decay, config.clip_norm, self.private])
+        has_rule = any(value is not None for value in vars(rule).values())
+        return config.optimizer == "sgd" and not (has_extras or has_rule)
+
+    def _step(self, step: int, rule: StepRule) -> None:
+        addition = rule.addition(self.weights)
+        if rule.gradient:
+            used = self._ask_hook(step, rule.gradient)
+            for batch, by_parameter in zip(self.current, used, strict=True):
+                self._update(batch.clients, by_parameter, addition, rule.only)
+            return
+        # Clipping, additions and masks all work on the flat gradient.
+        flat_operands = self._config.clip_norm, addition, rule.only, self.optimizer.decay_mask
+        needs_flat = any(operand is not None for operand in flat_operands)
+        for batch in self.current:
+            losses, by_parameter = self._gradient(self.weights, batch, fill=needs_flat)
+            self.loss += losses.mul_(batch.mask).sum()
+            self._update(batch.clients, by_parameter, addition, rule.only)
+
+    def _ask_hook(self, step: int, hook: GradientHook) -> list[ByParameter | None]:
+        """Store the hook's gradient. Only the first `gradient_at` updates the loss and buffers."""
+        used: list[ByParameter | None] = []  # for each batch, from the first call
+
+        def gradient_at(weights: Tensor, *, second_batch: bool = False) -> Tensor:
+            if self.private and (used or second_batch):
+                raise checks.rows_are_private("The algorithm takes several gradients in one step")
+            weights = self.expand(weights, "The weights given to gradient_at")
+            if second_batch:
+                return self.gradients(weights, self._batches.second_batches(step))
+            if used:
+                return self.gradients(weights, self.current)
+            results = self._fill_gradients(weights, self.current)
+            for batch, (losses, by_parameter) in zip(self.current, results, strict=True):
+                used.append(by_parameter)
+                self.loss += losses.mul_(batch.mask).sum()
+            return self.optimizer.gradients.clone()
+
+        result = hook(self.weights.clone(), gradient_at)
+        self.optimizer.gradients.copy_(
+            self.expand(result, "The result of clients.train's gradient")
+        )
+        return used or [None] * len(self.current)
+
+    def _fill_gradients(self, weights: Tensor, batches: list[BatchRows]) -> list[StepResult]:
+        workspace = self._objective.problem.workspace
+        probe = workspace.vectors("probe", len(self.weights), self._objective.start).copy_(weights)
+        self.optimizer.gradients.zero_()  # Clients that have finished get a gradient of zero.
+        results = (self._gradient(probe, batch, fill=True) for batch in batches)
+        return [(losses.clone(), used) for losses, used in results]  # A graph reuses its result.
+
+    def _gradient(self, weights: Tensor, batch: BatchRows, fill: bool) -> StepResult:
+        out = self.optimizer.gradients
+        if len(batch.rows) < len(out):
+            weights, out = weights[batch.clients], out[batch.clients]
+        if self.private:
+            return self.private.gradient(weights, batch, out)
+        return self._objective.gradient(weights, batch, out, fill)
+
+    def _update(
+        self, clients: slice, used: ByParameter | None, addition: Tensor | None, only: Tensor | None
+    ) -> None:
+        gradients = self.optimizer.gradients
+        if only is not None:  # The frozen weights must not count in the clipped norm.
+            gradients[clients].mul_(only[clients])
+        if max_norm := self._config.clip_norm:
+            flat = gradients[clients]
+            flat *= (max_norm / (flat.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1)
+        if addition is not None:
+            gradients[clients].add_(addition[clients])
+        self.optimizer.step(clients, used)
