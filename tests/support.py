@@ -38,6 +38,34 @@ ROOT = TESTS.parent
 EXAMPLES = ROOT / "examples"
 
 
+# What some built-in parts cannot run without.
+HIDDEN_LAYERS = {"model": "mlp", "model.width": 32}
+NEEDED = dict.fromkeys(["fedrep", "fedbabu", "fedproto", "heterofl"], HIDDEN_LAYERS) | {
+    "fedsa_lora": {"model": "custom", "model._target_": "toy_parts.WithLora"},
+    "gaussian": {"privacy.noise": 0.05},
+    "dpsgd": {"privacy.noise": 0.5},
+}
+NEED_CLASSES = ("fedlc", "fedntd", "fedproto", "feddf")
+# These algorithms are refused under privacy=gaussian, since the server would learn more than it allows.
+NOT_FOR_PRIVATE_CLIENTS = [
+    "scaffold",
+    "fednova",
+    "fedexp",
+    "qfedavg",
+    "ifca",
+    "heterofl",
+    "feddf",
+    "gossip",
+    "fedep",
+    "fedsep",
+    "fedproto",
+]
+
+
+def typed(settings):
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
 def slow(*values):
     """A case of a parametrized test that is left to `make slow`."""
     return pytest.param(*values, marks=pytest.mark.slow)
@@ -66,7 +94,7 @@ def simulate(line):
     with engine_of(line) as (experiment, engine):
         states, metrics = zip(*run_rounds(experiment, engine), strict=True)
         return SimpleNamespace(
-            model=experiment.network.state_dict(states[-1].weights, states[-1].buffers),
+            model=experiment.network.state_dict(states[-1].model_weights, states[-1].buffers),
             states=states,
             metrics=metrics,
             experiment=experiment,

@@ -3,6 +3,6 @@ algo:
   name: ifca
   _target_: fedrun.algorithms.ifca.IFCA
   _settings_:
-    clusters: {default: 3, above: 0, at_most: 1000, doc: The number of models.}
+    clusters: {default: 2, above: 0, at_most: 1000, doc: The number of models.}
     patience: {default: 10, type: [int, "null"], above: 0, doc: "Rounds after which a model that nobody chooses starts again; `null` is never."}
 server: {optimizer: sgd, lr: 1.0, momentum: 0.0}

@@ -1,5 +1,6 @@
 """The declaration of one setting, and the check of a value against it."""
 
+import dataclasses
 import math
 from dataclasses import Field, dataclass
 from types import NoneType, UnionType
@@ -22,7 +23,7 @@ OPEN_EPSILON = "open_epsilon"
 
 @dataclass(frozen=True)
 class Setting:
-    default: Any
+    default: Any = dataclasses.field(hash=False)  # It may be a list.
     doc: str = ""
     types: tuple[type, ...] = ()
     choices: tuple[str, ...] = ()

@@ -98,7 +98,7 @@ class State:
             best=nested(saved["best"]) if saved["best"] else None,
             has_stopped=saved["has_stopped"],
             traffic=saved["traffic"],
-            scored=restore(saved["scored"]) if saved.get("scored") else None,
+            scored=restore(saved["scored"]) if saved.get("scored") else None,  # `best` may lack it.
         )
 
 

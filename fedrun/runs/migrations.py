@@ -111,7 +111,7 @@ def upgrade_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     bytes either, so its `traffic` is None until the next round gives an estimate.
     """
     empty: dict[str, Any] = {key: {} for key in ("parts", "past", "records", "client_files")}
-    return empty | {"best": None, "has_stopped": False, "traffic": None} | stored
+    return empty | dict.fromkeys(["best", "traffic", "scored"]) | {"has_stopped": False} | stored
 
 
 def upgrade_state(

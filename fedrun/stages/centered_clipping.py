@@ -11,7 +11,7 @@ from fedrun import Server
 from fedrun.stages.robust import RobustAggregator, median
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CenteredClipping(RobustAggregator):
     """Starts at the last round's result v, and repeats v ← v + mean[clip(Δᵢ − v, radius)].
 

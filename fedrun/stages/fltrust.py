@@ -11,7 +11,7 @@ from fedrun.contracts.stage import BUFFERS
 from fedrun.stages.robust import RobustAggregator, median
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FLTrust(RobustAggregator):
     """Trusts each delta as far as it points the way of Δ₀, which the server gets on its own rows.
 

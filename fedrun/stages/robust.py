@@ -25,8 +25,8 @@ class RobustAggregator(Stage, ABC):
     (Allouah et al., Fixing by Mixing, AISTATS 2023). f of the n updates may be faulty.
     """
 
-    faulty: float
-    mixing: bool
+    faulty: float = 0.2
+    mixing: bool = False
 
     counts_faulty: ClassVar[bool] = False  # whether `combine` itself depends on f
     distance_matrices: ClassVar[int] = 0  # how many [n, n] matrices `combine` holds at once

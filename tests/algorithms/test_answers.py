@@ -9,6 +9,7 @@ import torch
 from support import arrays, assert_close, engine_of, first_round, refused, simulate, uneven
 
 from fedrun.algorithms.fedpa import posterior_delta
+from fedrun.config.setting import format_value
 
 CASES = {
     name: (problem, case)
@@ -26,7 +27,7 @@ def as_test(problem):
 @pytest.mark.parametrize("name", CASES)
 def test_known_answers(name, precision):
     problem, case = CASES[name]
-    line = " ".join(f"{key}={value}" for key, value in case["settings"].items())
+    line = " ".join(f"{key}={format_value(value)}" for key, value in case["settings"].items())
     data = arrays(problem["x"], problem["y"], problem["client"], **as_test(problem))
     run = simulate(f"{data} client.batch_size=full precision={precision} {line}")
     for part in case.keys() & {"weight", "bias"}:

@@ -135,6 +135,7 @@ def test_dealt_clients_get_held_out_rows_with_their_own_label_mix(partition):
     assert np.abs(held - trained / trained.sum(0) * held.sum(0)).max() < 1
 
 
+@pytest.mark.slow
 def test_two_workers_and_a_resume_give_the_same_personal_scores():
     line = f"{sites()} model=mlp model.width=5 {EXACT} algo=ditto eval.finetune_epochs=1 cohort=2"
     assert cli(f"{line} rounds=4 name=whole") == cli(f"{line} rounds=2 name=parts") == 0
@@ -212,6 +213,7 @@ def test_patience_stops_where_the_unstopped_curve_says_and_keeps_the_best_model(
     assert "already finished" in said and f"stopped early in round {end}" in said
 
 
+@pytest.mark.slow
 def test_a_target_stops_all_workers_and_bad_rules_are_refused(capsys):
     assert cli("data.val_fraction=0.2 stop.target=0.8 workers=2 name=a") == 0
     *earlier, last = (row["val/macro_f1"] for row in metrics_of("outputs/a"))

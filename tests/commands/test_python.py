@@ -48,6 +48,7 @@ def test_a_module_and_arrays_are_left_as_they_were_and_give_a_model():
     assert (result.model()(torch.tensor(x)).argmax(1).numpy() == data["y_train"]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_a_result_for_each_job_and_keeps_objects_apart(capsys):
     algos = ["fedavg", Clipped(0.1), Clipped(0.2)]
     results = fedrun.sweep({"algo": algos, "seed": range(2), "rounds": 1, "name": "s"})
@@ -63,6 +64,7 @@ def test_a_sweep_gives_a_result_for_each_job_and_keeps_objects_apart(capsys):
     assert statuses == ["failed", "finished"]
 
 
+@pytest.mark.slow
 def test_the_same_object_resumes_in_another_process_and_a_changed_one_is_refused(capsys):
     script = """if True:
         import fedrun, torch

@@ -60,6 +60,7 @@ def test_a_sweep_equals_its_jobs_run_alone_under_every_launcher():
             assert_same_run(f"outputs/{name}/{job}", f"outputs/alone/{job}")
 
 
+@pytest.mark.slow
 def test_a_job_that_diverges_is_shown_at_once_and_the_others_finish():
     command = [
         sys.executable,
@@ -78,6 +79,7 @@ def test_a_job_that_diverges_is_shown_at_once_and_the_others_finish():
     assert "seed 0 diverged after round 0 of 2" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_signal_stops_the_sweep_and_resume_runs_the_jobs_that_had_not_started(
     capsys, monkeypatch
 ):
@@ -123,6 +125,7 @@ def titles_by_job(output):
     return [[line.split()[0] for line in lines if line][1:] for lines in jobs]
 
 
+@pytest.mark.slow
 def test_a_later_job_prints_only_the_header_lines_that_differ(capsys, monkeypatch):
     monkeypatch.setattr("fedrun.support.console._SECONDS_BETWEEN_LINES", float("inf"))
     assert cli(f"-m {uneven()} algo=scaffold,fedavg seed=0,1 rounds=1 name=s") == 0

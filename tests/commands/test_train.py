@@ -110,6 +110,7 @@ def test_inspect_shows_the_costs_and_trains_nothing(capsys):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_runs_with_its_own_configs():
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", str(ROOT)]
     subprocess.run(build, check=True, capture_output=True)
@@ -147,6 +148,7 @@ def test_a_method_that_comes_down_to_another_says_so(line, warning, capsys):
     assert warning in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 def test_the_header_is_utf8_in_a_locale_without_its_letters():
     command = [sys.executable, "-m", "fedrun", "rounds=0"]
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -26,7 +26,7 @@ from fedrun.errors import UsageError
         ("+client.lrr=1", "Did you mean client.lr?"),
         ("+typo=1", "no setting typo"),
         ("lr=1", "client.lr or server.lr"),
-        ("+algo.tau=1", "algo=custom"),
+        ("+algo.gamma=1", "algo=custom"),
         ("algo=fedpaa", "Did you mean fedpa?"),
         ("client.lr=-1", "client.lr=-1 must be a number (above 0)"),
         ("client.epochs=1.5", "whole number"),
@@ -129,7 +129,7 @@ def test_help_shows_the_groups_without_importing_torch():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("fedrun algo=fedp", "algo=fedpa algo=fedper algo=fedprox"),
+        ("fedrun algo=fedp", "algo=fedpa algo=fedper algo=fedproto algo=fedprox"),
         ("fedrun inspect client.ep", "client.epochs="),
         ("fedrun -m seed=0,1 client.ep", "client.epochs="),
     ],

@@ -147,6 +147,7 @@ def test_the_work_for_many_classes_grows_with_the_rows(monkeypatch):
     assert sum(row_counts) < 3 * 12_000
 
 
+@pytest.mark.slow
 def test_a_million_clients_that_drew_nothing_each_get_a_row():
     config = {"convention": "per_class", "clients": 10**6, "alpha": 1e-4}
     offsets = sorted_rows(np.arange(1_200_000) % 2, **config)[1]

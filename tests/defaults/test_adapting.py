@@ -142,6 +142,7 @@ def test_raw_features_train_and_predict_as_in_a_table(form, capsys):
     assert "another data.scale" in refused(f"{branch} data.scale=none", capsys)
 
 
+@pytest.mark.slow
 def test_features_of_order_one_are_left_alone_and_so_are_those_that_a_model_scales_itself():
     x, y = load_digits(return_X_y=True)
     assert not simulate(f"{write_arrays('a.npz', x / 16, y)} rounds=0").experiment.choices.reasons

@@ -4,7 +4,7 @@ import numpy as np
 import ordinary_data
 import pytest
 from sklearn.metrics import f1_score
-from support import simulate, slow
+from support import NEED_CLASSES, NEEDED, simulate, slow, typed
 
 from fedrun.config import catalog
 
@@ -39,13 +39,16 @@ def cases():
     """`make test` gives each algorithm one of the kinds, in turn, and `make slow` the rest."""
     for row, kind in enumerate(ordinary_data.KINDS):
         for column, algo in enumerate(ALGORITHMS):
+            if algo in NEED_CLASSES and kind in (ordinary_data.large_targets, ordinary_data.tags):
+                continue
             yield slow(kind, algo) if (row + column) % len(ordinary_data.KINDS) else (kind, algo)
 
 
 @pytest.mark.parametrize(("kind", "algo"), list(cases()))
 def test_it_comes_near_a_pooled_model(kind, algo):
     # On pooled rows a round is one epoch, where the others' clients take five.
-    assert_near_scikit_learn(kind, f"algo={algo} " + "rounds=200" * (algo == "centralized"))
+    rounds = "rounds=200" if algo == "centralized" else ""
+    assert_near_scikit_learn(kind, f"algo={algo} {rounds} {typed(NEEDED.get(algo, {}))}")
 
 
 @pytest.mark.parametrize(

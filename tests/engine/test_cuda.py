@@ -96,7 +96,8 @@ def replays(monkeypatch):
 
 
 def with_part(part):
-    data = uneven(sizes=(12, 9, 8, 1, 5, 7, 4, 6))
+    shape = (1, 4, 4) if part.get("attack") == "backdoor" else (6,)
+    data = uneven(sizes=(12, 9, 8, 1, 5, 7, 4, 6), shape=shape)
     steps = "cohort=5 rounds=3 algo.burn_in_rounds=1 client.epochs=2 client.batch_size=4"
     return f"{data} {steps} eval.every=3 {'' if 'model' in part else MLP} {typed(part)}"
 

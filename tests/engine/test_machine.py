@@ -34,6 +34,7 @@ def global_state():
     }
 
 
+@pytest.mark.slow
 def test_the_callers_state_is_as_it_was(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     ConfigStore.instance().store("schema", {"mine": 1})

@@ -58,6 +58,7 @@ def test_all_ways_to_spread_the_work_agree_and_each_repeats_itself():
     assert len(list(Path("outputs").glob("*/*/model.pt"))) == 14
 
 
+@pytest.mark.slow
 def test_large_client_states_reach_every_rank():
     line = (
         "algo=scaffold compress=topk model=mlp model.width=100 rounds=3 precision=fp64 device=cpu"
@@ -66,6 +67,7 @@ def test_large_client_states_reach_every_rank():
     assert_same_run("outputs/one", "outputs/two", 1e-8)
 
 
+@pytest.mark.slow
 def test_f1_is_pooled_over_two_ranks():
     x, y = np.eye(2)[[0, 0, 1, 0]], [0, 0, 1, 1]
     line = (
@@ -85,6 +87,7 @@ def eventually_gone():
 
 
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="needs /proc")
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_run_with_a_message_and_a_checkpoint():
     process = start(
         f"{uneven()} workers=2 device=cpu rounds=1000000 name=run", LOCAL_WORLD_SIZE="1"
@@ -107,6 +110,7 @@ def test_a_dead_worker_ends_the_run_with_a_message_and_a_checkpoint():
 
 
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="needs /proc")
+@pytest.mark.slow
 def test_a_dead_rank_under_torchrun_leaves_no_process():
     job = torchrun(2, f"{uneven()} device=cpu rounds=1000000 name=run")
     wait_for_round("outputs/run", 3)
@@ -148,6 +152,7 @@ def test_a_rank_without_room_for_another_ranks_sum_is_out_of_memory(monkeypatch)
         Ranks(size=2).sum([{}], torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_a_worker_that_runs_out_of_memory_says_so(capfd):
     algo = "algo=custom algo._target_=gpu_parts.ShortOfMemory"
     assert cli(f"{uneven()} {algo} workers=2 device=cpu rounds=1") == 1

@@ -226,6 +226,7 @@ def test_a_run_that_stored_no_pooling_keeps_transformers_classifier(capsys):
     assert "lora_scale" in refused(f"{branch} model.tune=lora", capsys)
 
 
+@pytest.mark.slow
 def test_a_language_models_adapter_is_all_that_is_stored_and_it_resumes_exactly(capsys):
     line = f"{continued()} {tiny('gpt')} client.lr=0.05 eval.every=1"
     assert cli(f"{line} rounds=3 name=whole") == cli(f"{line} rounds=1 name=run") == 0
@@ -304,6 +305,7 @@ def test_what_is_missing_or_unsafe_is_named(capsys, monkeypatch):
     assert "fedrun[pretrained]" in refused("model=pretrained model.source=not/there", capsys)
 
 
+@pytest.mark.slow
 def test_a_real_trunk_learns_the_digits(real_data):
     run = simulate("model=pretrained data.image_size=32 client.lr=0.01 rounds=30 eval.every=30")
     assert run.metrics[-1]["test/accuracy"] > 0.75

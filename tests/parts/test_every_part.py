@@ -3,12 +3,22 @@
 import inspect
 import pkgutil
 import sys
+from itertools import chain
 from unittest.mock import patch
 
 import pytest
 from every_path import assert_same_on_every_path
 from parts.test_pairs import OPTIONS as PAIRED
-from support import EXAMPLES, assert_same_results, engine_of, simulate, slow
+from support import (
+    EXAMPLES,
+    NEED_CLASSES,
+    NEEDED,
+    assert_same_results,
+    engine_of,
+    simulate,
+    slow,
+    typed,
+)
 
 from fedrun.config import catalog
 from fedrun.config.schema import Choice
@@ -17,7 +27,6 @@ from fedrun.parts import build
 
 # Data sets, partitions and models have tests of their own, and so does each built-in task.
 GROUPS = [group for group in PART_GROUPS if group not in ("data", "model", "partition")]
-NEEDED = {"gaussian": {"privacy.noise": 0.05}}
 FOUND = [
     {group: name} | NEEDED.get(name, {})
     for group in GROUPS
@@ -49,10 +58,6 @@ COMMON = (
 )
 
 
-def typed(part):
-    return " ".join(f"{key}={value}" for key, value in part.items())
-
-
 def algorithm_of(part):
     """The algorithm's class, found without composing the settings."""
     name = part.get("algo", "fedavg")
@@ -67,15 +72,16 @@ def pools_clients(part):
 
 def has_subspace(part):
     is_declared = vars(algorithm_of(part)).get("subspace", False)
-    return is_declared and not {"model", "client.optimizer"} & part.keys()
+    changes_steps = {"backdoor", "dpsgd"} & {*part.values()}
+    return is_declared and not (changes_steps or {"model", "client.optimizer"} & part.keys())
 
 
 def few_rows(part):
     """Settings whose clients are small enough for a subspace."""
     data = "data=custom data._target_=toys.tagged data.train_size=80"
-    if part.get("privacy") == "gaussian":  # It refuses a size that clients would compete for.
+    if part.get("privacy") in ("gaussian", "dpsgd"):  # Clients must not compete for a size.
         data += " data.train_size=null data.max_client_size=30"
-    if "task" in part:  # These tasks need classes, so they get the digits.
+    if "task" in part or {*part.values()} & {*NEED_CLASSES, "backdoor"}:  # These get the digits.
         data = "partition.clients=40 data.train_size=200"
     return f"{COMMON} rounds=4 {data} {typed(part)}"
 
@@ -85,7 +91,10 @@ def test_it_learns_the_digits_with_its_defaults_and_has_no_unknown_hook(part):
     run = simulate(f"{typed(part)} rounds=40 eval.every=40")
     last = run.metrics[-1]
     is_hindered = "attack" in part or part.get("aggregate") in ("krum", "median")
-    assert last.get("test/macro_f1", last.get("personal/macro_f1")) > (0.3 if is_hindered else 0.8)
+    # IFCA's global model is only that of its largest cluster.
+    has_global_model = "test/macro_f1" in last and part.get("algo") != "ifca"
+    score = last["test/macro_f1" if has_global_model else "personal/macro_f1"]
+    assert score > (0.3 if is_hindered else 0.8)
     assert not [warning for warning in run.experiment.warnings if "no effect" in warning]
 
 
@@ -112,7 +121,7 @@ def test_no_subspace_is_used_where_none_is_declared(part):
 
 
 # In `make test`, test_pairs.py covers the built-in parts of the groups that it lists.
-UNPAIRED = [part for part in FOUND if not any(typed(part) in options for options in PAIRED)]
+UNPAIRED = [part for part in FOUND if typed(part).split()[0] not in chain(*PAIRED)]
 
 
 @pytest.mark.parametrize("parts", [UNPAIRED, slow(PARTS)], ids=["unpaired", "all"])

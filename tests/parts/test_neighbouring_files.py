@@ -7,7 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ordinary_data import write_csv
-from support import cli, engine_of, first_round, refused
+from support import (
+    NEEDED,
+    NOT_FOR_PRIVATE_CLIENTS,
+    cli,
+    engine_of,
+    first_round,
+    refused,
+    slow,
+    typed,
+)
 
 from fedrun import UsageError
 from fedrun.config import catalog
@@ -17,7 +26,7 @@ PRIVATE = f"privacy=gaussian privacy.noise=0 privacy.clip={CLIP} cohort=all prec
 COMMON = f"data.client=user {PRIVATE} algo.burn_in_rounds=0 client.epochs=2 rounds=2"
 TABLE = "data=table data.exclude=[note,tags] data.missing=fill"
 TEXT = "data=text data.text=note data.max_words=40"
-REFUSED = {"centralized", "local", "scaffold", "fednova", "fedep", "fedsep"}
+REFUSED = {"centralized", "local", *NOT_FOR_PRIVATE_CLIENTS}
 
 
 def neighbours():
@@ -53,9 +62,10 @@ def assert_only_its_own_update_differs(line):
 
 
 @pytest.mark.parametrize("algo", [name for name in catalog.built_in("algo") if name != "custom"])
-@pytest.mark.parametrize("data", [TABLE, TEXT])
+@pytest.mark.parametrize("data", [TABLE, slow(TEXT)])
 def test_every_algorithm_keeps_the_bound_or_is_refused(data, algo):
-    line = f"{data} algo={algo} model=mlp model.width=4"
+    line = f"{data} algo={algo} model=mlp model.width=4 {typed(NEEDED.get(algo, {}))}"
+    line += " algo.tau=0.01"  # At FedLC's usual τ, a user with only one class has no gradient.
     if algo in REFUSED:
         with pytest.raises(UsageError, match=r"privacy"):
             sums(line, neighbours()[0])

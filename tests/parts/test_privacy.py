@@ -7,7 +7,19 @@ import pytest
 import torch
 from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
 from scipy import integrate, stats
-from support import arrays, cli, engine_of, first_round, metrics_of, refused, simulate, uneven
+from support import (
+    NEEDED,
+    NOT_FOR_PRIVATE_CLIENTS,
+    arrays,
+    cli,
+    engine_of,
+    first_round,
+    metrics_of,
+    refused,
+    simulate,
+    typed,
+    uneven,
+)
 
 from fedrun.config import catalog
 from fedrun.errors import UsageError
@@ -86,7 +98,7 @@ def test_adaptive_clipping_finds_the_median_norm():
 
 COMBINATIONS = [
     *(
-        f"algo={name} model=mlp model.width=4"
+        f"algo={name} model=mlp model.width=4 {typed(NEEDED.get(name, {}))}".strip()
         for name in catalog.built_in("algo")
         if name != "custom"
     ),
@@ -95,7 +107,7 @@ COMBINATIONS = [
     "compress=qsgd compress.bits=2 attack=noise attack.share=1",
     "compress=topk client.optimizer=adamw privacy.adaptive=true",
 ]
-REFUSED = ("scaffold", "fednova", "fedep", "fedsep", "algo=local", "centralized", "resnet56")
+REFUSED = (*NOT_FOR_PRIVATE_CLIENTS, "algo=local", "centralized", "resnet56")
 
 
 @pytest.mark.parametrize("line", COMBINATIONS)
@@ -106,7 +118,9 @@ def test_one_extreme_client_moves_what_reaches_the_server_by_the_clipping_norm_a
     line += " privacy=gaussian privacy.noise=0 privacy.clip=0.01 data.scale=none"
     if any(name in line for name in REFUSED):
         with (
-            pytest.raises(UsageError, match=r"without noise|nothing to act on|clients.shares"),
+            pytest.raises(
+                UsageError, match=r"without noise|nothing to act on|clients.shares|would bypass"
+            ),
             engine_of(line),
         ):
             pass

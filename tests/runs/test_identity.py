@@ -31,6 +31,7 @@ def make_record_old(folder):
     Path(folder, "run.json").write_text(json.dumps(record))
 
 
+@pytest.mark.slow
 def test_a_branch_with_another_seed_has_the_whole_model():
     line = f"{uneven()} {FROZEN} rounds=2 partition.seed=0"
     assert cli(f"{line} name=first") == 0

@@ -26,6 +26,7 @@ def losses(folder):
     return [(row["round"], row["test/loss"]) for row in metrics_of(folder)]
 
 
+@pytest.mark.slow
 def test_mlflow_has_one_run_for_each_with_every_round_once(capsys):
     from mlflow import MlflowClient
 
@@ -71,6 +72,7 @@ def test_mlflow_gets_every_score_whatever_the_clients_are_called(capsys):
     assert sent.data.metrics["clients/loss/north"] == logged["clients/loss/north"]
 
 
+@pytest.mark.slow
 def test_wandb_has_one_run_with_every_round_once_after_a_kill():
     from wandb.proto.wandb_internal_pb2 import Record
 

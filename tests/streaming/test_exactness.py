@@ -176,6 +176,7 @@ def test_every_algorithm_learns_on_trees(name):
     assert metrics[-1][tag] < metrics[0][tag]
 
 
+@pytest.mark.slow
 def test_loader_processes_workers_and_resuming_change_nothing():
     assert cli(f"{TREES} name=plain engine.loaders=0") == 0
     assert cli(f"{TREES} name=parts engine.loaders=1 rounds=1") == 0

@@ -132,13 +132,15 @@ def test_a_model_with_one_argument_gets_the_dict_and_predict_takes_its_keys(caps
     assert "age: float32[1, 1]" in refused(f"predict {result.folder} new.npz", capsys)
 
 
-def test_further_splits_are_scored_and_the_servers_is_not_trained_on(capsys):
+def test_further_splits_are_scored_and_the_servers_is_not(capsys):
     data = toys.blobs()
     model, server = nn.Linear(4, 3), toys.Plain(X, Y)
     result = run(data | {"drift": data["test"], "val": data["train"], "server": server}, model)
     last = result.metrics[-1]
     assert last["drift/accuracy"] == last["test/accuracy"] != last["val/accuracy"]
-    assert not lower_is_better("drift/accuracy", {}) and not server.reads
+    assert not lower_is_better("drift/accuracy", {}) and "server/loss" not in last
+    without = run(data | {"val": data["train"]}, model, name="without").metrics[-1]
+    assert without["test/loss"] == last["test/loss"]  # FedAvg does not train on the server's rows.
     personal = run(data | {"other": data["test"]}, model, algo="local", name="local").metrics[-1]
     assert "personal/other/loss" in personal
 

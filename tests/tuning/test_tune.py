@@ -37,6 +37,7 @@ def tuning(name):
     return json.loads(Path("outputs", name, "tune.json").read_text())
 
 
+@pytest.mark.slow
 def test_each_row_gets_the_same_trials_and_only_fresh_seeds_count(capsys):
     rows = "algo=fedavg,fedprox algo.mu=interval(0,1)"
     assert cli(f"tune {rows} {RATE} {SMALL} --trials 8 --seeds 2 name=t") == 0
@@ -74,6 +75,7 @@ def test_a_tuning_killed_three_times_or_extended_ends_as_an_unbroken_one(capsys)
         assert table(f"outputs/{name}", capsys) == table("outputs/whole", capsys)
 
 
+@pytest.mark.slow
 def test_a_launcher_gives_the_same_table(capsys):
     line = f"tune {RATE} {SMALL} --trials 3 --seeds 1 threads=1"
     assert cli(f"{line} name=plain") == 0
@@ -96,6 +98,7 @@ def test_the_test_split_cannot_affect_the_choice():
     assert kept["test/accuracy"] == pytest.approx(1 - flipped["test/accuracy"])
 
 
+@pytest.mark.slow
 def test_diverged_trials_are_results_and_a_loss_is_minimised(capsys):
     line = "tune data=least_squares client.lr=tag(log,interval(1e-3,1e6)) rounds=16"
     assert cli(f"{line} precision=fp32 --trials 6 --seeds 1 name=t") == 0
@@ -107,6 +110,7 @@ def test_diverged_trials_are_results_and_a_loss_is_minimised(capsys):
     assert list(tuning("t")["final"]) == [f"run,trial={best.name},seed=1"]
 
 
+@pytest.mark.slow
 def test_a_winner_at_the_edge_gets_a_warning_and_a_command_that_repeats_it(capsys):
     rate = "client.lr=tag(log,interval(1e-4,1e-2))"
     assert cli(f"tune {rate} {SMALL} stop.metric=val/loss --trials 8 --seeds 1 name=t") == 0
@@ -185,6 +189,7 @@ def test_the_task_decides_how_the_data_is_read(capsys):
     assert "300 val; regression" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_without_pruning_every_trial_runs_to_its_end_and_a_resume_keeps_to_that(capsys):
     line = f"tune {RATE} {SMALL} --trials 6 --seeds 1 name=t"
     assert cli(f"{line} --no-pruning") == cli("resume outputs/t") == 0

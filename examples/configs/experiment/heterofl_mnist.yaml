@@ -18,3 +18,4 @@ client:
   schedule: step
   milestones: [100]
 eval: {every: 10}
+engine: {batch_clients: 10}

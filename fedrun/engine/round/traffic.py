@@ -58,7 +58,9 @@ class Traffic:
         self._download_size = server.download_size
         for name, values in server.upload_sizes.items():
             if name not in self.compressed:
-                self._uploads[name] = round(clients * values) * self._state.weights.element_size()
+                self._uploads[name] = (
+                    round(clients * float(values)) * self._state.weights.element_size()
+                )
 
     def totals(self, cohort: DrawnCohort, is_delta_used: bool) -> tuple[float, float]:
         """Return the bytes sent up and down in the run so far, this round included.
@@ -70,8 +72,8 @@ class Traffic:
         up += cohort.reported_losses * width
         download: float = self._vector_size * width + self._server_state_bytes
         if self._download_size is not None:
-            download = self._download_size * width
-        down = cohort.contacted * (download + self._buffer_bytes)
+            download = float(self._download_size) * width
+        down = round(cohort.contacted * (download + self._buffer_bytes))
         # A state without totals is assumed to have sent the same in each of its rounds.
         before = self._state.traffic or (up * self._state.round, down * self._state.round)
         return before[0] + up, before[1] + down
