@@ -46,19 +46,10 @@ NEEDED = dict.fromkeys(["fedrep", "fedbabu", "fedproto", "heterofl"], HIDDEN_LAY
     "dpsgd": {"privacy.noise": 0.5},
 }
 NEED_CLASSES = ("fedlc", "fedntd", "fedproto", "feddf")
-# These algorithms are refused under privacy=gaussian, since the server would learn more than it allows.
+# privacy=gaussian refuses these algorithms, whose server would learn more than a noisy mean.
 NOT_FOR_PRIVATE_CLIENTS = [
-    "scaffold",
-    "fednova",
-    "fedexp",
-    "qfedavg",
-    "ifca",
-    "heterofl",
-    "feddf",
-    "gossip",
-    "fedep",
-    "fedsep",
-    "fedproto",
+    *("scaffold", "fednova", "fedexp", "qfedavg", "fedep", "fedsep", "fedproto"),
+    *("ifca", "heterofl", "feddf", "gossip"),
 ]
 
 

@@ -4,5 +4,6 @@ algo:
   _target_: fedrun.algorithms.qfedavg.QFedAvg
   _settings_:
     q: {default: 1.0, at_least: 0, at_most: 100, doc: How much more the clients with a high loss count; 0 is FedAvg.}
-# The method chooses the server's step and the clients' weights itself.
+# The method chooses the server's step and the clients' weights itself, and assumes plain SGD.
+client: {momentum: 0.0}
 server: {optimizer: sgd, lr: 1.0, momentum: 0.0, weighting: uniform}

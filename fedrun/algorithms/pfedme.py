@@ -24,6 +24,7 @@ class PFedMe(Algorithm):
     personal_lr: float
 
     hooks_keep_nothing = True  # v changes only for the clients that take the step.
+    rate_margin = 2  # Repeated steps on one batch magnify any instability.
 
     def first_client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {"v": start}
@@ -46,4 +47,4 @@ class PFedMe(Algorithm):
 
     def adapt(self, settings: Settings, sizes: np.ndarray) -> dict[str, float]:
         """Keep v's steps stable, both for the data and for the pull towards w."""
-        return {"algo.personal_lr": min(self.personal_lr, settings.client.lr, 0.75 / self.mu)}
+        return {"algo.personal_lr": min(self.personal_lr, 1 / (1 / settings.client.lr + self.mu))}

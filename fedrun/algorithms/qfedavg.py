@@ -22,7 +22,7 @@ class QFedAvg(Algorithm):
         delta = clients.start - clients.train()
         weight = loss**self.q
         squared_norm = delta.square().sum(1, keepdim=True)
-        curvature = weight * (self.q * squared_norm / (clients.lr * loss) + 1)
+        curvature = weight * (self.q * squared_norm / (clients.lr * clients.loss_scale * loss) + 1)
         return {"delta": weight * delta, "curvature": curvature.flatten()}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:

@@ -24,8 +24,8 @@ UNSEEN = "unseen"  # the split that holds the rows of data.test_clients
 SERVER = "server"  # the split that the server may train on; it is never scored
 
 # The first words of the tags that fedrun logs. A split of the user's data cannot take such a name.
-RESERVED_PREFIXES = """aggregate async attack clients cohort comm compress fedpa final gossip ntk
-    optimum partition personal posterior privacy round time unseen update""".split()  # noqa: SIM905
+RESERVED_PREFIXES = """aggregate async attack clients cohort comm compress fedexp fedpa final gossip
+    ifca ntk optimum partition personal posterior privacy round time unseen update""".split()  # noqa: SIM905
 
 
 def personal_tag(tag: str) -> str:
@@ -49,7 +49,7 @@ def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
         return declared == "lower"
     if re.search(r"[/_](accuracy|f1|auroc|auprc|dice|iou|c_index)$", tag):
         return False  # The name of a user's split, such as "drift", must not count.
-    pattern = r"loss|perplexity|error|distance|rmse|norm|drift|bound|forecast|_s$"
+    pattern = r"loss|perplexity|error|distance|disagreement|rmse|norm|drift|bound|forecast|_s$"
     return bool(re.search(pattern, tag))
 
 

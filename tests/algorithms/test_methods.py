@@ -1,4 +1,4 @@
-"""What the personal, clustered and serverless methods refuse, count, store and keep to themselves."""
+"""What the personal, clustered and serverless methods refuse, count and store."""
 
 import json
 from pathlib import Path

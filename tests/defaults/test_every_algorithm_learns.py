@@ -9,6 +9,10 @@ from support import NEED_CLASSES, NEEDED, simulate, slow, typed
 from fedrun.config import catalog
 
 ALGORITHMS = [name for name in catalog.built_in("algo") if name != "custom"]
+NO_CLASSES = ordinary_data.correlated_features, ordinary_data.large_targets, ordinary_data.tags
+TEXTS = ordinary_data.single_label_text, ordinary_data.tags
+# These take plain steps in place of the text recipe's Adagrad, and so need more of its rounds.
+SLOW_ON_TEXT = ("qfedavg", "gossip", "heterofl")
 # The recipe for text has 1,500 rounds, and the others have these.
 SHORT = "rounds=100 eval.every=100 algo.burn_in_rounds=20"
 
@@ -28,27 +32,58 @@ def assert_near_scikit_learn(kind, more):
     pooled = pooled_score(model, x, y, rows["train"], rows["test"])
     # A client that shares nothing has only its own few rows to learn from.
     is_alone = not run.experiment.local_parameters.sent_size
-    split = "personal" if run.experiment.local_parameters else "test"
+    # IFCA's global model is only that of its largest cluster.
+    has_global_model = not run.experiment.local_parameters and "algo=ifca" not in more
+    split = "test" if has_global_model else "personal"
     if y.dtype.kind == "f":
         assert last[f"{split}/rmse"] < (2 if is_alone else 1.5) * pooled < 0.5 * y.std()
     else:
         assert last[f"{split}/macro_f1"] > pooled - (0.45 if is_alone else 0.1) > 0.45
 
 
-def cases():
+def cases(algorithms, kinds):
     """`make test` gives each algorithm one of the kinds, in turn, and `make slow` the rest."""
-    for row, kind in enumerate(ordinary_data.KINDS):
-        for column, algo in enumerate(ALGORITHMS):
-            if algo in NEED_CLASSES and kind in (ordinary_data.large_targets, ordinary_data.tags):
-                continue
-            yield slow(kind, algo) if (row + column) % len(ordinary_data.KINDS) else (kind, algo)
+    for row, kind in enumerate(kinds):
+        for column, algo in enumerate(algorithms):
+            if not (algo in NEED_CLASSES and kind in NO_CLASSES):
+                is_slow = (row + column) % len(kinds) or (algo in SLOW_ON_TEXT and kind in TEXTS)
+                yield slow(kind, algo) if is_slow else (kind, algo)
 
 
-@pytest.mark.parametrize(("kind", "algo"), list(cases()))
-def test_it_comes_near_a_pooled_model(kind, algo):
+def with_rounds(kind, algo):
+    if algo in SLOW_ON_TEXT and kind in TEXTS:
+        return f"algo={algo} rounds=1500 eval.every=1500"
     # On pooled rows a round is one epoch, where the others' clients take five.
-    rounds = "rounds=200" if algo == "centralized" else ""
-    assert_near_scikit_learn(kind, f"algo={algo} {rounds} {typed(NEEDED.get(algo, {}))}")
+    return f"algo={algo} rounds={200 if algo == 'centralized' else 100}"
+
+
+ON_ANY_MODEL = [algo for algo in ALGORITHMS if algo not in NEEDED]
+
+
+@pytest.mark.parametrize(("kind", "algo"), list(cases(ON_ANY_MODEL, ordinary_data.KINDS)))
+def test_it_comes_near_a_pooled_model(kind, algo):
+    assert_near_scikit_learn(kind, with_rounds(kind, algo))
+
+
+# A narrow hidden layer under a fixed head, or beside few rows, cannot learn many tags.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "algo"),
+    list(
+        cases(
+            ["fedrep", "fedbabu", "fedproto", "heterofl"],
+            [kind for kind in ordinary_data.KINDS if kind is not ordinary_data.tags],
+        )
+    ),
+)
+def test_a_method_that_needs_hidden_layers_learns_with_a_small_one(kind, algo):
+    line, _, y, _ = kind()
+    last = simulate(f"{line} {SHORT} {with_rounds(kind, algo)} {typed(NEEDED[algo])}").metrics[-1]
+    split = "test" if algo == "heterofl" else "personal"
+    if y.dtype.kind == "f":
+        assert last[f"{split}/rmse"] < 0.25 * y.std()
+    else:
+        assert last[f"{split}/macro_f1"] > 0.75
 
 
 @pytest.mark.parametrize(
