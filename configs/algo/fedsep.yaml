@@ -1,7 +1,7 @@
 # @package _global_
 algo:
   name: fedsep
-  _target_: fedrun.algorithms.fedep.FedSEP
+  _target_: fedrun.algorithms.fedsep.FedSEP
   precision: "${adaptable:0.05}"
   _settings_:
     burn_in_rounds: fedpa

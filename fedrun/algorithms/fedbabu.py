@@ -17,6 +17,7 @@ class FedBABU(Algorithm):
     def set_up(self, setup: Setup) -> None:
         require_hidden_layers(setup, "FedBABU")
         self.layout = setup.layout
+        self.body_size = int(self.body_mask().sum())
         head = setup.model.get_submodule(setup.layout.head)
         if not any(weight.any() for weight in head.parameters() if weight.ndim > 1):
             raise UsageError(
@@ -28,9 +29,11 @@ class FedBABU(Algorithm):
         return {"delta": clients.start - clients.train(only=self.body_mask())}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
-        is_body = self.body_mask()
-        server.upload_sizes["delta"] = server.download_size = int(is_body.sum())
-        return mean["delta"] * is_body  # A stage's noise must not move the head either.
+        server.upload_sizes["delta"] = self.body_size
+        return mean["delta"] * self.body_mask()  # A stage's noise must not move the head either.
+
+    def download_size(self, arrived: list[int], contacted: int) -> int:
+        return contacted * self.body_size
 
     def body_mask(self) -> Tensor:
         return ~self.layout.mask(self.layout.head)

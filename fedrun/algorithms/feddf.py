@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedrun import Algorithm, Batch, ClientSettings, Server, Settings, Setup, UsageError
-from fedrun.algorithms.requirements import require_classes
+from fedrun.algorithms.requirements import refuse_running_statistics, require_classes
 
 
 @dataclass
@@ -27,6 +27,7 @@ class FedDF(Algorithm):
 
     def set_up(self, setup: Setup) -> None:
         require_classes(setup, "FedDF")
+        refuse_running_statistics(setup, "FedDF")
         if not setup.has_server_rows:
             raise UsageError("FedDF distils on the server's rows.", {"data.server_fraction": 0.05})
 

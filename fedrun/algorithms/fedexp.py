@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedrun import Algorithm, Clients, Server, Update
+from fedrun import Algorithm, Clients, Server, Settings, Update
+from fedrun.algorithms.requirements import refuse_compression
 
 
 @dataclass
@@ -27,11 +28,21 @@ class FedExP(Algorithm):
         return {"delta": delta, "squared_norm": delta.square().sum(1)}
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
-        delta = mean["delta"]
-        factor = (mean["squared_norm"] / (2 * (delta.square().sum() + self.epsilon))).clamp(min=1)
+        # FedBuff shortens `mean` for staleness, and the factor must not undo that.
+        delta, squared_norm = (
+            server.population_mean["delta"],
+            server.population_mean["squared_norm"],
+        )
+        factor = (squared_norm / (2 * (delta.square().sum() + self.epsilon))).clamp(min=1)
         server.log["fedexp/step"] = factor
         server.state["previous"].copy_(server.start)
-        return factor * delta
+        return factor * mean["delta"]
 
     def global_weights(self, weights: Tensor, state: dict[str, Tensor]) -> Tensor:
         return (weights + state["previous"]) / 2
+
+    def check(self, settings: Settings) -> list[str]:
+        refuse_compression(
+            settings, "FedExP would take a compressed, shorter mean for a disagreement"
+        )
+        return []

@@ -22,7 +22,6 @@ class FedProto(Algorithm):
     mu: float
 
     hooks_keep_nothing = True
-    sent_once = ("is_known",)
 
     def set_up(self, setup: Setup) -> None:
         require_classes(setup, "FedProto")
@@ -62,6 +61,9 @@ class FedProto(Algorithm):
         state["is_known"] = state["is_known"].maximum(share.flatten().sign())
         server.upload_sizes["prototypes"] = float(share.sum()) * self.shape[1]  # its classes only
         return mean["delta"]
+
+    def download_size(self, arrived: list[int], contacted: int) -> int:
+        return contacted * self.shape[0] * self.shape[1]
 
     def personal_weights(self, weights: Tensor, state: ClientState) -> Tensor:
         """Make the head predict the nearest prototype: −‖h − P‖² is 2P·h − ‖P‖² plus a constant."""

@@ -10,7 +10,11 @@ from torch import Tensor
 
 from fedrun import Algorithm, Clients, ClientState, Server, Settings, Setup, Update, UsageError
 from fedrun.algorithms.graphs import count_parts, make_graph
-from fedrun.algorithms.requirements import refuse_running_statistics, require_plain_server
+from fedrun.algorithms.requirements import (
+    refuse_compression,
+    refuse_running_statistics,
+    require_plain_server,
+)
 
 _MAX_CLIENTS = 10_000  # The graph is a dense matrix.
 
@@ -32,7 +36,7 @@ class Gossip(Algorithm):
         refuse_running_statistics(setup, "Gossip")
         if len(setup.clients) > _MAX_CLIENTS:
             raise UsageError(f"Gossip is limited to {_MAX_CLIENTS:,} clients.")
-        self.graph = make_graph(self.topology, setup)
+        self.graph, self.model_size = make_graph(self.topology, setup), setup.layout.size
         parts = count_parts(self.graph)
         return [f"The graph falls into {parts} parts, which never mix."] if parts > 1 else []
 
@@ -53,8 +57,11 @@ class Gossip(Algorithm):
         models[ids] = torch.tensor(mixing).to(models) @ (models[ids] - server.updates["delta"])
         average = models.mean(0)
         server.log["gossip/disagreement"] = (models - average).square().sum(1).mean()
-        server.upload_sizes["delta"] = server.download_size = degrees.mean() * len(average)
+        server.upload_sizes["delta"] = degrees.mean() * self.model_size
         return server.start - average
+
+    def download_size(self, arrived: list[int], contacted: int) -> int:
+        return int(self.graph[np.ix_(arrived, arrived)].sum()) * self.model_size
 
     def personal_weights(self, weights: Tensor, state: ClientState) -> Tensor:
         models = state.server["models"]
@@ -62,9 +69,7 @@ class Gossip(Algorithm):
 
     def check(self, settings: Settings) -> list[str]:
         require_plain_server(settings, "Gossip")
-        if not settings.compress.traits.changes_nothing:
-            problem = "Gossip sends whole weights to neighbours, and compress= acts on a delta."
-            raise UsageError(problem, {"compress": "none"})
+        refuse_compression(settings, "Gossip sends whole weights to neighbours, and no delta")
         if settings.participation.traits.is_asynchronous:
             problem = "Gossip has no server that could buffer late updates."
             raise UsageError(problem, {"participation": "uniform"})

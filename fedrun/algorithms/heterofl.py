@@ -9,7 +9,11 @@ from torch import Tensor
 
 from fedrun import Algorithm, Clients, Server, Setup, Update, UsageError
 from fedrun.algorithms.channels import Channels
-from fedrun.algorithms.requirements import refuse_running_statistics, require_hidden_layers
+from fedrun.algorithms.requirements import (
+    refuse_compression,
+    refuse_running_statistics,
+    require_hidden_layers,
+)
 
 
 @dataclass
@@ -34,6 +38,10 @@ class HeteroFL(Algorithm):
             require_hidden_layers(setup, "HeteroFL")
             refuse_running_statistics(setup, "HeteroFL")
             self.channels = Channels(setup)
+            refuse_compression(setup.settings, "HeteroFL's clients send models of different sizes")
+        self.sizes = [
+            int(cut.count_nonzero()) for cut in self.factors(1, torch.empty(setup.layout.size))
+        ]
         if max(self.rates[: len(setup.clients)]) < 1 and not self.rolling:
             return [
                 "No client has the rate 1, so some channels are scored with their random start. "
@@ -52,11 +60,17 @@ class HeteroFL(Algorithm):
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         is_held = torch.stack(self.factors(server.round, server.start)) > 0
         shares = is_held * server.group_shares.to(server.start)[:, None]  # [rates, parameters]
-        sizes = is_held.sum(1).tolist()
-        mean_size = sum(sizes[client % len(sizes)] for client in server.ids) / server.cohort
-        server.upload_sizes, server.download_size = {"delta": mean_size, "group": 0}, mean_size
+        server.upload_sizes = {"delta": self.total_size(server.ids) / server.cohort, "group": 0}
         total = shares.sum(0)
         return (shares * server.group_means["delta"]).sum(0) / total.where(total > 0, 1)
+
+    def download_size(self, arrived: list[int], contacted: int) -> float:
+        """Count the mean of the rates' sizes for each client whose update did not arrive."""
+        others = max(contacted - len(arrived), 0)
+        return self.total_size(arrived) + others * sum(self.sizes) / len(self.sizes)
+
+    def total_size(self, clients: list[int]) -> int:
+        return sum(self.sizes[client % len(self.sizes)] for client in clients)
 
     def factors(self, round: int, like: Tensor) -> list[Tensor]:
         """Return, for each rate, the factors that turn the model into this round's sub-model."""

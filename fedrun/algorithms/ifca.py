@@ -24,6 +24,7 @@ class IFCA(Algorithm):
 
     def set_up(self, setup: Setup) -> None:
         self.sums_by_group, self.seed = self.clusters, setup.settings.seed
+        self.model_size = setup.layout.size
         self.other_starts = [setup.random_weights(number) for number in range(1, self.clusters)]
         if self.clusters > 1:
             refuse_running_statistics(setup, "IFCA")
@@ -51,8 +52,10 @@ class IFCA(Algorithm):
             if self.patience and rounds >= self.patience:
                 models[cluster], idle_rounds[cluster] = popular + _NUDGE * server.noise(), 0
         server.log["ifca/clusters"] = (server.group_shares > 0).sum()
-        server.download_size = models.numel()
         return server.start - popular
+
+    def download_size(self, arrived: list[int], contacted: int) -> int:
+        return contacted * self.clusters * self.model_size
 
     def personalize(self, clients: Clients) -> Tensor:
         return clients.server_state["models"][self.best_cluster(clients)]

@@ -22,7 +22,7 @@ def refuse_running_statistics(setup: Setup, method: str) -> None:
     for name, layer in setup.model.named_modules():
         if getattr(layer, "track_running_stats", False):
             raise UsageError(
-                f"{method} trains several different models, and they would all share the running "
+                f"{method} runs several different models, and they would all share the running "
                 f"statistics of the layer {name}. Use a model without such statistics."
             )
 
@@ -32,3 +32,8 @@ def require_plain_server(settings: Settings, method: str) -> None:
     if (server.optimizer, server.lr, server.momentum) != ("sgd", 1, 0):
         remedy = {"server.optimizer": "sgd", "server.lr": 1, "server.momentum": 0}
         raise UsageError(f"{method} only takes means, and has no server optimiser.", remedy)
+
+
+def refuse_compression(settings: Settings, reason: str) -> None:
+    if not settings.compress.traits.changes_nothing:
+        raise UsageError(f"{reason}, so it cannot be used with compress=.", {"compress": "none"})

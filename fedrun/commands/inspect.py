@@ -133,7 +133,7 @@ def _estimate_costs(experiment: Experiment, engine: Engine, workers: int) -> dic
         memory = f"{console.size(workers * host)}, and {console.size(on_device)} per GPU"
     if needs.gathered_bytes:
         memory += f", of which {console.size(needs.gathered_bytes)} a worker for gathered updates"
-    up, down = (console.size(needs.cohort * size) for size in _bytes_per_client(experiment, engine))
+    up, down = map(console.size, _bytes_per_round(experiment, engine))
     return {
         "traffic": f"the model is {console.size(model)}; a round sends {down} down and {up} up",
         "time": f"about {console.duration(training)} to train a round and "
@@ -142,11 +142,13 @@ def _estimate_costs(experiment: Experiment, engine: Engine, workers: int) -> dic
     }
 
 
-def _bytes_per_client(experiment: Experiment, engine: Engine) -> tuple[float, float]:
-    """Measure the bytes sent up and down, in a round where the smallest client takes one step."""
-    cohort = Cohort([experiment.data.sizes.argmin()], steps=[1])
-    state = replace(engine.state, traffic=(0, 0))
-    state, _ = engine.runner.run(state, experiment.sampler.accept(state, cohort))
+def _bytes_per_round(experiment: Experiment, engine: Engine) -> tuple[float, float]:
+    """Measure the bytes sent up and down, in a round where each client takes one step."""
+    size, state = experiment.sampler.cohort, replace(engine.state, traffic=(0, 0))
+    asked = engine.runner.draw(state).reported_losses
+    cohort = Cohort(np.arange(size), steps=np.ones(size), contacted=max(size, asked))
+    accepted = replace(experiment.sampler.accept(state, cohort), reported_losses=asked)
+    state, _ = engine.runner.run(state, accepted)
     return state.traffic if state.traffic and not experiment.algorithm.pools_clients else (0, 0)
 
 

@@ -89,6 +89,14 @@ class Algorithm(StatefulPart):
         """Return the server optimiser's settings for this round. `usual` holds the run's."""
         return usual
 
+    def download_size(self, arrived: list[int], contacted: int) -> float | None:
+        """Return how many values all clients received in a round, not counting buffers.
+
+        `contacted` also counts the clients whose updates did not arrive. With None, each of them
+        gets θ and the server's state that clients read.
+        """
+        return None
+
     def local_parameters(self, model: nn.Module, head: str) -> Collection[str]:
         """Return the names of the layers, parameters or buffers that never leave a client.
 

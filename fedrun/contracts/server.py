@@ -33,9 +33,8 @@ class Server:
     # With `sums_by_group`: each group's mean update, [groups, ...], and its weight, [groups].
     group_means: Named = field(default_factory=dict)  # zero for a group without clients
     group_shares: Tensor = field(default_factory=Tensor)
-    # An algorithm may correct the count of bytes. Both are mean numbers of values for one client.
+    # An algorithm may correct the count of bytes, by the mean number of values that a client sent.
     upload_sizes: dict[str, float] = field(default_factory=dict)  # by the name in the update
-    download_size: float | None = None  # in place of θ and the server's state
     steps: np.ndarray | None = None  # for `Stage.record_round`: the steps that each of `ids` took
     _make_client: Callable[[ClientSettings | None], Clients] | None = None
 

@@ -38,6 +38,11 @@ def call(choice: Choice, **offered: Any) -> Any:
         hint = f" Give each argument as +{choice.config_group}.NAME=VALUE."
         if unknown := arguments.keys() - signature.parameters.keys():
             hint = did_you_mean(min(unknown), signature.parameters) or hint
+            if unknown & {"client", "server", "data", "eval"}:
+                hint = (
+                    " To set another group's keys, begin the file with `# @package _global_`, and "
+                    f"indent the part's own keys under `{choice.config_group}:`."
+                )
         names = ", ".join(signature.parameters)
         raise UsageError(f"{choice.target}({names}): {error}.{hint}") from None
     return code(**arguments)

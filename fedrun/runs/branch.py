@@ -28,9 +28,13 @@ def start_branch(experiment: Experiment) -> tuple[Checkpoint, Record]:
     state, origin = stored.state, values.parse(record["settings"])
 
     if fingerprints["split"] != record["data"]["split"]:
+        hint = ""
+        if origin.data.server_fraction != settings.data.server_fraction:
+            hint = f" It had another data.server_fraction, {origin.data.server_fraction:g}."
         raise UsageError(
             f"{where} was trained on other data or another split, so its training rows could be "
             f"this run's test rows. Use its data settings and partition.seed={origin.data_seed}."
+            f"{hint}"
         )
     initial = experiment.initial.to_checkpoint(experiment.network.layout)
     if _shapes(state) != _shapes(initial) or origin.model.name != settings.model.name:
@@ -69,6 +73,8 @@ def start_branch(experiment: Experiment) -> tuple[Checkpoint, Record]:
     for choice in [settings.algo, settings.participation, *settings.stages]:
         group = choice.config_group
         has_changed = getattr(origin, group).title != choice.title or has_other_clients
+        if group == "algo" and origin.algo.options != settings.algo.options:
+            has_changed = has_changed or not _fits_server_state(state, experiment)
         if has_changed and _drop_state(state, group, settings):
             console.warn(
                 f"{where} had another {group}, weighting or partition; its state is dropped."
@@ -83,6 +89,13 @@ def start_branch(experiment: Experiment) -> tuple[Checkpoint, Record]:
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:
     return {name: tensor.shape for name, tensor in (state["weights"] | state["buffers"]).items()}
+
+
+def _fits_server_state(state: dict[str, Any], experiment: Experiment) -> bool:
+    """Return whether the stored tensors have the algorithm's shapes. Vectors, as dicts, do."""
+    first = experiment.algorithm.first_server_state(experiment.initial.weights.clone())
+    stored = {name: value for name, value in state["server"].items() if not isinstance(value, dict)}
+    return all(stored[name].shape == first[name].shape for name in stored.keys() & first.keys())
 
 
 def _data_settings(settings: Settings) -> dict[str, Any]:

@@ -63,8 +63,9 @@ class DPSGD(Stage):
         is_same = stored.shape == now.shape and stored.double().allclose(now, rtol=1e-6, atol=0)
         if server.state["rounds"] != server.round or not is_same:
             raise UsageError(
-                f"The first {server.round} rounds did not run with this noise, batch size and "
-                "partition under privacy=dpsgd, so no ε would hold. Drop start_from."
+                f"The first {server.round} rounds did not run with this noise, batch size, "
+                "partition and server.weighting under privacy=dpsgd, so no ε would hold. Drop "
+                "start_from."
             )
 
     def describe(self, server: Server) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class DPSGD(Stage):
             f"noise multiplier {self._z:.4g}; ε = {final:.4g} for each example at δ = "
             f"{self.delta:g} after {self.settings.rounds:,} rounds. ε covers what clients send: "
             "not their sizes, the logged tags, fine-tuned copies, or rows that do not "
-            "train on a client. "
+            "train on a client. It takes the rows' division among the clients as given. "
             f"{accounting.describe_preparation(self.settings)}"
         )
         return {"summary": summary, "noise": self._z, "epsilon": final, "delta": self.delta}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import arrays, assert_close, engine_of, first_round, refused, simulate, uneven
 
-from fedrun.algorithms.fedpa import posterior_delta
+from fedrun.algorithms.shrinkage import posterior_delta
 from fedrun.config.setting import format_value
 
 CASES = {

@@ -25,7 +25,7 @@ from support import (
 )
 
 import fedrun
-from fedrun.support import seeds
+from fedrun.support import console, seeds
 from fedrun.tasks.smoothing import SmoothedNextToken
 
 SHORT = "client.epochs=1 client.batch_size=4 rounds=2"
@@ -108,6 +108,11 @@ def test_a_dataset_with_a_plain_loss_equals_arrays_with_the_built_in_task(part):
         ("algo=fedntd data=least_squares", "one class for each row"),
         ("algo=fedsa_lora model=mlp", "lora_A"),
         ("algo=feddf data.server_fraction=0", "server's rows"),
+        (f"algo=feddf {NORMED}", "running statistics"),
+        (
+            "model=custom model._target_=algorithms.test_methods.WiderInTraining",
+            "10 values for each",
+        ),
         ("algo=feddf aggregate=median", "one by one"),
         ("algo=ifca aggregate=krum", "group by group"),
         ("algo=ifca server.momentum=0.9", "no server optimiser"),
@@ -263,3 +268,63 @@ def test_the_step_schedule_cuts_the_rate_to_a_tenth_and_the_exponential_one_as_b
 
     assert rates("step client.milestones=[2]") == [1, 1, 0.1]
     assert rates("exponential client.warmup_rounds=2") == [0.5, 0.99, 0.99**2]
+
+
+def test_only_stragglers_are_stopped_if_an_algorithm_trains_past_client_epochs():
+    line = f"{uneven()} {SHORT} algo=fedrep {typed(NEEDED['fedrep'])}"
+    nobody_straggles = simulate(f"{line} participation.stragglers=1e-9")
+    assert_close(nobody_straggles.states[2].clients, simulate(line).states[2].clients)
+
+
+def test_fedexp_does_not_undo_the_discount_of_a_stale_update():
+    buffered = "participation=fedbuff participation.concurrency=4 cohort=1 rounds=6"
+    rows = simulate(f"{uneven((9, 9, 9, 9))} {SHORT} algo=fedexp {buffered}").metrics[1:]
+    assert max(row["async/staleness"] for row in rows) > 1
+    assert [row["fedexp/step"] for row in rows] == [1] * 6
+
+
+@pytest.mark.parametrize(
+    ("method", "values"),
+    [
+        ("gossip", 0),
+        ("ifca algo.clusters=3", 3 * 63),
+        ("heterofl algo.rates=[0.25]", 15),
+        ("fedproto", 3 * 4),
+        ("fedbabu", 48),
+    ],
+)
+def test_downloads_are_counted_in_a_round_in_which_every_client_fails(method, values):
+    line = f"{uneven()} {SHORT} model=mlp model.width=4 participation.dropout=0.9999 algo={method}"
+    first = simulate(line).metrics[1]
+    assert (first["comm/up_bytes"], first["comm/down_bytes"]) == (0, 5 * 4 * values)
+
+
+@pytest.mark.parametrize(
+    "method", ["algo=gossip", "algo=heterofl", "participation=power_of_choice cohort=2"]
+)
+def test_inspect_gives_the_traffic_of_a_real_round(method, capsys):
+    line = f"{uneven()} {SHORT} model=mlp model.width=4 {method}"
+    first = simulate(line).metrics[1]
+    assert cli(f"inspect {line}") == 0
+    down, up = (console.size(first[f"comm/{way}_bytes"]) for way in ("down", "up"))
+    assert f"{down} down and {up} up" in capsys.readouterr().out
+
+
+def test_a_branch_with_other_clusters_begins_them_anew(capsys):
+    line = f"{uneven()} {SHORT} algo=ifca"
+    assert cli(f"{line} name=two") == 0
+    assert cli(f"{line} algo.clusters=3 rounds=3 start_from=outputs/two") == 0
+    assert "its state is dropped" in capsys.readouterr().err
+
+
+def test_the_server_takes_no_clients_last_row():
+    data = data_of(f"{uneven((23, 1, 1, 1, 5))} data.server_fraction=0.7")
+    assert len(data.sizes) == 5 and len(data.server) == 22
+
+
+class WiderInTraining(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+
+    def forward(self, x):
+        return super().forward(x.flatten(1)).repeat(1, 2 if self.training else 1)

@@ -17,6 +17,7 @@ from support import (
     refused,
     simulate,
     slow,
+    speeches,
     uneven,
     write_table,
 )
@@ -179,7 +180,11 @@ def test_a_model_that_cannot_be_batched_gets_its_gradients_one_by_one():
 
 
 @pytest.mark.parametrize(
-    "more", ["algo=fedrep model=mlp", slow("participation=fedbuff participation.stragglers=0.5")]
+    "more",
+    [
+        "algo=fedrep model=mlp model.width=4 participation.stragglers=0.6",
+        slow("participation=fedbuff participation.stragglers=0.5"),
+    ],
 )
 def test_a_budget_is_spent_and_never_passed(more):
     line = (
@@ -238,3 +243,28 @@ def test_nothing_is_learnt_from_the_clients_rows_in_preparing_them(capsys):
     experiment = simulate(line).experiment
     assert experiment.settings.data.scale == "periodic" and experiment.data.public is None
     assert "statistics of each client's rows" in refused(f"{line} data.scale=client", capsys)
+
+
+def test_one_label_does_not_decide_which_other_rows_train():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(200, 3)), rng.integers(3, size=200)
+    line = f"{PRIVATE} partition=iid data.test_fraction=0.2 data.val_fraction=0.1 rounds=0"
+    line += " data.train_size=100 data.server_fraction=0.1"
+    before = simulate(f"{arrays(x, y)} {line}").experiment.data
+    y[0] = (y[0] + 1) % 3
+    after = simulate(f"{arrays(x, y)} {line}").experiment.data
+    np.testing.assert_equal(after.source_rows, before.source_rows)
+    np.testing.assert_equal(after.indices, before.indices)
+
+
+def test_a_row_that_would_be_in_several_examples_is_refused(capsys):
+    steps = np.arange(90)
+    table = write_table("t.csv", t=steps % 30, v=np.sin(steps), site=steps // 30)
+    forecast = "data.client=site data.time=t data.label=v data.window=4 data.scale=none"
+    assert "many windows" in refused(
+        f"{table} {forecast} data.scale_targets=false {PRIVATE}", capsys
+    )
+    texts = f"data=text data.path={speeches()} data.client=role data.task=next_token model=lstm"
+    texts += f" model.width=4 rounds=0 {PRIVATE}"
+    assert "several examples" in refused(f"{texts} data.max_length=2", capsys)
+    assert cli(f"{texts} data.max_length=40") == 0

@@ -40,7 +40,7 @@ REFUSED = set().union(
     pairs("privacy", "dpsgd", "participation", "power_of_choice"),
     pairs("aggregate", ROBUST, "algo", f"{BYPASSES_THE_MEAN} fedproto"),
     pairs("aggregate", "fltrust", "algo", f"{SENDS_MORE} fedper fedrep fedsa_lora"),
-    pairs("compress", "topk qsgd", "algo", "gossip fedproto"),
+    pairs("compress", "topk qsgd", "algo", "gossip fedproto heterofl fedexp"),
     pairs("attack", "sign_flip noise alie ipm backdoor", "algo", "fedproto"),
     pairs("participation", "fedbuff", "algo", "gossip"),
 )

@@ -40,6 +40,8 @@ def split_source(
 
 class _Splitter:
     def __init__(self, config: Data, source: Source, classes: np.ndarray, seed: int) -> None:
+        if config.protect is True:  # One row's label must not decide where another row goes.
+            classes = np.zeros_like(classes)
         self._config, self._source, self._classes, self._seed = config, source, classes, seed
         self._pool = pool = cast(Examples, source.train)
         self._rule = SplitRule(config, source, classes, seed)
@@ -80,7 +82,7 @@ class _Splitter:
         if config.train_size is not None:
             self._keep_subset(config.train_size)
         if config.server_fraction and server_rows is None and SERVER not in self._parts:
-            self._give_to_server(self._choose_server_rows())
+            self._give_to_server(self._choose_server_rows(fixed.owners if fixed else pool.client))
 
         rows = {"train": self._rows, **self._parts}
         examples = {"train": pool} | given
@@ -186,14 +188,15 @@ class _Splitter:
         leave_out(separation.overlaps(rows, held, self._source.overlap), f"they overlap {name}.")
         self._rows = self._rows[is_kept]
 
-    def _choose_server_rows(self) -> np.ndarray:
-        count = choosing.share_of(self._config.server_fraction, len(self._rows))
-        if count >= len(self._rows):
-            raise UsageError("data.server_fraction leaves the clients no rows. Lower it.")
-        classes = self._classes[self._rows]
-        if self._config.protect is True:  # One row's label must not decide where another row goes.
-            classes = np.zeros_like(classes)
-        return self._rows[choosing.stratified(classes, count, seeds.generator(self._seed, SERVER))]
+    def _choose_server_rows(self, owners: np.ndarray | None) -> np.ndarray:
+        """Choose among the training rows, but leave each client its first."""
+        count, rows = choosing.share_of(self._config.server_fraction, len(self._rows)), self._rows
+        if owners is not None:
+            rows = np.delete(rows, np.unique(owners[rows], return_index=True)[1])
+        if count > min(len(rows), len(self._rows) - 1):
+            raise UsageError("data.server_fraction leaves some client no rows. Lower it.")
+        rng = seeds.generator(self._seed, SERVER)
+        return rows[choosing.stratified(self._classes[rows], count, rng)]
 
     def _give_to_server(self, rows: np.ndarray) -> None:
         self._parts[SERVER] = rows

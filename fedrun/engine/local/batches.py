@@ -84,6 +84,7 @@ class Batches:
         self._first_rows = sizes.cumsum() - sizes
         self._steps_per_epoch = steps_per_epoch(config, sizes)
         self.total_steps = np.zeros(len(sizes), np.int64)  # `rewind` resets only `steps`.
+        self.epochs_by_start: list[int] = []  # Each `rewind` is a new start.
         self.rewind()
 
     @property
@@ -100,7 +101,7 @@ class Batches:
             self._epochs = [_cut_to_length(passes, length) for passes in self._epochs]
         self.steps = np.zeros(len(self._epochs), np.int64)
         self.examples = 0.0
-        self._epoch_number = 0
+        self.epochs_by_start.append(0)
 
     def epoch(self, padded: bool, loss: CustomLoss | None = None) -> Iterator[list[BatchRows]]:
         """Yield, for each step of the next epoch, the batches of all clients that still have one.
@@ -113,7 +114,7 @@ class Batches:
             steps = np.minimum(steps, self.work.max_steps - self.steps)
         self.steps += steps
         self.total_steps += steps
-        self._epoch_number += 1
+        self.epochs_by_start[-1] += 1
         entries = self._draw_epoch(steps)
         self._this_epoch = entries, steps, padded, loss
         self._second_steps: list[list[BatchRows]] = []
@@ -131,7 +132,7 @@ class Batches:
             entries, steps, padded, loss = self._this_epoch
             entries = entries.copy()
             for row, (client, size) in enumerate(zip(self.work.ids, self.work.sizes, strict=True)):
-                purpose = f"second batch {self._epoch_number}"
+                purpose = f"second batch {self.epochs_by_start[-1]}"
                 rng = seeds.generator(self.settings.seed, purpose, self.work.round, client)
                 of_client, order = entries[:, row], rng.permutation(size)
                 real = of_client[of_client != _PADDING]

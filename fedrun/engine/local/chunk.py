@@ -48,6 +48,7 @@ class ChunkResult:
     loss: Tensor  # summed over the examples
     examples: float
     steps: np.ndarray  # each client's, over all of its starts
+    epochs_by_start: list[int]
     objective: Objective
     server_state_read: Named  # the values of the server's state that they looked up
 
@@ -118,6 +119,7 @@ class ChunkTrainer:
             loss=clients.stepper.loss,
             examples=clients.batches.examples,
             steps=clients.batches.total_steps,
+            epochs_by_start=clients.batches.epochs_by_start,
             objective=objective,
             server_state_read={k: v for k, v in state.server.items() if k in server_state.read},
         )

@@ -69,7 +69,7 @@ class Network:
 
         self.bf16 = False  # The trial step runs on the CPU, which may have to emulate bf16.
         self.cost = Cost(len(examples), self.layout.size)
-        self.behaviour = self._run_trial_step(x)
+        self.behaviour = self._run_trial_step(x, len(examples))
         self.bf16 = precision == "bf16" and not self.is_linear
         # The latest input and output of each wide dense layer, by its index in `parameters`.
         self.wide_calls: dict[int, tuple[Tensor, Tensor]] = {}
@@ -195,11 +195,19 @@ class Network:
             raise errors[-1]  # This module is meant to take ids.
         raise errors[0]
 
-    def _run_trial_step(self, x: Tree) -> Behaviour:
+    def _run_trial_step(self, x: Tree, rows: int) -> Behaviour:
         def forward() -> Tree:
             self.bind_copy(self.initial_weights, self.initial_buffers)
             outputs = self.run(trees.copy(x))
-            return outputs if self.output_format.is_untouched else logits_of(outputs)
+            if self.output_format.is_untouched:
+                return outputs
+            logits, length = logits_of(outputs), self.output_format.row_length
+            if length and logits.numel() != length * rows:
+                raise UsageError(
+                    f"In training mode, the model gives {trees.describe(logits)} for {rows} rows, "
+                    f"and the task needs {length} values for each row, as in evaluation mode."
+                )
+            return logits
 
         self.module.train()
         with explain_misfit(x, "In training mode, the model does not fit the data"):

@@ -31,8 +31,8 @@ class DrawnCohort:
     share: float  # the cohort's weight as a share of all clients' weight
     population_shares: np.ndarray | None  # by `server.weighting`; None if `shares` follows that
     scale: float  # a factor for the mean update
-    steps: np.ndarray  # the number of steps that each will take
-    has_step_limits: bool  # whether the participation has set `steps`
+    steps: np.ndarray  # the number of steps that each will take in `client.epochs` epochs
+    step_limits: np.ndarray | None  # after which each stops; None if the participation sets none
     start_rounds: np.ndarray  # the round whose θ each starts from
     contacted: int  # the number of clients that were sent θ
     pending: frozenset[int]  # the rounds whose θ will still be needed
@@ -138,6 +138,8 @@ class CohortSampler:
                 "cohort's `pending` must list the rounds whose θ a later one will start from."
             )
 
+        # A client that does all of its steps is not stopped if the algorithm trains for longer.
+        limits = np.where(steps < self._steps[ids], steps, np.iinfo(np.int32).max)
         metrics = {tag: float(value) for tag, value in population.log.items()}
         metrics["cohort/size"] = len(ids)
         if cohort.clock is not None:
@@ -153,7 +155,7 @@ class CohortSampler:
             population_shares=population_shares,
             scale=float(cohort.scale),
             steps=steps,
-            has_step_limits=cohort.steps is not None,
+            step_limits=None if cohort.steps is None else limits,
             start_rounds=start_rounds,
             contacted=len(ids) if cohort.contacted is None else int(cohort.contacted),
             pending=pending,

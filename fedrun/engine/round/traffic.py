@@ -14,14 +14,13 @@ class Traffic:
     """The uploads and downloads of the round that follows `state`."""
 
     def __init__(self, trainer: ChunkTrainer, state: State) -> None:
-        self._state, self._sent_once = state, trainer.algorithm.sent_once
+        self._state, self._algorithm = state, trainer.algorithm
         self._vector_size = trainer.local_parameters.sent_size
         buffers = trainer.local_parameters.sent_buffers(state.buffers)
         self._buffer_bytes = sum(buffer.nbytes for buffer in buffers.values())
         self._uploads: dict[str, float] = {}  # of all clients, by the name of the value
         self._server_state_bytes = 0  # the most that one client has read
         self.compressed: set[str] = set()  # the names of the values whose bytes a stage has given
-        self._download_size: float | None = None
 
     def update_bytes(self, result: ChunkResult) -> dict[str, float]:
         """Return the size of each value in one client's update, before any stage compresses it."""
@@ -40,8 +39,8 @@ class Traffic:
             self._uploads[name] = self._uploads.get(name, 0) + clients * size
 
     def count_download(self, result: ChunkResult) -> None:
-        read = result.server_state_read
-        size = sum(value.nbytes for name, value in read.items() if name not in self._sent_once)
+        read, sent_once = result.server_state_read, self._algorithm.sent_once
+        size = sum(value.nbytes for name, value in read.items() if name not in sent_once)
         self._server_state_bytes = max(self._server_state_bytes, size)
 
     def combine(self, ranks: Ranks) -> None:
@@ -55,7 +54,6 @@ class Traffic:
 
     def correct(self, server: Server, clients: int) -> None:
         """Use the sizes that the algorithm has given, except for values that were compressed."""
-        self._download_size = server.download_size
         for name, values in server.upload_sizes.items():
             if name not in self.compressed:
                 self._uploads[name] = (
@@ -70,10 +68,11 @@ class Traffic:
         up = sum(size for name, size in self._uploads.items() if is_delta_used or name != "delta")
         width = self._state.weights.element_size()
         up += cohort.reported_losses * width
-        download: float = self._vector_size * width + self._server_state_bytes
-        if self._download_size is not None:
-            download = float(self._download_size) * width
-        down = round(cohort.contacted * (download + self._buffer_bytes))
+        down = cohort.contacted * (self._vector_size * width + self._server_state_bytes)
+        values = self._algorithm.download_size(cohort.ids.tolist(), cohort.contacted)
+        if values is not None:
+            down = round(float(values)) * width
+        down += cohort.contacted * self._buffer_bytes
         # A state without totals is assumed to have sent the same in each of its rounds.
         before = self._state.traffic or (up * self._state.round, down * self._state.round)
         return before[0] + up, before[1] + down

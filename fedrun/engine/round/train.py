@@ -19,7 +19,8 @@ def train_clients(
     """Train this rank's share of the cohort, and yield each chunk's client ids and result."""
     plan, sizes = trainer.plan, trainer.plan.data.sizes
     largest_first = np.argsort(-sizes[cohort.ids], kind="stable")
-    has_fixed_steps = cohort.has_step_limits or plan.settings.client.steps_per_epoch
+    limits = cohort.step_limits
+    has_fixed_steps = limits is not None or plan.settings.client.steps_per_epoch
     costs = cohort.steps if has_fixed_steps else sizes[cohort.ids]
     positions = clients_of_rank(ranks.rank, ranks.size, largest_first, costs[largest_first])
 
@@ -29,7 +30,7 @@ def train_clients(
         start = replace(state, weights=past.weights, buffers=past.buffers, server=past.server)
         clients = [int(cohort.ids[i]) for i in positions if cohort.start_rounds[i] == round]
         for ids in plan.chunks(clients):
-            steps = cohort.steps[cohort.positions(ids)] if cohort.has_step_limits else None
+            steps = None if limits is None else limits[cohort.positions(ids)]
             work = ChunkWork(cohort.round, ids, sizes[ids], steps)
             yield from _train_chunk(trainer, start, work, relabel)
 

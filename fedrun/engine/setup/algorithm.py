@@ -45,8 +45,11 @@ def make_setup(
 
     def random_weights(number: int) -> Tensor:
         """Take each weight from a new model, unless the run's model has another shape there."""
-        other = dict(build_model(settings, preparation, settings.seed, number).named_parameters())
-        own = dict(module.named_parameters())
+        other = own = dict(module.named_parameters())
+        if not build.applied_by_fedrun(settings.model, "weights"):  # Such a start is not random.
+            other = dict(
+                build_model(settings, preparation, settings.seed, number).named_parameters()
+            )
         with torch.no_grad():
             chosen = {k: other[k].to(v) if _is_like(other.get(k), v) else v for k, v in own.items()}
             return layout.flatten(chosen)

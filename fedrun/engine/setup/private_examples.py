@@ -37,8 +37,12 @@ class StepPlanner:
     def planned_steps(self, first_round: int = 1) -> np.ndarray:
         """Return each client's steps from this round to the last one. Cohorts are seeded."""
         totals = np.zeros(len(self.data.sizes), np.int64)
-        for ids, steps in self._cohorts[first_round - 1 :]:
-            totals[ids] += np.ceil(steps * self._passes).astype(np.int64)
+        config = self.sampler.settings.client
+        per_epoch = steps_per_epoch(config, self.data.sizes)
+        for ids, limits in self._cohorts[first_round - 1 :]:
+            for epochs in self._epochs_by_start:  # A straggler's limit holds for each start.
+                steps = epochs * per_epoch[ids]
+                totals[ids] += steps if limits is None else np.minimum(steps, limits)
         return totals
 
     @cached_property
@@ -65,18 +69,16 @@ class StepPlanner:
         return [trainer.train(state, work, rows) for work in works]
 
     @cached_property
-    def _passes(self) -> float:
-        """The ratio of the algorithm's steps to those of `client.epochs` epochs."""
-        config = self.sampler.settings.client
-        usual = config.epochs * steps_per_epoch(config, np.array([_SAMPLE_ROWS]))[0]
-        return max(sample.steps[0] for sample in self.samples) / usual
+    def _epochs_by_start(self) -> list[int]:
+        """The epochs that the algorithm trains from its first start, and after each restart."""
+        return max((sample.epochs_by_start for sample in self.samples), key=sum)
 
     @cached_property
-    def _cohorts(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _cohorts(self) -> list[tuple[np.ndarray, np.ndarray | None]]:
         state, cohorts = State(0, torch.empty(0), {}), []
         for _ in range(self.sampler.settings.rounds):
             cohort = self.sampler.draw(state)
-            cohorts.append((cohort.ids, cohort.steps))
+            cohorts.append((cohort.ids, cohort.step_limits))
             past = dict.fromkeys(cohort.pending, State(0, state.weights, {}))
             state = replace(state, round=cohort.round, parts={GROUP: cohort.state}, past=past)
         return cohorts
@@ -84,7 +86,18 @@ class StepPlanner:
 
 def check_private_examples(settings: Settings, planner: StepPlanner) -> None:
     """Refuse what would let one example change more than its own gradient."""
-    network = planner.network
+    network, data = planner.network, planner.data
+    if data.preparation.file_format.window:
+        raise UsageError(
+            "In a forecast, each row of the file is part of many windows, so an example's ε would "
+            "not hold for a row. Protect whole clients instead.",
+            {"privacy": "gaussian"},
+        )
+    if len(data.train) != len(data.source_rows.get("train", data.train)):
+        raise UsageError(
+            "The texts are cut into several examples each, so an example's ε would not hold for a "
+            "text. Raise data.max_length above the longest text, or cut the texts in the file."
+        )
     if network.has_batch_norm:
         raise UsageError(
             "BatchNorm mixes a batch's examples, so none has a gradient of its own to clip. With "
@@ -98,7 +111,7 @@ def check_private_examples(settings: Settings, planner: StepPlanner) -> None:
             "each example's privacy. Take them from public rows instead.",
             {"data.scale": "pooled", "data.public_fraction": 0.1},
         )
-    if planner.task.couples_rows and _mixes_rows(planner.task, planner.data, network):
+    if planner.task.couples_rows and _mixes_rows(planner.task, data, network):
         raise UsageError(
             "The loss of a batch is not the mean of its rows' losses, so no example has a gradient "
             "of its own to clip. With each example's privacy, use a loss that takes each row by "
