@@ -29,11 +29,9 @@ class FedExP(Algorithm):
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         # FedBuff shortens `mean` for staleness, and the factor must not undo that.
-        delta, squared_norm = (
-            server.population_mean["delta"],
-            server.population_mean["squared_norm"],
-        )
-        factor = (squared_norm / (2 * (delta.square().sum() + self.epsilon))).clamp(min=1)
+        plain = server.population_mean
+        ratio = plain["squared_norm"] / (2 * (plain["delta"].square().sum() + self.epsilon))
+        factor = ratio.clamp(min=1)
         server.log["fedexp/step"] = factor
         server.state["previous"].copy_(server.start)
         return factor * mean["delta"]

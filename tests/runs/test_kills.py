@@ -28,6 +28,9 @@ CASES = [
     "algo=ditto privacy=gaussian privacy.epsilon=8 compress=topk participation.dropout=0.3",
     "participation=fedbuff attack=alie aggregate=krum compress=qsgd workers=2",
     "-m algo=fedyogi,fedadagrad seed=0,1 client.schedule=cosine",
+    "-m algo=ifca,gossip,fedexp,pfedme participation.dropout=0.2",
+    "-m algo=fedrep,heterofl model=mlp model.width=8 privacy=dpsgd privacy.epsilon=8",
+    "aggregate=centered_clipping participation=power_of_choice algo=perfedavg workers=2",
 ]
 TOTAL = int(os.environ.get("FEDRUN_TEST_KILLS", 0))
 KILLS = math.ceil(TOTAL / len(CASES)) or 3

@@ -46,9 +46,8 @@ class Sums:
     def add_by_group(self, update: Named, shares: np.ndarray, groups: int) -> None:
         if GROUP not in update or update[GROUP].numel() != len(shares):
             raise UsageError(f'With sums_by_group, an update needs a "{GROUP}" for each client.')
-        is_member = (
-            update[GROUP].flatten() == torch.arange(groups, device=self._inputs.device)[:, None]
-        )
+        numbers = torch.arange(groups, device=self._inputs.device)
+        is_member = update[GROUP].flatten() == numbers[:, None]
         q = is_member * self._inputs.upload(shares)  # [groups, clients]
         for name, rows in update.items():
             sums = q.sum(1) if name == GROUP else torch.tensordot(q.to(rows.dtype), rows, 1)

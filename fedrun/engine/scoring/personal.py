@@ -115,9 +115,8 @@ class ClientModels:
         sizes = self.plan.data.sizes
         with_rows = []
         if needs_training_rows(self.plan.settings, self.algorithm):
-            with_rows = [
-                client for client in clients if client < len(sizes)
-            ]  # The others have none.
+            # The clients without training rows have the highest numbers.
+            with_rows = [client for client in clients if client < len(sizes)]
         global_model = ClientModel(state.model_weights, state.buffers)
         for client in sorted(set(clients) - set(with_rows)):
             yield client, self._personal_model(state, client) if self.is_personal else global_model

@@ -69,7 +69,7 @@ class Experiment:
         self._set_up(settings, any(map(_gives_privacy, stages)))
         # If a user's function builds the private stage, that shows only once it has been built.
         was_left_unprotected = settings.data.protect == "auto" and not self.settings.data.protect
-        if (self.stages.hiding or self.stages.private) and was_left_unprotected:
+        if self.stages.hiding and was_left_unprotected:
             self._set_up(settings, is_private=True)
 
     def _set_up(self, settings: Settings, is_private: bool) -> None:

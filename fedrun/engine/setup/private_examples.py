@@ -128,9 +128,8 @@ def _mixes_rows(task: Task, data: FederatedData, network: Network) -> bool:
     """Return whether a batch's loss differs from the mean of its rows' losses, each taken alone."""
     rows, theta = data.sample(16), network.initial_weights
     noise = torch.randn(len(theta), generator=torch.Generator().manual_seed(0), dtype=theta.dtype)
-    network.bind_copy(
-        theta + 0.01 * noise, network.initial_buffers
-    )  # At zero, all rows look alike.
+    # The noise is for a model that starts at zero, where all rows have the same loss.
+    network.bind_copy(theta + 0.01 * noise, network.initial_buffers)
     network.module.eval()
 
     def mean_loss(numbers: np.ndarray) -> float:
