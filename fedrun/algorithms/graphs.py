@@ -1,11 +1,14 @@
 """The graphs on which clients gossip. Each is a symmetric matrix that is true for an edge."""
 
 import csv
+from unicodedata import normalize
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from fedrun import Setup, UsageError
+
+_SEPARATORS = ",;\t "  # The first of these that a line holds separates its names.
 
 
 def make_graph(topology: str, setup: Setup) -> np.ndarray:
@@ -34,18 +37,19 @@ def _ring(order: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _read_edges(path: str, setup: Setup) -> list[tuple[int, int]]:
-    """Read a line for each edge, with two clients' names and a comma or else spaces between."""
+    """Read a line for each edge, with the names of its two clients."""
     where = f"algo.topology={path}"
     try:
         text = setup.read_text(path)
     except UsageError as error:
         raise UsageError(f"{error} algo.topology is ring, random, complete or a file.") from None
-    numbers = {name: number for number, name in enumerate(setup.clients)}
+    numbers = {normalize("NFC", name): number for number, name in enumerate(setup.clients)}
     edges = []
-    for line_number, line in enumerate(text.splitlines(), 1):
-        if not line.strip(", \t") or line.lstrip().startswith("#"):
+    for line_number, line in enumerate(normalize("NFC", text).splitlines(), 1):
+        if not line.strip(_SEPARATORS) or line.lstrip().startswith("#"):
             continue
-        cells = next(csv.reader([line], skipinitialspace=True)) if "," in line else line.split()
+        separator = next((mark for mark in _SEPARATORS if mark in line.strip()), " ")
+        [cells] = csv.reader([line], delimiter=separator, skipinitialspace=separator != " ")
         names = [cell.strip() for cell in cells if cell.strip()]
         if len(names) != 2 or not numbers.keys() >= set(names):
             raise UsageError(

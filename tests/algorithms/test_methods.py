@@ -208,7 +208,7 @@ def test_gossip_counts_bytes_by_edges_and_an_absent_client_keeps_its_weights():
 def test_a_file_of_edges_is_read_as_people_save_it_and_may_not_change(capsys):
     line = f"{uneven()} {SHORT} algo=gossip"
     ring = simulate(line).model
-    text = '# a ring\r\n0, 1\r\n1 2\r\n\r\n3,2\r\n"3","4"\r\n4\t0\r\n0,1\r\n'
+    text = '# a ring\r\n0, 1\r\n1 2\r\n\r\n3;2\r\n"3","4"\r\n4\t0\r\n0,1\r\n'
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         Path("edges.txt").write_bytes(text.encode(encoding))
         assert_close(simulate(f"{line} algo.topology=edges.txt").model, ring)
