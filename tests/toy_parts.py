@@ -164,14 +164,15 @@ class BySize(fedrun.Stage):
 class WithLora(torch.nn.Module):
     """A frozen random layer with a low-rank change, and a head."""
 
-    def __init__(self, input_shape, outputs):
+    def __init__(self, input_shape, outputs, starts_at_zero=True):
         super().__init__()
         features = torch.Size(input_shape).numel()
         self.frozen = torch.nn.Linear(features, 48).requires_grad_(False)
         self.lora_A = torch.nn.Linear(features, 4, bias=False)
         self.lora_B = torch.nn.Linear(4, 48, bias=False)
         self.head = torch.nn.Linear(48, outputs)
-        torch.nn.init.zeros_(self.lora_B.weight)
+        if starts_at_zero:
+            torch.nn.init.zeros_(self.lora_B.weight)
 
     def forward(self, x):
         x = x.flatten(1)

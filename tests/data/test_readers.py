@@ -46,6 +46,7 @@ def test_labels_in_any_form_train_alike_and_their_map_is_saved(y, labels):
 
 
 @pytest.mark.parametrize("shape", [(9, 9), (9, 9, 1), (1, 9, 9)])
+@pytest.mark.slow
 def test_grey_byte_images_are_scaled_and_go_into_a_resnet(shape):
     x = np.full((20, *shape), 51, np.uint8)
     run = simulate(f"{arrays(x, TWO)} model=resnet18 rounds=1 client.epochs=1 partition.clients=1")

@@ -60,6 +60,7 @@ def test_the_saved_resnet18_gives_the_logged_metrics_in_torchvision(real_data):
         ),
     ],
 )
+@pytest.mark.slow
 def test_real_files_train(real_data, line, train):
     run = simulate(f"{line.format(real_data)} eval.every=100")
     assert run.experiment.data.partition.name == "natural"
@@ -75,6 +76,7 @@ def test_real_files_train(real_data, line, train):
         slow("fedyogi", [0.7240, 0.7194, 0.7513, 0.7350, 0.7271]),
     ],
 )
+@pytest.mark.slow
 def test_flambys_starting_weights_give_its_heart_disease_figures(algo, published, real_data):
     line = f"data=heart_disease data.path={real_data}/heart_disease algo={algo}"
     start = "model=custom model._target_=toys.flambys_start +model.start="

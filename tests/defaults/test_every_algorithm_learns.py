@@ -11,8 +11,9 @@ from fedrun.config import catalog
 ALGORITHMS = [name for name in catalog.built_in("algo") if name != "custom"]
 NO_CLASSES = ordinary_data.correlated_features, ordinary_data.large_targets, ordinary_data.tags
 TEXTS = ordinary_data.single_label_text, ordinary_data.tags
-# These take plain steps in place of the text recipe's Adagrad, and so need more of its rounds.
-SLOW_ON_TEXT = ("qfedavg", "gossip", "heterofl")
+# These get all of the text recipe's rounds. The first three take plain steps in place of its
+# Adagrad, and FedLC learns little from a client with few classes.
+SLOW_ON_TEXT = ("qfedavg", "gossip", "heterofl", "fedlc")
 # The recipe for text has 1,500 rounds, and the others have these.
 SHORT = "rounds=100 eval.every=100 algo.burn_in_rounds=20"
 

@@ -73,6 +73,7 @@ def test_the_path_says_why_it_is_dense(line, reason):
     "model",
     ["lenet", "lenet algo=moon", "cnn", "resnet18", "resnet18 model.norm=batch", "resnet56"],
 )
+@pytest.mark.slow
 def test_convolutional_models_batch_with_augmentation_on_uneven_clients(model):
     split = "partition.clients=3 client.batch_size=4 client.epochs=1 client.lr=1e-3"
     line = f"{small_cifar(20)} {split} model={model} precision=fp64 rounds=1"

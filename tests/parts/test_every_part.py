@@ -98,7 +98,14 @@ def test_it_learns_the_digits_with_its_defaults_and_has_no_unknown_hook(part):
     assert not [warning for warning in run.experiment.warnings if "no effect" in warning]
 
 
-@pytest.mark.parametrize("part", [part for part in PARTS if not pools_clients(part)], ids=typed)
+def every_third(parts):
+    """Leave two of three parts to `make slow`."""
+    return [slow(part) if number % 3 else part for number, part in enumerate(parts)]
+
+
+@pytest.mark.parametrize(
+    "part", every_third(part for part in PARTS if not pools_clients(part)), ids=typed
+)
 def test_a_linear_model_is_batched_and_equals_one_at_a_time(part):
     line = f"{COMMON} rounds=4 model=lr engine.subspace=false {typed(part)}"
     batched, alone = simulate(line), simulate(f"{line} engine.batch_clients=1")
@@ -106,7 +113,7 @@ def test_a_linear_model_is_batched_and_equals_one_at_a_time(part):
     assert_same_results(batched, alone, 1e-9)
 
 
-@pytest.mark.parametrize("part", list(filter(has_subspace, PARTS)), ids=typed)
+@pytest.mark.parametrize("part", every_third(filter(has_subspace, PARTS)), ids=typed)
 def test_subspace_equals_dense_where_it_is_declared(part):
     fast, dense = simulate(few_rows(part)), simulate(f"{few_rows(part)} engine.subspace=false")
     assert "their subspace" in fast.path or "its subspace" in fast.path
@@ -114,7 +121,9 @@ def test_subspace_equals_dense_where_it_is_declared(part):
     assert_same_results(fast, dense, 1e-8)
 
 
-@pytest.mark.parametrize("part", [part for part in PARTS if not has_subspace(part)], ids=typed)
+@pytest.mark.parametrize(
+    "part", every_third(part for part in PARTS if not has_subspace(part)), ids=typed
+)
 def test_no_subspace_is_used_where_none_is_declared(part):
     with engine_of(few_rows(part)) as (_, engine):
         assert engine.runner.trainer.plan.subspace_rows == 0

@@ -159,6 +159,7 @@ def test_random_transforms_are_live_and_independent():
 
 
 @pytest.mark.parametrize("algorithms", [["fedpa"], slow(ALGORITHMS)], ids=["one", "all"])
+@pytest.mark.slow
 def test_trees_and_new_tasks_are_the_same_batched_on_two_ranks_and_resumed(algorithms):
     lines = [f"{TREES} algo={name}" for name in algorithms]
     lines.append(f"{TREES} privacy=gaussian privacy.noise=0.3 participation=poisson cohort=2")

@@ -218,6 +218,7 @@ class Mine(fedrun.Algorithm):
 
 
 @pytest.mark.parametrize("edit", ["data", "code", "code of a row without ranges"])
+@pytest.mark.slow
 def test_typing_it_again_after_an_edit_is_refused(edit, capsys):
     x = np.random.default_rng(0).normal(size=(60, 2))
     data = arrays(x, (x[:, 0] > 0).astype(int))
