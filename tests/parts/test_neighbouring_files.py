@@ -67,7 +67,7 @@ def test_every_algorithm_keeps_the_bound_or_is_refused(data, algo):
     line = f"{data} algo={algo} model=mlp model.width=4 {typed(NEEDED.get(algo, {}))}"
     line += " algo.tau=0.01"  # At FedLC's usual τ, a user with only one class has no gradient.
     if algo == "fedsa_lora":  # Nor has A, while B is zero.
-        line += " +model.starts_at_zero=false"
+        line += " +model.starts_at_zero=false client.lr=0.5"
     if algo in REFUSED:
         with pytest.raises(UsageError, match=r"privacy"):
             sums(line, neighbours()[0])
