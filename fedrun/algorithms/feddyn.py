@@ -23,7 +23,8 @@ class FedDyn(Algorithm):
 
     def client_update(self, clients: Clients) -> Update:
         theta, g = clients.start, clients.state["g"]
-        delta = theta - clients.train(pull=(self.alpha, theta), offset=-g)
+        offset = -self.alpha * theta - g  # α(w − θ) − g is αw plus this.
+        delta = theta - clients.train(pull=(self.alpha, theta.new_zeros(len(theta))), offset=offset)
         g += self.alpha * delta
         return {"delta": delta}
 

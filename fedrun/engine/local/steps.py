@@ -36,13 +36,19 @@ class StepRule:
 
     def addition(self, weights: Tensor) -> Tensor | None:
         """Return what is added to the gradient at these weights."""
-        terms = [] if self.offset is None else [self.offset]
+        total = self.offset
         if self.pull:
-            strength, anchor = self.pull
-            terms.append((weights - anchor).mul_(strength))
+            strength, distance = self.pull[0], weights - self.pull[1]
+            if total is None:
+                total = distance.mul_(strength)
+            elif isinstance(strength, Tensor):
+                total = total.addcmul(distance, strength)
+            else:
+                total = total.add(distance, alpha=strength)
         if self.correction:
-            terms.append(self.correction(weights).expand_as(weights))
-        return sum(terms[1:], terms[0]) if terms else None
+            correction = self.correction(weights).expand_as(weights)
+            total = correction if total is None else total + correction
+        return total
 
 
 class Stepper:
