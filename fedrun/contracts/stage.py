@@ -112,5 +112,5 @@ class Stage(StatefulPart):
         """Update `server.state` and `server.log` after each round, without seeing any update."""
 
     def changed_splits(self) -> dict[str, ChangedSplit]:
-        """Return further splits by name. Each is scored as NAME/..., whenever the test split is."""
+        """Return changed copies of the test split, by name. Their scores are logged as NAME/...."""
         return {}

@@ -92,7 +92,8 @@ def _shapes(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fits_server_state(state: dict[str, Any], experiment: Experiment) -> bool:
-    """Return whether the stored tensors have the algorithm's shapes. Vectors, as dicts, do."""
+    """Return whether the stored server state has the shapes that the algorithm now needs."""
+    # A vector of the model's size is stored as a dict, and its shapes have been checked already.
     first = experiment.algorithm.first_server_state(experiment.initial.weights.clone())
     stored = {name: value for name, value in state["server"].items() if not isinstance(value, dict)}
     return all(stored[name].shape == first[name].shape for name in stored.keys() & first.keys())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, islice
 
 import numpy as np
@@ -27,6 +28,11 @@ class ChunkWork:
     ids: Sequence[int]
     sizes: np.ndarray  # each client's number of rows
     max_steps: np.ndarray | None = None  # each client's limit, if some may stop early
+
+    @cached_property
+    def first_rows(self) -> np.ndarray:
+        """The index of each client's first row, among all the chunk's rows."""
+        return self.sizes.cumsum() - self.sizes
 
     def split_by(self, values: np.ndarray) -> list["ChunkWork"]:
         """Split the chunk wherever adjacent clients differ in `values` or in `max_steps`."""
@@ -81,7 +87,6 @@ class Batches:
     def __post_init__(self) -> None:
         config, sizes = self.settings.client, self.work.sizes
         self.batch_size = rows_per_batch(config.batch_size, int(sizes[0]))
-        self._first_rows = sizes.cumsum() - sizes
         self._steps_per_epoch = steps_per_epoch(config, sizes)
         self.total_steps = np.zeros(len(sizes), np.int64)  # `rewind` resets only `steps`.
         self.epochs_by_start: list[int] = []  # Each `rewind` is a new start.
@@ -92,7 +97,7 @@ class Batches:
         """Each client's number of examples, as the task counts them."""
         if self.row_sizes is None:
             return self.work.sizes
-        return np.add.reduceat(self.row_sizes, self._first_rows)
+        return np.add.reduceat(self.row_sizes, self.work.first_rows)
 
     def rewind(self) -> None:
         self._epochs = list(map(self._shuffled_passes, self.work.ids, self.work.sizes.tolist()))
@@ -147,7 +152,7 @@ class Batches:
         """Return the number of examples in an epoch's entries, and the batches of each step."""
         is_real = entries != _PADDING
         entries = entries * is_real  # This makes padding point at the client's first row.
-        host_rows = (entries & _ROW_BITS) + self._first_rows[:, None]
+        host_rows = (entries & _ROW_BITS) + self.work.first_rows[:, None]
         lengths = examples = is_real.sum(2)
         if self.row_sizes is not None:
             examples = (is_real * self.row_sizes[host_rows]).sum(2)

@@ -98,7 +98,8 @@ class Measurer:
         return trees.stack(totals)
 
     def _rows_of(self, position: int) -> np.ndarray:
-        return self.reader.first_rows[position] + np.arange(self.reader.work.sizes[position])
+        work = self.reader.work
+        return work.first_rows[position] + np.arange(work.sizes[position])
 
     def _buffers_of(self, position: int) -> dict[str, Tensor]:
         return {name: rows[position] for name, rows in self.objective.buffers.items()}

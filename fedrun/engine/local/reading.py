@@ -40,7 +40,6 @@ class RowReader:
     changers: Sequence[StatefulPart]  # the parts that define `change_batch`
 
     def __post_init__(self) -> None:
-        self.first_rows = self.work.sizes.cumsum() - self.work.sizes
         self._unread = 0  # the number of batches that the loader is reading ahead
 
     def read(self, batches: list[Wanted], for_training: bool) -> Iterator[tuple[Tree, Tree]]:
@@ -86,7 +85,7 @@ class RowReader:
 
     def _change(self, x: Tree, targets: Tree, wanted: Wanted) -> tuple[Tree, Tree]:
         client, rng = self.work.ids[wanted.position], self._rngs[wanted.position]
-        rows = wanted.rows - self.first_rows[wanted.position]
+        rows = wanted.rows - self.work.first_rows[wanted.position]
         settings = self.plan.settings
         if settings.runs_foreign_code:  # Then the global generators do not depend on the chunk.
             seed_user_code(settings, "change_batch", int(rng.integers(2**31)))

@@ -141,7 +141,11 @@ class Stepper:
             self._update(batch.clients, by_parameter, addition, rule.only)
 
     def _ask_hook(self, step: int, hook: GradientHook) -> list[ByParameter | None]:
-        """Store the hook's gradient. Only the first `gradient_at` updates the loss and buffers."""
+        """Call the algorithm's `gradient` function, and give its result to the optimiser.
+
+        That function may call `gradient_at` several times. Only the first call counts in the
+        logged loss, and changes the model's buffers.
+        """
         used: list[ByParameter | None] = []  # for each batch, from the first call
 
         def gradient_at(weights: Tensor, *, second_batch: bool = False) -> Tensor:
