@@ -190,6 +190,7 @@ def _predict(arguments: list[str]) -> int:
     add("file", type=Path, metavar="FILE", help="a table, arrays, an image or a folder of images")
     add("settings", nargs="*", metavar="KEY=VALUE", help="how to read it, as data.decimal=comma")
     add("--output", type=Path, metavar="FILE", help="write here; an .npz file keeps the shapes")
+    add("--samples", type=int, metavar="N", help="average N posterior draws, and add their spread")
     options = parser.parse_intermixed_args(arguments)
     from fedrun.commands.predict import predict
 
@@ -216,6 +217,7 @@ def _report(arguments: list[str]) -> int:
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
     add("--x", metavar="TAG", help="plot against a tag, such as comm/up_bytes, and add its total")
     add("--panels", dest="panels_by", metavar="KEY", help="a panel for each value of this setting")
+    add("--paths", action="store_true", help="for least squares, add the paths on loss contours")
     add("--log", action="store_true", help="a logarithmic y axis")
     add("--since", type=int, default=0, metavar="ROUND", help="start the plot at this round")
     report(**vars(parser.parse_intermixed_args(arguments)))

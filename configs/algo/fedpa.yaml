@@ -2,7 +2,7 @@ name: fedpa
 _target_: fedrun.algorithms.fedpa.FedPA
 _traits_:
   fedavg_rounds: burn_in
-  burn_in_tags: {fedpa/sampling: 0.0, fedpa/correction: 0.0}
+  burn_in_tags: {fedpa/sampling: 0.0, fedpa/correction: 0.0, fedpa/strength: 0.0}
 _settings_:
   burn_in_rounds: {default: 20, at_least: 0, group_wide: true, doc: Rounds of plain FedAvg at the start.}
   burn_in_epochs:
@@ -15,3 +15,7 @@ _settings_:
     at_least: 0
     group_wide: true
     doc: Shrinkage ρ of the covariance estimate; 0 only averages the iterates.
+  sampler:
+    default: iasg
+    choices: [iasg, sgld]
+    doc: How a client samples; `iasg` averages an epoch's iterates, and `sgld` is Langevin dynamics.

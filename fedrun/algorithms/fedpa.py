@@ -1,54 +1,59 @@
 """FedPA: Al-Shedivat et al., Federated Learning via Posterior Averaging, ICLR 2021."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from fedrun import Algorithm, Clients, Settings, Update, UsageError
+from fedrun import Clients, Settings, Update, UsageError
+from fedrun.algorithms.recent_models import KeepsRecentModels
+from fedrun.algorithms.samplers import draw_samples
 from fedrun.algorithms.shrinkage import posterior_delta, straggler_delta
+
+_TAGS = ("fedpa/sampling", "fedpa/correction", "fedpa/strength")
 
 
 @dataclass
-class FedPA(Algorithm):
+class FedPA(KeepsRecentModels):
     """Clients sample their local posteriors, and send Δᵢ = Σ̂ᵢ⁻¹(θ − μ̂ᵢ) in place of θ − w.
 
     μ̂ᵢ and Σ̂ᵢ are the samples' mean and covariance. After `burn_in_epochs`, each epoch gives one
-    sample: the mean of the weights over its steps. The first `burn_in_rounds` rounds are FedAvg.
+    sample. The first `burn_in_rounds` rounds are FedAvg.
     """
 
-    burn_in_rounds: int
     burn_in_epochs: int
     shrinkage: float
+    sampler: str = field(default="iasg", kw_only=True)
 
-    subspace = True
+    @property
+    def subspace(self) -> bool:  # type: ignore[override]
+        return self.sampler == "iasg"  # SGLD's noise moves every weight.
 
     def client_update(self, clients: Clients) -> Update:
         theta = clients.start
         if clients.round <= self.burn_in_rounds:
-            return {"delta": theta - clients.train(), "fedpa/sampling": 0, "fedpa/correction": 0}
+            return {"delta": theta - clients.train()} | dict.fromkeys(_TAGS, 0)
 
-        w = clients.train(self.burn_in_epochs)
-        samples = w.new_empty(len(w), clients.epochs - self.burn_in_epochs, w.shape[1])
-        steps = [clients.steps]
-        for sample in samples.unbind(1):
-            sample.copy_(clients.train(1, average=True))
-            steps.append(clients.steps)
+        samples, is_taken = draw_samples(clients, self.sampler, self.burn_in_epochs)
+        # SGLD's covariance shrinks with the client's size, and the server's mean counts that again.
+        scale = clients.sizes if self.sampler == "sgld" else None
         if clients.may_stop_early:
-            is_taken = torch.cat(steps, 1).diff() > 0
-            delta = straggler_delta(theta, samples, is_taken, self.shrinkage)
+            delta, strength = straggler_delta(theta, samples, is_taken, self.shrinkage, scale)
         else:
-            delta = posterior_delta(theta, samples, self.shrinkage)
-        beyond_fedavg = clients.weights.sub_(theta).add_(delta)
-        return {"delta": delta, "fedpa/sampling": 1, "fedpa/correction": beyond_fedavg.norm(dim=1)}
+            delta, strength = posterior_delta(theta, samples, self.shrinkage, scale)
+        correction = clients.weights.sub_(theta).add_(delta).norm(dim=1)
+        tags: Update = {"fedpa/correction": correction, "fedpa/strength": strength}
+        return {"delta": delta, "fedpa/sampling": 1, **tags}
 
     def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
         if settings.rounds <= self.burn_in_rounds:
             return {}
         samples = settings.client.epochs - self.burn_in_epochs
-        return {f"a client's {samples:,} samples (see client.epochs)": samples * start.nbytes}
+        needed = {f"a client's {samples:,} samples (see client.epochs)": samples * start.nbytes}
+        return super().memory_needed(settings, start, cohort) | needed
 
     def check(self, settings: Settings) -> list[str]:
+        if self.sampler == "sgld" and settings.client.optimizer != "sgd":
+            raise UsageError("SGLD takes plain gradient steps.", {"client.optimizer": "sgd"})
         samples = settings.client.epochs - self.burn_in_epochs
         if samples < 1:
             raise UsageError(

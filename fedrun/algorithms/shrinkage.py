@@ -3,28 +3,38 @@
 import torch
 from torch import Tensor
 
+_SQUARINGS = 16
 
-def posterior_delta(theta: Tensor, samples: Tensor, rho: float) -> Tensor:
-    """Return Σ̂⁻¹(θ − x̄) per client. `samples` is [clients, ℓ, d], and is centred in place.
 
-    x̄ and S are the samples' mean and covariance, and Σ̂ = ρ_ℓ I + (1 − ρ_ℓ)S with the shrinkage
-    ρ_ℓ = 1/(1 + (ℓ−1)ρ). For the centred samples C and r = θ − x̄, Woodbury's identity gives
-    (1 + (ℓ−1)ρ)[r − ρCᵀ(I + ρCCᵀ)⁻¹Cr], in O(ℓ²d) time.
+def posterior_delta(
+    theta: Tensor, samples: Tensor, rho: float, scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return Σ̂⁻¹(θ − x̄) and ρ·λmax(CCᵀ) by client. `samples`, [clients, ℓ, d], become C.
+
+    x̄ is the samples' mean, and S their covariance times `scale`, [clients, 1]. C holds the centred
+    samples, scaled to match. Σ̂ = ρ_ℓ I + (1 − ρ_ℓ)S, with the shrinkage ρ_ℓ = 1/(1 + (ℓ−1)ρ). For
+    r = θ − x̄, Woodbury's identity gives (1 + (ℓ−1)ρ)[r − ρCᵀ(I + ρCCᵀ)⁻¹Cr], in O(ℓ²d) time.
     """
     count = samples.shape[1]
     mean = samples.mean(1, keepdim=True)
     r = theta - mean
     if count == 1 or rho == 0:
-        return r.squeeze(1)
+        return r.squeeze(1), r.new_zeros(len(r))
     c = samples.sub_(mean)
-    system = torch.eye(count, device=c.device) + rho * (c @ c.mT).double()
+    if scale is not None:
+        c.mul_(scale.sqrt()[:, :, None])
+    gram = rho * (c @ c.mT).double()
+    system = torch.eye(count, device=c.device) + gram
     # solve_ex does not wait for the device, and lets a diverged client's NaN through.
     solution = torch.linalg.solve_ex(system, (r @ c.mT).double().mT).result
     gain = 1 + (count - 1) * rho
-    return r.baddbmm_(solution.mT.to(c.dtype), c, beta=gain, alpha=-gain * rho).squeeze(1)
+    delta = r.baddbmm_(solution.mT.to(c.dtype), c, beta=gain, alpha=-gain * rho).squeeze(1)
+    return delta, _largest_eigenvalue(gram)
 
 
-def straggler_delta(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float) -> Tensor:
+def straggler_delta(
+    theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float, scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Return `posterior_delta`, using only the samples where `is_taken` [clients, ℓ] is true."""
     # A client that stopped before its first sample has its last weights w there, and sends θ − w.
     is_taken[:, 0] = True
@@ -32,5 +42,14 @@ def straggler_delta(theta: Tensor, samples: Tensor, is_taken: Tensor, rho: float
     mean = is_taken[:, None].to(samples.dtype) @ samples / count[:, None]
     # Missing samples become the mean. That changes only the factor 1 + (ℓ−1)ρ, corrected below.
     torch.where(is_taken[:, :, None], samples, mean, out=samples)
-    delta = posterior_delta(theta, samples, rho)
-    return delta * (1 + (count - 1) * rho) / (1 + (samples.shape[1] - 1) * rho)
+    delta, strength = posterior_delta(theta, samples, rho, scale)
+    return delta * (1 + (count - 1) * rho) / (1 + (samples.shape[1] - 1) * rho), strength
+
+
+def _largest_eigenvalue(grams: Tensor) -> Tensor:
+    """Use the power method, since `eigvalsh` would wait for the device, and fail on NaN."""
+    power = grams
+    for _ in range(_SQUARINGS):
+        power = power @ power
+        power = power / power.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-300)[:, None, None]
+    return (grams * power).sum((1, 2))

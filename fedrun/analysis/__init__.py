@@ -1,17 +1,16 @@
 """Figures and extra metrics that describe a run without affecting its training."""
 
-from torch import nn
-
-from fedrun.analysis.least_squares import LeastSquares
-from fedrun.analysis.ntk import NtkObserver
+from fedrun.analysis.least_squares import DistanceToOptimum, has_known_optimum
+from fedrun.analysis.ntk.empirical import EmpiricalObserver
+from fedrun.analysis.ntk.theorem import TheoremObserver
 from fedrun.analysis.observer import Observer
-from fedrun.config.schema import Settings
-from fedrun.data.federated import FederatedData
+from fedrun.engine.setup.experiment import Experiment
 
 
-def observer_for(settings: Settings, data: FederatedData, initial: nn.Module) -> Observer:
+def observer_for(experiment: Experiment) -> Observer:
+    settings = experiment.settings
+    if settings.ntk.kernel == "empirical":
+        return EmpiricalObserver(experiment)
     if settings.ntk.enabled:
-        return NtkObserver(settings, data, initial)
-    if settings.data.traits.has_known_optimum and settings.model.traits.is_linear:
-        return LeastSquares(settings, data)
-    return Observer()
+        return TheoremObserver(experiment)
+    return DistanceToOptimum(experiment) if has_known_optimum(settings) else Observer()

@@ -69,12 +69,35 @@ def plot_partition(data: FederatedData, counts: np.ndarray | None = None) -> Fig
     return figure
 
 
-def plot_test_results(data: FederatedData, counts: dict[str, Tensor]) -> dict[str, Figure]:
+def plot_test_results(
+    data: FederatedData, counts: dict[str, Tensor], posterior_counts: dict[str, Tensor]
+) -> dict[str, Figure]:
+    pictures = {}
     if "confusion" in counts:
-        return {"test/confusion": _confusion_matrix(data.labels, counts["confusion"].numpy())}
-    if "hits" in counts:
-        return {"test/f1_by_tag": _f1_by_tag(data.labels or [], counts)}
-    return {}
+        pictures["test/confusion"] = _confusion_matrix(data.labels, counts["confusion"].numpy())
+    elif "hits" in counts:
+        pictures["test/f1_by_tag"] = _f1_by_tag(data.labels or [], counts)
+    if "reliability" in counts:
+        bins = {"model": counts["reliability"].numpy()}
+        if posterior_counts:
+            bins["posterior predictive"] = posterior_counts["reliability"].numpy()
+        pictures["test/reliability"] = _reliability(bins)
+    return pictures
+
+
+def _reliability(bins_by_name: dict[str, np.ndarray]) -> Figure:
+    """Draw each bin's accuracy against its mean confidence, and the bins' sizes below them."""
+    title = "Reliability on the test split"
+    figure, axes = new_figure(title, "confidence", "accuracy (lines), share of rows (bars)", False)
+    axes.plot([0, 1], [0, 1], ":", color="grey", label="perfect calibration")
+    for number, (name, bins) in enumerate(bins_by_name.items()):
+        rows, confidence, hits = bins[bins[:, 0] > 0].T
+        axes.plot(confidence / rows, hits / rows, "o-", color=f"C{number}", label=name)
+        edges = np.linspace(0, 1, len(bins) + 1)
+        axes.stairs(bins[:, 0] / rows.sum(), edges, fill=True, color=f"C{number}", alpha=0.2)
+    axes.set(xlim=(0, 1.02), ylim=(0, 1.02))
+    axes.legend(loc="upper left", fontsize=8)
+    return figure
 
 
 def _confusion_matrix(labels: list[Any] | None, counts: np.ndarray) -> Figure:

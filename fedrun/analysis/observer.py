@@ -1,11 +1,10 @@
 """The base class of observers, which compute extra metrics from the global weights."""
 
 from matplotlib.figure import Figure
-from torch import Tensor
 
+from fedrun.engine.setup.engine import Engine
+from fedrun.engine.state import State
 from fedrun.support.tags import History, Metrics
-
-Weights = dict[str, Tensor]
 
 
 class Observer:
@@ -15,7 +14,10 @@ class Observer:
         self.header: dict[str, str] = {}  # lines to add to the run's header
         self.charts: dict[str, dict[str, list[str]]] = {}  # tag patterns, by section and chart
 
-    def measure(self, round: int, before: Weights, after: Weights, history: History) -> Metrics:
+    def start(self, engine: Engine) -> None:
+        """Prepare on the run's device, before the header is printed."""
+
+    def measure(self, before: State, after: State, history: History) -> Metrics:
         return {}
 
     def figures(self, history: History) -> dict[str, Figure]:

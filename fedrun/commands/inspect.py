@@ -37,12 +37,13 @@ def inspect(composed: Composed) -> None:
     resources = hardware.find_resources(settings)
     experiment = Experiment(settings)
     data, workers = experiment.data, experiment.needs.workers(resources)
-    observer = observer_for(settings, data, experiment.network.module)
+    observer = observer_for(experiment)
     experiment.needs.check_memory(resources, workers)
     # One worker is timed on its share of the machine. The others are assumed to be as fast.
     with start_engine(experiment, resources, Ranks(local_size=workers), None) as engine:
         shared = replace(engine, placement=engine.placement | {"workers": workers})
         job = Job(Path(), settings, composed.overrides, Path.cwd())
+        observer.start(engine)
         describe.print_header(experiment, shared, observer, job, last={})
         console.fields({"path": engine.placement["path"]})
         low, median, high = np.quantile(data.sizes, [0.1, 0.5, 0.9])

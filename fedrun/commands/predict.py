@@ -9,12 +9,14 @@ import numpy as np
 
 from fedrun.config import values
 from fedrun.config.overrides import apply_overrides
+from fedrun.config.schema import MAX_DRAWS
 from fedrun.data.new_rows import read_new_rows
 from fedrun.data.prepare import sequences
 from fedrun.errors import UsageError
 from fedrun.runs import corrections
 from fedrun.runs.folder import CLIENT_SCORES
 from fedrun.runs.predictions import predict_by_owner
+from fedrun.runs.spread import PosteriorPredictor
 from fedrun.runs.storage import write_atomically
 from fedrun.runs.stored_run import StoredRun
 from fedrun.support import console
@@ -32,8 +34,18 @@ _DATA_SETTINGS = (
 
 
 def predict(
-    run: Path, file: Path, settings: list[str], output: Path | None, client: str | None, best: bool
+    run: Path,
+    file: Path,
+    settings: list[str],
+    output: Path | None,
+    client: str | None,
+    best: bool,
+    samples: int | None,
 ) -> None:
+    if samples is not None and not 2 <= samples <= MAX_DRAWS:
+        raise UsageError(f"--samples {samples} must be from 2 to {MAX_DRAWS:,}.")
+    if samples and best:
+        raise UsageError("The posterior is kept for the last round only. Drop --best.")
     allowed = [f"data.{name}" for name in _DATA_SETTINGS]
     if others := [line for line in settings if values.key_of(line) not in allowed]:
         raise UsageError(f"predict takes no {others[0]}, only {', '.join(allowed)}.")
@@ -42,6 +54,7 @@ def predict(
         corrections.warn_of_faults(corrections.find_faults(run, trained.record))
         if output:
             _check_output(output, file, trained)
+        posterior = PosteriorPredictor(trained, samples) if samples else None
 
         preparation = trained.preparation
         # Client 1 of a partition is not the data's site 1, neither for its model nor for scaling.
@@ -68,7 +81,7 @@ def predict(
             owners[~rows.has_window] = ""
             if early := np.count_nonzero(~rows.has_window):
                 console.warn(f"{file}: {early:,} rows end no whole window, and get no prediction.")
-        predictions = predict_by_owner(trained, x, owners, best, are_ids=bool(tokens))
+        predictions = predict_by_owner(trained, x, owners, best, bool(tokens), posterior)
 
     if not has_model.any():
         raise UsageError(f"No row of {file} names a client. Choose one with --client.")

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from fedrun.contracts.model import ModelHooks
 
 IntOrAuto = int | Literal["auto"]
+MAX_DRAWS = 10_000
+MAX_KERNEL_ROWS = 2000
 
 
 def setting(default: Any, doc: str, **rules: Any) -> Any:
@@ -203,6 +205,9 @@ class EvalSettings:
     finetune_epochs: int = setting(
         0, "Epochs of fine-tuning before a client is evaluated.", at_least=0, at_most=10**6
     )
+    samples: int = setting(
+        0, "Draws from the posterior, for `posterior/...`.", at_least=0, at_most=MAX_DRAWS
+    )
 
 
 @dataclass(frozen=True)
@@ -238,6 +243,19 @@ class EngineSettings:
 @dataclass(frozen=True)
 class NtkSettings:
     enabled: bool = setting(False, "Log the quantities of FL-NTK's analysis.")
+    kernel: Literal["auto", "empirical"] = setting(
+        "auto", "`empirical` is for any model; `auto` is the theorem's, unless `examples` is set."
+    )
+    examples: int | None = setting(
+        None,
+        "Training rows of the empirical kernel; `null` takes up to 500 outputs in all.",
+        above=0,
+        at_most=MAX_KERNEL_ROWS,
+    )
+
+    @property
+    def follows_theorem(self) -> bool:
+        return self.enabled and self.kernel == "auto"
 
 
 @dataclass(frozen=True)

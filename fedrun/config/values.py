@@ -62,6 +62,8 @@ def parse(values: Mapping[str, Any]) -> Settings:
                 f"name={settings.name} must be a folder inside outputs/. "
                 "To write elsewhere, use hydra.run.dir or hydra.sweep.dir."
             )
+    if settings.ntk.kernel == "empirical" or settings.ntk.examples:
+        settings = replace(settings, ntk=replace(settings.ntk, enabled=True, kernel="empirical"))
     return replace(
         settings,
         client=_with_checked_schedule(settings.client),

@@ -29,6 +29,7 @@ class Setup:
     settings: Settings
     model: nn.Module  # on the CPU; read only
     layout: Layout
+    task: str  # the kind of targets, by the name of a built-in task, or "any"
     input_shape: tuple[int, ...]  # of one example, as the model receives it
     classes: int  # 0 unless each row has one class, and the task gets a logit for each class
     clients: Sequence[str]  # the clients' names, or else their numbers as texts
@@ -74,6 +75,10 @@ class Algorithm(StatefulPart):
     """Set this to a number of groups. Each client's update then names one as "group", from 0, and
     the server's step gets `server.group_means` and `server.group_shares`."""
 
+    linearizes_draws: ClassVar[bool] = False
+    """Set this if `posterior_draws` come from the curvature of the loss, as in a Laplace
+    approximation. They are then applied to the model linearised at the global weights."""
+
     def set_up(self, setup: Setup) -> list[str] | None:
         """Prepare for this model and data, once. Raise `UsageError`, or return any warnings."""
         return None
@@ -107,6 +112,15 @@ class Algorithm(StatefulPart):
     def global_weights(self, weights: Tensor, state: Named) -> Tensor:
         """Return the weights that are scored and saved as the model, given θ and `Server.state`."""
         return weights
+
+    def posterior_draws(
+        self, weights: Tensor, state: Named, count: int, rng: np.random.Generator
+    ) -> Tensor | None:
+        """Return up to `count` draws from the posterior, [draws, parameters], or None without one.
+
+        `weights` is the global model, and `state` the algorithm's `Server.state`.
+        """
+        return None
 
     def personal_weights(self, weights: Tensor, state: ClientState) -> Tensor:
         """Return the weights that one client is evaluated with, [parameters].

@@ -75,6 +75,7 @@ class Clients(Protocol):
         only: Tensor | None = None,
         pull: tuple[Tensor | float, Tensor] | None = None,
         offset: Tensor | None = None,
+        momentum: bool = True,
     ) -> Tensor:
         """Continue training, and return each client's last weights, [clients, parameters].
 
@@ -92,6 +93,7 @@ class Clients(Protocol):
             stay exactly as they are. This call and the next one start with a new optimiser.
         pull: `(strength, anchor)` adds strength·(weights − anchor) to every gradient.
         offset: A fixed vector that is added to every gradient, as `pull` and `correction` are.
+        momentum: If false, SGD takes this call's steps without `client.momentum`.
         """
 
     def restart(self, weights: Tensor) -> None:
@@ -120,11 +122,24 @@ class Clients(Protocol):
     ) -> Any:
         """Do as `evaluate` does, but give the function each row's gradient, [rows, parameters]."""
 
+    # The three methods below give the Gauss-Newton matrix of each client's mean training loss: the
+    # mean over its rows of JᵀΛJ. J is the Jacobian of a row's outputs, and Λ is the Hessian of its
+    # loss in those outputs. They take one backward pass for each output.
+
+    def gauss_newton(self, weights: Tensor | None = None) -> Tensor:
+        """Return the whole matrix in float64, [clients, parameters, parameters]."""
+
+    def gauss_newton_diagonals(self, weights: Tensor | None = None) -> dict[str, Tensor]:
+        """Return its diagonal by the name of each dense or convolutional layer's weight.
+
+        Each is [clients, the layer's outputs, its inputs], with one more column for a bias.
+        Convolutions with groups, or with padding given as a word, are left out.
+        """
+
     def kronecker_factors(self, weights: Tensor | None = None) -> dict[str, tuple[Tensor, Tensor]]:
-        """Return (A, B) by the name of each dense or convolutional layer's weight.
+        """Return (A, B) for the same layers, such that B ⊗ A approximates the layer's block.
 
         A is the mean of aaᵀ over the layer's inputs a, to which a 1 is appended for a bias. B is
-        the mean of ggᵀ over the gradients g of each row's loss at the layer's outputs. A is
-        averaged over a row's positions, and B is summed over them. Both have a client axis.
-        Convolutions with groups, or with padding given as a word, are left out.
+        the Gauss-Newton matrix of the layer's outputs. A is averaged over a row's positions, and B
+        is summed over them. Both have a client axis.
         """

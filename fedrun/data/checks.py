@@ -59,10 +59,10 @@ def check_lazy_settings(settings: Settings, pooled: bool) -> None:
 def check_streamed_settings(data: FederatedData, settings: Settings) -> None:
     if data.items is None:
         return
-    if settings.data.unit_norm or settings.data.binary or settings.ntk.enabled:
+    if settings.data.unit_norm or settings.data.binary or settings.ntk.follows_theorem:
         raise UsageError(
-            "data.unit_norm, data.binary and ntk.enabled need all rows in memory, and these are "
-            "read as needed. Give arrays as x_train and y_train, with data.read_whole=true."
+            "data.unit_norm, data.binary and FL-NTK's theorem need all rows in memory, and these "
+            "are read as needed. Give arrays as x_train and y_train, with data.read_whole=true."
         )
     if (error := data.items.reader.shape_error) and settings.client.batch_size != 1:
         raise UsageError(f"{error} With client.batch_size=1, items may differ in shape.")

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context, ticker
@@ -16,6 +16,9 @@ from fedrun.report.groups import Group, Run
 from fedrun.runs.storage import writing
 from fedrun.support import console, drawing
 from fedrun.support.tags import format_label, metric_of
+
+if TYPE_CHECKING:  # That module imports torch.
+    from fedrun.report.paths import Paths
 
 # Colour-blind readers can tell these apart. They are Okabe and Ito's palette, without its yellow.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -32,11 +35,14 @@ class Panel(NamedTuple):
 
 
 @rc_context(_STYLE)
-def plot_curves(panels: list[Panel], path: Path, log: bool, since: int, x: str) -> None:
-    """Save a figure of the panels, in which each label keeps one colour throughout."""
+def plot_curves(
+    panels: list[Panel], path: Path, log: bool, since: int, x: str, paths: "Paths | None"
+) -> None:
+    """Save a figure of the panels and any paths, in which each label keeps one colour."""
     labels = list(dict.fromkeys(group.label for panel in panels for group in panel.groups))
-    rows = math.ceil(len(panels) / 3)
-    columns = math.ceil(len(panels) / rows)
+    count = len(panels) + 1 if paths else len(panels)
+    rows = math.ceil(count / 3)
+    columns = math.ceil(count / rows)
     figure = Figure(figsize=(1.6 + 3.6 * columns, 3.2 * rows), layout="constrained")
     legend: dict[str, Line2D] = {}
     axes_by_tags: dict[tuple[str, ...], Axes] = {}  # Panels with the same tags share a y axis.
@@ -46,6 +52,10 @@ def plot_curves(panels: list[Panel], path: Path, log: bool, since: int, x: str) 
         for handle in _draw_panel(axes, panel, labels, log, since, x):
             legend[str(handle.get_label())] = handle
         _format_axes(axes, panel, log, x)
+    if paths:
+        axes = figure.add_subplot(rows, columns, count)
+        _draw_paths(axes, paths, labels)
+        legend |= {str(line.get_label()): line for line in axes.lines[:2]}  # These mark the optima.
     longest = max(len(line) for label in legend for line in label.split("\n"))
     legend_columns = max(1, min(4, len(legend), int(figure.get_figwidth() * 14 / (longest + 8))))
     figure.set_figheight(3.2 * rows + 0.2 * math.ceil(len(legend) / legend_columns))
@@ -117,6 +127,16 @@ def _draw_panel(
         for end in filter(None, ends):
             legend.append(axes.axvline(end, color="grey", ls=":", lw=0.9, label="end of burn-in"))
     return legend
+
+
+def _draw_paths(axes: Axes, paths: "Paths", labels: list[str]) -> None:
+    paths.problem.draw(axes, np.vstack(list(paths.by_label.values())))
+    for number, label in enumerate(labels):
+        if label in paths.by_label:
+            dash, index = divmod(number, len(_COLOURS))
+            style: dict[str, Any] = {"color": _COLOURS[index], "ls": _DASHES[dash % len(_DASHES)]}
+            axes.plot(*paths.by_label[label].T, marker="o", markevery=[-1], ms=4, lw=1, **style)
+    axes.set_title(paths.title, fontsize=9)
 
 
 def _draw_mean(

@@ -29,6 +29,7 @@ def report(
     panels_by: str | None = None,
     best: bool = False,
     wide: bool = False,
+    paths: bool = False,
     extra_tags: Sequence[str] = (),
 ) -> None:
     """Print the report. The arguments are the options of `fedrun report`, except the last one.
@@ -39,6 +40,8 @@ def report(
         raise UsageError(f"--last {last} must be 1 or more.")
     if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UsageError(f"--plot {plot} must end in .png, .pdf or .svg.")
+    if paths and (by or not plot):
+        raise UsageError("--paths adds a panel to the curves. Give --plot FILE, and no --by.")
     if by and best:
         raise UsageError("--by client shows every group. Drop --best, and name the best folders.")
     if by and (len(metrics) > 1 or last > 1 or target is not None or "val/" in "".join(metrics)):
@@ -48,7 +51,7 @@ def report(
         return _report_by_client(read_runs(folders), metric, form, plot)
     if wide and not metrics:
         extra_tags = ["test/accuracy", "test/loss"]
-    runs, tags_by_panel = _read_runs_and_tags(folders, metrics, extra_tags, x)
+    runs, tags_by_panel = _read_runs_and_tags(folders, metrics, extra_tags, x, paths)
     tags = list(dict.fromkeys(tag for panel in tags_by_panel for tag in panel))
     if since and not (plot and 0 < since <= max(run.round for run in runs)):
         raise UsageError(f"--since {since} needs --plot, and a round that a run has reached.")
@@ -80,17 +83,27 @@ def report(
         from fedrun.report.plot import Panel, plot_curves
 
         panels = [Panel(by_title[name], tags, name) for tags in tags_by_panel for name in by_title]
-        plot_curves(panels, plot, log, since, x or "round")
+        found = None
+        if paths:
+            from fedrun.report.paths import find_paths
+
+            found = find_paths(panels[0].groups)
+        plot_curves(panels, plot, log, since, x or "round", found)
 
 
 def _read_runs_and_tags(
-    folders: Sequence[Path], metrics: Sequence[str], extra_tags: Sequence[str], x: str | None
+    folders: Sequence[Path],
+    metrics: Sequence[str],
+    extra_tags: Sequence[str],
+    x: str | None,
+    paths: bool,
 ) -> tuple[list[Run], list[list[str]]]:
     """Return the runs with the curves that the report needs, and the tags to show in each panel."""
     panels = [metric.split(",") for metric in metrics]
     wanted = [tag for panel in panels for tag in panel] or list(reversed(HEADLINES))
     needed = {*wanted, *extra_tags, *map(unseen_tag, wanted)}
     needed |= set(map(personal_tag, needed))
+    needed |= {"optimum/w1", "optimum/w2"} if paths else set()
     runs = read_runs(folders, {*needed, *map(validation_tag, needed), x or "round"})
     logged = {tag for run in runs for tag in run.logged_tags}
     if x and logged and not any(run.curves[x] for run in runs):

@@ -48,6 +48,8 @@ class Summary:
 
 
 def validation_tag(tag: str) -> str:
+    if tag.startswith("posterior/"):
+        return f"posterior/val/{metric_of(tag)}"
     if tag.partition("/")[0] not in ("test", "val", "final", "personal"):
         return "val/loss"
     return f"personal/val/{metric_of(tag)}" if "personal/" in tag else f"val/{metric_of(tag)}"

@@ -67,7 +67,7 @@ def _train_checked(
 ) -> History:
     """Train the rounds that the folder lacks. The console adds each new warning to `warnings`."""
     job, experiment, old_record, code = checked
-    observer = observer_for(job.settings, experiment.data, experiment.network.module)
+    observer = observer_for(experiment)
     charts = _choose_charts(experiment, observer)
     logger = experiment.build(experiment.settings.logger, Logger)
     begin, origin = start.find_starting_point(checked)
@@ -84,6 +84,7 @@ def _train_checked(
 
     with _start_engine(experiment, resources, ranks, begin.state) as engine:
         state = engine.state
+        observer.start(engine)
         describe.print_header(experiment, engine, observer, job, last_header)
         if begin.history and not borrowed:
             console.say(f"Continuing from round {state.round}.")
@@ -122,15 +123,14 @@ def _record_rounds(
     repeated_row: MetricsRow,  # the stored row of the first round, if that is evaluated again
 ) -> None:
     """Run and log the rounds, write the final figures and scores, and say how the run ended."""
-    settings, views = experiment.settings, experiment.network.layout.views
+    settings = experiment.settings
     attributes = describe.part_attributes(experiment)
     burn_in = build.burn_in_rounds(settings.algo)
     latest: MetricsRow = {}  # the latest value of every metric
     with console.progress("round", settings.rounds, engine.state.round) as show:
         for state, metrics in run_rounds(experiment, engine):
             if not repeated_row:
-                before, after = views(recorder.state.model_weights), views(state.model_weights)
-                observed = observer.measure(state.round, before, after, recorder.history)
+                observed = observer.measure(recorder.state, state, recorder.history)
                 metrics |= {tag: value for tag, value in observed.items() if math.isfinite(value)}
             row = {"round": state.round, **repeated_row, **metrics}
             repeated_row = {}
@@ -146,7 +146,8 @@ def _record_rounds(
     scores = describe.format_scores(burn_in, latest)
     console.say(f"round {latest['round']:,}/{settings.rounds:,}  {scores}")
 
-    pictures = figures.plot_test_results(experiment.data, engine.evaluator.test_counts)
+    counts = engine.evaluator.test_counts, engine.evaluator.posterior.test_counts
+    pictures = figures.plot_test_results(experiment.data, *counts)
     for tag, figure in (pictures | observer.figures(recorder.history)).items():
         recorder.picture(tag, recorder.state.round, figure)
     client_scores.write(recorder.job.folder, engine.evaluator.client_rows)

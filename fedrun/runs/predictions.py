@@ -1,6 +1,7 @@
 """Run a stored run's models on prepared rows, batch by batch."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from fedrun.contracts.task import Predictions
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.unit_norm import UnitNorm
+from fedrun.engine.network.derivatives import Arguments
 from fedrun.engine.network.fit import explain_misfit
 from fedrun.engine.network.outputs import Call
 from fedrun.errors import UsageError
+from fedrun.runs.spread import PosteriorPredictor
 from fedrun.runs.stored_run import StoredRun
 from fedrun.support import trees
 from fedrun.support.trees import Tree
@@ -22,7 +25,12 @@ _BATCH_VALUES = 2**21
 
 
 def predict_by_owner(
-    trained: StoredRun, x: Any, owners: np.ndarray, best: bool, are_ids: bool
+    trained: StoredRun,
+    x: Any,
+    owners: np.ndarray,
+    best: bool,
+    are_ids: bool,
+    posterior: PosteriorPredictor | None,
 ) -> dict[str, list[Any]]:
     """Return by column a value or an array for each row, or "" where a row's owner is ""."""
     preparation, predictor = trained.preparation, trained.predictor()
@@ -35,8 +43,14 @@ def predict_by_owner(
             args, kwargs = call.arguments(inputs)
             return model(*args, **kwargs)
 
+        def predict_with(function: Callable[[Arguments], Tensor]) -> Predictions:
+            return predictor(lambda inputs: function(call.arguments(inputs)), inputs, preparation)
+
         with explain_misfit(inputs, "The model does not fit the file"), torch.no_grad():
-            columns = predictor(model if call == Call() else call_model, inputs, preparation)
+            if posterior:
+                columns = posterior.predict(predict_with)
+            else:
+                columns = predictor(model if call == Call() else call_model, inputs, preparation)
         return _by_row(columns, len(rows))
 
     predictions: dict[str, list[Any]] = {}

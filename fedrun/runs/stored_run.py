@@ -93,6 +93,13 @@ class StoredRun:
             module.register_forward_hook(scaling.unscale_outputs)
         return module.eval()
 
+    def algorithm_and_state(self) -> tuple[Algorithm, State]:
+        """Return the run's algorithm, and its last state without that of the clients."""
+        with run_folder.working_in(self.workdir), process.restore_global_state():
+            algorithm = build.build(self.settings.algo, Algorithm, settings=self.settings)
+            stored: dict[str, Any] = self._checkpoint_state | {"clients": {}}
+            return algorithm, self._set_up(algorithm, self._build_module(), stored)
+
     def predictor(self) -> Callable[..., Predictions]:
         """Return the task's `predict`. A user's task is imported only if it defines that hook."""
         if self.record["predicts_as"] == "any":
@@ -157,11 +164,13 @@ class StoredRun:
         with console.quiet(warnings=False):
             loaded = checkpoint.load(self.folder)[0]
         if loaded is None:
-            raise UsageError(f"{name} has no checkpoint, which holds clients' models.")
+            raise UsageError(
+                f"{name} has no checkpoint, which holds clients' models and posteriors."
+            )
         if loaded.state["round"] < self.record["round"]:
             raise UsageError(
-                f"The clients' models of round {self.record['round']} are damaged or missing in "
-                f"{name}. Resume the run to restore them."
+                f"The checkpoint of round {self.record['round']} is damaged or missing in {name}, "
+                "and it holds clients' models and posteriors. Resume the run to restore them."
             )
         return loaded.state
 
@@ -171,6 +180,12 @@ class StoredRun:
             return self._model_from_training_rows(client)
         if not has_personal_models(algorithm):
             return None
+        state = self._set_up(algorithm, module, self._state_of_client(client))
+        chosen = algorithm.local_parameters(module, self.record["head"])
+        return personal_model(algorithm, LocalParameters(module, chosen), state, client)
+
+    def _set_up(self, algorithm: Algorithm, module: nn.Module, stored: dict[str, Any]) -> State:
+        """Set the algorithm up as the run did, and return the stored state for this module."""
         setup = make_setup(
             self.settings,
             self.preparation,
@@ -182,10 +197,7 @@ class StoredRun:
         )
         algorithm.set_up(setup)
         layout, dtype = Layout(module), next(module.parameters()).dtype
-        stored = self._state_of_client(client)
-        state = State.from_checkpoint(stored, layout, torch.device("cpu"), dtype)
-        chosen = algorithm.local_parameters(module, self.record["head"])
-        return personal_model(algorithm, LocalParameters(module, chosen), state, client)
+        return State.from_checkpoint(stored, layout, torch.device("cpu"), dtype)
 
     def _model_from_training_rows(self, client: int) -> ClientModel:
         settings = self.settings

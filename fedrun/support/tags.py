@@ -38,7 +38,7 @@ def unseen_tag(tag: str) -> str:
 
 def metric_of(tag: str) -> str:
     """Return the tag without the prefixes that name its split, so `test/loss` gives `loss`."""
-    return re.sub(r"^((test|val|final|personal|unseen)/)+", "", tag)
+    return re.sub(r"^((test|val|final|personal|posterior|unseen)/)+", "", tag)
 
 
 def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
@@ -49,6 +49,8 @@ def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
         return declared == "lower"
     if re.search(r"[/_](accuracy|f1|auroc|auprc|dice|iou|c_index)$", tag):
         return False  # The name of a user's split, such as "drift", must not count.
+    if re.search(r"(^|/)(ece|brier)$", tag):
+        return True
     pattern = r"loss|perplexity|error|distance|disagreement|rmse|norm|drift|bound|forecast|_s$"
     return bool(re.search(pattern, tag))
 
@@ -69,5 +71,5 @@ def format_label(tag: str) -> str:
         "privacy/epsilon": "ε",
         "async/clock": "simulated time",
     }
-    tag = re.sub(r"\bau(roc|prc)\b", lambda match: match[0].upper(), tag)
+    tag = re.sub(r"\b(auroc|auprc|ece)\b", lambda match: match[0].upper(), tag)
     return special.get(tag) or re.sub(r"[/_]|\.(?=\D)", " ", tag.replace("_f1", "-F1"))

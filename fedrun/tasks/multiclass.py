@@ -9,6 +9,7 @@ from torch import Tensor
 from fedrun import Task
 from fedrun.contracts.task import Predictions, logits_of, one_hot, with_two_logits
 from fedrun.support.trees import tensors_in
+from fedrun.tasks.calibration import calibration_counts, calibration_metrics
 from fedrun.tasks.scores import f1, probability_columns, ranking_metrics
 
 
@@ -37,7 +38,8 @@ class Multiclass(Task):
     def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         classes = outputs.shape[-1]
         cells = targets.argmax(-1) * classes + outputs.argmax(-1)
-        return {"confusion": cells.bincount(minlength=classes**2).view(classes, classes)}
+        confusion = cells.bincount(minlength=classes**2).view(classes, classes)
+        return {"confusion": confusion} | calibration_counts(outputs, targets)
 
     def samples(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if outputs.shape[-1] != 2:
@@ -53,6 +55,7 @@ class Multiclass(Task):
             "macro_f1": f1(hits, predicted, actual)[actual + predicted > 0].mean().item(),
             "micro_f1": f1(hits.sum(), predicted.sum(), actual.sum()).item(),
             "balanced_accuracy": (hits / actual)[actual > 0].mean().item(),
+            **calibration_metrics(counts),
         }
         if "margin" in counts:
             scores |= ranking_metrics(counts["margin"], counts["is_positive"])

@@ -15,6 +15,7 @@ from fedrun.contracts.stage import Stage
 from fedrun.engine import checks
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import Objective
+from fedrun.engine.local import curvature
 from fedrun.engine.local.batches import Batches, ChunkWork, PoissonBatches, steps_per_epoch
 from fedrun.engine.local.measuring import Measurer
 from fedrun.engine.local.private_steps import PrivateSteps
@@ -130,6 +131,7 @@ class LocalClients:
         only: Tensor | None = None,
         pull: tuple[Tensor | float, Tensor] | None = None,
         offset: Tensor | None = None,
+        momentum: bool = True,
     ) -> Tensor:
         if any([correction, loss, gradient]) and self._may_count_calls:
             self._check_equal_calls(has_loss=loss is not None)
@@ -143,14 +145,15 @@ class LocalClients:
             offset = expand(offset, "clients.train's offset")
         custom_loss = self._wrap_loss(loss, references or {}) if loss else None
         rule = StepRule(custom_loss, gradient, correction, pull, offset, only)
+        self.stepper.optimizer.momentum = self.momentum if momentum else 0.0
         return self.stepper.run(self.epochs if epochs is None else epochs, rule, average)
 
     def mean_loss(self, weights: Tensor | None = None) -> Tensor:
-        return self._measurer.mean_loss(self._weights_to_measure(weights))
+        return self.measurer.mean_loss(self._weights_to_measure(weights))
 
     def evaluate(self, function: Callable[[Batch], Any], weights: Tensor | None = None) -> Any:
         weights = self._weights_to_measure(weights)
-        return self._measurer.evaluate(function, weights, self._label_counts_if_any())
+        return self.measurer.evaluate(function, weights, self._label_counts_if_any())
 
     def batch_gradient(self, weights: Tensor | None = None) -> Tensor:
         weights = self._weights_to_measure(weights)
@@ -161,10 +164,16 @@ class LocalClients:
     def sum_example_gradients(
         self, function: Callable[[Tensor], Any], weights: Tensor | None = None
     ) -> Any:
-        return self._measurer.sum_example_gradients(function, self._weights_to_measure(weights))
+        return self.measurer.sum_example_gradients(function, self._weights_to_measure(weights))
+
+    def gauss_newton(self, weights: Tensor | None = None) -> Tensor:
+        return curvature.full(self.measurer, self._weights_to_measure(weights))
+
+    def gauss_newton_diagonals(self, weights: Tensor | None = None) -> dict[str, Tensor]:
+        return curvature.diagonals(self.measurer, self._weights_to_measure(weights))
 
     def kronecker_factors(self, weights: Tensor | None = None) -> dict[str, tuple[Tensor, Tensor]]:
-        return self._measurer.kronecker_factors(self._weights_to_measure(weights))
+        return curvature.kronecker_factors(self.measurer, self._weights_to_measure(weights))
 
     def _weights_to_measure(self, weights: Tensor | None) -> Tensor:
         if self.stepper.private:
@@ -198,7 +207,7 @@ class LocalClients:
             raise UsageError(f"{what} leaves a client's subspace. Remove `subspace = True`.")
 
     @cached_property
-    def _measurer(self) -> Measurer:
+    def measurer(self) -> Measurer:
         return Measurer(self.objective, self._reader)
 
     @cached_property

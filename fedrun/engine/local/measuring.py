@@ -3,24 +3,35 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedrun.contracts.batch import Batch
-from fedrun.contracts.task import Task, per_row
+from fedrun.contracts.task import Task, logits_of, per_row
+from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import Objective
 from fedrun.engine.gradients.trees import features_by_row
 from fedrun.engine.local.example_gradients import ExampleGradients
 from fedrun.engine.local.reading import RowReader, Wanted
-from fedrun.engine.network.kronecker import kronecker_sums
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
 from fedrun.support import trees
 from fedrun.support.private_torch import map_tree
 from fedrun.support.trees import Tree
+
+
+class ReadBatch(NamedTuple):
+    wanted: Wanted
+    x: Tree
+    targets: Tree
+
+    @property
+    def rows(self) -> int:
+        return len(self.wanted.rows)
 
 
 @dataclass
@@ -40,62 +51,74 @@ class Measurer:
     def mean_loss(self, weights: Tensor) -> Tensor:
         task = self._task
 
-        def sums(_position: int, x: Tree, targets: Tree, rows: int) -> tuple[Tensor, Tensor]:
-            losses = per_row(task.loss(self._network(x), targets), rows).to(weights)
+        def sums(batch: ReadBatch) -> tuple[Tensor, Tensor]:
+            _, x, targets = batch
+            losses = per_row(task.loss(self._network(x), targets), batch.rows).to(weights)
             sizes = (
                 task.sizes(targets) if overrides(task, Task, "sizes") else torch.ones_like(losses)
             )
             return losses.sum(), sizes.sum().to(weights)
 
-        losses, sizes = self._sum_over_batches(weights, sums)
+        losses, sizes = self.sum_over_batches(weights, sums)
         return (losses / sizes.where(sizes > 0, 1))[:, None]
 
     def evaluate(
         self, function: Callable[[Batch], Any], weights: Tensor, label_counts: Tensor | None
     ) -> Any:
-        def call(position: int, x: Tree, targets: Tree, rows: int) -> Any:
+        def call(batch: ReadBatch) -> Any:
+            wanted, x, targets = batch
             with self._network.head_inputs() as head_inputs:
                 outputs = self._network(trees.copy(x))
-            features = features_by_row(head_inputs[-1], rows, self.objective.problem.x)
-            counts = None if label_counts is None else label_counts[position]
+            features = features_by_row(head_inputs[-1], batch.rows, self.objective.problem.x)
+            counts = None if label_counts is None else label_counts[wanted.position]
             return function(Batch(x, targets, outputs, features, {}, self._task, lambda: counts))
 
-        return self._sum_over_batches(weights, call)
-
-    def kronecker_factors(self, weights: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        def sums(_position: int, x: Tree, targets: Tree, rows: int) -> Any:
-            def total_loss() -> Tensor:
-                return per_row(self._task.loss(self._network(x), targets), rows).sum()
-
-            return kronecker_sums(self._network.module, total_loss, rows)
-
-        sizes = self._network.inputs.upload(self.reader.work.sizes, weights.dtype)[:, None, None]
-        return trees.map_tensors(lambda sums: sums / sizes, self._sum_over_batches(weights, sums))
+        return self.sum_over_batches(weights, call)
 
     def sum_example_gradients(self, function: Callable[[Tensor], Any], weights: Tensor) -> Any:
         with self._evaluating():
-            examples, totals = ExampleGradients(self.reader, for_training=False), []
+            totals = []
             for position, client_weights in enumerate(weights):
                 wanted = Wanted(position, self._rows_of(position))
-                pieces = examples.of_rows(client_weights, self._buffers_of(position), wanted)
+                pieces = self._examples.of_rows(client_weights, self._buffers_of(position), wanted)
                 totals.append(_add_up(function(piece.gradients) for piece in pieces))
         return trees.stack(totals)
 
-    def _sum_over_batches(
-        self, weights: Tensor, call: Callable[[int, Tree, Tree, int], Any]
+    def jacobians(self, weights: Tensor, wanted: Wanted, outputs: int) -> Tensor:
+        """Return ∂outputs/∂weights at one client's weights, [rows, outputs, parameters]."""
+        result = weights.new_empty(len(wanted.rows), outputs, len(weights))
+        buffers = self._buffers_of(wanted.position)
+        with self._evaluating():
+            for output in range(outputs):
+                loss = CustomLoss(partial(_one_output, output), self._task, None, {})
+                pieces = self._examples.of_rows(weights, buffers, wanted, loss)
+                parts = result[:, output].split(self.reader.plan.examples_at_once)
+                for part, piece in zip(parts, pieces, strict=True):
+                    part.copy_(piece.gradients)
+        return result
+
+    def sum_over_batches(
+        self, weights: Tensor, call: Callable[[ReadBatch], Any], most_rows: int = 2**31
     ) -> Any:
-        totals, most = [], self.reader.plan.rows_at_once
+        totals, most = [], min(most_rows, self.reader.plan.rows_at_once)
         with self._evaluating():
             for position, client_weights in enumerate(weights):
-                self._network.bind_copy(client_weights, self._buffers_of(position))
                 rows = self._rows_of(position)
                 wanted = [
                     Wanted(position, rows[at : at + most]) for at in range(0, len(rows), most)
                 ]
-                batches = zip(self.reader.read(wanted, for_training=False), wanted, strict=True)
-                results = (call(position, *batch, len(asked.rows)) for batch, asked in batches)
-                totals.append(_add_up(results))
+                totals.append(_add_up(map(call, self._read(client_weights, wanted))))
         return trees.stack(totals)
+
+    def _read(self, weights: Tensor, wanted: list[Wanted]) -> Iterator[ReadBatch]:
+        """Yield one client's batches, each with the model set to that client's weights."""
+        for asked, batch in zip(wanted, self.reader.read(wanted, for_training=False), strict=True):
+            self._network.bind_copy(weights, self._buffers_of(asked.position))
+            yield ReadBatch(asked, *batch)
+
+    @cached_property
+    def _examples(self) -> ExampleGradients:
+        return ExampleGradients(self.reader, for_training=False)
 
     def _rows_of(self, position: int) -> np.ndarray:
         work = self.reader.work
@@ -111,6 +134,10 @@ class Measurer:
             yield
         finally:
             self.objective.rebind()
+
+
+def _one_output(number: int, batch: Batch) -> Tensor:
+    return logits_of(batch.outputs).reshape(1, -1)[:, number]
 
 
 def _add_up(results: Iterator[Any]) -> Any:

@@ -26,7 +26,7 @@ class Optimizer(ABC):
             for name in ("weights", "gradients", *self.moments)
         }
         self.weights, self.gradients = self._vectors["weights"], self._vectors["gradients"]
-        self.momentum = 0.0
+        self.momentum = config.momentum if config.optimizer == "sgd" else 0.0
         # If some weights must not decay, the decay is applied outside the fused step.
         self.decay_mask = self._network.decay_mask if config.weight_decay else None
         self._step_decay = config.weight_decay if self.decay_mask is None else 0.0
@@ -61,8 +61,7 @@ class SGD(Optimizer):
     moments = ("momenta",)
 
     def reset(self) -> None:
-        self.momentum = self._config.momentum
-        if self.momentum:
+        if self._config.momentum:
             self._vectors["momenta"].zero_()
 
     def step(self, clients: slice, by_parameter: ByParameter | None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task, logits_of
 from fedrun.data.examples import Examples
 from fedrun.data.federated import FederatedData
+from fedrun.engine.network.derivatives import linearize
 from fedrun.engine.network.fit import Fit, explain_misfit, fit_module
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
@@ -41,6 +43,7 @@ class Network:
         # `module.to(dtype)` would make complex tensors real.
         self.module = module.double() if precision == "fp64" else module.float()
         self.is_trusted = trusted
+        self._linearized_at: Named | None = None
         self.inputs = Inputs(torch.device("cpu"), dtype, data.images, data.outputs)
         self.is_linear = type(module) is Linear
 
@@ -108,7 +111,17 @@ class Network:
         """Run the module on the tensors of the last `bind`. `key` seeds the dropout masks."""
         args, kwargs = self.call.arguments(x)
         with self._forward_pass(key):
-            return self.module(*args, **kwargs)
+            if self._linearized_at is None:
+                return self.module(*args, **kwargs)
+            weights: Named = dict(self.module.named_parameters())
+            return torch.add(*linearize(self.module, self._linearized_at, weights, (args, kwargs)))
+
+    def linearized(self, weights: Tensor) -> "Network":
+        """Return a network whose `run` is this one's first-order expansion around `weights`."""
+        network = copy(self)
+        network._linearized_at = self.layout.views(weights.clone())
+        network.is_linear, network.wide_calls = False, {}  # These shortcuts would bypass `run`.
+        return network
 
     def targets(self, labels: Tree) -> Tree:
         return self._task.targets(labels, self.inputs.outputs, self.inputs.dtype)

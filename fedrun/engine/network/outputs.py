@@ -54,6 +54,11 @@ class OutputFormat:
     one_logit_axis: int | None = None  # Set if a single logit on this axis stands for two classes.
     count: int | None = None  # the number of classes, if the model has more than the data shows
 
+    @property
+    def has_logits(self) -> bool:
+        """Whether the task gets one tensor with an entry for each row."""
+        return self.is_one_tensor or not self.is_untouched
+
     def __call__(self, outputs: Tree, dtype: torch.dtype) -> Tree:
         if self.is_untouched:
             return trees.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, outputs)

@@ -14,7 +14,7 @@ from fedrun.engine.state import State
 
 
 def train_clients(
-    trainer: ChunkTrainer, ranks: Ranks, state: State, cohort: DrawnCohort, relabel: Relabel
+    trainer: ChunkTrainer, ranks: Ranks, state: State, cohort: DrawnCohort, relabel: Relabel | None
 ) -> Iterator[tuple[Sequence[int], ChunkResult]]:
     """Train this rank's share of the cohort, and yield each chunk's client ids and result."""
     plan, sizes = trainer.plan, trainer.plan.data.sizes
@@ -62,7 +62,7 @@ def mean_losses(
 
 
 def _train_chunk(
-    trainer: ChunkTrainer, start: State, work: ChunkWork, relabel: Relabel
+    trainer: ChunkTrainer, start: State, work: ChunkWork, relabel: Relabel | None
 ) -> Iterator[tuple[Sequence[int], ChunkResult]]:
     """Train one chunk. If its clients cannot take their steps together, train it in pieces."""
     try:

@@ -15,6 +15,7 @@ from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.by_client import ClientEvaluator, ClientRow
 from fedrun.engine.scoring.passes import EvalPass, PassRunner, changed_split_metrics
 from fedrun.engine.scoring.personal import ClientModels
+from fedrun.engine.scoring.posterior import PosteriorEvaluator
 from fedrun.engine.scoring.tally import Scores, Tally
 from fedrun.engine.state import State
 from fedrun.support import seeds
@@ -52,6 +53,7 @@ class Evaluator:
             # Without a global model, the clients' own models are scored on the changed splits.
             changed = changed_splits if models.local_parameters else {}
             self.by_client = ClientEvaluator(models, owners, self._runner, ranks, subsets, changed)
+        self.posterior = PosteriorEvaluator(models.plan, models.algorithm, models.task, ranks)
         self.test_counts: Named = {}  # from the latest evaluation on the test split
         self.client_rows: list[ClientRow] = []
 
@@ -81,6 +83,7 @@ class Evaluator:
             if prefix == "train":
                 scores = {"global_loss": scores["loss"]}
             metrics |= {f"{prefix}/{name}": value for name, value in scores.items()}
+        metrics |= self.posterior.measure(state, self._passes)
         if self.by_client and (is_last or self.by_client.is_logged):
             metrics |= self.by_client.measure(state, is_final)
             self.test_counts = self.by_client.test_counts or self.test_counts

@@ -1,7 +1,7 @@
 """Run a model over some rows of a split, batch by batch, to evaluate it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from fedrun.contracts.task import Task
 from fedrun.data.examples import Split
 from fedrun.data.streaming.items import Request
 from fedrun.engine.local.plan import MAX_RAGGED_ROWS, Plan
+from fedrun.engine.network.derivatives import Arguments
 from fedrun.engine.network.inputs import SparseRows
 from fedrun.engine.scoring.tally import Scored, Scores, Tally
 from fedrun.errors import UsageError
@@ -49,13 +50,16 @@ class PassRunner:
     """Evaluates a model on the rows that an `EvalPass` selects. Call `set_model` before `run`.
 
     A loss that couples rows, and task.metrics, are given the rows in blocks of `block_rows`. That
-    number is the same on any device and with any number of workers.
+    number is the same on any device and with any number of workers. If `model` is given, it is
+    called in place of the module, and returns logits.
     """
 
-    def __init__(self, plan: Plan, task: Task) -> None:
-        self._task, self._network, self._plan = task, plan.network, plan
-        self._metrics = build.load_metrics(plan.settings.task)
-        self._stays_sparse = plan.data.is_sparse and plan.network.is_linear
+    def __init__(
+        self, plan: Plan, task: Task, model: Callable[[Arguments], Tensor] | None = None
+    ) -> None:
+        self._task, self._network, self._plan, self._model = task, plan.network, plan, model
+        self._metrics = None if model else build.load_metrics(plan.settings.task)
+        self._stays_sparse = plan.data.is_sparse and plan.network.is_linear and not model
         self._features = 0 if self._stays_sparse else math.prod(plan.data.input_shape)
         reader = plan.data.items.reader if plan.data.items else None
         output_format = plan.network.output_format
@@ -122,6 +126,8 @@ class PassRunner:
         network, tensors = self._network, self._tensors
         if isinstance(batch.x, SparseRows):
             raw = (batch.x @ tensors["weight"].T).add_(tensors.get("bias", 0))
+        elif self._model:
+            raw = self._model(network.call.arguments(network.inputs.features(batch.x)))
         elif batch.is_ready:
             raw = network.run(batch.x)
         else:  # The module gets a copy, because it may change its input in place.

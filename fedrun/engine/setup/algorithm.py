@@ -67,6 +67,7 @@ def make_setup(
         settings=settings,
         model=module,
         layout=layout,
+        task=preparation.task,
         input_shape=tuple(preparation.input_shape),
         classes=classes if preparation.task == "multiclass" and classes > 1 else 0,
         clients=preparation.clients or [str(number) for number in range(clients)],

@@ -1,5 +1,7 @@
 """Checking, before any training, that the model and the stages suit the run."""
 
+import torch
+
 from fedrun.config.schema import Choice
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.stage import Stage
@@ -7,8 +9,9 @@ from fedrun.data.federated import FederatedData
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.network.network import Network
 from fedrun.engine.round.stages import Stages
+from fedrun.engine.scoring.ensemble import check_predictive
 from fedrun.errors import UsageError
-from fedrun.parts.hooks import unknown_hooks
+from fedrun.parts.hooks import overrides, unknown_hooks
 
 
 def check_model(model: Choice, data: FederatedData) -> None:
@@ -20,6 +23,26 @@ def check_model(model: Choice, data: FederatedData) -> None:
         raise UsageError(problem, {"model": "lr"})
     if data.is_sparse and model.traits.needs_sequences:
         raise UsageError(f"model={name} needs sequences, and this data's rows have no order.")
+
+
+def check_draws(
+    algorithm: Algorithm, network: Network, data: FederatedData, predictor: str
+) -> list[str]:
+    """Check that `eval.samples` can be scored. Only warn if there is no posterior, for sweeps."""
+    if not overrides(algorithm, Algorithm, "posterior_draws"):
+        return [f"{type(algorithm).__name__} has no posterior, so eval.samples has no effect."]
+    check_predictive(data.task, predictor, "eval.samples")
+    if algorithm.linearizes_draws:
+        check_linearizes(network, data)
+    return []
+
+
+@torch.no_grad()
+def check_linearizes(network: Network, data: FederatedData) -> None:
+    """Raise `UsageError` if one of the model's operations has no forward derivative."""
+    network.module.eval()
+    network.bind_copy(network.initial_weights, network.initial_buffers)
+    network.linearized(network.initial_weights).run(network.inputs.load(data.sample(2))[0])
 
 
 def check_stages(

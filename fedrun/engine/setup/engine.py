@@ -87,14 +87,14 @@ def start_engine(
             "threads": threads,
             "path": plan.describe(sampler.cohort),
         }
-        state = _first_state(experiment, stored, store_tensor)
+        state = first_state(experiment, stored, store_tensor)
         facts = trial.describe_stages(stages, trainer, state)
         yield Engine(runner, evaluator, personal, state, placement, facts)
 
 
 def _declares(part: object, attribute: str) -> bool:
     """Return whether the part's own class sets the flag, since an inherited flag may be wrong."""
-    return bool(vars(type(part)).get(attribute))
+    return attribute in vars(type(part)) and bool(getattr(part, attribute))
 
 
 def _changers(experiment: Experiment) -> list[StatefulPart]:
@@ -148,11 +148,13 @@ def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
     if is_alone and (plan.why_not_batched or not experiment.stages.private):
         return replace(plan, may_batch_examples=False)
     # The trial starts from round 0, so that a resumed run chooses the same path.
-    state = _first_state(experiment, None, spill.store_in_memory)
+    state = first_state(experiment, None)
     return trial.try_batching(plan, algorithm, task, experiment.local_parameters, state)
 
 
-def _first_state(experiment: Experiment, stored: dict | None, store: spill.StoreTensor) -> State:
+def first_state(
+    experiment: Experiment, stored: dict | None, store: spill.StoreTensor = spill.store_in_memory
+) -> State:
     """Load the state onto the device, and add initial values for any that the parts still lack."""
     layout, inputs = experiment.network.layout, experiment.network.inputs
     stored = stored or experiment.initial.to_checkpoint(layout)

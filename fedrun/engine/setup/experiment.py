@@ -127,20 +127,20 @@ class Experiment:
     def _set_up_algorithm(self) -> None:
         network = self.network
         files: list[str] = []
-        output_format = network.output_format
-        has_logits = output_format.is_one_tensor or not output_format.is_untouched
         setup = make_setup(
             self.settings,
             self.data.preparation,
             network.module,
             head=network.head,
-            classes=network.inputs.outputs if has_logits else 0,
+            classes=network.inputs.outputs if network.output_format.has_logits else 0,
             clients=len(self.data.sizes),
             has_server_rows=self.data.server is not None,
             on_read=files.append,
         )
         usercode.seed_user_code(self.settings, "set_up")
         self.warnings += self.algorithm.set_up(setup) or []
+        if self.settings.eval.samples:
+            self.warnings += checks.check_draws(self.algorithm, network, self.data, self.predictor)
         if files:
             self.data.fingerprints[ALGORITHM_FILES] = fingerprint(files)
 

@@ -144,8 +144,8 @@ def _rows_to_check(data: FederatedData) -> Examples:
 
 @torch.no_grad()
 def _may_be_scaled(settings: Settings, network: Network, data: FederatedData, task: Task) -> bool:
-    """Return False for the NTK diagnostics and for a trained model, which need unscaled data."""
-    if settings.ntk.enabled:
+    """Return False for FL-NTK's theorem and for a trained model, which need unscaled data."""
+    if settings.ntk.follows_theorem:
         return False
     if network.is_trusted or data.images or data.are_token_ids:
         return True

@@ -1,4 +1,4 @@
-"""Log the quantities in the proof of FL-NTK (Huang, Li, Song and Yang, ICML 2021).
+"""Log the quantities in the proof of FL-NTK, for the two-layer ReLU network.
 
 docs/ntk.md defines the symbols. Local steps are full-batch, so the global weights determine them.
 The observer repeats these steps in float64, and so cannot affect training.
@@ -11,50 +11,31 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fedrun.analysis.figures import new_figure
-from fedrun.analysis.observer import Observer, Weights
-from fedrun.config import values
-from fedrun.config.schema import Settings
-from fedrun.config.setting import format_value
-from fedrun.data.federated import FederatedData
+from fedrun.analysis.ntk.assumptions import HINT, load_examples
+from fedrun.analysis.ntk.summary import describe_forecast, plot_spectra
+from fedrun.analysis.observer import Observer
+from fedrun.data.examples import evenly_spaced
+from fedrun.engine.setup.experiment import Experiment
+from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.support.tags import History, Metrics
 
-_MAX_ROWS = 2000
-_MAX_BYTES = 4e9
+_MAX_TEST_ROWS = 2000
 _DELTA = 0.01  # the theorem's probability of failure
-_ASSUMED_SETTINGS = {
-    "algo.name": "fedavg",
-    "model.name": "two_layer",
-    "start_from": None,
-    "task.name": "auto",
-    "participation.name": "uniform",
-    "compress.name": "none",
-    "attack.name": "none",
-    "privacy.name": "none",
-    "aggregate.name": "mean",
-    "client.optimizer": "sgd",
-    "client.momentum": 0,
-    "client.weight_decay": 0,
-    "client.steps_per_epoch": None,
-    "client.batch_size": "full",
-    "client.reduction": "sum",
-    "client.clip_norm": None,
-    "client.schedule": "constant",
-    "client.warmup_rounds": 0,
-    "server.optimizer": "sgd",
-    "server.momentum": 0,
-    "server.weighting": "uniform",
-}
-_HINT = "Or set ntk.enabled=false to train without the diagnostics."
 
 
-class NtkObserver(Observer):
+class TheoremObserver(Observer):
     """Compare the training error with the theorem's bound, and log the terms of its proof."""
 
-    def __init__(self, settings: Settings, data: FederatedData, initial: Any) -> None:
+    def __init__(self, experiment: Experiment) -> None:
         super().__init__()
-        self.x, self.y = _load_examples(settings, data)
+        settings, data = experiment.settings, experiment.data
+        initial: Any = experiment.network.module
+        self.x, self.y = load_examples(settings, data)
+        self._test = None
+        if test := data.held_out.get("test"):
+            rows = test.take(evenly_spaced(len(test), min(len(test), _MAX_TEST_ROWS)))
+            self._test = torch.tensor(rows.x).flatten(1).double(), torch.tensor(rows.y[:, 0])
         self.client_rows = [slice(*data.offsets[c : c + 2]) for c in range(len(data.sizes))]
         self.u0 = initial.u.detach().double().clone()  # the m hidden neurons' initial weights
         self.a = initial.a[0].detach().double().clone()  # their fixed output signs
@@ -69,7 +50,7 @@ class NtkObserver(Observer):
         self.spectrum = torch.linalg.eigvalsh(self.h0)
         self.lam, largest = self.spectrum[0].item(), self.spectrum[-1].item()
         if self.lam < 1e-10 * largest:
-            raise UsageError(f"H(0) is singular (λ = 0). Raise model.width. {_HINT}")
+            raise UsageError(f"H(0) is singular (λ = 0). Raise model.width. {HINT}")
 
         n, clients = len(self.y), len(self.client_rows)
         self.kappa = largest / self.lam
@@ -89,6 +70,9 @@ class NtkObserver(Observer):
             "error, bound and forecast": ["ntk/(error|bound|forecast)"],
             "local and global error": ["ntk/(local_)?error"],
             "C1 to C4": ["ntk/c[1-4]"],
+            **{f"C{n} and its bound": [f"ntk/c{n}(_bound)?"] for n in range(1, 5)},
+            "Δu and v₂": ["ntk/(delta_u|v2)"],
+            "test error and generalisation term": ["ntk/(test_error|generalization)"],
             "kernel drift and its bound": ["ntk/(kernel_drift|asymmetry|kernel_drift_bound)"],
             "H⊥ and its bound": ["ntk/perp(_bound)?"],
             "movement": ["ntk/(movement|radius|movement_scale)"],
@@ -101,8 +85,8 @@ class NtkObserver(Observer):
         """Return H for two [n, m] masks of active neurons. float32 is exact for counting them."""
         return self.inner * (on_i.float() @ on_j.float().T) / len(self.a)
 
-    def measure(self, round: int, before: Weights, after: Weights, history: History) -> Metrics:
-        u = after["u"].cpu().double()
+    def measure(self, before: State, after: State, history: History) -> Metrics:
+        round, u = after.round, self._neurons(after)
         z = self.x @ u.T
         while len(self._forecasts) <= round:
             self._forecasts.append(self._forecast_step @ self._forecasts[-1])
@@ -117,10 +101,17 @@ class NtkObserver(Observer):
             "movement_scale": self.r0.norm() / (self.lam * math.sqrt(len(self.a))),
             "flipped": ((z >= 0) != (self.z0 >= 0)).double().mean(),
         }
+        if self._test:
+            x, y = self._test
+            metrics["test_error"] = (y - self.outputs(x @ u.T)).abs().clamp(max=1).mean()
         if round > 0:
             radius = max(history[-1].get("ntk/radius", 0.0), self._movement(u))
-            metrics |= self._round_terms(before["u"].cpu().double(), z, radius)
+            metrics |= self._round_terms(self._neurons(before), z, radius)
+            metrics["delta_u"] = (u - self._neurons(before)).norm(dim=1).max() / self.eta_g
         return {f"ntk/{name}": float(value) for name, value in metrics.items()}
+
+    def _neurons(self, state: State) -> Tensor:
+        return state.model_weights.cpu().double().view_as(self.u0)
 
     def _round_terms(self, u: Tensor, z_next: Tensor, radius: float) -> dict[str, Any]:
         """Return the proof's terms for the round from weights `u` to preactivations `z_next`."""
@@ -146,6 +137,8 @@ class NtkObserver(Observer):
             "c2": c2,
             "c3": -2 * r @ v2,
             "c4": (self.outputs(z_next) - self.outputs(z)).square().sum(),
+            **self._bounds(radius, r.square().sum().item()),
+            "v2": v2.norm(),
             "radius": radius,
             "kernel_drift": drift,
             "kernel_drift_bound": 2 * len(self.y) * radius,
@@ -155,6 +148,20 @@ class NtkObserver(Observer):
             "local_error": local[-1],
             "local_ratio": local.max() / r.square().sum(),
         }
+
+    def _bounds(self, radius: float, error: float) -> dict[str, float]:
+        """Return the proof's upper bounds on C₁ to C₄, given R and ‖r(t)‖²."""
+        n, k, eta, lam = len(self.y), self.k, self.eta, self.lam
+        s = 2 * eta * self.eta_g / len(self.client_rows)
+        growth = 1 + 2 * eta * n * k  # the most by which a local error exceeds the global one
+        flips = n * radius * k * growth
+        factors = {
+            "c1_bound": s * (-k * lam + 4 * flips + 2 * eta * self.kappa * lam * k**2 * n),
+            "c2_bound": 8 * s * flips,
+            "c3_bound": 8 * s * flips,
+            "c4_bound": (s * n * k * growth) ** 2,
+        }
+        return {name: factor * error for name, factor in factors.items()}
 
     def _local_steps(self, u: Tensor) -> tuple[Tensor, Tensor, float]:
         """Return the residuals eᵏ (k ≤ K), the active neurons (k < K) and the largest movement."""
@@ -187,59 +194,12 @@ class NtkObserver(Observer):
         return torch.eye(len(step)) - step
 
     def figures(self, history: History) -> dict[str, Figure]:
-        figure, axes = new_figure("The kernel's spectrum", "rank", "eigenvalue")
-        ranks = range(1, len(self.y) + 1)
-        axes.semilogy(ranks, self.spectrum.flip(0), ".", label=f"H(0), width {len(self.a):,}")
-        axes.semilogy(ranks, torch.linalg.eigvalsh(self.h_inf).flip(0), label="H∞")
-        axes.legend()
-        return {"ntk/spectrum": figure}
+        spectra = {f"H(0), width {len(self.a):,}": self.spectrum}
+        return plot_spectra(spectra | {"H∞": torch.linalg.eigvalsh(self.h_inf)})
 
     def conclusion(self, history: History) -> str:
         above = [r["round"] for r in history[1:] if r["ntk/error"] > r.get("ntk/bound", math.inf)]
         verdict = "held throughout"
         if above:
             verdict = f"failed in {len(above)} rounds, first in {above[0]}"
-        ratios = [row.get("ntk/forecast", math.inf) / (row["ntk/error"] or 1) for row in history]
-        miss = max(abs(ratio - 1) for ratio in ratios)
-        return f"The theorem's bound {verdict}. The forecast was off by {miss:.1%} at worst."
-
-
-def _load_examples(settings: Settings, data: FederatedData) -> tuple[Tensor, Tensor]:
-    """Check that the theorem applies, and return the training inputs and targets in float64."""
-    actual = values.flat(settings)
-    fixes = []
-    for key, value in _ASSUMED_SETTINGS.items():
-        if actual[key] != value:
-            fixes.append(f"{key.removesuffix('.name')}={format_value(value)}")
-    if settings.cohort != "all" and settings.cohort < len(data.sizes):
-        fixes.append("cohort=all")
-    if data.task != "regression" or data.outputs != 1:
-        fixes.append("data.binary=true")
-    if data.is_sparse or data.images is not None:
-        fixes.append("data.unit_norm=true")
-    if fixes:
-        advice = f"Set {' '.join(fixes)}. {_HINT}"
-        raise UsageError(f"These settings lie outside FL-NTK's theory. {advice}")
-    rows = len(data.train)
-    memory = rows * settings.model.width * (settings.client.epochs + 40)
-    if rows > _MAX_ROWS or memory > _MAX_BYTES:
-        cause = f"{rows:,} rows at width {settings.model.width:,} are too many for the kernel"
-        advice = f"Lower data.train_size or model.width. {_HINT}"
-        raise UsageError(f"{cause} (at most {_MAX_ROWS:,} rows, and 4 GB). {advice}")
-
-    examples = data.examples_of(range(len(data.sizes)))
-    x, y = torch.tensor(examples.x).flatten(1).double(), torch.tensor(examples.y[:, 0]).double()
-    assert data.indices is not None
-    source_rows = data.source_rows["train"][data.indices]
-    norms = x.norm(dim=1)
-    worst = (norms - 1).abs().argmax()
-    if abs(norms[worst] - 1) > 1e-5:
-        example = f"row {source_rows[worst]} has norm {norms[worst]:.3g}"
-        advice = f"Set data.unit_norm=true. {_HINT}"
-        raise UsageError(f"FL-NTK assumes rows of norm 1, and {example}. {advice}")
-    cosines = (x @ x.T / norms / norms[:, None]).triu(1)
-    if cosines.max() > 1 - 1e-12:
-        i, j = sorted(source_rows[list(divmod(int(cosines.argmax()), rows))])
-        cause = f"Rows {i} and {j} (counting from 0) are duplicates once scaled"
-        raise UsageError(f"{cause}, so λ = 0 and the theorem says nothing. Remove one. {_HINT}")
-    return x, y
+        return f"The theorem's bound {verdict}. {describe_forecast(history)}"
