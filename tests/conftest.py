@@ -35,10 +35,15 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
+
+
 @pytest.fixture(autouse=True)
-def without_pictures(request, monkeypatch):
+def without_pictures(request):
     if request.path.parent.name in UNDRAWN or request.path.name in UNDRAWN_FILES:
-        monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
+        request.getfixturevalue("undrawn")
 
 
 @pytest.fixture(autouse=True)

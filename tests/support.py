@@ -49,7 +49,7 @@ NEED_CLASSES = ("fedlc", "fedntd", "fedproto", "feddf")
 # privacy=gaussian refuses these algorithms, whose server would learn more than a noisy mean.
 NOT_FOR_PRIVATE_CLIENTS = [
     *("scaffold", "fednova", "fedexp", "qfedavg", "fedep", "fedsep", "fedproto"),
-    *("ifca", "heterofl", "feddf", "gossip"),
+    *("ifca", "heterofl", "feddf", "gossip", "laplace"),
 ]
 
 

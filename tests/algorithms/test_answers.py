@@ -41,7 +41,9 @@ def test_known_answers(name, precision):
 def test_fedpa_delta_equals_a_dense_solve(count, rho):
     rng = np.random.default_rng(count)
     samples, theta = 100 + rng.normal(size=(3, count, 20)), 100 + rng.normal(size=20)
-    delta = posterior_delta(torch.tensor(theta), torch.tensor(samples), rho)
+    delta, strength = posterior_delta(torch.tensor(theta), torch.tensor(samples), rho)
+    largest = np.linalg.norm(samples - samples.mean(1, keepdims=True), 2, axis=(1, 2)) ** 2
+    np.testing.assert_allclose(strength, rho * largest, rtol=1e-5)
     weight = 1 / (1 + (count - 1) * rho)
     for client_samples, client_delta in zip(samples, delta, strict=True):
         covariance = np.cov(client_samples.T) if count > 1 else 0

@@ -1,6 +1,8 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
-from support import simulate
+from support import cli, metrics_of, refused, simulate
 
 import fedrun
 from fedrun.analysis.least_squares import LeastSquares
@@ -53,3 +55,19 @@ def test_the_logged_distance_is_to_the_pooled_solution_in_any_dimension():
         rows.model["weight"].numpy().T - np.linalg.lstsq(train.x, train.y, rcond=None)[0]
     )
     assert result.metrics[2]["optimum/distance"] == pytest.approx(expected)
+
+
+def test_the_report_draws_the_paths_of_one_seed_on_the_same_contours(capsys, undrawn):
+    line = f"{PRESET} client.epochs=3 client.steps_per_epoch=5 rounds=3"
+    assert cli(f"-m {line} algo=fedavg,fedpa seed=1,2 name=both") == 0
+    assert cli(f"{line} seed=1 data.noise=1 name=other") == 0
+    with patch("fedrun.support.drawing.save") as save:
+        assert cli("report outputs --paths --plot paths.png") == 0
+    assert "leaves out" in capsys.readouterr().err
+    _, optimum, *paths = save.call_args.args[0].axes[-1].lines
+    train = simulate(f"{line} seed=1 rounds=0").experiment.data.train
+    np.testing.assert_allclose(optimum.get_xydata().T, np.linalg.lstsq(train.x, train.y)[0])
+    for path, algo in zip(paths, ["fedavg", "fedpa"], strict=True):
+        rows = metrics_of(f"outputs/both/algo={algo},seed=1")
+        assert path.get_xydata().tolist() == [[r["optimum/w1"], r["optimum/w2"]] for r in rows]
+    assert "--plot FILE" in refused("report outputs --paths", capsys)

@@ -13,7 +13,7 @@ from support import (
     simulate,
 )
 
-from fedrun.analysis.ntk import NtkObserver
+from fedrun.analysis.ntk.theorem import TheoremObserver
 from fedrun.engine.setup.experiment import Experiment
 
 PRESET = "experiment=ntk_theorem"
@@ -21,14 +21,14 @@ PRESET = "experiment=ntk_theorem"
 
 def observer(line):
     experiment = Experiment(settings_of(f"{PRESET} {line}"))
-    return NtkObserver(experiment.settings, experiment.data, experiment.network.module), experiment
+    return TheoremObserver(experiment), experiment
 
 
 def observed(line):
     run, watcher, history = simulate(f"{PRESET} eval.every=1000 {line}"), observer(line)[0], []
     weights = [run.experiment.network.layout.views(state.weights) for state in run.states]
-    for round, after in enumerate(weights):
-        history.append(watcher.measure(round, weights[max(round - 1, 0)], after, history))
+    for state in run.states:
+        history.append(watcher.measure(run.states[max(state.round - 1, 0)], state, history))
     return {
         tag[4:]: np.array([row.get(tag, np.nan) for row in history]) for tag in history[-1]
     }, weights
@@ -62,13 +62,14 @@ def test_the_next_error_is_the_error_plus_c1_to_c4(line):
         sum(tags[f"c{n}"] for n in range(1, 5))[1:], np.diff(tags["error"]), rtol=1e-8
     )
     assert (tags["kernel_drift"] < tags["kernel_drift_bound"])[1:].all()
+    assert all((tags[f"c{n}"] < tags[f"c{n}_bound"])[1:].all() for n in range(1, 5))
     assert (tags["perp"] < tags["perp_bound"])[1:].all()
 
 
 def test_each_term_follows_its_definition():
     """Written out neuron by neuron, with autograd for the local steps."""
     line = "model.width=40 data.train_size=6 partition.clients=2 client.epochs=2"
-    (tags, weights), (watcher, _) = observed(f"{line} rounds=1"), observer(line)
+    (tags, weights), (watcher, experiment) = observed(f"{line} rounds=1"), observer(line)
     x, y, a, u, after = watcher.x, watcher.y, watcher.a, weights[0]["u"], weights[1]["u"]
 
     def f(w):
@@ -112,6 +113,24 @@ def test_each_term_follows_its_definition():
     np.testing.assert_allclose(
         [tags[name][1] for name in ("c1", "c2", "c3", "c4", "radius")], expected, rtol=1e-9
     )
+
+    outside = (x @ u.T).abs() <= radius
+    v2 = (outside * ((x @ after.T).relu() - (x @ u.T).relu())) @ a / 40**0.5
+    step = ((local[0, 2] + local[1, 2]) / 2 - u).norm(dim=1).max()
+    test = experiment.data.held_out["test"]
+    outputs = (torch.tensor(test.x).double() @ after.T).relu() @ a / 40**0.5
+    test_error = (outputs - torch.tensor(test.y[:, 0])).abs().clamp(max=1).mean()
+    # With η = 0.1, η_g = 1, N = 2, K = 2 and n = 6, the factor 1 + 2ηnK is 3.4.
+    lam, largest = torch.linalg.eigvalsh(watcher.h0)[[0, -1]]
+    bounds = {
+        "c1_bound": 0.1 * (-2 * lam + 48 * radius * 3.4 + 4.8 * largest),
+        "c2_bound": 0.8 * 12 * radius * 3.4,
+        "c3_bound": 0.8 * 12 * radius * 3.4,
+        "c4_bound": 0.01 * 144 * 3.4**2,
+    }
+    expected = {name: float(bound * (r @ r)) for name, bound in bounds.items()}
+    expected |= {"v2": v2.norm().item(), "delta_u": step.item(), "test_error": test_error.item()}
+    assert {name: tags[name][1] for name in expected} == pytest.approx(expected)
 
 
 @pytest.mark.slow

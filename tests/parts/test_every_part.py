@@ -41,6 +41,8 @@ def toy(group, name):
 
 STAGES = toy("compress", "TopK") | toy("attack", "Colluding") | toy("privacy", "Private")
 MORE = [
+    {"algo": "fedpa", "algo.sampler": "sgld", "client.momentum": 0.5, "eval.samples": 2},
+    {"algo": "laplace", "algo.curvature": "diagonal", "eval.samples": 2},
     {"client.optimizer": "adamw", "client.lr": 0.01},
     toy("algo", "NoisyServer"),
     {"algo": "fedbn"} | toy("model", "normed") | toy("compress", "TopK"),
@@ -72,7 +74,7 @@ def pools_clients(part):
 
 def has_subspace(part):
     is_declared = vars(algorithm_of(part)).get("subspace", False)
-    changes_steps = {"backdoor", "dpsgd"} & {*part.values()}
+    changes_steps = {"backdoor", "dpsgd", "sgld"} & {*part.values()}
     return is_declared and not (changes_steps or {"model", "client.optimizer"} & part.keys())
 
 

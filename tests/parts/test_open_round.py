@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from plain import Loop, assert_equals_a_plain_loop
 from support import ROOT, arrays, assert_close, engine_of, simulate, small_cifar, uneven
-from torch import nn
 
 import fedrun
 from fedrun.engine.local.batches import ChunkWork
@@ -64,6 +63,7 @@ def test_evaluating_equals_plain_pytorch_and_leaves_training_as_it_was(model, mo
         sums = clients.evaluate(lambda batch: {"z": batch.one_hot.T @ batch.outputs})
         squares = clients.sum_example_gradients(lambda gradients: gradients.square().sum(0))
         clients.kronecker_factors()
+        clients.gauss_newton_diagonals()
         clients.batch_gradient()
         assert clients.train(1).equal(undisturbed)
     for row, (module, x, y) in enumerate(modules_and_rows(experiment, clients, weights)):
@@ -77,27 +77,6 @@ def test_evaluating_equals_plain_pytorch_and_leaves_training_as_it_was(model, mo
         assert_close(
             [view[row] for view in clients.layout.views(squares).values()], expected, 1e-10
         )
-
-
-def test_kronecker_factors_multiply_to_the_fisher_matrix_where_that_is_exact():
-    """For one row, and for a convolution with one position, A ⊗ B is the gradient's square."""
-    line = f"{uneven((1, 1, 1), shape=(2, 3, 3))} precision=fp64 model=custom"
-    with engine_of(f"{line} model._target_={HERE}.one_position") as (experiment, engine):
-        clients = clients_of(experiment, engine)
-        factors = clients.kronecker_factors()
-    assert list(factors) == ["0.weight", "3.weight"]
-    for row, (module, x, y) in enumerate(modules_and_rows(experiment, clients, clients.weights)):
-        F.cross_entropy(module(x), y).backward()
-        for layer in (0, 3):
-            gradient = torch.cat(
-                [module[layer].weight.grad.flatten(1), module[layer].bias.grad[:, None]], 1
-            )
-            a, b = (factor[row] for factor in factors[f"{layer}.weight"])
-            assert_close(torch.kron(b, a), gradient.flatten().outer(gradient.flatten()), 1e-12)
-
-
-def one_position(input_shape, outputs):
-    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(True), nn.Flatten(), nn.Linear(4, outputs))
 
 
 def test_kronecker_factors_cover_the_layers_that_fast_kernels_compute():

@@ -30,13 +30,14 @@ def pairs(group, names, other_group, other_names):
 
 ROBUST = "median trimmed_mean krum multi_krum geometric_median centered_clipping fltrust"
 SENDS_MORE = "scaffold fednova fedexp qfedavg"
-BYPASSES_THE_MEAN = "ifca heterofl feddf gossip"
+BYPASSES_THE_MEAN = "ifca heterofl feddf gossip laplace"
 REFUSED = set().union(
     pairs("privacy", "gaussian", "algo", " ".join(NOT_FOR_PRIVATE_CLIENTS)),
     pairs("privacy", "gaussian", "participation", "uniform fedbuff power_of_choice"),
     pairs("privacy", "gaussian", "attack", "alie ipm"),
     pairs("privacy", "gaussian", "aggregate", ROBUST),
     pairs("privacy", "dpsgd", "algo", "fedsam perfedavg pfedme fedproto ifca fedlc qfedavg"),
+    pairs("privacy", "dpsgd", "algo", "laplace"),
     pairs("privacy", "dpsgd", "participation", "power_of_choice"),
     pairs("aggregate", ROBUST, "algo", f"{BYPASSES_THE_MEAN} fedproto"),
     pairs("aggregate", "fltrust", "algo", f"{SENDS_MORE} fedper fedrep fedsa_lora"),
