@@ -55,7 +55,7 @@ def plot(folder, path):
     for record in sorted(Path(folder).glob("*/run.json")):
         run = fedrun.load(record.parent)
         worst = max(row["ntk/forecast_miss"] for row in run.metrics)
-        misses[run.settings.model.target][run.settings.model.width].append(worst)
+        misses[run.settings["model._target_"]][run.settings["model.width"]].append(worst)
     figure = Figure(figsize=(5.2, 3.6), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlabel="width")
     axes.set_ylabel("the forecast's largest miss, relative to ‖r(0)‖")

@@ -15,7 +15,7 @@ from torch import Tensor
 from fedrun import Clients, Layout
 
 _MAX_ITERATIONS = 500
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-8
 
 
 def measure(clients: Clients, form: str) -> dict[str, Tensor]:
@@ -41,13 +41,13 @@ class Full:
 
     def solve(self, shares: Tensor, means: Tensor) -> Tensor:
         """Return (ΣqᵢPᵢ)⁻¹ΣqᵢPᵢμᵢ, for the shares qᵢ and for means μᵢ with Σqᵢμᵢ = 0."""
-        values, vectors = _eigen(torch.tensordot(shares, self.h, 1))
+        values, vectors = _eigen(torch.tensordot(shares, self.h, 1), self.damping)
         total = shares @ (self.h @ means[:, :, None]).squeeze(2)
         return vectors @ (_invert(values + self.damping) * (total @ vectors))
 
     def draw(self, noise: Tensor) -> Tensor:
         """Turn standard normal noise, [draws, ...], into draws with the inverse precision."""
-        values, vectors = _eigen(self.h)
+        values, vectors = _eigen(self.h, self.damping)
         return (noise @ vectors) * _invert(values + self.damping).sqrt() @ vectors.T
 
 
@@ -86,7 +86,7 @@ class Kronecker:
         # The product of the mean factors is close to the sum, so its inverse is the preconditioner.
         inverses = []
         for factor in (self.a, self.b):
-            values, vectors = _eigen(torch.tensordot(shares.to(factor), factor, 1))
+            values, vectors = _eigen(torch.tensordot(shares.to(factor), factor, 1), self.damping)
             inverses.append(vectors * _invert(values + root) @ vectors.T)
 
         def as_operator(left: Tensor, right: Tensor) -> LinearOperator:
@@ -98,13 +98,15 @@ class Kronecker:
 
         total = (b @ means @ a).sum(0).flatten().cpu().numpy()
         system, inverse = as_operator(b, a), as_operator(inverses[1][None], inverses[0][None])
-        tolerance = max(_TOLERANCE, 100 * torch.finfo(self.a.dtype).eps)
+        # Without damping, the system may be solvable only up to the factors' rounding errors.
+        tolerance = max(_TOLERANCE, 0 if self.damping else 100 * torch.finfo(self.a.dtype).eps)
         solution, _ = cg(system, total, rtol=tolerance, maxiter=_MAX_ITERATIONS, M=inverse)
         return torch.from_numpy(solution).to(means).view(self.positions.shape)
 
     def draw(self, noise: Tensor) -> Tensor:
         """Use B ⊗ A + λI. With √λ on each factor, a small B would make the draws far too narrow."""
-        (a_values, a_vectors), (b_values, b_vectors) = _eigen(self.a), _eigen(self.b)
+        a_values, a_vectors = _eigen(self.a, self.damping)
+        b_values, b_vectors = _eigen(self.b, self.damping)
         std = _invert(b_values[:, None] * a_values + self.damping).sqrt()
         return b_vectors @ (b_vectors.T @ noise @ a_vectors * std) @ a_vectors.T
 
@@ -140,11 +142,17 @@ def _layer_positions(layout: Layout, name: str, curvature: Tensor) -> Tensor:
     return torch.cat([weight, views[f"{name.removesuffix('weight')}bias"][:, None]], 1)
 
 
-def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the eigenvalues, with 0 for those that are only rounding errors, and the vectors."""
+def _eigen(matrix: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+    """Return the eigenvalues, in ascending order and none below 0, and the eigenvectors."""
     values, vectors = torch.linalg.eigh(matrix.double())
+    if damping:
+        return values.clamp(min=0), vectors
+    # An eigenvalue that is only a rounding error must not be inverted. Such eigenvalues are counted
+    # with the diagonal scaled to 1, so that one large feature does not hide the others.
+    scale = _invert(matrix.double().diagonal()).sqrt()
+    scaled = torch.linalg.eigvalsh(matrix * scale * scale[:, None])
     rounding = 1e-12 if matrix.dtype == torch.float64 else 1e-6
-    return values.where(values > rounding * values[-1], 0), vectors
+    return values.clamp(min=0).where(scaled > rounding * scaled[-1], 0), vectors
 
 
 def _invert(values: Tensor) -> Tensor:

@@ -27,13 +27,16 @@ class Laplace(Algorithm):
     gathers_updates = True
     linearizes_draws = True
 
-    def set_up(self, setup: Setup) -> None:
+    def set_up(self, setup: Setup) -> list[str]:
         if setup.task in ("next_token", "segmentation", "survival"):
             raise UsageError(f"Laplace cannot measure the curvature for the task {setup.task}.")
         if setup.settings.client.class_weight != "none":
             problem = "Laplace measures the curvature of the loss without class weights."
             raise UsageError(problem, {"client.class_weight": "none"})
         self._layout, self._form = setup.layout, choose_form(self.curvature, setup.layout)
+        if setup.settings.cohort_size(len(setup.clients)) < len(setup.clients):
+            return ["Laplace's posterior is that of one round's clients. For all, set cohort=all."]
+        return []
 
     def client_update(self, clients: Clients) -> Update:
         delta = clients.start - clients.train()

@@ -26,9 +26,8 @@ class KeepsRecentModels(Algorithm):
 
     def server_gradient(self, mean: dict[str, Tensor], server: Server) -> Tensor:
         # θ from before this round is kept. `posterior_draws` is given the newest θ.
-        if self._count > 1 and server.round > self.burn_in_rounds:
-            earlier = [server.start] if server.round > self.burn_in_rounds + 1 else []
-            earlier += _pop_models(server.state)
+        earlier = [server.start, *_pop_models(server.state)]
+        if self._count > 1 and server.round > self.burn_in_rounds + 1:
             server.state |= {f"model {age}": w for age, w in enumerate(earlier[: self._count - 1])}
         return mean["delta"]
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from fedrun.analysis.figures import new_figure
 from fedrun.analysis.observer import Observer
@@ -34,8 +35,8 @@ class LeastSquares:
         a, b = (np.average(part, axis=0, weights=q) for part in zip(*self._clients, strict=True))
         self.optimum = np.linalg.lstsq(a, b, rcond=None)[0]
 
-    def draw(self, axes: Axes, points: np.ndarray) -> None:
-        """Draw the optima, and the clients' contours in the first two weights, around `points`."""
+    def draw(self, axes: Axes, points: np.ndarray) -> list[Line2D]:
+        """Draw the contours of the first two weights around `points`, and mark the optima."""
         # Each loss is sliced by fixing all the other weights at the global optimum.
         sliced = [
             (a[:2, :2], np.linalg.pinv(a[:2, :2]) @ (b[:2] - a[:2, 2:] @ self.optimum[2:]))
@@ -48,11 +49,13 @@ class LeastSquares:
             offset = np.stack([w1, w2], -1) - centre
             excess = np.einsum("...i,ij,...j", offset, a, offset) / 2
             axes.contour(w1, w2, excess, _LEVELS, colors="grey", linewidths=0.6, alpha=0.5)
-        axes.plot(*centres.T, "o", color="grey", label="a client's optimum")
-        label = "global optimum"
-        axes.plot(*self.optimum[:2], "*", color="gold", mec="black", ms=13, zorder=3, label=label)
+        markers = axes.plot(*centres.T, "o", color="grey", label="a client's optimum")
+        markers += axes.plot(
+            *self.optimum[:2], "*", color="gold", mec="black", ms=13, label="global optimum"
+        )
         plane = ", in the plane through the optimum" if len(self.optimum) > 2 else ""
         axes.set(xlabel=f"weight 1{plane}", ylabel="weight 2", aspect="equal")
+        return markers
 
 
 class DistanceToOptimum(Observer):

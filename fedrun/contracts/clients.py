@@ -133,7 +133,8 @@ class Clients(Protocol):
         """Return its diagonal by the name of each dense or convolutional layer's weight.
 
         Each is [clients, the layer's outputs, its inputs], with one more column for a bias.
-        Convolutions with groups, or with padding given as a word, are left out.
+        Convolutions with groups, or with padding given as a word, are left out. If a dense layer
+        is applied several times to a row, the products between those uses are left out too.
         """
 
     def kronecker_factors(self, weights: Tensor | None = None) -> dict[str, tuple[Tensor, Tensor]]:

@@ -22,7 +22,7 @@ def find_paths(groups: list[Group]) -> Paths:
     """Take one run from each group. Each seed has other data, so paths cannot be averaged."""
     drawable = [(g.label, run) for g in groups for run in g.runs if run.curves["optimum/w1"]]
     if not drawable:
-        raise UsageError("--paths needs runs of a linear model on data=least_squares.")
+        raise UsageError("--paths needs runs of a linear model on data=least_squares, without ntk.")
     by_problem: dict[str, dict[str, Run]] = {}
     for label, run in sorted(drawable, key=lambda pair: pair[1].job.settings.seed):
         by_problem.setdefault(repr(_problem_settings(run)), {}).setdefault(label, run)

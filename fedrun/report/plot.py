@@ -53,9 +53,8 @@ def plot_curves(
             legend[str(handle.get_label())] = handle
         _format_axes(axes, panel, log, x)
     if paths:
-        axes = figure.add_subplot(rows, columns, count)
-        _draw_paths(axes, paths, labels)
-        legend |= {str(line.get_label()): line for line in axes.lines[:2]}  # These mark the optima.
+        markers = _draw_paths(figure.add_subplot(rows, columns, count), paths, labels)
+        legend |= {str(marker.get_label()): marker for marker in markers}
     longest = max(len(line) for label in legend for line in label.split("\n"))
     legend_columns = max(1, min(4, len(legend), int(figure.get_figwidth() * 14 / (longest + 8))))
     figure.set_figheight(3.2 * rows + 0.2 * math.ceil(len(legend) / legend_columns))
@@ -111,13 +110,10 @@ def _draw_panel(
             label += f" ({len(runs)} of {len(group.runs)} runs)"
         if not any(run.curves[x] for run in runs):
             label += f" (no {x})"
-        # When the colours run out, they repeat with the next line style.
-        first_dash, colour_index = divmod(labels.index(group.label), len(_COLOURS))
-        colour = _COLOURS[colour_index]
-        for dash, tag in enumerate(panel.tags, first_dash):
-            _draw_mean(axes, runs, x, tag, since, log, colour, _DASHES[dash % len(_DASHES)])
-        dashes = _DASHES[first_dash % len(_DASHES)]
-        legend.append(Line2D([], [], color=colour, ls=dashes, label=textwrap.fill(label, 70)))
+        number = labels.index(group.label)
+        for position, tag in enumerate(panel.tags):
+            _draw_mean(axes, runs, x, tag, since, log, _line_style(number, position))
+        legend.append(Line2D([], [], label=textwrap.fill(label, 70), **_line_style(number)))
     if len(panel.tags) > 1:
         for dash, tag in enumerate(panel.tags):
             legend.append(Line2D([], [], color="grey", ls=_DASHES[dash % len(_DASHES)], label=tag))
@@ -129,18 +125,23 @@ def _draw_panel(
     return legend
 
 
-def _draw_paths(axes: Axes, paths: "Paths", labels: list[str]) -> None:
-    paths.problem.draw(axes, np.vstack(list(paths.by_label.values())))
-    for number, label in enumerate(labels):
-        if label in paths.by_label:
-            dash, index = divmod(number, len(_COLOURS))
-            style: dict[str, Any] = {"color": _COLOURS[index], "ls": _DASHES[dash % len(_DASHES)]}
-            axes.plot(*paths.by_label[label].T, marker="o", markevery=[-1], ms=4, lw=1, **style)
+def _draw_paths(axes: Axes, paths: "Paths", labels: list[str]) -> list[Line2D]:
+    """Draw each path, with a dot at its end. Return the optima's markers, for the legend."""
+    markers = paths.problem.draw(axes, np.vstack(list(paths.by_label.values())))
+    for label, points in paths.by_label.items():
+        axes.plot(*points.T, marker="o", markevery=[-1], ms=4, **_line_style(labels.index(label)))
     axes.set_title(paths.title, fontsize=9)
+    return markers
+
+
+def _line_style(number: int, tag: int = 0) -> dict[str, Any]:
+    """Return a label's colour and dashes. When the colours run out, they repeat with new dashes."""
+    dash, colour = divmod(number, len(_COLOURS))
+    return {"color": _COLOURS[colour], "ls": _DASHES[(dash + tag) % len(_DASHES)]}
 
 
 def _draw_mean(
-    axes: Axes, runs: list[Run], x: str, y: str, since: int, log: bool, colour: str, dashes: Any
+    axes: Axes, runs: list[Run], x: str, y: str, since: int, log: bool, style: dict[str, Any]
 ) -> None:
     """Draw the mean of tag `y` against that of tag `x`, in the rounds that all runs have logged."""
     runs = [run for run in runs if run.curves[y]]
@@ -151,11 +152,11 @@ def _draw_mean(
     xs = np.mean([[run.curves[x][round] for round in rounds] for run in runs], 0)
     scores = np.array([[run.curves[y][round] for round in rounds] for run in runs])
     mean = scores.mean(0)
-    axes.plot(xs, mean, ls=dashes, marker="o" if len(xs) == 1 else "", color=colour, linewidth=1.2)
+    axes.plot(xs, mean, marker="o" if len(xs) == 1 else "", linewidth=1.2, **style)
     if len(runs) > 1:
         std = scores.std(0, ddof=1)
         low = np.where(mean > std, mean - std, scores.min(0)) if log else mean - std
-        axes.fill_between(xs, low, mean + std, color=colour, alpha=0.18, linewidth=0)
+        axes.fill_between(xs, low, mean + std, color=style["color"], alpha=0.18, linewidth=0)
 
 
 def _format_axes(axes: Axes, panel: Panel, log: bool, x: str) -> None:

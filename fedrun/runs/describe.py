@@ -11,6 +11,7 @@ from fedrun.analysis.observer import Observer
 from fedrun.config import values
 from fedrun.config.schema import Choice, Settings
 from fedrun.config.setting import format_value
+from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.part import Named
 from fedrun.data.federated import FederatedData
 from fedrun.engine.scoring.personal import has_personal_models
@@ -18,6 +19,7 @@ from fedrun.engine.setup.engine import Engine
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.parts import build
+from fedrun.parts.hooks import overrides
 from fedrun.runs import corrections
 from fedrun.runs.folder import Job, format_path, read_record
 from fedrun.support import console, trees
@@ -64,6 +66,12 @@ def conclude(experiment: Experiment, state: State, latest: MetricsRow, test_coun
         tag = experiment.stopping.best_tag
         score = f"{tag} {state.records[tag][1]:.4g}"
         console.say(f"best.pt holds the model of round {state.best.round:,}, with {score}.")
+    has_draws = overrides(experiment.algorithm, Algorithm, "posterior_draws")
+    if experiment.settings.eval.samples and has_draws and "posterior/loss" not in latest:
+        console.warn(
+            "eval.samples is set, and no draws were scored on a test split. An algorithm with a "
+            "burn-in has draws from the second round after it."
+        )
     untrained = len(experiment.data.sizes) - len(state.clients)
     if has_personal_models(experiment.algorithm) and state.clients and untrained:
         console.warn(

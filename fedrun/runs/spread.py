@@ -21,8 +21,8 @@ Predict = Callable[[Callable[[Arguments], Tensor]], Predictions]  # applies a mo
 class PosteriorPredictor:
     def __init__(self, trained: StoredRun, count: int) -> None:
         name, task = format_path(trained.folder), trained.preparation.task
-        check_predictive(task, trained.record["predicts_as"], "--samples")
         algorithm, state = trained.algorithm_and_state()
+        check_predictive(trained.settings, algorithm, task, trained.record["predicts_as"])
         draws = draw_weights(algorithm, state, trained.settings, count)
         if draws is None:
             raise UsageError(

@@ -55,8 +55,9 @@ class Multiclass(Task):
             "macro_f1": f1(hits, predicted, actual)[actual + predicted > 0].mean().item(),
             "micro_f1": f1(hits.sum(), predicted.sum(), actual.sum()).item(),
             "balanced_accuracy": (hits / actual)[actual > 0].mean().item(),
-            **calibration_metrics(counts),
         }
+        if "reliability" in counts:  # A subclass may count the confusion matrix alone.
+            scores |= calibration_metrics(counts)
         if "margin" in counts:
             scores |= ranking_metrics(counts["margin"], counts["is_positive"])
         return scores

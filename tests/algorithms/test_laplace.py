@@ -46,6 +46,23 @@ def test_one_round_gives_the_pooled_optimum_and_its_covariance(form):
     np.testing.assert_allclose(steps.T @ steps, np.linalg.inv(x.T @ x), atol=1e-8)
 
 
+@pytest.mark.parametrize("damping", [0, 1e-3])
+def test_one_large_feature_does_not_hide_the_others_in_single_precision(damping):
+    torch.manual_seed(0)
+    x = torch.randn(200, 3) * torch.tensor([3000, 1, 1])
+    a = x.T @ x / 200
+    block = gaussians.Kronecker(torch.arange(3)[None], a, torch.ones(1, 1), damping)
+    draws = block.draw(torch.eye(3).double()[:, None]).flatten(1)
+    expected = (a.double() + damping * torch.eye(3)).inverse()
+    torch.testing.assert_close(draws.T @ draws, expected, rtol=1e-4, atol=1e-12)
+
+
+def test_it_warns_that_a_cohort_is_not_everyone():
+    line = f"{uneven()} algo=laplace rounds=0"
+    assert "cohort=all" in simulate(f"{line} cohort=2").experiment.warnings[0]
+    assert not simulate(line).experiment.warnings
+
+
 def test_with_damping_equal_to_the_weight_decay_it_gives_the_ridge_optimum():
     line, x, y = least_squares()
     run = simulate(f"{line} {CONVERGED} algo=laplace algo.damping=0.2 client.weight_decay=0.2")

@@ -105,9 +105,9 @@ def test_kernel_and_forecast_equal_a_plain_loop_on_a_convolutional_classifier():
     ],
 )
 def test_it_changes_no_weight_and_survives_a_resume(setup):
-    line = f"{setup} client.epochs=2 cohort=2"
+    line = f"{setup} client.epochs=1 cohort=2"
     rows_of(f"{line} rounds=3", "off")
-    assert "ntk/kernel_drift" in rows_of(f"{line} rounds=3 ntk.examples=3", "on")[-1]
+    assert rows_of(f"{line} rounds=3 ntk.examples=3", "on")[-1]["ntk/asymmetry"] > 0.01
     assert_close(model_of("outputs/on"), model_of("outputs/off"))
     rows_of(f"{line} rounds=2 ntk.examples=3", "resumed")
     assert cli("resume outputs/resumed rounds=3") == 0
@@ -137,6 +137,7 @@ class WithoutForwardMode(nn.Linear):
     ("line", "cause"),
     [
         ("ntk.examples=2001", "2,000"),
+        ("ntk.examples=2 participation=power_of_choice", "depend on the model's losses"),
         ("ntk.examples=201", "ntk.examples=200"),
         slow("ntk.examples=200 model=mlp model.width=1000", "Jacobians may take 4 GB"),
         ("ntk.kernel=empirical algo=fedprox attack=noise", "algo=fedavg attack=none"),

@@ -25,6 +25,7 @@ from fedrun.engine.scoring.ensemble import Ensemble, draw_weights
 from fedrun.engine.scoring.tally import Scored, Tally
 from fedrun.support.tags import lower_is_better
 from fedrun.tasks.multiclass import Multiclass
+from fedrun.tasks.regression import Regression
 
 
 def plain_ece(probabilities, y):
@@ -146,3 +147,25 @@ def test_a_run_without_a_posterior_says_so(capsys):
     np.save("new.npy", np.eye(6))
     assert "holds no posterior" in refused("predict outputs/run new.npy --samples 3", capsys)
     assert "from 2 to" in refused("predict outputs/run new.npy --samples 1", capsys)
+
+
+@pytest.mark.parametrize("change", ["eval.samples=0", "algo.burn_in_rounds=9"])
+def test_a_branch_does_not_take_its_origins_models_for_recent_ones(change, capsys):
+    line = f"{uneven()} algo=fedpa algo.burn_in_rounds=0 eval.samples=3"
+    assert cli(f"{line} rounds=3 name=origin") == 0
+    assert cli(f"{line} {change} rounds=5 start_from=outputs/origin name=branch") == 0
+    assert "posterior/loss" not in metrics_of("outputs/branch")[-1]
+    np.save("new.npy", np.eye(6))
+    assert "holds no posterior" in refused("predict outputs/branch new.npy --samples 3", capsys)
+
+
+class Doubled(Regression):
+    def loss(self, outputs, targets):
+        return 2 * super().loss(outputs, targets)
+
+
+def test_a_regression_loss_of_unknown_scale_gets_no_spread(capsys):
+    line = f"{least_squares()[0]} algo=laplace eval.samples=3 task=custom"
+    assert "scale of the loss" in refused(
+        f"{line} task._target_=engine.test_posterior.Doubled", capsys
+    )

@@ -4,7 +4,8 @@ The forecast is a second run beside the real one, with the same cohorts and batc
 linearised at its start. No checkpoint holds it, so a resumed run first trains it again.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from fedrun.contracts.algorithm import Algorithm, Update
 from fedrun.contracts.clients import Clients
 from fedrun.engine.gradients.objective import Workspace
 from fedrun.engine.machine.ranks import Ranks
+from fedrun.engine.round.draw import DrawnCohort
 from fedrun.engine.round.train import train_clients
 from fedrun.engine.setup.checks import check_linearizes
 from fedrun.engine.setup.engine import Engine, first_state
@@ -44,10 +46,10 @@ class EmpiricalObserver(Observer):
     def start(self, engine: Engine) -> None:
         # Only rank 0 observes, and it must leave the memory of the real run's steps alone.
         trainer = replace(engine.runner.trainer, _workspace=Workspace())
-        self._runner = replace(engine.runner, trainer=trainer, ranks=Ranks())
         self._linear_state = initial = first_state(self._experiment, None)
+        self._draw(initial)  # This refuses a participation that asks for losses.
         self._rows = MeasuredRows(trainer, self._count)
-        _, self._first_residuals = self._rows.outputs_and_residuals(initial)
+        self._first_residual = self._rows.outputs_and_residuals(initial)[1].norm()
         jacobian = self._rows.jacobian(initial, initial.weights)
         self.h0 = _inner_products(jacobian, jacobian)
         spectrum = torch.linalg.eigvalsh(self.h0).cpu()
@@ -66,20 +68,22 @@ class EmpiricalObserver(Observer):
             takes_trees=True,
             padded=False,
         )
-        self._linear_runner = replace(self._runner, trainer=replace(trainer, plan=plan))
+        self._linear_runner = replace(
+            engine.runner, trainer=replace(trainer, plan=plan), ranks=Ranks()
+        )
         self._linear_rows = MeasuredRows(self._linear_runner.trainer, self._count)
 
     @torch.no_grad()
     def measure(self, before: State, after: State, history: History) -> Metrics:
         runner, settings = self._linear_runner, self._experiment.settings
         while self._linear_state.round < after.round:
-            self._linear_state, _ = runner.run(self._linear_state, runner.draw(self._linear_state))
+            self._linear_state, _ = runner.run(self._linear_state, self._draw(self._linear_state))
         outputs, residuals = self._rows.outputs_and_residuals(after)
         forecast, forecast_residuals = self._linear_rows.outputs_and_residuals(self._linear_state)
         metrics = {
             "error": residuals.square().sum(),
             "forecast": forecast_residuals.square().sum(),
-            "forecast_miss": (outputs - forecast).norm() / self._first_residuals.norm(),
+            "forecast_miss": (outputs - forecast).norm() / self._first_residual,
             "lambda_min": self.spectrum[0],
         }
         if self.spectrum[0]:
@@ -90,18 +94,30 @@ class EmpiricalObserver(Observer):
             metrics["asymmetry"] = torch.linalg.matrix_norm(kernels - kernels.mT).max()
         return {f"ntk/{name}": float(value) for name, value in metrics.items()}
 
+    def _draw(self, state: State) -> DrawnCohort:
+        def refuse(_state: State, _ids: np.ndarray) -> NoReturn:
+            problem = (
+                "The forecast needs the run's cohorts, and these depend on the model's losses."
+            )
+            raise UsageError(problem, {"participation": "uniform"})
+
+        return self._experiment.sampler.draw(state, refuse)
+
     def _kernels(self, state: State) -> Tensor:
-        """Train the round after `state` again, and return H(t,k) at the start of each epoch."""
+        """Train the round after `state` again, and return H(t,k) at θ and after each epoch."""
         at_theta, rows = self._rows.jacobian(state, state.weights), self._rows
+        config = self._experiment.settings.client
+        # If an epoch is one step, as in the theorem, no step ever uses the last epoch's weights.
+        is_one_step = config.batch_size == "full" and not config.steps_per_epoch
+        epochs = range(1, config.epochs if is_one_step else config.epochs + 1)
         # The columns of a client that does not train in this round stay at θ.
-        epochs = self._experiment.settings.client.epochs
-        kernels = _inner_products(at_theta, at_theta).repeat(epochs, 1, 1)
-        by_row = kernels.view(epochs, len(at_theta), self._count, -1)
-        trainer = replace(rows.trainer, algorithm=_Retracing(), _workspace=Workspace())
-        for ids, result in train_clients(trainer, Ranks(), state, self._runner.draw(state), None):
+        kernels = _inner_products(at_theta, at_theta).repeat(len(epochs) + 1, 1, 1)
+        by_row = kernels.view(len(kernels), len(at_theta), self._count, -1)
+        trainer = replace(rows.trainer, algorithm=_Retracing(epochs), _workspace=Workspace())
+        for ids, result in train_clients(trainer, Ranks(), state, self._draw(state), None):
             for position, client in enumerate(ids):
                 owned = np.flatnonzero(rows.clients == client)
-                for epoch in range(1, epochs) if len(owned) else ():
+                for epoch in epochs if len(owned) else ():
                     local = rows.jacobian(state, result.update[str(epoch)][position], owned)
                     columns = by_row[epoch, :, owned[0] : owned[-1] + 1]
                     columns.copy_(_inner_products(at_theta, local).view_as(columns))
@@ -114,11 +130,14 @@ class EmpiricalObserver(Observer):
         return describe_forecast(history)
 
 
+@dataclass
 class _Retracing(Algorithm):
-    """Trains as FedAvg does, and returns the weights after each epoch but the last."""
+    """Trains as FedAvg does, and returns the weights after each epoch."""
+
+    epochs: range
 
     def client_update(self, clients: Clients) -> Update:
-        weights: Update = {str(epoch): clients.train(1) for epoch in range(1, clients.epochs)}
+        weights: Update = {str(epoch): clients.train(1) for epoch in self.epochs}
         return weights | {"delta": clients.start - clients.weights}
 
 

@@ -49,7 +49,8 @@ class Ensemble:
         traits = catalog.traits_of("task", self.task)
         if not traits.takes_logits:
             return outputs.mean(0)
-        if traits.one_class_per_row and outputs.ndim > 2 and outputs.shape[-1] > 1:
+        has_one_logit = outputs.ndim == 2 or outputs.shape[-1] == 1  # as a binary classifier may
+        if traits.one_class_per_row and not has_one_logit:
             return outputs.log_softmax(-1).logsumexp(0) - math.log(len(outputs))
         positive, negative = (nn.functional.logsigmoid(z).logsumexp(0) for z in (outputs, -outputs))
         return positive - negative
@@ -68,14 +69,19 @@ def draw_weights(
     return draws if draws is None else draws.to(weights)
 
 
-def check_predictive(task: str, predictor: str, asked_by: str) -> None:
-    """Refuse outputs whose meaning is unknown. `predictor` is "any" for such outputs."""
+def check_predictive(settings: Settings, algorithm: Algorithm, task: str, predictor: str) -> None:
+    """Refuse outputs or losses whose meaning is unknown. `predictor` is "any" for such outputs."""
     traits = catalog.traits_of("task", task)
     is_known = traits.one_class_per_row or traits.averages_outputs or traits.predicts_quantities
     if not is_known or predictor == "any":
         raise UsageError(
-            f"{asked_by} averages the predictions of classes, tags or numbers, and this run's "
-            "task or loss function does not show that the outputs are one of these."
+            "A posterior's draws are averaged as classes, tags or numbers, and this run's task or "
+            "loss function does not show that the outputs are one of these."
+        )
+    if algorithm.linearizes_draws and not (settings.task.is_built_in or traits.one_class_per_row):
+        raise UsageError(
+            "The spread of the draws depends on the scale of the loss, which for numbers and tags "
+            "is known only for the built-in tasks. Train without your own task, or without draws."
         )
 
 

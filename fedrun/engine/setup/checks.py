@@ -2,7 +2,7 @@
 
 import torch
 
-from fedrun.config.schema import Choice
+from fedrun.config.schema import Choice, Settings
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.stage import Stage
 from fedrun.data.federated import FederatedData
@@ -26,12 +26,12 @@ def check_model(model: Choice, data: FederatedData) -> None:
 
 
 def check_draws(
-    algorithm: Algorithm, network: Network, data: FederatedData, predictor: str
+    settings: Settings, algorithm: Algorithm, network: Network, data: FederatedData, predictor: str
 ) -> list[str]:
     """Check that `eval.samples` can be scored. Only warn if there is no posterior, for sweeps."""
     if not overrides(algorithm, Algorithm, "posterior_draws"):
         return [f"{type(algorithm).__name__} has no posterior, so eval.samples has no effect."]
-    check_predictive(data.task, predictor, "eval.samples")
+    check_predictive(settings, algorithm, data.task, predictor)
     if algorithm.linearizes_draws:
         check_linearizes(network, data)
     return []

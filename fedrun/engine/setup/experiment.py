@@ -140,7 +140,9 @@ class Experiment:
         usercode.seed_user_code(self.settings, "set_up")
         self.warnings += self.algorithm.set_up(setup) or []
         if self.settings.eval.samples:
-            self.warnings += checks.check_draws(self.algorithm, network, self.data, self.predictor)
+            self.warnings += checks.check_draws(
+                self.settings, self.algorithm, network, self.data, self.predictor
+            )
         if files:
             self.data.fingerprints[ALGORITHM_FILES] = fingerprint(files)
 
