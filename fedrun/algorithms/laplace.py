@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedrun import Algorithm, Clients, Server, Settings, Setup, Update, UsageError
 from fedrun.algorithms import gaussians
-from fedrun.algorithms.curvature_forms import choose_form, count_bytes
+from fedrun.algorithms.laplace_setup import check_run, choose_forms, count_bytes
 
 
 @dataclass
@@ -28,19 +28,13 @@ class Laplace(Algorithm):
     linearizes_draws = True
 
     def set_up(self, setup: Setup) -> list[str]:
-        if setup.task in ("next_token", "segmentation", "survival"):
-            raise UsageError(f"Laplace cannot measure the curvature for the task {setup.task}.")
-        if setup.settings.client.class_weight != "none":
-            problem = "Laplace measures the curvature of the loss without class weights."
-            raise UsageError(problem, {"client.class_weight": "none"})
-        self._layout, self._form = setup.layout, choose_form(self.curvature, setup.layout)
-        if setup.settings.cohort_size(len(setup.clients)) < len(setup.clients):
-            return ["Laplace's posterior is that of one round's clients. For all, set cohort=all."]
-        return []
+        self._layout, self._forms = setup.layout, choose_forms(self.curvature, setup.layout)
+        return check_run(setup, self._forms)
 
     def client_update(self, clients: Clients) -> Update:
         delta = clients.start - clients.train()
-        curvatures = gaussians.measure(clients, self._form)
+        form = self._forms.first if clients.round == 1 else self._forms.later
+        curvatures = gaussians.measure(clients, form)
         if not curvatures:
             problem = "This model trains no dense or convolutional layer to measure."
             raise UsageError(problem, {"algo.curvature": "full"})
@@ -72,4 +66,4 @@ class Laplace(Algorithm):
 
     def memory_needed(self, settings: Settings, start: Tensor, cohort: int) -> dict[str, float]:
         what = f"the curvatures of {cohort:,} clients (see algo.curvature)"
-        return {what: cohort * count_bytes(self._form, self._layout)}
+        return {what: cohort * count_bytes(self._forms.first, self._layout)}

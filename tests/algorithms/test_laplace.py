@@ -57,6 +57,16 @@ def test_one_large_feature_does_not_hide_the_others_in_single_precision(damping)
     torch.testing.assert_close(draws.T @ draws, expected, rtol=1e-4, atol=1e-12)
 
 
+def test_many_rounds_keep_improving_by_default_and_a_form_that_may_not_gets_a_warning():
+    line = "algo=laplace model=mlp model.width=32 data.train_size=500 eval.every=10"
+    run = simulate(f"{line} rounds=30")
+    first, second, third = (run.metrics[round]["test/loss"] for round in (10, 20, 30))
+    assert max(second, third) < first < 0.5  # With Kronecker factors, the third is above 10.
+    assert "A:1.weight" in run.states[1].server and "diagonal:1.weight" in run.states[2].server
+    with engine_of(f"{line} algo.curvature=kronecker") as (experiment, _):
+        assert "rises again" in experiment.warnings[-1]
+
+
 def test_it_warns_that_a_cohort_is_not_everyone():
     line = f"{uneven()} algo=laplace rounds=0"
     assert "cohort=all" in simulate(f"{line} cohort=2").experiment.warnings[0]
