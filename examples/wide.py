@@ -58,7 +58,7 @@ def plot(folder, path):
         misses[run.settings["model._target_"]][run.settings["model.width"]].append(worst)
     figure = Figure(figsize=(5.2, 3.6), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlabel="width")
-    axes.set_ylabel("the forecast's largest miss, relative to ‖r(0)‖")
+    axes.set_ylabel("the forecast's largest miss")
     names = {"wide.ReLU": "ReLU", "wide.Tanh": "tanh", "wide.Convolutional": "convolution, ReLU"}
     for target, name in names.items():
         widths = sorted(misses[target])

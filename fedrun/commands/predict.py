@@ -9,7 +9,6 @@ import numpy as np
 
 from fedrun.config import values
 from fedrun.config.overrides import apply_overrides
-from fedrun.config.schema import MAX_DRAWS
 from fedrun.data.new_rows import read_new_rows
 from fedrun.data.prepare import sequences
 from fedrun.errors import UsageError
@@ -42,8 +41,6 @@ def predict(
     best: bool,
     samples: int | None,
 ) -> None:
-    if samples is not None and not 2 <= samples <= MAX_DRAWS:
-        raise UsageError(f"--samples {samples} must be from 2 to {MAX_DRAWS:,}.")
     if samples and best:
         raise UsageError("The posterior is kept for the last round only. Drop --best.")
     allowed = [f"data.{name}" for name in _DATA_SETTINGS]
@@ -54,7 +51,7 @@ def predict(
         corrections.warn_of_faults(corrections.find_faults(run, trained.record))
         if output:
             _check_output(output, file, trained)
-        posterior = PosteriorPredictor(trained, samples) if samples else None
+        posterior = None if samples is None else PosteriorPredictor(trained, samples)
 
         preparation = trained.preparation
         # Client 1 of a partition is not the data's site 1, neither for its model nor for scaling.

@@ -33,7 +33,7 @@ def find_paths(groups: list[Group]) -> Paths:
     with console.quiet():
         problem = LeastSquares(settings, load_data(settings))
     by_label = {label: _path(run) for label, run in runs.items()}
-    return Paths(problem, by_label, f"The server's paths, on the data of seed {settings.data_seed}")
+    return Paths(problem, by_label, f"paths on the data of seed {settings.data_seed}")
 
 
 def _problem_settings(run: Run) -> dict[str, Any]:

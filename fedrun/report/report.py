@@ -41,7 +41,8 @@ def report(
     if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UsageError(f"--plot {plot} must end in .png, .pdf or .svg.")
     if paths and (by or not plot):
-        raise UsageError("--paths adds a panel to the curves. Give --plot FILE, and no --by.")
+        advice = "Drop --by." if by else "Give --plot FILE."
+        raise UsageError(f"--paths adds a panel to the plot of the curves. {advice}")
     if by and best:
         raise UsageError("--by client shows every group. Drop --best, and name the best folders.")
     if by and (len(metrics) > 1 or last > 1 or target is not None or "val/" in "".join(metrics)):

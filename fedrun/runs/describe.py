@@ -69,8 +69,8 @@ def conclude(experiment: Experiment, state: State, latest: MetricsRow, test_coun
     has_draws = overrides(experiment.algorithm, Algorithm, "posterior_draws")
     if experiment.settings.eval.samples and has_draws and "posterior/loss" not in latest:
         console.warn(
-            "eval.samples is set, and no draws were scored on a test split. An algorithm with a "
-            "burn-in has draws from the second round after it."
+            "eval.samples is set, and no draws were scored on a test split. With a burn-in, "
+            "they begin two rounds after algo.burn_in_rounds."
         )
     untrained = len(experiment.data.sizes) - len(state.clients)
     if has_personal_models(experiment.algorithm) and state.clients and untrained:

@@ -156,7 +156,7 @@ def _record_rounds(
 
 def _choose_charts(experiment: Experiment, observer: Observer) -> Charts:
     data = experiment.data
-    overview = {"loss": ["(train|val|test|personal|unseen)/(global_)?loss"]}
+    overview = {"loss": ["(train|val|test|personal|posterior|unseen)/(global_)?loss"]}
     if data.task in ("multiclass", "multilabel"):
         overview["macro-F1"] = ["(val|test|personal|unseen)/macro_f1"]
     elif (metric := experiment.task.main_metric) != "loss":

@@ -1,5 +1,6 @@
 """The result that `fedrun.run` returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,9 @@ from fedrun.runs.folder import read_record
 from fedrun.support.tags import History
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
+
+    from fedrun.runs.stored_run import StoredRun
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,26 @@ class Result:
 
     def model(self, client: str | int | None = None, best: bool = False) -> "nn.Module":
         """Load the global model, the `best` validation round's, or a client's personal one."""
-        from fedrun.data.prepare.scaling import FeatureScaling
         from fedrun.runs.stored_run import StoredRun
 
         trained = StoredRun(self.folder)
         model = trained.model(None if client is None else str(client), best)
-        if scaling := trained.preparation.find(FeatureScaling):  # Callers pass unscaled rows.
-            model.register_forward_pre_hook(scaling.scale_inputs)
+        _take_unscaled_rows(model, trained)
         return model
+
+    def posterior(self, samples: int = 100) -> "Callable[..., Tensor]":
+        """Return a function of the model's inputs that gives outputs for each posterior draw."""
+        from fedrun.runs.spread import PosteriorPredictor
+        from fedrun.runs.stored_run import StoredRun
+
+        trained = StoredRun(self.folder)
+        ensemble = PosteriorPredictor(trained, samples).ensemble
+        _take_unscaled_rows(ensemble.module, trained)
+        return ensemble
+
+
+def _take_unscaled_rows(model: "nn.Module", trained: "StoredRun") -> None:
+    from fedrun.data.prepare.scaling import FeatureScaling
+
+    if scaling := trained.preparation.find(FeatureScaling):
+        model.register_forward_pre_hook(scaling.scale_inputs)

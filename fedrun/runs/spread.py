@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fedrun.config.schema import MAX_DRAWS
 from fedrun.contracts.task import Predictions
 from fedrun.engine.network.derivatives import Arguments
 from fedrun.engine.scoring.ensemble import Ensemble, check_predictive, draw_weights, noise_units
@@ -20,6 +21,8 @@ Predict = Callable[[Callable[[Arguments], Tensor]], Predictions]  # applies a mo
 
 class PosteriorPredictor:
     def __init__(self, trained: StoredRun, count: int) -> None:
+        if not 2 <= count <= MAX_DRAWS:
+            raise UsageError(f"The number of samples must be from 2 to {MAX_DRAWS:,}, not {count}.")
         name, task = format_path(trained.folder), trained.preparation.task
         algorithm, state = trained.algorithm_and_state()
         check_predictive(trained.settings, algorithm, task, trained.record["predicts_as"])
@@ -27,11 +30,11 @@ class PosteriorPredictor:
         if draws is None:
             raise UsageError(
                 f"{name} holds no posterior to draw from. Train with algo=laplace, or with "
-                "algo=fedpa and eval.samples past the burn-in."
+                "algo=fedpa and eval.samples past algo.burn_in_rounds."
             )
         if len(draws) < count:
             console.warn(f"{name} holds only {len(draws)} draws, and all of them are used.")
-        self._ensemble = Ensemble(trained.model(), task, draws, algorithm.linearizes_draws)
+        self.ensemble = Ensemble(trained.model(), task, draws, algorithm.linearizes_draws)
         self._noise = None  # a regression's, in the targets' units
         if units := noise_units(trained.preparation):
             rows = (row for row in read_metrics(trained.folder)[0] if row["round"] == state.round)
@@ -40,11 +43,11 @@ class PosteriorPredictor:
                 raise UsageError(f"{name} has not estimated its noise yet. Resume it to its end.")
             self._noise = draws.new_tensor([logged[tag] for tag in units])
             as_trained = self._noise / draws.new_tensor(list(units.values()))
-            self._ensemble = replace(self._ensemble, noise=as_trained)
+            self.ensemble = replace(self.ensemble, noise=as_trained)
 
     def predict(self, predict_with: Predict) -> Predictions:
         """Return the mean prediction's columns, and `std_NAME` for each column of numbers."""
-        ensemble = self._ensemble
+        ensemble = self.ensemble
         columns = predict_with(ensemble.mean_outputs)
         by_draw = [predict_with(partial(ensemble.outputs, n)) for n in range(len(ensemble.draws))]
         for name, column in list(columns.items()):

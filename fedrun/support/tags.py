@@ -11,6 +11,7 @@ History = list[MetricsRow]
 # The tags that summarise a run, from the most general to the most specific.
 HEADLINES = (
     "train/loss",
+    "posterior/loss",
     "test/loss",
     "test/perplexity",
     "test/macro_f1",

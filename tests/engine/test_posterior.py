@@ -20,6 +20,7 @@ from support import (
 )
 from torch.func import functional_call, jvp
 
+import fedrun
 from fedrun.analysis import figures
 from fedrun.engine.scoring.ensemble import Ensemble, draw_weights
 from fedrun.engine.scoring.tally import Scored, Tally
@@ -169,3 +170,18 @@ def test_a_regression_loss_of_unknown_scale_gets_no_spread(capsys):
     assert "scale of the loss" in refused(
         f"{line} task._target_=engine.test_posterior.Doubled", capsys
     )
+
+
+def test_python_gives_each_draws_outputs_for_a_module_that_was_passed_as_an_object():
+    _, x, y = least_squares(noise=3)
+    x, y = torch.tensor(x[:, :3]), torch.tensor(y)[:, None]
+    settings = {"data": torch.utils.data.TensorDataset(x, y), "data.test_fraction": 0}
+    settings |= {"model": torch.nn.Linear(3, 1), "task": "regression", "algo": "laplace"}
+    settings |= {"partition": "iid", "partition.clients": 3, "rounds": 1, "precision": "fp64"}
+    result = fedrun.run(settings)
+    outputs = result.posterior(400)(x[:4])
+    rows = torch.cat([x, torch.ones_like(y)], 1)
+    variance = (rows[:4] @ (rows.T @ rows).inverse() @ rows[:4].T).diagonal()
+    std = result.metrics[-1]["posterior/noise"] * variance.sqrt()
+    np.testing.assert_allclose(outputs.std(0)[:, 0], std, rtol=0.12)
+    assert_close(outputs.mean(0), result.model()(x[:4]), 0.2 * std.max().item())

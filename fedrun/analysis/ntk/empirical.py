@@ -57,7 +57,7 @@ class EmpiricalObserver(Observer):
         singular = "" if self.spectrum[0] else f" (its rank is {self.spectrum.count_nonzero():,})"
         self.header["kernel"] = (
             f"empirical, {len(self.h0):,}×{len(self.h0):,} on {self._count:,} rows; "
-            f"λ = {self.spectrum[0]:.4g}{singular}, largest eigenvalue {self.spectrum[-1]:.4g}"
+            f"λ = {self.spectrum[0]:.4g}{singular}, ‖H(0)‖_F = {self.spectrum.norm():.4g}"
         )
 
         plan = replace(

@@ -21,4 +21,4 @@ def plot_spectra(eigenvalues_by_name: dict[str, Tensor]) -> dict[str, Figure]:
 def describe_forecast(history: History) -> str:
     rows = [row for row in history if row.get("ntk/error")]
     misses = [abs(row.get("ntk/forecast", math.inf) / row["ntk/error"] - 1) for row in rows]
-    return f"The forecast was off by {max(misses, default=0):.1%} at worst."
+    return f"ntk/forecast differed from ntk/error by at most {max(misses, default=0):.1%}."

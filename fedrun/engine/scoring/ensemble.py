@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,9 +44,13 @@ class Ensemble:
             return at_mean + change / math.sqrt(change[0].numel())
         return at_mean + change * self.noise
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Return the outputs under each draw, [draws, rows, ...]."""
+        return torch.stack([self.outputs(draw, (args, kwargs)) for draw in range(len(self.draws))])
+
     def mean_outputs(self, arguments: Arguments) -> Tensor:
         """Return the outputs that give the draws' mean probabilities, or their mean prediction."""
-        outputs = torch.stack([self.outputs(draw, arguments) for draw in range(len(self.draws))])
+        outputs = self(*arguments[0], **arguments[1])
         traits = catalog.traits_of("task", self.task)
         if not traits.takes_logits:
             return outputs.mean(0)
@@ -76,7 +81,8 @@ def check_predictive(settings: Settings, algorithm: Algorithm, task: str, predic
     if not is_known or predictor == "any":
         raise UsageError(
             "A posterior's draws are averaged as classes, tags or numbers, and this run's task or "
-            "loss function does not show that the outputs are one of these."
+            "loss function does not show that the outputs are one of these. In place of your "
+            "own loss, use task=multiclass, task=multilabel or task=regression."
         )
     if algorithm.linearizes_draws and not (settings.task.is_built_in or traits.one_class_per_row):
         raise UsageError(
