@@ -44,7 +44,7 @@ def test_it_equals_the_theorems_kernel_on_the_two_layer_network():
     "more",
     [
         "cohort=2 client.momentum=0.5 client.batch_size=4 algo=fedadam participation.stragglers=.5",
-        slow("compress=topk aggregate=median client.weight_decay=0.1 client.schedule=cosine"),
+        slow("compress=qsgd aggregate=median client.weight_decay=0.1 client.schedule=cosine"),
     ],
 )
 def test_the_forecast_is_exact_for_a_linear_model_with_a_singular_kernel(more):
@@ -112,6 +112,13 @@ def test_it_changes_no_weight_and_survives_a_resume(setup):
     rows_of(f"{line} rounds=2 ntk.examples=3", "resumed")
     assert cli("resume outputs/resumed rounds=3") == 0
     assert_same_run("outputs/on", "outputs/resumed")
+
+
+@pytest.mark.cuda
+def test_a_gpu_gives_the_numbers_of_the_cpu():
+    line = f"{uneven()} model=mlp model.width=8 ntk.examples=3 precision=fp64 rounds=1"
+    assert cli(f"{line} device=cuda name=gpu") == 0
+    assert metrics_of("outputs/gpu")[-1] == pytest.approx(rows_of(line)[-1], rel=1e-6)
 
 
 class Squares(torch.autograd.Function):

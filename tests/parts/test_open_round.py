@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from plain import Loop, assert_equals_a_plain_loop
 from support import ROOT, arrays, assert_close, engine_of, simulate, small_cifar, uneven
+from torch import nn
 
 import fedrun
 from fedrun.engine.local.batches import ChunkWork
@@ -77,6 +78,10 @@ def test_evaluating_equals_plain_pytorch_and_leaves_training_as_it_was(model, mo
         assert_close(
             [view[row] for view in clients.layout.views(squares).values()], expected, 1e-10
         )
+
+
+def one_position(input_shape, outputs):
+    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(True), nn.Flatten(), nn.Linear(4, outputs))
 
 
 def test_kronecker_factors_cover_the_layers_that_fast_kernels_compute():

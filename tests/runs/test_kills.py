@@ -31,6 +31,8 @@ CASES = [
     "-m algo=ifca,gossip,fedexp,pfedme participation.dropout=0.2",
     "-m algo=fedrep,heterofl model=mlp model.width=8 privacy=dpsgd privacy.epsilon=8",
     "aggregate=centered_clipping participation=power_of_choice algo=perfedavg workers=2",
+    "-m algo=laplace,fedpa algo.sampler=sgld eval.samples=3",
+    "ntk.examples=2 model=mlp model.width=8",
 ]
 TOTAL = int(os.environ.get("FEDRUN_TEST_KILLS", 0))
 KILLS = math.ceil(TOTAL / len(CASES)) or 3

@@ -40,6 +40,7 @@ def test_it_resumes_as_that_release_would_have_and_names_its_faults(name, file, 
     unbroken = json.loads(Path(f"{name}_unbroken.jsonl").read_text().splitlines()[-1])
     last = metrics_of(name)[-1]
     del last["comm/up_bytes"]  # QSGD's count of bytes has been corrected since.
+    del last["test/ece"], last["test/brier"]  # That release did not log these.
     assert last == pytest.approx({tag: unbroken[tag] for tag in last}, rel=1e-9)
     assert record_of(name)["adapted"] == {}
     assert cli(f"predict {name} {file}") == 0
