@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-_SQUARINGS = 16
-
 
 def posterior_delta(
     theta: Tensor, samples: Tensor, rho: float, scale: Tensor | None = None
@@ -48,8 +46,11 @@ def straggler_delta(
 
 def _largest_eigenvalue(grams: Tensor) -> Tensor:
     """Use the power method, since `eigvalsh` would wait for the device, and fail on NaN."""
-    power = grams
-    for _ in range(_SQUARINGS):
-        power = power @ power
-        power = power / power.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-300)[:, None, None]
+
+    def with_unit_trace(matrices: Tensor) -> Tensor:
+        return matrices / matrices.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-300)[:, None, None]
+
+    power = with_unit_trace(grams)
+    for _ in range(4):  # A higher power at once could underflow.
+        power = with_unit_trace(power.matrix_power(16))
     return (grams * power).sum((1, 2))

@@ -145,6 +145,7 @@ class WithoutForwardMode(nn.Linear):
     [
         ("ntk.examples=2001", "2,000"),
         ("ntk.examples=2 participation=power_of_choice", "depend on the model's losses"),
+        ("ntk.examples=200 client.epochs=100000", "for each of 100,000 local epochs"),
         ("ntk.examples=201", "ntk.examples=200"),
         slow("ntk.examples=200 model=mlp model.width=1000", "Jacobians may take 4 GB"),
         ("ntk.kernel=empirical algo=fedprox attack=noise", "algo=fedavg attack=none"),

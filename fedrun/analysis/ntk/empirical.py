@@ -27,6 +27,7 @@ from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
+from fedrun.support import limits
 from fedrun.support.tags import History, Metrics
 
 _COLUMNS_AT_ONCE = 2**14
@@ -37,6 +38,9 @@ class EmpiricalObserver(Observer):
         super().__init__()
         _check_run(experiment)
         self._experiment, self._count = experiment, count_rows(experiment)
+        side = self._count * experiment.network.output_format.values_per_row
+        epochs = experiment.settings.client.epochs
+        limits.check_fits(24 * epochs * side**2, f"A kernel for each of {epochs:,} local epochs")
         self.charts["FL-NTK"] = {
             "error and forecast": ["ntk/(error|forecast)"],
             "kernel drift": ["ntk/(kernel_drift|asymmetry)"],
@@ -45,7 +49,7 @@ class EmpiricalObserver(Observer):
     @torch.no_grad()
     def start(self, engine: Engine) -> None:
         # Only rank 0 observes, and it must leave the memory of the real run's steps alone.
-        trainer = replace(engine.runner.trainer, _workspace=Workspace())
+        trainer = replace(engine.runner.trainer, workspace=Workspace())
         self._linear_state = initial = first_state(self._experiment, None)
         self._draw(initial)  # This refuses a participation that asks for losses.
         self._rows = MeasuredRows(trainer, self._count)
@@ -113,7 +117,7 @@ class EmpiricalObserver(Observer):
         # The columns of a client that does not train in this round stay at θ.
         kernels = _inner_products(at_theta, at_theta).repeat(len(epochs) + 1, 1, 1)
         by_row = kernels.view(len(kernels), len(at_theta), self._count, -1)
-        trainer = replace(rows.trainer, algorithm=_Retracing(epochs), _workspace=Workspace())
+        trainer = replace(rows.trainer, algorithm=_Retracing(epochs), workspace=Workspace())
         for ids, result in train_clients(trainer, Ranks(), state, self._draw(state), None):
             for position, client in enumerate(ids):
                 owned = np.flatnonzero(rows.clients == client)

@@ -74,7 +74,7 @@ class ChunkTrainer:
     may_count_calls: bool = False
     changers: Sequence[StatefulPart] = ()  # the parts that define `change_batch`, in order
     private_stage: Stage | None = None  # the stage that defines `private_gradient`
-    _workspace: Workspace = field(default_factory=Workspace)
+    workspace: Workspace = field(default_factory=Workspace)
 
     def examples_of(self, clients: Sequence[int]) -> Examples:
         if self._data_on_gpu is None:
@@ -138,7 +138,7 @@ class ChunkTrainer:
 
         targets = None if plan.data.has_live_targets else all_targets()
         problem = Problem(
-            network, self.task, examples.x, targets, work.sizes, theta, buffers, self._workspace
+            network, self.task, examples.x, targets, work.sizes, theta, buffers, self.workspace
         )
         objective = self._make_objective(problem)
         reader = RowReader(plan, problem, work, relabel, self.changers)
