@@ -38,7 +38,6 @@ def test_fedavg_settles_at_its_closed_form_ever_further_from_the_optimum():
 
 @pytest.mark.slow
 def test_fedpa_ends_nearer_with_more_samples():
-    """Three seeds and fewer rounds; docs/results.md has the whole experiment."""
     lines = ["client.epochs=1 client.steps_per_epoch=100", "algo=fedpa client.epochs=11"]
     fedavg, few, many = (
         np.mean([distance(f"{line} seed={seed}")[0] for seed in range(3)])
