@@ -34,6 +34,7 @@ class PosteriorPredictor:
             )
         if len(draws) < count:
             console.warn(f"{name} holds only {len(draws)} draws, and all of them are used.")
+        trained.finish_weights(draws)
         self.ensemble = Ensemble(trained.model(), task, draws, algorithm.linearizes_draws)
         self._noise = None  # a regression's, in the targets' units
         if units := noise_units(trained.preparation):

@@ -100,6 +100,18 @@ class StoredRun:
             stored: dict[str, Any] = self._checkpoint_state | {"clients": {}}
             return algorithm, self._set_up(algorithm, self._build_module(), stored)
 
+    @torch.no_grad()
+    def finish_weights(self, draws: torch.Tensor) -> None:
+        """Convert each row of flat weights in place, as `model` converts the trained ones."""
+        with run_folder.working_in(self.workdir), process.restore_global_state():
+            module = self._build_module()
+        parameters, layout = dict(module.named_parameters()), Layout(module)
+        for weights in draws:
+            for name, view in layout.views(weights).items():
+                parameters[name].copy_(view)
+            self.settings.model_hooks.finish_module(module, self.preparation)
+            weights.copy_(layout.flatten(parameters))
+
     def predictor(self) -> Callable[..., Predictions]:
         """Return the task's `predict`. A user's task is imported only if it defines that hook."""
         if self.record["predicts_as"] == "any":

@@ -24,6 +24,7 @@ from support import (
     refused,
     settings_of,
     simulate,
+    slow,
     small_cifar,
     speeches,
 )
@@ -187,6 +188,15 @@ def test_the_exported_model_and_predict_give_the_logged_loss(kind, tune, capsys,
     rows = csv.DictReader(io.StringIO(capsys.readouterr().out))
     chances = [float(row[f"p_{data.labels[label]}"]) for row, label in zip(rows, y, strict=True)]
     assert -np.log(chances).mean() == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("tune", ["head", slow("lora")])
+def test_the_draws_are_converted_as_the_weights_are_when_the_scaling_is_folded_in(tune):
+    line = f"{classified()} {tiny('bert')} model.tune={tune} algo=laplace eval.samples=3 rounds=1"
+    result, test = fedrun.run(line.split()), data_of(line).held_out["test"]
+    mean = result.posterior(3)(torch.tensor(test.x).long()).softmax(2).mean(0)
+    loss = F.nll_loss(mean.log(), torch.tensor(test.y))
+    assert loss.item() == pytest.approx(result.metrics[-1]["posterior/loss"])
 
 
 def test_a_pooled_classifiers_adapter_loads_on_the_source_and_its_export_is_a_source():
