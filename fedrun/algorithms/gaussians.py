@@ -128,7 +128,10 @@ def blocks(
 
 
 def _all_positions(layout: Layout, device: torch.device) -> Tensor:
-    """List the weights in PyTorch's order, so that a stored matrix fits any memory format."""
+    """Return each weight's position in the flat vector, in the order of `parameters_to_vector`.
+
+    That order does not depend on the layers' memory format, so a stored matrix stays valid.
+    """
     views = layout.views(torch.arange(layout.size, device=device))
     return torch.cat([view.flatten() for view in views.values()])
 

@@ -45,7 +45,10 @@ def straggler_delta(
 
 
 def _largest_eigenvalue(grams: Tensor) -> Tensor:
-    """Use the power method, since `eigvalsh` would wait for the device, and fail on NaN."""
+    """Return the largest eigenvalue of each matrix, by the power method.
+
+    `torch.linalg.eigvalsh` would make the host wait for a GPU, and raise on a diverged client.
+    """
 
     def with_unit_trace(matrices: Tensor) -> Tensor:
         return matrices / matrices.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-300)[:, None, None]

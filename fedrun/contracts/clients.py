@@ -130,7 +130,7 @@ class Clients(Protocol):
         """Return the whole matrix in float64, [clients, parameters, parameters]."""
 
     def gauss_newton_diagonals(self, weights: Tensor | None = None) -> dict[str, Tensor]:
-        """Return its diagonal by the name of each dense or convolutional layer's weight.
+        """Return the matrix's diagonal for each dense or convolutional layer, by weight name.
 
         Each is [clients, the layer's outputs, its inputs], with one more column for a bias.
         Convolutions with groups, or with padding given as a word, are left out. If a dense layer

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fedrun.analysis.ntk.assumptions import MAX_BYTES
 from fedrun.config.schema import MAX_KERNEL_ROWS
-from fedrun.contracts.task import logits_of, per_row
 from fedrun.data.examples import evenly_spaced
 from fedrun.engine.local.batches import ChunkWork
 from fedrun.engine.local.chunk import ChunkTrainer
@@ -17,7 +16,6 @@ from fedrun.engine.local.reading import Wanted
 from fedrun.engine.setup.experiment import Experiment
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
-from fedrun.support import trees
 
 _USUAL_SIDE = 500  # the kernel's side, which is rows times outputs, unless ntk.examples is set
 
@@ -56,19 +54,17 @@ class MeasuredRows:
 
     def outputs_and_residuals(self, state: State) -> tuple[Tensor, Tensor]:
         """Return the global model's outputs, and minus the loss's gradient in them, both flat."""
-        network, task = self.trainer.plan.network, self.trainer.task
+        measurer = self._measurer(state)
         results: list[Tensor] = []
 
         def record(batch: ReadBatch) -> tuple:
-            outputs = network(batch.x)
-            losses = task.training_loss(outputs, trees.copy(batch.targets))
-            logits = logits_of(outputs)
-            [gradient] = torch.autograd.grad(per_row(losses, batch.rows).sum(), logits)
+            logits, loss = measurer.logits_and_loss(batch)
+            [gradient] = torch.autograd.grad(loss, logits)
             results.append(torch.stack([logits.detach().flatten(), -gradient.flatten()]))
             return ()
 
         with torch.enable_grad():
-            self._measurer(state).sum_over_batches(state.model_weights[None], record)
+            measurer.sum_over_batches(state.model_weights[None], record)
         outputs, residuals = torch.cat(results, 1).double()
         return outputs, residuals
 

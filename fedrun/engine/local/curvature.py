@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedrun.contracts.task import logits_of, per_row
 from fedrun.engine.local.measuring import Measurer, ReadBatch
 from fedrun.engine.network.derivatives import hessian_roots, plain_kernels
 from fedrun.engine.network.layer_calls import LayerCall, LayerRecorder
@@ -87,11 +86,8 @@ def _mean_over_rows(
 
 def _run_model(measurer: Measurer, batch: ReadBatch) -> tuple[Tensor, Tensor, list[LayerCall]]:
     """Return the batch's logits, each row's R, and the calls of the model's layers."""
-    network, task = measurer.objective.network, measurer.objective.problem.task
-    with LayerRecorder(network.module) as recorder:
-        outputs = network(batch.x)
-    loss = per_row(task.training_loss(outputs, trees.copy(batch.targets)), batch.rows).sum()
-    logits = logits_of(outputs)
+    with LayerRecorder(measurer.objective.network.module) as recorder:
+        logits, loss = measurer.logits_and_loss(batch)
     return logits, hessian_roots(loss, logits), recorder.calls
 
 

@@ -84,6 +84,12 @@ class Measurer:
                 totals.append(_add_up(function(piece.gradients) for piece in pieces))
         return trees.stack(totals)
 
+    def logits_and_loss(self, batch: ReadBatch) -> tuple[Tensor, Tensor]:
+        """Run the model on a batch of `sum_over_batches`. The training loss is summed over rows."""
+        outputs = self._network(batch.x)
+        losses = self._task.training_loss(outputs, trees.copy(batch.targets))
+        return logits_of(outputs), per_row(losses, batch.rows).sum()
+
     def jacobians(self, weights: Tensor, wanted: Wanted, outputs: int) -> Tensor:
         """Return ∂outputs/∂weights at one client's weights, [rows, outputs, parameters]."""
         result = weights.new_empty(len(wanted.rows), outputs, len(weights))

@@ -13,7 +13,7 @@ from fedrun.data.examples import Split
 from fedrun.data.federated import Owners
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.by_client import ClientEvaluator, ClientRow
-from fedrun.engine.scoring.passes import EvalPass, PassRunner, changed_split_metrics
+from fedrun.engine.scoring.passes import EvalPass, PassRunner, changed_split_metrics, sample_pass
 from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.scoring.posterior import PosteriorEvaluator
 from fedrun.engine.scoring.tally import Scores, Tally
@@ -21,8 +21,6 @@ from fedrun.engine.state import State
 from fedrun.support import seeds
 from fedrun.support.tags import UNSEEN
 from fedrun.support.usercode import seed_user_code
-
-_MAX_FIRST_LOSS_ROWS = 20_000
 
 
 class Evaluator:
@@ -99,8 +97,7 @@ class Evaluator:
             state = State(0, initial.weights.to(device), buffers)
             losses = []
             for split in [data.train, *data.held_out.values()]:
-                rows = np.arange(0, len(split), math.ceil(len(split) / _MAX_FIRST_LOSS_ROWS))
-                tally = self._run(state, EvalPass(split, rows, use_cache=False))
+                tally = self._run(state, sample_pass(split))
                 losses.append(abs(tally.scores()["loss"]))
             self._first_loss = max(losses)
         return self._first_loss

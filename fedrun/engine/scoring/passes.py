@@ -23,6 +23,7 @@ from fedrun.parts import build
 from fedrun.support import trees
 from fedrun.support.trees import Tree
 
+_MAX_SAMPLE_ROWS = 20_000
 _MAX_BLOCK_ROWS, _MAX_BLOCK_VALUES = 4096, 2**24
 _MAX_CACHED_BYTES = 1e9  # Rows up to this total size stay on the device between evaluations.
 _MAX_CACHED_ITEM_BYTES = 1e8  # A Dataset may have been chosen because memory is short.
@@ -44,6 +45,12 @@ class EvalPass:
     use_cache: bool
     cached_batches: list[_Batch] | None = None
     changed: ChangedSplit | None = None  # how a stage changes these rows
+
+
+def sample_pass(split: Split) -> EvalPass:
+    """Return a pass over at most 20,000 rows at equal steps, which is enough for an estimate."""
+    rows = np.arange(0, len(split), math.ceil(len(split) / _MAX_SAMPLE_ROWS))
+    return EvalPass(split, rows, use_cache=False)
 
 
 class PassRunner:

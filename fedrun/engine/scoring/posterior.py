@@ -1,9 +1,7 @@
 """Score the posterior predictive, which is the mean prediction over draws from the posterior."""
 
-import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +11,11 @@ from fedrun.contracts.task import Task
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.scoring.ensemble import Ensemble, draw_weights, noise_units
-from fedrun.engine.scoring.passes import EvalPass, PassRunner
+from fedrun.engine.scoring.passes import EvalPass, PassRunner, sample_pass
 from fedrun.engine.scoring.tally import Scores
 from fedrun.engine.state import State
+from fedrun.parts.hooks import overrides
 
-_MAX_NOISE_ROWS = 20_000
 _PREFIXES = {"test": "posterior", "val": "posterior/val"}
 
 
@@ -32,7 +30,8 @@ class PosteriorEvaluator:
 
     def measure(self, state: State, passes: dict[str, EvalPass]) -> Scores:
         plan, count = self._plan, self._plan.settings.eval.samples
-        if not (count or (self._units and state.is_last(plan.settings))):
+        is_due = count or (self._units and state.is_last(plan.settings))
+        if not (is_due and overrides(self._algorithm, Algorithm, "posterior_draws")):
             return {}
         draws = draw_weights(self._algorithm, state, plan.settings, max(count, 1))
         if draws is None:
@@ -62,11 +61,9 @@ class PosteriorEvaluator:
     def _estimate_noise(self, state: State) -> Tensor:
         """Return each target's root mean squared residual, on validation rows if there are any."""
         data = self._plan.data
-        split = data.held_out.get("val", data.train)
-        rows = np.arange(0, len(split), math.ceil(len(split) / _MAX_NOISE_ROWS))
         runner = PassRunner(self._plan, _Residuals())
         runner.set_model(state.model_weights, state.buffers)
-        tally = runner.run(EvalPass(split, rows, use_cache=False))
+        tally = runner.run(sample_pass(data.held_out.get("val", data.train)))
         return (tally.counts["squares"] / tally.examples).sqrt()
 
 
