@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import own_code
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -19,12 +20,15 @@ from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
 from pfl.data import FederatedDataset, get_user_sampler
 from pfl.data.dataset import Dataset
+from pfl.data.pytorch import PyTorchDataDataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import nn
 from torchvision.models.resnet import BasicBlock
-from workloads import LEARNING_RATE, MINILM, WORKLOADS, Workload, arrays
+from workloads import LEARNING_RATE, MINILM, WORKLOADS, Workload, arrays, datasets
+
+DEVICE = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
 
 
 def resnet56(outputs: int) -> nn.Module:
@@ -94,6 +98,9 @@ class Network(nn.Module):
         super().__init__()
         self.multilabel = workload.multilabel
         self.layers = {
+            "own_code.Mlp": lambda _: own_code.Mlp(),
+            "own_code.Thin": lambda _: own_code.Thin(),
+            "own_code.Wide": lambda _: own_code.Wide(),
             "lr": partial(nn.Linear, workload.shape[0]),
             "mlp": mlp,
             "lenet": lenet,
@@ -107,6 +114,7 @@ class Network(nn.Module):
         }[workload.model](workload.outputs)
 
     def loss(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        x, y = x.to(DEVICE), y.to(DEVICE)  # A Dataset's batches arrive on the CPU.
         if self.multilabel:
             return F.binary_cross_entropy_with_logits(self.layers(x), y)
         return F.cross_entropy(self.layers(x), y.long().flatten())
@@ -127,19 +135,26 @@ class Stopwatch(TrainingProcessCallback):
         return False, Metrics()
 
 
-def main(name: str, result: str) -> None:
-    workload, data = WORKLOADS[name], arrays(name)
-    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
-    torch.backends.cudnn.allow_tf32 = False
+def client_data(name: str) -> list:
+    workload = WORKLOADS[name]
+    if workload.has_dataset:
+        clients = datasets(name)["train"].items()
+        return [PyTorchDataDataset(items, user, shuffle=True) for user, items in clients]
+    data = arrays(name)
     # Dense, because pfl's data sets are sliced tensors. They are made once, outside the timing.
     x = data["x_train"].toarray() if workload.multilabel else data["x_train"]
     x = tokenized(x) if workload.model == "pretrained" else x
     columns = (
-        torch.tensor(a, device=device).split(workload.examples) for a in (x, data["y_train"])
+        torch.tensor(a, device=DEVICE).split(workload.examples) for a in (x, data["y_train"])
     )
-    users = list(zip(*columns, strict=True))
+    return [Dataset(rows, user_id=user) for user, rows in enumerate(zip(*columns, strict=True))]
+
+
+def main(name: str, result: str) -> None:
+    workload, users = WORKLOADS[name], client_data(name)
+    torch.backends.cudnn.allow_tf32 = False
     sampler = get_user_sampler("minimize_reuse", list(range(len(users))))
-    federated = FederatedDataset(lambda user: Dataset(users[user], user_id=user), sampler)
+    federated = FederatedDataset(users.__getitem__, sampler)
 
     network, stopwatch = Network(workload), Stopwatch()
     local = partial(torch.optim.SGD, momentum=workload.momentum)

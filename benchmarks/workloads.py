@@ -1,4 +1,4 @@
-"""The workloads. Both simulators get the same arrays; fedrun reads them as `data=custom`."""
+"""The workloads. Both simulators get the same data; fedrun reads it as `data=custom`."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from scipy import sparse
 
 @dataclass(frozen=True)
 class Workload:
-    model: str
+    model: str  # the name of a built-in model, or a class in own_code.py
     shape: tuple[int, ...]
     outputs: int
     cohort: int
@@ -19,6 +19,7 @@ class Workload:
     rounds: int  # timed in each launch, after one to warm up
     multilabel: bool = False
     settings: tuple[str, ...] = ()
+    has_dataset: bool = False  # If false, the data is arrays.
 
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -32,6 +33,12 @@ _LORA = (
 )
 
 WORKLOADS = {
+    "own_mlp": Workload("own_code.Mlp", (784,), 10, 10, 600, 1, 10, 0.0, 6),
+    "own_thin": Workload("own_code.Thin", (3, 32, 32), 10, 10, 320, 1, 32, 0.9, 6),
+    "own_wide": Workload("own_code.Wide", (3, 32, 32), 10, 10, 200, 1, 10, 0.0, 3),
+    "own_dataset": Workload(
+        "own_code.Thin", (3, 32, 32), 10, 10, 320, 1, 32, 0.9, 4, has_dataset=True
+    ),
     "mlp": Workload("mlp", (784,), 10, 10, 600, 1, 10, 0.0, 6, settings=("model.width=200",)),
     "lr_dense": Workload("lr", (784,), 10, 100, 60, 5, 10, 0.0, 6),
     "lr_tags": Workload("lr", (10_000,), 500, 10, 300, 5, 100, 0.9, 3, multilabel=True),
@@ -70,15 +77,28 @@ def arrays(workload: str, cohorts: int = 2) -> dict:
     return {"x_train": x, "y_train": y, "client_train": client}
 
 
+def datasets(workload: str) -> dict:
+    """Return a Dataset of random images for each client of two cohorts."""
+    from own_code import Augmented
+
+    spec, rng = WORKLOADS[workload], np.random.default_rng(0)
+    channels, height, width = spec.shape
+    images = rng.integers(256, size=(2 * spec.cohort, spec.examples, height, width, channels))
+    labels = np.arange(spec.examples) % spec.outputs
+    return {"train": {str(i): Augmented(x.astype(np.uint8), labels) for i, x in enumerate(images)}}
+
+
 def overrides(workload: str) -> list[str]:
     """Return fedrun's settings for a workload. With no test split there is no evaluation."""
     spec = WORKLOADS[workload]
+    is_own = "." in spec.model
+    model = ["model=custom", f"model._target_={spec.model}"] if is_own else [f"model={spec.model}"]
     return [
         "data=custom",
-        "data._target_=workloads.arrays",
+        f"data._target_=workloads.{'datasets' if spec.has_dataset else 'arrays'}",
         f"+data.workload={workload}",
         "data.test_fraction=0",
-        f"model={spec.model}",
+        *model,
         f"cohort={spec.cohort}",
         f"client.lr={LEARNING_RATE}",
         f"client.momentum={spec.momentum}",

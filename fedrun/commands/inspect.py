@@ -155,7 +155,7 @@ def _bytes_per_round(experiment: Experiment, engine: Engine) -> tuple[float, flo
 
 def _round_seconds(experiment: Experiment, engine: Engine) -> float:
     """Time a whole round if it is small. Otherwise time a few steps, and extrapolate."""
-    is_small = experiment.network.is_linear or experiment.needs.flops_per_round <= _SAMPLE_FLOPS
+    is_small = experiment.needs.is_linear or experiment.needs.flops_per_round <= _SAMPLE_FLOPS
     for _ in range(2):  # The first pass warms up.
         began = time.perf_counter()
         scale = 1.0

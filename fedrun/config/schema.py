@@ -235,6 +235,10 @@ class EngineSettings:
 
     batch_clients: IntOrAuto = setting("auto", "Most clients trained at once.", above=0, free=True)
     subspace: bool = setting(True, "Train `model=lr` faster, in a client's row space.", free=True)
+    trace: bool = setting(True, "Trace your model, to find a faster path for it.", free=True)
+    compile: bool | Literal["auto"] = setting(
+        "auto", "Run a small network as compiled code; `auto` spares tiny rounds.", free=True
+    )
     loaders: IntOrAuto = setting(
         "auto", "Processes per worker that read a `Dataset`.", at_least=0, at_most=256, free=True
     )

@@ -40,6 +40,12 @@ class Task(Part, ABC):
     main_metric: ClassVar[str] = "loss"
     """The metric that chooses the best round and stops a run early. It is not inherited."""
 
+    standard_loss: ClassVar[str] = ""
+    """Name the loss, if the compiled path may compute it in place of `loss` and `gradient`.
+
+    It is "cross_entropy" for softmax, "binary_cross_entropy" for the mean over sigmoid outputs, or
+    "squared_error" for half the sum of squares. A class with a new loss does not inherit it."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         """Use autograd if a class overrides the loss, since an inherited `gradient` is wrong."""
         super().__init_subclass__(**options)
@@ -47,6 +53,8 @@ class Task(Part, ABC):
         nearest = next(members for members in map(vars, cls.__mro__) if hooks & members.keys())
         if "gradient" not in nearest:
             cls.gradient = Task.gradient  # type: ignore[method-assign]
+        if "standard_loss" not in nearest and "standard_loss" not in vars(cls):
+            cls.standard_loss = ""
         if "main_metric" not in vars(cls):  # A subclass may not log the inherited one.
             cls.main_metric = Task.main_metric
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fedrun.errors import UsageError
 from fedrun.models.images import image_shape, use_channels_last
-from fedrun.models.kernels.patch_conv import PatchConv, SmallMapConv, output_size
+from fedrun.models.kernels.patch_conv import SMALL_MAP_SIDE, PatchConv, SmallMapConv, output_size
 from fedrun.support.private_torch import is_under_vmap
 
 Size = tuple[int, int]
@@ -45,7 +45,7 @@ def normalization(kind: str, channels: int, eps: float = 1e-5) -> nn.GroupNorm |
 def convolution(inputs: int, outputs: int, kernel: int, stride: int, size: Size) -> nn.Module:
     """Return a padded convolution without bias, in the fastest form for inputs of this size."""
     side = max(output_size(size, stride))
-    conv_class = SmallMapConv if side <= 12 else nn.Conv2d
+    conv_class = SmallMapConv if side <= SMALL_MAP_SIDE else nn.Conv2d
     conv = conv_class(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return PatchConv(conv, size) if side <= 3 else conv

@@ -39,13 +39,9 @@ class Logit(nn.Linear):
         return F.pad(super().forward(input.flatten(1)), (1, 0))
 
 
-class Perceptron(nn.Sequential):
-    """Dense layers with ReLUs between them. The engine can train them without autograd."""
-
-
 def mlp(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
     check_size((math.prod(input_shape) + width + outputs) * width, f"model.width={width:,}")
-    return Perceptron(
+    return nn.Sequential(
         nn.Flatten(),
         nn.Linear(math.prod(input_shape), width),
         nn.ReLU(),

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_flatten, tree_map
 
@@ -57,6 +57,15 @@ def copy_each(targets: Tensors, sources: Tensors) -> None:
 def relu_backward(grads: Tensor, outputs: Tensor) -> Tensor:
     """Return the gradients at a ReLU's inputs, given its outputs and the gradients there."""
     return torch.ops.aten.threshold_backward(grads, outputs, 0)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return the hooks that run in a forward or backward pass of the module."""
+    kinds = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+    tables = [getattr(nn.modules.module, f"_global_{kind}") for kind in kinds]
+    tables += [getattr(layer, f"_{kind}") for layer in module.modules() for kind in kinds]
+    tables += [parameter._backward_hooks or {} for parameter in module.parameters()]
+    return [hook for table in tables for hook in table.values()]
 
 
 def is_view(tensor: Tensor) -> bool:

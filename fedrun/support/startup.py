@@ -21,16 +21,25 @@ def importing_torch() -> Iterator[None]:
     if "torch" in sys.modules:
         yield
         return
-    variables, was_collecting = thread_variables(), gc.isenabled()
+    variables = thread_variables()
     os.environ.update(variables)
     # The imports create almost a million long-lived objects. The collector would scan them
     # again and again, and once more at exit.
+    with collection_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()
+            for name in variables:
+                del os.environ[name]
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
         if was_collecting:
             gc.enable()
-        for name in variables:
-            del os.environ[name]

@@ -18,6 +18,7 @@ class Multiclass(Task):
 
     kind = "multiclass"
     main_metric = "macro_f1"
+    standard_loss = "cross_entropy"
 
     def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
         if labels.numel() == len(labels):  # A Dataset may give class numbers as floats.

@@ -19,6 +19,7 @@ class Multilabel(Task):
 
     kind = "multilabel"
     main_metric = "macro_f1"
+    standard_loss = "binary_cross_entropy"
 
     def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
         return labels.reshape(len(labels), outputs).to(dtype)

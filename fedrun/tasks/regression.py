@@ -14,6 +14,7 @@ class Regression(Task):
     """Predicts numbers, with half the squared error as the loss."""
 
     kind = "regression"
+    standard_loss = "squared_error"
 
     def targets(self, labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
         return super().targets(labels.to(dtype), outputs, dtype)

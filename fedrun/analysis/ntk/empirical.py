@@ -67,6 +67,8 @@ class EmpiricalObserver(Observer):
         plan = replace(
             trainer.plan,
             network=trainer.plan.network.linearized(initial.weights),
+            trace=None,
+            compiled=None,
             why_no_subspace="linearised",
             why_not_batched="linearised",
             takes_trees=True,

@@ -1,16 +1,14 @@
 """Replay a step as one CUDA graph, because launching its kernels takes longer than running them."""
 
-import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedrun.support import signals
+from fedrun.support import signals, startup
 
 _WARMUP_CALLS = 2  # A step is recorded only after this many calls, so rare shapes get no graph.
 _MAX_GRAPHS = 256
@@ -43,13 +41,13 @@ class GraphCache:
 
     def _record(self, step: Callable[..., Tensor], inputs: list[Tensor]) -> _Recording:
         graph = torch.cuda.CUDAGraph()
-        with signals.uninterrupted(), ExitStack() as afterwards:
-            if gc.isenabled():  # It may free old graphs, which CUDA forbids during a capture.
-                gc.disable()
-                afterwards.callback(gc.enable)
+        with (
+            signals.uninterrupted(),
+            startup.collection_paused(),  # It may free old graphs, which a capture forbids.
             # The capture covers only this thread, because NCCL's watchdog calls CUDA at any time.
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                return graph, inputs, step(*inputs)
+            torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+        ):
+            return graph, inputs, step(*inputs)
 
     def _call_directly(self, step: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
         """Run the step without a graph. Use the graphs' stream, so that cuBLAS is set up on it."""

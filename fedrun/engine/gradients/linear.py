@@ -5,7 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedrun.contracts.batch import Forward
-from fedrun.engine.gradients.objective import BatchRows, Objective, StepResult
+from fedrun.engine.gradients.objective import BatchRows, Objective, Problem, StepResult
+
+
+def is_one_matrix(problem: Problem) -> bool:
+    """Return whether a linear model's flat weights are [features, outputs], and then the bias."""
+    weight = problem.network.layout.views(problem.weights)[problem.chain.weighted[0].weight]
+    comes_first = bool(weight.storage_offset() == problem.weights.storage_offset())
+    return comes_first and weight.T.is_contiguous()
 
 
 class LinearObjective(Objective):
@@ -14,9 +21,9 @@ class LinearObjective(Objective):
     weighs_examples = True
 
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
-        inputs, targets = self._load(batch)
+        inputs, targets = self.load(batch)
         shape = len(inputs), -1, self.network.inputs.outputs
-        features = inputs.flatten(2)
+        features = inputs.reshape(*inputs.shape[:2], -1)
         has_bias = weights.view(shape).shape[1] > features.shape[2]
         x = F.pad(features, (0, 1), value=1) if has_bias else features
         outputs = x.bmm(weights.view(shape))

@@ -60,7 +60,7 @@ class ModuleObjective(Objective):
     def _batch_data(self, batch: BatchRows) -> tuple[Tensor, ...]:
         # A model without dropout never reads the keys, so the row indices serve as a placeholder.
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        x, targets = self.network.trim_padding(*self._load(batch))
+        x, targets = self.network.trim_padding(*self.load(batch))
         return x, keys, targets, batch.scale
 
     def _task_gradient(
@@ -94,7 +94,8 @@ class ModuleObjective(Objective):
     def _backward(self, y: Tensor, errors: Tensor, views: _Views, fill: bool) -> ByParameter | None:
         """Backpropagate `errors` (∂loss/∂y). For one client, large layers give a `Product`."""
         is_single = len(y) == 1
-        wide = self.network.wide_calls if is_single else {}
+        calls_each_once = self.network.is_trusted or self.problem.form is not None
+        wide = self.network.wide_calls if is_single and calls_each_once else {}
         # For a wide layer, differentiate with respect to its output and not its weight.
         wrt = [wide[index][1] if index in wide else leaf for index, leaf in enumerate(views.leaves)]
         grads = torch.autograd.grad(y, wrt, errors, allow_unused=True)

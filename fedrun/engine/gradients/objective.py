@@ -17,8 +17,9 @@ from fedrun.contracts.task import Task
 from fedrun.data.examples import Matrix
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.graphs import GraphCache
+from fedrun.engine.network.chain import Chain
 from fedrun.engine.network.network import Network
-from fedrun.support import trees
+from fedrun.engine.network.trace import Form
 from fedrun.support.trees import Tree
 
 
@@ -38,19 +39,6 @@ class BatchRows(NamedTuple):
     examples: tuple[list[Tree], list[Tree]] | None = None
     # It maps the norm of each row's gradient to a factor on it. See `Objective.weighs_examples`.
     weigh: Callable[[Tensor], Tensor] | None = None
-
-    @staticmethod
-    def concatenate(batches: list["BatchRows"]) -> "BatchRows":
-        clients, rows, host_rows, keys, masks, scales, *_ = zip(*batches, strict=True)
-        all_rows, mask, scale = (torch.cat(tensors, 1) for tensors in (rows, masks, scales))
-        all_keys = None if keys[0] is None else torch.cat(keys, 1)
-        joined = BatchRows(
-            clients[0], all_rows, np.concatenate(host_rows, 1), all_keys, mask, scale
-        )
-        if batches[0].examples is None:
-            return joined
-        x, targets = trees.concatenate([batch.examples for batch in batches])
-        return joined._replace(examples=(x, targets))
 
     def select(self, table: Tensor) -> Tensor:
         """Return the batch's rows of a [rows, ...] table, as [clients, rows, ...]."""
@@ -110,6 +98,13 @@ class Problem:
     weights: Tensor  # θ, the global weights
     buffers: Named  # each client's buffers at the start of the round, [clients, ...]
     workspace: Workspace  # memory that is reused from one chunk to the next
+    form: Form | None = None  # what the model computes; None if it must run as it is written
+
+    @property
+    def chain(self) -> Chain:
+        """The model's layers, for the objectives that are chosen only if it is a chain."""
+        assert self.form and self.form.chain
+        return self.form.chain
 
 
 class Objective(ABC):
@@ -154,20 +149,20 @@ class Objective(ABC):
         return errors * scale if is_expanded else errors.mul_(scale)
 
     @cached_property
-    def _x(self) -> Matrix:
-        """The rows on the device. Sparse rows stay on the host, and `_load` makes them dense."""
+    def x(self) -> Matrix:
+        """The rows on the device. Sparse rows stay on the host, and `load` makes them dense."""
         x = self.problem.x
         return x if sparse.issparse(x) else self.network.inputs.upload_rows(x)
 
-    def _load(self, batch: BatchRows) -> tuple[Tensor, Tensor]:
+    def load(self, batch: BatchRows) -> tuple[Tensor, Tensor]:
         """Return the batch's model inputs and targets, each [clients, rows, ...]."""
         if batch.examples:
             return torch.stack(batch.examples[0]), torch.stack(batch.examples[1])
         inputs = self.network.inputs
-        if isinstance(self._x, Tensor):
-            stored = self._x.index_select(0, batch.rows.flatten())
+        if isinstance(self.x, Tensor):
+            stored = self.x.index_select(0, batch.rows.flatten())
         else:
-            stored = inputs.upload_rows(self._x[batch.host_rows.ravel()])
+            stored = inputs.upload_rows(self.x[batch.host_rows.ravel()])
         x = inputs.features(stored, None if batch.keys is None else batch.keys.flatten())
         return x.view(*batch.rows.shape, *x.shape[1:]), batch.select(self.problem.targets)
 

@@ -12,6 +12,7 @@ from scipy import sparse
 from torch import Tensor
 
 from fedrun.data.examples import Matrix, offsets_of
+from fedrun.engine.gradients.linear import is_one_matrix
 from fedrun.engine.gradients.objective import BatchRows, Objective, Problem, StepResult
 from fedrun.engine.network.inputs import SparseRows
 
@@ -34,20 +35,20 @@ class SubspaceObjective(Objective):
         self._real_rows = inputs.upload(np.flatnonzero(is_real))  # indices into [clients × rank]
         self._ones = inputs.upload(is_real, torch.float64)  # the constant feature for the bias
 
-        matrix = problem.weights.view(-1, inputs.outputs)
-        self._has_bias = problem.network.module.bias is not None
+        [self._layer], views = problem.chain.weighted, problem.network.layout.views(problem.weights)
+        matrix, self._has_bias = views[self._layer.weight].T, self._layer.bias is not None
         self._rows: Tensor | SparseRows  # X if it is dense, else Xᵀ
         if sparse.issparse(x):
-            self._start_outputs = inputs.upload_sparse(x) @ matrix
+            self._start_outputs = inputs.upload_sparse(x) @ matrix.contiguous()
             self._rows = self._transpose(x)
             factor, is_empty = self._cholesky(inputs.upload(_sparse_gram(x, sizes, is_real)))
         else:
             self._rows = rows = inputs.features(inputs.upload_rows(x)).flatten(1)
             # BLAS is twice as fast on such a thin product if the small matrix is column-major.
-            self._start_outputs = rows @ matrix[: rows.shape[1]].T.contiguous().T
+            self._start_outputs = rows @ matrix.T.contiguous().T
             factor, is_empty = self._factor_dense_rows(rows, *is_real.shape)
-        if self._has_bias:
-            self._start_outputs += matrix[-1]
+        if self._layer.bias:
+            self._start_outputs += views[self._layer.bias]
         self._factor = factor.to(inputs.dtype)  # L
         self._inputs = (self._factor * ~is_empty[:, :, None]).reshape(-1, rank)[self._real_rows]
 
@@ -73,9 +74,16 @@ class SubspaceObjective(Objective):
 
     def _combine_rows(self, rows: Tensor | SparseRows, coefficients: Tensor) -> Tensor:
         if isinstance(rows, SparseRows):
-            return (rows @ coefficients).flatten()
-        bias = [coefficients.sum(0, keepdim=True)] if self._has_bias else []
-        return torch.cat([(coefficients.T @ rows).T, *bias]).flatten()
+            matrix = rows @ coefficients
+        else:
+            bias = [coefficients.sum(0, keepdim=True)] if self._has_bias else []
+            matrix = torch.cat([(coefficients.T @ rows).T, *bias])
+        if is_one_matrix(self.problem):
+            return matrix.flatten()
+        weight = matrix[: len(matrix) - self._has_bias].T
+        return self.network.layout.flatten(
+            {self._layer.weight: weight, str(self._layer.bias): matrix[-1]}
+        )
 
     def _transpose(self, x: Matrix) -> SparseRows:
         """Return the sparse Xᵀ on the device, with a last row of ones if the model has a bias."""

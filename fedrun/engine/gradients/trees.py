@@ -23,31 +23,18 @@ class TreeObjective(ModuleObjective):
     """
 
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
-        task, custom_loss, rows = self.problem.task, batch.custom_loss, batch.rows.shape[1]
-        x, targets = batch.examples or map(Tensor.unbind, self._load(batch))
+        custom_loss, self._rows = batch.custom_loss, batch.rows.shape[1]
+        x, targets = batch.examples or map(Tensor.unbind, self.load(batch))
         keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        self._rows = rows
         references = self._references(custom_loss, batch.clients, x, keys) if custom_loss else {}
         views = self._get_views(weights, self.buffers, batch.clients, out)
 
-        trained, logged = [], []
-        logs_training_loss = not (custom_loss or overrides(task, Task, "training_loss"))
         with torch.enable_grad():
             forwards = self._forward(views.tensors, trees.copy(x), keys, bool(custom_loss))
-            for client, forward in enumerate(forwards):
-                if not logs_training_loss:
-                    logged.append(per_row(self._loss_to_log(forward, targets[client]), rows))
-                if custom_loss:
-                    others = {name: of_clients[client] for name, of_clients in references.items()}
-                    losses = custom_loss.client_losses(
-                        x[client], targets[client], client, forward, others
-                    )
-                else:
-                    losses = task.training_loss(forward.outputs, trees.copy(targets[client]))
-                trained.append(per_row(losses, rows).to(batch.scale))
-            stacked = torch.stack(trained)
-        gradients = self._backward(stacked, batch.scale, views, fill)
-        return (torch.stack(logged) if logged else stacked).detach().to(batch.scale), gradients
+            trained, logged = client_losses(
+                self.problem.task, batch, x, targets, forwards, references
+            )
+        return logged, self._backward(trained, batch.scale, views, fill)
 
     def _forward(  # type: ignore[override]
         self, tensors: Named, x: list[Tree], keys: Tensor, with_features: bool = True
@@ -73,10 +60,31 @@ class TreeObjective(ModuleObjective):
         )
         return list(map(run_client, by_client, x, keys))
 
-    @torch.no_grad()
-    def _loss_to_log(self, forward: Forward, targets: Tree) -> Tensor:
-        outputs = trees.map_tensors(Tensor.clone, forward.outputs)
-        return self.problem.task.loss(outputs, trees.copy(targets))
+
+def client_losses(
+    task: Task,
+    batch: BatchRows,
+    x: Tree,
+    targets: Tree,
+    forwards: list[Forward],
+    references: dict[str, list[Forward]],
+) -> tuple[Tensor, Tensor]:
+    """Return the losses to train on and those to log, each [clients, rows]."""
+    custom_loss, rows = batch.custom_loss, batch.rows.shape[1]
+    trained, logged = [], []
+    for client, forward in enumerate(forwards):
+        if custom_loss or overrides(task, Task, "training_loss"):
+            with torch.no_grad():
+                outputs = trees.map_tensors(Tensor.clone, forward.outputs)
+                logged.append(per_row(task.loss(outputs, trees.copy(targets[client])), rows))
+        if custom_loss:
+            others = {name: of_clients[client] for name, of_clients in references.items()}
+            losses = custom_loss.client_losses(x[client], targets[client], client, forward, others)
+        else:
+            losses = task.training_loss(forward.outputs, trees.copy(targets[client]))
+        trained.append(per_row(losses, rows).to(batch.scale))
+    stacked = torch.stack(trained)
+    return stacked, (torch.stack(logged) if logged else stacked).detach().to(batch.scale)
 
 
 def features_by_row(head_input: Tensor, rows: int, x: Matrix) -> Tensor:

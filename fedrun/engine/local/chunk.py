@@ -14,12 +14,7 @@ from fedrun.contracts.stage import BUFFERS, Stage
 from fedrun.contracts.task import Task
 from fedrun.data.examples import Examples
 from fedrun.engine import checks
-from fedrun.engine.gradients.linear import LinearObjective
-from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
 from fedrun.engine.gradients.objective import Objective, Problem, Workspace
-from fedrun.engine.gradients.perceptron import PerceptronObjective
-from fedrun.engine.gradients.subspace import SubspaceObjective
-from fedrun.engine.gradients.trees import TreeObjective
 from fedrun.engine.local.batches import (
     Batches,
     ChunkWork,
@@ -30,6 +25,7 @@ from fedrun.engine.local.batches import (
 from fedrun.engine.local.buffers import flatten_changes
 from fedrun.engine.local.clients import LocalClients
 from fedrun.engine.local.local_parameters import LocalParameters
+from fedrun.engine.local.paths import make_objective
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.local.read_tracker import ReadTracker
 from fedrun.engine.local.reading import ReadBatches, RowReader
@@ -140,7 +136,7 @@ class ChunkTrainer:
         problem = Problem(
             network, self.task, examples.x, targets, work.sizes, theta, buffers, self.workspace
         )
-        objective = self._make_objective(problem)
+        objective = make_objective(plan, problem)
         reader = RowReader(plan, problem, work, relabel, self.changers)
         return LocalClients(
             objective,
@@ -187,19 +183,6 @@ class ChunkTrainer:
             for name, rows in stacked.items():
                 rows[row].copy_(state[name], non_blocking=True)
         return stacked
-
-    def _make_objective(self, problem: Problem) -> Objective:
-        if self.plan.takes_trees:
-            return TreeObjective(problem)
-        if problem.sizes[0] <= self.plan.subspace_rows:
-            return SubspaceObjective(problem)
-        if problem.network.is_linear:
-            return LinearObjective(problem)
-        if self.plan.has_closed_form:
-            return PerceptronObjective(problem)
-        if self.plan.uses_cuda_graphs:
-            return ReplayedObjective(problem)
-        return ModuleObjective(problem)
 
 
 def is_vector(name: str, update: Named) -> bool:

@@ -15,7 +15,7 @@ from fedrun.contracts.stage import Stage
 from fedrun.engine import checks
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import Objective
-from fedrun.engine.local import curvature
+from fedrun.engine.local import curvature, paths
 from fedrun.engine.local.batches import Batches, ChunkWork, PoissonBatches, steps_per_epoch
 from fedrun.engine.local.measuring import Measurer
 from fedrun.engine.local.private_steps import PrivateSteps
@@ -135,6 +135,7 @@ class LocalClients:
     ) -> Tensor:
         if any([correction, loss, gradient]) and self._may_count_calls:
             self._check_equal_calls(has_loss=loss is not None)
+        self._leave_outdated_trace(has_references=bool(references))
         expand = self.stepper.expand
         if only is not None:
             self._refuse_in_subspace("A mask")
@@ -157,6 +158,7 @@ class LocalClients:
 
     def batch_gradient(self, weights: Tensor | None = None) -> Tensor:
         weights = self._weights_to_measure(weights)
+        self._leave_outdated_trace()
         return self.stepper.gradients(
             weights, self._make_batches().first_batches(self._plan.padded)
         )
@@ -182,6 +184,20 @@ class LocalClients:
         if weights is None:
             return self.stepper.weights
         return self.stepper.expand(weights, "The weights to evaluate")
+
+    def _leave_outdated_trace(self, has_references: bool = False) -> None:
+        """Run the module as it is written from now on, if a user's algorithm has changed it."""
+        plan, problem = self._plan, self.objective.problem
+        if not (plan.trace and problem.form and self.start is problem.weights):
+            return
+        holds = plan.settings.algo.is_built_in or paths.trace_holds(plan, problem.sizes)
+        if holds and has_references and plan.compiled:  # They run in evaluation mode.
+            holds = paths.trace_holds(plan, problem.sizes, training=False)
+        if not holds:
+            self.objective = self.stepper.objective = paths.as_written(plan, self.objective)
+            if self.stepper.private:
+                self.stepper.private.objective = self.objective
+            vars(self).pop("measurer", None)
 
     def _check_equal_calls(self, has_loss: bool) -> None:
         work = self.batches.work

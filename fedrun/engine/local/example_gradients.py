@@ -35,7 +35,7 @@ class ExampleGradients:
             k: rows[:1].expand(self._count, *rows.shape[1:]) for k, rows in problem.buffers.items()
         }
         kind = TreeObjective if plan.takes_trees else ModuleObjective
-        self._objective = kind(replace(problem, buffers=buffers, workspace=Workspace()))
+        self._objective = kind(replace(problem, buffers=buffers, workspace=Workspace(), form=None))
         self._gradients = problem.workspace.vectors("examples", self._count, problem.weights)
 
     def of_rows(

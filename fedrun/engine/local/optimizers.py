@@ -60,6 +60,10 @@ class Optimizer(ABC):
 class SGD(Optimizer):
     moments = ("momenta",)
 
+    @property
+    def velocity(self) -> Tensor:
+        return self._vectors["momenta"]
+
     def reset(self) -> None:
         if self._config.momentum:
             self._vectors["momenta"].zero_()

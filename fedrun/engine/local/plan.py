@@ -10,9 +10,10 @@ from fedrun.config.schema import Settings
 from fedrun.contracts.task import Task
 from fedrun.data.federated import FederatedData
 from fedrun.data.streaming.loader import BatchLoader
+from fedrun.engine.compiled.runner import CompiledNetwork
 from fedrun.engine.local.batches import epoch_bytes, rows_per_batch
 from fedrun.engine.network.network import Network
-from fedrun.models.small import Perceptron
+from fedrun.engine.network.trace import Form, Trace
 
 _CACHE_BYTES = 32e6  # On a CPU, batching pays while a step's tensors stay in the cache.
 _CONVOLUTION_BYTES = 2e6  # For a larger step, batched convolutions are slower than plain ones.
@@ -33,8 +34,25 @@ class Plan:
     padded: bool  # whether a short batch may be filled up with rows of weight 0
     takes_trees: bool  # whether the data, the model's outputs or the loss need `TreeObjective`
     loader: BatchLoader | None  # None if the rows are in memory
+    trace: Trace | None  # None if the module must run as it is written
+    compiled: CompiledNetwork | None = None
+    threads: int = 1
     hides_sizes: bool = False  # whether the clients' numbers of rows are private
     may_batch_examples: bool = True  # false if no trial has shown that the code can be batched
+
+    @property
+    def form(self) -> Form | None:
+        return self.trace.form if self.trace else None
+
+    @property
+    def is_linear(self) -> bool:
+        return self.form is not None and self.form.is_linear
+
+    @property
+    def relies_on_trace(self) -> bool:
+        """Whether results would be wrong if the module did something else than it was seen to."""
+        skips_module = self.compiled or self.is_linear or self.has_closed_form
+        return bool(skips_module or self.uses_cuda_graphs or self.network.has_wide_layers)
 
     @property
     def subspace_rows(self) -> int:
@@ -44,7 +62,9 @@ class Plan:
         features = math.prod(self.data.input_shape)
         if self.data.is_sparse:
             return min(features, _LARGEST_SUBSPACE)
-        worth_factoring = 2 * self.data.outputs * self.settings.client.epochs
+        epochs = self.settings.client.epochs
+        # Against compiled steps, the subspace must save half of the arithmetic.
+        worth_factoring = self.data.outputs * (max(epochs - 2, 0) if self.compiled else 2 * epochs)
         return min(features // 4, worth_factoring, _LARGEST_SUBSPACE)
 
     @property
@@ -56,14 +76,14 @@ class Plan:
 
     @property
     def uses_cuda_graphs(self) -> bool:
-        """Whether steps are recorded as CUDA graphs, which needs a built-in model and task.
+        """Whether steps are recorded as CUDA graphs. The code must be fedrun's own, or traced.
 
-        A graph would not repeat what a user's code does in Python, and cannot wait for the host.
+        A graph would not repeat what other code does in Python, and cannot wait for the host.
         """
-        is_built_in = (
-            self.network.is_trusted and self.settings.task.is_built_in and not self.takes_trees
-        )
-        return self.network.inputs.device.type == "cuda" and is_built_in
+        is_built_in = self.network.is_trusted and self.settings.task.is_built_in
+        is_traced = self.form is not None and self.form.has_traced_loss
+        is_on_gpu = self.network.inputs.device.type == "cuda"
+        return is_on_gpu and (is_built_in or is_traced) and not self.takes_trees
 
     @property
     def keeps_data_on_gpu(self) -> bool:
@@ -78,10 +98,8 @@ class Plan:
 
     @property
     def has_closed_form(self) -> bool:
-        network = self.network
-        is_on_cpu = network.inputs.device.type == "cpu"
-        is_plain = is_on_cpu and not (network.bf16 or self.takes_trees)
-        return type(network.module) is Perceptron and is_plain
+        is_plain = self.network.inputs.device.type == "cpu" and not self.takes_trees
+        return is_plain and self.form is not None and self.form.is_perceptron
 
     @property
     def rows_at_once(self) -> int:
@@ -112,6 +130,10 @@ class Plan:
             return config.engine.batch_clients
         step, held = self.bytes_per_client(size)
         most = self.memory / max(held, epoch_bytes(config.client, size))
+        if self.compiled and size > self.subspace_rows:
+            # The kernels take one client after another, so only the weights must stay in the cache.
+            most = min(most, _CACHE_BYTES / (3 * network.initial_weights.nbytes))
+            return self.threads * max(1, int(most / self.threads))
         if network.inputs.device.type == "cpu":
             most = min(most, _CACHE_BYTES / step)
             if "conv2d" in network.cost.functions and step > _CONVOLUTION_BYTES:
@@ -133,7 +155,7 @@ class Plan:
             row, targets = 0, 0 if self.data.has_live_targets else targets
         # An algorithm may keep one sample of the weights for each epoch.
         held = step + (self.settings.client.epochs + 5) * weights + size * (row + 2 * targets)
-        if self.uses_cuda_graphs and not network.is_linear:
+        if self.uses_cuda_graphs and not self.is_linear:
             held += 2 * weights  # The graphs work on a copy of the weights and gradients.
         return step * network.inputs.dtype.itemsize, held * network.inputs.dtype.itemsize
 
@@ -170,14 +192,16 @@ class Plan:
             parts[0] += f" ({self.why_not_batched})"
         if self.data.items:
             parts.append("read batch by batch")
-        if self.has_closed_form:
-            parts.append("in closed form")
         share = float(np.mean(sizes <= self.subspace_rows))
+        if self.compiled and share < 1:
+            parts.append("compiled")
+        elif self.has_closed_form and not self.is_linear:
+            parts.append("in closed form")
         if share == 1:
             parts.append("each in its subspace")
         elif share:
             parts.append(f"in their subspace up to {self.subspace_rows} examples, else dense")
-        elif self.network.is_linear or self.data.is_sparse:
+        elif (self.is_linear and not self.compiled) or self.data.is_sparse:
             reason = self.why_no_subspace or "too many examples per client for a subspace"
             parts.append(f"dense ({reason})")
         return ", ".join(parts)
@@ -188,6 +212,7 @@ def make_plan(
     data: FederatedData,
     network: Network,
     task: Task,
+    trace: Trace | None,
     *,
     memory: float,
     claims_subspace: bool,
@@ -199,7 +224,7 @@ def make_plan(
     takes_trees = bool(data.items or task.couples_rows)
     if not settings.engine.subspace:
         why_no_subspace = "engine.subspace=false"
-    elif not network.is_linear:
+    elif not (trace and trace.form.is_linear):
         why_no_subspace = "only a linear model has a subspace"
     elif takes_trees:
         why_no_subspace = "a Dataset, or a loss of a whole batch, needs autograd"
@@ -225,4 +250,4 @@ def make_plan(
     padded = not (network.has_batch_norm or takes_trees)
     loader = BatchLoader(data.items.reader) if data.items else None
     limits = why_no_subspace, why_not_batched, padded
-    return Plan(settings, data, network, memory, *limits, takes_trees, loader)
+    return Plan(settings, data, network, memory, *limits, takes_trees, loader, trace)

@@ -1,6 +1,6 @@
 """The loop over a chunk's training steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from fedrun.contracts.clients import GradientAt, OfWeights
 from fedrun.engine import checks
+from fedrun.engine.compiled.objective import CompiledObjective
+from fedrun.engine.compiled.whole_steps import SgdState, WholeSteps
 from fedrun.engine.gradients.custom_loss import CustomLoss
 from fedrun.engine.gradients.objective import BatchRows, ByParameter, Objective, StepResult
-from fedrun.engine.gradients.perceptron import PerceptronObjective
 from fedrun.engine.local.batches import Batches
-from fedrun.engine.local.optimizers import OPTIMIZERS, client_lr
+from fedrun.engine.local.optimizers import OPTIMIZERS, SGD, client_lr
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.local.private_steps import PrivateSteps
+from fedrun.engine.local.reading import ReadBatches
 from fedrun.engine.state import clone_tensors
 from fedrun.errors import UsageError
 
@@ -50,6 +52,26 @@ class StepRule:
             total = correction if total is None else total + correction
         return total
 
+    def as_decay_and_offset(self, weights: Tensor) -> tuple[Tensor, Tensor | None] | None:
+        """Write the pull and the offset as a·weights + b, with a number a for each client.
+
+        Return None if the strength differs by weight. If all clients have one b, it has one row.
+        """
+        given, anchor = self.pull or (0.0, None)
+        strength = torch.atleast_2d(torch.as_tensor(given, dtype=weights.dtype))
+        if strength.shape[1] > 1:
+            return None
+        offset = None if self.offset is None else _distinct_rows(self.offset)
+        if anchor is not None:
+            pulled = _distinct_rows(anchor) * -strength
+            offset = pulled if offset is None else pulled + offset
+        return strength[:, 0].expand(len(weights)), offset
+
+
+def _distinct_rows(vectors: Tensor) -> Tensor:
+    """Undo `Stepper.expand`."""
+    return vectors[:1] if vectors.stride(0) == 0 else vectors
+
 
 class Stepper:
     """Holds a chunk's weights and optimiser, and takes steps. It never waits for the device."""
@@ -57,7 +79,7 @@ class Stepper:
     def __init__(
         self, plan: Plan, objective: Objective, batches: Batches, private: PrivateSteps | None
     ) -> None:
-        self._plan, self._objective, self._batches, self.private = plan, objective, batches, private
+        self._plan, self.objective, self._batches, self.private = plan, objective, batches, private
         self._config = config = plan.settings.client
         self.lr = client_lr(config, batches.work.round, plan.settings.rounds)
         self.optimizer = OPTIMIZERS[config.optimizer](config, self.lr, objective)
@@ -73,40 +95,33 @@ class Stepper:
         """Train, and return a copy of the last weights, or with `average` the steps' mean."""
         # A custom loss may compare the rows of a batch, so it must not see padding.
         padded = bool(self.private) or (self._plan.padded and not rule.loss)
-        objective = self._objective
-        if isinstance(objective, PerceptronObjective) and self._is_plain_sgd(rule) and not average:
-            steps = (step for _ in range(epochs) for step in self._batches.epoch(padded))
-            self.loss += objective.run_sgd(self.weights, chain.from_iterable(steps), self.lr)
-            return self.weights.clone()
-
         steps_before = self._batches.steps.copy()
         total = torch.zeros_like(self.weights) if average else None
-        frozen = None if rule.only is None else self.weights.clone()
-        if rule.only is not None:
-            self.optimizer.reset()
-        for _ in range(epochs):
-            for step, batches in enumerate(self._batches.epoch(padded, rule.loss)):
-                self.current = batches
-                self._step(step, rule)
-                if rule.only is not None and frozen is not None:  # This undoes weight decay.
-                    torch.where(rule.only, self.weights, frozen, out=self.weights)
-                if total is not None:
-                    for batch in self.current:
-                        total[batch.clients].add_(self.weights[batch.clients])
-        self.current = []
-        if rule.only is not None:
-            self.optimizer.reset()
+        if whole_steps := self._whole_steps(rule, total):
+            steps = chain.from_iterable(self._batches.epoch(padded) for _ in range(epochs))
+            for block in whole_steps.blocks(steps):
+                if (loss := whole_steps.take(block)) is None:
+                    self._take_steps(block, rule, total)
+                else:
+                    self.loss += loss
+        else:
+            if rule.only is not None:
+                self.optimizer.reset()
+            for _ in range(epochs):
+                self._take_steps(self._batches.epoch(padded, rule.loss), rule, total)
+            if rule.only is not None:
+                self.optimizer.reset()
         if total is None:
             return self.weights.clone()
         step_counts = self._batches.steps - steps_before
         for row in np.flatnonzero(step_counts == 0):  # These clients had stopped before this call.
             total[row] = self.weights[row]
-        upload = self._objective.network.inputs.upload
+        upload = self.objective.network.inputs.upload
         return total.div_(upload(np.maximum(step_counts, 1)[:, None], total.dtype))
 
     def gradients(self, weights: Tensor, batches: list[BatchRows]) -> Tensor:
         """Return the gradients on one step's batches, and leave the buffers as they are."""
-        buffers = self._objective.buffers
+        buffers = self.objective.buffers
         saved_buffers = clone_tensors(buffers)
         self._fill_gradients(weights, batches)
         for name, value in saved_buffers.items():
@@ -119,11 +134,44 @@ class Stepper:
             raise UsageError(f"{what} must have the shape [clients, parameters] or [parameters].")
         return weights.to(self.weights).contiguous().expand_as(self.weights)
 
-    def _is_plain_sgd(self, rule: StepRule) -> bool:
-        config = self._config
-        has_extras = any([config.momentum, config.weight_decay, config.clip_norm, self.private])
-        has_rule = any(value is not None for value in vars(rule).values())
-        return config.optimizer == "sgd" and not (has_extras or has_rule)
+    def _take_steps(
+        self, steps: Iterable[list[BatchRows]], rule: StepRule, total: Tensor | None
+    ) -> None:
+        """Step with PyTorch's optimiser, and add the weights after each step to `total`."""
+        frozen = None if rule.only is None else self.weights.clone()
+        for step, batches in enumerate(steps):
+            self.current = batches
+            self._step(step, rule)
+            if rule.only is not None and frozen is not None:  # This undoes weight decay.
+                torch.where(rule.only, self.weights, frozen, out=self.weights)
+            if total is not None:
+                for batch in batches:
+                    total[batch.clients].add_(self.weights[batch.clients])
+        self.current = []
+
+    def _whole_steps(self, rule: StepRule, total: Tensor | None) -> WholeSteps | None:
+        """Return the compiled steps, unless the loss, the optimiser or the rule needs PyTorch."""
+        objective, config, sgd = self.objective, self._config, self.optimizer
+        loss = objective.problem.form and objective.problem.form.loss
+        if not (isinstance(objective, CompiledObjective) and loss and isinstance(sgd, SGD)):
+            return None
+        extras = rule.loss, rule.gradient, rule.correction, rule.only, sgd.decay_mask
+        if config.clip_norm or any(extra is not None for extra in extras):
+            return None
+        if (linear := rule.as_decay_and_offset(self.weights)) is None:
+            return None
+        state = SgdState(
+            self.weights,
+            sgd.velocity if sgd.momentum else None,
+            offset=linear[1],
+            total=total,
+            decays=linear[0] + config.weight_decay,
+            lr=self.lr,
+            momentum=sgd.momentum,
+            is_nesterov=config.nesterov and sgd.momentum > 0,
+        )
+        are_read = isinstance(self._batches, ReadBatches)
+        return WholeSteps(objective, loss, state, self._batches.batch_size, are_read)
 
     def _step(self, step: int, rule: StepRule) -> None:
         addition = rule.addition(self.weights)
@@ -169,8 +217,8 @@ class Stepper:
         return used or [None] * len(self.current)
 
     def _fill_gradients(self, weights: Tensor, batches: list[BatchRows]) -> list[StepResult]:
-        workspace = self._objective.problem.workspace
-        probe = workspace.vectors("probe", len(self.weights), self._objective.start).copy_(weights)
+        workspace = self.objective.problem.workspace
+        probe = workspace.vectors("probe", len(self.weights), self.objective.start).copy_(weights)
         self.optimizer.gradients.zero_()  # Clients that have finished get a gradient of zero.
         results = (self._gradient(probe, batch, fill=True) for batch in batches)
         return [(losses.clone(), used) for losses, used in results]  # A graph reuses its result.
@@ -181,7 +229,7 @@ class Stepper:
             weights, out = weights[batch.clients], out[batch.clients]
         if self.private:
             return self.private.gradient(weights, batch, out)
-        return self._objective.gradient(weights, batch, out, fill)
+        return self.objective.gradient(weights, batch, out, fill)
 
     def _update(
         self, clients: slice, used: ByParameter | None, addition: Tensor | None, only: Tensor | None

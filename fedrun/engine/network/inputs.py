@@ -29,6 +29,11 @@ class SparseRows:
             self.columns, matrix, self.starts, mode="sum", per_sample_weights=self.values
         )
 
+    def to_dense(self, features: int) -> Tensor:
+        starts = F.pad(self.starts, (0, 1), value=len(self.values))
+        shape = len(self.starts), features
+        return torch.sparse_csr_tensor(starts, self.columns, self.values, shape).to_dense()
+
 
 @dataclass(frozen=True)
 class Inputs:

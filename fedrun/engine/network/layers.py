@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from fedrun.errors import UsageError
 from fedrun.support.private_torch import BatchNormBase
 
 # A dropout mask hashes a 32-bit counter. Each call takes one or more unused segments of its range.
-COUNTER_SEGMENTS, _SEGMENT_SIZE = 64, 2**24
+COUNTER_SEGMENTS, SEGMENT_SIZE = 64, 2**24
 
 
 @dataclass
@@ -33,16 +33,32 @@ class KeyedDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and 0 < self.p < 1 and self.key.enabled):
             return super().forward(input)
-        lap, segment = self.key.uses // COUNTER_SEGMENTS, (self.key.uses + 1) % COUNTER_SEGMENTS
-        self.key.uses += max(1, math.ceil(input.numel() / _SEGMENT_SIZE))
-        first = segment * _SEGMENT_SIZE
-        counter = torch.arange(first, first + input.numel(), dtype=torch.int32, device=input.device)
-        bits = _hash(counter.mul_(-0x61C88647) + self.key.value)
-        if lap:  # The counter has wrapped around.
-            bits = _hash(bits + lap)
-        keep = bits.view(input.shape) >= round(self.p * 2**32) - 2**31
-        factors = keep.to(input.dtype).div_(1 - self.p)
-        return input.mul_(factors) if self.inplace else input * factors
+        earlier_segments = self.key.uses
+        self.key.uses += max(1, math.ceil(input.numel() / SEGMENT_SIZE))
+        return keyed_dropout(input, self.p, self.key.value, earlier_segments, self.inplace)
+
+
+@wrap_torch_function(lambda input, *_: [input])  # A trace then sees it as one call.
+def keyed_dropout(
+    input: Tensor, rate: float, key: Tensor | int, earlier_segments: int, inplace: bool
+) -> Tensor:
+    first = first_counter(earlier_segments)
+    counter = torch.arange(first, first + input.numel(), dtype=torch.int32, device=input.device)
+    bits = _hash(counter.mul_(-0x61C88647) + key)
+    if lap := earlier_segments // COUNTER_SEGMENTS:  # The counter has wrapped around.
+        bits = _hash(bits + lap)
+    keep = bits.view(input.shape) >= dropout_threshold(rate)
+    factors = keep.to(input.dtype).div_(1 - rate)
+    return input.mul_(factors) if inplace else input * factors
+
+
+def first_counter(earlier_segments: int) -> int:
+    return (earlier_segments + 1) % COUNTER_SEGMENTS * SEGMENT_SIZE
+
+
+def dropout_threshold(rate: float) -> int:
+    """Return the number below which a signed 32-bit hash falls at this rate."""
+    return round(rate * 2**32) - 2**31
 
 
 def _hash(bits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Run a PyTorch module on flat weights, for one client or for many under `vmap`."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from fedrun.engine.network.fit import Fit, explain_misfit, fit_module
 from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
 from fedrun.engine.network.probe import Behaviour, Cost, observe_step
+from fedrun.engine.network.rewriting import FastConvolutions
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
 from fedrun.support import trees
@@ -33,7 +34,7 @@ class Network:
     """Holds a module, the layout of its flat weights, and what a trial step showed about it.
 
     A `trusted` module runs the same operations in every call, even under `vmap`, and calls each
-    dense layer once. A trial cannot prove that, so only trusted modules get some optimisations.
+    dense layer once. Other modules get the optimisations that need this only if a `Trace` shows it.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Network:
         self.is_trusted = trusted
         self._linearized_at: Named | None = None
         self.inputs = Inputs(torch.device("cpu"), dtype, data.images, data.outputs)
-        self.is_linear = type(module) is Linear
+        self.is_built_in_linear = type(module) is Linear  # Some defaults are for it alone.
 
         self._task = task
         task.to(self.inputs.device, dtype)
@@ -70,14 +71,16 @@ class Network:
         self.decay_mask = self._decay_mask()
         self._owners, self._aliases = _locate_tensors(module)
 
+        self.has_wide_layers = self._is_running = False
+        self.has_fast_convolutions = False  # whether `FastConvolutions` is applied to the module
         self.bf16 = False  # The trial step runs on the CPU, which may have to emulate bf16.
         self.cost = Cost(len(examples), self.layout.size)
         self.behaviour = self._run_trial_step(x, len(examples))
-        self.bf16 = precision == "bf16" and not self.is_linear
+        self.bf16 = precision == "bf16" and not self.is_built_in_linear
         # The latest input and output of each wide dense layer, by its index in `parameters`.
         self.wide_calls: dict[int, tuple[Tensor, Tensor]] = {}
-        if trusted and not self.bf16:
-            self._watch_wide_layers()
+        if trusted:
+            self.watch_wide_layers(dict(module.named_parameters()))
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -112,7 +115,7 @@ class Network:
         args, kwargs = self.call.arguments(x)
         with self._forward_pass(key):
             if self._linearized_at is None:
-                return self.module(*args, **kwargs)
+                return self._in_usual_format(self.module(*args, **kwargs))
             weights: Named = dict(self.module.named_parameters())
             return torch.add(*linearize(self.module, self._linearized_at, weights, (args, kwargs)))
 
@@ -120,7 +123,7 @@ class Network:
         """Return a network whose `run` is this one's first-order expansion around `weights`."""
         network = copy(self)
         network._linearized_at = self.layout.views(weights.clone())
-        network.is_linear, network.wide_calls = False, {}  # These shortcuts would bypass `run`.
+        network.wide_calls, network.has_fast_convolutions = {}, False  # They would bypass `run`.
         return network
 
     def targets(self, labels: Tree) -> Tree:
@@ -156,7 +159,7 @@ class Network:
         for name, tensor in tensors.items():
             if state[name] is not tensor:  # The module has replaced this buffer.
                 _copy_back(name, state[name], tensor)
-        return self.output_format(outputs, self.inputs.dtype)
+        return self.output_format(self._in_usual_format(outputs), self.inputs.dtype)
 
     @contextmanager
     def head_inputs(self) -> Iterator[list[Tensor]]:
@@ -181,11 +184,42 @@ class Network:
         copies = {name: buffer.clone() for name, buffer in buffers.items()}
         self.bind(self.layout.views(weights.clone()) | copies)
 
-    def _forward_pass(self, key: Tensor | int) -> AbstractContextManager:
+    def watch_wide_layers(self, used_once: Collection[str]) -> None:
+        """Fill `wide_calls` for the wide dense layers among these weights, in each forward pass."""
+        indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+
+        def record(index: int, _layer: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
+            if not (self._is_running and inputs):
+                return output
+            self.wide_calls[index] = inputs[0].flatten(0, -2), output
+            return output if self.is_trusted else output.clone()  # It may be changed in place.
+
+        for name in [] if self.bf16 else used_once:
+            layer = self.module.get_submodule(name.rpartition(".")[0])
+            weight = self.module.get_parameter(name)
+            is_dense = type(layer) is nn.Linear and weight is layer.weight
+            if is_dense and weight.requires_grad and weight.numel() >= _WIDE_LAYER_WEIGHTS:
+                layer.register_forward_hook(partial(record, indices[id(weight)]))
+                self.has_wide_layers = True
+
+    @contextmanager
+    def _forward_pass(self, key: Tensor | int) -> Iterator[None]:
         if self.dropout:
             self.dropout.value, self.dropout.uses = key, 0
+        with (
+            torch.autocast(self.inputs.device.type, torch.bfloat16) if self.bf16 else nullcontext(),
+            FastConvolutions() if self.has_fast_convolutions else nullcontext(),
+        ):
+            self._is_running = True
+            try:
+                yield
+            finally:
+                self._is_running = False
+
+    def _in_usual_format(self, outputs: Tree) -> Tree:
+        """Undo channels-last, since a user's loss may call `view`."""
         return (
-            torch.autocast(self.inputs.device.type, torch.bfloat16) if self.bf16 else nullcontext()
+            trees.map_tensors(Tensor.contiguous, outputs) if self.has_fast_convolutions else outputs
         )
 
     def _fit_to_data(self, rows: Examples, data: FederatedData) -> Fit:
@@ -234,16 +268,6 @@ class Network:
         if self.dropout and behaviour.recomputes_dropout:
             self.dropout.enabled = False
         return behaviour
-
-    def _watch_wide_layers(self) -> None:
-        indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-
-        def record(index: int, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            self.wide_calls[index] = inputs[0].flatten(0, -2), output
-
-        for layer in self.module.modules():
-            if type(layer) is nn.Linear and layer.weight.numel() >= _WIDE_LAYER_WEIGHTS:
-                layer.register_forward_hook(partial(record, indices[id(layer.weight)]))
 
     def _decay_mask(self) -> Tensor | None:
         """Return a flat mask of the weights that get weight decay, or None if all of them do."""

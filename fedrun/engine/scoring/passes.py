@@ -66,7 +66,7 @@ class PassRunner:
     ) -> None:
         self._task, self._network, self._plan, self._model = task, plan.network, plan, model
         self._metrics = None if model else build.load_metrics(plan.settings.task)
-        self._stays_sparse = plan.data.is_sparse and plan.network.is_linear and not model
+        self._stays_sparse = plan.data.is_sparse and plan.is_linear and not model
         self._features = 0 if self._stays_sparse else math.prod(plan.data.input_shape)
         reader = plan.data.items.reader if plan.data.items else None
         output_format = plan.network.output_format
@@ -97,9 +97,7 @@ class PassRunner:
 
     def set_model(self, weights: Tensor, buffers: Named) -> None:
         self._network.module.eval()
-        self._tensors = self._network.layout.views(weights)
-        if not self._stays_sparse:
-            self._network.bind_copy(weights, buffers)
+        self._weights, self._buffers, self._is_bound = weights, buffers, False
 
     def run(self, eval_pass: EvalPass, client_count: int = 0) -> Tally:
         if eval_pass.use_cache and eval_pass.cached_batches is None:
@@ -130,21 +128,36 @@ class PassRunner:
 
     def _predict(self, batch: _Batch) -> tuple[tuple[Tree, ...], np.ndarray | None, int]:
         """Return the arguments of the task and of task.metrics, and the rows' clients and count."""
-        network, tensors = self._network, self._tensors
-        if isinstance(batch.x, SparseRows):
-            raw = (batch.x @ tensors["weight"].T).add_(tensors.get("bias", 0))
-        elif self._model:
-            raw = self._model(network.call.arguments(network.inputs.features(batch.x)))
-        elif batch.is_ready:
-            raw = network.run(batch.x)
-        else:  # The module gets a copy, because it may change its input in place.
-            raw = network.run(network.inputs.features(trees.copy(batch.x)))
+        network, x = self._network, batch.x
+        if not (batch.is_ready or isinstance(x, SparseRows)):
+            x = network.inputs.features(trees.copy(x))  # The module may change its input in place.
+        raw = self._outputs(x, batch.rows)
         targets = batch.targets
         if network.output_format.is_untouched:  # So may a user's loss.
             targets = trees.copy(targets)
         for_metrics = () if batch.labels is None else (raw, trees.copy(batch.labels))
         outputs = network.output_format(raw, network.inputs.dtype)
         return (outputs, targets, *for_metrics), batch.clients, batch.rows
+
+    def _outputs(self, x: Tree, rows: int) -> Tree:
+        network, trace, compiled = self._network, self._plan.trace, self._plan.compiled
+        chain = trace.form.chain if trace and not self._model else None
+        # On large batches, PyTorch's dense layers are as fast as the compiled ones.
+        is_compiled = compiled and "conv2d" in network.cost.functions
+        has_shortcut = is_compiled or isinstance(x, SparseRows)
+        lengths = [rows] if is_compiled else []  # So many sparse rows may not fit as dense ones.
+        if has_shortcut and trace and chain and trace.holds_for(lengths, training=False):
+            if compiled:
+                return compiled.evaluate(self._weights, x)
+            [layer], views = chain.weighted, network.layout.views(self._weights)
+            outputs = x @ views[layer.weight].T.contiguous()
+            outputs = outputs.add_(views[layer.bias]) if layer.bias else outputs
+            return outputs.view(rows, *chain.output_shape)
+        if not self._is_bound:
+            network.bind_copy(self._weights, self._buffers)
+            self._is_bound = True
+        x = x.to_dense(self._plan.data.input_shape[0]) if isinstance(x, SparseRows) else x
+        return self._model(network.call.arguments(x)) if self._model else network.run(x)
 
     def _read(self, eval_pass: EvalPass) -> Iterator[_Batch]:
         network, inputs, size = self._network, self._network.inputs, self.rows_per_batch

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fedrun.engine.scoring.evaluator import Evaluator
 from fedrun.engine.scoring.personal import ClientModels
 from fedrun.engine.setup import trial
 from fedrun.engine.setup.experiment import Experiment
+from fedrun.engine.setup.path import choose_path
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
 from fedrun.parts.hooks import overrides
@@ -62,7 +64,9 @@ def start_engine(
 
     with process.torch_settings(device, settings.precision, threads), plan.loader or nullcontext():
         experiment.network.move_to(device)
-        plan = _restrict_batching(experiment, plan)
+        plan, why_not_traced = choose_path(
+            experiment, replace(plan, threads=threads), partial(first_state, experiment, None)
+        )
         store_tensor: spill.StoreTensor = spill.store_in_memory
         if needs.spills(resources, ranks.local_size):
             store_tensor = spill.DiskStore(needs.client_state_bytes)
@@ -85,7 +89,8 @@ def start_engine(
             "device": torch.cuda.get_device_name(device) if resources.gpus else "cpu",
             "workers": ranks.size,
             "threads": threads,
-            "path": plan.describe(sampler.cohort),
+            "path": plan.describe(sampler.cohort)
+            + (why_not_traced and f", not traced ({why_not_traced})"),
         }
         state = first_state(experiment, stored, store_tensor)
         facts = trial.describe_stages(stages, trainer, state)
@@ -122,34 +127,13 @@ def _make_plan(experiment: Experiment, memory: float) -> Plan:
         data,
         network,
         experiment.task,
+        experiment.trace,
         memory=memory,
         claims_subspace=subspace,
         keeps_state=keeps_state,
         changes_steps=bool(_changers(experiment) or experiment.stages.private),
     )
     return replace(plan, hides_sizes=experiment.hides_sizes)
-
-
-def _restrict_batching(experiment: Experiment, plan: Plan) -> Plan:
-    """Return a plan that batches clients only if that gives the same results as training alone."""
-    settings, algorithm, task = experiment.settings, experiment.algorithm, experiment.task
-    if not settings.algo.is_built_in and trial.mixes_clients(plan, algorithm, task):
-        experiment.warnings.append(
-            "client_update combines the rows of several clients. Which clients share a call is "
-            "up to the engine, so each now gets a call of its own, where a median or a mean "
-            "over dim=0 changes nothing. Reduce with dim=1. An aggregator belongs in a "
-            "fedrun.Stage's aggregate, chosen with aggregate=custom."
-        )
-        return replace(plan, why_not_batched="client_update combines clients")
-    if settings.algo.is_built_in and settings.task.is_built_in and experiment.network.is_trusted:
-        return plan  # fedrun's tests already compare these parts batched and alone.
-    is_alone = plan.clients_per_chunk(int(plan.data.sizes.min())) == 1
-    # Private steps batch their examples, so they gain from a trial even if clients train alone.
-    if is_alone and (plan.why_not_batched or not experiment.stages.private):
-        return replace(plan, may_batch_examples=False)
-    # The trial starts from round 0, so that a resumed run chooses the same path.
-    state = first_state(experiment, None)
-    return trial.try_batching(plan, algorithm, task, experiment.local_parameters, state)
 
 
 def first_state(

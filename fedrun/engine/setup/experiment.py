@@ -26,6 +26,7 @@ from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.machine import process
 from fedrun.engine.network.layers import convert_to_logits
 from fedrun.engine.network.network import Network
+from fedrun.engine.network.trace import trace_network
 from fedrun.engine.round.draw import CohortSampler
 from fedrun.engine.round.stages import Stages
 from fedrun.engine.scoring.personal import find_scored_owners, is_personal
@@ -123,6 +124,9 @@ class Experiment:
             has_global_model=not self.local_parameters,
         )
         self.warnings += self._model_warnings()
+        self.trace, self.why_not_traced = trace_network(
+            settings, self.network, self.task, self.data
+        )
 
     def _set_up_algorithm(self) -> None:
         network = self.network
@@ -212,6 +216,7 @@ class Experiment:
             bytes_per_client=self.local_parameters.bytes + state_bytes,
             gathers_rows=self.stages.need_all_rows or self.algorithm.gathers_updates,
             parts=list(self.parts.values()),
+            is_linear=self.trace is not None and self.trace.form.is_linear,
         )
 
     @cached_property

@@ -30,12 +30,16 @@ class ResourceNeeds:
     bytes_per_client: int  # the size of one client's state
     gathers_rows: bool  # whether a stage needs all of the cohort's updates at once
     parts: list[Part]
+    is_linear: bool
 
     def __post_init__(self) -> None:
         config, size = self.settings.client, float(self.data.sizes.mean())
         if config.steps_per_epoch:
             size = config.steps_per_epoch * rows_per_batch(config.batch_size, round(size))
         self.examples_per_round = self.cohort * config.epochs * size
+        self.steps_per_client = (
+            config.epochs * size / rows_per_batch(config.batch_size, round(size))
+        )
         self.flops_per_round = self.examples_per_round * self.network.cost.flops
 
         clients_by_last_round = min(len(self.data.sizes), self.settings.rounds * self.cohort)
@@ -58,7 +62,7 @@ class ResourceNeeds:
             return self.settings.workers
         # A linear model's round is so short that communication would cost more than it saves.
         # Objects would be copied to each worker, and a Dataset may be large.
-        if in_script or self.network.is_linear or self.spills(resources, 1):
+        if in_script or self.is_linear or self.spills(resources, 1):
             return 1
         held = self.client_state_bytes + self.gathered_bytes + sum(self._declared_bytes().values())
         most = resources.memory // 2 // max(held, 1)

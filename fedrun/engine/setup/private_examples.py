@@ -54,6 +54,7 @@ class StepPlanner:
             self.data,
             network,
             self.task,
+            trace=None,
             memory=0,
             claims_subspace=False,
             keeps_state=True,

@@ -19,6 +19,7 @@ from fedrun.engine.local.chunk import ChunkTrainer
 from fedrun.engine.local.local_parameters import LocalParameters
 from fedrun.engine.local.plan import make_plan
 from fedrun.engine.network.network import Network
+from fedrun.engine.network.trace import trace_network
 from fedrun.engine.setup.choices import Choices
 from fedrun.engine.state import State
 from fedrun.errors import UsageError
@@ -132,12 +133,14 @@ def _halvings_until_stable(
     if not count:  # The trial would take minutes.
         return 0
     clients = _hardest_clients(data, count)
+    # A user's module may yet be changed by the algorithm's `set_up`, so it is traced later.
+    trace = trace_network(settings, network, task, data)[0] if network.is_trusted else None
 
     def losses(lr: float) -> np.ndarray:
         short = replace(settings.client.with_constant_lr(), epochs=1, steps_per_epoch=_STEPS)
         trial = replace(settings, client=replace(short, lr=lr))
         plan = make_plan(
-            trial, data, network, task, memory=0, claims_subspace=True, keeps_state=False
+            trial, data, network, task, trace, memory=0, claims_subspace=True, keeps_state=False
         )
         trainer = ChunkTrainer(plan, Algorithm(), task, LocalParameters(network.module, ()))
         state = State(0, network.initial_weights, network.initial_buffers)

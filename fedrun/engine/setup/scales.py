@@ -72,7 +72,7 @@ def _scale_targets(
     is_possible = data.task_traits.predicts_quantities and is_built_in and not data.has_live_targets
     if settings.data.scale_targets == "auto":
         is_sgd = settings.client.optimizer == settings.server.optimizer == "sgd"
-        is_linear_sgd = is_sgd and network.is_linear and settings.client.clip_norm is None
+        is_linear_sgd = is_sgd and network.is_built_in_linear and settings.client.clip_norm is None
         is_wanted = (
             is_possible
             and not (settings.data.is_built_in and settings.data.scale == "none")

@@ -30,7 +30,7 @@ from fedrun.models.small import Linear
 from fedrun.parts.hooks import overrides
 from fedrun.support import seeds
 
-_MOST_ROWS = 128
+_MOST_ROWS, _GRADIENT_ROWS = 128, 4
 _CLIENTS = [0, 1, 2]
 
 
@@ -60,6 +60,23 @@ def try_batching(
     return replace(plan, why_not_batched="batched, the code gives other results")
 
 
+@torch.no_grad()
+def first_gradient(plan: Plan, task: Task, state: State) -> Tensor:
+    """Return the gradient on a batch of a few real rows."""
+    plan = replace(plan, why_no_subspace="trial")
+    trainer = ChunkTrainer(plan, Algorithm(), task, LocalParameters(plan.network.module, ()))
+    rows = plan.data.sample(_GRADIENT_ROWS)
+    work = ChunkWork(1, [0], np.array([len(rows)]))
+    return trainer.make_clients(state, work, rows).batch_gradient()
+
+
+def gives_gradient(plan: Plan, task: Task, state: State, expected: Tensor) -> bool:
+    try:
+        return _agree(expected, first_gradient(plan, task, state), plan)
+    except RuntimeError:  # The module has just run as it is written, so a kernel is the cause.
+        return False
+
+
 def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
     """Return whether a client's update depends on the other clients in its chunk.
 
@@ -73,7 +90,14 @@ def mixes_clients(plan: Plan, algorithm: Algorithm, task: Task) -> bool:
         network = Network(module, data, task, plan.settings.precision, trusted=True)
     except UsageError:  # A Dataset may give integers.
         return False
-    plan = replace(plan, network=network, why_no_subspace="trial", padded=not plan.takes_trees)
+    plan = replace(
+        plan,
+        network=network,
+        why_no_subspace="trial",
+        padded=not plan.takes_trees,
+        trace=None,
+        compiled=None,
+    )
 
     def outcomes_of_others(distance: float) -> Named:
         with_outlier = _WithOutlier(algorithm, distance)

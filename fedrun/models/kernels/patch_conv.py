@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from fedrun.models.kernels import winograd
 from fedrun.support.private_torch import is_under_vmap
 
+SMALL_MAP_SIDE = 12  # the longest side of an output for which `convolve_small_map` pays
+
 
 def output_size(size: tuple[int, int], stride: int) -> tuple[int, int]:
     return ceil(size[0] / stride), ceil(size[1] / stride)
@@ -20,21 +22,22 @@ class SmallMapConv(nn.Conv2d):
     """A bias-free convolution, padded by half its kernel, that picks its method by input size."""
 
     def forward(self, input: Tensor) -> Tensor:
-        batch, channels, height, width = input.shape
-        if is_under_vmap(input):
-            return self._multiply_patches(input)
-        fits_tiles = self.kernel_size == (3, 3) and self.stride == (1, 1) and height % 4 == 0
-        is_large_enough = channels >= 64 and batch * height * width >= 1024
-        if fits_tiles and height == width and is_large_enough and winograd.is_usable(input):
-            return winograd.convolve_padded(input, self.weight)
-        return super().forward(input)
+        return convolve_small_map(input, self.weight, self.stride[0])
 
-    def _multiply_patches(self, input: Tensor) -> Tensor:
-        """Convolve with one matrix product for all clients. cuDNN would loop over the clients."""
-        kernel, stride, pad = self.kernel_size[0], self.stride[0], self.kernel_size[0] // 2
-        padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, pad, pad, pad, pad))
+
+def convolve_small_map(x: Tensor, weight: Tensor, stride: int) -> Tensor:
+    """Convolve with a square kernel of an odd size, padded by half of that."""
+    batch, channels, height, width = x.shape
+    kernel = weight.shape[-1]
+    if is_under_vmap(x):  # One matrix product serves all clients. cuDNN would loop over them.
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, *[kernel // 2] * 4))
         patches = padded.unfold(1, kernel, stride).unfold(2, kernel, stride).movedim(3, -1)
-        return F.linear(patches.flatten(3), self.weight.movedim(1, -1).flatten(1)).movedim(-1, 1)
+        return F.linear(patches.flatten(3), weight.movedim(1, -1).flatten(1)).movedim(-1, 1)
+    fits_tiles = (kernel, stride) == (3, 1) and height == width and height % 4 == 0
+    is_large_enough = channels >= 64 and batch * height * width >= 1024
+    if fits_tiles and is_large_enough and winograd.is_usable(x):
+        return winograd.convolve_padded(x, weight)
+    return F.conv2d(x, weight, None, stride, kernel // 2)
 
 
 class PatchConv(nn.Module):

@@ -1,0 +1,1 @@
+"""Train and evaluate small networks in machine code, which Numba compiles once."""
