@@ -44,7 +44,7 @@ def inspect(composed: Composed) -> None:
         shared = replace(engine, placement=engine.placement | {"workers": workers})
         job = Job(Path(), settings, composed.overrides, Path.cwd())
         observer.start(engine)
-        describe.print_header(experiment, shared, observer, job, last={})
+        describe.print_header(experiment, shared, observer, job)
         console.fields({"path": engine.placement["path"]})
         low, median, high = np.quantile(data.sizes, [0.1, 0.5, 0.9])
         averages = f"mean {data.sizes.mean():,.1f}, median {median:,.0f}"

@@ -15,7 +15,7 @@ from fedrun.runs.entry import OptionalRanks, run_command, run_job
 from fedrun.runs.folder import CONFIG, MANIFEST, TUNING, Job, format_path
 from fedrun.runs.migrations import upgrade_settings
 from fedrun.runs.storage import locked
-from fedrun.sweeps.jobs import Outcome, check_jobs, run_in_turn
+from fedrun.sweeps.jobs import Outcome, check_jobs
 from fedrun.sweeps.manifest import add_jobs, find_jobs
 from fedrun.tuning import tuning
 
@@ -27,6 +27,7 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
 
     def command(ranks: OptionalRanks) -> int:
         from fedrun.runs import checkpoint, describe, shared  # These import torch.
+        from fedrun.sweeps.side_by_side import Machine
 
         jobs = [_with_overrides(job, overrides) for job in find_jobs(folder)]
         check_jobs(jobs)
@@ -41,8 +42,8 @@ def resume(folder: Path, overrides: Sequence[str]) -> int:
             if is_sweep:
                 add_jobs(folder, jobs)
             outcomes = {job.folder: Outcome("finished") for job in jobs}
-            with shared.sharing_rounds(folder, waiting) as waiting:
-                for job, outcome in zip(waiting, run_in_turn(waiting, ranks), strict=True):
+            with shared.sharing_rounds(folder, waiting) as waiting, Machine(ranks) as machine:
+                for job, outcome in zip(waiting, machine.run(waiting, jobs), strict=True):
                     outcomes[job.folder] = outcome
             return conclude_sweep(folder, jobs, list(outcomes.values()))
 

@@ -1,4 +1,4 @@
-"""The command `fedrun -m` runs a sweep's jobs in turn, or through one of Hydra's launchers."""
+"""The command `fedrun -m` runs a sweep's jobs on this machine, or through a launcher of Hydra's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +20,8 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> tuple[int, dict[Path,
     names = job_names(composed)
 
     def command(ranks: OptionalRanks) -> tuple[int, dict[Path, Outcome]]:
+        from fedrun.sweeps.side_by_side import Machine  # This imports torch.
+
         folder = new_folder(composed.jobs[0].settings, composed.folder, "sweep")
         folders = tuple(folder / name for name in names)
         jobs = [
@@ -29,10 +31,10 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> tuple[int, dict[Path,
         for marker, content in [(RECORD, "a single run"), (TUNING, "a tuning")]:
             if (folder / marker).exists():
                 raise UsageError(f"{format_path(folder)} holds {content}. Choose another name.")
-        with locked(folder):
+        with locked(folder), Machine(ranks) as machine:
             check_jobs(jobs)
             add_jobs(folder, jobs, together=True)
-            outcomes = run_jobs(composed, folder, jobs, ranks)
+            outcomes = run_jobs(composed, folder, jobs, jobs, machine)
             return conclude_sweep(folder, jobs, outcomes), dict(zip(folders, outcomes, strict=True))
 
     return run_command(command)

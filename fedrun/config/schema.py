@@ -239,6 +239,9 @@ class EngineSettings:
     compile: bool | Literal["auto"] = setting(
         "auto", "Run a small network as compiled code; `auto` spares tiny rounds.", free=True
     )
+    jobs: IntOrAuto = setting(
+        "auto", "A sweep's jobs that run at once.", above=0, at_most=1024, free=True
+    )
     loaders: IntOrAuto = setting(
         "auto", "Processes per worker that read a `Dataset`.", at_least=0, at_most=256, free=True
     )

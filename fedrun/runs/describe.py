@@ -28,15 +28,8 @@ from fedrun.support.tags import HEADLINES, UNSEEN, MetricsRow, personal_tag, uns
 Header = dict[str, str]  # the text of each line, by its title
 
 
-def print_header(
-    experiment: Experiment, engine: Engine, observer: Observer, job: Job, last: Header
-) -> None:
-    """Print the header's lines that differ from `last`, update `last`, and print the warnings."""
-    header = _header(experiment, engine, job) | observer.header
-    console.fields({title: text for title, text in header.items() if last.get(title) != text})
-    console.fields({title: "(not in this job)" for title in last if title not in header})
-    last.clear()
-    last.update(header)
+def print_header(experiment: Experiment, engine: Engine, observer: Observer, job: Job) -> None:
+    console.header(_header(experiment, engine, job) | observer.header)
     for warning in _find_warnings(experiment, job.overrides):
         console.warn(warning)
 

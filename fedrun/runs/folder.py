@@ -18,6 +18,7 @@ from fedrun.config.schema import Choice, Settings
 from fedrun.errors import UsageError
 from fedrun.runs.migrations import PREPARATION, UNKNOWN, upgrade_record
 from fedrun.runs.storage import FORMAT, is_intact_archive, read_json, writing
+from fedrun.support import limits
 from fedrun.support.tags import History
 
 RECORD, CONFIG, METRICS, CODE = "run.json", "config.yaml", "metrics.jsonl", "code.json"
@@ -126,6 +127,15 @@ def metrics_lines(history: History) -> str:
 def config_text(settings: Settings) -> str:
     text = yaml.safe_dump(values.nested(settings), sort_keys=False, allow_unicode=True)
     return f"# fedrun format {FORMAT}\n{text}"
+
+
+def stored_slots(job: Job) -> int | None:
+    """Return among how many jobs a begun job shared the machine, unless that no longer applies."""
+    record = read_record(job.folder)
+    if not record or record["cores"] not in (None, limits.cores()):
+        return None
+    asked = values.parse(record["settings"]).engine.jobs
+    return record["slots"] if asked == job.settings.engine.jobs else None
 
 
 def is_finished(job: Job) -> bool:

@@ -20,27 +20,23 @@ from fedrun.engine.setup.experiment import Experiment
 from fedrun.errors import Diverged
 from fedrun.parts import build, objects
 from fedrun.runs import checkpoint, client_scores, describe, start, versions
-from fedrun.runs.describe import Header
-from fedrun.runs.folder import Job, exports_adapter, read_metrics, working_in
+from fedrun.runs.folder import Job, exports_adapter, read_metrics, stored_slots, working_in
 from fedrun.runs.loggers.tensorboard import Charts
 from fedrun.runs.recorder import Recorder, add_placement, new_record, write_setup
 from fedrun.runs.result import Result
 from fedrun.runs.shared import SharedRounds
 from fedrun.runs.storage import locked
 from fedrun.runs.stored_run import save_adapter
-from fedrun.support import console, signals
+from fedrun.support import console, limits, signals
 from fedrun.support.tags import History, MetricsRow
 
 
-def train(
-    job: Job, ranks: Ranks | None, slot: int = 0, slots: int = 1, last_header: Header | None = None
-) -> Result:
+def train(job: Job, ranks: Ranks | None, slot: int = 0, slots: int | None = None) -> Result:
     """Start or continue the job.
 
     `ranks` is given under torchrun. The job is number `slot` of the `slots` jobs that share this
-    machine. A sweep passes `last_header`, so that a job prints only the header lines that differ.
+    machine. By default it keeps the share with which it began, since that decides its rounding.
     """
-    last_header = {} if last_header is None else last_header
     with (
         signals.interruptible(),
         locked(job.folder),
@@ -48,13 +44,14 @@ def train(
         process.restore_global_state(),
         process.explain_out_of_memory(),
     ):
+        slots = slots or stored_slots(job) or 1
         resources = hardware.find_resources(job.settings, slot, slots)
         with console.collected_warnings() as warnings:
             checked = start.check_job(job)
             if checkpoint.is_complete(checked.job):
                 describe.say_finished(job.folder)
                 return Result(job.folder, "finished", read_metrics(job.folder)[0])
-            history = _train_checked(checked, resources, ranks, warnings, last_header)
+            history = _train_checked(checked, resources, ranks, warnings)
     return Result(job.folder, "finished", history)
 
 
@@ -63,7 +60,6 @@ def _train_checked(
     resources: Resources,
     ranks: Ranks | None,
     warnings: list[str],
-    last_header: Header,
 ) -> History:
     """Train the rounds that the folder lacks. The console adds each new warning to `warnings`."""
     job, experiment, old_record, code = checked
@@ -72,11 +68,12 @@ def _train_checked(
     logger = experiment.build(experiment.settings.logger, Logger)
     begin, origin = start.find_starting_point(checked)
     record = new_record(checked, begin.state, origin)
+    record |= {"slots": resources.slots, "cores": limits.cores()}
     if old_record is None:
         versions.check_siblings(job.settings, record, job.siblings)
 
     # Take over the first rounds from another job of the sweep, if one has trained the same rounds.
-    inputs = [record["data"], code, record["frozen"], record["versions"], resources]
+    inputs = [record["data"], code, record["frozen"], record["versions"], resources.summary()]
     shared = SharedRounds(job, [*inputs, ranks.size if ranks else None], experiment.depends_on)
     borrowed = None if begin.state["round"] else shared.load_latest()
     begin = borrowed or begin
@@ -85,7 +82,7 @@ def _train_checked(
     with _start_engine(experiment, resources, ranks, begin.state) as engine:
         state = engine.state
         observer.start(engine)
-        describe.print_header(experiment, engine, observer, job, last_header)
+        describe.print_header(experiment, engine, observer, job)
         if begin.history and not borrowed:
             console.say(f"Continuing from round {state.round}.")
         add_placement(record, old_record, engine.placement)

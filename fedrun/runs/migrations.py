@@ -82,8 +82,11 @@ def upgrade_record(stored: "Record") -> "Record":
         "takes_ids": False,
         "keeps_parameters": False,
         "has_server_rows": False,
+        "slots": 1,
     }
-    record |= dict.fromkeys(["file", "code", "origin", "stop_metric", "stopped_at", "best_round"])
+    record |= dict.fromkeys(
+        ["file", "code", "cores", "origin", "stop_metric", "stopped_at", "best_round"]
+    )
     record |= {"predicts_as": "auto", "outputs": 0, "call": {}}
     record |= {key: [] for key in ("corrections", "warnings", "flags", "adaptable")}
     record |= {key: {} for key in ("asked", "adapted", "conditions", "metric_directions")}

@@ -25,19 +25,34 @@ from fedrun.support.tags import History
 _NOT_COMPARED = ("algo.", "logger.", "label", "adaptable")  # They do not change a FedAvg round.
 
 
+class CommonRounds:
+    """Tells how many of their first rounds some jobs have in common. Jobs go by their index."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._keys = [_round_settings(job.settings) for job in jobs]
+        self._lengths = [_count_fedavg_rounds(job.settings) for job in jobs]
+        self._by_key: dict[str, list[int]] = {}
+        for job, key in enumerate(self._keys):
+            self._by_key.setdefault(key, []).append(job)
+
+    def of(self, job: int, other: int) -> int:
+        is_alike = self._keys[job] == self._keys[other]
+        return min(self._lengths[job], self._lengths[other]) if is_alike else 0
+
+    def with_others(self, job: int) -> set[int]:
+        return {self.of(job, other) for other in self._by_key[self._keys[job]] if other != job}
+
+    def with_earlier(self, job: int) -> int:
+        earlier = (other for other in self._by_key[self._keys[job]] if other < job)
+        return max((self.of(job, other) for other in earlier), default=0)
+
+
 @contextmanager
 def sharing_rounds(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Job]]:
     """Yield the jobs, each with folders for the checkpoints that it can share with other jobs."""
-    keys = [_round_settings(job.settings) for job in jobs]
-    lengths = [_count_fedavg_rounds(job.settings) for job in jobs]
-    lengths_by_key: dict[str, list[int]] = {}
-    for key, length in zip(keys, lengths, strict=True):
-        lengths_by_key.setdefault(key, []).append(length)
-    sharing = []
-    for job, key, length in zip(jobs, keys, lengths, strict=True):
-        others = list(lengths_by_key[key])
-        others.remove(length)
-        rounds = sorted({min(length, other) for other in others} - {0}, reverse=True)
+    common, sharing = CommonRounds(jobs), []
+    for number, job in enumerate(jobs):
+        rounds = sorted(common.with_others(number) - {0}, reverse=True)
         folders = tuple(folder / ".shared" / str(round) for round in rounds)
         sharing.append(replace(job, shared_folders=folders))
     try:

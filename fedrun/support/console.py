@@ -13,6 +13,8 @@ _quiet = False
 _show_warnings = True
 _collected: list[str] | None = None
 _printed: set[str] | None = None
+_last_header: dict[str, str] | None = None
+_relay: Callable[..., None] | None = None
 
 
 @contextmanager
@@ -27,19 +29,54 @@ def quiet(warnings: bool = True) -> Iterator[None]:
         _quiet, _show_warnings = before
 
 
+@contextmanager
+def relayed(send: Callable[..., None]) -> Iterator[None]:
+    """Pass what `say`, `header`, `notify` and `progress` would print to `send(name, ...)`."""
+    global _relay, _quiet, _show_warnings
+    _relay, _quiet, _show_warnings = send, False, True
+    try:
+        yield
+    finally:
+        _relay = None
+
+
 def printable(text: str) -> str:
     """Escape the control characters in a user's text, which could redraw the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:
-    if not _quiet:
-        print(printable(text), flush=True)
+    if _quiet:
+        return
+    if _relay:
+        return _relay("say", text)
+    print(printable(text), flush=True)
 
 
 def fields(rows: dict[str, str]) -> None:
     for name, text in rows.items():
         say(f"{name:<11}{text}")
+
+
+def header(rows: dict[str, str]) -> None:
+    if _relay:
+        return _relay("header", rows)
+    last = {} if _last_header is None else _last_header
+    fields({title: text for title, text in rows.items() if last.get(title) != text})
+    fields({title: "(not in this job)" for title in last if title not in rows})
+    last.clear()
+    last.update(rows)
+
+
+@contextmanager
+def header_differences() -> Iterator[None]:
+    """Make `header` print only the lines that differ from the header before, inside this block."""
+    global _last_header
+    before, _last_header = _last_header, {}
+    try:
+        yield
+    finally:
+        _last_header = before
 
 
 @contextmanager
@@ -74,6 +111,8 @@ def notify(text: str, prefix: str = "warning") -> None:
     """Print a warning that does not affect any metric, and so is not stored with the run."""
     if not _show_warnings:
         return
+    if _relay:
+        return _relay("notify", text, prefix)
     if prefix == "warning" and _printed is not None:
         if text in _printed:
             return
@@ -111,7 +150,10 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, 
             last_line = time.monotonic()
             say(describe(done, detail))
 
-    if _quiet or not sys.stdout.isatty():
+    if (send := _relay) and title == "round":
+        yield lambda done, _detail: send("progress", done)
+        return
+    if _quiet or _relay or not sys.stdout.isatty():
         yield print_line
         return
 

@@ -80,6 +80,11 @@ def is_under_vmap(tensor: Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(tensor)
 
 
+def is_fork_of_cuda_process() -> bool:
+    """Return whether this process was forked after CUDA had started, and so cannot use it."""
+    return torch.cuda._is_in_bad_fork()
+
+
 def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

@@ -1,11 +1,13 @@
 """Turn signals into exceptions, and delay them during work that must not be left half done."""
 
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from fedrun.errors import Interrupted, WorkerLost
 
@@ -18,6 +20,24 @@ def raise_or_defer(error: BaseException) -> None:
     if not _depth:
         raise error
     _pending.append(error)
+
+
+def start_afresh() -> None:
+    """Make a forked process forget its parent's `uninterrupted` blocks, which it never ends."""
+    global _depth
+    _depth = 0
+    _pending.clear()
+
+
+def exit_with_parent() -> None:
+    """End this process, which `multiprocessing` started, as soon as its parent dies."""
+
+    def watch() -> None:
+        parent: Any = multiprocessing.parent_process()
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

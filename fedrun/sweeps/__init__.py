@@ -1,1 +1,1 @@
-"""List the jobs of a sweep, and run them in turn or through a launcher."""
+"""List the jobs of a sweep, and run them on this machine or through a launcher."""

@@ -2,11 +2,13 @@
 
 import traceback
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
-from fedrun.errors import Diverged, FedrunError, Interrupted
+from fedrun.errors import Diverged, FedrunError, Interrupted, UsageError
 from fedrun.runs.entry import OptionalRanks
-from fedrun.runs.folder import Job, read_record
+from fedrun.runs.folder import RECORD, Job, read_record
+from fedrun.runs.storage import locked, read_json, write_json
 from fedrun.runs.stored_settings import check_settings, with_stored_values
 from fedrun.support import console, startup
 
@@ -25,28 +27,40 @@ def check_jobs(jobs: Sequence[Job]) -> None:
 
 def run_in_turn(jobs: Sequence[Job], ranks: OptionalRanks) -> list[Outcome]:
     outcomes: list[Outcome] = []
-    last_header: dict[str, str] = {}
     try:
-        for number, job in enumerate(jobs, 1):
-            console.say(f"\n[{number}/{len(jobs)}] {job.folder.name}")
-            outcomes.append(try_job(job, ranks, last_header=last_header))
-            if outcomes[-1].message:
-                console.warn(f"{job.folder.name}: {outcomes[-1].message}", "error")
+        with console.header_differences():
+            for number, job in enumerate(jobs, 1):
+                console.say(f"\n[{number}/{len(jobs)}] {job.folder.name}")
+                outcomes.append(try_job(job, ranks))
+                if outcomes[-1].message:
+                    console.warn(f"{job.folder.name}: {outcomes[-1].message}", "error")
     except Interrupted as signal:
         outcomes.append(Outcome("interrupted", signal.exit_status))
     outcomes += [Outcome("not started") for _ in jobs[len(outcomes) :]]
     return outcomes[: len(jobs)]  # The signal may have come after the last job had ended.
 
 
-def try_job(job: Job, ranks: OptionalRanks = None, **options: Any) -> Outcome:
+def try_job(
+    job: Job, ranks: OptionalRanks = None, slot: int = 0, slots: int | None = None
+) -> Outcome:
     with startup.importing_torch():  # A launcher's process has not imported torch yet.
         from fedrun.runs.job import train
 
     try:
-        return Outcome(train(job, ranks, **options).status)
+        return Outcome(train(job, ranks, slot, slots).status)
     except FedrunError as error:
         status = "diverged" if isinstance(error, Diverged) else "failed"
         return Outcome(status, error.exit_status, str(error))
     except Exception as error:  # An error in the user's code is shown with its traceback.
         traceback.print_exc()
         return Outcome("failed", 1, repr(error))
+
+
+def mark_killed(job: Job) -> str | None:
+    """Mark a job as failed if its process has died while it ran. Return its status before that."""
+    with suppress(UsageError), locked(job.folder):
+        record = read_json(job.folder / RECORD)  # It is written back, so it is not upgraded.
+        if record["status"] == "running":
+            write_json(job.folder / RECORD, record | {"status": "failed", "message": "killed"})
+        return str(record["status"])
+    return None

@@ -11,33 +11,39 @@ import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from filelock import FileLock, Timeout
 
 from fedrun.config.composed import ComposedSweep
 from fedrun.errors import Interrupted, UsageError
-from fedrun.runs.entry import OptionalRanks
-from fedrun.runs.folder import RECORD, Job
-from fedrun.runs.storage import locked, read_json, write_atomically, write_json, writing
+from fedrun.runs.folder import Job
+from fedrun.runs.storage import write_atomically, writing
 from fedrun.support import console, limits, signals
-from fedrun.sweeps.jobs import Outcome, run_in_turn, try_job
+from fedrun.sweeps.jobs import Outcome, mark_killed, try_job
+
+if TYPE_CHECKING:
+    from fedrun.sweeps.side_by_side import Machine
 
 
 def run_jobs(
-    composed: ComposedSweep, folder: Path, jobs: Sequence[Job], ranks: OptionalRanks
+    composed: ComposedSweep,
+    folder: Path,
+    jobs: Sequence[Job],
+    planned: Sequence[Job],  # these jobs, and those of the same command that have ended
+    machine: "Machine",
 ) -> list[Outcome]:
     from fedrun.runs.shared import sharing_rounds  # This imports torch.
 
-    if ranks and composed.launcher != "basic":
+    if machine.ranks and composed.launcher != "basic":
         raise UsageError("Under torchrun the jobs run in turn. Drop hydra/launcher.")
     with sharing_rounds(folder, jobs) as jobs:
         if composed.launcher == "basic":
-            return run_in_turn(jobs, ranks)
+            return machine.run(jobs, planned)
         return _launch(composed, folder, jobs)
 
 
@@ -88,12 +94,8 @@ def _infer_outcome(job: Job, mailbox: Path, number: int) -> Outcome:
         return Outcome("not started", 128 + stop if stop else 1)
     if stop:
         return Outcome("interrupted", 128 + stop)
-    with suppress(UsageError), locked(job.folder):
-        record = read_json(job.folder / RECORD)  # It is written back, so it is not upgraded.
-        if record["status"] == "running":
-            write_json(job.folder / RECORD, record | {"status": "failed", "message": "killed"})
-        elif record["status"] == "interrupted":  # It reached a time limit, and was not requeued.
-            return Outcome("interrupted", 1)
+    if mark_killed(job) == "interrupted":  # It reached a time limit, and was not requeued.
+        return Outcome("interrupted", 1)
     return Outcome("failed", 1)
 
 

@@ -26,6 +26,7 @@ from fedrun.sweeps.manifest import add_jobs, job_name
 
 if TYPE_CHECKING:
     from fedrun.engine.machine.ranks import Ranks
+    from fedrun.sweeps.side_by_side import Machine
     from fedrun.tuning.methods import TunedMethod
 
 
@@ -65,9 +66,11 @@ def tune(command: TuneCommand, folder: Path | None = None) -> int:
             refuse_conditions(method, composer.flags)
 
     def run_tuning(ranks: "Ranks | None") -> int:
+        from fedrun.sweeps.side_by_side import Machine  # This imports torch.
+
         root = folder or run_folder.new_folder(methods[0].settings, sweep.folder, "tune")
-        with locked(root):
-            tuning = _Tuning(command, root, methods, composer, sweep, ranks)
+        with locked(root), Machine(ranks) as machine:
+            tuning = _Tuning(command, root, methods, composer, sweep, machine)
             try:
                 for first in range(0, command.trials, command.batch):
                     tuning.run_wave(range(first, min(first + command.batch, command.trials)))
@@ -89,7 +92,7 @@ class _Tuning:
     methods: list["TunedMethod"]
     composer: Composer
     sweep: ComposedSweep
-    ranks: "Ranks | None"
+    machine: "Machine"
 
     def __post_init__(self) -> None:
         self.first_trials = tuple(self._trial_folder(method, 0) for method in self.methods)
@@ -218,14 +221,14 @@ class _Tuning:
         outcomes = {job.folder: _stored_outcome(job) for job in jobs}
         if waiting := [job for job in jobs if outcomes[job.folder] is None]:
             sweep = replace(self.sweep, jobs=[composed[job.folder] for job in waiting])
-            results = run_jobs(sweep, parent, waiting, self.ranks)
+            results = run_jobs(sweep, parent, waiting, jobs, self.machine)
             outcomes |= {job.folder: outcome for job, outcome in zip(waiting, results, strict=True)}
         return jobs, list(filter(None, outcomes.values()))
 
     def _check_inputs(self, job: Job) -> None:
         """Start an ended job again, which is refused if its data or code has changed."""
         with console.quiet(warnings=False):
-            outcome = try_job(job, self.ranks)
+            outcome = try_job(job, self.machine.ranks)
         if outcome.exit_status == UsageError.exit_status:
             raise UsageError(outcome.message)
         _raise_unless_result(job, outcome)

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedrun.data.streaming.items import ItemBatch, ItemReader, Request
 from fedrun.errors import UsageError
+from fedrun.support import signals
 
 T = TypeVar("T")
 _MAX_AUTO_PROCESSES = 8
@@ -106,15 +106,10 @@ class _Results(Dataset):
 
 
 def _prepare_process(_number: int) -> None:
-    def exit_with_parent() -> None:
-        parent: Any = multiprocessing.parent_process()
-        parent.join()
-        os._exit(1)
-
     # The parent decides when to stop, so that it can save the last whole round first.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    signals.exit_with_parent()
     _reopen_files()
 
 

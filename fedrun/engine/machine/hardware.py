@@ -24,8 +24,13 @@ class Resources:
     gpus: list[int]  # empty for a run on the CPU
     memory: float  # bytes of host memory
     gpu_share: float = 1.0  # below 1 if several jobs share a GPU
-    # Jobs share rounds only if this object's repr is the same, so `ulimit` is not in it.
-    ulimit: limits.Ulimit = field(default_factory=limits.Ulimit, repr=False)
+    ulimit: limits.Ulimit = field(default_factory=limits.Ulimit)
+    slots: int = 1  # the number of jobs that share the machine
+
+    def summary(self) -> list:
+        """Return all of this that can change a result."""
+        cards = [torch.cuda.get_device_name(gpu) for gpu in self.gpus]
+        return [self.cores, cards, self.memory, self.gpu_share]
 
     def device(self, local_rank: int) -> torch.device:
         if self.gpus and local_rank >= len(self.gpus):
@@ -59,7 +64,7 @@ def find_resources(settings: Settings, slot: int = 0, slots: int = 1) -> Resourc
     _check_precision(settings.precision, gpus)
     jobs_per_gpu = math.ceil(slots / max(len(usable), 1))
     cores, memory = max(1, limits.cores() // slots), limits.memory() / slots
-    return Resources(cores, gpus, memory, 1 / jobs_per_gpu, limits.remaining_ulimit())
+    return Resources(cores, gpus, memory, 1 / jobs_per_gpu, limits.remaining_ulimit(), slots)
 
 
 def _usable_gpus(device: str) -> list[int]:

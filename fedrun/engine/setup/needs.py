@@ -17,6 +17,7 @@ from fedrun.support import console, limits
 _LEAST_PER_WORKER = 2e8  # bytes, for Python and PyTorch alone
 _COPIES_OF_UPDATES = 3  # the updates, and the copies that a stage makes to sort or compare them
 _SAMPLE_ROWS = 100
+_CHUNK_AND_CACHE_BYTES = 5e8
 
 
 @dataclass
@@ -48,6 +49,15 @@ class ResourceNeeds:
         self._peak_state_bytes = self.client_state_bytes + self.cohort * self.bytes_per_client
         gathered_updates = _COPIES_OF_UPDATES * self.cohort if self.gathers_rows else 0
         self.gathered_bytes = gathered_updates * self.network.initial_weights.nbytes
+
+    @property
+    def training_bytes(self) -> float:
+        """Estimate generously what training takes in a process, besides the model and data."""
+        network, config = self.network, self.settings.client
+        held = self._peak_state_bytes + self.gathered_bytes + sum(self._declared_bytes().values())
+        rows = rows_per_batch(config.batch_size, int(self.data.sizes.max()))
+        values = (config.epochs + 10) * network.layout.size + 3 * rows * network.cost.activations
+        return 2 * held + values * network.inputs.dtype.itemsize + _CHUNK_AND_CACHE_BYTES
 
     def workers(self, resources: Resources) -> int:
         targets = self.settings.targets

@@ -1,0 +1,183 @@
+"""Run a sweep's jobs on this machine: side by side where that pays, and otherwise in turn."""
+
+import sys
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from typing import Any, Self
+
+from fedrun.errors import Interrupted
+from fedrun.parts import objects
+from fedrun.runs.entry import OptionalRanks
+from fedrun.runs.folder import Job, is_finished, stored_slots
+from fedrun.runs.shared import CommonRounds
+from fedrun.support import console, limits, signals
+from fedrun.sweeps import slots
+from fedrun.sweeps.jobs import Outcome, mark_killed, run_in_turn, try_job
+from fedrun.sweeps.workers import LOST, RESULT, Stopped, Worker
+
+_SECONDS_BETWEEN_SIGNALS = 0.3
+_MOST_SHOWN = 4  # running jobs, in the line of progress
+
+
+class Machine:
+    """Keeps its processes until its `with` block ends, since a tuning runs many small sweeps."""
+
+    def __init__(self, ranks: OptionalRanks) -> None:
+        self.ranks = ranks
+        self._workers: list[Worker] = []
+        self._footprints: dict[str, slots.Footprint | None] = {}  # by the kind of job
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._keep_workers(0)
+
+    def run(self, jobs: Sequence[Job], planned: Sequence[Job]) -> list[Outcome]:
+        """Run the jobs. `planned` has the ended ones too, so that a resume chooses the same."""
+        try:
+            count = self._count_slots(planned)
+        except Interrupted as signal:
+            return [Outcome("not started", signal.exit_status) for _ in jobs]
+        begun = [stored_slots(job) for job in jobs if not is_finished(job)]
+        count = min([count, *filter(None, begun)])
+        if count == 1:
+            self._keep_workers(0)
+            return run_in_turn(jobs, self.ranks)
+        console.say(f"Running {min(count, len(jobs))} jobs at a time. engine.jobs=N sets how many.")
+        schedule = _Schedule(jobs, count)
+        with signals.interruptible(schedule.stop), console.header_differences():
+            while schedule.waiting and not schedule.signal:  # It repeats if all workers have died.
+                schedule.run(self._keep_workers(min(count, len(schedule.waiting))))
+        return schedule.outcomes()
+
+    def _count_slots(self, jobs: Sequence[Job]) -> int:
+        wanted = jobs[0].settings.engine.jobs
+        # A caller may read its own objects afterwards, and would not see what a fork did to them.
+        targets = (target for job in jobs for target in job.settings.targets)
+        has_objects = any(target.startswith(("__main__.", objects.PREFIX)) for target in targets)
+        if self.ranks or sys.platform != "linux" or len(jobs) == 1:
+            return 1
+        if isinstance(wanted, int):
+            return min(wanted, len(jobs))
+        if has_objects or limits.cores() == 1:
+            return 1
+        footprints = [self._footprint(job) for job in jobs]
+        known = [footprint for footprint in footprints if footprint]
+        return slots.count_slots(jobs, known) if len(known) == len(jobs) else 1
+
+    def _footprint(self, job: Job) -> slots.Footprint | None:
+        """A worker sets the job up, so that this process keeps clear of the data and of CUDA."""
+        if (kind := slots.kind_of(job)) not in self._footprints:
+            worker = self._keep_workers(max(len(self._workers), 1))[0]
+            worker.call(slots.measure, job)
+            try:
+                with signals.interruptible():
+                    while (message := worker.receive())[0] not in (RESULT, LOST):
+                        if message[0] == "say":  # Warnings wait for the job itself.
+                            console.say(*message[1])
+            except Interrupted:
+                worker.kill()
+                raise
+            [result] = message[1]
+            if isinstance(result, Stopped):
+                raise Interrupted(result - 128)
+            self._footprints[kind] = None if message[0] == LOST else result
+        return self._footprints[kind]
+
+    def _keep_workers(self, count: int) -> list[Worker]:
+        alive = [worker for worker in self._workers if worker.is_alive][:count]
+        for worker in self._workers:
+            if worker not in alive:
+                worker.stop()
+        self._workers = alive
+        while len(self._workers) < count:
+            self._workers.append(Worker())
+        return self._workers
+
+
+class _Schedule:
+    """Hands each job to a free worker, and prints what the workers report under the jobs' names."""
+
+    def __init__(self, jobs: Sequence[Job], slot_count: int) -> None:
+        self._jobs, self._slot_count, self._common = jobs, slot_count, CommonRounds(jobs)
+        self.waiting = list(range(len(jobs)))
+        self.signal = 0  # the one that has stopped the sweep
+        self._signalled_at = 0.0
+        self._running: dict[Worker, int] = {}  # each one's job
+        self._rounds: dict[int, int] = {}  # that each started job has reached
+        self._outcomes: dict[int, Outcome] = {}
+
+    def stop(self, signal: int) -> None:
+        if not self.signal:
+            self.signal, self._signalled_at = signal, time.monotonic()
+
+    def outcomes(self) -> list[Outcome]:
+        not_started = Outcome("not started", 128 + self.signal)
+        return [self._outcomes.get(number, not_started) for number in range(len(self._jobs))]
+
+    def run(self, workers: list[Worker]) -> None:
+        """Run jobs until none is left, a signal has stopped them, or all workers have died."""
+        with console.progress("jobs", len(self._jobs), len(self._outcomes)) as show:
+            while self._start_jobs(workers):
+                connections = {worker.connection: worker for worker in self._running}
+                for connection in wait(list(connections), _SECONDS_BETWEEN_SIGNALS):
+                    worker = connections[connection]  # type: ignore[index]
+                    self._handle(worker, *worker.receive())
+                # A terminal has sent its signal to the jobs too, so they get a moment to stop.
+                if self.signal and time.monotonic() > self._signalled_at + _SECONDS_BETWEEN_SIGNALS:
+                    self._signalled_at = time.monotonic()
+                    for worker in self._running:
+                        worker.send_signal(self.signal)
+                show(len(self._outcomes), self._describe())
+
+    def _start_jobs(self, workers: list[Worker]) -> bool:
+        """Give the free workers their next jobs, and return whether any job is running."""
+        for slot, worker in enumerate(workers):
+            if worker in self._running or self.signal or not worker.is_alive:
+                continue
+            if (number := next(filter(self._can_start, self.waiting), None)) is None:
+                break
+            self.waiting.remove(number)
+            self._running[worker], self._rounds[number] = number, 0
+            job = self._jobs[number]
+            worker.call(try_job, job, None, slot, stored_slots(job) or self._slot_count)
+        return bool(self._running)
+
+    def _can_start(self, number: int) -> bool:
+        """A job waits while a running one trains rounds that they have in common."""
+        running = self._running.values()
+        return all(self._rounds[other] >= self._common.of(number, other) for other in running)
+
+    def _handle(self, worker: Worker, kind: str, arguments: tuple[Any, ...]) -> None:
+        number = self._running[worker]
+        job = self._jobs[number]
+        title = f"[{number + 1}/{len(self._jobs)}] {job.folder.name}"
+        if kind == "header":
+            console.say(f"{title}  started")
+            console.header(*arguments)
+        elif kind == "say":
+            console.say(f"{title}  {arguments[0]}")
+        elif kind == "notify":
+            console.notify(*arguments)
+        elif kind == "progress":
+            [self._rounds[number]] = arguments
+        elif kind in (RESULT, LOST):
+            [outcome] = arguments
+            if kind == LOST:
+                mark_killed(job)
+                how = "was killed by signal" if outcome < 0 else "ended with status"
+                outcome = Outcome("failed", 1, f"Its process {how} {abs(outcome)}.")
+            elif isinstance(outcome, Stopped):
+                self.stop(outcome - 128)
+                outcome = Outcome("interrupted", int(outcome))
+            if outcome.message:
+                console.warn(f"{job.folder.name}: {outcome.message}", "error")
+            self._outcomes[self._running.pop(worker)] = outcome
+
+    def _describe(self) -> str:
+        jobs = [(self._jobs[number], self._rounds[number]) for number in self._running.values()]
+        texts = [f"{job.folder.name} {done:,}/{job.settings.rounds:,}" for job, done in jobs]
+        more = [f"and {len(texts) - _MOST_SHOWN} more"] if len(texts) > _MOST_SHOWN else []
+        return "  ".join([*texts[:_MOST_SHOWN], *more])
