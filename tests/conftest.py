@@ -35,6 +35,13 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
+@pytest.fixture(autouse=True)
+def jobs_in_turn(request, monkeypatch):
+    """Most tests watch a sweep's jobs from this process, and the tests already use every core."""
+    if not request.node.get_closest_marker("side_by_side"):
+        monkeypatch.setattr("fedrun.sweeps.side_by_side.Machine._count_slots", lambda *_: 1)
+
+
 @pytest.fixture
 def undrawn(monkeypatch):
     monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)

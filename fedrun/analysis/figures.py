@@ -22,7 +22,12 @@ _MAX_NAMED = 30  # An axis with more items shows numbers in place of names.
 def new_figure(title: str, x: str, y: str, fit_margins: bool = True) -> tuple[Figure, Axes]:
     """Return an empty figure. Fitting its margins to the tick labels doubles the time to draw."""
     figure = Figure(figsize=(6.4, 4.8), dpi=110, layout="constrained" if fit_margins else None)
-    return figure, figure.add_subplot(xlabel=x, ylabel=y, title=title)
+    axes = figure.add_subplot(xlabel=x, ylabel=y)
+    axes.set_title(title, y=1)  # With fixed places, Matplotlib need not measure the tick labels.
+    if not fit_margins:
+        axes.xaxis.set_label_coords(0.5, -0.075)
+        axes.yaxis.set_label_coords(-0.1, 0.5)
+    return figure, axes
 
 
 def label_counts(data: FederatedData) -> np.ndarray:
@@ -46,7 +51,7 @@ def plot_partition(data: FederatedData, counts: np.ndarray | None = None) -> Fig
     if counts.shape[1] == 1 and not data.has_labels:
         names = data.client_names
         title = f"Sizes by client: {data.partition.name}"
-        figure, axes = new_figure(title, "client", "training rows", _has_long_names(names))
+        figure, axes = new_figure(title, "client", "training rows")
         axes.bar(range(len(counts)), counts[:, 0])
         _name_ticks(axes.xaxis, names)
         return figure

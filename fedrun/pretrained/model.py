@@ -13,6 +13,10 @@ from fedrun.pretrained.hooks import what_trains
 from fedrun.pretrained.modules import FineTuned, HeadOnTrunk, ScaledLora, StandardizingHead
 from fedrun.pretrained.pooling import choose_pooling
 from fedrun.support import hub
+from fedrun.support.private_torch import is_under_vmap
+
+# In these, every token attends to all real tokens. Other encoders build on the mask that they get.
+_PLAIN_ENCODERS = {"bert", "distilbert", "roberta", "xlm-roberta", "electra"}
 
 
 def pretrained(
@@ -87,6 +91,7 @@ def _load_text_classifier(source: str, outputs: int, pooling: str) -> tuple[Any,
     if pooling == "classifier":
         options = {"num_labels": outputs, "ignore_mismatched_sizes": True}
         model, new_layers = _load("AutoModelForSequenceClassification", source, "text", **options)
+        encoder = model.base_model
     else:
         encoder, _ = _load("AutoModel", source, "text")
         from fedrun.support import pooled_classifier as pooled  # This imports transformers.
@@ -94,11 +99,24 @@ def _load_text_classifier(source: str, outputs: int, pooling: str) -> tuple[Any,
         # The config is copied, since wrapping it resets how it computes attention and its mask.
         config = pooled.PooledConfig(deepcopy(encoder.config), pooling, num_labels=outputs)
         model, new_layers = pooled.PooledForSequenceClassification(config, encoder), set()
+    if encoder.config.model_type in _PLAIN_ENCODERS and not getattr(
+        encoder.config, "is_decoder", False
+    ):
+        encoder.register_forward_pre_hook(_expand_mask, with_kwargs=True)
     text_config = model.config.get_text_config()
     if getattr(text_config, "pad_token_id", None) is None:
         eos = getattr(text_config, "eos_token_id", None) or 0
         text_config.pad_token_id = eos[0] if isinstance(eos, list) else eos
     return model, new_layers
+
+
+def _expand_mask(encoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+    """Give batched clients a finished mask, since transformers branches on an unfinished one."""
+    is_real = kwargs.get("attention_mask")
+    if is_real is None or not is_under_vmap(is_real):
+        return args, kwargs
+    added = (1 - is_real.to(encoder.dtype)) * torch.finfo(torch.bfloat16).min
+    return args, kwargs | {"attention_mask": added[:, None, None, :]}
 
 
 def _load(auto_class: str, source: str, kind: str, **options: Any) -> tuple[Any, set[str]]:

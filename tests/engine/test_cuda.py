@@ -30,7 +30,7 @@ from support import (
 
 from fedrun.config import catalog
 from fedrun.engine.gradients import graphs
-from fedrun.engine.gradients.module import ReplayedObjective
+from fedrun.engine.gradients.replayed import ReplayedObjective
 from fedrun.engine.local.plan import Plan
 from fedrun.engine.loop import run_rounds
 from fedrun.engine.machine import hardware

@@ -72,6 +72,7 @@ class EmpiricalObserver(Observer):
             why_no_subspace="linearised",
             why_not_batched="linearised",
             takes_trees=True,
+            couples_rows=True,  # This rules out CUDA graphs.
             padded=False,
         )
         self._linear_runner = replace(

@@ -31,7 +31,7 @@ _LISTS = list, tuple, range
 def digits() -> Source:
     """Read scikit-learn's file directly, because importing scikit-learn takes longer than a run."""
     package = cast(Path, distribution("scikit-learn").locate_file("sklearn"))
-    rows = np.loadtxt(package / "datasets/data/digits.csv.gz", delimiter=",")
+    rows = np.loadtxt(package / "datasets/data/digits.csv.gz", np.uint8, delimiter=",")
     examples = Examples(rows[:, :-1].reshape(-1, 1, 8, 8) / 16, rows[:, -1].astype(np.int64))
     return Source("multiclass", list(range(10)), examples)
 

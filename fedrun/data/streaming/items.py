@@ -1,6 +1,7 @@
 """Rows that are items of a Dataset. They are known by number, and are read only for a batch."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -47,6 +48,8 @@ class ItemReader:
         self.has_collate = has_collate  # whether a function of the user's makes the batches
         self.offsets = np.cumsum([0, *map(len, self.datasets)])
         self._generators = [randomness.find_generators(dataset) for dataset in self.datasets]
+        self._may_draw = [randomness.may_draw(dataset) for dataset in self.datasets]
+        self._starts = self.offsets.tolist()
         self.classes = 0  # If set, a batch's targets must be class numbers below it.
         self.has_fixed_shapes = True  # whether batches of equal length can be stacked and joined
         self.shape_error: UsageError | None = None  # why items cannot share a batch, if they cannot
@@ -67,7 +70,7 @@ class ItemReader:
     def item(self, number: int, key: int) -> Any:
         """Return one item. Call this inside `as_in_a_loader_process`."""
         part, index = self._locate(number)
-        if not isinstance(self.datasets[part], np.ndarray):  # An array draws nothing.
+        if self._may_draw[part]:
             randomness.seed_item(key % 2**31, self._generators[part])
         try:
             return self.datasets[part][index]
@@ -100,8 +103,8 @@ class ItemReader:
         return ", ".join(names) + (", …" if len(numbers) > 3 else "")
 
     def _locate(self, number: int) -> tuple[int, int]:
-        part = int(self.offsets.searchsorted(number, side="right")) - 1
-        return part, int(number - self.offsets[part])
+        part = bisect_right(self._starts, number) - 1
+        return part, int(number - self._starts[part])
 
     def _find_not_finite(self, batch: Tree, numbers: list[int]) -> str:
         """A model or a loss may handle NaN, so this is reported only if the run diverges."""

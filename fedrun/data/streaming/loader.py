@@ -1,6 +1,7 @@
 """Run a reading function over many requests, here or ahead of time in other processes."""
 
 import fcntl
+import io
 import multiprocessing
 import os
 import pickle
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fedrun.data.streaming.items import ItemBatch, ItemReader, Request
@@ -102,7 +104,21 @@ class _Results(Dataset):
             result = self._read(request)
         except UsageError as error:  # If it were raised, PyTorch would put a traceback in its text.
             result = error
-        return pickle.dumps(result)  # Tensors would go through /dev/shm, which is often too small.
+        file = (
+            io.BytesIO()
+        )  # Unpickled, tensors would go through /dev/shm, which is often too small.
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(result)
+        return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    """Sends a plain tensor as a NumPy array, which is several times as fast."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.is_contiguous():
+            with suppress(TypeError, RuntimeError):  # NumPy lacks some types and layouts.
+                return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
 
 
 def _prepare_process(_number: int) -> None:

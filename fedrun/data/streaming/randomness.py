@@ -11,9 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 _GENERATORS = np.random.RandomState, np.random.Generator, random.Random, torch.Generator
 _MAX_DEPTH, _MAX_MEMBERS = 10, 100  # A longer list or dict holds data, and not transforms.
+
+
+def may_draw(dataset: Any) -> bool:
+    """Return false if the Dataset only looks items up. Seeding would take longer than that."""
+    if type(dataset) is Subset:
+        return may_draw(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return any(map(may_draw, dataset.datasets))
+    return not (isinstance(dataset, np.ndarray) or type(dataset) is TensorDataset)
 
 
 def find_generators(dataset: Any) -> list[Any]:

@@ -23,8 +23,7 @@ class CompiledObjective(Objective):
         others = {
             k: self._by_client(*self.compiled.forward(v, x, None)) for k, v in references.items()
         }
-        keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        outputs, features = self.compiled.forward(weights, x, keys)
+        outputs, features = self.compiled.forward(weights, x, batch.dropout_keys)
 
         is_changed = self.compiled.chain.ends_in_log_softmax or (
             self.network.output_format.one_logit_axis is not None

@@ -1,6 +1,6 @@
 """Run the loss function that an algorithm passes to `clients.train`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ class CustomLoss:
     label_counts: Tensor | None  # [clients, outputs]; None if the targets are no labels
     references: Named  # other weights at which the model is run too, each [clients, parameters]
     is_private: bool = False  # If true, the function must not read the label counts.
+    keeps_nothing: bool = False  # whether the algorithm has declared that of its functions
+    calls_by_shape: dict = field(default_factory=dict)  # for CUDA graphs; see watched_loss.py
 
     def for_clients(self, clients: slice) -> "CustomLoss":
         references = {name: weights[clients] for name, weights in self.references.items()}

@@ -16,7 +16,7 @@ from fedrun.engine.gradients.objective import (
     Product,
     StepResult,
 )
-from fedrun.support import private_torch, trees
+from fedrun.support import trees
 from fedrun.support.trees import Tree
 
 
@@ -32,9 +32,9 @@ class _Views(NamedTuple):
 class ModuleObjective(Objective):
     """Runs the module directly for a single client, and through `vmap` for several clients."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, purpose: str = "trained") -> None:
         super().__init__(problem)
-        self.buffers = problem.workspace.buffers("trained", problem.buffers)
+        self.buffers = problem.workspace.buffers(purpose, problem.buffers)
         for name, buffer in self.buffers.items():
             buffer.copy_(problem.buffers[name])
         self.rebind()
@@ -44,34 +44,29 @@ class ModuleObjective(Objective):
         self.network.module.train()
 
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
-        x, keys, targets, scale = self._batch_data(batch)
-        loss = batch.custom_loss
+        x, targets = self.stacked_examples(batch)
+        keys, loss = batch.dropout_keys, batch.custom_loss
         references = self._references(loss, batch.clients, x, keys) if loss else {}
         views = self._get_views(weights, self.buffers, batch.clients, out)
-        if loss is None:
-            return self._task_gradient(views, x, keys, targets, scale, fill)
         with torch.enable_grad():
-            forward = self._forward(views.tensors, x.clone(), keys)
-            outputs = forward.outputs.detach().clone()
-            losses = loss.row_losses(x, targets, forward, references)
-        gradients = self._backward(losses, scale, views, fill)
-        return self._losses(outputs, targets), gradients
-
-    def _batch_data(self, batch: BatchRows) -> tuple[Tensor, ...]:
-        # A model without dropout never reads the keys, so the row indices serve as a placeholder.
-        keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
-        x, targets = self.network.trim_padding(*self.load(batch))
-        return x, keys, targets, batch.scale
-
-    def _task_gradient(
-        self, views: _Views, x: Tensor, keys: Tensor, targets: Tensor, scale: Tensor, fill: bool
-    ) -> StepResult:
-        with torch.enable_grad():
-            attached = self._outputs(views.tensors, x, keys)
-            outputs = attached.detach()
-            errors = self._errors(outputs, targets, scale)
+            if loss is None:
+                attached = self._outputs(views.tensors, x, keys)
+                outputs = attached.detach()
+                errors = self._errors(outputs, targets, batch.scale)
+            else:
+                forward = self._forward(views.tensors, x.clone(), keys)
+                outputs = forward.outputs.detach().clone()
+                attached, errors = loss.row_losses(x, targets, forward, references), batch.scale
         gradients = self._backward(attached, errors, views, fill)
         return self._losses(outputs, targets), gradients
+
+    def stacked_examples(self, batch: BatchRows) -> tuple[Tree, Tree]:
+        """Return the inputs and targets, [clients, rows, ...], without columns of mere padding."""
+        x, targets = self.load(batch)
+        if not self.network.ignores_padding or (batch.examples and not x.is_cpu):
+            return x, targets
+        ids = x if x.is_cpu else torch.from_numpy(self.problem.x[batch.host_rows])
+        return self.network.trim_padding(x, targets, ids)
 
     def _outputs(self, tensors: Named, x: Tensor, keys: Tensor) -> Tensor:
         if len(x) == 1:
@@ -142,40 +137,6 @@ class ModuleObjective(Objective):
             leaves = list(named.values())
         self._views = _Views(cache_key, named | buffers, leaves, list(split(out[rows]).values()))
         return self._views
-
-
-class ReplayedObjective(ModuleObjective):
-    """Computes the gradient on a GPU by replaying a CUDA graph.
-
-    A graph works on fixed addresses. Each step therefore copies its clients' tensors to the first
-    rows of the graphs' memory, so that one graph serves all steps with the same shape.
-    """
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        workspace = problem.workspace
-        self._graph_weights = workspace.vectors("graph weights", len(problem.sizes), self.start)
-        self._graph_gradients = workspace.vectors("graph gradients", len(problem.sizes), self.start)
-        self._graph_buffers = workspace.buffers("graph", problem.buffers)
-
-    def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
-        if batch.custom_loss:  # A graph would not repeat what the loss function does in Python.
-            return super().gradient(weights, batch, out, fill=True)
-        rows = slice(0, len(weights))
-        graph_weights, graph_out = self._graph_weights[rows], self._graph_gradients[rows]
-        graph_buffers = [buffer[rows] for buffer in self._graph_buffers.values()]
-        client_buffers = [buffer[batch.clients] for buffer in self.buffers.values()]
-
-        def step(x: Tensor, keys: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
-            views = self._get_views(graph_weights, self._graph_buffers, rows, graph_out)
-            return self._task_gradient(views, x, keys, targets, scale, fill=True)[0]
-
-        graph_weights.copy_(weights)
-        private_torch.copy_each(graph_buffers, client_buffers)
-        losses = self.problem.workspace.graphs(batch.rows.shape, step, *self._batch_data(batch))
-        private_torch.copy_each(client_buffers, graph_buffers)
-        out.copy_(graph_out)
-        return losses, None
 
 
 def _store(gradients: ByParameter, views: list[Tensor], copy_all: bool) -> None:

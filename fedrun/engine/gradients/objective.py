@@ -40,6 +40,11 @@ class BatchRows(NamedTuple):
     # It maps the norm of each row's gradient to a factor on it. See `Objective.weighs_examples`.
     weigh: Callable[[Tensor], Tensor] | None = None
 
+    @property
+    def dropout_keys(self) -> Tensor:
+        """A key for each client. A model without dropout reads none, so any number serves."""
+        return (self.rows if self.keys is None else self.keys)[:, 0]
+
     def select(self, table: Tensor) -> Tensor:
         """Return the batch's rows of a [rows, ...] table, as [clients, rows, ...]."""
         return torch.embedding(table, self.rows) if table.ndim == 2 else table[self.rows]

@@ -6,6 +6,8 @@ one such basis is Q = L⁻¹X, and the outputs are XW₀ + LZ. So the client tra
 Z on the inputs L, starting from zero. Norms and inner products are unchanged. Q is never formed.
 """
 
+import math
+
 import numpy as np
 import torch
 from scipy import sparse
@@ -14,6 +16,7 @@ from torch import Tensor
 from fedrun.data.examples import Matrix, offsets_of
 from fedrun.engine.gradients.linear import is_one_matrix
 from fedrun.engine.gradients.objective import BatchRows, Objective, Problem, StepResult
+from fedrun.engine.gradients.sparse_gram import sparse_gram
 from fedrun.engine.network.inputs import SparseRows
 
 # This relative increase of XXᵀ's diagonal lets linearly dependent rows be factored with no pivots.
@@ -24,12 +27,18 @@ _MIN_INDEPENDENCE = 0.1
 
 
 class SubspaceObjective(Objective):
-    """Trains each client's small model Z. Every client is padded to the size of the largest."""
+    """Trains each client's small model Z. Every client is padded to the size of the largest.
 
-    def __init__(self, problem: Problem) -> None:
+    If it `replays` its steps as CUDA graphs, that size is rounded up, so that few graphs serve.
+    """
+
+    def __init__(self, problem: Problem, replays: bool) -> None:
         super().__init__(problem)
         inputs, sizes, x = problem.network.inputs, problem.sizes, problem.x
         rank = max(2, int(sizes[0]))  # With rank 1, a vector could be mistaken for a scalar.
+        if replays:
+            unit = 2 ** max(rank.bit_length() - 2, 0)
+            rank = math.ceil(rank / unit) * unit
         self.start = problem.weights.new_zeros(rank * inputs.outputs)
         is_real = np.arange(rank) < sizes[:, None]
         self._real_rows = inputs.upload(np.flatnonzero(is_real))  # indices into [clients × rank]
@@ -39,25 +48,38 @@ class SubspaceObjective(Objective):
         matrix, self._has_bias = views[self._layer.weight].T, self._layer.bias is not None
         self._rows: Tensor | SparseRows  # X if it is dense, else Xᵀ
         if sparse.issparse(x):
-            self._start_outputs = inputs.upload_sparse(x) @ matrix.contiguous()
+            start_outputs = inputs.upload_sparse(x) @ matrix.contiguous()
             self._rows = self._transpose(x)
-            factor, is_empty = self._cholesky(inputs.upload(_sparse_gram(x, sizes, is_real)))
+            factor, is_empty = self._cholesky(sparse_gram(x, is_real, inputs))
         else:
             self._rows = rows = inputs.features(inputs.upload_rows(x)).flatten(1)
             # BLAS is twice as fast on such a thin product if the small matrix is column-major.
-            self._start_outputs = rows @ matrix.T.contiguous().T
+            start_outputs = rows @ matrix.T.contiguous().T
             factor, is_empty = self._factor_dense_rows(rows, *is_real.shape)
         if self._layer.bias:
-            self._start_outputs += views[self._layer.bias]
+            start_outputs += views[self._layer.bias]
         self._factor = factor.to(inputs.dtype)  # L
-        self._inputs = (self._factor * ~is_empty[:, :, None]).reshape(-1, rank)[self._real_rows]
+        small_rows = (self._factor * ~is_empty[:, :, None]).reshape(-1, rank)[self._real_rows]
+        self._tables = {"x": small_rows, "outputs": start_outputs, "targets": problem.targets}
+        self._replays = replays
+        for name, table in self._tables.items() if replays else ():
+            memory = problem.workspace.vectors(f"subspace {name}", is_real.size, table[0].flatten())
+            self._tables[name] = memory.view(-1, *table.shape[1:])
+            self._tables[name][: len(table)] = table
 
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
-        x, targets = batch.select(self._inputs), batch.select(self.problem.targets)
-        shape = len(x), x.shape[2], -1
-        outputs = batch.select(self._start_outputs).baddbmm_(x, weights.view(shape))
-        torch.bmm(x.mT, self._errors(outputs, targets, batch.scale), out=out.view(shape))
-        return self._losses(outputs, targets), None
+        def step(rows: Tensor, scale: Tensor) -> Tensor:
+            x, outputs, targets = map(batch._replace(rows=rows).select, self._tables.values())
+            shape = len(x), x.shape[2], -1
+            outputs.baddbmm_(x, weights.view(shape))
+            torch.bmm(x.mT, self._errors(outputs, targets, scale), out=out.view(shape))
+            return self._losses(outputs, targets)
+
+        if not self._replays:
+            return step(batch.rows, batch.scale), None
+        places = weights.data_ptr(), out.data_ptr(), self._tables["x"].shape
+        graphs = self.problem.workspace.graphs
+        return graphs((batch.rows.shape, places), step, batch.rows, batch.scale), None
 
     def weighted_sum(self, shares: Tensor, vectors: Tensor, total: Tensor | None) -> Tensor:
         coefficients = _row_coefficients(self._factor, vectors * shares[:, None]).flatten(0, 1)
@@ -122,17 +144,3 @@ def _row_coefficients(factors: Tensor, vectors: Tensor) -> Tensor:
     """Return L⁻ᵀZ, [clients, rows, outputs]: the coefficients of X's rows in QᵀZ = XᵀL⁻ᵀZ."""
     z = vectors.view(*factors.shape[:2], -1)
     return torch.linalg.solve_triangular(factors.mT, z, upper=True)
-
-
-def _sparse_gram(x: Matrix, sizes: np.ndarray, is_real: np.ndarray) -> np.ndarray:
-    """Compute every client's XXᵀ in one product, by moving each client to separate columns."""
-    clients, rank = is_real.shape
-    row_clients = np.repeat(np.arange(clients), sizes)
-    columns = x.indices + np.repeat(row_clients * x.shape[1], np.diff(x.indptr))
-    left = sparse.csr_array((x.data, columns, x.indptr), (len(row_clients), clients * x.shape[1]))
-    right = left.T.tocsr()
-    row_in_client = np.nonzero(is_real)[1][right.indices]
-    right = sparse.csr_array((right.data, row_in_client, right.indptr), (right.shape[0], rank))
-    gram = np.zeros((clients, rank, rank))
-    gram[is_real] = (left @ right).toarray()
-    return gram

@@ -25,7 +25,7 @@ class TreeObjective(ModuleObjective):
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         custom_loss, self._rows = batch.custom_loss, batch.rows.shape[1]
         x, targets = batch.examples or map(Tensor.unbind, self.load(batch))
-        keys = (batch.rows if batch.keys is None else batch.keys)[:, 0]
+        keys = batch.dropout_keys
         references = self._references(custom_loss, batch.clients, x, keys) if custom_loss else {}
         views = self._get_views(weights, self.buffers, batch.clients, out)
 
@@ -35,6 +35,11 @@ class TreeObjective(ModuleObjective):
                 self.problem.task, batch, x, targets, forwards, references
             )
         return logged, self._backward(trained, batch.scale, views, fill)
+
+    def stacked_examples(self, batch: BatchRows) -> tuple[Tree, Tree]:
+        if batch.examples is None:
+            return self.load(batch)
+        return trees.stack(batch.examples[0]), trees.stack(batch.examples[1])
 
     def _forward(  # type: ignore[override]
         self, tensors: Named, x: list[Tree], keys: Tensor, with_features: bool = True

@@ -191,7 +191,7 @@ class LocalClients:
         if not (plan.trace and problem.form and self.start is problem.weights):
             return
         holds = plan.settings.algo.is_built_in or paths.trace_holds(plan, problem.sizes)
-        if holds and has_references and plan.compiled:  # They run in evaluation mode.
+        if holds and has_references:  # They run in evaluation mode.
             holds = paths.trace_holds(plan, problem.sizes, training=False)
         if not holds:
             self.objective = self.stepper.objective = paths.as_written(plan, self.objective)
@@ -212,7 +212,8 @@ class LocalClients:
             name: self.stepper.expand(weights, f"references['{name}']")
             for name, weights in references.items()
         }
-        return CustomLoss(loss, self.objective.problem.task, self._label_counts_if_any(), expanded)
+        task, counts = self.objective.problem.task, self._label_counts_if_any()
+        return CustomLoss(loss, task, counts, expanded, keeps_nothing=not self._may_count_calls)
 
     def _label_counts_if_any(self) -> Tensor | None:
         can_count = self._plan.data.can_count_labels and not self.stepper.private

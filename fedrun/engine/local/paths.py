@@ -7,9 +7,10 @@ import numpy as np
 from fedrun.engine.compiled.objective import CompiledObjective
 from fedrun.engine.compiled.rules import why_not_compiled
 from fedrun.engine.gradients.linear import LinearObjective, is_one_matrix
-from fedrun.engine.gradients.module import ModuleObjective, ReplayedObjective
+from fedrun.engine.gradients.module import ModuleObjective
 from fedrun.engine.gradients.objective import Objective, Problem
 from fedrun.engine.gradients.perceptron import PerceptronObjective
+from fedrun.engine.gradients.replayed import ReplayedObjective
 from fedrun.engine.gradients.subspace import SubspaceObjective
 from fedrun.engine.gradients.trees import TreeObjective
 from fedrun.engine.local.batches import rows_per_batch
@@ -22,20 +23,17 @@ def make_objective(plan: Plan, problem: Problem) -> Objective:
         return _plain_objective(plan, problem)
     problem, largest = replace(problem, form=plan.form), int(problem.sizes[0])
     if largest <= plan.subspace_rows:
-        return SubspaceObjective(problem)
+        return SubspaceObjective(problem, replays=plan.uses_cuda_graphs)
     # The server's rows may come in larger batches than any client's.
     batch_size = rows_per_batch(plan.settings.client.batch_size, largest)
     if plan.compiled and not why_not_compiled(plan.network, plan.compiled.chain, batch_size):
         return CompiledObjective(problem, plan.compiled)
-    if plan.takes_trees:
-        return TreeObjective(problem)
-    if plan.is_linear and is_one_matrix(problem):
+    if plan.is_linear and not plan.takes_trees and is_one_matrix(problem):
         return LinearObjective(problem)
     if plan.has_closed_form:
         return PerceptronObjective(problem)
-    if plan.uses_cuda_graphs:
-        return ReplayedObjective(problem)
-    return ModuleObjective(problem)
+    kind = TreeObjective if plan.takes_trees else ModuleObjective
+    return ReplayedObjective(problem, kind) if plan.uses_cuda_graphs else kind(problem)
 
 
 def trace_holds(plan: Plan, sizes: np.ndarray, training: bool = True) -> bool:

@@ -35,6 +35,7 @@ class Plan:
     takes_trees: bool  # whether the data, the model's outputs or the loss need `TreeObjective`
     loader: BatchLoader | None  # None if the rows are in memory
     trace: Trace | None  # None if the module must run as it is written
+    couples_rows: bool  # whether a row's loss depends on the other rows of its batch
     compiled: CompiledNetwork | None = None
     threads: int = 1
     hides_sizes: bool = False  # whether the clients' numbers of rows are private
@@ -80,16 +81,20 @@ class Plan:
 
         A graph would not repeat what other code does in Python, and cannot wait for the host.
         """
-        is_built_in = self.network.is_trusted and self.settings.task.is_built_in
-        is_traced = self.form is not None and self.form.has_traced_loss
-        is_on_gpu = self.network.inputs.device.type == "cuda"
-        return is_on_gpu and (is_built_in or is_traced) and not self.takes_trees
+        if self.settings.task.is_built_in:
+            is_repeatable = (self.network.is_trusted or self.trace) and not self.couples_rows
+        else:
+            is_repeatable = self.form and self.form.has_traced_loss
+        is_ragged = self.data.items and not self.data.items.reader.has_fixed_shapes
+        return self.network.inputs.device.type == "cuda" and bool(is_repeatable) and not is_ragged
 
     @property
     def keeps_data_on_gpu(self) -> bool:
         """Whether all training rows stay on the GPU. They must fit in half of `self.memory`."""
         data, inputs = self.data, self.network.inputs
         if inputs.device.type != "cuda" or data.is_sparse or data.items:
+            return False
+        if self.network.ignores_padding:  # The host finds each batch's length, without waiting.
             return False
         width = 1 if data.images else inputs.dtype.itemsize
         if inputs.tokens:
@@ -250,4 +255,6 @@ def make_plan(
     padded = not (network.has_batch_norm or takes_trees)
     loader = BatchLoader(data.items.reader) if data.items else None
     limits = why_no_subspace, why_not_batched, padded
-    return Plan(settings, data, network, memory, *limits, takes_trees, loader, trace)
+    return Plan(
+        settings, data, network, memory, *limits, takes_trees, loader, trace, task.couples_rows
+    )

@@ -21,16 +21,17 @@ _REPEATABLE = RESHAPING | set(
     softplus softmax log_softmax logsumexp normalize cosine_similarity
     batch_norm group_norm layer_norm instance_norm rms_norm
     max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d
-    adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d interpolate pad
-    add radd iadd sub rsub isub mul rmul imul div truediv rtruediv itruediv rdiv neg pow rpow
-    abs sqrt rsqrt square exp log log1p clamp sum mean max min amax var std norm gather argmax
-    eq ne gt ge lt le invert masked_fill zeros_like ones_like float double long type_as
+    adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d
+    add radd iadd sub rsub isub mul rmul imul div truediv rtruediv itruediv rdiv neg pow
+    abs sqrt rsqrt square exp log log1p clamp sum mean max min amax var std norm argmax
+    eq ne gt ge lt le invert zeros_like ones_like new_zeros new_ones float double long type_as
     getitem cat concat stack chunk split unbind permute transpose movedim t T mT expand repeat
     view_as clone detach cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div
     binary_cross_entropy_with_logits
     """.split()  # noqa: SIM905
 )
-_QUERIES = {"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "is_cpu", "is_cuda"}
+_QUERIES = {"shape", "size", "dim", "ndim", "numel", "len", "dtype", "is_floating_point"}
+_QUERIES |= {"device", "is_cpu", "is_cuda", "requires_grad"}
 
 
 class Untraceable(BaseException):
@@ -71,20 +72,20 @@ def record(
 ) -> tuple[Recording, Any]:
     """Run `code(*arguments)`, which may also use the given tensors. Return its result as well."""
     named = {f"argument {at}": tensor for at, tensor in enumerate(trees.tensors_in(arguments))}
-    recorder = _Recorder({**given, **named})
+    recorder = Recorder({**given, **named})
     described = recorder.describe(arguments)
     with recorder:
         result = code(*arguments)
     return Recording(described, recorder.calls, recorder.describe(result)), result
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     def __init__(self, given: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self._known: dict[int, tuple[Value, Tensor]] = {}  # by id, which a kept tensor keeps too
         for name, tensor in given.items():
-            self._remember(name, tensor)
+            self.remember(name, tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -93,14 +94,14 @@ class _Recorder(TorchFunctionMode):
         if name in _QUERIES:
             return func(*args, **kwargs)
         if not torch.is_grad_enabled():  # It is so inside a `torch.autograd.Function`.
-            raise Untraceable("it defines its own gradient")
+            self.refuse("it defines its own gradient")
         if not _is_repeatable(name, args, kwargs):
-            raise Untraceable(f"it calls {name}")
+            self.refuse(f"it calls {name}")
         described = self.describe(args), self.describe(kwargs)
         result = func(*args, **kwargs)
         if not name.startswith("dropout"):  # That is switched off, and returns its input.
             for tensor in [result] if isinstance(result, Tensor) else trees.tensors_in(result):
-                self._remember(len(self.calls), tensor)
+                self.remember(len(self.calls), tensor)
             self.calls.append(Call(name, *described, self.describe(result)))
         return result
 
@@ -108,7 +109,7 @@ class _Recorder(TorchFunctionMode):
         """Put a `Value` for each tensor. The result is the same on every device."""
         if isinstance(tree, Tensor):
             if id(tree) not in self._known:
-                raise Untraceable("it uses a tensor that is neither a parameter nor a buffer")
+                self.meet_unknown(tree)
             return self._known[id(tree)][0]
         if isinstance(tree, list | tuple):
             return tuple(map(self.describe, tree))
@@ -118,7 +119,13 @@ class _Recorder(TorchFunctionMode):
             return tree
         return None if tree is None else type(tree).__name__
 
-    def _remember(self, source: str | int, tensor: Tensor) -> None:
+    def refuse(self, reason: str) -> None:
+        raise Untraceable(reason)
+
+    def meet_unknown(self, tensor: Tensor) -> None:
+        raise Untraceable("it uses a tensor that is neither a parameter nor a buffer")
+
+    def remember(self, source: str | int, tensor: Tensor) -> None:
         self._known[id(tensor)] = Value(source, tuple(tensor.shape), tensor.dtype), tensor
 
 
@@ -131,6 +138,12 @@ def _is_repeatable(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
         return all(end is ... or isinstance(end, int | None) for end in ends)
     if name == "to":
         return all(isinstance(other, torch.dtype) for other in [*args[1:], *kwargs.values()])
-    if name == "zeros":  # A recurrent layer makes its first state with it.
+    if name in ("zeros", "ones", "arange"):  # Without a device, the tensor would need an upload.
         return "device" in kwargs
+    if name in ("pad", "interpolate"):  # The deterministic gradients of other modes sort.
+        return kwargs.get("mode") in ("constant", "nearest")
+    if name == "masked_fill":
+        return isinstance(args[-1], int | float)
+    if name == "where":  # With one argument, it lists indices.
+        return len(args) == 3
     return name in _REPEATABLE

@@ -1,5 +1,6 @@
 """Run a PyTorch module on flat weights, for one client or for many under `vmap`."""
 
+import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import copy
@@ -28,6 +29,7 @@ from fedrun.support.trees import Tree
 
 # For a dense layer with this many weights, storing the gradient costs more than computing it.
 _WIDE_LAYER_WEIGHTS = 2**17
+_LENGTH_STEP = 16
 
 
 class Network:
@@ -129,12 +131,17 @@ class Network:
     def targets(self, labels: Tree) -> Tree:
         return self._task.targets(labels, self.inputs.outputs, self.inputs.dtype)
 
-    def trim_padding(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """On the CPU, drop trailing columns that hold only padding, if the module ignores them."""
-        tokens = self.inputs.tokens
-        if not (tokens and x.is_cpu and getattr(self.module, "ignores_padding", False)):
-            return x, targets
-        length = unpadded_length(x, tokens.padding)
+    @property
+    def ignores_padding(self) -> bool:
+        return bool(self.inputs.tokens and getattr(self.module, "ignores_padding", False))
+
+    def trim_padding(self, x: Tensor, targets: Tensor, host_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Drop the trailing columns that hold only padding. `host_ids` is x, but on the CPU."""
+        length = unpadded_length(
+            host_ids, self.inputs.tokens.padding if self.inputs.tokens else None
+        )
+        if not x.is_cpu:  # Each length needs a CUDA graph of its own, so there should be few.
+            length = math.ceil(length / _LENGTH_STEP) * _LENGTH_STEP
         follows_inputs = targets.shape == x.shape and not targets.is_floating_point()
         return x[..., :length], targets[..., :length] if follows_inputs else targets
 

@@ -78,7 +78,7 @@ def observe_step(
 ) -> Behaviour:
     """Run a trial step and fill in `cost`. `forward` must always use the same batch and weights."""
     before = _numeric_attributes(module)
-    python_rng_state, torch_rng_state = _python_rng_state(), torch.get_rng_state()
+    python_state, torch_rng_state = python_rng_state(), torch.get_rng_state()
     with cost:
         outputs = forward()
     dropout_segments = dropout.uses if dropout else 0
@@ -87,7 +87,7 @@ def observe_step(
     # Outputs that hide their tensors, as a distribution does, show nothing about the parameters.
     gradients = torch.autograd.grad(sums, trainable, allow_unused=True) if sums else (None,)
     recomputes_dropout = dropout is not None and dropout.uses != dropout_segments
-    draws_in_python = _python_rng_state() != python_rng_state
+    draws_in_python = python_rng_state() != python_state
 
     after = _numeric_attributes(module)
     changing = [name for name in before if after.get(name) != before[name]]
@@ -118,7 +118,7 @@ def _numeric_attributes(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _python_rng_state() -> bytes:
+def python_rng_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedrun.contracts.part import Named
@@ -26,7 +27,7 @@ from fedrun.support.trees import Tree
 _MAX_SAMPLE_ROWS = 20_000
 _MAX_BLOCK_ROWS, _MAX_BLOCK_VALUES = 4096, 2**24
 _MAX_CACHED_BYTES = 1e9  # Rows up to this total size stay on the device between evaluations.
-_MAX_CACHED_ITEM_BYTES = 1e8  # A Dataset may have been chosen because memory is short.
+_MAX_CACHED_ITEM_BYTES = 2.5e8  # A Dataset may have been chosen because memory is short.
 
 
 class _Batch(NamedTuple):
@@ -173,8 +174,12 @@ class PassRunner:
             )
             labels = inputs.upload_labels(examples.y) if labels is None else labels
             targets = network.targets(labels)
-            if isinstance(x, Tensor) and not (self._uses_blocks or loader):
-                x, targets = network.trim_padding(x, targets)
+            if (
+                isinstance(x, Tensor)
+                and network.ignores_padding
+                and not (self._uses_blocks or loader)
+            ):
+                x, targets = network.trim_padding(x, targets, torch.from_numpy(examples.x))
             yield _Batch(
                 x, targets, labels if self._metrics else None, examples.client, len(examples)
             )
