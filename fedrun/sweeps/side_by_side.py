@@ -2,9 +2,9 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from fedrun.errors import Interrupted
 from fedrun.parts import objects
@@ -16,6 +16,7 @@ from fedrun.sweeps import slots
 from fedrun.sweeps.jobs import Outcome, mark_killed, run_in_turn, try_job
 from fedrun.sweeps.workers import LOST, RESULT, Stopped, Worker
 
+T = TypeVar("T")
 _SECONDS_BETWEEN_SIGNALS = 0.3
 _MOST_SHOWN = 4  # running jobs, in the line of progress
 
@@ -57,34 +58,40 @@ class Machine:
         # A caller may read its own objects afterwards, and would not see what a fork did to them.
         targets = (target for job in jobs for target in job.settings.targets)
         has_objects = any(target.startswith(("__main__.", objects.PREFIX)) for target in targets)
-        if self.ranks or sys.platform != "linux" or len(jobs) == 1:
+        if self.ranks or sys.platform != "linux" or len(jobs) == 1 or wanted == 1:
             return 1
-        if isinstance(wanted, int):
+        if wanted == "auto" and (has_objects or limits.cores() == 1):
+            return 1
+        by_device = {job.settings.device: job for job in jobs}
+        if not all(self._ask(slots.can_run_here, job) for job in by_device.values()):
+            return 1
+        if wanted != "auto":
             return min(wanted, len(jobs))
-        if has_objects or limits.cores() == 1:
-            return 1
-        footprints = [self._footprint(job) for job in jobs]
-        known = [footprint for footprint in footprints if footprint]
-        return slots.count_slots(jobs, known) if len(known) == len(jobs) else 1
+        footprints = []
+        for job in jobs:
+            if (kind := slots.kind_of(job)) not in self._footprints:
+                self._footprints[kind] = self._ask(slots.measure, job)
+            if not (footprint := self._footprints[kind]):  # It was killed, perhaps for its memory.
+                return 1
+            footprints.append(footprint)
+        return slots.count_slots(jobs, footprints)
 
-    def _footprint(self, job: Job) -> slots.Footprint | None:
-        """A worker sets the job up, so that this process keeps clear of the data and of CUDA."""
-        if (kind := slots.kind_of(job)) not in self._footprints:
-            worker = self._keep_workers(max(len(self._workers), 1))[0]
-            worker.call(slots.measure, job)
-            try:
-                with signals.interruptible():
-                    while (message := worker.receive())[0] not in (RESULT, LOST):
-                        if message[0] == "say":  # Warnings wait for the job itself.
-                            console.say(*message[1])
-            except Interrupted:
-                worker.kill()
-                raise
-            [result] = message[1]
-            if isinstance(result, Stopped):
-                raise Interrupted(result - 128)
-            self._footprints[kind] = None if message[0] == LOST else result
-        return self._footprints[kind]
+    def _ask(self, question: Callable[[Job], T], job: Job) -> T | None:
+        """Let a worker answer, so that this process keeps clear of the data and of CUDA."""
+        worker = self._keep_workers(max(len(self._workers), 1))[0]
+        worker.call(question, job)
+        try:
+            with signals.interruptible():
+                while (message := worker.receive())[0] not in (RESULT, LOST):
+                    if message[0] == "say":  # Warnings wait for the job itself.
+                        console.say(*message[1])
+        except Interrupted:
+            worker.kill()
+            raise
+        kind, [result] = message
+        if isinstance(result, Stopped):
+            raise Interrupted(result - 128)
+        return None if kind == LOST else result
 
     def _keep_workers(self, count: int) -> list[Worker]:
         alive = [worker for worker in self._workers if worker.is_alive][:count]

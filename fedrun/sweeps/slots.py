@@ -8,6 +8,8 @@ import resource
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from fedrun.config import values
 from fedrun.engine.machine import hardware, process
 from fedrun.engine.setup.experiment import Experiment
@@ -40,11 +42,15 @@ def _is_rate(key: str, value: object) -> bool:
     return isinstance(value, float) and not key.startswith(("data.", "model.", "cohort"))
 
 
-def measure(job: Job) -> Footprint | None:
-    """Set the job up, and return its footprint, or None if it cannot run in a fork."""
+def can_run_here(job: Job) -> bool:
+    """Return false in a fork of a process that has started CUDA, if the job wants a GPU."""
+    wants_gpu = job.settings.device != "cpu" and torch.cuda.device_count() > 0
+    return not (wants_gpu and private_torch.is_fork_of_cuda_process())
+
+
+def measure(job: Job) -> Footprint:
+    """Set the job up, and return its footprint."""
     settings = job.settings
-    if settings.device != "cpu" and private_torch.is_fork_of_cuda_process():
-        return None
     try:
         with signals.interruptible(), working_in(job.workdir), process.restore_global_state():
             resources, needs = hardware.find_resources(settings), Experiment(settings).needs

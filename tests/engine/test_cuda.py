@@ -332,6 +332,53 @@ def test_graphs_save_most_launches(simulated_gpu, monkeypatch):
     assert 0 < replayed < plain / 2
 
 
+TUTORIAL = "model=custom model._target_=own_models.Tutorial"
+OWN_LOSS = "task=custom task._target_=own_models.smoothed"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        TUTORIAL,
+        f"{TUTORIAL} {OWN_LOSS} data=custom data._target_=own_models.images_dataset",
+        f"{MLP} algo=fedproto",
+        f"{typed(toy('model', 'normed'))} algo=moon",
+        *(slow(f"{TUTORIAL} algo={name}") for name in ("fedlc", "fedntd", "moon")),
+        f"{TAGGED} cohort=all",
+    ],
+)
+def test_traced_code_is_replayed_in_later_rounds_too(line, replays, assert_equals_the_cpu):
+    shape = (6,) if "normed" in line else (2, 8, 8)
+    data = "" if "data=" in line else uneven(sizes=(12, 12, 8), shape=shape)
+    assert_equals_the_cpu(
+        f"{data} {line} rounds=3 eval.every=3 client.epochs=2 client.batch_size=4"
+    )
+    steps_per_round = 2 * 3
+    assert max(Counter(replays).values()) > steps_per_round
+
+
+def test_a_module_with_a_side_effect_gets_no_graph(replays):
+    line = f"{uneven(sizes=(12, 12))} model=custom model._target_=own_models.Logging"
+    assert "not traced" in simulate(f"{line} device=cuda rounds=1 client.batch_size=2").path
+    assert not replays
+
+
+def test_a_batch_is_cut_near_its_longest_row_without_waiting(simulated_gpu, monkeypatch):
+    ids = np.random.default_rng(0).integers(1, 9, (8, 65)) * (np.arange(65) < 20)
+    np.savez("ids.npz", x_train=ids, client_train=np.arange(8) // 4)
+    widths, trim = set(), Network.trim_padding
+
+    def noted(*arguments):
+        x, targets = trim(*arguments)
+        widths.add(x.shape[-1])
+        return x, targets
+
+    monkeypatch.setattr(Network, "trim_padding", noted)
+    line = "data=arrays data.path=ids.npz data.test_fraction=0 data.task=next_token data.padding=0"
+    _, waits = last_round_on(simulated_gpu, f"{line} model=transformer model.width=8")
+    assert max(widths) == 32 and waits.total() <= 10
+
+
 @pytest.mark.slow  # Only a card minds alignment.
 @pytest.mark.parametrize("options", ["", "engine.batch_clients=1", "client.momentum=0.5"])
 def test_tensors_at_odd_places_in_the_flat_vector(options, assert_equals_the_cpu):

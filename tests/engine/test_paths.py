@@ -140,9 +140,10 @@ def test_rows_that_stay_on_the_device_change_no_bit(model, monkeypatch):
         "client.batch_size=30 algo=ditto",
     ],
 )
-def test_the_perceptron_with_its_delayed_first_layer_equals_autograd(options, monkeypatch):
-    data = uneven(sizes=(230, 101, 100, 9, 1))
+def test_the_perceptrons_closed_form_equals_autograd(options, monkeypatch):
+    data = uneven(sizes=(43, 31, 30, 9, 1))
     line = f"{data} model=mlp model.width=7 precision=fp64 rounds=2 client.epochs=3 {options}"
+    line += " engine.compile=false"
     fast = simulate(line)
     assert "closed form" in fast.path
     monkeypatch.setattr(Plan, "has_closed_form", False)

@@ -71,3 +71,18 @@ def test_errors_pass_a_relu_where_it_was_open():
 def test_a_view_is_noticed():
     tensor = torch.zeros(3)
     assert private_torch.is_view(tensor[1:]) and not private_torch.is_view(tensor)
+
+
+def test_every_kind_of_hook_is_found():
+    module = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    assert private_torch.hooks_of(module) == []
+    module[0].register_forward_hook(min)
+    module.register_forward_pre_hook(max)
+    module.register_full_backward_hook(sum)
+    module[0].bias.register_hook(abs)
+    with torch.nn.modules.module.register_module_forward_hook(len):
+        assert set(private_torch.hooks_of(module)) == {min, max, sum, abs, len}
+
+
+def test_this_process_is_no_fork_of_one_that_uses_cuda():
+    assert private_torch.is_fork_of_cuda_process() is False

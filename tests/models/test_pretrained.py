@@ -17,6 +17,7 @@ from every_path import assert_same_on_every_path
 from plain import batches
 from support import (
     assert_close,
+    assert_same_results,
     assert_same_run,
     cli,
     data_of,
@@ -294,7 +295,7 @@ def test_a_frozen_trunk_runs_once_for_all_seeds_and_equals_running_it_in_every_s
     )
     line = f"{small_cifar()} {tiny('resnet')} data.augment=false data.val_fraction=0.2 rounds=1"
     cached, _ = simulate(line), simulate(f"{line} seed=1")
-    assert sum(rows) == 50 and cached.experiment.network.is_linear
+    assert sum(rows) == 50 and cached.experiment.needs.is_linear
     monkeypatch.setattr(
         "fedrun.pretrained.trunk.prepare_head", lambda module, data, _: (module, data)
     )
@@ -319,3 +320,13 @@ def test_what_is_missing_or_unsafe_is_named(capsys, monkeypatch):
 def test_a_real_trunk_learns_the_digits(real_data):
     run = simulate("model=pretrained data.image_size=32 client.lr=0.01 rounds=30 eval.every=30")
     assert run.metrics[-1]["test/accuracy"] > 0.75
+
+
+@pytest.mark.parametrize(
+    ("kind", "pooling"), [("bert", "mean"), ("bert", "classifier"), ("distilbert", "cls")]
+)
+def test_an_encoder_is_batched_with_its_padding_masked(kind, pooling):
+    line = f"{classified()} {tiny(kind)} model.tune=lora model.pooling={pooling} rounds=1"
+    batched = simulate(line)
+    assert "clients batched" in batched.path
+    assert_same_results(batched, simulate(f"{line} engine.batch_clients=1"), 1e-10)

@@ -32,6 +32,7 @@ CASES = [
     "-m algo=fedrep,heterofl model=mlp model.width=8 privacy=dpsgd privacy.epsilon=8",
     "aggregate=centered_clipping participation=power_of_choice algo=perfedavg workers=2",
     "-m algo=laplace,fedpa algo.sampler=sgld eval.samples=3",
+    "-m algo=fedpa,scaffold seed=0,1 model=mlp model.width=8 engine.compile=true engine.jobs=2",
     "ntk.examples=2 model=mlp model.width=8",
 ]
 TOTAL = int(os.environ.get("FEDRUN_TEST_KILLS", 0))
