@@ -7,7 +7,8 @@ import argparse
 import json
 import tempfile
 import time
-from contextlib import chdir
+from contextlib import ExitStack, chdir
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -15,7 +16,18 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from measuring import HERE, Sample, alternating, compared, fedrun, launch, row, spread, table
+from measuring import (
+    HERE,
+    Comparison,
+    Sample,
+    alternating,
+    compared,
+    fedrun,
+    launch,
+    row,
+    spread,
+    table,
+)
 from torch.utils.flop_counter import FlopCounterMode
 from whole_job import whole_job
 from workloads import WORKLOADS, overrides
@@ -27,15 +39,17 @@ from fedrun.engine.machine import hardware
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.setup.engine import start_engine
 from fedrun.engine.setup.experiment import Experiment
+from fedrun.models.kernels import winograd
 from fedrun.support import limits
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SLOW_WORKLOADS = {"own_wide", "own_dataset", "cnn", "resnet18", "resnet56", "lstm", "lora"}
 PROCESSES = torch.cuda.device_count() or limits.cores()
 
 
 def fedrun_on(workload: str, *settings: str) -> Sample:
     # Rounds of milliseconds need more of them for a steady median.
-    count = WORKLOADS[workload].rounds * (8 if workload.startswith(("lr", "mlp")) else 2)
+    count = WORKLOADS[workload].rounds * (2 if workload in SLOW_WORKLOADS else 5)
     return fedrun([*overrides(workload), f"rounds={count + 1}", *settings])
 
 
@@ -64,7 +78,10 @@ def matrix_rate() -> float:
 
 
 def count_flops(workload: str) -> int:
-    """Count the FLOPs of the matrix products and convolutions that fedrun runs in a round."""
+    """Count the FLOPs of the matrix products and convolutions that fedrun runs in a round.
+
+    The counter cannot see into compiled code. For that, it counts what PyTorch would have run.
+    """
 
     def in_place_product(_into: tuple, a: tuple, b: tuple, **_: object) -> int:
         return 2 * int(np.prod(a)) * b[-1]
@@ -79,15 +96,19 @@ def count_flops(workload: str) -> int:
         aten.mkldnn_rnn_layer: lstm_layer,
         aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * lstm_layer(*shapes),
     }
-    settings = Composer().run([*overrides(workload), "rounds=1"]).settings
+    settings = Composer().run([*overrides(workload), "rounds=1", "engine.loaders=0"]).settings
     with chdir(HERE):
         experiment = Experiment(settings)
-    with (
-        patch.object(graphs, "_MAX_GRAPHS", 0),  # The counter cannot see into a graph.
-        start_engine(experiment, hardware.find_resources(settings), Ranks(), None) as engine,
-        FlopCounterMode(display=False, custom_mapping=counted) as counter,
-    ):
-        list(run_rounds(experiment, engine))
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(graphs, "_MAX_GRAPHS", 0))  # Nor can it see into a graph.
+        resources = hardware.find_resources(settings)
+        engine = stack.enter_context(start_engine(experiment, resources, Ranks(), None))
+        trainer = engine.runner.trainer
+        if trainer.plan.compiled:
+            trainer.plan = replace(trainer.plan, compiled=None, why_no_subspace="counting")
+            stack.enter_context(winograd.switched_off())
+        with FlopCounterMode(display=False, custom_mapping=counted) as counter:
+            list(run_rounds(experiment, engine))
     return counter.get_total_flops()
 
 
@@ -97,9 +118,9 @@ def beside_pfl(workloads: list[str], repeats: int) -> None:
     print(f"{device}, {limits.cores()} cores, torch {torch.__version__}, {rate / 1e9:.0f} GFLOP/s")
     layouts = sorted({1, PROCESSES})
     pfl_columns = [f"pfl, {count} process{'es' if count > 1 else ''}" for count in layouts]
-    table(
-        "workload", *pfl_columns, "fedrun", "ratio", "pfl MB", "fedrun MB", "share of matmul rate"
-    )
+    sizes = "pfl's peak MB", "fedrun's peak MB"
+    speed = "fedrun", "times as fast as pfl"
+    table("seconds per round", *pfl_columns, *speed, *sizes, "share of the machine's rate")
     for name in workloads:
         sides = [partial(pfl_on, name, count) for count in layouts]
         *pfl_samples, fedrun_sample = alternating(repeats, *sides, partial(fedrun_on, name))
@@ -119,32 +140,47 @@ def beside_pfl(workloads: list[str], repeats: int) -> None:
 
 
 def beside_itself(repeats: int) -> None:
-    resnet = partial(fedrun_on, "resnet18")
-    fedpa, long = ["algo=fedpa", "algo.burn_in_rounds=0"], ["client.epochs=10", "rounds=3"]
+    mlp, resnet = partial(fedrun_on, "mlp"), partial(fedrun_on, "resnet18", "rounds=4")
+    thin = partial(fedrun_on, "own_thin")
+    fedpa = "algo=fedpa", "algo.burn_in_rounds=0"
+    own_loss = "task=custom", "task._target_=torch.nn.CrossEntropyLoss"
     tags = ["data=synthetic_tags", "rounds=40", "eval.every=40"]
-    mlp = partial(fedrun_on, "mlp")
-    comparisons = {
-        "momentum / plain SGD on `mlp`": (partial(mlp, "client.momentum=0.9"), mlp),
-        "FedProx / FedAvg on `mlp`": (partial(mlp, "algo=fedprox"), mlp),
-        "FedPA / FedAvg on `mlp`, with 3 epochs": (
-            partial(mlp, *fedpa, "client.epochs=3"),
-            partial(mlp, "client.epochs=3"),
+    scored = [*overrides("own_thin"), "data.test_fraction=0.3", "cohort=1", "rounds=8"]
+    one_thread = "threads=1", "device=cpu"
+
+    def variant(name: str, plain: partial, baseline_name: str, *settings: str) -> Comparison:
+        return Comparison(name, partial(plain, *settings), baseline_name, plain)
+
+    comparisons = [
+        variant("`mlp` with momentum", mlp, "plain SGD", "client.momentum=0.9"),
+        variant("`mlp` with FedProx", mlp, "FedAvg", "algo=fedprox"),
+        variant("`mlp` with SCAFFOLD", mlp, "FedAvg", "algo=scaffold"),
+        variant("`mlp` with FedPA, 3 epochs", partial(mlp, "client.epochs=3"), "FedAvg", *fedpa),
+        variant("`own_thin` with `nn.CrossEntropyLoss()`", thin, "the built-in task", *own_loss),
+        variant(
+            "`own_thin` with AdamW", thin, "SGD", "client.optimizer=adamw", "client.momentum=0"
         ),
-        "FedPA / FedAvg on `resnet18`": (partial(resnet, *fedpa), resnet),
-        "the same with 10 epochs (9 samples)": (
-            partial(resnet, *fedpa, *long),
-            partial(resnet, *long),
+        Comparison(
+            "An evaluation of `own_thin` on 1,920 rows",
+            partial(fedrun, [*scored, "engine.compile=true"], "time/eval_s"),
+            "`engine.trace=false`",
+            partial(fedrun, [*scored, "engine.trace=false"], "time/eval_s"),
         ),
-        "one worker / two, one thread each, on `resnet18`": (
-            partial(resnet, "workers=1", "threads=1", "device=cpu"),
-            partial(resnet, "workers=2", "threads=1", "device=cpu"),
+        variant("`resnet18` with FedPA", resnet, "FedAvg", *fedpa),
+        Comparison(
+            "`resnet18` on two workers of one thread",
+            partial(resnet, "workers=2", *one_thread),
+            "one worker",
+            partial(resnet, "workers=1", *one_thread),
         ),
-        "3,424,770 / 342,477 clients of `synthetic_tags`": (
+        Comparison(
+            "`synthetic_tags` with 3,424,770 clients",
             partial(fedrun, [*tags, "data.clients=3424770"]),
+            "342,477 clients",
             partial(fedrun, tags),
         ),
-    }
-    compared("seconds per round", repeats, comparisons)
+    ]
+    compared("run", "seconds per round", repeats, comparisons)
 
 
 def stages(repeats: int) -> None:
@@ -164,7 +200,7 @@ def stages(repeats: int) -> None:
 
 def memory() -> None:
     base = ["model=mlp", "model.width=1000", "partition=iid", "client.epochs=1", "workers=1"]
-    table("clients", "cohort", "rounds", "peak MB", "ratio")
+    table("clients", "cohort", "rounds", "peak MB", "over the first row's")
     first = None
     for clients, cohort, count in [(10, 10, 20), (1000, 10, 20), (1000, 100, 20), (1000, 10, 200)]:
         case = [f"partition.clients={clients}", f"cohort={cohort}", f"rounds={count}"]

@@ -46,11 +46,11 @@ def launch(command: list[str], threads: int | None = None) -> float:
     return peak / 1e6
 
 
-def fedrun(settings: list[str]) -> Sample:
+def fedrun(settings: list[str], tag: str = "time/train_s") -> Sample:
     with tempfile.TemporaryDirectory() as folder:
         peak = launch(["-m", "fedrun", *settings, f"hydra.run.dir={folder}"])
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-        return Sample([row["time/train_s"] for row in rows if row["round"] > 1], peak)
+        return Sample([row[tag] for row in rows if row["round"] > 1], peak)
 
 
 def alternating(repeats: int, *sides: Callable[[], Sample]) -> list[Sample]:
@@ -78,11 +78,19 @@ def table(*names: str) -> None:
     row(*["---"] * len(names))
 
 
-def compared(title: str, repeats: int, comparisons: dict[str, tuple]) -> None:
-    table(title, "first", "second", "ratio")
-    for name, sides in comparisons.items():
-        a, b = alternating(repeats, *sides)
-        row(name, spread(a), spread(b), f"{median(a.seconds) / median(b.seconds):.2f}")
+class Comparison(NamedTuple):
+    name: str
+    side: Callable[[], Sample]
+    baseline_name: str
+    baseline: Callable[[], Sample]
+
+
+def compared(title: str, unit: str, repeats: int, comparisons: list[Comparison]) -> None:
+    table(title, unit, "compared with", f"its {unit}", "time, over that one's")
+    for name, side, baseline_name, baseline in comparisons:
+        a, b = alternating(repeats, side, baseline)
+        ratio = median(a.seconds) / median(b.seconds)
+        row(name, spread(a), baseline_name, spread(b), f"{ratio:.2f}")
 
 
 def unpack(commit: str, folder: Path) -> None:

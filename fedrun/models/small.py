@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedrun.models.images import image_shape, use_channels_last
-from fedrun.models.kernels import side_by_side, winograd
+from fedrun.models.kernels import winograd
 from fedrun.support import limits
 
 
@@ -102,8 +102,8 @@ class LeNet(nn.Module):
         use_channels_last(self)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = side_by_side.convolve_and_pool(x.view(-1, *self.shape), self.conv1).relu()
-        x = side_by_side.convolve_and_pool(x, self.conv2).relu()
+        x = F.max_pool2d(self.conv1(x.view(-1, *self.shape)), 2).relu()
+        x = F.max_pool2d(self.conv2(x), 2).relu()
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
 
 

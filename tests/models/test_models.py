@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import torchvision
 from support import assert_close, refused, settings_of, slow, uneven
 
-from fedrun.models.kernels import side_by_side, winograd
+from fedrun.models.kernels import winograd
 from fedrun.models.kernels.patch_conv import SmallMapConv
 from fedrun.models.resnet import VmapBatchNorm
 from fedrun.parts import build
@@ -90,18 +90,6 @@ def test_winograd_equals_convolution_and_pooling(size):
     torch.manual_seed(0)
     conv, x = torch.nn.Conv2d(5, 6, 3).double(), torch.randn(3, 5, *size).double().requires_grad_()
     outputs = winograd.convolve_and_pool(x, conv), F.max_pool2d(conv(x), 2)
-    assert_close(*outputs, 1e-12)
-    fast, plain = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
-    assert_close(fast, plain, 1e-10)
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_clients_side_by_side_can_share_their_weights(channels):
-    torch.manual_seed(0)
-    conv = torch.nn.Conv2d(channels, 6, 5).double()
-    x = torch.randn(4, 2, channels, 11, 14).double().requires_grad_()
-    batched = torch.vmap(partial(side_by_side.convolve_and_pool, conv=conv))(x)
-    outputs = batched, torch.stack([F.max_pool2d(conv(batch), 2) for batch in x])
     assert_close(*outputs, 1e-12)
     fast, plain = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in outputs)
     assert_close(fast, plain, 1e-10)

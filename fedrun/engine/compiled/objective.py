@@ -11,13 +11,21 @@ from fedrun.support import trees
 
 
 class CompiledObjective(Objective):
-    """Serves any loss, optimiser and hook. `whole_steps.py` is faster, where it applies."""
+    """Serves any loss, optimiser and hook. `whole_steps.py` is faster, where it applies.
 
-    def __init__(self, problem: Problem, compiled: CompiledNetwork) -> None:
+    If the model has a `closed_form`, that gives the task's gradient sooner than two passes here.
+    """
+
+    def __init__(
+        self, problem: Problem, compiled: CompiledNetwork, closed_form: Objective | None
+    ) -> None:
         super().__init__(problem)
+        self._closed_form = closed_form
         self.compiled, self.buffers = compiled, trees.copy(problem.buffers)
 
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
+        if self._closed_form and not batch.custom_loss:
+            return self._closed_form.gradient(weights, batch, out, fill)
         x, targets = self._load_trees(batch)
         references = batch.custom_loss.references if batch.custom_loss else {}
         others = {

@@ -24,14 +24,17 @@ def make_objective(plan: Plan, problem: Problem) -> Objective:
     problem, largest = replace(problem, form=plan.form), int(problem.sizes[0])
     if largest <= plan.subspace_rows:
         return SubspaceObjective(problem, replays=plan.uses_cuda_graphs)
+    closed_form: Objective | None = None
+    if plan.is_linear and not plan.takes_trees and is_one_matrix(problem):
+        closed_form = LinearObjective(problem)
+    elif plan.has_closed_form:
+        closed_form = PerceptronObjective(problem)
     # The server's rows may come in larger batches than any client's.
     batch_size = rows_per_batch(plan.settings.client.batch_size, largest)
     if plan.compiled and not why_not_compiled(plan.network, plan.compiled.chain, batch_size):
-        return CompiledObjective(problem, plan.compiled)
-    if plan.is_linear and not plan.takes_trees and is_one_matrix(problem):
-        return LinearObjective(problem)
-    if plan.has_closed_form:
-        return PerceptronObjective(problem)
+        return CompiledObjective(problem, plan.compiled, closed_form)
+    if closed_form:
+        return closed_form
     kind = TreeObjective if plan.takes_trees else ModuleObjective
     return ReplayedObjective(problem, kind) if plan.uses_cuda_graphs else kind(problem)
 

@@ -1,1 +1,1 @@
-"""Faster forms of the built-in networks' convolutions."""
+"""Faster forms of convolutions."""
