@@ -109,6 +109,34 @@ class Residual(nn.Module):
         return self.head(self.wide(x.view(x.size(0), -1)).relu_())
 
 
+class Padded(nn.Sequential):
+    """It takes images of any size, and its sizes are NumPy's integers."""
+
+    def __init__(self, outputs, is_frozen=False):
+        kernel = np.int64(3)
+        conv = nn.Conv2d(2, 4, kernel, padding=kernel // 2).requires_grad_(not is_frozen)
+        pooling = nn.AdaptiveAvgPool2d(1)
+        super().__init__(conv, nn.ReLU(), pooling, nn.Flatten(), nn.Linear(4, outputs))
+
+
+class WithEmbedding(Dense):
+    def __init__(self, input_shape, outputs):
+        super().__init__(input_shape, outputs)
+        self.projection = nn.Linear(5, 2**15)
+
+    def forward(self, x):
+        return {"logits": super().forward(x), "embedding": self.projection(self.hidden(x))}
+
+
+class RectifyingHead(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.relu())
+
+
+def with_rectifying_head(outputs):
+    return nn.Sequential(nn.Linear(6, 5), RectifyingHead(5, outputs))
+
+
 class Hooked(Dense):
     def __init__(self, input_shape, outputs):
         super().__init__(input_shape, outputs)
@@ -237,6 +265,10 @@ def penalised(outputs, targets):
     return F.cross_entropy(outputs, targets) + 1e-6 * MODULES[-1].head.weight.square().sum()
 
 
+def hardest_three(outputs, targets):
+    return F.cross_entropy(outputs, targets, reduction="none").topk(3).values.mean()
+
+
 def squared(outputs, targets):
     return F.mse_loss(outputs, targets.to(outputs.dtype))
 
@@ -251,3 +283,14 @@ def images_dataset(seed):
         )
 
     return {"train": {"a": dataset(13), "b": dataset(8), "c": dataset(8)}, "test": dataset(40)}
+
+
+def one_client_with_other_images(seed):
+    """That client lies between the items that fedrun samples."""
+    rng = np.random.default_rng(0)
+
+    def dataset(size, side):
+        x = torch.tensor(rng.normal(size=(size, 2, side, side)))
+        return torch.utils.data.TensorDataset(x, torch.arange(size) % 3)
+
+    return {"train": {"a": dataset(2, 8), "b": dataset(2, 4), "c": dataset(200, 8)}}

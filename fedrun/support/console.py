@@ -107,7 +107,7 @@ def warn(text: str, prefix: str = "warning") -> None:
     notify(text, prefix)
 
 
-def notify(text: str, prefix: str = "warning") -> None:
+def notify(text: str, prefix: str = "warning", source: str = "") -> None:
     """Print a warning that does not affect any metric, and so is not stored with the run."""
     if not _show_warnings:
         return
@@ -117,7 +117,7 @@ def notify(text: str, prefix: str = "warning") -> None:
         if text in _printed:
             return
         _printed.add(text)
-    print(printable(f"{prefix}: {text}"), file=sys.stderr, flush=True)
+    print(printable(": ".join(filter(None, [prefix, source, text]))), file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -160,7 +160,10 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, 
     from rich.progress import BarColumn, Progress, TextColumn
 
     columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, transient=True, refresh_per_second=4) as bar:
+    to_terminal = sys.stderr.isatty()  # Otherwise errors would leave the file that they go to.
+    with Progress(
+        *columns, transient=True, refresh_per_second=4, redirect_stderr=to_terminal
+    ) as bar:
         task = bar.add_task(title, total=total, completed=start)
         yield lambda done, text: bar.update(task, completed=done, description=describe(done, text))
 

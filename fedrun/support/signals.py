@@ -1,5 +1,6 @@
 """Turn signals into exceptions, and delay them during work that must not be left half done."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,7 @@ from fedrun.errors import Interrupted, WorkerLost
 
 _SIGHUP = getattr(signal, "SIGHUP", None)  # Windows lacks it, but must be able to make reports.
 _depth = 0  # the number of `uninterrupted` blocks that are open
+_signals_left = math.inf  # how many more signals raise an exception
 _pending: list[BaseException] = []
 
 
@@ -22,10 +24,13 @@ def raise_or_defer(error: BaseException) -> None:
     _pending.append(error)
 
 
-def start_afresh() -> None:
-    """Make a forked process forget its parent's `uninterrupted` blocks, which it never ends."""
-    global _depth
-    _depth = 0
+def start_as_worker() -> None:
+    """Prepare a forked process, whose parent repeats a signal until this process has stopped.
+
+    It forgets the parent's `uninterrupted` blocks, and raises only for the first signal.
+    """
+    global _depth, _signals_left
+    _depth, _signals_left = 0, 1
     _pending.clear()
 
 
@@ -98,12 +103,14 @@ def interruptible(handler: Callable[[int], None] | None = None) -> Iterator[None
     terminals = [stream for stream in (1, 2) if os.isatty(stream)]
 
     def receive(number: int) -> None:
+        global _signals_left
         if number == _SIGHUP:
             for stream in terminals:  # The terminal is gone, and writing to it would fail.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         if handler:
             handler(number)
-        else:
+        elif _signals_left:
+            _signals_left -= 1
             raise_or_defer(Interrupted(number))
 
     with _rescue_from_finalizers(), ExitStack() as stack:

@@ -1,9 +1,11 @@
 """Run a sweep's jobs on this machine: side by side where that pays, and otherwise in turn."""
 
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
+from signal import SIGTERM
 from typing import Any, Self, TypeVar
 
 from fedrun.errors import Interrupted
@@ -27,12 +29,14 @@ class Machine:
     def __init__(self, ranks: OptionalRanks) -> None:
         self.ranks = ranks
         self._workers: list[Worker] = []
-        self._footprints: dict[str, slots.Footprint | None] = {}  # by the kind of job
+        self._footprints: dict[str, slots.Footprint] = {}  # by the kind of job
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_error: object) -> None:
+        for worker in self._workers:  # They are busy only if this process has met an error.
+            worker.interrupt(SIGTERM)
         self._keep_workers(0)
 
     def run(self, jobs: Sequence[Job], planned: Sequence[Job]) -> list[Outcome]:
@@ -48,19 +52,17 @@ class Machine:
             return run_in_turn(jobs, self.ranks)
         console.say(f"Running {min(count, len(jobs))} jobs at a time. engine.jobs=N sets how many.")
         schedule = _Schedule(jobs, count)
-        with signals.interruptible(schedule.stop), console.header_differences():
-            while schedule.waiting and not schedule.signal:  # It repeats if all workers have died.
-                schedule.run(self._keep_workers(min(count, len(schedule.waiting))))
+        with signals.interruptible(schedule.receive_signal), console.header_differences():
+            while schedule.has_work:  # This repeats if a worker must be replaced.
+                schedule.run(self._keep_workers(min(count, len(jobs))))
         return schedule.outcomes()
 
     def _count_slots(self, jobs: Sequence[Job]) -> int:
         wanted = jobs[0].settings.engine.jobs
-        # A caller may read its own objects afterwards, and would not see what a fork did to them.
-        targets = (target for job in jobs for target in job.settings.targets)
-        has_objects = any(target.startswith(("__main__.", objects.PREFIX)) for target in targets)
-        if self.ranks or sys.platform != "linux" or len(jobs) == 1 or wanted == 1:
+        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        if self.ranks or not can_fork or len(jobs) == 1 or wanted == 1:
             return 1
-        if wanted == "auto" and (has_objects or limits.cores() == 1):
+        if wanted == "auto" and (limits.cores() == 1 or any(map(_needs_this_process, jobs))):
             return 1
         by_device = {job.settings.device: job for job in jobs}
         if not all(self._ask(slots.can_run_here, job) for job in by_device.values()):
@@ -69,10 +71,12 @@ class Machine:
             return min(wanted, len(jobs))
         footprints = []
         for job in jobs:
-            if (kind := slots.kind_of(job)) not in self._footprints:
-                self._footprints[kind] = self._ask(slots.measure, job)
-            if not (footprint := self._footprints[kind]):  # It was killed, perhaps for its memory.
+            kind = slots.kind_of(job)
+            footprint = self._footprints.get(kind) or self._ask(slots.measure, job)
+            if footprint is None:  # The worker was killed, perhaps for the memory that it took.
                 return 1
+            if footprint.memory:  # Otherwise the job has failed, and says nothing of the others.
+                self._footprints[kind] = footprint
             footprints.append(footprint)
         return slots.count_slots(jobs, footprints)
 
@@ -80,28 +84,33 @@ class Machine:
         """Let a worker answer, so that this process keeps clear of the data and of CUDA."""
         worker = self._keep_workers(max(len(self._workers), 1))[0]
         worker.call(question, job)
-        try:
-            with signals.interruptible():
-                while (message := worker.receive())[0] not in (RESULT, LOST):
-                    if message[0] == "say":  # Warnings wait for the job itself.
-                        console.say(*message[1])
-        except Interrupted:
-            worker.kill()
-            raise
+        with signals.interruptible():
+            while (message := worker.receive())[0] not in (RESULT, LOST):
+                if message[0] == "say":  # Warnings wait for the job itself.
+                    console.say(*message[1])
         kind, [result] = message
         if isinstance(result, Stopped):
             raise Interrupted(result - 128)
         return None if kind == LOST else result
 
     def _keep_workers(self, count: int) -> list[Worker]:
-        alive = [worker for worker in self._workers if worker.is_alive][:count]
-        for worker in self._workers:
-            if worker not in alive:
+        """Return so many live workers. Each keeps its place, which is its slot."""
+        while len(self._workers) > count:
+            self._workers.pop().stop()
+        for slot, worker in enumerate(self._workers):
+            if worker.is_lost:
                 worker.stop()
-        self._workers = alive
+                self._workers[slot] = Worker()
         while len(self._workers) < count:
             self._workers.append(Worker())
         return self._workers
+
+
+def _needs_this_process(job: Job) -> bool:
+    """A caller may read its objects afterwards, and a user's logger may serve all jobs as one."""
+    targets = job.settings.targets
+    has_objects = any(target.startswith(("__main__.", objects.PREFIX)) for target in targets)
+    return has_objects or not job.settings.logger.is_built_in
 
 
 class _Schedule:
@@ -109,25 +118,38 @@ class _Schedule:
 
     def __init__(self, jobs: Sequence[Job], slot_count: int) -> None:
         self._jobs, self._slot_count, self._common = jobs, slot_count, CommonRounds(jobs)
-        self.waiting = list(range(len(jobs)))
+        self._waiting = list(range(len(jobs)))
         self.signal = 0  # the one that has stopped the sweep
         self._signalled_at = 0.0
         self._running: dict[Worker, int] = {}  # each one's job
         self._rounds: dict[int, int] = {}  # that each started job has reached
         self._outcomes: dict[int, Outcome] = {}
 
-    def stop(self, signal: int) -> None:
+    def receive_signal(self, signal: int) -> None:
+        if self.signal:  # A second one does not wait long for the jobs.
+            signals.raise_or_defer(Interrupted(signal))
+        self._stop(signal)
+
+    def _stop(self, signal: int) -> None:
         if not self.signal:
             self.signal, self._signalled_at = signal, time.monotonic()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or (self._waiting and not self.signal))
 
     def outcomes(self) -> list[Outcome]:
         not_started = Outcome("not started", 128 + self.signal)
         return [self._outcomes.get(number, not_started) for number in range(len(self._jobs))]
 
     def run(self, workers: list[Worker]) -> None:
-        """Run jobs until none is left, a signal has stopped them, or all workers have died."""
+        """Run jobs until none is left, a signal has stopped them, or a worker has died.
+
+        A new worker is forked only after that, since the bar's thread must not be running then.
+        """
         with console.progress("jobs", len(self._jobs), len(self._outcomes)) as show:
-            while self._start_jobs(workers):
+            while self.has_work and not any(worker.is_lost for worker in workers):
+                self._start_jobs(workers)
                 connections = {worker.connection: worker for worker in self._running}
                 for connection in wait(list(connections), _SECONDS_BETWEEN_SIGNALS):
                     worker = connections[connection]  # type: ignore[index]
@@ -136,21 +158,19 @@ class _Schedule:
                 if self.signal and time.monotonic() > self._signalled_at + _SECONDS_BETWEEN_SIGNALS:
                     self._signalled_at = time.monotonic()
                     for worker in self._running:
-                        worker.send_signal(self.signal)
+                        worker.interrupt(self.signal)
                 show(len(self._outcomes), self._describe())
 
-    def _start_jobs(self, workers: list[Worker]) -> bool:
-        """Give the free workers their next jobs, and return whether any job is running."""
+    def _start_jobs(self, workers: list[Worker]) -> None:
         for slot, worker in enumerate(workers):
-            if worker in self._running or self.signal or not worker.is_alive:
+            if worker in self._running or self.signal:
                 continue
-            if (number := next(filter(self._can_start, self.waiting), None)) is None:
+            if (number := next(filter(self._can_start, self._waiting), None)) is None:
                 break
-            self.waiting.remove(number)
+            self._waiting.remove(number)
             self._running[worker], self._rounds[number] = number, 0
             job = self._jobs[number]
             worker.call(try_job, job, None, slot, stored_slots(job) or self._slot_count)
-        return bool(self._running)
 
     def _can_start(self, number: int) -> bool:
         """A job waits while a running one trains rounds that they have in common."""
@@ -167,7 +187,7 @@ class _Schedule:
         elif kind == "say":
             console.say(f"{title}  {arguments[0]}")
         elif kind == "notify":
-            console.notify(*arguments)
+            console.notify(arguments[0], arguments[1], source=job.folder.name)
         elif kind == "progress":
             [self._rounds[number]] = arguments
         elif kind in (RESULT, LOST):
@@ -177,7 +197,7 @@ class _Schedule:
                 how = "was killed by signal" if outcome < 0 else "ended with status"
                 outcome = Outcome("failed", 1, f"Its process {how} {abs(outcome)}.")
             elif isinstance(outcome, Stopped):
-                self.stop(outcome - 128)
+                self._stop(outcome - 128)
                 outcome = Outcome("interrupted", int(outcome))
             if outcome.message:
                 console.warn(f"{job.folder.name}: {outcome.message}", "error")

@@ -18,7 +18,7 @@ from fedrun.runs.shared import CommonRounds
 from fedrun.support import limits, private_torch, signals
 
 _SCALING = 0.7  # A job runs about c^0.7 times as fast on c cores as on one.
-_NOT_ABOUT_SIZE = ("seed", "partition.seed", "rounds", "label", "stop.", "logger.")
+_NOT_ABOUT_SIZE = ("seed", "partition.seed", "label", "stop.", "logger.")
 
 
 class Footprint(NamedTuple):

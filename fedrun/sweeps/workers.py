@@ -2,19 +2,21 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from fedrun.errors import Interrupted
+from fedrun.errors import FedrunError, Interrupted
 from fedrun.support import console, signals
 
 RESULT, LOST = "result", "lost"  # the kinds of message that end a call
-_SECONDS_TO_EXIT = 5
+_SECONDS_TO_EXIT = 10
 
 
 class Stopped(int):
@@ -34,37 +36,48 @@ class Worker:
             starter.start()
             starter.join()
         other_end.close()
+        self._is_busy = False
+        if self._process.pid is None:
+            raise FedrunError("No further process could be started. Set engine.jobs=1.")
 
     @property
-    def is_alive(self) -> bool:
-        return self._process.is_alive()
+    def is_lost(self) -> bool:
+        """Whether the process has died, and no message of it is still to be received."""
+        return not (self._is_busy or self._process.is_alive())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._is_busy = True
         with suppress(OSError):  # If it has died, `receive` says so.
             self.connection.send((function, arguments))
 
     def receive(self) -> tuple[str, tuple]:
         """Wait for the next message. Its kind is RESULT, LOST or a function of the console's."""
-        try:
-            return self.connection.recv()
-        except (EOFError, OSError):
-            self._process.join()
-            return LOST, (self._process.exitcode,)
+        self.connection.poll(None)
+        with signals.uninterrupted():  # The rest of half a message could not be read.
+            try:
+                kind, arguments = self.connection.recv()
+            except (EOFError, OSError):
+                self._process.join()
+                kind, arguments = LOST, (self._process.exitcode,)
+            self._is_busy = kind not in (RESULT, LOST)
+        return kind, arguments
 
-    def send_signal(self, number: int) -> None:
-        if self._process.pid and self.is_alive:
-            os.kill(self._process.pid, number)
+    def interrupt(self, signal_number: int) -> None:
+        if self._process.pid and self._is_busy and self._process.is_alive():
+            os.kill(self._process.pid, signal_number)
 
     def stop(self) -> None:
-        """Let an idle process flush its output and end, and kill one that does not."""
+        """End the process. If it runs a job, that gets a few seconds to save its last round."""
+        deadline = time.monotonic() + _SECONDS_TO_EXIT
+        while self._is_busy and time.monotonic() < deadline:
+            self.interrupt(signal.SIGTERM)
+            if self.connection.poll(0.1):
+                self.receive()
         self.call(sys.exit)
-        self._process.join(_SECONDS_TO_EXIT)
-        self.kill()
-        self.connection.close()
-
-    def kill(self) -> None:
+        self._process.join(max(deadline - time.monotonic(), 0))
         self._process.kill()
         self._process.join()
+        self.connection.close()
 
 
 def _serve(connection: Connection) -> None:
@@ -73,7 +86,7 @@ def _serve(connection: Connection) -> None:
             connection.send((kind, arguments))
 
     lock = threading.Lock()
-    signals.start_afresh()
+    signals.start_as_worker()
     signals.exit_with_parent()
     # Only a job takes a signal. The sweep repeats it until the job has stopped.
     with signals.interruptible(lambda _number: None), console.relayed(send):

@@ -132,6 +132,18 @@ def test_a_dataset_equals_autograd(compare):
     assert compare(f"data=custom data._target_=own_models.images_dataset {TUTORIAL} {STEPS}")
 
 
+def test_items_of_a_size_that_was_not_traced_are_left_to_pytorch(compare):
+    data = "data=custom data._target_=own_models.one_client_with_other_images data.test_fraction=0"
+    line = f"{data} model=custom model._target_=own_models.Padded {STEPS} client.batch_size=100"
+    assert compare(f"{line} engine.batch_clients=1")
+    compare(line)
+
+
+def test_a_head_that_changes_its_features_is_not_compiled(capsys):
+    model = "model=custom model._target_=own_models.with_rectifying_head"
+    assert "no chain" in refused(f"{uneven()} {model} engine.compile=true", capsys)
+
+
 @pytest.mark.parametrize("model", ["lenet", slow("cnn"), slow("lr"), slow("mlp")])
 def test_built_in_models_on_augmented_images_equal_autograd(model, compare):
     split = "partition=iid partition.clients=3 cohort=2 rounds=1 client.epochs=1"

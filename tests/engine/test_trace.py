@@ -60,6 +60,25 @@ def test_a_module_that_does_more_than_compute_runs_as_it_is_written(name, reason
         assert engine.runner.trainer.plan.form is None
 
 
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        (f"{own('Padded')} algo=laplace rounds=1", "up to 2 clients batched"),
+        (f"{own('Padded')} +model.is_frozen=true", "up to 2 clients batched"),
+        (f"{own('WithEmbedding')} engine.batch_clients=1", "one client at a time"),
+    ],
+)
+def test_the_kernels_suit_layers_that_are_measured_frozen_or_unused(options, path):
+    line = f"{uneven(sizes=(8, 8), shape=(2, 8, 8))} {STEPS} {options}"
+    assert assert_equals_the_module(line).path == path
+
+
+def test_a_loss_that_fails_on_the_rows_of_a_trace_still_trains():
+    task = "task=custom task._target_=own_models.hardest_three"
+    run = simulate(f"{uneven(sizes=(8, 8))} {own('Dense')} {STEPS} {task} client.batch_size=8")
+    assert run.path.endswith("not traced (on 2 rows it raises RuntimeError)")
+
+
 def test_tracing_stops_before_a_side_effect():
     calls = []
     own_models.LENGTHS.clear()

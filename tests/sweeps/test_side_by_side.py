@@ -1,5 +1,6 @@
 """A sweep runs its jobs side by side, and each job equals itself run alone."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -7,7 +8,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 from support import (
     assert_same_run,
     cli,
@@ -105,12 +105,37 @@ def test_a_signal_stops_every_job_and_resume_finishes_them(number):
 def test_objects_from_python_stay_in_the_callers_process():
     seen = []
 
-    def loss(outputs, targets):
-        seen.append(1)
-        return torch.nn.functional.cross_entropy(outputs, targets)
+    class Collector(fedrun.Logger):
+        def log(self, row):
+            seen.append(row["round"])
 
-    fedrun.sweep({"task": loss, "seed": [0, 1], "rounds": 1, "client.epochs": 1})
-    assert seen
+    fedrun.sweep({"logger": Collector(), "seed": [0, 1], "rounds": 1, "client.epochs": 1})
+    assert seen == [0, 1, 0, 1]
+
+
+def test_a_process_that_may_have_no_children_runs_its_jobs_in_turn(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    results = fedrun.sweep({"seed": [0, 1], "rounds": 0})
+    assert [result.status for result in results] == ["finished"] * 2
+
+
+def test_jobs_save_their_rounds_and_close_if_the_sweep_itself_fails(monkeypatch):
+    def describe(schedule):
+        if len(schedule._rounds) == 2 and min(schedule._rounds.values()) > 1:
+            raise BrokenPipeError
+        return ""
+
+    def close(tensorboard):
+        time.sleep(0.5)  # The sweep repeats its signal meanwhile.
+        Path(f"closed {os.getpid()}").touch()
+
+    monkeypatch.setattr("fedrun.sweeps.side_by_side._Schedule._describe", describe)
+    monkeypatch.setattr("fedrun.runs.loggers.tensorboard.TensorBoard.close", close)
+    with pytest.raises(BrokenPipeError):
+        fedrun.sweep({"seed": [0, 1], "rounds": 10**5, "name": "cut"})
+    records = [record_of(f"outputs/cut/seed={seed}") for seed in (0, 1)]
+    assert all(record["status"] == "interrupted" and record["round"] > 1 for record in records)
+    assert len(list(Path().glob("closed *"))) == 2
 
 
 @pytest.mark.parametrize(

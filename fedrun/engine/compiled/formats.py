@@ -55,7 +55,7 @@ class Memory(NamedTuple):
     integers: Any  # more scratch memory
     # One client's `Vectors`, padded to whole tiles.
     weights: Any
-    velocity: Any
+    velocity: Any  # It takes the gradient instead, if no step is taken.
     offset: Any
     total: Any
 
@@ -64,9 +64,10 @@ class Vectors(NamedTuple):
     """Flat vectors with a row for each client. One without rows is not used."""
 
     weights: np.ndarray
-    velocity: np.ndarray  # that of momentum; or the gradient, if no step is taken
+    velocity: np.ndarray  # that of momentum
     offset: np.ndarray  # It is added to the gradient. A single row serves all clients.
     total: np.ndarray  # the sum of the weights after each step
+    gradient: np.ndarray  # It is written if no step is taken.
 
 
 class Sgd(NamedTuple):
@@ -90,6 +91,7 @@ class Steps(NamedTuple):
     scale: np.ndarray  # [steps, clients, batch size]; each example's weight in the gradient
     lengths: np.ndarray  # [steps, clients]; the number of examples, or 0 for no step
     keys: np.ndarray  # [steps, clients]; they seed the dropout masks
+    feature_errors: np.ndarray  # [examples, features] or empty; added at the last layer's inputs
 
 
 class Work(NamedTuple):
@@ -100,7 +102,6 @@ class Work(NamedTuple):
     loss: int = NO_LOSS
     loss_factor: float = 1.0
     backward: bool = False
-    has_feature_errors: bool = False  # If set, `Steps.x` adds to the errors of the last inputs.
     lr: float = 0.0
     momentum: float = 0.0
     is_nesterov: bool = False

@@ -1,12 +1,14 @@
 """Compute gradients with the compiled network. The loss and the optimiser stay PyTorch's."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from fedrun.contracts.batch import Forward
 from fedrun.engine.compiled.runner import CompiledNetwork
 from fedrun.engine.gradients.objective import BatchRows, Objective, Problem, StepResult
-from fedrun.engine.gradients.trees import client_losses
+from fedrun.engine.gradients.trees import TreeObjective, client_losses
 from fedrun.support import trees
 
 
@@ -26,6 +28,9 @@ class CompiledObjective(Objective):
     def gradient(self, weights: Tensor, batch: BatchRows, out: Tensor, fill: bool) -> StepResult:
         if self._closed_form and not batch.custom_loss:
             return self._closed_form.gradient(weights, batch, out, fill)
+        if batch.examples and not all(map(self.compiled.fits, batch.examples[0])):
+            plain = TreeObjective(replace(self.problem, form=None))
+            return plain.gradient(weights, batch, out, fill=True)
         x, targets = self._load_trees(batch)
         references = batch.custom_loss.references if batch.custom_loss else {}
         others = {
@@ -33,10 +38,10 @@ class CompiledObjective(Objective):
         }
         outputs, features = self.compiled.forward(weights, x, batch.dropout_keys)
 
-        is_changed = self.compiled.chain.ends_in_log_softmax or (
+        changes_logits = self.compiled.chain.ends_in_log_softmax or (
             self.network.output_format.one_logit_axis is not None
         )
-        if not (batch.custom_loss or self.problem.task.couples_rows or is_changed):
+        if not (batch.custom_loss or self.problem.task.couples_rows or changes_logits):
             stacked = trees.stack(targets)
             self.compiled.backward(self._errors(outputs, stacked, batch.scale), None, out)
             return self._losses(outputs, stacked), None

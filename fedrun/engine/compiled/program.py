@@ -48,7 +48,8 @@ class Program:
             else:
                 self._add(formats.RELU)
         self.tables = np.concatenate([np.zeros(0, np.int64), *self._tables])
-        # A row has a start and a stride in the flat weights, both in the padded ones, and a length.
+        # A run is a row or a column of a parameter. It is described by five numbers: its start
+        # and stride in the flat weights, its start and stride in the padded ones, and its length.
         self.runs = np.concatenate(self._runs)
 
     def layers(self, examples: int) -> np.ndarray:

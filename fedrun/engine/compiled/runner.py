@@ -33,13 +33,24 @@ class CompiledNetwork:
         self._most_rows = 1
         self._layers = self._program.layers(self._most_rows)
         self._memories: list[Memory] = []
-        self.unused = torch.empty(0, 0, dtype=dtype).numpy()  # for any member of `Vectors`
+        self.unused = torch.empty(0, 0, dtype=dtype).numpy()  # for an array that is not needed
         if dtype not in _loaded:
             nothing = self._one_batch(torch.empty(0, 0, 0, dtype=dtype), None)
-            vectors = Vectors(*[self.unused] * 4)
+            vectors = self.vectors()
             [memory] = self._reserve(1, 1)
             arguments = memory, vectors, nothing, Work(), 0, self.unused.ravel(), np.zeros(0)
             _loaded[dtype] = load_kernels((self._layers, self._program.runs, *arguments))
+
+    def fits(self, x: Tensor) -> bool:
+        """Return whether these inputs, [rows, ...], are like those that were traced.
+
+        The kernels check no index, and a Dataset may hold items of a size that no sample showed.
+        """
+        return x.shape[1:] == self.chain.input_shape and x.dtype == self._dtype
+
+    def vectors(self, **given: Tensor | None) -> Vectors:
+        arrays = {name: tensor.numpy() for name, tensor in given.items() if tensor is not None}
+        return Vectors(*(arrays.get(name, self.unused) for name in Vectors._fields))
 
     def take_steps(self, vectors: Vectors, steps: Steps, work: Work, decays: np.ndarray) -> float:
         """Take whole steps in place, and return the loss, summed over all examples."""
@@ -60,7 +71,7 @@ class CompiledNetwork:
     def forward(self, weights: Tensor, x: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the last layer's outputs and inputs. Without `keys`, nothing drops out."""
         self._batch = self._one_batch(x, keys)
-        vectors = Vectors(weights.contiguous().numpy(), *[self.unused] * 3)
+        vectors = self.vectors(weights=weights.contiguous())
         self._run_pass(vectors, self._batch, Work(forward=True, drops_out=keys is not None))
         outputs, features = (
             torch.from_numpy(np.stack(self._of_last_layer("values", side)))
@@ -84,11 +95,10 @@ class CompiledNetwork:
         """Write the gradients to `out`, given those at the results of the latest `forward`."""
         for place, rows in zip(self._of_last_layer("errors", "output"), errors, strict=True):
             place[:] = rows.numpy()
-        batch, work = self._batch, Work(backward=True)
+        batch = self._batch
         if feature_errors is not None:
-            batch = batch._replace(x=as_table(feature_errors.flatten(0, 1)))
-            work = work._replace(has_feature_errors=True)
-        self._run_pass(Vectors(self.unused, out.numpy(), self.unused, self.unused), batch, work)
+            batch = batch._replace(feature_errors=as_table(feature_errors.flatten(0, 1)))
+        self._run_pass(self.vectors(gradient=out), batch, Work(backward=True))
 
     def _run_pass(self, vectors: Vectors, batch: Steps, work: Work) -> None:
         """Each client has its own memory here, which keeps its values for the backward pass."""
@@ -123,6 +133,7 @@ class CompiledNetwork:
             x=as_table(x.flatten(0, 1)),
             targets=self.unused,
             rows=np.arange(clients * rows).reshape(1, clients, rows),
+            feature_errors=self.unused,
             scale=self.unused.reshape(0, 0, 0),
             lengths=np.full((1, clients), rows),
             keys=np.zeros((1, clients), np.int64)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedrun.contracts.task import one_hot
 from fedrun.engine.compiled import formats
-from fedrun.engine.compiled.formats import Steps, Vectors, Work
+from fedrun.engine.compiled.formats import Steps, Work
 from fedrun.engine.compiled.objective import CompiledObjective
 from fedrun.engine.compiled.runner import as_table
 from fedrun.engine.gradients.objective import BatchRows
@@ -55,9 +55,8 @@ class WholeSteps:
         are_read: bool,
     ) -> None:
         self._objective, self._compiled, self._loss = objective, objective.compiled, loss
-        tensors = sgd.weights, sgd.velocity, sgd.offset, sgd.total
-        self._vectors = Vectors(
-            *(self._compiled.unused if t is None else t.numpy() for t in tensors)
+        self._vectors = self._compiled.vectors(
+            weights=sgd.weights, velocity=sgd.velocity, offset=sgd.offset, total=sgd.total
         )
         self._decays, self._shape = sgd.decays.numpy(), (len(sgd.weights), batch_size)
         self._work = Work(
@@ -82,7 +81,8 @@ class WholeSteps:
     def take(self, block: Block) -> float | None:
         """Return the loss, summed over the rows. Or return None, and leave the block to PyTorch.
 
-        That happens if a class number is out of range, since PyTorch ignores some such rows.
+        That happens if the examples are not as traced, or if a class number is out of range, since
+        PyTorch ignores some such rows.
         """
         shape = len(block), *self._shape
         rows, scale = np.zeros(shape, np.int64), np.zeros(shape, self._decays.dtype)
@@ -96,20 +96,29 @@ class WholeSteps:
             if batch.host_keys is not None:
                 keys[at[:2]] = batch.host_keys[:, 0]
         if self._makes_inputs:
-            x, targets = self._make_examples(block, rows)
+            all_x, all_targets = self._make_examples(block, rows)
         else:
-            x, targets = self._objective.x, self._objective.problem.targets
+            all_x, all_targets = [self._objective.x], [self._objective.problem.targets]
+        if not all(map(self._compiled.fits, all_x)):
+            return None
+        x, targets = (
+            torch.cat(each) if len(each) > 1 else each[0] for each in (all_x, all_targets)
+        )
 
-        outputs = self._compiled.chain.output_size
+        outputs, unused = self._compiled.chain.output_size, self._compiled.unused
         if self._loss.name == "cross_entropy" and targets.ndim == 1:
             if targets.min() < 0 or targets.max() >= outputs:
                 return None
             targets = one_hot(targets, outputs, x.dtype)
-        steps = Steps(as_table(x), as_table(targets.to(x.dtype)), rows, scale, lengths, keys)
+        if targets.numel() != len(x) * outputs:
+            return None
+        steps = Steps(
+            as_table(x), as_table(targets.to(x.dtype)), rows, scale, lengths, keys, unused
+        )
         return self._compiled.take_steps(self._vectors, steps, self._work, self._decays)
 
-    def _make_examples(self, block: Block, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the inputs and targets of all the block's batches, and point `rows` to them."""
+    def _make_examples(self, block: Block, rows: np.ndarray) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the inputs and targets of each batch, and number `rows` as if they were joined."""
         all_x: list[Tensor] = []
         all_targets: list[Tensor] = []
         count = 0
@@ -119,7 +128,7 @@ class WholeSteps:
             all_targets.extend(targets)
             rows[at] = count + np.arange(batch.host_rows.size).reshape(batch.host_rows.shape)
             count += batch.host_rows.size
-        return torch.cat(all_x), torch.cat(all_targets)
+        return all_x, all_targets
 
 
 def _places(block: Block) -> Iterator[tuple[tuple, BatchRows]]:

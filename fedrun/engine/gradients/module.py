@@ -96,7 +96,9 @@ class ModuleObjective(Objective):
         grads = torch.autograd.grad(y, wrt, errors, allow_unused=True)
         used: ByParameter = {index: grad for index, grad in enumerate(grads) if grad is not None}
         for index, (x, _) in wide.items():
-            used[index] = Product(grads[index].flatten(0, -2).T, x.detach(), views.gradients[index])
+            if index in used:
+                errors = grads[index].flatten(0, -2)
+                used[index] = Product(errors.T, x.detach(), views.gradients[index])
         self.network.wide_calls.clear()
         if is_single:
             self.network.sync_replaced()

@@ -188,7 +188,7 @@ class LocalClients:
     def _leave_outdated_trace(self, has_references: bool = False) -> None:
         """Run the module as it is written from now on, if a user's algorithm has changed it."""
         plan, problem = self._plan, self.objective.problem
-        if not (plan.trace and problem.form and self.start is problem.weights):
+        if problem.form is None or self._is_in_subspace:
             return
         holds = plan.settings.algo.is_built_in or paths.trace_holds(plan, problem.sizes)
         if holds and has_references:  # They run in evaluation mode.
@@ -219,8 +219,12 @@ class LocalClients:
         can_count = self._plan.data.can_count_labels and not self.stepper.private
         return self.label_counts if can_count else None
 
+    @property
+    def _is_in_subspace(self) -> bool:
+        return self.start is not self.objective.problem.weights
+
     def _refuse_in_subspace(self, what: str) -> None:
-        if self.start is not self.objective.problem.weights:
+        if self._is_in_subspace:
             raise UsageError(f"{what} leaves a client's subspace. Remove `subspace = True`.")
 
     @cached_property

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -93,8 +94,8 @@ class Recorder(TorchFunctionMode):
         name = (func.__self__ if is_attribute else func).__name__.strip("_")
         if name in _QUERIES:
             return func(*args, **kwargs)
-        if not torch.is_grad_enabled():  # It is so inside a `torch.autograd.Function`.
-            self.refuse("it defines its own gradient")
+        if not torch.is_grad_enabled():  # as `torch.no_grad` and `torch.autograd.Function` do
+            self.refuse("it switches autograd off")
         if not _is_repeatable(name, args, kwargs):
             self.refuse(f"it calls {name}")
         described = self.describe(args), self.describe(kwargs)
@@ -115,6 +116,10 @@ class Recorder(TorchFunctionMode):
             return tuple(map(self.describe, tree))
         if isinstance(tree, Mapping):
             return {key: self.describe(value) for key, value in tree.items()}
+        if isinstance(tree, np.ndarray):
+            self.refuse("it computes with a NumPy array")
+        if isinstance(tree, np.generic):
+            return tree.item()
         if isinstance(tree, int | float | str | slice | torch.dtype | torch.memory_format):
             return tree
         return None if tree is None else type(tree).__name__

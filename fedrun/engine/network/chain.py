@@ -51,10 +51,14 @@ Layer = Dense | Convolution | Pooling | Relu | Dropout
 class Chain:
     """Reshaping is left out, since it keeps each example's values in their order."""
 
-    input_size: int
+    input_shape: tuple[int, ...]  # of one example
     layers: tuple[Layer, ...]
     ends_in_log_softmax: bool
     output_shape: tuple[int, ...]  # of one example; empty if its only output has been squeezed
+
+    @property
+    def input_size(self) -> int:
+        return math.prod(self.input_shape)
 
     @property
     def output_size(self) -> int:
@@ -101,7 +105,7 @@ def read_chain(recording: Recording, parameters: list[str]) -> Chain | None:
             except _NoLayer:
                 return None
         latest = result
-    chain = Chain(math.prod(x.shape[1:]), tuple(layers), ends_in_log_softmax, latest.shape[1:])
+    chain = Chain(x.shape[1:], tuple(layers), ends_in_log_softmax, latest.shape[1:])
     used = [name for layer in chain.weighted for name in (layer.weight, layer.bias) if name]
     is_whole = recording.result == latest and len(latest.shape) <= 2
     return chain if is_whole and sorted(used) == sorted(parameters) else None

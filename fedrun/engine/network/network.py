@@ -196,7 +196,7 @@ class Network:
         indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
 
         def record(index: int, _layer: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
-            if not (self._is_running and inputs):
+            if not (self._is_running and inputs and output.requires_grad):
                 return output
             self.wide_calls[index] = inputs[0].flatten(0, -2), output
             return output if self.is_trusted else output.clone()  # It may be changed in place.

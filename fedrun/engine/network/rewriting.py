@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fedrun.models.kernels import winograd
 from fedrun.models.kernels.patch_conv import SMALL_MAP_SIDE, convolve_small_map, output_size
 from fedrun.support.private_torch import is_under_vmap
 
@@ -18,7 +19,7 @@ class FastConvolutions(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.conv2d:
+        if func is F.conv2d and not winograd.is_switched_off():
             func = _convolve
         elif func is Tensor.view and not args[0].is_contiguous():
             func = Tensor.reshape  # A channels-last map cannot be viewed as rows.
@@ -38,7 +39,7 @@ def _convolve(
 ) -> Tensor:
     if input.ndim != 4:
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    is_batched = is_under_vmap(weight)
+    is_batched = is_under_vmap(input) or is_under_vmap(weight)
     if input.is_cpu and not is_batched and (input.stride(1) != 1 or input.shape[1] == 1):
         input = input.clone(memory_format=torch.channels_last)
     kernel, step = weight.shape[-1], stride if isinstance(stride, int) else stride[0]

@@ -71,7 +71,7 @@ class Trace:
         """
         if self.is_fixed:
             return True
-        with suppress(Untraceable):
+        with suppress(Untraceable, Exception):
             if self._record(_ROWS, training) == self._first[training]:
                 return all(self._form_at(n, training) == self._expected[training] for n in lengths)
         return False
@@ -117,7 +117,7 @@ class Trace:
     def _record_loss(self, arguments: list[Tree], is_first: bool) -> Recording | None:
         task = self._task
         if is_first:
-            with torch.enable_grad():
+            with torch.enable_grad():  # The outputs are detached, so a gradient has another source.
                 if task.training_loss(*trees.copy(arguments)).requires_grad:
                     raise Untraceable("the loss reads the model's weights")
         elif self._first[True].loss is None:
@@ -171,6 +171,8 @@ def trace_network(
         return Trace(network, task, data, own_task), ""
     except Untraceable as obstacle:
         return None, str(obstacle)
+    except Exception as error:  # The code may need more rows than a trace gives it.
+        return None, f"on {_ROWS} rows it raises {type(error).__name__}"
 
 
 def _watched(code: Callable[[], Any], watches: bool) -> Any:

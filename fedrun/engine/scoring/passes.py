@@ -142,18 +142,16 @@ class PassRunner:
 
     def _outputs(self, x: Tree, rows: int) -> Tree:
         network, trace, compiled = self._network, self._plan.trace, self._plan.compiled
-        chain = trace.form.chain if trace and not self._model else None
-        # On large batches, PyTorch's dense layers are as fast as the compiled ones.
-        is_compiled = compiled and "conv2d" in network.cost.functions
-        has_shortcut = is_compiled or isinstance(x, SparseRows)
-        lengths = [rows] if is_compiled else []  # So many sparse rows may not fit as dense ones.
-        if has_shortcut and trace and chain and trace.holds_for(lengths, training=False):
-            if compiled:
+        if trace and (chain := trace.form.chain) and not self._model:
+            if isinstance(x, SparseRows) and trace.holds_for([], training=False):
+                [layer], views = chain.weighted, network.layout.views(self._weights)
+                outputs = x @ views[layer.weight].T.contiguous()
+                outputs = outputs.add_(views[layer.bias]) if layer.bias else outputs
+                return outputs.view(rows, *chain.output_shape)
+            # On such large batches, only convolutions are faster compiled.
+            pays = compiled and "conv2d" in trace.form.functions and compiled.fits(x)
+            if compiled and pays and trace.holds_for([rows], training=False):
                 return compiled.evaluate(self._weights, x)
-            [layer], views = chain.weighted, network.layout.views(self._weights)
-            outputs = x @ views[layer.weight].T.contiguous()
-            outputs = outputs.add_(views[layer.bias]) if layer.bias else outputs
-            return outputs.view(rows, *chain.output_shape)
         if not self._is_bound:
             network.bind_copy(self._weights, self._buffers)
             self._is_bound = True

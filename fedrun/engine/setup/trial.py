@@ -73,7 +73,7 @@ def first_gradient(plan: Plan, task: Task, state: State) -> Tensor:
 def gives_gradient(plan: Plan, task: Task, state: State, expected: Tensor) -> bool:
     try:
         return _agree(expected, first_gradient(plan, task, state), plan)
-    except RuntimeError:  # The module has just run as it is written, so a kernel is the cause.
+    except Exception:  # The module has just run as it is written, so the fast path is the cause.
         return False
 
 

@@ -29,7 +29,7 @@ _is_switched_off = ContextVar("is_switched_off", default=False)
 
 @contextmanager
 def switched_off() -> Iterator[None]:
-    """Make the built-in models call `conv2d`, for code that must see each layer's input."""
+    """Make all convolutions call `conv2d`, for code that must see each layer's input."""
     token = _is_switched_off.set(True)
     try:
         yield
@@ -37,9 +37,13 @@ def switched_off() -> Iterator[None]:
         _is_switched_off.reset(token)
 
 
+def is_switched_off() -> bool:
+    return _is_switched_off.get()
+
+
 def is_usable(x: Tensor) -> bool:
     is_plain_cpu = x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-    return is_plain_cpu and not _is_switched_off.get()
+    return is_plain_cpu and not is_switched_off()
 
 
 def convolve_padded(x: Tensor, weight: Tensor) -> Tensor:

@@ -74,11 +74,12 @@ def run(
             if examples and work.backward:
                 for index in range(last, -1, -1):
                     _backward(layers[index], memory, sgd, examples, key)
-                    if work.has_feature_errors and index == last:
-                        _add_errors(layers[last], memory.errors, x, rows, examples)
-        if work.backward:
-            _unpad(runs, vectors.velocity, client, memory.velocity)
+                    if len(steps.feature_errors) and index == last:
+                        more = pointer(steps.feature_errors)
+                        _add_errors(layers[last], memory.errors, more, rows, examples)
+        _unpad(runs, vectors.gradient, client, memory.velocity)
         if takes_steps:
+            _unpad(runs, vectors.velocity, client, memory.velocity)
             _unpad(runs, vectors.weights, client, memory.weights)
             _unpad(runs, vectors.total, client, memory.total)
 
