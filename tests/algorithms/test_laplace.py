@@ -59,9 +59,10 @@ def test_one_large_feature_does_not_hide_the_others_in_single_precision(damping)
 
 def test_many_rounds_keep_improving_by_default_and_a_form_that_may_not_gets_a_warning():
     line = "algo=laplace model=mlp model.width=32 data.train_size=500 eval.every=10"
+    line += " client.lr=0.15"  # At the recipe's rate, rounding moves these losses by half.
     run = simulate(f"{line} rounds=30")
     first, second, third = (run.metrics[round]["test/loss"] for round in (10, 20, 30))
-    assert max(second, third) < first < 0.5  # With Kronecker factors, the third is above 10.
+    assert third < second < first and second < 0.3  # With Kronecker factors, they rise to 0.68.
     assert "A:1.weight" in run.states[1].server and "diagonal:1.weight" in run.states[2].server
     with engine_of(f"{line} algo.curvature=kronecker") as (experiment, _):
         assert "rises again" in experiment.warnings[-1]

@@ -134,7 +134,7 @@ def test_a_dataset_equals_autograd(compare):
 
 def test_items_of_a_size_that_was_not_traced_are_left_to_pytorch(compare):
     data = "data=custom data._target_=own_models.one_client_with_other_images data.test_fraction=0"
-    line = f"{data} model=custom model._target_=own_models.Padded {STEPS} client.batch_size=100"
+    line = f"{data} model=custom model._target_=own_models.Padded {STEPS} rounds=1"
     assert compare(f"{line} engine.batch_clients=1")
     compare(line)
 

@@ -103,7 +103,8 @@ def with_part(part):
 
 
 # A logger is given plain numbers, and never a tensor.
-PARTS = [*(part for part in FOUND if "logger" not in part), *map(slow, MORE)]
+ON_DEVICE = [part for part in FOUND if "logger" not in part]
+PARTS = [*ON_DEVICE[::2], *map(slow, [*ON_DEVICE[1::2], *MORE])]
 
 
 @pytest.mark.parametrize("part", PARTS, ids=typed)
