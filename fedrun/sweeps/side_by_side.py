@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
-from signal import SIGTERM
 from typing import Any, Self, TypeVar
 
 from fedrun.errors import Interrupted
@@ -35,8 +34,8 @@ class Machine:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        for worker in self._workers:  # They are busy only if this process has met an error.
-            worker.interrupt(SIGTERM)
+        for worker in self._workers:  # So they all end at the same time.
+            worker.ask_to_end()
         self._keep_workers(0)
 
     def run(self, jobs: Sequence[Job], planned: Sequence[Job]) -> list[Outcome]:

@@ -66,14 +66,21 @@ class Worker:
         if self._process.pid and self._is_busy and self._process.is_alive():
             os.kill(self._process.pid, signal_number)
 
+    def ask_to_end(self) -> None:
+        """Interrupt its job if it runs one, and otherwise tell it to exit."""
+        self.interrupt(signal.SIGTERM)
+        if not self._is_busy:
+            with suppress(OSError):
+                self.connection.send((sys.exit, ()))
+
     def stop(self) -> None:
         """End the process. If it runs a job, that gets a few seconds to save its last round."""
         deadline = time.monotonic() + _SECONDS_TO_EXIT
         while self._is_busy and time.monotonic() < deadline:
-            self.interrupt(signal.SIGTERM)
+            self.ask_to_end()
             if self.connection.poll(0.1):
                 self.receive()
-        self.call(sys.exit)
+        self.ask_to_end()
         self._process.join(max(deadline - time.monotonic(), 0))
         self._process.kill()
         self._process.join()
