@@ -222,7 +222,11 @@ def test_jobs_that_start_together_compile_once_and_leave_the_install_alone():
     before = set(Path("install").rglob("*"))
 
     def start(name, cache):
-        variables = {"PYTHONPATH": "install", "PYTHONDONTWRITEBYTECODE": "1"}
+        variables = {
+            "PYTHONPATH": "install",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "NUMBA_DEBUG_CACHE": "1",
+        }
         command = [
             sys.executable,
             "-m",
@@ -232,12 +236,15 @@ def test_jobs_that_start_together_compile_once_and_leave_the_install_alone():
             f"name={name}",
         ]
         environment = os.environ | variables | {"NUMBA_CACHE_DIR": str(Path(cache).resolve())}
-        return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+        return subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
 
     jobs = [start(name, "cache") for name in "abc"]
-    assert sum("Compiling" in job.communicate()[1] for job in jobs) == 1
+    assert sum(job.communicate()[0].count("data saved") for job in jobs) == 1
+    assert "Compiling" not in start("e", "cache").communicate()[1]
     Path("file").touch()
     assert "cannot be cached" in start("d", "file/cache").communicate()[1]
-    for name in "bcd":
+    for name in "bcde":
         assert_same_run("outputs/a", f"outputs/{name}")
     assert set(Path("install").rglob("*")) == before

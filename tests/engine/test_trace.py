@@ -39,7 +39,7 @@ def test_a_network_that_is_no_chain_gets_the_kernels(monkeypatch):
     data = uneven(sizes=(19, 16), shape=(2, 8, 8))
     line = f"{data} {own('Residual')} {STEPS} client.batch_size=16 client.epochs=1 client.lr=1e-3"
     network = assert_equals_the_module(line).experiment.network
-    assert calls and network.has_fast_convolutions and network.has_wide_layers
+    assert calls and network.has_fast_convolutions and network.wide_layers.count
 
 
 @pytest.mark.parametrize(

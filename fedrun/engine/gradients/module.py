@@ -90,7 +90,7 @@ class ModuleObjective(Objective):
         """Backpropagate `errors` (∂loss/∂y). For one client, large layers give a `Product`."""
         is_single = len(y) == 1
         calls_each_once = self.network.is_trusted or self.problem.form is not None
-        wide = self.network.wide_calls if is_single and calls_each_once else {}
+        wide = self.network.wide_layers.calls if is_single and calls_each_once else {}
         # For a wide layer, differentiate with respect to its output and not its weight.
         wrt = [wide[index][1] if index in wide else leaf for index, leaf in enumerate(views.leaves)]
         grads = torch.autograd.grad(y, wrt, errors, allow_unused=True)
@@ -99,7 +99,7 @@ class ModuleObjective(Objective):
             if index in used:
                 errors = grads[index].flatten(0, -2)
                 used[index] = Product(errors.T, x.detach(), views.gradients[index])
-        self.network.wide_calls.clear()
+        self.network.wide_layers.calls.clear()
         if is_single:
             self.network.sync_replaced()
         _store(used, views.gradients, copy_all=fill or not is_single)

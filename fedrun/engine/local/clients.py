@@ -20,7 +20,8 @@ from fedrun.engine.local.batches import Batches, ChunkWork, PoissonBatches, step
 from fedrun.engine.local.measuring import Measurer
 from fedrun.engine.local.private_steps import PrivateSteps
 from fedrun.engine.local.reading import RowReader
-from fedrun.engine.local.steps import GradientHook, Stepper, StepRule
+from fedrun.engine.local.step_rule import GradientHook, StepRule
+from fedrun.engine.local.steps import Stepper
 from fedrun.errors import UsageError
 from fedrun.support import seeds
 

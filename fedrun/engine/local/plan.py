@@ -53,7 +53,7 @@ class Plan:
     def relies_on_trace(self) -> bool:
         """Whether results would be wrong if the module did something else than it was seen to."""
         skips_module = self.compiled or self.is_linear or self.has_closed_form
-        return bool(skips_module or self.uses_cuda_graphs or self.network.has_wide_layers)
+        return bool(skips_module or self.uses_cuda_graphs or self.network.wide_layers.count)
 
     @property
     def subspace_rows(self) -> int:

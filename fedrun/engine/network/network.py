@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -22,14 +21,13 @@ from fedrun.engine.network.inputs import Inputs
 from fedrun.engine.network.layers import BatchedEmbeddings, guard_batch_norm, use_keyed_dropout
 from fedrun.engine.network.probe import Behaviour, Cost, observe_step
 from fedrun.engine.network.rewriting import FastConvolutions
+from fedrun.engine.network.wide_layers import WideLayers
 from fedrun.errors import UsageError
 from fedrun.models.small import Linear
 from fedrun.support import trees
 from fedrun.support.trees import Tree
 
-# For a dense layer with this many weights, storing the gradient costs more than computing it.
-_WIDE_LAYER_WEIGHTS = 2**17
-_LENGTH_STEP = 16
+_LENGTH_STEP = 16  # On a GPU, a batch of texts is cut to a multiple of so many tokens.
 
 
 class Network:
@@ -73,14 +71,12 @@ class Network:
         self.decay_mask = self._decay_mask()
         self._owners, self._aliases = _locate_tensors(module)
 
-        self.has_wide_layers = self._is_running = False
+        self.wide_layers = WideLayers()
         self.has_fast_convolutions = False  # whether `FastConvolutions` is applied to the module
         self.bf16 = False  # The trial step runs on the CPU, which may have to emulate bf16.
         self.cost = Cost(len(examples), self.layout.size)
         self.behaviour = self._run_trial_step(x, len(examples))
         self.bf16 = precision == "bf16" and not self.is_built_in_linear
-        # The latest input and output of each wide dense layer, by its index in `parameters`.
-        self.wide_calls: dict[int, tuple[Tensor, Tensor]] = {}
         if trusted:
             self.watch_wide_layers(dict(module.named_parameters()))
 
@@ -125,7 +121,7 @@ class Network:
         """Return a network whose `run` is this one's first-order expansion around `weights`."""
         network = copy(self)
         network._linearized_at = self.layout.views(weights.clone())
-        network.wide_calls, network.has_fast_convolutions = {}, False  # They would bypass `run`.
+        network.wide_layers, network.has_fast_convolutions = WideLayers(), False
         return network
 
     def targets(self, labels: Tree) -> Tree:
@@ -192,22 +188,8 @@ class Network:
         self.bind(self.layout.views(weights.clone()) | copies)
 
     def watch_wide_layers(self, used_once: Collection[str]) -> None:
-        """Fill `wide_calls` for the wide dense layers among these weights, in each forward pass."""
-        indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-
-        def record(index: int, _layer: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
-            if not (self._is_running and inputs and output.requires_grad):
-                return output
-            self.wide_calls[index] = inputs[0].flatten(0, -2), output
-            return output if self.is_trusted else output.clone()  # It may be changed in place.
-
-        for name in [] if self.bf16 else used_once:
-            layer = self.module.get_submodule(name.rpartition(".")[0])
-            weight = self.module.get_parameter(name)
-            is_dense = type(layer) is nn.Linear and weight is layer.weight
-            if is_dense and weight.requires_grad and weight.numel() >= _WIDE_LAYER_WEIGHTS:
-                layer.register_forward_hook(partial(record, indices[id(weight)]))
-                self.has_wide_layers = True
+        if not self.bf16:
+            self.wide_layers.watch(self.module, used_once, may_be_changed=not self.is_trusted)
 
     @contextmanager
     def _forward_pass(self, key: Tensor | int) -> Iterator[None]:
@@ -216,12 +198,9 @@ class Network:
         with (
             torch.autocast(self.inputs.device.type, torch.bfloat16) if self.bf16 else nullcontext(),
             FastConvolutions() if self.has_fast_convolutions else nullcontext(),
+            self.wide_layers.recording(),
         ):
-            self._is_running = True
-            try:
-                yield
-            finally:
-                self._is_running = False
+            yield
 
     def _in_usual_format(self, outputs: Tree) -> Tree:
         """Undo channels-last, since a user's loss may call `view`."""
