@@ -175,6 +175,9 @@ def main(name: str, result: str) -> None:
     )
     if os.environ.get("RANK", "0") == "0":
         Path(result).write_text(json.dumps(np.diff(stopwatch.ends).tolist()))
+    if torch.distributed.is_initialized():  # Otherwise gloo's threads may abort the exit.
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

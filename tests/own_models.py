@@ -137,6 +137,11 @@ def with_rectifying_head(outputs):
     return nn.Sequential(nn.Linear(6, 5), RectifyingHead(5, outputs))
 
 
+class Centring(Dense):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
 class Hooked(Dense):
     def __init__(self, input_shape, outputs):
         super().__init__(input_shape, outputs)

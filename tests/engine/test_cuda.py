@@ -358,6 +358,14 @@ def test_traced_code_is_replayed_in_later_rounds_too(line, replays, assert_equal
     assert max(Counter(replays).values()) > steps_per_round
 
 
+@pytest.mark.parametrize("at_once", [1, "auto"])
+def test_a_module_whose_rows_affect_each_other_meets_no_padding(at_once, assert_equals_the_cpu):
+    line = f"{uneven(sizes=(7, 6))} model=custom model._target_=own_models.Centring rounds=1"
+    assert_equals_the_cpu(
+        f"{line} client.epochs=1 client.batch_size=4 engine.batch_clients={at_once}"
+    )
+
+
 def test_a_module_with_a_side_effect_gets_no_graph(replays):
     line = f"{uneven(sizes=(12, 12))} model=custom model._target_=own_models.Logging"
     assert "not traced" in simulate(f"{line} device=cuda rounds=1 client.batch_size=2").path

@@ -184,7 +184,8 @@ class Batches:
 
         # A sampled batch may be empty. It is a step all the same, on one row of padding.
         widths = np.maximum(lengths, np.arange(len(lengths))[:, None] < steps)
-        if padded and self.inputs.device.type == "cuda":  # Each width needs its own CUDA graph.
+        # Each width needs its own CUDA graph. But only batched code has been tried with padding.
+        if padded and self.inputs.device.type == "cuda" and len(steps) > 1:
             widths = np.where(widths > 0, entries.shape[2], 0)
         by_step = (
             [batch(step, *group) for group in _group_clients(step_widths, padded)]
