@@ -31,7 +31,7 @@ def quiet(warnings: bool = True) -> Iterator[None]:
 
 @contextmanager
 def relayed(send: Callable[..., None]) -> Iterator[None]:
-    """Pass what `say`, `header`, `notify` and `progress` would print to `send(name, ...)`."""
+    """Print nothing in this block, but call `send(kind, *arguments)` with each message."""
     global _relay, _quiet, _show_warnings
     _relay, _quiet, _show_warnings = send, False, True
     try:

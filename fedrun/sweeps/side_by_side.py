@@ -93,7 +93,7 @@ class Machine:
         return None if kind == LOST else result
 
     def _keep_workers(self, count: int) -> list[Worker]:
-        """Return so many live workers. Each keeps its place, which is its slot."""
+        """Start or stop workers until `count` are alive. A worker's index is its slot."""
         while len(self._workers) > count:
             self._workers.pop().stop()
         for slot, worker in enumerate(self._workers):

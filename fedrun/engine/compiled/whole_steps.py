@@ -44,7 +44,10 @@ Block = list[list[BatchRows]]  # some steps, each with its batches
 
 
 class WholeSteps:
-    """Steps in place. Set `are_read` if the batches bring their examples."""
+    """Trains a chunk's weights in place.
+
+    Set `are_read` if each batch holds its own examples, as one from a Dataset does.
+    """
 
     def __init__(
         self,

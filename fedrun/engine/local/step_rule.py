@@ -56,5 +56,5 @@ class StepRule:
 
 
 def _distinct_rows(vectors: Tensor) -> Tensor:
-    """Undo `Stepper.expand`."""
+    """Return a single row if all clients share one vector, and otherwise all rows."""
     return vectors[:1] if vectors.stride(0) == 0 else vectors

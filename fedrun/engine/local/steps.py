@@ -108,12 +108,13 @@ class Stepper:
             return None
         if (linear := rule.as_decay_and_offset(self.weights)) is None:
             return None
+        decays, offset = linear
         state = SgdState(
             self.weights,
             sgd.velocity if sgd.momentum else None,
-            offset=linear[1],
+            offset=offset,
             total=total,
-            decays=linear[0] + config.weight_decay,
+            decays=decays + config.weight_decay,
             lr=self.lr,
             momentum=sgd.momentum,
             is_nesterov=config.nesterov and sgd.momentum > 0,

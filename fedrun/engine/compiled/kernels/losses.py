@@ -26,7 +26,7 @@ def cross_entropy(
 def binary_cross_entropy(
     logits: Address, targets: Address, errors: Address, size: int, weight: float
 ) -> float:
-    """Return the mean over the outputs."""
+    """Return the sigmoid cross-entropy, averaged over the outputs."""
     loss = 0.0
     for at in range(size):
         logit = logits[at]
@@ -41,7 +41,7 @@ def binary_cross_entropy(
 def squared_error(
     outputs: Address, targets: Address, errors: Address, size: int, weight: float
 ) -> float:
-    """Return half of the sum over the outputs."""
+    """Return half of the sum of the squared differences between outputs and targets."""
     loss = 0.0
     for at in range(size):
         difference = outputs[at] - targets[at]
