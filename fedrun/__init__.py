@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedrun.errors import Interrupted, UsageError
 
 if TYPE_CHECKING:
-    from fedrun.api import load, run, sweep
+    from fedrun.api import evaluate, export, load, run, sweep
     from fedrun.config.schema import ClientSettings, ServerSettings, Settings
     from fedrun.contracts.algorithm import Algorithm, ClientState, Setup, Update
     from fedrun.contracts.batch import Batch
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from fedrun.runs.result import Result
 
 __version__ = "0.1.0"
-__all__ = ["Interrupted", "Result", "Settings", "UsageError", "load", "run", "sweep"]
+__all__ = ["Interrupted", "Result", "Settings", "UsageError"]
+__all__ += ["evaluate", "export", "load", "run", "sweep"]
 # The rest is for writing parts.
 __all__ += ["Algorithm", "Batch", "ClientState", "Clients", "GradientAt", "Layout", "Update"]
 __all__ += ["ClientSettings", "Server", "ServerSettings", "Setup"]
@@ -47,7 +48,7 @@ _NAMES_BY_MODULE = {
     "contracts.tokens": ["TokenSpec"],
     "config.schema": ["ClientSettings", "ServerSettings", "Settings"],
     "runs.result": ["Result"],
-    "api": ["load", "run", "sweep"],
+    "api": ["evaluate", "export", "load", "run", "sweep"],
 }
 
 

@@ -1,7 +1,8 @@
-"""The Python interface: `fedrun.run`, `fedrun.sweep` and `fedrun.load`."""
+"""The Python interface: `fedrun.run`, `sweep`, `load`, `evaluate` and `export`."""
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fedrun.commands import sweep as sweep_command
 from fedrun.commands.train import run_composed
@@ -11,6 +12,9 @@ from fedrun.parts.from_python import Overrides, to_overrides
 from fedrun.runs import folder as run_folder
 from fedrun.runs.result import Result
 from fedrun.support.limits import check_platform
+
+if TYPE_CHECKING:
+    from fedrun.evaluation.bootstrap import Estimate
 
 
 def run(overrides: Overrides = (), config_dir: str | None = None) -> Result:
@@ -49,6 +53,37 @@ def load(folder: str | os.PathLike) -> Result:
         hint = f" Load one of the runs in it, such as {inner.parent.name}." if inner else ""
         raise UsageError(f"{folder} is not a run's folder.{hint}")
     return _result(folder, record["status"])
+
+
+def evaluate(
+    run: Result | str | os.PathLike, file: str | os.PathLike, **options: Any
+) -> dict[str, "Estimate"]:
+    """Return each metric's `value`, `low` and `high` on a labelled file.
+
+    The options are those of `fedrun evaluate`: client, best, sensitivity, resamples, and settings,
+    which is a list such as ["data.group=patient"].
+    """
+    from fedrun.evaluation import evaluate as evaluation
+
+    request = evaluation.Request(_folder(run), Path(file), by=None, **options)
+    return evaluation.evaluate(request).whole.estimates
+
+
+def export(
+    run: Result | str | os.PathLike,
+    folder: str | os.PathLike,
+    format: str | None = None,
+    client: str | None = None,
+    best: bool = False,
+) -> None:
+    """Save a run's model as `fedrun export` does. Here the model may have been an object."""
+    from fedrun.exporting.export import export
+
+    export(_folder(run), Path(folder), format, client, best)
+
+
+def _folder(run: Result | str | os.PathLike) -> Path:
+    return run.folder if isinstance(run, Result) else Path(run).expanduser()
 
 
 def _result(folder: Path, status: str) -> Result:

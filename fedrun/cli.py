@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedrun import __version__
 from fedrun.errors import FedrunError, UsageError
@@ -21,16 +21,17 @@ fedrun [KEY=VALUE ...]           train; with no arguments, a short offline run
        fedrun tune KEY=RANGE ...        search each method's settings equally (has a --help)
        fedrun inspect [KEY=VALUE ...]   show the split, the model and the cost; train nothing
        fedrun resume DIR [rounds=N]     continue a run, or the unfinished runs of a sweep
-       fedrun report DIR ...            average over seeds, as a table and a plot (has a --help)
+       fedrun report DIR ...            average over seeds, as a table, plot or page (has a --help)
        fedrun predict RUN FILE          a run's predictions for new rows, as CSV (has a --help)
-       fedrun export RUN FOLDER         a tuned pretrained model, in its library's form
+       fedrun evaluate RUN FILE         its scores on labelled rows, with intervals (has a --help)
+       fedrun export RUN FOLDER         its model as ONNX or safetensors (has a --help)
        fedrun --help KEY                explain a setting, a group or a choice"""
 
 _EXAMPLES = """\
 examples:
   fedrun algo=fedpa data=cifar100
   fedrun -m algo=fedavg,fedpa 'seed=range(3)' name=main
-  fedrun report outputs/main --format latex --plot main.pdf
+  fedrun report outputs/main --format html > main.html
   fedrun data=table data.path=mine.csv data.label=outcome data.client=site
   fedrun algo=custom algo._target_=mine.Clipped +algo.tau=0.1"""
 
@@ -41,7 +42,8 @@ def main(arguments: list[str] | None = None) -> int:
         arguments = sys.argv[1:]
     try:
         with signals.interruptible():
-            commands = {"report": _report, "predict": _predict, "export": _export, "tune": _tune}
+            commands = {"report": _report, "tune": _tune}
+            commands |= {"predict": _predict, "evaluate": _evaluate, "export": _export}
             if arguments and arguments[0] in commands:
                 return commands[arguments[0]](arguments[1:])
             return _run_with_settings(arguments)
@@ -105,7 +107,9 @@ def _run_with_settings(arguments: list[str]) -> int:
         print(f"\n{_EXAMPLES}")
     elif options.shell_completion:
         line = os.environ.get("COMP_LINE", "")
-        if not re.match(r"\S+\s+(export|predict|report|resume)\s", line):  # These take folders.
+        if not re.match(
+            r"\S+\s+(evaluate|export|predict|report|resume)\s", line
+        ):  # These take folders.
             os.environ["COMP_LINE"] = re.sub(r"^(\S+)\s+(inspect|tune)(?=\s)", r"\1", line)
             from fedrun.config.completion import complete
 
@@ -175,12 +179,40 @@ def _stored_model_parser(command: str, description: str) -> argparse.ArgumentPar
 
 
 def _export(arguments: list[str]) -> int:
-    parser = _stored_model_parser("export", "Save a peft adapter, or a model for transformers.")
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder to write to")
+    parser = _stored_model_parser("export", "Save a run's model for use without fedrun.")
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="a new folder to write to")
+    form_help = "onnx includes the preparation; without it, a pretrained model keeps its own form"
+    add("--format", dest="form", choices=["onnx", "safetensors"], help=form_help)
     options = parser.parse_intermixed_args(arguments)
-    from fedrun.commands.export import export
+    from fedrun.exporting.export import export
 
-    export(**vars(options))
+    lines = export(**vars(options))
+    console.fields({"exported": str(options.folder)})
+    for line in lines:
+        console.say(line)
+    return 0
+
+
+def _evaluate(arguments: list[str]) -> int:
+    parser = _stored_model_parser("evaluate", "Score a labelled file, with 95% intervals.")
+    add = parser.add_argument
+    add(
+        "file", type=Path, metavar="FILE", help="a table, arrays or a folder of images, with labels"
+    )
+    add("settings", nargs="*", metavar="KEY=VALUE", help="how to read it, as data.group=patient")
+    add("--by", metavar="COLUMN", help="also score the rows with each of its values")
+    sensitivity_help = "for two classes, find the threshold that gives this one (0.9)"
+    add("--sensitivity", type=float, default=0.9, metavar="X", help=sensitivity_help)
+    add("--resamples", type=int, default=2000, metavar="N", help="of the bootstrap (2,000)")
+    _add_table_flags(parser)
+    add("--plot", type=Path, metavar="FILE", help="draw the calibration, as .png, .pdf or .svg")
+    options = vars(parser.parse_intermixed_args(arguments))
+    from fedrun.commands.evaluate import print_evaluation
+    from fedrun.evaluation.evaluate import Request
+
+    looks = {name: options.pop(name) for name in ("form", "percent", "digits", "plot")}
+    print_evaluation(Request(**options), **looks)
     return 0
 
 
@@ -198,27 +230,42 @@ def _predict(arguments: list[str]) -> int:
     return 0
 
 
+def _add_table_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    forms = ["table", "markdown", "csv", "latex", "html"]
+    add("--format", dest="form", default="table", choices=forms, help="html is a whole page")
+    add("--percent", action="store_true", help="show shares, such as accuracy, in percent")
+    add("--digits", type=int, metavar="N", help="the digits after the decimal point")
+
+
+def _keys(text: str) -> list[str]:
+    return list(dict.fromkeys(key.strip().removesuffix(".name") for key in text.split(",")))
+
+
 def _report(arguments: list[str]) -> int:
+    from fedrun.report.options import Options
     from fedrun.report.report import report
 
     description = "Group the runs that differ only in seed, and average them."
     parser = argparse.ArgumentParser("fedrun report", description=description)
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs, at any depth")
-    metric_help = "repeat it for more panels; A,B share one (default: test/macro_f1, or the like)"
-    add("--metric", dest="metrics", action="append", default=[], metavar="TAG", help=metric_help)
+    metric_help = "as accuracy or val/loss; repeat it for more panels, and A,B share one"
+    add("--metric", dest="metrics", action="append", default=[], metavar="NAME", help=metric_help)
     add("--last", type=int, default=1, metavar="K", help="average each run's last K rounds (1)")
     add("--target", type=float, metavar="X", help="add the rounds needed to reach this value")
     add("--better", choices=["lower", "higher"], help="which way is better; else the name decides")
     add("--best", action="store_true", help="keep each method's best settings by validation")
     add("--wide", action="store_true", help="a column for each metric, with its winner marked")
+    keys: dict[str, Any] = {"type": _keys, "default": [], "metavar": "KEY,..."}
+    add("--columns", **keys, help="a row for each method, and a column for these settings' values")
     add("--by", choices=["client"], help="a row for each client, and a column for each method")
-    add("--format", dest="form", default="table", choices=["table", "markdown", "csv", "latex"])
+    _add_table_flags(parser)
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")
-    add("--x", metavar="TAG", help="plot against a tag, such as comm/up_bytes, and add its total")
-    add("--panels", dest="panels_by", metavar="KEY", help="a panel for each value of this setting")
+    add("--x", metavar="NAME", help="plot against a tag or a setting, as partition.alpha")
+    add("--panels", **keys, help="a panel for each value of these settings")
     add("--paths", action="store_true", help="for least squares, add the paths on loss contours")
     add("--log", action="store_true", help="a logarithmic y axis")
     add("--since", type=int, default=0, metavar="ROUND", help="start the plot at this round")
-    report(**vars(parser.parse_intermixed_args(arguments)))
+    report(Options(**vars(parser.parse_intermixed_args(arguments)), arguments=arguments))
     return 0

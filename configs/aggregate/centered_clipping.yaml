@@ -1,5 +1,6 @@
 name: centered_clipping
 _target_: fedrun.stages.centered_clipping.CenteredClipping
+_traits_: {printed_name: centred clipping}
 _settings_:
   radius:
     default: null

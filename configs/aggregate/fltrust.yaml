@@ -2,6 +2,7 @@
 aggregate:
   name: fltrust
   _target_: fedrun.stages.fltrust.FLTrust
+  _traits_: {printed_name: FLTrust}
   _settings_:
     faulty: krum
     mixing: krum

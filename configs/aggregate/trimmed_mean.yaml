@@ -1,5 +1,6 @@
 name: trimmed_mean
 _target_: fedrun.stages.trimmed_mean.TrimmedMean
+_traits_: {printed_name: trimmed mean}
 _settings_:
   faulty: krum
   mixing: krum

@@ -1,3 +1,3 @@
 name: fedavg
 _target_: fedrun.algorithms.fedavg.FedAvg
-_traits_: {fedavg_rounds: all}
+_traits_: {printed_name: FedAvg, fedavg_rounds: all}

@@ -3,4 +3,5 @@
 algo:
   name: fedavgm
   _target_: fedrun.algorithms.fedavg.FedAvg
+  _traits_: {printed_name: FedAvgM}
 server: {optimizer: sgd, lr: 0.5, momentum: 0.9}

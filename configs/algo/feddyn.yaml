@@ -2,6 +2,7 @@
 algo:
   name: feddyn
   _target_: fedrun.algorithms.feddyn.FedDyn
+  _traits_: {printed_name: FedDyn}
   alpha: "${adaptable:0.01}"
   _settings_:
     alpha: {default: 0.01, above: 0, doc: Weight of the dynamic regulariser.}

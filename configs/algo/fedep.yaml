@@ -2,6 +2,7 @@
 algo:
   name: fedep
   _target_: fedrun.algorithms.fedep.FedEP
+  _traits_: {printed_name: FedEP}
   precision: "${adaptable:0.05}"
   _settings_:
     burn_in_rounds: fedpa

@@ -1,2 +1,3 @@
 name: fednova
 _target_: fedrun.algorithms.fednova.FedNova
+_traits_: {printed_name: FedNova}

@@ -1,6 +1,7 @@
 name: fedpa
 _target_: fedrun.algorithms.fedpa.FedPA
 _traits_:
+  printed_name: FedPA
   fedavg_rounds: burn_in
   burn_in_tags: {fedpa/sampling: 0.0, fedpa/correction: 0.0, fedpa/strength: 0.0}
 _settings_:

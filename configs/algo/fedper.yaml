@@ -1,2 +1,3 @@
 name: fedper
 _target_: fedrun.algorithms.fedper.FedPer
+_traits_: {printed_name: FedPer}

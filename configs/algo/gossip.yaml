@@ -2,6 +2,7 @@
 algo:
   name: gossip
   _target_: fedrun.algorithms.gossip.Gossip
+  _traits_: {printed_name: Gossip}
   _settings_:
     topology: {default: ring, doc: "`ring`, `random`, `complete`, or a file with an edge on each line."}
 cohort: all

@@ -2,6 +2,7 @@
 algo:
   name: laplace
   _target_: fedrun.algorithms.laplace.Laplace
+  _traits_: {printed_name: Laplace}
   _settings_:
     curvature:
       default: auto

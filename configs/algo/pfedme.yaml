@@ -2,6 +2,7 @@
 algo:
   name: pfedme
   _target_: fedrun.algorithms.pfedme.PFedMe
+  _traits_: {printed_name: pFedMe}
   personal_lr: "${adaptable:0.05}"
   _settings_:
     mu: {default: 15.0, above: 0, doc: How strongly the personal model and the client's weights pull at each other.}

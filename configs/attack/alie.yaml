@@ -1,5 +1,6 @@
 name: alie
 _target_: fedrun.stages.alie.ALIE
+_traits_: {printed_name: ALIE}
 _settings_:
   share: label_flip
   scale:

@@ -1,5 +1,6 @@
 name: qsgd
 _target_: fedrun.stages.qsgd.QSGD
+_traits_: {printed_name: QSGD}
 _settings_:
   bits: {default: 8, at_least: 2, at_most: 16, doc: "Bits for each entry, including its sign."}
   bucket:

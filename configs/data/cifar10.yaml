@@ -2,6 +2,7 @@
 data:
   name: cifar10
   _target_: fedrun.data.readers.cifar.cifar10
+  _traits_: {printed_name: CIFAR-10}
   _settings_:
     augment:
       default: true

@@ -2,6 +2,7 @@
 data:
   name: cifar100
   _target_: fedrun.data.readers.cifar.cifar100
+  _traits_: {printed_name: CIFAR-100}
   _settings_:
     augment: cifar10
 partition: {name: pachinko, clients: 500, alpha: 0.1}

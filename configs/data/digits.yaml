@@ -3,6 +3,7 @@
 data:
   name: digits
   _target_: fedrun.data.readers.arrays.digits
+  _traits_: {printed_name: Digits}
   _settings_:
     test_fraction: arrays
 partition: {clients: 20}

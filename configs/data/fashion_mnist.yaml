@@ -2,6 +2,7 @@
 data:
   name: fashion_mnist
   _target_: fedrun.data.readers.mnist.mnist
+  _traits_: {printed_name: Fashion-MNIST}
 model: {name: mlp}
 partition: {clients: 100}
 client: {lr: 0.05}

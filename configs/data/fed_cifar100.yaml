@@ -7,6 +7,7 @@ defaults:
 data:
   name: fed_cifar100
   _target_: fedrun.data.readers.tff.fed_cifar100
+  _traits_: {printed_name: Federated CIFAR-100}
   _settings_:
     augment: cifar10
     min_client_size: arrays

@@ -3,6 +3,7 @@
 data:
   name: femnist
   _target_: fedrun.data.readers.tff.femnist
+  _traits_: {printed_name: FEMNIST}
   _settings_:
     min_client_size: arrays
     max_client_size: arrays

@@ -3,6 +3,7 @@
 data:
   name: heart_disease
   _target_: fedrun.data.readers.heart.heart_disease
+  _traits_: {printed_name: Heart Disease}
   _settings_:
     min_client_size: arrays
     max_client_size: arrays

@@ -3,7 +3,7 @@
 data:
   name: least_squares
   _target_: fedrun.data.readers.generated.least_squares
-  _traits_: {has_known_optimum: true}
+  _traits_: {printed_name: Least squares, has_known_optimum: true}
   scale_targets: false
   _settings_:
     clients: {default: 2, above: 0, at_most: 1000000, group_wide: true, doc: Number of clients to generate.}

@@ -3,6 +3,7 @@
 data:
   name: shakespeare
   _target_: fedrun.data.readers.tff.shakespeare
+  _traits_: {printed_name: Shakespeare}
   task: next_token
   _settings_:
     task:

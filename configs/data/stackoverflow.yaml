@@ -7,6 +7,7 @@ defaults:
 data:
   name: stackoverflow
   _target_: fedrun.data.readers.tff.stackoverflow
+  _traits_: {printed_name: Stack Overflow}
   tokenizer: bag
   max_client_size: 1000
   _settings_:

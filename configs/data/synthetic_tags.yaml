@@ -7,6 +7,7 @@ defaults:
 data:
   name: synthetic_tags
   _target_: fedrun.data.readers.generated.synthetic_tags
+  _traits_: {printed_name: Synthetic tags}
   clients: 342477
   _settings_:
     clients:

@@ -1,6 +1,7 @@
 # Two hidden ReLU layers.
 name: mlp
 _target_: fedrun.models.small.mlp
+_traits_: {printed_name: MLP}
 _settings_:
   width:
     default: 200

@@ -1,6 +1,7 @@
 # torchvision's ResNet-18, with GroupNorm.
 name: resnet18
 _target_: fedrun.models.resnet.ResNet18
+_traits_: {printed_name: ResNet-18}
 _settings_:
   norm:
     default: auto

@@ -1,6 +1,6 @@
 name: poisson
 _target_: fedrun.participation.poisson.Poisson
-_traits_: {samples_independently: true}
+_traits_: {printed_name: Poisson, samples_independently: true}
 _settings_:
   dropout: uniform
   stragglers: uniform

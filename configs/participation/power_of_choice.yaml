@@ -2,6 +2,7 @@
 participation:
   name: power_of_choice
   _target_: fedrun.participation.power_of_choice.PowerOfChoice
+  _traits_: {printed_name: Power-of-Choice}
   _settings_:
     candidates:
       default: null

@@ -1,7 +1,7 @@
 # Label skew; the smaller partition.alpha, the stronger.
 name: dirichlet
 _target_: fedrun.partitions.dirichlet.dirichlet
-_traits_: {needs_labels: true}
+_traits_: {printed_name: Dirichlet, needs_labels: true}
 _settings_:
   convention:
     default: prior

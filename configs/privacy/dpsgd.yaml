@@ -1,6 +1,7 @@
 name: dpsgd
 _target_: fedrun.stages.dpsgd.DPSGD
 _traits_:
+  printed_name: DP-SGD
   budget: epsilon
   epsilon_depends_on: [client.epochs, client.steps_per_epoch, client.batch_size, algo.head_epochs]
 _settings_:

@@ -4,7 +4,7 @@ defaults:
 privacy:
   name: gaussian
   _target_: fedrun.stages.gaussian.Gaussian
-  _traits_: {budget: epsilon}
+  _traits_: {printed_name: Gaussian, budget: epsilon}
   _settings_:
     clip: {default: 1.0, above: 0, condition: false, doc: Each client's update is clipped to this norm.}
     noise:

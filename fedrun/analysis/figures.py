@@ -86,13 +86,12 @@ def plot_test_results(
         bins = {"model": counts["reliability"].numpy()}
         if posterior_counts:
             bins["posterior predictive"] = posterior_counts["reliability"].numpy()
-        pictures["test/reliability"] = _reliability(bins)
+        pictures["test/reliability"] = plot_reliability(bins, "Reliability on the test split")
     return pictures
 
 
-def _reliability(bins_by_name: dict[str, np.ndarray]) -> Figure:
+def plot_reliability(bins_by_name: dict[str, np.ndarray], title: str) -> Figure:
     """Draw each bin's accuracy against its mean confidence, and the bins' sizes below them."""
-    title = "Reliability on the test split"
     figure, axes = new_figure(title, "confidence", "accuracy (lines), share of rows (bars)", False)
     axes.plot([0, 1], [0, 1], ":", color="grey", label="perfect calibration")
     for number, (name, bins) in enumerate(bins_by_name.items()):

@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fedrun.config import values
-from fedrun.config.overrides import apply_overrides
 from fedrun.data.new_rows import read_new_rows
-from fedrun.data.prepare import sequences
 from fedrun.errors import UsageError
-from fedrun.runs import corrections
+from fedrun.runs import corrections, new_inputs
 from fedrun.runs.folder import CLIENT_SCORES
 from fedrun.runs.predictions import predict_by_owner
 from fedrun.runs.spread import PosteriorPredictor
@@ -20,16 +17,6 @@ from fedrun.runs.storage import write_atomically
 from fedrun.runs.stored_run import StoredRun
 from fedrun.support import console
 from fedrun.support.spreadsheet import as_csv
-
-_DATA_SETTINGS = (
-    "date_format",
-    "decimal",
-    "encoding",
-    "missing_values",
-    "sheet",
-    "separator",
-    "row_end",
-)
 
 
 def predict(
@@ -43,9 +30,7 @@ def predict(
 ) -> None:
     if samples and best:
         raise UsageError("The posterior is kept for the last round only. Drop --best.")
-    allowed = [f"data.{name}" for name in _DATA_SETTINGS]
-    if others := [line for line in settings if values.key_of(line) not in allowed]:
-        raise UsageError(f"predict takes no {others[0]}, only {', '.join(allowed)}.")
+    options = new_inputs.data_options("predict", settings, new_inputs.READING_SETTINGS)
     with console.quiet():  # Standard output is for the predictions.
         trained = StoredRun(run)
         corrections.warn_of_faults(corrections.find_faults(run, trained.record))
@@ -54,31 +39,18 @@ def predict(
         posterior = None if samples is None else PosteriorPredictor(trained, samples)
 
         preparation = trained.preparation
-        # Client 1 of a partition is not the data's site 1, neither for its model nor for scaling.
-        has_named_clients = preparation.clients is not None
-        site = client if has_named_clients else None
-        # The settings are checked as those of data=table are.
-        table = apply_overrides({"data": {"name": "table"}}, settings).data
-        names = [values.key_of(line).removeprefix("data.") for line in settings]
-        options = {name: getattr(table, name) for name in names}
+        site = trained.site_of(client)
         rows = read_new_rows(file, trained.settings.data, options, preparation, site)
         x = preparation.transform(rows.examples).x
+        new_inputs.check_token_ids(trained, x, file)
 
-        is_by_row = rows.clients and has_named_clients and trained.record["keeps_parameters"]
-        takes_ids = trained.record["takes_ids"] or preparation.tokenizer is not None
-        tokens = preparation.tokens if takes_ids else None
-        if tokens and not preparation.tokenizer and not preparation.file_format.item_inputs:
-            last_id = max(tokens.count, trained.record["outputs"] * tokens.per_position) - 1
-            if not sequences.are_token_ids(x) or x.max() > last_id:
-                raise UsageError(f"{file} must hold token ids from 0 to {last_id:,}, as the run's.")
-
-        owners = np.array(rows.clients if is_by_row else [client] * len(rows), object)
+        owners = new_inputs.find_owners(trained, rows, client)
         has_model = owners != ""
         if rows.has_window is not None:
             owners[~rows.has_window] = ""
             if early := np.count_nonzero(~rows.has_window):
                 console.warn(f"{file}: {early:,} rows end no whole window, and get no prediction.")
-        predictions = predict_by_owner(trained, x, owners, best, bool(tokens), posterior)
+        predictions = predict_by_owner(trained, x, owners, best, posterior)
 
     if not has_model.any():
         raise UsageError(f"No row of {file} names a client. Choose one with --client.")

@@ -215,7 +215,7 @@ class StopSettings:
     patience: int | None = setting(None, "Stop after this many rounds without progress.", above=0)
     target: float | None = setting(None, "Stop when the metric reaches this value.")
     metric: str | None = setting(
-        None, "The tag to stop by; `null` is the task's, on validation data."
+        None, "The tag to stop by. A short name, or `null` for the task's, is on validation data."
     )
     bars: list | None = setting(
         None, "Stop at a round of `[[round,value],...]` if the metric is worse."

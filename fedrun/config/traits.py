@@ -13,6 +13,8 @@ from fedrun.support import usercode
 class Traits:
     """A part's traits. Each default is the safe answer for a part that declares nothing."""
 
+    printed_name: str = ""  # in plots and in tables for a paper, such as FedAvg
+
     # Algorithms. A sweep computes rounds that equal FedAvg's once for all of its jobs.
     fedavg_rounds: Literal["none", "burn_in", "all"] = "none"
     burn_in_tags: dict[str, float] = field(default_factory=dict)  # logged in each burn-in round

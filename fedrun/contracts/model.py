@@ -61,4 +61,6 @@ class ModelHooks:
 
     def export(self, run: "StoredRun", module: "nn.Module", folder: Path, merge: bool) -> None:
         """Write the module in the format of the library that it came from."""
-        raise UsageError("Only model=pretrained has another form. model.pt is a state_dict.")
+        raise UsageError(
+            "Only model=pretrained has a library's form. Add --format onnx or --format safetensors."
+        )

@@ -126,9 +126,16 @@ class Task(Part, ABC):
         """Return what `fedrun predict` writes for a batch. By default it is `model(inputs)`."""
         return predict_outputs(model, inputs, data)
 
+    def exported_outputs(self, outputs: Tree) -> Named:
+        """Return by name the outputs of an ONNX export. By default they are the model's own."""
+        return named_outputs(outputs)
+
 
 def predict_outputs(model: Callable[..., Tree], inputs: Tree, _data: "Preparation") -> Predictions:
-    outputs = model(inputs)
+    return named_outputs(model(inputs))
+
+
+def named_outputs(outputs: Tree) -> Named:
     if isinstance(outputs, Tensor):
         return {"prediction": outputs}
     has_members = isinstance(outputs, Mapping | list | tuple)
@@ -157,6 +164,11 @@ def logits_of(outputs: Tree) -> Tree:
 def with_two_logits(logit: Tensor, axis: int) -> Tensor:
     """Give a binary classifier's first class the logit 0. Softmax then equals the sigmoid."""
     return torch.cat([torch.zeros_like(logit), logit], axis)
+
+
+def class_logits(logits: Tensor) -> Tensor:
+    """Return logits of [rows, classes, ...], of which a binary classifier may have given one."""
+    return with_two_logits(logits, 1) if logits.shape[1] == 1 else logits
 
 
 def per_row(values: Any, rows: int) -> Tensor:

@@ -20,7 +20,8 @@ from fedrun.data.readers import arrays, image_tables, libsvm, saved_inputs, text
 from fedrun.data.readers.image_folders import images_below
 from fedrun.data.readers.leaf import read_leaf_split
 from fedrun.data.sheets import new_table
-from fedrun.data.sheets.sheet import setting_as_list
+from fedrun.data.sheets.formats import SUFFIXES, read_sheet
+from fedrun.data.sheets.sheet import Sheet, setting_as_list
 from fedrun.errors import UsageError
 from fedrun.support import console, trees
 
@@ -31,6 +32,11 @@ class NewRows:
     other_columns: dict[str, list[str]] = field(default_factory=dict)  # not read by the model
     clients: list[str] | None = None  # of each row, if the file or the user names them
     has_window: np.ndarray | None = None  # for a forecast, the rows that end a whole window
+    # The rows' labels are found in one of these.
+    sheet: Sheet | None = None
+    config: Data | None = None  # the settings with which the sheet was read
+    image_paths: list[Path] | None = None
+    saved_labels: Any = None  # as a LEAF or LIBSVM file has them
 
     def __len__(self) -> int:
         return int((trees.tensors_in(self.x) or [self.x])[0].shape[0])
@@ -59,11 +65,12 @@ def read_new_rows(
     elif leaf_files := _find_leaf_files(path):
         leaf = read_leaf_split(leaf_files, run)
         users = leaf["client"].tolist()
-        rows = _convert_array(path, NewRows(leaf["x"], {"user": users}, users), run, preparation)
+        saved = NewRows(leaf["x"], {"user": users}, users, saved_labels=leaf.get("y"))
+        rows = _convert_array(path, saved, run, preparation)
     elif preparation.reads_texts:
         return _read_sheet(path, run, overrides, preparation, client)
     elif preparation.images:
-        rows = _read_images(path, run, preparation)
+        rows = _read_images(path, run, overrides, preparation)
     else:
         raise UsageError(
             f"{path} must be an .npy file, an .npz file with the rows as x, or LEAF's JSON."
@@ -74,7 +81,7 @@ def read_new_rows(
 
 
 def _read_libsvm(path: Path, preparation: Preparation) -> NewRows:
-    x, first = libsvm.read_rows(path)[0], preparation.file_format.first_index
+    (x, labels), first = libsvm.read_rows(path), preparation.file_format.first_index
     if x[:, :first].nnz:
         raise UsageError(
             f"{path} counts its features from 0, and the run's file counted from 1. Save it as "
@@ -82,7 +89,7 @@ def _read_libsvm(path: Path, preparation: Preparation) -> NewRows:
         )
     x = x[:, first:]
     x.resize(x.shape[0], *preparation.input_shape)  # The model has no weights for new features.
-    return NewRows(x)
+    return NewRows(x, saved_labels=labels)
 
 
 def _convert_array(path: Path, saved: NewRows, config: Data, preparation: Preparation) -> NewRows:
@@ -104,11 +111,16 @@ def _find_leaf_files(path: Path) -> list[Path]:
     return paths if paths and b'"user_data"' in paths[0].read_bytes() else []
 
 
-def _read_images(path: Path, config: Data, preparation: Preparation) -> NewRows:
+def _read_images(
+    path: Path, config: Data, overrides: dict[str, Any], preparation: Preparation
+) -> NewRows:
     paths: Any = images_below(path)
     columns = {"file": [str(x.relative_to(path)) if path.is_dir() else x.name for x in paths]}
-    if path.suffix.lower() == ".parquet":
-        paths, columns = image_tables.read_unlabelled(path, config)
+    sheet = None
+    if path.is_file() and path.suffix.lower() in SUFFIXES:
+        config = new_table.reading_settings(path, config).with_options(**overrides)
+        sheet = read_sheet([path], config)
+        paths, columns = image_tables.images_of_new_sheet(sheet, config)
     if not paths:
         raise UsageError(f"{path} is no image, and no folder with images.")
     shape, side = preparation.stored_shape, config.image_size
@@ -116,7 +128,8 @@ def _read_images(path: Path, config: Data, preparation: Preparation) -> NewRows:
     if len(shape) == 3:  # With data.unit_norm, the rows are flat and do not tell the images' size.
         size = shape[0], shape[1]
     x = pixels.decode(paths, path, size, preparation.file_format.bits or 16)
-    return NewRows(_resize_images(x, preparation), columns)
+    listed = paths if isinstance(paths[0], Path) else None
+    return NewRows(_resize_images(x, preparation), columns, None, None, sheet, config, listed)
 
 
 def _resize_images(x: Matrix, preparation: Preparation) -> Matrix:
@@ -176,4 +189,5 @@ def _read_sheet(
     for warning in sheet.findings.warnings:
         console.warn(warning)
     unused = [name for name in sheet.columns if name not in set(names.values())]
-    return NewRows(x, {name: sheet.text(name).to_pylist() for name in unused}, clients, has_window)
+    others = {name: sheet.text(name).to_pylist() for name in unused}
+    return NewRows(x, others, clients, has_window, sheet, config)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +17,7 @@ from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.migrations import without_former_values
 from fedrun.runs.storage import read_json
+from fedrun.support.tags import last_part
 from fedrun.sweeps.manifest import find_jobs
 
 # A user's data or model without a YAML file is labelled "custom", and not by its _target_.
@@ -26,7 +28,8 @@ _NUMBER = re.compile(r"(?<![\w'])\d[\d,.]*")  # a number, but not in a name such
 class Run:
     """What a report reads from the folder of one run, with each tag's value by round as a curve."""
 
-    def __init__(self, job: run_folder.Job, tags: Collection[str]) -> None:
+    def __init__(self, job: run_folder.Job, names: Collection[str]) -> None:
+        """Keep the curves of the tags that end in one of the `names`, whatever their split."""
         self.job = job
         self.seeds = job.settings.seed, job.settings.data_seed
         self.input_paths = job.settings.data.path, job.settings.start_from
@@ -35,8 +38,11 @@ class Run:
 
         rows = run_folder.read_metrics(job.folder)[0]
         self.round = rows[-1]["round"] if rows else 0  # the last round that was logged
-        self.logged_tags = {tag for row in rows[:2] + rows[-1:] for tag in row} - {"round"}
-        self.curves = {tag: {row["round"]: row[tag] for row in rows if tag in row} for tag in tags}
+        self.logged_tags: set[str] = set().union(*rows)
+        self.curves: dict[str, dict[int, float]] = defaultdict(dict)
+        for tag in self.logged_tags:
+            if last_part(tag) in names:
+                self.curves[tag] = {row["round"]: row[tag] for row in rows if tag in row}
 
         self.status = self.record.get("status", "failed" if job.failed else "not started")
         # A finished run lacks rounds if its sweep is being extended or its metrics were cut short.
@@ -64,12 +70,20 @@ class Group:
     def label(self) -> str:
         return " ".join(v if key == "method" else f"{key}={v}" for key, v in self.varied.items())
 
+    @property
+    def example(self) -> Run:
+        """One of the runs, which has started if any has."""
+        return next((run for run in self.runs if run.record), self.runs[0])
+
+    @cached_property
+    def condition_keys(self) -> set[str]:
+        return conditions.keys(self.example.job.settings, self.example.record.get("conditions", {}))
+
     @cached_property
     def problem(self) -> str:
         """A key for the data, attack and other conditions. Groups are compared if it is equal."""
-        run = next((run for run in self.runs if run.record), self.runs[0])
-        keys = conditions.keys(run.job.settings, run.record.get("conditions", {}))
-        settings = {key: value for key, value in self.settings.items() if key in keys}
+        run = self.example
+        settings = {k: value for k, value in self.settings.items() if k in self.condition_keys}
         # The key includes the code of the user's parts that define the problem, such as a loader.
         targets = [part.target for part in conditions.user_condition_parts(run.job.settings)]
         path = run.job.folder / run_folder.CODE
@@ -81,6 +95,9 @@ class Group:
     def method_key(self) -> tuple:
         """A key that is equal for the groups among which the best settings are chosen."""
         return self.settings["method"], self.problem, self.runs[0].tuned_method
+
+    def has_logged(self, tag: str) -> bool:
+        return any(tag in run.logged_tags for run in self.runs)
 
     @property
     def counted_runs(self) -> list[Run]:
@@ -96,14 +113,16 @@ class Group:
             texts = list(map(corrections.format_fault, run.faults))
             texts += (run.record.get("origin") or {}).get("warnings", [])
             texts += run.record.get("warnings", [])
+            if path := run.job.settings.data.path:  # A table that is handed on needs no folders.
+                texts = [text.replace(path, Path(path).name) for text in texts]
             seen = {_NUMBER.sub("", text) for text in warnings}
             warnings += [text for text in texts if _NUMBER.sub("", text) not in seen]
         return list(dict.fromkeys(warnings))
 
 
-def read_runs(folders: Iterable[Path], tags: Collection[str] = ()) -> list[Run]:
+def read_runs(folders: Iterable[Path], names: Collection[str]) -> list[Run]:
     jobs = {job.folder: job for folder in folders for job in find_jobs(folder)}
-    return [Run(job, tags) for job in jobs.values()]
+    return [Run(job, names) for job in jobs.values()]
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:

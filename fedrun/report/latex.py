@@ -2,8 +2,15 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
-_MAX_UNWRAPPED = 80  # A footnote that has more characters is wrapped.
+from fedrun.report.table import Cell, Span, Table
+
+_SHRINK_TO_FIT = [
+    r"% With \usepackage{graphicx}, it shrinks to the width of the line.",
+    r"\providecommand{\resizebox}[3]{#3}%",
+    r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+]
 # This command wraps the characters that pdfLaTeX has no font for. A document may redefine it.
 _UNICODE_DEFINITION = [
     r"% Scripts such as Chinese need XeLaTeX or LuaLaTeX and a font. pdfLaTeX shows code points.",
@@ -55,15 +62,55 @@ def _wrap_unknown(match: re.Match[str]) -> str:
     return rf"\unicodetext{{{match[0]}}}{{({code_points})}}"
 
 
-def table(cells: list[list[str]], remarks: list[str], footer: list[str]) -> str:
-    head, *body = (" & ".join(row) + r" \\" for row in cells)
-    columns = len(cells[0])
-    lines = [rf"\begin{{tabular}}{{{'l' * columns}}}", r"\toprule", head, r"\midrule", *body]
-    lines.append(r"\bottomrule")
-    for text in footer:
-        kind = "l" if len(text) <= _MAX_UNWRAPPED else r"p{0.9\linewidth}"
-        lines.append(rf"\multicolumn{{{columns}}}{{{kind}}}{{\footnotesize {escape(text)}}} \\")
-    opening = [f"% {remark}" for remark in [*remarks, r"Needs \usepackage{booktabs}."]]
+def table(table: Table) -> str:
+    opening = [f"% {remark}" for remark in [*table.remarks, r"Needs \usepackage{booktabs}."]]
+    lines = _with_footer(_tabular(table), table.footer) if table.footer else _tabular(table)
     if any(r"\unicodetext" in line for line in lines):
         opening += _UNICODE_DEFINITION
-    return "\n".join([*opening, *lines, r"\end{tabular}"])
+    if table.label_columns is None:
+        return "\n".join([*opening, *lines])
+    return "\n".join([*opening, *_SHRINK_TO_FIT, *lines]) + "}"
+
+
+def _tabular(table: Table) -> list[str]:
+    count = len(table.columns)
+    labels = count if table.label_columns is None else table.label_columns
+    lines = [rf"\begin{{tabular}}{{{'l' * labels}{'c' * (count - labels)}}}", r"\toprule"]
+    *upper_levels, last_level = table.header
+    for spans in upper_levels:
+        lines.append(_row(map(_title, spans)))
+        ends = [(span.start + 1, span.start + span.width) for span in spans if span.text]
+        lines.append(" ".join(rf"\cmidrule(lr){{{first}-{last}}}" for first, last in ends))
+    lines.append(_row(map(_title, last_level)))
+    for rows in filter(None, [table.rows, table.summary_rows]):
+        lines += [r"\midrule", *(_row(map(_cell, row)) for row in rows)]
+    return [*filter(None, lines), r"\bottomrule", r"\end{tabular}"]
+
+
+def _with_footer(tabular: list[str], footer: list[str]) -> list[str]:
+    """Put the footer below the tabular, wrapped to its width. A longer line would stretch it."""
+    return [
+        r"{\sbox0{%",
+        *tabular[:-1],
+        tabular[-1] + "}%",
+        r"\begin{minipage}{\ifdim\wd0>0.6\linewidth\wd0\else0.6\linewidth\fi}",
+        r"\centering\usebox0\par\smallskip\footnotesize\raggedright",
+        *(rf"{escape(line)}\par" for line in footer),
+        r"\end{minipage}}",
+    ]
+
+
+def _row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _title(span: Span) -> str:
+    text = escape(span.text)
+    return rf"\multicolumn{{{span.width}}}{{c}}{{{text}}}" if span.width > 1 else text
+
+
+def _cell(cell: Cell) -> str:
+    text = rf"\textbf{{{escape(cell.text)}}}" if cell.is_best else escape(cell.text)
+    # A mark takes no room, so that the numbers of a column stay in line.
+    marks = rf"\rlap{{\textsuperscript{{{escape(','.join(cell.marks))}}}}}" if cell.marks else ""
+    return text + marks

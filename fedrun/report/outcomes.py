@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fedrun.report.options import Options
 from fedrun.report.report import report
 from fedrun.runs.entry import say_how_to_resume, say_where
 from fedrun.runs.folder import Job
@@ -26,6 +27,6 @@ def conclude_sweep(folder: Path, jobs: Sequence[Job], outcomes: Sequence[Outcome
         say_how_to_resume(folder)
         return max(statuses)
     console.say()
-    report([folder], extra_tags=["train/global_loss"])
+    report(Options([folder], further_tags=["train/global_loss"]))
     say_where(folder)
     return min(statuses, default=0)

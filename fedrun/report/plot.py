@@ -1,183 +1,221 @@
-"""Plot mean curves with a band of one standard deviation over seeds, or the clients' scores."""
+"""Plot mean scores, with one standard deviation over seeds, against a tag or a setting."""
 
 import math
 import textwrap
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context, ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fedrun.report.by_client import ClientTable
+from fedrun.config.setting import format_value
+from fedrun.report import labels
+from fedrun.report.contents import Contents, Panel
+from fedrun.report.drawing import DASHES, STYLE, add_legend, line_style
 from fedrun.report.groups import Group, Run
-from fedrun.runs.storage import writing
-from fedrun.support import console, drawing
+from fedrun.report.metrics import Metric
 from fedrun.support.tags import format_label, metric_of
 
-if TYPE_CHECKING:  # That module imports torch.
-    from fedrun.report.paths import Paths
-
-# Colour-blind readers can tell these apart. They are Okabe and Ito's palette, without its yellow.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-_MAX_NAMED_CLIENTS = 30
-_DASHES: list[Any] = ["-", "--", ":", "-."]
-_OPEN_FRAME = {"axes.spines.top": False, "axes.spines.right": False}
-_STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, **_OPEN_FRAME}
+_MARKERS_PER_CURVE = 5
 
 
-class Panel(NamedTuple):
-    groups: list[Group]
-    tags: list[str]
-    title: str
-
-
-@rc_context(_STYLE)
-def plot_curves(
-    panels: list[Panel], path: Path, log: bool, since: int, x: str, paths: "Paths | None"
-) -> None:
-    """Save a figure of the panels and any paths, in which each label keeps one colour."""
-    labels = list(dict.fromkeys(group.label for panel in panels for group in panel.groups))
-    count = len(panels) + 1 if paths else len(panels)
-    rows = math.ceil(count / 3)
-    columns = math.ceil(count / rows)
-    figure = Figure(figsize=(1.6 + 3.6 * columns, 3.2 * rows), layout="constrained")
-    legend: dict[str, Line2D] = {}
-    axes_by_tags: dict[tuple[str, ...], Axes] = {}  # Panels with the same tags share a y axis.
+@rc_context(STYLE)
+def draw_panels(contents: Contents, panels: list[Panel], has_paths: bool) -> Figure:
+    """Return a figure of the panels, and perhaps of the paths of the first one's groups."""
+    count = len(panels) + has_paths
+    columns = math.ceil(count / math.ceil(count / 3))
+    if 1 < (titles := len({panel.title for panel in panels})) <= 4 and titles < len(panels):
+        columns = titles  # Each metric then has a row.
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(1.2 + 3.6 * columns, 3.2 * rows), layout="constrained")
+    painter = _Painter(contents)
+    axes_by_metrics: dict[tuple, Axes] = {}  # Panels with the same metrics share a y axis.
     for number, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, number, sharey=axes_by_tags.get(tuple(panel.tags)))
-        axes_by_tags.setdefault(tuple(panel.tags), axes)
-        for handle in _draw_panel(axes, panel, labels, log, since, x):
-            legend[str(handle.get_label())] = handle
-        _format_axes(axes, panel, log, x)
-    if paths:
-        markers = _draw_paths(figure.add_subplot(rows, columns, count), paths, labels)
-        legend |= {str(marker.get_label()): marker for marker in markers}
-    longest = max(len(line) for label in legend for line in label.split("\n"))
-    legend_columns = max(1, min(4, len(legend), int(figure.get_figwidth() * 14 / (longest + 8))))
-    figure.set_figheight(3.2 * rows + 0.2 * math.ceil(len(legend) / legend_columns))
-    _save_with_legend(figure, path, handles=list(legend.values()), ncols=legend_columns)
+        shared = axes_by_metrics.get(tuple(panel.metrics))
+        axes = figure.add_subplot(rows, columns, number, sharey=shared)
+        axes_by_metrics.setdefault(tuple(panel.metrics), axes)
+        painter.draw(axes, panel)
+    if has_paths:
+        painter.draw_paths(figure.add_subplot(rows, columns, count), contents.panels()[0].groups)
+    add_legend(figure, painter.legend())
+    return figure
 
 
-@rc_context(_STYLE)
-def plot_clients(table: ClientTable, path: Path) -> None:
-    """Save a figure of each client's score, or of each method's sorted scores if there are many."""
-    has_names = len(table.rows) <= _MAX_NAMED_CLIENTS
-    height = 1.4 + len(table.rows) * (0.15 + 0.1 * len(table.methods)) if has_names else 3.6
-    figure = Figure(figsize=(5.6, height), layout="constrained")
-    axes = figure.add_subplot()
-    for index, label in enumerate(table.methods):
-        means, stds, _ = np.array([row[index] for row in table.rows.values()], float).T
-        style: dict[str, Any] = {"color": _COLOURS[index % len(_COLOURS)], "label": label}
-        if has_names:
-            y = np.arange(len(means)) + 0.7 * ((index + 0.5) / len(table.methods) - 0.5)
-            axes.errorbar(means, y, xerr=stds, fmt="os^vD"[index % 5], ms=4, lw=1, **style)
+def method_names(contents: Contents) -> list[str]:
+    """Return the groups' labels. A label's position gives its colour, in every figure."""
+    groups = (group for panel in contents.panels() for group in panel.groups)
+    return list(dict.fromkeys(map(labels.legend, groups)))
+
+
+class _Painter:
+    """Draws panels, and collects the entries of their one legend."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._options = contents, contents.options
+        self._names = method_names(contents)
+        self._remarks: dict[str, dict[str, None]] = {}  # by the name of each drawn label
+        self._symbols: dict[str, Artist] = {}  # the legend's entries that are no groups
+
+    def legend(self) -> dict[str, Artist]:
+        entries: dict[str, Artist] = {}
+        for number, name in enumerate(self._names):
+            remarks = ", ".join(self._remarks.get(name, ()))
+            text = f"{name} ({remarks})".lstrip() if remarks else name
+            if text and name in self._remarks:
+                entries[text] = Line2D([], [], **line_style(number))
+        return entries | self._symbols
+
+    def draw(self, axes: Axes, panel: Panel) -> None:
+        if key := self._contents.x_setting:
+            self._draw_by_setting(axes, panel, key)
         else:
-            scores = np.sort(means[~np.isnan(means)])
-            axes.plot(np.linspace(0, 100, len(scores)), scores, lw=1.2, **style)
-    if has_names:
-        axes.set_yticks(range(len(table.rows)), list(table.rows), parse_math=False)
-        axes.set(xlabel=format_label(table.metric), ylim=(len(table.rows) - 0.5, -0.5))
-    else:
-        axes.set(xlabel="clients, from the lowest score (%)", ylabel=format_label(table.metric))
-    axes.grid(axis="x" if has_names else "both", alpha=0.25, linewidth=0.5)
-    _save_with_legend(figure, path, ncols=max(1, min(4, 70 // (max(map(len, table.methods)) + 8))))
+            self._draw_curves(axes, panel, self._contents.x_tag or "round")
+        # With several metrics the legend names their splits, so the axis does not.
+        names = {metric.name: format_label(metric.name) for metric in panel.metrics}
+        if len(names) > 1:
+            for position, text in enumerate(names.values()):
+                self._symbols[text] = Line2D(
+                    [], [], color="grey", ls=DASHES[position % len(DASHES)]
+                )
+            names = {tag: format_label(metric_of(tag)) for tag in names}
+        texts = dict.fromkeys(self._contents.numbers.with_unit(x, tag) for tag, x in names.items())
+        axes.set_ylabel(textwrap.fill(", ".join(texts), 45), parse_math=False)
+        axes.set_title(textwrap.fill(panel.title, 50), fontsize=9, parse_math=False)
+        axes.set_yscale("log" if self._options.log else "linear")
+        axes.grid()
 
+    def draw_paths(self, axes: Axes, groups: list[Group]) -> None:
+        """Draw each group's path on a least-squares problem, with a marker at its end."""
+        from fedrun.report.paths import find_paths  # This imports torch.
 
-def _save_with_legend(figure: Figure, path: Path, **options: Any) -> None:
-    for text in figure.legend(loc="outside lower center", frameon=False, **options).texts:
-        text.set_parse_math(False)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        drawing.save(figure, path, dpi=200)
-    console.warn(f"the plot is in {path}", "note")
+        paths = find_paths(groups)
+        optima = paths.problem.draw(axes, np.vstack(list(paths.by_label.values())))
+        self._symbols |= {str(marker.get_label()): marker for marker in optima}
+        for group in groups:
+            if group.label in paths.by_label:
+                style = self._style(group)
+                del style["markerfacecolor"]
+                axes.plot(*paths.by_label[group.label].T, markevery=[-1], **style)
+                self._add_entry(group, [])
+        axes.set_title(paths.title, fontsize=9)
 
+    def _style(self, group: Group, metric: int = 0) -> dict[str, Any]:
+        return line_style(self._names.index(labels.legend(group)), metric)
 
-def _draw_panel(
-    axes: Axes, panel: Panel, labels: list[str], log: bool, since: int, x: str
-) -> list[Line2D]:
-    """Draw a panel's curves and mark where burn-in ends. Return the entries for the legend."""
-    legend = []
-    for group in panel.groups:
-        # A group without a finished run shows what it has so far, and its label says so.
-        runs = group.counted_runs or [run for run in group.runs if run.record]
-        label = group.label
-        if not group.counted_runs:
-            label += f" ({', '.join(sorted({run.status for run in group.runs}))})"
-        elif len(runs) < len(group.runs):
-            label += f" ({len(runs)} of {len(group.runs)} runs)"
-        if not any(run.curves[x] for run in runs):
-            label += f" (no {x})"
-        number = labels.index(group.label)
-        for position, tag in enumerate(panel.tags):
-            _draw_mean(axes, runs, x, tag, since, log, _line_style(number, position))
-        legend.append(Line2D([], [], label=textwrap.fill(label, 70), **_line_style(number)))
-    if len(panel.tags) > 1:
-        for dash, tag in enumerate(panel.tags):
-            legend.append(Line2D([], [], color="grey", ls=_DASHES[dash % len(_DASHES)], label=tag))
-    if x == "round":
-        settings = [group.runs[0].job.settings for group in panel.groups]
-        ends = {s.burn_in_rounds for s in settings if since < (s.burn_in_rounds or 0) < s.rounds}
-        for end in filter(None, ends):
-            legend.append(axes.axvline(end, color="grey", ls=":", lw=0.9, label="end of burn-in"))
-    return legend
+    def _add_entry(self, group: Group, remarks: list[str]) -> None:
+        self._remarks.setdefault(labels.legend(group), {}).update(dict.fromkeys(remarks))
 
-
-def _draw_paths(axes: Axes, paths: "Paths", labels: list[str]) -> list[Line2D]:
-    """Draw each path, with a dot at its end. Return the optima's markers, for the legend."""
-    markers = paths.problem.draw(axes, np.vstack(list(paths.by_label.values())))
-    for label, points in paths.by_label.items():
-        axes.plot(*points.T, marker="o", markevery=[-1], ms=4, **_line_style(labels.index(label)))
-    axes.set_title(paths.title, fontsize=9)
-    return markers
-
-
-def _line_style(number: int, tag: int = 0) -> dict[str, Any]:
-    """Return a label's colour and dashes. When the colours run out, they repeat with new dashes."""
-    dash, colour = divmod(number, len(_COLOURS))
-    return {"color": _COLOURS[colour], "ls": _DASHES[(dash + tag) % len(_DASHES)]}
-
-
-def _draw_mean(
-    axes: Axes, runs: list[Run], x: str, y: str, since: int, log: bool, style: dict[str, Any]
-) -> None:
-    """Draw the mean of tag `y` against that of tag `x`, in the rounds that all runs have logged."""
-    runs = [run for run in runs if run.curves[y]]
-    logged = [set(run.curves[tag]) for run in runs for tag in (x, y)] or [set()]
-    rounds = sorted(round for round in set.intersection(*logged) if round >= since)
-    if not rounds:
-        return
-    xs = np.mean([[run.curves[x][round] for round in rounds] for run in runs], 0)
-    scores = np.array([[run.curves[y][round] for round in rounds] for run in runs])
-    mean = scores.mean(0)
-    axes.plot(xs, mean, marker="o" if len(xs) == 1 else "", linewidth=1.2, **style)
-    if len(runs) > 1:
-        std = scores.std(0, ddof=1)
-        low = np.where(mean > std, mean - std, scores.min(0)) if log else mean - std
-        axes.fill_between(xs, low, mean + std, color=style["color"], alpha=0.18, linewidth=0)
-
-
-def _format_axes(axes: Axes, panel: Panel, log: bool, x: str) -> None:
-    axes.set_title(panel.title, fontsize=9, parse_math=False)
-    axes.set_xlabel(format_label(x), parse_math=False)
-    # With several tags the legend names their splits, so the axis names only the metrics.
-    metrics = dict.fromkeys(map(metric_of, panel.tags)) if len(panel.tags) > 1 else panel.tags
-    axes.set_ylabel(textwrap.fill(", ".join(map(format_label, metrics)), 45), parse_math=False)
-    axes.set_yscale("log" if log else "linear")
-    ends = [np.max(line.get_xdata()) for line in axes.lines]
-    if x == "round":
+    def _draw_curves(self, axes: Axes, panel: Panel, x: str) -> None:
+        for group in panel.groups:
+            # A group without a finished run shows what it has so far, and its label says so.
+            runs = group.counted_runs or [run for run in group.runs if run.record]
+            for position, metric in enumerate(panel.metrics):
+                self._draw_mean(axes, group, runs, x, metric, position)
+            missing = [] if group.has_logged(x) else [f"no {x}"]
+            self._add_entry(group, [*_remarks([group], panel.metrics), *missing])
+        axes.set_xlabel(format_label(x), parse_math=False)
+        if x != "round":
+            _choose_x_scale(axes, [np.max(line.get_xdata()) for line in axes.lines])
+            return
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        if not log and not panel.title:
+        if not self._options.log and not panel.title:
             _fit_later_rounds(axes)
-    elif ends and max(ends) > 10 * min(ends) > 0:  # A linear axis would hide the shortest curve.
+        for settings in (group.example.job.settings for group in panel.groups):
+            if self._options.since < (end := settings.burn_in_rounds or 0) < settings.rounds:
+                self._symbols["end of burn-in"] = axes.axvline(end, color="grey", ls=":", lw=0.9)
+
+    def _draw_mean(
+        self, axes: Axes, group: Group, runs: list[Run], x: str, metric: Metric, position: int
+    ) -> None:
+        """Draw the metric's mean against that of tag `x`, in the rounds that all runs logged."""
+        y = metric.tag_of(group)
+        runs = [run for run in runs if run.curves[y]]
+        logged = [set(run.curves[tag]) for run in runs for tag in (x, y)] or [set()]
+        rounds = sorted(
+            round for round in set.intersection(*logged) if round >= self._options.since
+        )
+        if not rounds:
+            return
+        xs = np.mean([[run.curves[x][round] for round in rounds] for run in runs], 0)
+        scores = np.array([[run.curves[y][round] for round in rounds] for run in runs], float)
+        scores *= self._contents.numbers.factor(y)
+        mean, style = scores.mean(0), self._style(group, position)
+        # Each label's markers stand in other rounds, so a curve shows even below an equal one.
+        offset = (self._names.index(labels.legend(group)) + 0.5) / len(self._names)
+        marked = (np.arange(_MARKERS_PER_CURVE) + offset) / _MARKERS_PER_CURVE * len(xs)
+        axes.plot(xs, mean, markevery=sorted(set(marked.astype(int).tolist())), **style)
+        if len(runs) > 1:
+            std = scores.std(0, ddof=1)
+            low = (
+                np.where(mean > std, mean - std, scores.min(0)) if self._options.log else mean - std
+            )
+            axes.fill_between(xs, low, mean + std, color=style["color"], alpha=0.18, linewidth=0)
+
+    def _draw_by_setting(self, axes: Axes, panel: Panel, key: str) -> None:
+        """Draw each label's last scores. A method that lacks the setting is a horizontal line."""
+        values: dict[Group, Any] = {
+            g: g.settings.get(key, g.settings.get(f"{key}.name")) for g in panel.groups
+        }
+        having = {g: value for g, value in values.items() if key in labels.setting_keys([g])}
+        are_numbers = all(type(value) in (int, float) for value in having.values())
+        texts = {g: labels.value_of(g, key, is_printed=True) for g in having}
+        ticks = list(dict.fromkeys(texts.values()))
+        xs = having if are_numbers else {g: ticks.index(text) for g, text in texts.items()}
+        by_name: dict[str, list[Group]] = {}
+        for group in sorted(panel.groups, key=lambda group: xs.get(group, 0)):
+            by_name.setdefault(labels.legend(group), []).append(group)
+
+        for groups in by_name.values():
+            for position, metric in enumerate(panel.metrics):
+                style = self._style(groups[0], position)
+                points = []
+                for group in groups:
+                    score = self._contents.summarise(group, metric.tag_of(group))
+                    factor = self._contents.numbers.factor(score.metric)
+                    mean, std = factor * np.array([score.mean, score.std], float)
+                    if group in xs:
+                        points.append((xs[group], mean, std))
+                    elif score.mean is not None:
+                        axes.axhline(mean, markevery=[], **style)
+                if points:
+                    axes.errorbar(*np.array(points).T, capsize=2, elinewidth=0.8, **style)
+            self._add_entry(groups[0], _remarks(groups, panel.metrics))
+
+        axes.set_xlabel(format_label(key), parse_math=False)
+        places = sorted(set(xs.values()))
+        if are_numbers:
+            _choose_x_scale(axes, places)
+            ticks = list(map(format_value, places))
+        if not are_numbers or len(places) <= 8:
+            is_crowded = sum(map(len, ticks)) > 40
+            slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
+            axes.set_xticks(places, ticks, parse_math=False, **slant)
+
+
+def _remarks(groups: list[Group], metrics: list[Metric]) -> list[str]:
+    """Return what a legend must say about these groups besides their label."""
+    remarks = []
+    if any(metric.tag_of(group) != metric.name for group in groups for metric in metrics):
+        remarks.append("personal")
+    runs = [run for group in groups for run in group.runs]
+    if not (counted := sum(len(group.counted_runs) for group in groups)):
+        remarks += sorted({run.status for run in runs})
+    elif counted < len(runs):
+        remarks.append(f"{counted} of {len(runs)} runs")
+    return remarks
+
+
+def _choose_x_scale(axes: Axes, values: list[float]) -> None:
+    """Make the x axis logarithmic if a linear one would hide the smallest of the values."""
+    if values and max(values) > 10 * min(values) > 0:
         axes.set_xscale("log", nonpositive="mask")
-        if max(ends) < 1000:
+        if max(values) < 1000:
             axes.xaxis.set_major_locator(ticker.LogLocator(subs=[1, 2, 5]))
             axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
-    axes.grid(alpha=0.25, linewidth=0.5)
 
 
 def _fit_later_rounds(axes: Axes) -> None:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Collection
 
 from fedrun.report.groups import Group, Run
-from fedrun.support.tags import is_cost, lower_is_better, metric_of
+from fedrun.support.tags import is_cost, is_personal, lower_is_better, metric_of, unseen_tag
 
 
 class Summary:
@@ -29,16 +29,25 @@ class Summary:
         rounds = [] if target is None else [_rounds_to_reach(run, metric, target) for run in runs]
         self.rounds_to_target = [round for round in rounds if round is not None]
 
-        self.notes = [_why_not_counted(run, metric, last) for run in group.runs if run not in runs]
-        if stops := [run.round for run in runs if run.record.get("stopped_at")]:
-            self.notes.append(f"stopped early in round {', '.join(map(str, stops))}")
+        # These are reasons not to take the mean as it stands.
+        self.doubts = [_why_not_counted(run, metric, last) for run in group.runs if run not in runs]
         if self.run_count < len(runs):
-            self.notes.append(f"{len(runs) - self.run_count} without {metric}")
+            self.doubts.append(f"{len(runs) - self.run_count} without {metric}")
+        # Under data.test_clients, the unseen rows are no part of the test split.
+        has_unseen_test_rows = group.has_logged(unseen_tag(f"test/{metric_of(metric)}"))
+        has_unseen_test_rows &= not group.settings.get("data.test_clients")
+        self.lacks_test_rows = is_personal(metric) and has_unseen_test_rows
+        if self.lacks_test_rows:
+            self.doubts.append(f"{metric} leaves out the test rows of clients that never train")
+        stops = [run.round for run in runs if run.record.get("stopped_at")]
         windows = {tuple(r for r in run.curves[metric] if r > run.round - last) for run in runs}
         if len(windows - {()}) > 1 and not stops:
-            self.notes.append("the runs were evaluated in different rounds")
+            self.doubts.append("the runs were evaluated in different rounds")
         if last > 1 and any(0 in window for window in windows):
-            self.notes.append("the mean includes round 0, before any training")
+            self.doubts.append("the mean includes round 0, before any training")
+        self.notes = list(self.doubts)
+        if stops:
+            self.notes.append(f"stopped early in round {', '.join(map(str, stops))}")
 
     def sign(self, tag: str) -> int:
         """Return 1 if a higher value of the tag is better, and −1 if a lower one is."""

@@ -21,13 +21,13 @@ from fedrun.errors import Diverged
 from fedrun.parts import build, objects
 from fedrun.runs import checkpoint, client_scores, describe, start, versions
 from fedrun.runs.folder import Job, exports_adapter, read_metrics, stored_slots, working_in
-from fedrun.runs.loggers.tensorboard import Charts
+from fedrun.runs.loggers.tensorboard import Layout
 from fedrun.runs.recorder import Recorder, add_placement, new_record, write_setup
 from fedrun.runs.result import Result
 from fedrun.runs.shared import SharedRounds
 from fedrun.runs.storage import locked
 from fedrun.runs.stored_run import save_adapter
-from fedrun.support import console, limits, signals
+from fedrun.support import console, limits, round_progress, signals
 from fedrun.support.tags import History, MetricsRow
 
 
@@ -64,7 +64,7 @@ def _train_checked(
     """Train the rounds that the folder lacks. The console adds each new warning to `warnings`."""
     job, experiment, old_record, code = checked
     observer = observer_for(experiment)
-    charts = _choose_charts(experiment, observer)
+    layout = _choose_layout(experiment, observer)
     logger = experiment.build(experiment.settings.logger, Logger)
     begin, origin = start.find_starting_point(checked)
     record = new_record(checked, begin.state, origin)
@@ -101,7 +101,7 @@ def _train_checked(
         rows = [{k: row[k] for k in row if not k.startswith("final/")} for row in begin.history]
         evaluates_again = state.round == 0 or state.is_last(job.settings)
         repeated_row = rows.pop() if rows and evaluates_again else {}
-        with Recorder(job, record, saver, state, rows, charts, logger) as recorder:
+        with Recorder(job, record, saver, state, rows, layout, logger) as recorder:
             recorder.picture("partition", 0, figures.plot_partition(experiment.data))
             _record_rounds(experiment, engine, observer, recorder, shared, repeated_row)
         if exports_adapter(job.settings, record, experiment.data.task):
@@ -124,7 +124,7 @@ def _record_rounds(
     attributes = describe.part_attributes(experiment)
     burn_in = build.burn_in_rounds(settings.algo)
     latest: MetricsRow = {}  # the latest value of every metric
-    with console.progress("round", settings.rounds, engine.state.round) as show:
+    with round_progress.showing(settings.rounds, engine.state.round) as end_round:
         for state, metrics in run_rounds(experiment, engine):
             if not repeated_row:
                 observed = observer.measure(recorder.state, state, recorder.history)
@@ -137,7 +137,7 @@ def _record_rounds(
             if "time/eval_s" in row:
                 latest["scored_in"] = state.round
             if not state.is_last(settings):
-                show(state.round, describe.format_scores(burn_in, latest))
+                end_round(state.round, describe.format_scores(burn_in, latest))
             if state.round == engine.state.round + 1:
                 describe.warn_of_changed_parts(attributes, describe.part_attributes(experiment))
     scores = describe.format_scores(burn_in, latest)
@@ -151,7 +151,7 @@ def _record_rounds(
     describe.conclude(experiment, recorder.state, latest, engine.evaluator.test_counts)
 
 
-def _choose_charts(experiment: Experiment, observer: Observer) -> Charts:
+def _choose_layout(experiment: Experiment, observer: Observer) -> Layout:
     data = experiment.data
     overview = {"loss": ["(train|val|test|personal|posterior|unseen)/(global_)?loss"]}
     if data.task in ("multiclass", "multilabel"):
@@ -166,7 +166,9 @@ def _choose_charts(experiment: Experiment, observer: Observer) -> Charts:
         elif experiment.task.main_metric in by_client.CHARTED_METRICS[1:]:
             names.append(experiment.task.main_metric)
         charts["By client"] = {name: [f"clients/{name}/.*"] for name in names}
-    return charts
+    metrics = dict.fromkeys(["loss", "macro_f1", experiment.task.main_metric])
+    splits = ["test", "personal"] if "test" in data.held_out else ["train", *data.held_out]
+    return Layout([f"{split}/{metric}" for split in splits for metric in metrics], charts)
 
 
 @contextmanager

@@ -1,27 +1,22 @@
 """Run a stored run's models on prepared rows, batch by batch."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
 from fedrun.contracts.task import Predictions
-from fedrun.data.prepare.preparation import Preparation
-from fedrun.data.prepare.unit_norm import UnitNorm
 from fedrun.engine.network.derivatives import Arguments
 from fedrun.engine.network.fit import explain_misfit
 from fedrun.engine.network.outputs import Call
 from fedrun.errors import UsageError
+from fedrun.runs import new_inputs
 from fedrun.runs.spread import PosteriorPredictor
 from fedrun.runs.stored_run import StoredRun
 from fedrun.support import trees
 from fedrun.support.trees import Tree
-
-_BATCH_VALUES = 2**21
 
 
 def predict_by_owner(
@@ -29,7 +24,6 @@ def predict_by_owner(
     x: Any,
     owners: np.ndarray,
     best: bool,
-    are_ids: bool,
     posterior: PosteriorPredictor | None,
 ) -> dict[str, list[Any]]:
     """Return by column a value or an array for each row, or "" where a row's owner is ""."""
@@ -37,7 +31,7 @@ def predict_by_owner(
     call = Call(**trained.record["call"])
 
     def run(model: nn.Module, rows: np.ndarray) -> Predictions:
-        inputs = _to_inputs(x, rows, model, preparation, are_ids)
+        inputs = new_inputs.to_inputs(trained, x, rows, model)
 
         def call_model(inputs: Tree) -> Tree:
             args, kwargs = call.arguments(inputs)
@@ -60,29 +54,12 @@ def predict_by_owner(
             # Two sizes of batch show whether the outputs' first axis really holds the rows.
             run(model, indices[[0, 0]])
             run(model, indices[[0, 0, 0]])
-        for batch in np.array_split(indices, math.ceil(len(indices) / _batch_size(preparation))):
+        for batch in new_inputs.batches(indices, preparation):
             for name, column in run(model, batch).items():
                 by_row = predictions.setdefault(name, [""] * len(owners))
                 for row, value in zip(batch.tolist(), column, strict=True):
                     by_row[row] = value
     return predictions
-
-
-def _batch_size(preparation: Preparation) -> int:
-    if preparation.tokens and preparation.tokens.per_position:
-        return 4
-    return int(np.clip(_BATCH_VALUES // math.prod(preparation.input_shape), 1, 256))
-
-
-def _to_inputs(
-    x: Any, rows: np.ndarray, model: nn.Module, preparation: Preparation, are_ids: bool
-) -> Tree:
-    dtype = next(model.parameters()).dtype
-    if preparation.file_format.item_inputs:
-        return trees.move(trees.map_tensors(lambda part: part[rows], x), torch.device("cpu"), dtype)
-    batch = torch.tensor(x[rows].toarray() if sparse.issparse(x) else x[rows])
-    images = None if preparation.find(UnitNorm) else preparation.images  # That step converts them.
-    return (images(batch, torch.float64) if images else batch).to(torch.int64 if are_ids else dtype)
 
 
 def _by_row(columns: Predictions, rows: int) -> Predictions:

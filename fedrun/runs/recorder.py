@@ -27,7 +27,7 @@ from fedrun.runs import corrections
 from fedrun.runs import folder as run_folder
 from fedrun.runs.checkpoint import LATEST, Saver
 from fedrun.runs.folder import METRICS, RECORD, Job, Record
-from fedrun.runs.loggers.tensorboard import Charts, TensorBoard
+from fedrun.runs.loggers.tensorboard import Layout, TensorBoard
 from fedrun.runs.migrations import REVISION
 from fedrun.runs.start import CheckedJob
 from fedrun.runs.storage import FORMAT, write_atomically, write_json, writing
@@ -125,7 +125,7 @@ class Recorder:
     saver: Saver
     state: State  # after the last whole round
     history: History  # the metrics up to that round
-    charts: Charts  # for TensorBoard, which is always written
+    layout: Layout  # for TensorBoard, which is always written
     logger: Logger | None  # the logger that the user chose, until its first error
 
     def __enter__(self) -> Self:
@@ -149,7 +149,7 @@ class Recorder:
 
             settings, sweep = values.used(job.settings), run_folder.sweep_name(job.folder)
             run = RunInfo(job.folder, settings, job.overrides, list(self.history), sweep)
-            self._tensorboard = TensorBoard(run, self.charts)
+            self._tensorboard = TensorBoard(run, self.layout)
             self._closing.callback(self._tensorboard.close)
             self._call_logger("open", run)
             self._closing.callback(lambda: self._call_logger("close", self.record["status"]))

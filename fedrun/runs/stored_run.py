@@ -14,7 +14,7 @@ from fedrun.config.schema import Choice
 from fedrun.contracts.algorithm import Algorithm
 from fedrun.contracts.layout import Layout
 from fedrun.contracts.model import MODEL_FILES
-from fedrun.contracts.task import Predictions, predict_outputs
+from fedrun.contracts.task import Predictions, Task, predict_outputs
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.prepare.scaling import TargetScaling
 from fedrun.data.prepare.token_ids import TokenIds
@@ -114,13 +114,37 @@ class StoredRun:
 
     def predictor(self) -> Callable[..., Predictions]:
         """Return the task's `predict`. A user's task is imported only if it defines that hook."""
+        task = self.predicting_task()
+        return task.predict if task else predict_outputs
+
+    def predicting_task(self) -> Task | None:
+        """Return the task that says what the model's outputs mean, or None if there is none."""
         if self.record["predicts_as"] == "any":
-            return predict_outputs
+            return None
+        return self.task(is_built_in=self.record["predicts_as"] == "auto")
+
+    def task(self, is_built_in: bool = False) -> Task:
+        """Build the run's task or, with `is_built_in`, the built-in one for the run's data."""
         choice = self.settings.task
-        if self.record["predicts_as"] == "auto":
+        if is_built_in or choice.name == "auto":
             choice = Choice("task", self.preparation.task)
         with run_folder.working_in(self.workdir), process.restore_global_state():
-            return build_task(choice).predict
+            return build_task(choice)
+
+    def state_dict(self, client: str | None, best: bool) -> dict[str, Any]:
+        """Return a model's weights. Those of the global model need none of the user's code."""
+        if self._client_number(client) is None:
+            return self._read_weights(best)
+        return self.model(client, best).state_dict()
+
+    def site_of(self, client: str | None) -> str | None:
+        """Return the data's own name for a client. Client 1 of a partition is not site 1."""
+        return None if self.preparation.clients is None else client
+
+    @property
+    def takes_ids(self) -> bool:
+        preparation = self.preparation
+        return bool((self.record["takes_ids"] or preparation.tokenizer) and preparation.tokens)
 
     def export(
         self, folder: Path, client: str | None = None, best: bool = False, merge: bool = True

@@ -135,24 +135,28 @@ def size(count: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yield `show(done, detail)`, which draws a bar on a terminal and otherwise prints lines."""
+def progress(
+    title: str, total: int, start: int = 0, tells_time: bool = True
+) -> Iterator[Callable[[float, str], None]]:
+    """Yield `show(done, detail)`, which draws a bar on a terminal and otherwise prints lines.
+
+    `done` may include a part of an item. Set `tells_time` to false if the items differ in length.
+    """
     began = last_line = time.monotonic()
 
-    def describe(done: int, detail: str) -> str:
-        seconds_each = (time.monotonic() - began) / max(done - start, 1)
-        left = f"{duration(seconds_each * (total - done))} left" if start < done < total else ""
-        return "  ".join(filter(None, [f"{title} {done:,}/{total:,}", detail, left]))
+    def describe(done: float, detail: str) -> str:
+        parts = [f"{title} {int(done):,}/{total:,}"]
+        if tells_time and start < done < total:
+            seconds_each = (time.monotonic() - began) / (done - start)
+            parts.append(f"{duration(seconds_each * (total - done))} left")
+        return "  ".join(filter(None, [*parts, detail]))
 
-    def print_line(done: int, detail: str) -> None:
+    def print_line(done: float, detail: str) -> None:
         nonlocal last_line
         if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             say(describe(done, detail))
 
-    if (send := _relay) and title == "round":
-        yield lambda done, _detail: send("progress", done)
-        return
     if _quiet or _relay or not sys.stdout.isatty():
         yield print_line
         return

@@ -21,6 +21,12 @@ HEADLINES = (
     "ntk/error",
 )
 
+_ABBREVIATIONS = {
+    **dict.fromkeys(["acc", "accuracy"], "accuracy"),
+    **dict.fromkeys(["f1", "macro-f1", "macro_f1"], "macro_f1"),
+    **dict.fromkeys(["auc", "auroc"], "auroc"),
+}
+
 UNSEEN = "unseen"  # the split that holds the rows of data.test_clients
 SERVER = "server"  # the split that the server may train on; it is never scored
 
@@ -40,6 +46,24 @@ def unseen_tag(tag: str) -> str:
 def metric_of(tag: str) -> str:
     """Return the tag without the prefixes that name its split, so `test/loss` gives `loss`."""
     return re.sub(r"^((test|val|final|personal|posterior|unseen)/)+", "", tag)
+
+
+def is_personal(tag: str) -> bool:
+    return "personal" in tag.split("/")[:2]
+
+
+def last_part(tag: str) -> str:
+    return tag.rpartition("/")[2]
+
+
+def full_metric_name(name: str) -> str:
+    """Return the metric that a usual abbreviation or spelling stands for, or else the name."""
+    return _ABBREVIATIONS.get(name.lower(), name)
+
+
+def validation_form(name: str) -> str:
+    """Return the validation tag that a short name stands for. A whole tag stays as it is."""
+    return name if "/" in name else f"val/{full_metric_name(name)}"
 
 
 def lower_is_better(tag: str, directions: Mapping[str, str]) -> bool:
@@ -65,6 +89,12 @@ def format_label(tag: str) -> str:
     """Return a tag, or the key of a setting, as a readable label for an axis or a table column."""
     special = {
         "algo": "method",
+        "partition.alpha": "α",
+        "partition.clients": "clients",
+        "privacy.epsilon": "ε",
+        "client.lr": "client learning rate",
+        "server.lr": "server learning rate",
+        "client.epochs": "local epochs",
         "optimum/distance": "distance to the optimum",
         "ntk/error": "squared training error",
         "comm/up_bytes": "bytes sent by clients",
@@ -72,5 +102,5 @@ def format_label(tag: str) -> str:
         "privacy/epsilon": "ε",
         "async/clock": "simulated time",
     }
-    tag = re.sub(r"\b(auroc|auprc|ece)\b", lambda match: match[0].upper(), tag)
+    tag = re.sub(r"\b(auroc|auprc|ece|rmse)\b", lambda match: match[0].upper(), tag)
     return special.get(tag) or re.sub(r"[/_]|\.(?=\D)", " ", tag.replace("_f1", "-F1"))

@@ -10,7 +10,8 @@ from fedrun.runs.entry import OptionalRanks
 from fedrun.runs.folder import RECORD, Job, read_record
 from fedrun.runs.storage import locked, read_json, write_json
 from fedrun.runs.stored_settings import check_settings, with_stored_values
-from fedrun.support import console, startup
+from fedrun.support import console, round_progress, startup
+from fedrun.sweeps.time_left import TimeLeft
 
 
 class Outcome(NamedTuple):
@@ -27,11 +28,20 @@ def check_jobs(jobs: Sequence[Job]) -> None:
 
 def run_in_turn(jobs: Sequence[Job], ranks: OptionalRanks) -> list[Outcome]:
     outcomes: list[Outcome] = []
+    time_left = TimeLeft(jobs, slots=1)
+
+    def watch(rounds: float, _activity: str) -> str:
+        time_left.reach(len(outcomes), rounds)
+        return time_left.text() if len(jobs) > 1 else ""
+
     try:
-        with console.header_differences():
-            for number, job in enumerate(jobs, 1):
-                console.say(f"\n[{number}/{len(jobs)}] {job.folder.name}")
+        with console.header_differences(), round_progress.watched(watch):
+            for number, job in enumerate(jobs):
+                title = f"[{number + 1}/{len(jobs)}] {job.folder.name}"
+                console.say(f"\n{title}  {time_left.text()}".rstrip())
+                time_left.begin(number)
                 outcomes.append(try_job(job, ranks))
+                time_left.end(number)
                 if outcomes[-1].message:
                     console.warn(f"{job.folder.name}: {outcomes[-1].message}", "error")
     except Interrupted as signal:

@@ -15,6 +15,7 @@ from fedrun.runs.shared import CommonRounds
 from fedrun.support import console, limits, signals
 from fedrun.sweeps import slots
 from fedrun.sweeps.jobs import Outcome, mark_killed, run_in_turn, try_job
+from fedrun.sweeps.time_left import TimeLeft
 from fedrun.sweeps.workers import LOST, RESULT, Stopped, Worker
 
 T = TypeVar("T")
@@ -122,7 +123,9 @@ class _Schedule:
         self._signalled_at = 0.0
         self._running: dict[Worker, int] = {}  # each one's job
         self._rounds: dict[int, int] = {}  # that each started job has reached
+        self._activities: dict[int, str] = {}  # of each job that is in a slow round
         self._outcomes: dict[int, Outcome] = {}
+        self._time_left = TimeLeft(jobs, slot_count)
 
     def receive_signal(self, signal: int) -> None:
         if self.signal:  # A second one does not wait long for the jobs.
@@ -146,7 +149,9 @@ class _Schedule:
 
         A new worker is forked only after that, since the bar's thread must not be running then.
         """
-        with console.progress("jobs", len(self._jobs), len(self._outcomes)) as show:
+        with console.progress(
+            "jobs", len(self._jobs), len(self._outcomes), tells_time=False
+        ) as show:
             while self.has_work and not any(worker.is_lost for worker in workers):
                 self._start_jobs(workers)
                 connections = {worker.connection: worker for worker in self._running}
@@ -168,6 +173,7 @@ class _Schedule:
                 break
             self._waiting.remove(number)
             self._running[worker], self._rounds[number] = number, 0
+            self._time_left.begin(number)
             job = self._jobs[number]
             worker.call(try_job, job, None, slot, stored_slots(job) or self._slot_count)
 
@@ -188,7 +194,9 @@ class _Schedule:
         elif kind == "notify":
             console.notify(arguments[0], arguments[1], source=job.folder.name)
         elif kind == "progress":
-            [self._rounds[number]] = arguments
+            rounds, self._activities[number] = arguments
+            self._rounds[number] = int(rounds)
+            self._time_left.reach(number, rounds)
         elif kind in (RESULT, LOST):
             [outcome] = arguments
             if kind == LOST:
@@ -201,9 +209,13 @@ class _Schedule:
             if outcome.message:
                 console.warn(f"{job.folder.name}: {outcome.message}", "error")
             self._outcomes[self._running.pop(worker)] = outcome
+            self._time_left.end(number)
 
     def _describe(self) -> str:
-        jobs = [(self._jobs[number], self._rounds[number]) for number in self._running.values()]
-        texts = [f"{job.folder.name} {done:,}/{job.settings.rounds:,}" for job, done in jobs]
+        texts = []
+        for number in self._running.values():
+            job, activity = self._jobs[number], self._activities.get(number)
+            text = f"{job.folder.name} {self._rounds[number]:,}/{job.settings.rounds:,}"
+            texts.append(f"{text} ({activity})" if activity else text)
         more = [f"and {len(texts) - _MOST_SHOWN} more"] if len(texts) > _MOST_SHOWN else []
-        return "  ".join([*texts[:_MOST_SHOWN], *more])
+        return "  ".join([self._time_left.text(), *texts[:_MOST_SHOWN], *more]).lstrip()

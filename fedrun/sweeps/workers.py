@@ -9,11 +9,12 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from fedrun.errors import FedrunError, Interrupted
-from fedrun.support import console, signals
+from fedrun.support import console, round_progress, signals
 
 RESULT, LOST = "result", "lost"  # the kinds of message that end a call
 _SECONDS_TO_EXIT = 10
@@ -51,7 +52,7 @@ class Worker:
             self.connection.send((function, arguments))
 
     def receive(self) -> tuple[str, tuple]:
-        """Wait for the next message. Its kind is RESULT, LOST or a function of the console's."""
+        """Wait for the next message. Its kind is RESULT, LOST, "progress" or the console's."""
         self.connection.poll(None)
         with signals.uninterrupted():  # The rest of half a message could not be read.
             try:
@@ -96,7 +97,11 @@ def _serve(connection: Connection) -> None:
     signals.start_as_worker()
     signals.exit_with_parent()
     # Only a job takes a signal. The sweep repeats it until the job has stopped.
-    with signals.interruptible(lambda _number: None), console.relayed(send):
+    with (
+        signals.interruptible(lambda _number: None),
+        console.relayed(send),
+        round_progress.watched(partial(send, "progress")),
+    ):
         while True:
             function, arguments = connection.recv()
             try:

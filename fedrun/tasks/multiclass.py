@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedrun import Task
-from fedrun.contracts.task import Predictions, logits_of, one_hot, with_two_logits
+from fedrun.contracts.task import Predictions, class_logits, logits_of, one_hot
 from fedrun.support.trees import tensors_in
 from fedrun.tasks.calibration import calibration_counts, calibration_metrics
 from fedrun.tasks.scores import f1, probability_columns, ranking_metrics
@@ -65,10 +65,14 @@ class Multiclass(Task):
 
     def predict(self, model: Callable[..., Any], inputs: Any, data: Any) -> Predictions:
         logits = logits_of(model(inputs)).double().reshape(len(tensors_in(inputs)[0]), -1)
-        logits = with_two_logits(logits, 1) if logits.shape[1] == 1 else logits
+        logits = class_logits(logits)
         labels = [*data.labels, *range(len(data.labels), logits.shape[1])]
         chosen = [labels[number] for number in logits.argmax(1).tolist()]
         return {"prediction": chosen} | probability_columns(labels, logits.softmax(1))
+
+    def exported_outputs(self, outputs: Any) -> dict[str, Tensor]:
+        logits = logits_of(outputs)
+        return {"probabilities": class_logits(logits.reshape(logits.shape[0], -1)).softmax(1)}
 
 
 def _over_classes(function: Callable[[Tensor, int], Tensor], outputs: Tensor) -> Tensor:

@@ -67,3 +67,6 @@ class Multilabel(Task):
             "|".join(str(data.labels[tag]) for tag in np.flatnonzero(row > 0)) for row in logits
         ]
         return {"prediction": chosen} | probability_columns(data.labels, logits.sigmoid())
+
+    def exported_outputs(self, outputs: Any) -> dict[str, Tensor]:
+        return {"probabilities": logits_of(outputs).sigmoid()}

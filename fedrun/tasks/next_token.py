@@ -58,3 +58,6 @@ class NextToken(Task):
         probability, ids = logits.double().softmax(1).max(1)
         tokens = [*map(data.tokenizer.decode, ids.tolist())] if data.tokenizer else ids
         return {"prediction": tokens, "probability": probability}
+
+    def exported_outputs(self, outputs: Any) -> dict[str, Tensor]:
+        return {"probabilities": logits_of(outputs).softmax(-1)}

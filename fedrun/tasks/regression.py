@@ -35,6 +35,9 @@ class Regression(Task):
     def predict(self, model: Callable[..., Any], inputs: Any, data: Any) -> Predictions:
         return {"prediction": logits_of(model(inputs))}
 
+    def exported_outputs(self, outputs: Any) -> dict[str, Tensor]:
+        return {"prediction": logits_of(outputs)}
+
     def standardized(self, std: list[float]) -> Task:
         """Return the task for targets that were divided by `std`."""
         return StandardizedRegression(std)

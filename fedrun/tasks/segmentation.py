@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedrun import Task
-from fedrun.contracts.task import VOID, Predictions, logits_of, with_two_logits
+from fedrun.contracts.task import VOID, Predictions, class_logits, logits_of
 
 
 class Segmentation(Task):
@@ -57,9 +57,12 @@ class Segmentation(Task):
 
     def predict(self, model: Callable[..., Any], inputs: Any, data: Any) -> Predictions:
         logits = logits_of(model(inputs))
-        classes = (with_two_logits(logits, 1) if logits.shape[1] == 1 else logits).max(1).indices
+        classes = class_logits(logits).max(1).indices
         values = [*data.labels, *range(len(data.labels), logits.shape[1])]
         return {"prediction": torch.tensor(values)[classes]}
+
+    def exported_outputs(self, outputs: Any) -> dict[str, Tensor]:
+        return {"probabilities": class_logits(logits_of(outputs)).softmax(1)}
 
 
 def _is_class(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -44,6 +44,9 @@ class Survival(Task):
     def predict(self, model: Callable[..., Any], inputs: Any, data: Any) -> Predictions:
         return {"risk": logits_of(model(inputs)).flatten()}
 
+    def exported_outputs(self, outputs: Any) -> dict[str, Tensor]:
+        return {"risk": logits_of(outputs).flatten()}
+
 
 def concordance(risk: np.ndarray, time: np.ndarray, event: np.ndarray) -> float:
     """Return Harrell's C: the share of comparable pairs whose earlier event has the higher risk.

@@ -12,7 +12,7 @@ from fedrun.config.values import key_of
 from fedrun.errors import UsageError
 from fedrun.runs import folder as run_folder
 from fedrun.support import console
-from fedrun.support.tags import lower_is_better
+from fedrun.support.tags import lower_is_better, validation_form
 from fedrun.sweeps.manifest import job_names
 from fedrun.tuning.ranges import Range, split_off_ranges
 from fedrun.tuning.search import Trial
@@ -105,7 +105,7 @@ def _add_split(settings: Settings, overrides: list[str]) -> list[str]:
     """Add overrides so that all runs use the same split of the data, with validation examples."""
     from fedrun.engine.setup.experiment import Experiment
 
-    if settings.stop.bars or (settings.stop.metric and "val/" not in settings.stop.metric):
+    if settings.stop.bars or "val/" not in validation_form(settings.stop.metric or "loss"):
         raise UsageError("fedrun tune sets stop.bars itself, and takes a val/ tag as stop.metric.")
     if not settings.rounds:
         raise UsageError("rounds=0 leaves nothing to tune.")

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from fedrun.config.schema import Data, Settings
 from fedrun.contracts.tokens import NO_TARGET, TokenSpec, last_positions
-from fedrun.data.examples import Source, forbids_fitting
+from fedrun.data.examples import Examples, Source, forbids_fitting
 from fedrun.data.io.cache import fingerprint
 from fedrun.data.prepare import chat, words
 from fedrun.data.prepare.token_ids import TokenIds
@@ -113,30 +113,37 @@ def _token_step(source: Source, settings: Settings, by_word: bool) -> TokenIds:
 
 
 def _with_next_token_targets(source: Source, config: Data) -> Source:
-    """Build next-token targets. The given y may have an id per position, one per row, or none."""
     splits = source.splits
     if not all(are_token_ids(rows.x) for rows in splits.values()):
         raise UsageError("data.task=next_token needs texts, or rows of whole numbers from 0.")
     padding = _find_padding([rows.x for rows in splits.values()], config)
     for name, rows in splits.items():
-        x, y = rows.x.astype(np.int64), rows.y
-        if y.shape[1:] == (0,):
-            x, y = x[:, :-1], x[:, 1:]
-        elif y.ndim == 1:
-            is_last = np.arange(x.shape[1]) == last_positions(x, padding)[:, None]
-            y = np.where(is_last, y[:, None], NO_TARGET)
-        if y.shape != x.shape or y.dtype.kind not in "iuf" or (y % 1).any():
-            raise UsageError(
-                f"y_{name} needs a token's id for each row of x_{name}, or for each position. "
-                "Without it, each position's target is the next id in its row."
-            )
-        y = np.where((x == padding) | (y == padding) | (y < 0), NO_TARGET, y.astype(np.int64))
-        with_targets = np.flatnonzero((y != NO_TARGET).any(1))
-        if not len(with_targets):
-            raise UsageError(f"x_{name} has no token with another after it. Check data.padding.")
-        splits[name] = replace(rows, x=x, y=y).take(with_targets)
+        splits[name] = with_next_tokens(rows, padding, f"_{name}")
     count = max(int(max(rows.x.max(), rows.y.max())) for rows in splits.values()) + 1
     return replace(source, **splits, tokens=TokenSpec(count, padding, per_position=True))
+
+
+def with_next_tokens(rows: Examples, padding: int | None, suffix: str) -> Examples:
+    """Build next-token targets. The given y may have an id per position, one per row, or none.
+
+    Messages call the arrays x and y, with the `suffix`.
+    """
+    x, y = rows.x.astype(np.int64), rows.y
+    if y.shape[1:] == (0,):
+        x, y = x[:, :-1], x[:, 1:]
+    elif y.ndim == 1:
+        is_last = np.arange(x.shape[1]) == last_positions(x, padding)[:, None]
+        y = np.where(is_last, y[:, None], NO_TARGET)
+    if y.shape != x.shape or y.dtype.kind not in "iuf" or (y % 1).any():
+        raise UsageError(
+            f"y{suffix} needs a token's id for each row of x{suffix}, or for each position. "
+            "Without it, each position's target is the next id in its row."
+        )
+    y = np.where((x == padding) | (y == padding) | (y < 0), NO_TARGET, y.astype(np.int64))
+    with_targets = np.flatnonzero((y != NO_TARGET).any(1))
+    if not len(with_targets):
+        raise UsageError(f"x{suffix} has no token with another after it. Check data.padding.")
+    return replace(rows, x=x, y=y).take(with_targets)
 
 
 def _find_padding(xs: list[np.ndarray], config: Data) -> int | None:

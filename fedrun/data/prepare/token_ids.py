@@ -64,7 +64,7 @@ class TokenIds(Step):
                 origins.append(row)
         x = self._pad([window[:-1] for window in windows], self.tokenizer.padding)
         y = self._pad([window[1:] for window in windows], NO_TARGET)
-        return replace(rows, x=x, y=y, client=None if rows.client is None else rows.client[origins])
+        return replace(rows.take(np.array(origins, np.int64)), x=x, y=y)
 
     def _pad(self, rows: list[list[int]], padding: int) -> np.ndarray:
         what = f"{len(rows):,} rows of data.max_length={self.length:,}"

@@ -56,12 +56,25 @@ def _parse_embedded(rows: LabelledSheet) -> Parsed:
     return parsed | {"x": x, "bits": bits}
 
 
-def read_unlabelled(path: Path, config: Data) -> tuple[list[io.BytesIO], dict[str, list[str]]]:
-    """Return the images of a Parquet file to predict, and its other columns as texts."""
-    sheet = read_sheet([path], config)
+def images_of_new_sheet(sheet: Sheet, config: Data) -> tuple[list[Any], dict[str, list[str]]]:
+    """Return the images that a table holds or names, and its columns of text."""
     others = [name for name in sheet.columns if not holds_images(sheet, name)]
-    images = _open_embedded(sheet, _find_image_column(sheet, config))
-    return images, {name: sheet.text(name).to_pylist() for name in others}
+    texts = {name: sheet.text(name).to_pylist() for name in others}
+    if len(others) < len(sheet.columns):
+        return _open_embedded(sheet, _find_image_column(sheet, config)), texts
+    folder = sheet.origins[0].path.parent
+    known = index_by_name(images_below(folder), folder)
+    columns = [sheet.find(config.file, "data.file")] if config.file else others
+    listed = {name: [known.get(_as_path(cell)) for cell in texts[name]] for name in columns}
+    column = max(listed, key=lambda name: len(set(listed[name]) - {None}))
+    if None in listed[column]:
+        cells = sheet.describe_cells(column, np.array([path is None for path in listed[column]]))
+        raise UsageError(f"{cells}, which names no single image below {folder}.")
+    return listed[column], texts
+
+
+def _as_path(cell: str) -> str:
+    return cell.replace("\\", "/").removeprefix("./")
 
 
 def _find_image_column(sheet: Sheet, config: Data) -> str:
@@ -91,7 +104,7 @@ def _read_listed(found: DataFiles, config: Data) -> Parsed:
     known = {folder: index_by_name(paths, folder) for folder, paths in present.items()}
 
     def find(name: str, origin: int) -> Path | None:
-        name = name.replace("\\", "/").removeprefix("./")
+        name = _as_path(name)
         of_folder = known[found.paths[origin].parent]
         return of_folder.get(name) or of_folder.get(f"{found.splits[origin]}/{name}")
 

@@ -28,7 +28,7 @@ def read_with_masks(root: Path, config: Data) -> Source:
     pairs, warnings = _pair_up(list_pictures(root, config), root, config.mask)
     paths = [picture.path for picture in pairs]
     parsed = pixels.decode_cached(paths, root, config.image_size)
-    y, values = _read_masks([*zip(paths, pairs.values(), strict=True)], parsed["x"].shape[1:3])
+    y, values = read_masks([*zip(paths, pairs.values(), strict=True)], parsed["x"].shape[1:3])
     keys = image_layout.find_keys(_names_by_level(list(pairs), config), paths, root, config)
     return Source(
         "segmentation",
@@ -76,7 +76,7 @@ def mask_of(image: Path, pattern: str) -> Path:
     return (image.parent / name).resolve()
 
 
-def _read_masks(pairs: list[tuple[Path, Path]], size: tuple[int, ...]) -> tuple[np.ndarray, list]:
+def read_masks(pairs: list[tuple[Path, Path]], size: tuple[int, ...]) -> tuple[np.ndarray, list]:
     """Return the class numbers, [images, height, width], and their values in the files."""
     classes = np.empty((len(pairs), *size), np.uint8)
     numbers: dict[int, int] = {}  # in the order of their first appearance

@@ -12,14 +12,16 @@ from fedrun.errors import UsageError
 from fedrun.support import trees
 from fedrun.support.trees import Tree
 
+# The usual names of the rows' array, and of the array that then holds their labels.
+LABELS_BY_INPUTS = {"x": "y", "x_test": "y_test", "X_test": "y_test", "test_images": "test_labels"}
+
 
 def load_array(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".npy":
         with files.reading(path, "an array of numbers"):
             return np.load(path)
     saved = load_npz(path)
-    names = [name for name in ["x", "x_test", "X_test", "test_images"] if name in saved]
-    names = names[:1] or list(saved)
+    names = [name for name in LABELS_BY_INPUTS if name in saved][:1] or list(saved)
     if len(names) != 1:
         raise UsageError(f"{path} holds {', '.join(saved)}. Save the rows to predict as x.")
     return saved[names[0]]
@@ -37,9 +39,9 @@ def read(path: Path, form: str | list[str] | dict[str, str]) -> Tree:
         saved = {"x": load_array(path)} if suffix in (".npy", ".npz") else {}
     else:
         saved = load_npz(path) if suffix == ".npz" else {}
-        in_order = (
-            list(saved) if len(saved) == len(form) else [f"arr_{n}" for n in range(len(form))]
-        )
+        in_order = [name for name in saved if name != "y" or len(saved) == len(form)]
+        if len(in_order) != len(form):
+            in_order = [f"arr_{n}" for n in range(len(form))]
         expected = form if isinstance(form, dict) else dict(zip(in_order, form, strict=True))
 
     fits = all(name in saved and _fits(saved[name], text) for name, text in expected.items())

@@ -115,17 +115,7 @@ def cut_windows(
     sheet: Sheet, x: np.ndarray, config: Data, trained: FileFormat
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the window that ends in each row, and a mask of the rows that have a whole one."""
-    window, described = Window(**trained.window or {}), trained.columns or {}
-    columns = []
-    form_by_name = {normalise_name(name): how.get("form") for name, how in described.items()}
-    for name in setting_as_list(config.time):
-        column = sheet.find(name, "the run's data.time")
-        forms = list(filter(None, [form_by_name[normalise_name(name)]]))
-        columns.append(times.read_times(sheet, column, config, forms)[0])
-    wanted = [*setting_as_list(config.client), *setting_as_list(config.group or None)]
-    keys = [name for name in sheet.columns if normalise_name(name) in map(normalise_name, wanted)]
-    series = [number_groups(sheet, keys)] if keys else []
-    place = find_places(sheet, column, times.combine(columns), series, spacing=1)
+    window, place = Window(**trained.window or {}), places_in_series(sheet, config, trained)
     rows, starts = window.find_rows(place, horizon=0)
     if not len(rows):
         raise UsageError(
@@ -134,6 +124,28 @@ def cut_windows(
     windows = np.zeros((len(x), window.length, x.shape[1]))
     windows[rows] = window.gather(x, place, starts)
     return windows, np.isin(np.arange(len(x)), rows)
+
+
+def read_times(sheet: Sheet, config: Data, trained: FileFormat) -> np.ndarray:
+    """Return a number for each row's data.time."""
+    described = trained.columns or {}
+    form_by_name = {normalise_name(name): how.get("form") for name, how in described.items()}
+    columns = []
+    for name in setting_as_list(config.time):
+        forms = list(filter(None, [form_by_name.get(normalise_name(name))]))
+        column = sheet.find(name, "the run's data.time")
+        columns.append(times.read_times(sheet, column, config, forms)[0])
+    return times.combine(columns)
+
+
+def places_in_series(sheet: Sheet, config: Data, trained: FileFormat) -> np.ndarray:
+    """Number a forecast's rows in order, with a gap between the series of clients or groups."""
+    wanted = [*setting_as_list(config.client), *setting_as_list(config.group or None)]
+    keys = [name for name in sheet.columns if normalise_name(name) in map(normalise_name, wanted)]
+    series = [number_groups(sheet, keys)] if keys else []
+    time = read_times(sheet, config, trained)
+    column = sheet.find(setting_as_list(config.time)[-1], "the run's data.time")
+    return find_places(sheet, column, time, series, spacing=Window(**trained.window or {}).horizon)
 
 
 def warn_of_unknown_clients(sheet: Sheet, scaling: TableScaling, clients: list[str] | None) -> None:

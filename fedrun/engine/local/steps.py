@@ -19,6 +19,7 @@ from fedrun.engine.local.reading import ReadBatches
 from fedrun.engine.local.step_rule import GradientHook, StepRule
 from fedrun.engine.state import clone_tensors
 from fedrun.errors import UsageError
+from fedrun.support import round_progress
 
 
 class Stepper:
@@ -52,6 +53,7 @@ class Stepper:
                     self._take_steps(block, rule, total)
                 else:
                     self.loss += loss
+                    round_progress.advance(len(block))
         else:
             if rule.only is not None:
                 self.optimizer.reset()
@@ -90,6 +92,7 @@ class Stepper:
         for step, batches in enumerate(steps):
             self.current = batches
             self._step(step, rule)
+            round_progress.advance(1)
             if rule.only is not None and frozen is not None:  # This undoes weight decay.
                 torch.where(rule.only, self.weights, frozen, out=self.weights)
             if total is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fedrun.config.traits import Traits
 from fedrun.contracts.task import Task
 from fedrun.data.federated import FederatedData
 from fedrun.engine.machine.process import is_out_of_memory
@@ -64,7 +65,7 @@ def _fit_call(
         outputs = module.eval()(*args, **kwargs)
 
     traits, expected = data.task_traits, task.output_shape(targets, data.outputs)
-    class_axis = task.class_axis if traits.takes_logits and not traits.averages_outputs else None
+    class_axis = find_class_axis(task, traits)
     # fedrun numbers the classes of its own readers, so it knows them all. A user's ids are open.
     may_be_wider = data.has_live_targets or not data.labels
     output_format = fit_outputs(
@@ -109,3 +110,8 @@ def _advice(x: Tree, data: FederatedData) -> str:
     return (
         "It holds token ids. The arguments outputs and token_spec, if it has them, give the sizes."
     )
+
+
+def find_class_axis(task: Task, traits: Traits) -> int | None:
+    """Return the axis of the logits if exactly one of its classes is true, and else None."""
+    return task.class_axis if traits.takes_logits and not traits.averages_outputs else None

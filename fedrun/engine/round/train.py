@@ -11,6 +11,7 @@ from fedrun.engine.local.clients import UnequalSteps
 from fedrun.engine.machine.ranks import Ranks
 from fedrun.engine.round.draw import DrawnCohort
 from fedrun.engine.state import State
+from fedrun.support import round_progress
 
 
 def train_clients(
@@ -24,6 +25,8 @@ def train_clients(
     costs = cohort.steps if has_fixed_steps else sizes[cohort.ids]
     positions = clients_of_rank(ranks.rank, ranks.size, largest_first, costs[largest_first])
 
+    done, all_steps = 0, max(int(cohort.steps[positions].sum()), 1)
+
     # A stale client starts from what the server broadcast in an earlier round.
     for round in sorted(set(cohort.start_rounds[positions].tolist())):
         past = state.past.get(round, state)
@@ -32,6 +35,11 @@ def train_clients(
         for ids in plan.chunks(clients):
             steps = None if limits is None else limits[cohort.positions(ids)]
             work = ChunkWork(cohort.round, ids, sizes[ids], steps)
+            planned = cohort.steps[cohort.positions(ids)]
+            before, done = done, done + int(planned.sum())
+            round_progress.begin_training(
+                int(planned.max()), (before / all_steps, done / all_steps)
+            )
             yield from _train_chunk(trainer, start, work, relabel)
 
 

@@ -21,7 +21,7 @@ from fedrun.engine.network.inputs import SparseRows
 from fedrun.engine.scoring.tally import Scored, Scores, Tally
 from fedrun.errors import UsageError
 from fedrun.parts import build
-from fedrun.support import trees
+from fedrun.support import round_progress, trees
 from fedrun.support.trees import Tree
 
 _MAX_SAMPLE_ROWS = 20_000
@@ -101,6 +101,7 @@ class PassRunner:
         self._weights, self._buffers, self._is_bound = weights, buffers, False
 
     def run(self, eval_pass: EvalPass, client_count: int = 0) -> Tally:
+        round_progress.begin_evaluation(len(eval_pass.rows))
         if eval_pass.use_cache and eval_pass.cached_batches is None:
             eval_pass.cached_batches = list(self._read(eval_pass))
         read = eval_pass.cached_batches or self._read(eval_pass)
@@ -133,6 +134,7 @@ class PassRunner:
         if not (batch.is_ready or isinstance(x, SparseRows)):
             x = network.inputs.features(trees.copy(x))  # The module may change its input in place.
         raw = self._outputs(x, batch.rows)
+        round_progress.advance(batch.rows)
         targets = batch.targets
         if network.output_format.is_untouched:  # So may a user's loss.
             targets = trees.copy(targets)

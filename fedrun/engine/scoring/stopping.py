@@ -8,7 +8,7 @@ from fedrun.config.schema import Settings
 from fedrun.data.federated import FederatedData
 from fedrun.engine.state import State
 from fedrun.errors import UsageError, did_you_mean
-from fedrun.support.tags import History, lower_is_better, personal_tag
+from fedrun.support.tags import History, lower_is_better, personal_tag, validation_form
 
 _Records = dict[str, tuple[int, float]]  # by tag, the best round and its value
 
@@ -33,12 +33,16 @@ class EarlyStopping:
             raise UsageError("stop.bars takes pairs of a round and a value: [[10,0.5]].") from None
         rules = self._config.patience, self._config.target, self._config.bars
         self.is_on = any(rule is not None for rule in rules)
-        default = f"val/{main_metric}"
-        self.tag = self._config.metric or (personal_tag(default) if is_personal else default)
+        name = self._config.metric or main_metric
+        is_short = "/" not in name
+        self.tag = validation_form(name)
+        if is_personal and is_short:
+            self.tag = personal_tag(self.tag)
         # best.pt holds the global model, so a validation metric of that model must choose it.
-        self.best_tag = self.tag if self.tag.startswith("val/") else default
+        is_on_validation = validation_form(name).startswith("val/")
+        self.best_tag = validation_form(name if is_on_validation else main_metric)
         self._keeps_best = has_global_model and "val" in data.held_out
-        if self.is_on and not self._config.metric and "val" not in data.held_out:
+        if self.is_on and is_short and "val" not in data.held_out:
             raise UsageError(
                 "Stopping early goes by a validation split, and there is none. Hold one out with "
                 "data.val_fraction, or name another tag with stop.metric.",

@@ -47,6 +47,19 @@ class Tally:
     def row_metrics(self) -> list[str]:
         return sorted(self._totals, reverse=True)
 
+    @property
+    def means(self) -> Scores:
+        """The loss and the other metrics that are means over the examples."""
+        return {
+            name: float(self._totals[name].numpy().sum()) / self.examples
+            for name in self.row_metrics
+        }
+
+    @property
+    def samples(self) -> Named:
+        names = self._samples[0] if self._samples else ()
+        return {name: torch.cat([batch[name] for batch in self._samples]) for name in names}
+
     def add(self, scored: Scored) -> None:
         task, (outputs, targets, items, row_clients, extra_metrics) = self._task, scored
         counts = task.counts(outputs, targets)
@@ -96,9 +109,7 @@ class Tally:
             if self._client_count and name not in self._mixed:
                 means = by_client[examples > 0] / examples[examples > 0]
                 scores |= summarize_clients(name, means.tolist(), self._task.metric_directions)
-        names = self._samples[0] if self._samples else ()
-        samples = {name: torch.cat([batch[name] for batch in self._samples]) for name in names}
-        metrics = self._task.metrics(self.counts | samples)
+        metrics = self._task.metrics(self.counts | self.samples)
         # An undefined metric is left out. If the model has diverged, the loss still shows it.
         defined = {k: float(v) for k, v in metrics.items() if not math.isnan(float(v))}
         return scores | {name: value for name, value in defined.items() if name not in scores}

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedrun.config import catalog
 from fedrun.config.schema import Choice, Settings
 from fedrun.contracts.task import Task
 from fedrun.data.federated import FederatedData
+from fedrun.data.prepare.preparation import Preparation
 from fedrun.engine.checks import shapes
 from fedrun.engine.network.network import Network
 from fedrun.errors import UsageError
@@ -46,7 +48,7 @@ def with_label_smoothing(task: Task, amount: float) -> Task:
     return SMOOTHED[type(task)](amount)
 
 
-def match_task_to_data(task: Task, data: FederatedData, settings: Settings) -> None:
+def match_task_to_data(task: Task, data: FederatedData | Preparation, settings: Settings) -> None:
     """Check that the data was read for this task, and tell the task what the data turned out as."""
     if task.kind not in ("auto", "any", data.task):
         raise UsageError(
@@ -55,7 +57,7 @@ def match_task_to_data(task: Task, data: FederatedData, settings: Settings) -> N
         )
     if task.kind == "auto" and data.task == "any":
         vars(task)["kind"] = "any"
-    if isinstance(task, LossFunction) and data.task_traits.one_class_per_row:
+    if isinstance(task, LossFunction) and catalog.traits_of("task", data.task).one_class_per_row:
         task.classes = len(data.labels or [])
 
 

@@ -2,7 +2,8 @@
 
 import os
 import time
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tensorboard.compat.proto import tensor_pb2, types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -27,10 +28,16 @@ _MAIN_SETTINGS = (
 )
 
 
+class Layout(NamedTuple):
+    opening_tags: list[str]  # These are logged a second time, where TensorBoard shows them first.
+    charts: Charts  # for the page Custom Scalars
+
+
 class TensorBoard:
     """Writes events in the caller's thread, so that a full disk raises an error there."""
 
-    def __init__(self, run: RunInfo, charts: Charts) -> None:
+    def __init__(self, run: RunInfo, layout: Layout) -> None:
+        self._opening_tags = layout.opening_tags
         stale = list(run.folder.glob(EVENTS))
         self._path = run.folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
         with writing(run.folder):
@@ -46,14 +53,17 @@ class TensorBoard:
                     path.write_bytes(b"")
                 else:
                     path.unlink()
-        self._write_charts(charts)
+        self._write_charts(layout.charts)
         self._write_hparams(run)
         lines = (run.folder / CONFIG).read_text(encoding="utf-8").splitlines()
         code_block = "".join(f"    {line}\n" for line in lines)  # TensorBoard reads Markdown.
         self._write_tensor("text", "settings", code_block.encode())
 
     def log(self, row: MetricsRow, clock: float | None = None) -> None:
-        tags = [Summary.Value(tag=tag, simple_value=row[tag]) for tag in row if tag != "round"]
+        scalars = {tag: value for tag, value in row.items() if tag != "round"}
+        # TensorBoard opens the first groups of tags, and a capital letter sorts before all others.
+        scalars |= {f"Overview/{tag}": row[tag] for tag in self._opening_tags if tag in row}
+        tags = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(Event(step=row["round"], summary=Summary(value=tags)), clock)
 
     def picture(self, tag: str, round: int, figure: Any) -> None:
@@ -112,3 +122,15 @@ class TensorBoard:
         with writing(self._path):
             self._records.write(event.SerializeToString())
             self._file.flush()
+
+
+def read_picture(folder: Path, tag: str) -> bytes | None:
+    """Return the first PNG with this tag in a run's event files, if they have one."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    for path in sorted(folder.glob(EVENTS), reverse=True):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                if value.tag == tag and value.HasField("image"):
+                    return value.image.encoded_image_string
+    return None

@@ -1,0 +1,1 @@
+"""Score a stored run's model on a labelled file, with bootstrap intervals."""

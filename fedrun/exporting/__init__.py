@@ -1,0 +1,1 @@
+"""Save a stored run's model for use without fedrun."""

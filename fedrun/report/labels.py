@@ -1,0 +1,181 @@
+"""Split groups into columns or panels by some settings, and label them by what else differs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fedrun.config import values
+from fedrun.config.setting import format_value
+from fedrun.errors import UsageError, did_you_mean
+from fedrun.report.groups import Group
+from fedrun.support.tags import format_label
+
+Place = tuple[str, ...]  # a column or a panel: the value of each key, or "" where it is unused
+METHOD_KEYS = ("algo", "method")
+
+
+def split_by(
+    groups: list[Group], keys: Sequence[str], is_printed: bool
+) -> dict[Place, list[Group]]:
+    """Return the groups at each place. A method has the same label at all places.
+
+    With `is_printed`, parts go by their printed names, such as FedAvg.
+    """
+    by_key = [_values(groups, key, keys, is_printed) for key in keys]
+    places = {group: tuple(texts[group] for texts in by_key) for group in groups}
+    shown = _keys_of_labels(groups, places, keys)
+    orders = [list(dict.fromkeys(texts.values())) for texts in by_key]
+    in_order = sorted(groups, key=lambda group: list(map(list.index, orders, places[group])))
+    by_place: dict[Place, list[Group]] = {}
+    for group in in_order:
+        relabelled = replace(group, varied={key: group.varied[key] for key in shown[group]})
+        by_place.setdefault(places[group], []).append(
+            with_printed_names(relabelled) if is_printed else relabelled
+        )
+    return by_place
+
+
+def check_keys(groups: list[Group], keys: Sequence[str], option: str) -> None:
+    known = setting_keys(groups)
+    for key in keys:
+        if key not in known:
+            varied = ", ".join(dict.fromkeys(key for group in groups for key in group.varied))
+            advice = did_you_mean(key, known) or f" The runs' labels show {varied}."
+            raise UsageError(f"{option} {key}: no group of runs has this setting.{advice}")
+
+
+def setting_keys(groups: list[Group]) -> set[str]:
+    return {key.removesuffix(".name") for group in groups for key in group.settings}
+
+
+def varied_conditions(groups: list[Group]) -> list[str]:
+    """Return the keys in the groups' labels that define the problem, and not the method."""
+    keys = (key for group in groups for key in group.varied if _is_condition(group, key))
+    return list(dict.fromkeys(keys))
+
+
+def with_printed_names(group: Group) -> Group:
+    return replace(group, varied={k: _printed(group, k, v) for k, v in group.varied.items()})
+
+
+def heading(key: str, value: str, is_printed: bool) -> str:
+    """Return a setting with its value, as the title of a column or a panel."""
+    if not value or key in ("data", "model", "partition", *METHOD_KEYS):
+        return value  # These parts' names speak for themselves, unlike "none" or "median".
+    return f"{format_label(key)} = {value}" if is_printed else f"{key}={value}"
+
+
+def title(keys: Sequence[str], place: Place) -> str:
+    headings = (heading(key, value, True) for key, value in zip(keys, place, strict=True))
+    return ", ".join(filter(None, headings))
+
+
+def legend(group: Group) -> str:
+    return title(list(group.varied), tuple(group.varied.values()))
+
+
+def value_of(group: Group, key: str, is_printed: bool) -> str:
+    return _part_name(group, key, is_printed) if key in values.PART_GROUPS else _value(group, key)
+
+
+def _printed(group: Group, key: str, text: str) -> str:
+    settings = group.example.job.settings
+    part = "algo" if key == "method" and not settings.label else key
+    if part not in values.PART_GROUPS:
+        return text
+    return getattr(settings, part).traits.printed_name or text
+
+
+def _is_condition(group: Group, key: str) -> bool:
+    return bool({key, f"{key}.name"} & group.condition_keys)
+
+
+def _values(
+    groups: list[Group], key: str, all_keys: Sequence[str], is_printed: bool
+) -> dict[Group, str]:
+    """Return each group's value of a setting. A part's value includes its conditions that vary."""
+    if key not in values.PART_GROUPS:
+        return {group: _value(group, key) for group in groups}
+    names = {group: _part_name(group, key, is_printed) for group in groups}
+    others = [other for other in all_keys if other not in values.PART_GROUPS]
+    details = [name for name in varied_conditions(groups) if name.startswith(f"{key}.")]
+
+    def place(group: Group) -> Hashable:
+        return names[group], *(_value(group, other) for other in others)
+
+    texts = {}
+    for name in dict.fromkeys(names.values()):
+        alike = [group for group in groups if names[group] == name]
+        needed = _telling_keys(alike, details, place)
+        for group in alike:
+            shown = [
+                heading(detail, _value(group, detail), is_printed).removeprefix(f"{key}.")
+                for detail in needed
+            ]
+            texts[group] = ", ".join(filter(None, [name, *shown]))
+    return {group: texts[group] for group in groups}
+
+
+def _value(group: Group, key: str) -> str:
+    if key in group.varied:
+        return group.varied[key]
+    if key == "data.path":  # The group's settings hold a hash in its place.
+        return Path(group.example.job.settings.data.path or "").name
+    return format_value(group.settings[key]) if key in group.settings else ""
+
+
+def _part_name(group: Group, key: str, is_printed: bool) -> str:
+    """Return the part's name. The user's own data or model goes by its function or its file."""
+    choice = getattr(group.example.job.settings, key)
+    name = group.settings["method"] if key == "algo" else group.settings.get(f"{key}.name", "")
+    if name == "custom":
+        name = choice.target.rpartition(".")[2]
+    elif key == "data" and choice.is_built_in and choice.path and not choice.traits.printed_name:
+        name = Path(choice.path).name
+    return _printed(group, "method" if key == "algo" else key, name) if is_printed else name
+
+
+def _keys_of_labels(
+    groups: list[Group], places: dict[Group, Place], split_keys: Sequence[str]
+) -> dict[Group, list[str]]:
+    """Return the keys that each label needs. A rate that was tuned for each place is not one."""
+    keys = list(dict.fromkeys(key for group in groups for key in group.varied))
+    keys = [key for key in keys if key not in split_keys]
+
+    def varies_within_a_place(key: str) -> bool:
+        having = [group for group in groups if key in group.varied]
+        return _count(having, places.get, [key]) > _count(having, places.get, [])
+
+    # Scores under different conditions must never look alike.
+    always = [key for key in varied_conditions(groups) if varies_within_a_place(key)]
+    if len({group.settings["method"] for group in groups}) > 1 and "algo" not in split_keys:
+        always += METHOD_KEYS[1:] if "method" in keys else METHOD_KEYS[:1]
+
+    def cell(group: Group) -> Hashable:
+        return places[group], *(group.varied.get(key) for key in always)
+
+    shown: dict[Group, list[str]] = {}
+    for method in dict.fromkeys(group.settings["method"] for group in groups):
+        alike = [group for group in groups if group.settings["method"] == method]
+        needed = {*always, *_telling_keys(alike, keys, cell)}
+        shown |= {g: [key for key in keys if key in needed and key in g.varied] for g in alike}
+    return shown
+
+
+def _telling_keys(
+    groups: list[Group], keys: list[str], place: Callable[[Group], Hashable]
+) -> list[str]:
+    """Return a few of the keys that tell the groups at each place apart as well as all of them."""
+    chosen: list[str] = []
+
+    def merit(key: str) -> tuple[int, int]:
+        """Of two keys that tell as much, a grid's has fewer values than a tuned one."""
+        return _count(groups, place, [*chosen, key]), -_count(groups, lambda _: None, [key])
+
+    while _count(groups, place, chosen) < _count(groups, place, keys):
+        chosen.append(max(keys, key=merit))
+    return [key for key in keys if key in chosen]
+
+
+def _count(groups: list[Group], place: Callable[[Group], Hashable], keys: list[str]) -> int:
+    return len({(place(group), *map(group.varied.get, keys)) for group in groups})
