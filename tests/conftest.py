@@ -17,6 +17,7 @@ UNDRAWN = {
     "config",
     "defaults",
     "engine",
+    "handing_on",
     "models",
     "parts",
     "report",

@@ -27,8 +27,8 @@ class Score(NamedTuple):
         return cls(*mean_and_std(sample), len(sample))
 
 
-def has_client_scores(groups: list[Group]) -> bool:
-    return any((run.job.folder / CLIENT_SCORES).exists() for g in groups for run in g.counted_runs)
+def has_client_scores(group: Group) -> bool:
+    return any((run.job.folder / CLIENT_SCORES).exists() for run in group.counted_runs)
 
 
 class ClientTable:
@@ -69,6 +69,7 @@ class ClientTable:
             clients.sort()
         clients.sort(key=lambda client: client not in training)
         self.rows = {name: [Score.of(scores[name, group]) for group in groups] for name in clients}
+        self.pooled = [[x for name in clients for x in scores[name, group]] for group in groups]
         self.worst = [Score.of(worst[group]) for group in groups]
         self.notes = self._notes(len(clients) - len(training))
 
@@ -80,6 +81,8 @@ class ClientTable:
     def warnings(self) -> list[str]:
         footnotes = Footnotes(text for group in self.groups for text in group.warnings)
         references = [footnotes.reference(group.warnings) for group in self.groups]
+        if len(set(references)) == 1:  # Every warning is about all methods.
+            return footnotes.lines
         pairs = zip(self.methods, references, strict=True)
         return [
             *(f"{name}: see {numbers}." for name, numbers in pairs if numbers),
@@ -115,7 +118,8 @@ class ClientTable:
         if len(seed_counts) > 1:
             remarks.append(f"In brackets: the seeds with a defined score, where fewer than {most}.")
         rows = [cells(client, row) for client, row in self.rows.items()]
-        return Table(["client", *methods], rows, footer, remarks, [cells(WORST, self.worst)])
+        worst = [cells(WORST, self.worst)]
+        return Table(["client", *methods], rows, footer, remarks, worst, label_columns=1)
 
     def _notes(self, never_training: int) -> list[str]:
         notes = []

@@ -5,8 +5,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedrun.runs.storage import writing
@@ -38,6 +40,31 @@ def line_style(number: int, metric: int = 0) -> dict[str, Any]:
         "markersize": 4.5,
         "markerfacecolor": "none",
     }
+
+
+def show_covered_lines(axes: Axes) -> None:
+    """Where a later line lies on an earlier one, draw the earlier one again on top, in dashes."""
+    lines = [line for line in axes.lines if line.get_transform() is axes.transData]
+    lines = [line for line in lines if line.get_linestyle() != "None"]
+    axes.autoscale_view()
+    heights = [axes.transData.transform(line.get_xydata())[:, 1] for line in lines]
+    for first, line in enumerate(lines):
+        x, y = np.asarray(line.get_xydata()).T
+        covers = [
+            np.abs(heights[later] - heights[first]) < axes.bbox.height / 200
+            for later in range(first + 1, len(lines))
+            if np.array_equal(lines[later].get_xdata(), x)
+        ]
+        above = np.sum(covers, axis=0) if covers else np.zeros(len(x), int)
+        # Lines that merely cross are left alone.
+        if np.count_nonzero(above[1:] * above[:-1]) > len(x) / 10:
+            # A line that lies deeper gets shorter dashes, so that each of a pile keeps a part.
+            depth = int(np.median(above[above > 0]))
+            dashes = (4 / depth, 8 - 4 / depth)
+            style: dict[str, Any] = {"color": line.get_color(), "linewidth": line.get_linewidth()}
+            axes.plot(
+                x, np.where(above, y, np.nan), dashes=dashes, zorder=2.2 + depth / 1000, **style
+            )
 
 
 def add_legend(figure: Figure, handles: dict[str, Artist]) -> None:

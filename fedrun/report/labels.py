@@ -1,5 +1,6 @@
 """Split groups into columns or panels by some settings, and label them by what else differs."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from fedrun.support.tags import format_label
 
 Place = tuple[str, ...]  # a column or a panel: the value of each key, or "" where it is unused
 METHOD_KEYS = ("algo", "method")
+_WHOLE_FLOAT = re.compile(r"(?<=\d)\.0$")
 
 
 def split_by(
@@ -62,7 +64,9 @@ def heading(key: str, value: str, is_printed: bool) -> str:
     """Return a setting with its value, as the title of a column or a panel."""
     if not value or key in ("data", "model", "partition", *METHOD_KEYS):
         return value  # These parts' names speak for themselves, unlike "none" or "median".
-    return f"{format_label(key)} = {value}" if is_printed else f"{key}={value}"
+    if not is_printed:
+        return f"{key}={value}"
+    return f"{format_label(key)} = {_WHOLE_FLOAT.sub('', value)}"
 
 
 def title(keys: Sequence[str], place: Place) -> str:

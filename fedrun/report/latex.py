@@ -23,6 +23,7 @@ _LOOK_ALIKES = dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧ", "ABEZHIKMNOPTX", strict=Tr
 _RELATIONS = {"≤": r"\leq", "≥": r"\geq", "≠": r"\neq", "≈": r"\approx", "∈": r"\in"}
 _OPERATORS = {"±": r"\pm", "−": "-", "√": r"\surd", "∑": r"\sum", "∇": r"\nabla", "∂": r"\partial"}
 _ARROWS = {"→": r"\rightarrow", "←": r"\leftarrow", "↑": r"\uparrow", "↓": r"\downarrow"}
+_MARKS = {"†": r"\dagger"}
 _OTHER_SYMBOLS = {"ο": "o", "ς": r"\varsigma", "⁻": "^-", "∞": r"\infty", "‖": r"\|", "ℓ": r"\ell"}
 _MATH = {
     **{letter: f"\\{name}" for letter, name in _GREEK.items()},
@@ -30,7 +31,7 @@ _MATH = {
     **{greek: rf"\mathrm{{{latin}}}" for greek, latin in _LOOK_ALIKES.items()},
     **{digit: f"_{value}" for value, digit in enumerate("₀₁₂₃₄₅₆₇₈₉")},
     **{digit: f"^{value}" for value, digit in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")},
-    **(_RELATIONS | _OPERATORS | _ARROWS | _OTHER_SYMBOLS),
+    **(_RELATIONS | _OPERATORS | _ARROWS | _MARKS | _OTHER_SYMBOLS),
 }
 _ACCENTS = {"~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\textasciigrave{}"}
 _DELIMITERS = {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}"}

@@ -58,8 +58,8 @@ def _clients(contents: Contents) -> Section:
     keys = options.columns or labels.varied_conditions(contents.groups)
     by_place = labels.split_by(contents.groups, keys, is_printed=True)
     all_names = plot.method_names(contents)
-    for place, groups in by_place.items():
-        if not by_client.has_client_scores(groups):
+    for place, of_place in by_place.items():
+        if not (groups := list(filter(by_client.has_client_scores, of_place))):
             continue
         clients = by_client.ClientTable(groups, metrics, options.percent, options.digits)
         names, title = list(map(labels.legend, groups)), labels.title(keys, place)
@@ -67,13 +67,16 @@ def _clients(contents: Contents) -> Section:
         if len(by_place) == 1 and len(clients.rows) <= _MAX_OPEN_ROWS:
             section.tables.append(table)
         else:
-            section.folded_tables.append((title or "Each client's score", table))
+            section.folded_tables.append(
+                (f"Each client's score: {title}".removesuffix(": "), table)
+            )
         figure = draw_clients(clients, names, [*all_names, *names], _MAX_OPEN_ROWS)
         section.pictures.append(
             Picture.of_figure("scores by client", figure)._replace(caption=title)
         )
-    if not section.pictures:
-        section.text = "No finished run has scores by client. eval.clients=true adds them."
+    if not all(map(by_client.has_client_scores, contents.groups)):
+        which = "Some runs have no" if section.pictures else "No run has"
+        section.text = f"{which} scores by client. fedrun resume DIR eval.clients=true adds them."
     return section
 
 

@@ -11,10 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fedrun.config.setting import format_value
 from fedrun.report import labels
 from fedrun.report.contents import Contents, Panel
-from fedrun.report.drawing import DASHES, STYLE, add_legend, line_style
+from fedrun.report.drawing import DASHES, STYLE, add_legend, line_style, show_covered_lines
 from fedrun.report.groups import Group, Run
 from fedrun.report.metrics import Metric
 from fedrun.support.tags import format_label, metric_of
@@ -86,6 +85,7 @@ class _Painter:
         axes.set_title(textwrap.fill(panel.title, 50), fontsize=9, parse_math=False)
         axes.set_yscale("log" if self._options.log else "linear")
         axes.grid()
+        show_covered_lines(axes)
 
     def draw_paths(self, axes: Axes, groups: list[Group]) -> None:
         """Draw each group's path on a least-squares problem, with a marker at its end."""
@@ -143,7 +143,7 @@ class _Painter:
         scores = np.array([[run.curves[y][round] for round in rounds] for run in runs], float)
         scores *= self._contents.numbers.factor(y)
         mean, style = scores.mean(0), self._style(group, position)
-        # Each label's markers stand in other rounds, so a curve shows even below an equal one.
+        # Each label's markers stand in other rounds, so that they do not pile up.
         offset = (self._names.index(labels.legend(group)) + 0.5) / len(self._names)
         marked = (np.arange(_MARKERS_PER_CURVE) + offset) / _MARKERS_PER_CURVE * len(xs)
         axes.plot(xs, mean, markevery=sorted(set(marked.astype(int).tolist())), **style)
@@ -188,7 +188,7 @@ class _Painter:
         places = sorted(set(xs.values()))
         if are_numbers:
             _choose_x_scale(axes, places)
-            ticks = list(map(format_value, places))
+            ticks = [f"{place:g}" for place in places]
         if not are_numbers or len(places) <= 8:
             is_crowded = sum(map(len, ticks)) > 40
             slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}

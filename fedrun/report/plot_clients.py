@@ -7,7 +7,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fedrun.report.by_client import ClientTable
-from fedrun.report.drawing import STYLE, add_legend, line_style
+from fedrun.report.drawing import STYLE, add_legend, line_style, show_covered_lines
 from fedrun.support.tags import format_label
 
 _MAX_NAMED_CLIENTS = 30
@@ -35,7 +35,7 @@ def draw_clients(
             style["linestyle"] = ""
             legend[name] = axes.errorbar(means, y, xerr=stds, **style)
         else:
-            ranked = np.sort(means[~np.isnan(means)])
+            ranked = np.sort(table.pooled[index]) * table.numbers.factor(table.metric)
             style["markevery"] = 0.2 * index / len(names), 0.2
             [legend[name]] = axes.plot(np.linspace(0, 100, len(ranked)), ranked, **style)
     metric = table.numbers.with_unit(format_label(table.metric), table.metric)
@@ -47,5 +47,6 @@ def draw_clients(
         axes.set_xlabel("clients, from the lowest score (%)")
         axes.set_ylabel(metric, parse_math=False)
     axes.grid(axis="x" if is_named else "both")
+    show_covered_lines(axes)
     add_legend(figure, legend if any(names) else {})
     return figure

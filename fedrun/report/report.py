@@ -42,7 +42,10 @@ def _print(contents: Contents) -> None:
 def _report_by_client(options: Options) -> None:
     runs = read_runs(options.folders, names=())
     metrics = list(map(metric_of, options.metric_names)) or by_client.USUAL_METRICS
-    clients = by_client.ClientTable(group_runs(runs), metrics, options.percent, options.digits)
+    groups = group_runs(runs)
+    if options.form == "latex":
+        groups = list(map(labels.with_printed_names, groups))
+    clients = by_client.ClientTable(groups, metrics, options.percent, options.digits)
     clients.notes += notes_on_mixed_inputs(runs)
     if options.form == "csv":
         formats.print_csv(clients.csv(), [*clients.warnings, *clients.notes])

@@ -64,8 +64,8 @@ class TimeLeft:
         if not (paces or self._overheads):
             return None
         means = {kind: statistics.fmean(sample) for kind, sample in paces.items()}
-        # The first jobs also import libraries and read the data, so a mean would be too high.
-        overhead = statistics.median_low(self._overheads or [0])
+        # The first job of each slot also imports libraries and reads the data.
+        overhead = statistics.median(self._overheads[self._slots :] or [0])
         by_job = []
         for number, rounds in self._rounds_left.items():
             similar = _beginnings(self._kinds[number])

@@ -41,7 +41,7 @@ def test_every_command_of_the_guide_works_as_written():
     )
     assert done.returncode == 0, done.stderr
     table = Path("table.tex").read_text()
-    assert re.search(r"^fedavg &.*\\pm", table, re.MULTILINE)
+    assert re.search(r"^FedAvg &.*\\pm", table, re.MULTILINE)
     assert re.search(r"^clipped &.*\\pm", table, re.MULTILINE)
     assert Path("paper.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(r"round 10/10 .* test/macro_f1 0\.[89]", done.stdout)

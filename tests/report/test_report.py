@@ -1,5 +1,3 @@
-import csv
-import io
 import json
 import shutil
 import statistics
@@ -11,43 +9,11 @@ from xml.etree import ElementTree
 
 import pytest
 from matplotlib.figure import Figure
-from support import cli, metrics_of, refused, settings_of
+from stored_runs import report, rows, write_run
+from support import cli, metrics_of, refused
 
-from fedrun.config import values
 from fedrun.runs.storage import write_json
 from fedrun.support.tags import lower_is_better
-
-
-def write_run(name, line, scores, status="finished", validation=None, source="same", **options):
-    """A run's record and metrics, with the scores that the test needs."""
-    folder = Path("runs", name)
-    folder.mkdir(parents=True)
-    settings = values.nested(settings_of(f"rounds=3 {line}"))
-    settings["algo"] |= options
-    record = {
-        "status": status,
-        "overrides": line.split(),
-        "workdir": ".",
-        "data": {"source": source},
-    }
-    write_json(folder / "run.json", record | {"settings": settings})
-    extra = {} if validation is None else {"val/macro_f1": validation}
-    rows = [
-        {"round": n, "test/macro_f1": s, "test/loss": 1 - s, **extra} for n, s in enumerate(scores)
-    ]
-    (folder / "metrics.jsonl").write_text(
-        "".join(json.dumps(row) + "\n" for row in rows) + '{"torn'
-    )
-
-
-def report(capsys, line=""):
-    capsys.readouterr()
-    assert cli(f"report runs {line}") == 0
-    return capsys.readouterr().out
-
-
-def rows(capsys, line=""):
-    return list(csv.DictReader(io.StringIO(report(capsys, f"--format csv {line}"))))
 
 
 def test_a_real_sweep_matches_a_direct_calculation(capsys):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedrun.contracts.tokens import NO_TARGET, TokenSpec
-from fedrun.data.examples import Examples
+from fedrun.data.examples import Examples, pick
 from fedrun.data.prepare.step import Step
 from fedrun.data.prepare.tokenizers import UNKNOWN, Tokenizer, Vocabulary
 from fedrun.support import console, limits
@@ -64,7 +64,8 @@ class TokenIds(Step):
                 origins.append(row)
         x = self._pad([window[:-1] for window in windows], self.tokenizer.padding)
         y = self._pad([window[1:] for window in windows], NO_TARGET)
-        return replace(rows.take(np.array(origins, np.int64)), x=x, y=y)
+        client, group = (pick(key, np.array(origins, int)) for key in (rows.client, rows.group))
+        return replace(rows, x=x, y=y, client=client, group=group)
 
     def _pad(self, rows: list[list[int]], padding: int) -> np.ndarray:
         what = f"{len(rows):,} rows of data.max_length={self.length:,}"
