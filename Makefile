@@ -6,8 +6,10 @@ COMMIT ?= HEAD
 .PHONY: demo test slow lint bench gpu compare kills slurm oldest
 
 demo: $(VENV)/.has-base
-	$(BIN)/fedrun -m attack=none,noise aggregate=mean,geometric_median 'seed=range(3)' rounds=60 name=demo
-	$(BIN)/fedrun report outputs/demo --last 10 --panels attack --plot outputs/demo/macro_f1.png
+	$(BIN)/fedrun -m algo=fedavg,fedpa data=least_squares client.epochs=41 server.lr=0.3 rounds=20 \
+		'seed=range(1,6)' name=demo
+	$(BIN)/fedrun report outputs/demo --last 5 --paths --format html > outputs/demo/report.html
+	@echo "Open file://$(CURDIR)/outputs/demo/report.html in a browser."
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not slow'

@@ -182,7 +182,7 @@ def _export(arguments: list[str]) -> int:
     parser = _stored_model_parser("export", "Save a run's model for use without fedrun.")
     add = parser.add_argument
     add("folder", type=Path, metavar="FOLDER", help="a new folder to write to")
-    form_help = "onnx includes the preparation; without it, a pretrained model keeps its own form"
+    form_help = "onnx includes the preparation; only a pretrained model needs no --format"
     add("--format", dest="form", choices=["onnx", "safetensors"], help=form_help)
     options = parser.parse_intermixed_args(arguments)
     from fedrun.exporting.export import export
@@ -202,9 +202,11 @@ def _evaluate(arguments: list[str]) -> int:
     )
     add("settings", nargs="*", metavar="KEY=VALUE", help="how to read it, as data.group=patient")
     add("--by", metavar="COLUMN", help="also score the rows with each of its values")
-    sensitivity_help = "for two classes, find the threshold that gives this one (0.9)"
+    sensitivity_help = "for two classes, the sensitivity that the threshold must reach (0.9)"
     add("--sensitivity", type=float, default=0.9, metavar="X", help=sensitivity_help)
-    add("--resamples", type=int, default=2000, metavar="N", help="of the bootstrap (2,000)")
+    add(
+        "--resamples", type=int, default=2000, metavar="N", help="the bootstrap's resamples (2,000)"
+    )
     _add_table_flags(parser)
     add("--plot", type=Path, metavar="FILE", help="draw the calibration, as .png, .pdf or .svg")
     options = vars(parser.parse_intermixed_args(arguments))
@@ -239,7 +241,8 @@ def _add_table_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _keys(text: str) -> list[str]:
-    return list(dict.fromkeys(key.strip().removesuffix(".name") for key in text.split(",")))
+    keys = [key.strip().removesuffix(".name") for key in text.split(",")]
+    return list(dict.fromkeys("method" if key == "label" else key for key in keys))
 
 
 def _report(arguments: list[str]) -> int:

@@ -28,15 +28,14 @@ def print_evaluation(
     values = {name: estimate.value for name, estimate in result.whole.estimates.items()}
     shares = [name for name, value in values.items() if is_share(f"test/{name}", [value], {})]
     numbers = NumberFormat(digits, shares if percent else ())
-    subsets = {_WHOLE_FILE: result.whole} | {k or "(empty)": v for k, v in result.by_value.items()}
     bins, remarks = result.whole.reliability, _remarks(request, result)
     if plot and bins is None:
         raise UsageError("--plot draws a classifier's calibration, and this run has none.")
 
     if form == "csv":
-        formats.print_csv(_csv(subsets, request.by, numbers), remarks)
+        formats.print_csv(_csv(result, request.by, numbers), remarks)
     elif form == "html":
-        sections = [html.Section("Scores", tables=[_table(subsets, request.by, numbers, remarks)])]
+        sections = [html.Section("Scores", tables=[_table(result, request.by, numbers, remarks)])]
         if bins is not None:
             figure = plot_reliability({"model": bins}, "")
             picture = html.Picture.of_figure("accuracy against confidence", figure)
@@ -46,7 +45,7 @@ def print_evaluation(
         )
         print(html.page(request.file.name, f"Scored by {request.run.resolve().name}.", sections))
     else:
-        formats.print_table(_table(subsets, request.by, numbers, remarks), form)
+        formats.print_table(_table(result, request.by, numbers, remarks), form)
         if bins is not None and form != "latex":
             print()
             formats.print_table(_calibration(bins), form)
@@ -54,38 +53,43 @@ def print_evaluation(
         drawing.write(plot_reliability({"model": bins}, "Reliability"), plot)
 
 
-def _csv(subsets: dict[str, Subset], by: str | None, numbers: NumberFormat) -> list[list[object]]:
+def _csv(result: Evaluation, by: str | None, numbers: NumberFormat) -> list[list[object]]:
     header = ["metric", *Estimate._fields]
     lines: list[list[object]] = [[f"by_{by}" if by in header else by, *header]]
-    for value, subset in subsets.items():
-        for name, estimate in subset.estimates.items():
-            lines.append([value, name, *(numbers.number(name, x) for x in estimate)])
+    for title, subset in [(_WHOLE_FILE, result.whole), *result.by_value.items()]:
+        for name, (value, low, high) in subset.estimates.items():
+            if name == "threshold" and numbers.digits is not None:
+                value = _round_down(value, numbers.factor(name), f".{numbers.digits}f")
+            lines.append([title, name, *(numbers.number(name, x) for x in (value, low, high))])
     return lines if by else [line[1:] for line in lines]
 
 
-def _table(
-    subsets: dict[str, Subset], by: str | None, numbers: NumberFormat, remarks: list[str]
-) -> Table:
+def _table(result: Evaluation, by: str | None, numbers: NumberFormat, remarks: list[str]) -> Table:
     def text(name: str, subset: Subset) -> str:
         if name not in subset.estimates:
             return "-"
         value, low, high = subset.estimates[name]
         spec, factor = numbers.spec(name, max(abs(value), high or 0)), numbers.factor(name)
-        if name == "threshold":  # Rounded up, it could miss the wanted sensitivity.
-            step = Decimal(f"{value * factor:{spec}}")
-            value = float(Decimal(value * factor).quantize(step, ROUND_FLOOR)) / factor
+        if name == "threshold":
+            value = _round_down(value, factor, spec)
         if low is None or high is None:
             return f"{value * factor:{spec}}"
         return f"{value * factor:{spec}} [{low * factor:{spec}}, {high * factor:{spec}}]"
 
-    titles = [f"{by}={value}" for value in list(subsets)[1:]]
+    subsets = [result.whole, *result.by_value.values()]
     rows = [
-        [numbers.with_unit(name, name), *(text(name, subset) for subset in subsets.values())]
-        for name in subsets[_WHOLE_FILE].estimates
+        [numbers.with_unit(name, name), *(text(name, subset) for subset in subsets)]
+        for name in result.whole.estimates
     ]
-    sizes = ["rows", *(f"{subset.rows:,}" for subset in subsets.values())]
-    first = "all rows" if by else "value [95% interval]"
-    return Table(["metric", first, *titles], rows, (), remarks, [sizes], label_columns=1)
+    titles = ["all rows" if by else "value [95% interval]", *(f"{by}={x}" for x in result.by_value)]
+    sizes = ["rows", *(f"{subset.rows:,}" for subset in subsets)]
+    return Table(["metric", *titles], rows, (), remarks, [sizes], label_columns=1)
+
+
+def _round_down(threshold: float, factor: int, spec: str) -> float:
+    """A threshold that is rounded up could miss the wanted sensitivity."""
+    nearest = Decimal(f"{threshold * factor:{spec}}")
+    return float(Decimal(threshold * factor).quantize(nearest, ROUND_FLOOR)) / factor
 
 
 def _calibration(bins: np.ndarray) -> Table:
@@ -102,18 +106,16 @@ def _remarks(request: Request, result: Evaluation) -> list[str]:
     whole = result.whole
     remarks = [
         f"The 95% intervals are from {request.resamples:,} bootstrap resamples of the "
-        f"{whole.units:,} {result.unit_noun}. They leave out the chance in training."
+        f"{whole.units:,} {result.unit_noun}. They do not cover the variation between runs."
     ]
     if "threshold" in whole.estimates:
-        remarks.append(
-            f"The positive class is {result.positive}. The threshold is the highest of its "
-            f"probability that gives a sensitivity of {request.sensitivity:g} on these rows."
-        )
-    estimates = [
-        x for subset in [whole, *result.by_value.values()] for x in subset.estimates.values()
-    ]
-    if any(estimate.low == estimate.high for estimate in estimates):
-        remarks.append(
-            "Where an interval is missing or has no width, the rows are too few for one."
-        )
+        remarks += [
+            f"The positive class is {result.positive}. Sensitivity, specificity and precision are "
+            "at a probability of 0.5. The Brier score sums over both classes.",
+            "Call a row positive if its probability is at least the threshold. That is the highest "
+            f"one that finds {request.sensitivity * 100:g}% of this file's positive rows.",
+        ]
+    subsets = [whole, *result.by_value.values()]
+    if any(x.low == x.high for subset in subsets for x in subset.estimates.values()):
+        remarks.append("An interval that is missing or has no width does not mean certainty.")
     return remarks

@@ -93,6 +93,8 @@ def _read_libsvm(path: Path, preparation: Preparation) -> NewRows:
 
 
 def _convert_array(path: Path, saved: NewRows, config: Data, preparation: Preparation) -> NewRows:
+    if not saved.x.size:
+        raise UsageError(f"{path} holds no rows.")
     if preparation.reads_texts:
         if saved.x.dtype.kind not in "US" or saved.x.ndim != 1:
             raise UsageError(f"{path} must hold one text for each row, as the run's data did.")
@@ -158,6 +160,8 @@ def _read_sheet(
 ) -> NewRows:
     config = new_table.reading_settings(path, run).with_options(**overrides)
     scaling, file_format = preparation.find(TableScaling), preparation.file_format
+    if file_format.window and not config.time:
+        raise UsageError("A forecast needs data.time, the column that orders the rows.")
     if scaling:
         needed = list(dict.fromkeys(feature["column"] for feature in scaling.features))
     else:

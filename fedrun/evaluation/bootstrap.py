@@ -10,7 +10,7 @@ from fedrun.contracts.part import Named
 from fedrun.contracts.task import Task
 from fedrun.engine.scoring.tally import Scores
 from fedrun.evaluation.totals import BlockTotals
-from fedrun.evaluation.two_classes import cutoff_for, two_class_metrics
+from fedrun.evaluation.two_classes import TwoClasses
 from fedrun.support import console
 
 _MAX_BLOCKS = 1000
@@ -31,17 +31,20 @@ def deal_into_blocks(units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def estimate(
-    totals: BlockTotals, task: Task, sensitivity: float, resamples: int, rng: np.random.Generator
+    totals: BlockTotals,
+    task: Task,
+    two_classes: TwoClasses,
+    resamples: int,
+    rng: np.random.Generator,
 ) -> dict[str, Estimate]:
     count = totals.count
-    means, counts = totals.resample(np.ones(count, int))
-    is_binary = {"margin", "is_positive"} <= counts.keys()
-    cutoff = cutoff_for(*_margins(counts), sensitivity) if is_binary else math.nan
+    means, counts = totals.of_all_rows()
 
     def scores(means: Scores, counts: Named) -> Scores:
-        further = two_class_metrics(*_margins(counts), sensitivity, cutoff) if is_binary else {}
         metrics = {name: float(value) for name, value in task.metrics(counts).items()}
-        return means | {k: value for k, value in (metrics | further).items() if k not in means}
+        further = two_classes.metrics(counts)
+        # Where two have one name, a mean wins over the task's metric, and that over a further one.
+        return {name: (further | metrics | means)[name] for name in means | metrics | further}
 
     values = {k: value for k, value in scores(means, counts).items() if not math.isnan(value)}
     if count == 1:
@@ -67,10 +70,6 @@ def estimate(
             low = max(value - _excess_of_ece(_calibration_gaps(counts), np.array(gaps), tail), 0)
         estimates[name] = Estimate(value, float(min(low, value)), float(max(high, value)))
     return estimates
-
-
-def _margins(counts: Named) -> tuple[np.ndarray, np.ndarray]:
-    return counts["margin"].numpy(), counts["is_positive"].numpy()
 
 
 def _calibration_gaps(counts: Named) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Find what a new file says about its rows besides their inputs: columns, groups and times."""
 
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from fedrun.data.io.split_names import SPLIT_BY_WORD
 from fedrun.data.new_rows import NewRows
 from fedrun.data.prepare.preparation import Preparation
 from fedrun.data.readers import image_layout
+from fedrun.data.readers.saved_inputs import LABELS_BY_INPUTS
 from fedrun.data.sheets import keys, new_table
 from fedrun.data.sheets.sheet import setting_as_list
 from fedrun.errors import UsageError, did_you_mean
@@ -31,16 +31,20 @@ class Units(NamedTuple):
 class Columns:
     """The named values of each row: a table's columns, other arrays, or images' folders."""
 
-    def __init__(self, path: Path, rows: NewRows, config: Data, preparation: Preparation) -> None:
-        self.path, self.rows, self.config, self.preparation = path, rows, config, preparation
-
-    @cached_property
-    def arrays(self) -> dict[str, Any]:
-        """The arrays of an .npz file. The name patient_test is also found as patient."""
-        if self.path.suffix.lower() != ".npz":
-            return {}
-        saved = load_npz(self.path)
-        return {name.removesuffix("_test"): saved[name] for name in saved} | dict(saved)
+    def __init__(
+        self, path: Path, rows: NewRows, run: Data, typed: dict[str, Any], preparation: Preparation
+    ) -> None:
+        """`run` has the run's data settings, and `typed` those that were given for this file."""
+        self.path, self.rows, self.preparation = path, rows, preparation
+        self.config = rows.config or run.with_options(**typed)
+        self.run_decimal, self.typed_label = run.decimal, typed.get("label")
+        saved = load_npz(path) if path.suffix.lower() == ".npz" else {}
+        self.inputs_name = next((name for name in LABELS_BY_INPUTS if name in saved), "x")
+        # Beside x_test, the name patient means patient_test. Other splits' arrays do not count.
+        self.arrays: dict[str, Any] = dict(saved)
+        if self.inputs_name != "x":
+            of_test = {name: saved[name] for name in saved if "test" in name.split("_")}
+            self.arrays = of_test | {name.removesuffix("_test"): x for name, x in of_test.items()}
 
     @cached_property
     def folders(self) -> dict[str, list[str]]:
@@ -108,12 +112,13 @@ class Columns:
 
     def _other_columns(self) -> dict[str, Any]:
         count = len(self.rows)
-        arrays = {k: x for k, x in self.arrays.items() if math.prod(x.shape) == count == len(x)}
+        arrays = {k: x for k, x in self.arrays.items() if x.shape[:1] == (x.size,) == (count,)}
         clients = {"client": self.rows.clients} if self.rows.clients else {}
         others = {} if self.rows.sheet is not None else self.rows.other_columns
         return clients | others | self.folders | arrays
 
     def _required(self, name: str, setting: str) -> Any:
+        name = name.removesuffix("_train")
         if name not in (others := self._other_columns()):
             raise self._lacks(name, setting)
         return others[name]
@@ -121,7 +126,8 @@ class Columns:
     def _number_groups(self, names: list[str]) -> np.ndarray:
         if (sheet := self.rows.sheet) is None:
             texts = np.array([np.ravel(self._required(name, "group")) for name in names], str)
-            return np.unique(texts.T, axis=0, return_inverse=True)[1].ravel()
+            numbers = np.unique(texts.T, axis=0, return_inverse=True)[1].ravel()
+            return np.where(np.isin(texts, ["", "nan"]).any(0), NO_UNIT, numbers)
         try:
             names = [sheet.find(name, "data.group") for name in names]
         except UsageError:

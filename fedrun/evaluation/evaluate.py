@@ -18,6 +18,7 @@ from fedrun.evaluation.bootstrap import Estimate
 from fedrun.evaluation.columns import NO_UNIT, Columns
 from fedrun.evaluation.scoring import Scorer
 from fedrun.evaluation.totals import BlockTotals
+from fedrun.evaluation.two_classes import TwoClasses
 from fedrun.runs import corrections, new_inputs
 from fedrun.runs.stored_run import StoredRun
 from fedrun.support import console
@@ -49,6 +50,7 @@ class Subset(NamedTuple):
     units: int
     estimates: dict[str, Estimate]
     reliability: np.ndarray | None  # for each bin: its rows, and their sums of confidence and hits
+    cutoff: float  # the logit of the threshold, or NaN if there is none
 
 
 class Evaluation(NamedTuple):
@@ -76,10 +78,10 @@ def evaluate(request: Request) -> Evaluation:
     preparation, config = trained.preparation, trained.settings.data
     if config.binary and config.positive:
         raise UsageError(
-            "A run with both data.binary and data.positive has lost its labels' names."
+            "evaluate cannot tell this run's positive labels. Train without data.binary."
         )
     read = read_new_rows(file, config, options, preparation, trained.site_of(request.client))
-    columns = Columns(file, read, read.config or config.with_options(**options), preparation)
+    columns = Columns(file, read, config, options, preparation)
     _warn_of_training_rows(trained, file)
     units, values = columns.units(), _values_of_by(columns, request.by)
     scorer = Scorer(trained, request.best)
@@ -89,25 +91,27 @@ def evaluate(request: Request) -> Evaluation:
     owners = new_inputs.find_owners(trained, read, request.client)
     is_scored = _find_scored_rows(columns, labelled.rows, owners, units.of_row)
 
-    def score(is_chosen: np.ndarray) -> Subset:
+    def score(is_chosen: np.ndarray, cutoff: float | None) -> Subset:
         chosen = np.flatnonzero(is_chosen[labelled.rows])
         rows, rng = labelled.rows[chosen], np.random.default_rng(0)
         blocks = bootstrap.deal_into_blocks(units.of_row[rows], rng)
         x, positions, y = labelled.x, labelled.positions[chosen], labelled.y[chosen]
         totals = BlockTotals(scorer.tallies(x, y, positions, owners[rows], blocks))
-        found = bootstrap.estimate(totals, scorer.task, request.sensitivity, request.resamples, rng)
-        bins = totals.resample(np.ones(totals.count, int))[1].get("reliability")
+        counts = totals.of_all_rows()[1]
+        two_classes = TwoClasses(counts, request.sensitivity, cutoff)
+        found = bootstrap.estimate(totals, scorer.task, two_classes, request.resamples, rng)
         return Subset(
             len(np.unique(rows)),
             len(np.unique(units.of_row[rows])),
-            {name: value for name, value in found.items() if name not in scorer.coupled},
-            None if bins is None else bins.numpy(),
+            {name: value for name, value in found.items() if name not in scorer.batch_dependent},
+            counts["reliability"].numpy() if "reliability" in counts else None,
+            two_classes.cutoff,
         )
 
-    whole = score(is_scored)
+    whole = score(is_scored, cutoff=None)
     distinct = [] if values is None else sorted(set(values[is_scored]), key=_numbers_first)
-    by_value = {value: score(is_scored & (values == value)) for value in distinct}
-    for name in sorted(scorer.coupled):
+    by_value = {value: score(is_scored & (values == value), whole.cutoff) for value in distinct}
+    for name in sorted(scorer.batch_dependent):
         console.warn(f"{name} depends on which rows share a batch, so it is left out.", "note")
     if (fewest := min(subset.units for subset in [whole, *by_value.values()])) < _FEW_UNITS:
         console.warn(f"Intervals from as few as {fewest} {units.noun} are often too narrow.")
@@ -141,24 +145,24 @@ def _find_scored_rows(
     columns: Columns, labelled: np.ndarray, owners: np.ndarray, units: np.ndarray
 ) -> np.ndarray:
     """Return a mask of the rows that can be scored, and warn of the others."""
-    is_left = np.ones(len(owners), bool)
+    is_kept = np.ones(len(owners), bool)
     has_label = np.isin(np.arange(len(owners)), labelled)
     if columns.config.mask and (paths := columns.rows.image_paths):  # A mask is no example.
         masks = {mask_of(path, columns.config.mask) for path in paths}
-        is_left = np.array([path.resolve() not in masks for path in paths])
+        is_kept = np.array([path.resolve() not in masks for path in paths])
     needs = {
-        "end no whole window": columns.rows.has_window,
+        "come before the end of their series' first window": columns.rows.has_window,
         "have no label": has_label,
-        "name no client, as --client would": owners != "",
+        "name no client (--client chooses one for all)": owners != "",
         "name no group": units != NO_UNIT,
     }
     for fault, is_met in needs.items():
-        if is_met is not None and (count := np.count_nonzero(is_left & ~is_met)):
-            is_left = is_left & is_met
-            if not is_left.any():
+        if is_met is not None and (count := np.count_nonzero(is_kept & ~is_met)):
+            is_kept = is_kept & is_met
+            if not is_kept.any():
                 raise UsageError(f"All rows of {columns.path} {fault}.")
             console.warn(f"{columns.path}: {count:,} rows {fault}, and are left out.")
-    return is_left
+    return is_kept
 
 
 def _values_of_by(columns: Columns, name: str | None) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """Read a new file's labels, and encode them as the run's training labels were."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ from scipy import sparse
 from fedrun.contracts.task import VOID
 from fedrun.data.prepare.labels import count_matrix, positions
 from fedrun.data.prepare.preparation import Preparation
+from fedrun.data.prepare.scaling import TargetScaling
 from fedrun.data.readers import masks, saved_inputs
 from fedrun.data.sheets import new_table, targets, typed_files
-from fedrun.data.sheets.as_trained import respell
-from fedrun.data.sheets.sheet import Sheet
+from fedrun.data.sheets.as_trained import NumbersAsTrained, TrainedNumbers, respell
+from fedrun.data.sheets.sheet import Sheet, matches
 from fedrun.errors import UsageError
 from fedrun.evaluation.columns import Columns
 from fedrun.support import console
@@ -42,8 +44,8 @@ def read_labels(columns: Columns, takes_any_targets: bool) -> Labels:
         if any(len(row) != 1 for row in y):
             raise UsageError(f"{columns.path} has rows without exactly one label.")
         y = np.array(y, float)[:, 0]
-    if len(y) != len(rows):
-        raise UsageError(f"{where} has {len(y):,} rows, and the inputs have {len(rows):,}.")
+    if y.shape[:1] != (len(rows),):
+        raise UsageError(f"{where} has the shape {list(y.shape)}, for {len(rows):,} rows.")
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         raise UsageError(f"{where} holds NaN or infinity. Leave those rows out.")
     is_untouched = takes_any_targets and y.dtype.kind in "biuf" and not preparation.positive
@@ -54,8 +56,9 @@ def saved_labels(columns: Columns) -> Any:
     """Return the labels that were saved beside the inputs, or None if there are none."""
     if not columns.arrays:
         return columns.rows.saved_labels
-    inputs = [name for name in saved_inputs.LABELS_BY_INPUTS if name in columns.arrays]
-    names = [columns.config.label, *map(saved_inputs.LABELS_BY_INPUTS.get, inputs), "y"]
+    if columns.typed_label and columns.typed_label not in columns.arrays:
+        raise UsageError(f"{columns.path} has no array {columns.typed_label}, as data.label says.")
+    names = columns.config.label, saved_inputs.LABELS_BY_INPUTS[columns.inputs_name]
     return next((columns.arrays[name] for name in names if name in columns.arrays), None)
 
 
@@ -102,8 +105,10 @@ def _from_sheet(sheet: Sheet, columns: Columns) -> Labels:
         tags = np.array(list(map(str, read["labels"])), object)
         matrix = sparse.csr_array(read["y"])
         y = _encode_tags(np.split(tags[matrix.indices], matrix.indptr[1:-1]), preparation, where)
+    elif preparation.task == "survival":
+        raise UsageError("A survival run needs data.event, the column that marks the events.")
     else:
-        y = targets.read_targets(labelled, name, config.with_options(task="regression"))["y"]
+        y = _read_quantities(labelled, name, columns)
         y = y[:, 0] if preparation.task == "any" else _encode_array(y, preparation, where)
     if not (window := preparation.file_format.window):
         return Labels(rows, y)
@@ -114,6 +119,26 @@ def _from_sheet(sheet: Sheet, columns: Columns) -> Labels:
         place + window["horizon"], place[rows], assume_unique=True, return_indices=True
     )
     return Labels(ends, y[labelled_rows])
+
+
+def _read_quantities(sheet: Sheet, name: str, columns: Columns) -> np.ndarray:
+    """Read a column of numbers in the unit of the training labels, as `predict` reads features."""
+    config, preparation = columns.config, columns.preparation
+    if matches(sheet.text(name), r"^\[.*\]$").all():
+        return targets.read_targets(sheet, name, config.with_options(task="regression"))["y"]
+    file_format, scaling = preparation.file_format, preparation.find(TargetScaling)
+    how = (file_format.columns or {}).get(file_format.label_column or "", {})
+    size = how.get("size") or (math.hypot(scaling.mean[0], scaling.std[0]) if scaling else None)
+    trained = {
+        name: TrainedNumbers(how.get("form", ""), how.get("mark", ""), how.get("sign"), size)
+    }
+    known = set(sheet.findings.warnings)
+    values = NumbersAsTrained(sheet, config, trained, columns.run_decimal).column(name).values
+    sheet.findings.raise_if_problems()
+    for warning in sheet.findings.warnings:
+        if warning not in known:
+            console.warn(warning)
+    return values[:, None]
 
 
 def _class_texts(sheet: Sheet, name: str, preparation: Preparation) -> list[str]:

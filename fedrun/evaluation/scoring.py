@@ -36,7 +36,7 @@ class Scorer:
             self._metrics = build.load_metrics(trained.settings.task)
         self._model: tuple[Any, Any] | None = None  # the owner and the model that were used last
         # These metrics are no means over rows, so their values would depend on the blocks.
-        self.coupled: set[str] = set()
+        self.batch_dependent: set[str] = set()
 
     def tallies(
         self, x: Any, y: Any, rows: np.ndarray, owners: np.ndarray, blocks: np.ndarray
@@ -48,11 +48,8 @@ class Scorer:
             for batch in new_inputs.batches(of_owner, self._trained.preparation):
                 tensors = self._run(owner, x, rows[batch], y[batch])
                 starts = np.flatnonzero(np.diff(blocks[batch], prepend=-1)).tolist()
-                tallies = [
-                    self._tally(_cut(tensors, start, end, len(batch)), end - start)
-                    for start, end in pairwise([*starts, len(batch)])
-                ]
-                self._find_coupled(self._tally(tensors, len(batch)), tallies)
+                tallies = self._tally_pieces(tensors, [*starts, len(batch)])
+                self._check_means(tensors, len(batch), tallies)
                 yield from zip(blocks[batch][starts].tolist(), tallies, strict=True)
 
     @torch.no_grad()
@@ -60,13 +57,19 @@ class Scorer:
         """Return the arguments of the task's hooks, followed by those of task.metrics."""
         if self._model is None or self._model[0] != owner:
             self._model = owner, self._trained.model(owner, self._best)
-        model, task, count = self._model[1], self.task, self._trained.record["outputs"]
+        model, task = self._model[1], self.task
+        count = self._trained.record["outputs"] or self._trained.preparation.outputs
         inputs = new_inputs.to_inputs(self._trained, x, rows, model)
         labels = torch.tensor(y.toarray() if sparse.issparse(y) else y)
         labels = labels.to(self._dtype) if labels.is_floating_point() else labels
         args, kwargs = self._call.arguments(inputs)
         with explain_misfit(inputs, "The model does not fit the file"):
             raw = model(*args, **kwargs)
+        if any(tensor.isnan().any() for tensor in trees.tensors_in(raw)):
+            raise UsageError(
+                "The model gives NaN for some rows, which cannot be scored. fedrun predict shows "
+                "which. Look for extreme values in them."
+            )
         targets = task.targets(labels.clone(), count, self._dtype)
         expected = task.output_shape(targets, count)
         axis = find_class_axis(task, catalog.traits_of("task", self._trained.preparation.task))
@@ -89,11 +92,21 @@ class Scorer:
             tally.add(Scored(outputs, targets, rows, None, extra))
         return tally
 
-    def _find_coupled(self, whole: Tally, pieces: list[Tally]) -> None:
+    def _tally_pieces(self, tensors: tuple[Tree, ...], cuts: list[int]) -> list[Tally]:
+        pieces = pairwise(cuts)
+        return [
+            self._tally(_cut(tensors, start, end, cuts[-1]), end - start) for start, end in pieces
+        ]
+
+    def _check_means(self, tensors: tuple[Tree, ...], rows: int, pieces: list[Tally]) -> None:
+        """Note the metrics of a batch that differ from their mean over its pieces."""
+        whole = self._tally(tensors, rows)
+        if len(pieces) == 1 < rows:
+            pieces = self._tally_pieces(tensors, [0, rows // 2, rows])
         for name, mean in whole.means.items():
             total = sum(piece.means[name] * piece.examples for piece in pieces)
             if not math.isclose(total / whole.examples, mean, rel_tol=1e-4, abs_tol=1e-6):
-                self.coupled.add(name)
+                self.batch_dependent.add(name)
 
 
 def _cut(tensors: Tree, start: int, end: int, rows: int) -> Tree:

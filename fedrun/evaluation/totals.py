@@ -31,6 +31,9 @@ class BlockTotals:
         lengths = [len(next(iter(of.values()), ())) for of in samples]
         self._block_of_sample = np.repeat(blocks, lengths)
 
+    def of_all_rows(self) -> tuple[Scores, Named]:
+        return self.resample(np.ones(self.count, int))
+
     def resample(self, draws: np.ndarray) -> tuple[Scores, Named]:
         """Return the means, and the argument of `Task.metrics`, for so many draws of each block."""
         sizes = [1, len(self._mean_names), *(shape.numel() for shape in self._shapes.values())]

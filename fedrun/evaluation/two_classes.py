@@ -5,43 +5,59 @@ import math
 import numpy as np
 from scipy.special import expit
 
+from fedrun.contracts.part import Named
 from fedrun.engine.scoring.tally import Scores
 
 # The row at the threshold must stay above it when its logit is rounded in another way.
 _ROUNDING = 2e-6
 
 
-def cutoff_for(margins: np.ndarray, is_positive: np.ndarray, sensitivity: float) -> float:
-    """Return the highest margin at or above which that share of the positive rows lies."""
-    positives = np.sort(margins[is_positive])[::-1]
-    reached = np.arange(1, len(positives) + 1) / max(len(positives), 1) >= sensitivity
-    return float(positives[reached.argmax()]) if len(positives) else math.nan
+class TwoClasses:
+    """Gives no metrics unless the task's counts hold each row's "margin", its positive logit.
 
-
-def two_class_metrics(
-    margins: np.ndarray, is_positive: np.ndarray, sensitivity: float, file_cutoff: float
-) -> Scores:
-    """A margin is the logit of the positive class. `file_cutoff` is that of the whole file.
-
-    A resample chooses its own threshold, so the specificity's interval includes that choice. The
-    sensitivity is taken at the file's threshold, since at its own it would hardly vary.
+    `cutoff` is the threshold as a margin. If it is None, the rows in `counts` choose it.
     """
-    cutoff = cutoff_for(margins, is_positive, sensitivity)
-    positives, negatives = margins[is_positive], margins[~is_positive]
-    scores = {
-        "prevalence": _mean(is_positive),
-        "mean_probability": _mean(expit(margins)),
-        "sensitivity": _mean(positives > 0),
-        "specificity": _mean(negatives <= 0),
-        "precision": _mean(is_positive[margins > 0]),
-    }
-    if math.isnan(cutoff):
+
+    def __init__(self, counts: Named, sensitivity: float, cutoff: float | None = None) -> None:
+        self._applies = {"margin", "is_positive"} <= counts.keys()
+        self._sensitivity, self._chooses = sensitivity, cutoff is None
+        if cutoff is None:
+            cutoff = self._choose_cutoff(counts) if self._applies else math.nan
+        self.cutoff = cutoff
+
+    def metrics(self, counts: Named) -> Scores:
+        """Score a resample.
+
+        It chooses its own threshold for the specificity, whose interval then includes that choice.
+        The sensitivity is taken at the file's threshold, since at its own it would hardly vary.
+        """
+        if not self._applies:
+            return {}
+        margins, is_positive = counts["margin"].numpy(), counts["is_positive"].numpy()
+        positives, negatives = margins[is_positive], margins[~is_positive]
+        scores = {
+            "prevalence": _mean(is_positive),
+            "mean_probability": _mean(expit(margins)),
+            "sensitivity": _mean(positives > 0),
+            "specificity": _mean(negatives <= 0),
+            "precision": _mean(is_positive[margins > 0]),
+        }
+        cutoff = self._choose_cutoff(counts) if self._chooses else self.cutoff
+        if math.isnan(cutoff):
+            return scores
+        if self._chooses:
+            scores["threshold"] = float(expit(cutoff))
+        scores["sensitivity_at_threshold"] = _mean(positives >= self.cutoff)
+        scores["specificity_at_threshold"] = _mean(negatives < cutoff)
         return scores
-    return scores | {
-        "threshold": float(expit(cutoff - _ROUNDING)),
-        "sensitivity_at_threshold": _mean(positives >= file_cutoff),
-        "specificity_at_threshold": _mean(negatives < cutoff),
-    }
+
+    def _choose_cutoff(self, counts: Named) -> float:
+        """Return the highest margin at or above which the wanted share of the positives lies."""
+        positives = np.sort(counts["margin"].numpy()[counts["is_positive"].numpy()])[::-1]
+        if not len(positives):
+            return math.nan
+        is_reached = np.arange(1, len(positives) + 1) / len(positives) >= self._sensitivity
+        return float(positives[is_reached.argmax()]) - _ROUNDING
 
 
 def _mean(values: np.ndarray) -> float:

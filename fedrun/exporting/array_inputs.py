@@ -37,7 +37,10 @@ class ArrayInputs(Preparing):
         if self._side:
             shape, axes = (EXAMPLE_ROWS, 37, 53, shape[-1]), ("batch", "height", "width")
         pixels = torch.randint(256, shape, dtype=torch.uint8)
-        self.inputs = [RawInput("pixels", pixels, axes, meaning="decoded images, from 0 to 255")]
+        meaning = f"upright {'grey' if shape[-1] == 1 else 'RGB'} images, from 0 to 255"
+        if (bits := preparation.file_format.bits or 16) < 16:
+            meaning += f"; shift the {bits}-bit values right by {bits - 8} bits"
+        self.inputs = [RawInput("pixels", pixels, axes, meaning=meaning)]
 
     def forward(self, x: Tensor) -> Tensor:
         if self._images:

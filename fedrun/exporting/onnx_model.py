@@ -50,7 +50,7 @@ def convert(trained: StoredRun, client: str | None, best: bool) -> onnx.ModelPro
         torch.manual_seed(0)
         preparing = _choose_inputs(trained, client)
         inputs, call = preparing.inputs, Call(**trained.record["call"])
-        whole = _Whole(preparing, model, call, trained.predicting_task()).eval()
+        whole = _Whole(preparing, model, call, _choose_task(trained)).eval()
         names = list(whole.outputs(*(raw.example.clone() for raw in inputs)))
         graph = _export(whole, inputs, names)
         _check(graph, whole, inputs)
@@ -71,6 +71,17 @@ def describe(model: onnx.ModelProto) -> list[str]:
             shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
             lines.append(f"{role:<11}{value.name}: {kind}[{shape}]  {value.doc_string}".rstrip())
     return lines + [f"{entry.key:<11}{entry.value[:200]}" for entry in model.metadata_props]
+
+
+def _choose_task(trained: StoredRun) -> Task | None:
+    task = trained.predicting_task()
+    is_inherited = task and task.exported_outputs.__module__.startswith("fedrun.")
+    if trained.record["predicts_as"] == "custom" and is_inherited:
+        raise UsageError(
+            f"{type(task).__name__} has its own predict, which the export would not follow. Give "
+            "it a method exported_outputs(self, outputs) that returns the same tensors by name."
+        )
+    return task
 
 
 def _choose_inputs(trained: StoredRun, client: str | None) -> Preparing:

@@ -1,6 +1,7 @@
 """Prepare a table's columns in PyTorch operations, as `TableScaling` does in NumPy."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,10 +14,12 @@ from fedrun.data.prepare.scaling import signed_log
 from fedrun.data.prepare.table import TableScaling
 from fedrun.data.sheets.as_trained import respell
 from fedrun.data.sheets.columns import WAS_MISSING
-from fedrun.data.sheets.sheet import MISSING
+from fedrun.data.sheets.sheet import MISSING, setting_as_list
 from fedrun.errors import UsageError
 from fedrun.exporting.raw_inputs import EXAMPLE_ROWS, Preparing, RawInput
 from fedrun.support import console
+
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 class TableInputs(Preparing):
@@ -27,6 +30,9 @@ class TableInputs(Preparing):
     ) -> None:
         super().__init__()
         self._scaling, file_format = scaling, preparation.file_format
+        described = file_format.columns or {}
+        codes = setting_as_list(config.missing_values)
+        self._missing_numbers = [float(code) for code in codes if _NUMBER.fullmatch(code)]
         self._values: dict[str, list[str | None]] = {}  # of each column's features
         means: dict[str, float] = {}
         for feature, mean in zip(scaling.features, scaling.mean, strict=True):
@@ -40,7 +46,7 @@ class TableInputs(Preparing):
             if None in values:
                 numbers = means[name] + torch.randn(shape, dtype=torch.float64)
                 numbers[0] = math.nan
-                meaning = _meaning_of_numbers((file_format.columns or {}).get(name, {}))
+                meaning = _meaning_of_numbers(described.get(name, {}))
                 self.inputs.append(RawInput(name, numbers, meaning=meaning))
             elif file_format.hashed:
                 raise UsageError(
@@ -48,13 +54,16 @@ class TableInputs(Preparing):
                     "--format safetensors, or train with that column as numbers."
                 )
             else:
-                self.inputs.append(_text_input(name, values, shape))
+                self.inputs.append(_text_input(name, values, shape, codes))
 
         clients = list(scaling.by_client) if site is None and config.client else []
         if scaling.by_client and site is None and not scaling.pooled:
             raise UsageError("This private run scales each client's rows apart. Add --client.")
         if clients:
-            self.inputs.append(_text_input(config.client, clients, (EXAMPLE_ROWS,)))
+            named = (name for name, how in described.items() if how["kind"] == "client")
+            self.inputs.append(
+                _text_input(next(named, config.client), clients, (EXAMPLE_ROWS,), [])
+            )
         elif scaling.by_client and site is None:
             console.warn(
                 "The run scaled by client. Without --client, all clients' rows set the scale."
@@ -70,7 +79,7 @@ class TableInputs(Preparing):
 
     def forward(self, *columns: Tensor) -> Tensor:
         scaling = self._scaling
-        x = torch.cat(list(map(_encode, columns, self._values.values())), -1)
+        x = torch.cat(list(map(self._encode, columns, self._values.values())), -1)
         fill, mean, std = self._fill, self._mean, self._std
         if len(columns) > len(self._values):
             clients = torch.where(columns[-1] < 0, len(fill) - 1, columns[-1])
@@ -88,23 +97,26 @@ class TableInputs(Preparing):
             x = torch.cat([angles.sin(), angles.cos(), *([x[..., others]] if others else [])], -1)
         return x.reshape(-1, *scaling.shape or ())
 
+    def _encode(self, column: Tensor, values: list[str | None]) -> Tensor:
+        if None not in values:
+            return (column[..., None] == torch.arange(len(values))).double()
+        for code in self._missing_numbers:
+            column = column.masked_fill(column == column.new_tensor(code), math.nan)
+        is_missing = (~column.isfinite()).double()
+        return torch.stack([column if value is None else is_missing for value in values], -1)
 
-def _encode(column: Tensor, values: list[str | None]) -> Tensor:
-    if None in values:
-        features = [column if value is None else (~column.isfinite()).double() for value in values]
-        return torch.stack(features, -1)
-    return (column[..., None] == torch.arange(len(values))).double()
 
-
-def _text_input(name: str, known: list[Any], shape: tuple[int, ...]) -> RawInput:
+def _text_input(name: str, known: list[Any], shape: tuple[int, ...], codes: list[str]) -> RawInput:
     """The graph can only compare texts, so it lists the usual other spellings of each."""
     numbers = {text: number for number, text in enumerate(known)}
     spellings = _in_all_cases([*known, *(f"{text}.0" for text in known if text.isdecimal())])
     pairs = zip(spellings, respell(spellings, known), strict=True)
     numbers = {text: numbers[meant] for text, meant in pairs if meant in numbers} | numbers
     if WAS_MISSING in numbers:
-        numbers = dict.fromkeys(_in_all_cases([*MISSING, "NaN"]), numbers[WAS_MISSING]) | numbers
-    listed = ", ".join(text or "empty" for text in known[:20]) + (", …" if known[20:] else "")
+        numbers = (
+            dict.fromkeys(_in_all_cases([*MISSING, "NaN", *codes]), numbers[WAS_MISSING]) | numbers
+        )
+    listed = ", ".join(f'"{text}"' for text in known[:20]) + (", …" if known[20:] else "")
     example = torch.randint(-1, len(known), shape)
     return RawInput(name, example, numbers=numbers, meaning=f"one of {listed}")
 

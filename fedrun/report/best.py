@@ -67,7 +67,7 @@ def can_be_tested(summaries: Sequence[Summary]) -> bool:
 
 def significant_winner(summaries: Sequence[Summary]) -> tuple[Summary, str] | None:
     """Return the summary that significantly beats every other one, and the name of the test."""
-    if not can_be_tested(summaries):
+    if not can_be_tested(summaries) or any(row.is_pending for row in summaries):
         return None
     rows = [row for row in summaries if row.mean is not None]
     best = max(rows, key=lambda row: row.sign(row.metric) * (row.mean or 0))

@@ -7,6 +7,7 @@ from fedrun.errors import UsageError, did_you_mean
 from fedrun.report.footnotes import Footnotes
 from fedrun.report.groups import Group
 from fedrun.report.numbers import NumberFormat, is_share
+from fedrun.report.options import Options
 from fedrun.report.summary import mean_and_std
 from fedrun.report.table import Table
 from fedrun.runs import client_scores
@@ -34,15 +35,15 @@ def has_client_scores(group: Group) -> bool:
 class ClientTable:
     """Holds each client's scores by the first of the `metrics` that some run has."""
 
-    def __init__(
-        self, groups: list[Group], metrics: list[str], is_percent: bool, digits: int | None
-    ) -> None:
+    def __init__(self, groups: list[Group], metrics: list[str], options: Options) -> None:
         runs = [(group, run) for group in groups for run in group.counted_runs]
         by_run = {run: client_scores.read(run.job.folder) for _, run in runs}
         columns = {name for clients in by_run.values() for row in clients.values() for name in row}
         self.metric = metric = _choose_metric(metrics, columns)
         self.groups = groups
         directions = {key: value for _, run in runs for key, value in run.directions.items()}
+        if options.better:
+            directions[f"test/{metric}"] = options.better
         worst_of = max if lower_is_better(f"test/{metric}", directions) else min
 
         scores = defaultdict(list)  # by client and group, with a score for each seed
@@ -58,8 +59,8 @@ class ClientTable:
                 if row.get("train_examples"):
                     trained.add((client, group))
         all_scores = [score for sample in scores.values() for score in sample]
-        is_percent = is_percent and is_share(f"test/{metric}", all_scores, directions)
-        self.numbers = NumberFormat(digits, [metric] if is_percent else [])
+        is_percent = options.percent and is_share(f"test/{metric}", all_scores, directions)
+        self.numbers = NumberFormat(options.digits, [metric] if is_percent else [])
 
         training = {client for client, _ in trained}
         # These scores come from runs that left out a client on which other runs trained.
@@ -112,7 +113,7 @@ class ClientTable:
         subject = self.numbers.with_unit(self.metric, self.metric)
         remarks = [
             f"{subject} of the last round on each client's test rows; mean ± deviation over seeds.",
-            "The worst client is found anew in each run.",
+            "The last row takes each run's worst client, which may differ between seeds.",
             *self.notes,
         ]
         if len(seed_counts) > 1:

@@ -13,7 +13,7 @@ from fedrun.report.table import Cell, Table
 from fedrun.support.tags import format_label, is_personal
 
 _PERSONAL_MARK = "†"
-_Label = tuple[tuple[str, str], ...]
+_Row = dict[labels.Place, Group]
 
 
 class Comparison:
@@ -31,39 +31,50 @@ class Comparison:
         self._keys, self._metrics, self._numbers = keys, metrics, numbers
         self._summarise, self._form = summarise, form
         self._is_printed = form in ("latex", "html")
-        self._unshown_keys = tables.varied_keys(groups)
+        self._by_place: dict[labels.Place, list[Group]] = {(): groups}
         if keys:
             self._by_place = labels.split_by(groups, keys, self._is_printed)
-        else:
-            printed = list(map(labels.with_printed_names, groups))
-            self._by_place = {(): printed if self._is_printed else groups}
         self._groups = [group for column in self._by_place.values() for group in column]
         self._label_keys = tables.varied_keys(self._groups)
-        self._rows: dict[_Label, dict[labels.Place, Group]] = {}
-        for place, column in self._by_place.items():
-            for group in column:
-                self._rows.setdefault(tuple(group.varied.items()), {})[place] = group
+        self._rows = _arrange_in_rows(self._by_place)
+        self._hidden_conditions, self._hidden_settings = self._find_hidden_keys(groups)
 
         self._scores = {(g, m): summarise(g, m.tag_of(g)) for g in self._groups for m in metrics}
         self._rivals: dict[tuple, list[Summary]] = {}
         for place, column in self._by_place.items():
             for group, metric in [(group, metric) for group in column for metric in metrics]:
                 score = self._scores[group, metric]
-                contest = place, metric, group.problem, score.lacks_test_rows
+                contest = place, metric, group.contest, score.lacks_test_rows
                 self._rivals.setdefault(contest, []).append(score)
         self._winners = dict(filter(None, map(significant_winner, self._rivals.values())))
 
-    def table(self, averaging: str, remarks: list[str]) -> Table:
-        """`averaging` is a sentence that says what the numbers are."""
+    @property
+    def cautions(self) -> list[str]:
+        """The sentences that a reader needs in order to compare the columns."""
+        keys = ", ".join(self._hidden_conditions)
+        return [f"The columns also differ in {keys}."] if keys else []
+
+    @property
+    def remarks(self) -> list[str]:
+        keys = ", ".join(self._hidden_settings)
+        return (
+            [f"The cells also differ in {keys}. A report without --columns shows how."]
+            if keys
+            else []
+        )
+
+    def table(self, averaging: str, cautions: list[str], remarks: list[str]) -> Table:
+        """`averaging` is a sentence that says what the numbers are. The `cautions` stay visible."""
         if self._keys:
             columns, footer = self._columns_by_place(averaging)
-            remarks = [*self._remark_on_unshown_keys(), *remarks]
+            remarks = [*self.remarks, *remarks]
         else:
             columns, footer = self._columns_by_metric()
             remarks = [averaging, *remarks]
         titles = [*map(self._title, self._label_keys), *(title for title, _ in columns)]
         rows = zip(self._labels(), zip(*(cells for _, cells in columns), strict=True), strict=True)
         cells = [[*label, *scores] for label, scores in rows]
+        footer += [*self.cautions, *cautions]
         return Table(titles, cells, footer, remarks, label_columns=len(self._label_keys))
 
     def csv(self) -> list[list[object]]:
@@ -71,7 +82,7 @@ class Comparison:
         columns: dict[str, list[object]] = {}
         for place in self._by_place:
             prefix = " ".join(filter(None, [*self._headings(place), ""]))
-            groups = [row.get(place) for row in self._rows.values()]
+            groups = [row.get(place) for row in self._rows]
             for name, scores in self._csv_scores(groups):
                 for part in ("mean", "std", "wins"):
                     values = [score and self._csv_value(score, part) for score in scores]
@@ -107,7 +118,10 @@ class Comparison:
         return "; ".join(filter(None, [*source, tables.csv_notes(score)]))
 
     def _labels(self) -> list[list[str]]:
-        return [[dict(label).get(key, "") for key in self._label_keys] for label in self._rows]
+        groups = [next(iter(row.values())) for row in self._rows]
+        if self._is_printed:
+            groups = list(map(labels.with_printed_names, groups))
+        return [[group.varied.get(key, "") for key in self._label_keys] for group in groups]
 
     def _title(self, key_or_tag: str) -> str:
         return format_label(key_or_tag) if self._is_printed else key_or_tag
@@ -116,8 +130,7 @@ class Comparison:
         return self._numbers.with_unit(self._title(metric.name), metric.name)
 
     def _headings(self, place: labels.Place) -> list[str]:
-        pairs = zip(self._keys, place, strict=True)
-        return [labels.heading(key, value, self._is_printed) for key, value in pairs]
+        return labels.headings(self._keys, place, self._is_printed)
 
     def _cell(self, group: Group, metric: Metric, marks: Sequence[str] = ()) -> Cell:
         score = self._scores[group, metric]
@@ -128,7 +141,7 @@ class Comparison:
 
     def _columns_by_metric(self) -> tuple[list[tuple], list[str]]:
         """A row takes its number of runs, its notes and its further columns from one metric."""
-        groups = [row[()] for row in self._rows.values()]
+        groups = [row[()] for row in self._rows]
         columns: list[tuple] = [
             (self._metric_title(metric), [self._cell(group, metric) for group in groups])
             for metric in self._metrics
@@ -155,7 +168,7 @@ class Comparison:
 
         columns: list[tuple] = []
         for place, present in self._by_place.items():
-            groups = [row.get(place) for row in self._rows.values()]
+            groups = [row.get(place) for row in self._rows]
             below: dict[str, list] = {
                 self._metric_title(metric): [cell(group, metric) for group in groups]
                 for metric in self._metrics
@@ -193,14 +206,28 @@ class Comparison:
             return (
                 f"No method is ahead of all others (t-test over seeds, p < {SIGNIFICANCE_LEVEL})."
             )
-        return "Not tested: that takes several methods on one problem, and seeds that matter."
+        return (
+            "Not tested: that needs several methods on one problem, and scores that vary by seed."
+        )
 
-    def _remark_on_unshown_keys(self) -> list[str]:
-        shown = [*self._keys, *self._label_keys, *labels.varied_conditions(self._groups)]
-        conditions = {key for group in self._groups for key in group.condition_keys}
-        keys = [key for key in self._unshown_keys if key not in {*shown, *conditions}]
-        if not keys or len(self._groups) == 1:
-            return []
-        return [
-            f"The cells also differ in {', '.join(keys)}. A report without --columns shows how."
-        ]
+    def _find_hidden_keys(self, groups: list[Group]) -> tuple[list[str], list[str]]:
+        """Return the conditions and the other settings that vary, and that no title shows."""
+        hidden = [key for key in tables.varied_keys(groups) if key not in self._label_keys]
+        hidden = [key for key in hidden if key not in (*self._keys, *labels.METHOD_KEYS)]
+        conditions = labels.varied_conditions(groups)
+        return (
+            [key for key in hidden if key in conditions and not labels.is_part_of(key, self._keys)],
+            [key for key in hidden if key not in conditions and not key.endswith("._target_")],
+        )
+
+
+def _arrange_in_rows(by_place: dict[labels.Place, list[Group]]) -> list[_Row]:
+    """Put groups with equal labels into one row, unless they are in the same column."""
+    by_label: dict[tuple, list[_Row]] = {}
+    for place, groups in by_place.items():
+        for group in groups:
+            rows = by_label.setdefault(tuple(group.varied.items()), [])
+            if all(place in row for row in rows):
+                rows.append({})
+            next(row for row in rows if place not in row)[place] = group
+    return [row for rows in by_label.values() for row in rows]

@@ -43,7 +43,8 @@ class Contents:
         self.numbers = NumberFormat(options.digits, self._shares() if options.percent else ())
 
         winners = best_by_validation(self.summaries())
-        self.notes = [*notes_on_mixed_inputs(self.runs), *map(describe_best, winners)]
+        self.cautions = list(notes_on_mixed_inputs(self.runs))
+        self.best_commands = list(map(describe_best, winners))
         edges = (line for best in winners for line in edge_warnings(best.group, self.groups))
         self.edge_warnings = list(dict.fromkeys(edges))
         if options.best:  # Grouping again shortens the labels to the settings that still vary.
@@ -55,8 +56,8 @@ class Contents:
     @property
     def averaging(self) -> str:
         last = self.options.last
-        window = "the last round" if last == 1 else f"each run's mean over its last {last} rounds"
-        return f"Mean ± standard deviation over seeds of {window}."
+        rounds = "the last round" if last == 1 else f"each run's last {last} rounds"
+        return f"Mean ± standard deviation over seeds of {rounds}."
 
     def summarise(self, group: Group, tag: str) -> Summary:
         target = self.options.target
@@ -130,7 +131,7 @@ class Contents:
                 shares |= {tag for tag in forms if metric_of(tag) == metric_of(metric.name)}
         if not shares:
             name = self.metrics[0].name
-            raise UsageError(f"--percent is for shares such as accuracy, and {name} is none.")
+            raise UsageError(f"--percent is for shares, such as accuracy. {name} is not a share.")
         return shares
 
 

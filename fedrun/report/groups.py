@@ -81,9 +81,19 @@ class Group:
 
     @cached_property
     def problem(self) -> str:
-        """A key for the data, attack and other conditions. Groups are compared if it is equal."""
+        """A key for the data, attack and other conditions. Settings compete only if it is equal."""
+        return self._key_of(self.condition_keys)
+
+    @property
+    def contest(self) -> str:
+        """The problem without its aggregator, since a table compares aggregators as methods."""
+        return self._key_of(
+            {key for key in self.condition_keys if not key.startswith("aggregate.")}
+        )
+
+    def _key_of(self, keys: set[str]) -> str:
         run = self.example
-        settings = {k: value for k, value in self.settings.items() if k in self.condition_keys}
+        settings = {key: value for key, value in self.settings.items() if key in keys}
         # The key includes the code of the user's parts that define the problem, such as a loader.
         targets = [part.target for part in conditions.user_condition_parts(run.job.settings)]
         path = run.job.folder / run_folder.CODE

@@ -21,7 +21,7 @@ def split_by(
 ) -> dict[Place, list[Group]]:
     """Return the groups at each place. A method has the same label at all places.
 
-    With `is_printed`, parts go by their printed names, such as FedAvg.
+    With `is_printed`, the places give parts their printed names, such as CIFAR-10.
     """
     by_key = [_values(groups, key, keys, is_printed) for key in keys]
     places = {group: tuple(texts[group] for texts in by_key) for group in groups}
@@ -31,15 +31,17 @@ def split_by(
     by_place: dict[Place, list[Group]] = {}
     for group in in_order:
         relabelled = replace(group, varied={key: group.varied[key] for key in shown[group]})
-        by_place.setdefault(places[group], []).append(
-            with_printed_names(relabelled) if is_printed else relabelled
-        )
+        by_place.setdefault(places[group], []).append(relabelled)
     return by_place
 
 
 def check_keys(groups: list[Group], keys: Sequence[str], option: str) -> None:
     known = setting_keys(groups)
     for key in keys:
+        if key == "seed":
+            raise UsageError(
+                f"{option} seed: a report averages over the seeds. Choose another key."
+            )
         if key not in known:
             varied = ", ".join(dict.fromkeys(key for group in groups for key in group.varied))
             advice = did_you_mean(key, known) or f" The runs' labels show {varied}."
@@ -52,7 +54,7 @@ def setting_keys(groups: list[Group]) -> set[str]:
 
 def varied_conditions(groups: list[Group]) -> list[str]:
     """Return the keys in the groups' labels that define the problem, and not the method."""
-    keys = (key for group in groups for key in group.varied if _is_condition(group, key))
+    keys = (key for group in groups for key in group.varied if is_condition(group, key))
     return list(dict.fromkeys(keys))
 
 
@@ -69,13 +71,24 @@ def heading(key: str, value: str, is_printed: bool) -> str:
     return f"{format_label(key)} = {_WHOLE_FLOAT.sub('', value)}"
 
 
+def headings(keys: Sequence[str], place: Place, is_printed: bool) -> list[str]:
+    if keys and not any(place):
+        return [*[""] * (len(keys) - 1), f"no {format_label(keys[-1]) if is_printed else keys[-1]}"]
+    return [heading(key, value, is_printed) for key, value in zip(keys, place, strict=True)]
+
+
 def title(keys: Sequence[str], place: Place) -> str:
-    headings = (heading(key, value, True) for key, value in zip(keys, place, strict=True))
-    return ", ".join(filter(None, headings))
+    return ", ".join(filter(None, headings(keys, place, is_printed=True)))
+
+
+def is_part_of(key: str, keys: Sequence[str]) -> bool:
+    """Return whether the key is one of the `keys`, or a setting of a part that they name."""
+    return key in keys or key.partition(".")[0] in keys
 
 
 def legend(group: Group) -> str:
-    return title(list(group.varied), tuple(group.varied.values()))
+    varied = with_printed_names(group).varied
+    return title(list(varied), tuple(varied.values())) if varied else ""
 
 
 def value_of(group: Group, key: str, is_printed: bool) -> str:
@@ -90,7 +103,7 @@ def _printed(group: Group, key: str, text: str) -> str:
     return getattr(settings, part).traits.printed_name or text
 
 
-def _is_condition(group: Group, key: str) -> bool:
+def is_condition(group: Group, key: str) -> bool:
     return bool({key, f"{key}.name"} & group.condition_keys)
 
 
@@ -110,7 +123,7 @@ def _values(
     texts = {}
     for name in dict.fromkeys(names.values()):
         alike = [group for group in groups if names[group] == name]
-        needed = _telling_keys(alike, details, place)
+        needed = _distinguishing_keys(alike, details, place)
         for group in alike:
             shown = [
                 heading(detail, _value(group, detail), is_printed).removeprefix(f"{key}.")
@@ -131,12 +144,12 @@ def _value(group: Group, key: str) -> str:
 def _part_name(group: Group, key: str, is_printed: bool) -> str:
     """Return the part's name. The user's own data or model goes by its function or its file."""
     choice = getattr(group.example.job.settings, key)
-    name = group.settings["method"] if key == "algo" else group.settings.get(f"{key}.name", "")
+    name = group.settings.get(f"{key}.name", "")
     if name == "custom":
         name = choice.target.rpartition(".")[2]
     elif key == "data" and choice.is_built_in and choice.path and not choice.traits.printed_name:
         name = Path(choice.path).name
-    return _printed(group, "method" if key == "algo" else key, name) if is_printed else name
+    return _printed(group, key, name) if is_printed else name
 
 
 def _keys_of_labels(
@@ -152,7 +165,7 @@ def _keys_of_labels(
 
     # Scores under different conditions must never look alike.
     always = [key for key in varied_conditions(groups) if varies_within_a_place(key)]
-    if len({group.settings["method"] for group in groups}) > 1 and "algo" not in split_keys:
+    if len({group.settings["method"] for group in groups}) > 1:
         always += METHOD_KEYS[1:] if "method" in keys else METHOD_KEYS[:1]
 
     def cell(group: Group) -> Hashable:
@@ -161,19 +174,19 @@ def _keys_of_labels(
     shown: dict[Group, list[str]] = {}
     for method in dict.fromkeys(group.settings["method"] for group in groups):
         alike = [group for group in groups if group.settings["method"] == method]
-        needed = {*always, *_telling_keys(alike, keys, cell)}
+        needed = {*always, *_distinguishing_keys(alike, keys, cell)}
         shown |= {g: [key for key in keys if key in needed and key in g.varied] for g in alike}
     return shown
 
 
-def _telling_keys(
+def _distinguishing_keys(
     groups: list[Group], keys: list[str], place: Callable[[Group], Hashable]
 ) -> list[str]:
     """Return a few of the keys that tell the groups at each place apart as well as all of them."""
     chosen: list[str] = []
 
     def merit(key: str) -> tuple[int, int]:
-        """Of two keys that tell as much, a grid's has fewer values than a tuned one."""
+        """Of two keys that distinguish equally, take the one with fewer values: a grid's."""
         return _count(groups, place, [*chosen, key]), -_count(groups, lambda _: None, [key])
 
     while _count(groups, place, chosen) < _count(groups, place, keys):

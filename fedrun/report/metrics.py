@@ -67,7 +67,7 @@ def typed_metrics(typed: Sequence[str], logged: Collection[str]) -> list[list[Me
         tag = find_tag(name, logged)
         if personal_tag(tag) in all_names:  # The personal score has a place of its own.
             return Metric((tag,))
-        return _with_personal_form(tag, logged, is_personal_first="/" not in name)
+        return _with_personal_form(tag, logged, is_personal_first=tag not in all_names)
 
     return [list(dict.fromkeys(map(metric, panel))) for panel in panels]
 

@@ -55,10 +55,13 @@ class Options:
             raise UsageError(
                 "--by client shows every group. Drop --best, and name the best folders."
             )
-        has_others = self.last > 1 or self.target is not None or self.columns
+        if self.columns and self.form != "html":
+            raise UsageError("--by client has a column for each group of runs. Drop --columns.")
+        has_others = self.last > 1 or self.target is not None
         if has_others or len(self.metric_names) > 1 or "val/" in "".join(self.metrics):
             raise UsageError(
-                "--by client shows one test metric of the last round. Drop the others."
+                "--by client shows one test metric of the last round. Give at most one --metric, "
+                "and drop --last and --target."
             )
 
 

@@ -2,7 +2,7 @@
 
 from fedrun import __version__
 from fedrun.report import by_client, labels, plot, repeat, tables
-from fedrun.report.contents import Contents, notes_on_mixed_inputs
+from fedrun.report.contents import Contents
 from fedrun.report.groups import Group
 from fedrun.report.html import Picture, Section, page
 from fedrun.report.plot_clients import draw_clients
@@ -31,8 +31,8 @@ def report_page(contents: Contents) -> str:
 
 
 def _scores(contents: Contents) -> Section:
-    table = contents.comparison().table(contents.averaging, [])
-    details = tables.long_table(contents.summaries(), contents.numbers, contents.notes)
+    table = contents.comparison().table(contents.averaging, contents.cautions, [])
+    details = tables.long_table(contents.summaries(), contents.numbers, contents.best_commands)
     return Section("Scores", tables=[table], folded_tables=[("All groups of runs", details)])
 
 
@@ -61,7 +61,7 @@ def _clients(contents: Contents) -> Section:
     for place, of_place in by_place.items():
         if not (groups := list(filter(by_client.has_client_scores, of_place))):
             continue
-        clients = by_client.ClientTable(groups, metrics, options.percent, options.digits)
+        clients = by_client.ClientTable(groups, metrics, options)
         names, title = list(map(labels.legend, groups)), labels.title(keys, place)
         table = clients.table([name or "score" for name in names], footer=[])
         if len(by_place) == 1 and len(clients.rows) <= _MAX_OPEN_ROWS:
@@ -76,7 +76,7 @@ def _clients(contents: Contents) -> Section:
         )
     if not all(map(by_client.has_client_scores, contents.groups)):
         which = "Some runs have no" if section.pictures else "No run has"
-        section.text = f"{which} scores by client. fedrun resume DIR eval.clients=true adds them."
+        section.text = f"{which} scores by client. They need a test split and eval.clients=true."
     return section
 
 
@@ -104,7 +104,7 @@ def _warnings(contents: Contents) -> Section:
         doubts = contents.summarise(group, contents.metrics[0].tag_of(group)).doubts
         for text in [*doubts, *group.warnings]:
             affected.setdefault(text, []).append(group.label)
-    items = [*notes_on_mixed_inputs(contents.runs), *contents.edge_warnings]
+    items = [*contents.cautions, *contents.edge_warnings]
     for text, names in affected.items():
         who = "All runs" if len(names) == len(contents.groups) else "; ".join(names)
         items.append(f"{who}: {text}")

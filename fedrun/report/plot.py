@@ -83,7 +83,8 @@ class _Painter:
         texts = dict.fromkeys(self._contents.numbers.with_unit(x, tag) for tag, x in names.items())
         axes.set_ylabel(textwrap.fill(", ".join(texts), 45), parse_math=False)
         axes.set_title(textwrap.fill(panel.title, 50), fontsize=9, parse_math=False)
-        axes.set_yscale("log" if self._options.log else "linear")
+        if self._options.log and axes.dataLim.y1 > 0:
+            axes.set_yscale("log")
         axes.grid()
         show_covered_lines(axes)
 
@@ -176,9 +177,11 @@ class _Painter:
                     score = self._contents.summarise(group, metric.tag_of(group))
                     factor = self._contents.numbers.factor(score.metric)
                     mean, std = factor * np.array([score.mean, score.std], float)
+                    if score.mean is None:
+                        continue
                     if group in xs:
                         points.append((xs[group], mean, std))
-                    elif score.mean is not None:
+                    else:
                         axes.axhline(mean, markevery=[], **style)
                 if points:
                     axes.errorbar(*np.array(points).T, capsize=2, elinewidth=0.8, **style)

@@ -22,13 +22,23 @@ def commands(runs: list[Run], options: Options) -> list[str]:
         folder = run.job.folder
         is_job = any((folder.parent / name).exists() for name in (MANIFEST, TUNING))
         by_folder.setdefault(folder.parent if is_job else folder, []).append(run)
+    # A branch needs its origin, so it comes after the runs that start from nothing.
+    by_folder = dict(sorted(by_folder.items(), key=lambda item: bool(_origin_rounds(item[1]))))
     names = _names(list(by_folder))
-    lines = [line for path, of in by_folder.items() for line in _repeat(path, of, names[path])]
+    lines = []
+    for folder, of_folder in by_folder.items():
+        if rounds := ", ".join(map(str, _origin_rounds(of_folder))):
+            lines.append(f"# The run that start_from names must be there, at round {rounds}.")
+        lines += _repeat(folder, of_folder, names[folder])
 
     typed = {*map(str, options.folders)}
     rest = [word for word in options.arguments if str(Path(word)) not in typed]
     folders = [f"outputs/{name}" for name in names.values()]
     return [*lines, f"{shlex.join(['fedrun', 'report', *folders, *rest])} > report.html"]
+
+
+def _origin_rounds(runs: list[Run]) -> list[int]:
+    return sorted({run.record["origin"]["round"] for run in runs if run.record.get("origin")})
 
 
 def _names(folders: list[Path]) -> dict[Path, str]:

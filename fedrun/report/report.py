@@ -22,18 +22,21 @@ def report(options: Options) -> None:
 
 
 def _print(contents: Contents) -> None:
-    options, numbers, notes = contents.options, contents.numbers, contents.notes
+    options, numbers = contents.options, contents.numbers
+    notes = [*contents.cautions, *contents.best_commands]
     if options.form == "html":
         from fedrun.report.page import report_page
 
         print(report_page(contents))
-    elif options.form == "csv":
-        if options.wide or options.columns:
-            formats.print_csv(contents.comparison().csv(), notes)
-        else:
-            formats.print_csv(tables.long_csv(contents.summaries(), numbers), notes)
     elif options.wide or options.columns:
-        formats.print_table(contents.comparison().table(contents.averaging, notes), options.form)
+        comparison = contents.comparison()
+        if options.form == "csv":
+            formats.print_csv(comparison.csv(), [*comparison.cautions, *comparison.remarks, *notes])
+        else:
+            table = comparison.table(contents.averaging, contents.cautions, contents.best_commands)
+            formats.print_table(table, options.form)
+    elif options.form == "csv":
+        formats.print_csv(tables.long_csv(contents.summaries(), numbers), notes)
     else:
         table = tables.long_table(contents.summaries(), numbers, [contents.averaging, *notes])
         formats.print_table(table, options.form)
@@ -45,7 +48,7 @@ def _report_by_client(options: Options) -> None:
     groups = group_runs(runs)
     if options.form == "latex":
         groups = list(map(labels.with_printed_names, groups))
-    clients = by_client.ClientTable(groups, metrics, options.percent, options.digits)
+    clients = by_client.ClientTable(groups, metrics, options)
     clients.notes += notes_on_mixed_inputs(runs)
     if options.form == "csv":
         formats.print_csv(clients.csv(), [*clients.warnings, *clients.notes])

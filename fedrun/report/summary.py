@@ -22,6 +22,8 @@ class Summary:
         self.mean, self.std = mean_and_std(self.by_seed.values())
         self.validation = mean_or_none(_last_scores(group, validation_tag(metric), last).values())
         self.has_failed_run = any(run.status in ("diverged", "failed") for run in group.runs)
+        # Its runs have yet to give a score, which might be the best.
+        self.is_pending = not (group.counted_runs or self.has_failed_run)
 
         runs = group.counted_runs
         last_xs = [run.curves[x][run.round] for run in runs if x and run.round in run.curves[x]]

@@ -21,27 +21,26 @@ tensorboard() { command tensorboard --inspect "$@"; }
 @pytest.mark.slow
 def test_every_command_of_the_guide_works_as_written():
     page = (ROOT / "docs/getting-started.md").read_text()
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL)
-    first, algorithm, script = (code for language, code in blocks if language == "python")
-    Path("first.py").write_text(first)
-    Path("mine.py").write_text(algorithm)
-    Path("script.py").write_text(script)
-    commands = [
-        PRELUDE,
-        "python first.py",
-        *(code for language, code in blocks if language == "sh"),
-        "python script.py",
-    ]
+    blocks = re.findall(r"```(sh|console|python)\n(.*?)```", page, re.DOTALL)
+    scripts = (code for language, code in blocks if language == "python")
+    for name, code in zip(["mine.py", "clipped.py", "script.py"], scripts, strict=True):
+        Path(name).write_text(code)
+    commands = [PRELUDE]
+    for language, code in blocks:
+        if language != "python":
+            commands.append(code if language == "sh" else code.splitlines()[0].removeprefix("$ "))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
-        ["bash", "-c", "\n".join(commands)],
+        ["bash", "-c", "\n".join([*commands, "python script.py"])],
         env=os.environ | {"PATH": path, "PYTHONPATH": ""},
         text=True,
         capture_output=True,
     )
     assert done.returncode == 0, done.stderr
-    table = Path("table.tex").read_text()
-    assert re.search(r"^FedAvg &.*\\pm", table, re.MULTILINE)
-    assert re.search(r"^clipped &.*\\pm", table, re.MULTILINE)
-    assert Path("paper.pdf").read_bytes().startswith(b"%PDF")
-    assert re.search(r"round 10/10 .* test/macro_f1 0\.[89]", done.stdout)
+    rows = re.findall(
+        r"^(\w+)(?: & [^&]*\\pm[^&]*){4}$", Path("table.tex").read_text(), re.MULTILINE
+    )
+    assert rows == ["FedAvg", "FedProx", "SCAFFOLD", "FedPer"]
+    assert re.search(r"^Clipped &.*\\pm", Path("tuned.tex").read_text(), re.MULTILINE)
+    assert "worst client" in Path("paper.html").read_text()
+    assert re.search(r"round 20/20 .* test/macro_f1 0\.[789]", done.stdout)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 from scipy.special import expit
 from sklearn import metrics
-from support import arrays, cli, metrics_of, png, refused, slow, speeches, write_table
+from support import TESTS, arrays, cli, metrics_of, png, refused, slow, speeches, write_table
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -17,6 +18,7 @@ import fedrun
 from fedrun.engine.scoring.tally import Scored, Tally
 from fedrun.evaluation import bootstrap
 from fedrun.evaluation.totals import BlockTotals
+from fedrun.evaluation.two_classes import TwoClasses
 from fedrun.tasks.multiclass import Multiclass
 
 QUICK = "rounds=2 partition.clients=2 name=r"
@@ -75,6 +77,46 @@ def test_two_classes_match_scikit_learn(capsys):
     assert by_kind == pytest.approx(
         {k: metrics.roc_auc_score(y[x], p[x]) for k, x in chosen.items()}
     )
+    [row] = (x for x in rows if (x["kind"], x["metric"]) == ("a", "sensitivity_at_threshold"))
+    threshold = thresholds[np.argmax(true_rate >= 0.9)]
+    assert float(row["value"]) == pytest.approx((p >= threshold)[(y == 1) & chosen["a"]].mean())
+    rounded = evaluated("new.csv", capsys, "--sensitivity 0.8 --digits 1")["threshold"]["value"]
+    assert rounded == np.floor(10 * thresholds[at]) / 10
+
+
+def test_a_quantity_is_read_in_the_unit_of_the_training_labels(capsys):
+    x = np.linspace(1, 2, 40)
+    for name, labels in {"a": [f"{30 * v:.1f}%" for v in x], "b": (0.3 * x).round(3)}.items():
+        write_table(f"{name}.csv", x=x, label=labels)
+    assert cli(f"data=table data.path=a.csv {QUICK}") == 0
+    assert evaluated("b.csv", capsys)["rmse"] == pytest.approx(evaluated("a.csv", capsys)["rmse"])
+
+
+def test_only_the_arrays_of_the_scored_split_count(capsys):
+    assert cli(f"{saved_arrays(np.arange(30) % 2)[0]} {QUICK}") == 0
+    x, y = np.ones((8, 4)), np.arange(8) % 2
+    np.savez("new.npz", x_test=x, y_test=y, patient=np.arange(8), patient_test=np.arange(8) // 4)
+    assert cli("evaluate outputs/r new.npz data.group=patient --resamples 100") == 0
+    assert "of the 2 groups" in capsys.readouterr().out
+    files = {
+        "no labels": {"x": x, "y_test": y},
+        "no rows": {"x": x[:0], "y": y[:0]},
+        "the shape []": {"x": x, "y": 1},
+        "gives NaN": {"x": x * 1e300, "y": y},
+    }
+    for cause, saved in files.items():
+        np.savez("new.npz", **saved)
+        assert cause in refused("evaluate outputs/r new.npz", capsys)
+
+
+@pytest.mark.parametrize("run", ["format1_table/run", "format2/private"])
+def test_a_run_of_an_earlier_release_is_scored_as_it_predicts(run, capsys):
+    shutil.copytree(TESTS / "runs" / run, "outputs/r")
+    file = (TESTS / "runs" / run).parent / "t.csv"
+    rows = printed(f"predict outputs/r {file}", capsys)
+    label = fedrun.load("outputs/r").settings["data.label"] or "label"
+    expected = np.mean([row["prediction"] == row[label] for row in rows])
+    assert evaluated(file, capsys)["accuracy"]["value"] == pytest.approx(expected)
 
 
 def test_copies_within_a_group_do_not_narrow_the_interval(capsys):
@@ -232,7 +274,8 @@ def estimates(outputs, targets, blocks, resamples, rng):
         return tallied
 
     totals = BlockTotals((block, tally(blocks == block)) for block in range(blocks.max() + 1))
-    return bootstrap.estimate(totals, Multiclass(), 0.9, resamples, rng)
+    two_classes = TwoClasses(totals.of_all_rows()[1], sensitivity=0.9)
+    return bootstrap.estimate(totals, Multiclass(), two_classes, resamples, rng)
 
 
 def coverage(groups, size, temperature, repeats, resamples):

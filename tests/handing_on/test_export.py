@@ -59,11 +59,13 @@ def table(label):
         "site": rng.choice(["north", "south"], count),
     }
     line = write_table("a.csv", **columns, label=label(rng, count))
-    columns["input_0"] = np.array(["RED", "pink", "?", *columns["input_0"][3:]])
+    columns["input_0"] = np.array(["RED", "pink", "?", "unk", *columns["input_0"][4:]])
+    columns["probabilities"][5] = -999
     columns["site"] = np.array(["east", *columns["site"][1:]])
     write_table("new.csv", **columns)
     columns["day ü"] = days.astype(float)
-    return f"{line} data.client=site data.missing=fill rounds=2 name=r", columns
+    missing = "data.missing=fill data.missing_values=[-999,unk]"
+    return f"{line} data.client=SITE {missing} rounds=2 name=r", columns
 
 
 def three_classes(rng, count):
@@ -168,9 +170,13 @@ def test_what_onnx_cannot_hold_is_refused_and_leaves_no_folder(capsys):
         "class Branching(torch.nn.Linear):\n"
         "    def __init__(self): super().__init__(6, 3)\n"
         "    def forward(self, x): return super().forward(x if x.sum() > 0 else -x)\n"
+        "from fedrun.tasks import Multiclass\n"
+        "class Own(Multiclass):\n"
+        "    def predict(self, model, inputs, data): return {'x': 2 * model(inputs)}\n"
     )
     lines = {
         f"{uneven()} model=custom model._target_=odd.Branching": "cannot convert",
+        f"{uneven()} task=custom task._target_=odd.Own": "exported_outputs",
         f"data=text data.path={speeches()} data.client=role": "texts",
         f"{table(three_classes)[0]} data.protect=true data.split_by=row": "hashes",
     }

@@ -85,6 +85,41 @@ def test_a_condition_that_is_no_column_stays_in_the_rows(capsys):
     ]
 
 
+def test_a_condition_that_changes_with_the_columns_is_named_in_every_format(capsys):
+    write_seeds("partition.alpha=0.1 partition.clients=10", [0.5])
+    write_seeds("partition.alpha=1 partition.clients=100", [0.3])
+    caution = "The columns also differ in partition.clients."
+    assert f"\n{caution}" in report(capsys, "--columns partition.alpha --format latex")
+    assert cli("report runs --columns partition.alpha --format csv") == 0
+    assert caution in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options", ["--wide", "--columns algo", "--columns data", "--columns label"]
+)
+def test_no_group_hides_another_of_the_same_name(options, capsys):
+    lines = ["algo=fedavg", "algo=fedprox label=FedAvg", "algo=scaffold label=FedAvg"]
+    for number, line in enumerate(lines, 1):
+        write_seeds(line, [number / 10])
+    latex = report(capsys, f"{options} --format latex --metric f1 --metric test/macro_f1")
+    assert sorted(re.findall(r"0\.\d{4}", latex)) == ["0.1000", "0.2000", "0.3000"]
+
+
+def test_no_method_wins_while_a_rival_is_running(capsys):
+    write_seeds("algo=fedavg", [0.2, 0.21, 0.23])
+    write_seeds("algo=fedprox", [0.9, 0.92, 0.91])
+    assert "**" in report(capsys, "--wide --format markdown")
+    write_run("late", "algo=scaffold", [0.1, 0.99], "running")
+    assert "**" not in report(capsys, "--wide --format markdown")
+    assert cli("report runs/late --x client.lr --log --plot plot.png") == 0
+
+
+def test_aggregators_compete_under_each_attack(capsys):
+    write_seeds("aggregate=mean attack=noise", [0.2, 0.21, 0.23])
+    write_seeds("aggregate=median attack=noise", [0.9, 0.92, 0.91])
+    assert markdown(capsys, "--columns attack")[2] == ["median", "**0.9100 ± 0.0100**"]
+
+
 def test_a_parts_column_includes_its_conditions_and_a_grids_key_labels_the_rows(capsys):
     partitions = ["partition=iid", *(f"partition=dirichlet partition.alpha={x}" for x in (0.1, 1))]
     for number, partition in enumerate(partitions):

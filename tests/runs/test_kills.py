@@ -11,6 +11,10 @@ import pytest
 from support import assert_same_run, exit_status, slow, small_cifar, start, uneven
 
 USER_NET = "CIFAR model=custom model._target_=toys.conv_net client.batch_size=2"
+USER_DATASET = " ".join(
+    f"{group}=custom {group}._target_=toy_datasets.{name}"
+    for group, name in {"data": "jittered", "model": "TwoHeads", "task": "two_losses"}.items()
+)
 PARTS = " ".join(
     f"{group}=custom {group}._target_=toy_parts.{name}"
     for group, name in {"compress": "TopK", "privacy": "Private", "participation": "Late"}.items()
@@ -34,6 +38,13 @@ CASES = [
     "-m algo=laplace,fedpa algo.sampler=sgld eval.samples=3",
     "-m algo=fedpa,scaffold seed=0,1 model=mlp model.width=8 engine.compile=true engine.jobs=2",
     "ntk.examples=2 model=mlp model.width=8",
+    "-m algo=fedlc,fedntd,qfedavg,fedproto model=mlp model.width=8 client.nesterov=true",
+    "-m algo=fedbabu,feddf model=mlp model.width=8 data.server_fraction=0.2 client.warmup_rounds=3",
+    "-m CIFAR model=lr attack=backdoor aggregate=fltrust,multi_krum data.server_fraction=0.2",
+    "algo=fedsa_lora model=custom model._target_=toy_parts.WithLora data.val_fraction=0.2",
+    f"{USER_DATASET} algo=fedpa engine.loaders=0",  # random transforms, and the user's own loss
+    "data=custom data._target_=toy_datasets.mask_arrays task=segmentation model=unet model.depth=1",
+    "data=custom data._target_=toy_datasets.survival_arrays task=survival",
 ]
 TOTAL = int(os.environ.get("FEDRUN_TEST_KILLS", 0))
 KILLS = math.ceil(TOTAL / len(CASES)) or 3

@@ -47,6 +47,10 @@ def check(get):
     points = get("scalars/scalars?run=algo%3Dfedpa&tag=test/macro_f1")
     logged = [row["test/macro_f1"] for row in metrics_of("outputs/sweep/algo=fedpa")]
     assert [value for _, _, value in points] == pytest.approx(logged)
+    opening = ["Overview/test/loss", "Overview/test/macro_f1"]
+    assert sorted(scalars["algo=fedpa"])[:2] == opening
+    copied = get(f"scalars/scalars?run=algo%3Dfedpa&tag={opening[1]}")
+    assert [point[1:] for point in copied] == [point[1:] for point in points]
     assert "partition" in get("images/tags")["algo=fedavg"]
     assert get("text/tags")["algo=fedavg"] == ["settings"]
     charts = get("custom_scalars/layout")["category"][0]["chart"]

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from fedrun.support import console
 
-_VERSION = 4  # Raise it when any parser's result changes.
+_VERSION = 5  # Raise it when any parser's result changes.
 _CSR_PARTS = ("data", "indices", "indptr")
 _PRIVATE = "-private"  # the suffix of a cache entry that only its owner may read
 

@@ -22,6 +22,7 @@ from fedrun.data.sheets.columns import (
     matrix,
 )
 from fedrun.data.sheets.labelled import LabelledSheet
+from fedrun.data.sheets.numbers import NumberReader
 from fedrun.data.sheets.parsing import parse_files, to_source
 from fedrun.data.sheets.questions import ask_about_columns
 from fedrun.data.sheets.repeating_ids import is_id_name
@@ -102,6 +103,8 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
     if rows.config.window:
         columns.append(forecast.past_of_label(rows, parsed["task"]))
         report[rows.label] = _describe(columns[-1]) | {"note": "the label; its past is a feature"}
+    elif parsed["task"] == "regression" and parsed["y"].shape[1] == 1:
+        report[rows.label] |= _notation_of_label(rows, parsed["y"])
     for name, form in rows.time_formats.items():
         report[name].setdefault("form", form)
 
@@ -137,6 +140,17 @@ def _parse(rows: LabelledSheet) -> dict[str, Any]:
 def _describe(column: Column) -> dict[str, Any]:
     description = {"kind": column.kind, "form": column.form, "missing": column.missing.mean()}
     return description | column.notation
+
+
+def _notation_of_label(rows: LabelledSheet, y: np.ndarray) -> dict[str, Any]:
+    """Return how the file writes a quantity, so that `evaluate` reads a new file's in its unit."""
+    sheet, name = rows.sheet, rows.label
+    read = NumberReader(sheet, rows.config).read(name)
+    if read.is_invalid.any() or rows.config.verbatim:
+        return {}
+    size = None if rows.config.protect is True else signs.root_mean_square(y)
+    sign = signs.convert_to_one_unit(sheet, name, read.values)[1]
+    return {"mark": read.mark, "sign": sign, "size": size}
 
 
 def _is_sparse(config: Data, features: list[Feature]) -> bool:
