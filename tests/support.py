@@ -62,6 +62,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def every_third(parts):
+    """Leave two of three parts to `make slow`."""
+    return [slow(part) if number % 3 else part for number, part in enumerate(parts)]
+
+
 def settings_of(line):
     """Tests run on the CPU unless they say otherwise."""
     return Composer(str(EXAMPLES / "configs")).run(["device=cpu", *line.split()]).settings

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import arrays, settings_of, simulate
+from support import arrays, every_third, settings_of, simulate
 
 from fedrun.errors import Diverged
 
@@ -44,23 +44,26 @@ def test_it_equals_a_plain_loop_in_natural_parameters(clients, algo):
 
 FEDEP = "algo=fedep algo.precision=0.5 algo.burn_in_rounds=3"
 FEDBUFF = "participation=fedbuff cohort=1 participation.concurrency=2"
+FEDBUFF_OF_TWO = f"{FEDBUFF} cohort=2 participation.concurrency=3 server.lr=0.3"
 
 
 @pytest.mark.parametrize(
     "more",
-    [
-        FEDEP,
-        f"{FEDEP} server.lr=0.5 server.momentum=0.9",
-        f"{FEDEP} server.optimizer=adagrad server.lr=0.3",
-        f"{FEDEP} participation.dropout=0.3",
-        f"{FEDEP} participation.stragglers=0.5",
-        f"{FEDEP} participation=poisson cohort=2",
-        f"{FEDEP} client.reduction=sum client.lr=0.01",
-        f"{FEDEP} {FEDBUFF} server.lr=0.3 rounds=450",
-        "algo=scaffold participation=by_size cohort=2",
-        f"algo=scaffold {FEDBUFF} cohort=2 participation.concurrency=3 server.lr=0.3",
-        f"algo=feddyn algo.alpha=1 {FEDBUFF} cohort=2 participation.concurrency=3 server.lr=0.3",
-    ],
+    every_third(
+        [
+            FEDEP,
+            f"{FEDEP} server.lr=0.5 server.momentum=0.9",
+            f"{FEDEP} server.optimizer=adagrad server.lr=0.3",
+            f"{FEDEP} participation.dropout=0.3",
+            f"{FEDEP} participation.stragglers=0.5",
+            f"{FEDEP} participation=poisson cohort=2",
+            f"{FEDEP} client.reduction=sum client.lr=0.01",
+            f"{FEDEP} {FEDBUFF} server.lr=0.3 rounds=450",
+            "algo=scaffold participation=by_size cohort=2",
+            f"algo=scaffold {FEDBUFF_OF_TWO}",
+            f"algo=feddyn algo.alpha=1 {FEDBUFF_OF_TWO}",
+        ]
+    ),
 )
 def test_the_fixed_point_is_the_pooled_optimum(clients, more):
     xs, ys, line = clients

@@ -144,6 +144,7 @@ def test_two_at_once_download_once_and_a_damaged_file_is_fetched_again(server):
     assert download.download(cifar.ARCHIVES[100], "cifar100").read_bytes() == ARCHIVE
 
 
+@pytest.mark.slow
 def test_two_processes_fill_an_empty_cache():
     line = f"{small_cifar(300)} model=lr rounds=0"
     assert [exit_status(process) for process in [start(line), start(line)]] == [0, 0]

@@ -47,7 +47,8 @@ def cases(algorithms, kinds):
     for row, kind in enumerate(kinds):
         for column, algo in enumerate(algorithms):
             if not (algo in NEED_CLASSES and kind in NO_CLASSES):
-                is_slow = (row + column) % len(kinds) or (algo in SLOW_ON_TEXT and kind in TEXTS)
+                is_chosen = (row + column) % (3 * len(kinds)) == 0
+                is_slow = not is_chosen or (algo in SLOW_ON_TEXT and kind in TEXTS)
                 yield slow(kind, algo) if is_slow else (kind, algo)
 
 

@@ -18,6 +18,7 @@ from support import (
     assert_same_run,
     cli,
     engine_of,
+    every_third,
     metrics_of,
     record_of,
     settings_of,
@@ -104,7 +105,7 @@ def with_part(part):
 
 # A logger is given plain numbers, and never a tensor.
 ON_DEVICE = [part for part in FOUND if "logger" not in part]
-PARTS = [*ON_DEVICE[::2], *map(slow, [*ON_DEVICE[1::2], *MORE])]
+PARTS = [*every_third(ON_DEVICE), *map(slow, MORE)]
 
 
 @pytest.mark.parametrize("part", PARTS, ids=typed)

@@ -44,7 +44,7 @@ class Untouched(Loop):
         super().backward(model, x, y, client)
 
 
-@pytest.mark.parametrize("number", [*NUMBERS[:12], *map(slow, NUMBERS[12:])])
+@pytest.mark.parametrize("number", [*NUMBERS[:4], *map(slow, NUMBERS[4:])])
 def test_each_path_equals_a_plain_loop(number):
     rng = np.random.default_rng(number)
     data = uneven(rng.integers(2, 12, 4), (random_models.STEPS, random_models.WIDTH))

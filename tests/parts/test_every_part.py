@@ -15,6 +15,7 @@ from support import (
     NEEDED,
     assert_same_results,
     engine_of,
+    every_third,
     simulate,
     slow,
     typed,
@@ -88,7 +89,7 @@ def few_rows(part):
     return f"{COMMON} rounds=4 {data} {typed(part)}"
 
 
-@pytest.mark.parametrize("part", FOUND, ids=typed)
+@pytest.mark.parametrize("part", every_third(FOUND), ids=typed)
 def test_it_learns_the_digits_with_its_defaults_and_has_no_unknown_hook(part):
     run = simulate(f"{typed(part)} rounds=40 eval.every=40")
     last = run.metrics[-1]
@@ -98,11 +99,6 @@ def test_it_learns_the_digits_with_its_defaults_and_has_no_unknown_hook(part):
     score = last["test/macro_f1" if has_global_model else "personal/macro_f1"]
     assert score > (0.3 if is_hindered else 0.8)
     assert not [warning for warning in run.experiment.warnings if "no effect" in warning]
-
-
-def every_third(parts):
-    """Leave two of three parts to `make slow`."""
-    return [slow(part) if number % 3 else part for number, part in enumerate(parts)]
 
 
 @pytest.mark.parametrize(

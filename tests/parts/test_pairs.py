@@ -76,7 +76,8 @@ def covering(wanted):
 EACH_PART = {frozenset([part]) for options in OPTIONS for part in options}
 
 
-@pytest.mark.parametrize("wanted", [EACH_PART, slow(ALLOWED)], ids=["each part", "each pair"])
+@pytest.mark.slow
+@pytest.mark.parametrize("wanted", [EACH_PART, ALLOWED], ids=["each part", "each pair"])
 def test_runs_are_the_same_batched_alone_on_two_ranks_and_resumed(wanted):
     assert_same_on_every_path([line_of(parts) for parts in covering(wanted)])
 

@@ -240,9 +240,9 @@ def test_report_draws_a_panel_for_each_value_of_a_setting(capsys, monkeypatch):
     monkeypatch.setattr("fedrun.runs.recorder.Recorder.picture", lambda *_: None)
     assert cli("-m attack=none,noise aggregate=mean,median rounds=1 name=s") == 0
     assert cli("report outputs/s --panels attack --plot p.png") == 0
-    assert [axes.get_title() for axes in figures[-1].axes] == ["attack=none", "attack=noise"]
+    assert [axes.get_title() for axes in figures[-1].axes] == ["attack = none", "attack = noise"]
     assert [len(axes.lines) for axes in figures[-1].axes] == [2, 2]
-    assert "differ in aggregate, attack" in refused("report outputs/s --panels seed", capsys)
+    assert "show attack, aggregate" in refused("report outputs/s --panels xyz", capsys)
 
 
 @pytest.mark.parametrize("count", range(1, 35))
