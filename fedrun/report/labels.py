@@ -87,8 +87,15 @@ def is_part_of(key: str, keys: Sequence[str]) -> bool:
 
 
 def legend(group: Group) -> str:
-    varied = with_printed_names(group).varied
-    return title(list(varied), tuple(varied.values())) if varied else ""
+    """Return the group's label for a plot. A part's name stands alone, before its settings."""
+    varied, texts = with_printed_names(group).varied, []
+    for key, value in varied.items():
+        part, _, name = key.partition(".")
+        if key in values.PART_GROUPS and value != "none":
+            texts.append(value)
+        else:
+            texts.append(heading(name if name and part in varied else key, value, is_printed=True))
+    return ", ".join(texts)
 
 
 def value_of(group: Group, key: str, is_printed: bool) -> str:

@@ -32,7 +32,7 @@ def report_page(contents: Contents) -> str:
 
 def _scores(contents: Contents) -> Section:
     table = contents.comparison().table(contents.averaging, contents.cautions, [])
-    details = tables.long_table(contents.summaries(), contents.numbers, contents.best_commands)
+    details = tables.long_table(contents.summaries(), contents.numbers, remarks=[])
     return Section("Scores", tables=[table], folded_tables=[("All groups of runs", details)])
 
 

@@ -76,9 +76,10 @@ class _Painter:
         names = {metric.name: format_label(metric.name) for metric in panel.metrics}
         if len(names) > 1:
             for position, text in enumerate(names.values()):
-                self._symbols[text] = Line2D(
-                    [], [], color="grey", ls=DASHES[position % len(DASHES)]
-                )
+                style = self._style(panel.groups[0], position)
+                if len(self._names) > 1:
+                    style = {"color": "grey", "linestyle": DASHES[position % len(DASHES)]}
+                self._symbols[text] = Line2D([], [], **style)
             names = {tag: format_label(metric_of(tag)) for tag in names}
         texts = dict.fromkeys(self._contents.numbers.with_unit(x, tag) for tag, x in names.items())
         axes.set_ylabel(textwrap.fill(", ".join(texts), 45), parse_math=False)
@@ -104,6 +105,8 @@ class _Painter:
         axes.set_title(paths.title, fontsize=9)
 
     def _style(self, group: Group, metric: int = 0) -> dict[str, Any]:
+        if len(self._names) == 1:  # The colours are then free to tell the metrics apart.
+            return line_style(metric, metric)
         return line_style(self._names.index(labels.legend(group)), metric)
 
     def _add_entry(self, group: Group, remarks: list[str]) -> None:

@@ -57,14 +57,19 @@ def _repeat(folder: Path, runs: list[Run], name: str) -> list[str]:
     if (folder / TUNING).exists():
         return [_tune_command(read_json(folder / TUNING)["command"], name)]
     typed = [_by_key(run.job.overrides) for run in runs]
-    flags = runs[0].job.flags
-    if len(runs) > 1 and all(run.job.flags == flags for run in runs) and (grid := _as_grid(typed)):
+    flags = _flags(runs[0])
+    if len(runs) > 1 and all(_flags(run) == flags for run in runs) and (grid := _as_grid(typed)):
         return [_command(["-m", *flags], grid, name)]
     singles = []
     for run, lines in zip(runs, typed, strict=True):
         path = name / run.job.folder.relative_to(folder)
-        singles.append(_command([*run.job.flags], [*lines.values()], path.as_posix()))
+        singles.append(_command(_flags(run), [*lines.values()], path.as_posix()))
     return singles
+
+
+def _flags(run: Run) -> list[str]:
+    """Return the run's flags, with a --config-dir that is relative to where the run began."""
+    return [flag.replace(f"={run.job.workdir}/", "=") for flag in run.job.flags]
 
 
 def _by_key(overrides: list[str]) -> dict[str, str]:

@@ -43,4 +43,4 @@ def test_every_command_of_the_guide_works_as_written():
     assert rows == ["FedAvg", "FedProx", "SCAFFOLD", "FedPer"]
     assert re.search(r"^Clipped &.*\\pm", Path("tuned.tex").read_text(), re.MULTILINE)
     assert "worst client" in Path("paper.html").read_text()
-    assert re.search(r"round 20/20 .* test/macro_f1 0\.[789]", done.stdout)
+    assert re.search(r"round 30/30 .* test/macro_f1 0\.[789]", done.stdout)
