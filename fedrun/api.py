@@ -1,6 +1,7 @@
 """The Python interface: `fedrun.run`, `sweep`, `load`, `evaluate` and `export`."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,18 +56,19 @@ def load(folder: str | os.PathLike) -> Result:
     return _result(folder, record["status"])
 
 
-def evaluate(
-    run: Result | str | os.PathLike, file: str | os.PathLike, **options: Any
-) -> dict[str, "Estimate"]:
-    """Return each metric's `value`, `low` and `high` on a labelled file.
+def evaluate(run: Result | str | os.PathLike, data: Any, **options: Any) -> dict[str, "Estimate"]:
+    """Return each metric's `value`, `low` and `high` on a labelled file or `Dataset`.
 
     The options are those of `fedrun evaluate`: client, best, sensitivity, resamples, and settings,
     which is a list such as ["data.group=patient"].
     """
+    from fedrun.evaluation import datasets
     from fedrun.evaluation import evaluate as evaluation
 
-    request = evaluation.Request(_folder(run), Path(file), by=None, **options)
-    return evaluation.evaluate(request).whole.estimates
+    folder, is_file = _folder(run), isinstance(data, str | os.PathLike)
+    with nullcontext(Path(data)) if is_file else datasets.saved_as_file(data, folder) as file:
+        request = evaluation.Request(folder, file, by=None, **options)
+        return evaluation.evaluate(request).whole.estimates
 
 
 def export(

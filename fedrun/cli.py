@@ -245,6 +245,13 @@ def _keys(text: str) -> list[str]:
     return list(dict.fromkeys("method" if key == "label" else key for key in keys))
 
 
+def _old_and_new(text: str) -> tuple[str, str]:
+    old, _, new = text.partition("=")
+    if not (old and new):
+        raise argparse.ArgumentTypeError("write it as OLD=NEW, such as 'har=UCI HAR'")
+    return old, new
+
+
 def _report(arguments: list[str]) -> int:
     from fedrun.report.options import Options
     from fedrun.report.report import report
@@ -262,6 +269,8 @@ def _report(arguments: list[str]) -> int:
     add("--wide", action="store_true", help="a column for each metric, with its winner marked")
     keys: dict[str, Any] = {"type": _keys, "default": [], "metavar": "KEY,..."}
     add("--columns", **keys, help="a row for each method, and a column for these settings' values")
+    rename: dict[str, Any] = {"type": _old_and_new, "default": [], "metavar": "OLD=NEW"}
+    add("--rename", action="append", **rename, help="another name in LaTeX, plots and the page")
     add("--by", choices=["client"], help="a row for each client, and a column for each method")
     _add_table_flags(parser)
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .pdf or .svg")

@@ -63,7 +63,8 @@ class Scorer:
         labels = torch.tensor(y.toarray() if sparse.issparse(y) else y)
         labels = labels.to(self._dtype) if labels.is_floating_point() else labels
         args, kwargs = self._call.arguments(inputs)
-        with explain_misfit(inputs, "The model does not fit the file"):
+        advice = new_inputs.misfit_advice(self._trained.preparation)
+        with explain_misfit(inputs, "The model does not fit the file", advice):
             raw = model(*args, **kwargs)
         if any(tensor.isnan().any() for tensor in trees.tensors_in(raw)):
             raise UsageError(

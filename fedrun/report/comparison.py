@@ -56,12 +56,19 @@ class Comparison:
 
     @property
     def remarks(self) -> list[str]:
-        keys = ", ".join(self._hidden_settings)
-        return (
-            [f"The cells also differ in {keys}. A report without --columns shows how."]
-            if keys
-            else []
-        )
+        remarks = []
+        if keys := ", ".join(self._hidden_settings):
+            remarks.append(
+                f"The cells also differ in {keys}. A report without --columns shows how."
+            )
+        conventions = {group.settings.get("partition.convention") for group in self._groups} - {
+            None
+        }
+        if "partition.alpha" in self._keys and len(conventions) == 1:  # Papers differ in this.
+            remarks.append(
+                f"α is the Dirichlet parameter, with partition.convention={conventions.pop()}."
+            )
+        return remarks
 
     def table(self, averaging: str, cautions: list[str], remarks: list[str]) -> Table:
         """`averaging` is a sentence that says what the numbers are. The `cautions` stay visible."""

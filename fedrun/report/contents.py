@@ -52,6 +52,7 @@ class Contents:
             shown = [self.summarise(group, first.tag_of(group)) for group in self.groups]
             kept = _best_groups(self.groups, best_by_validation(shown))
             self.groups = group_runs([run for group in kept for run in group.runs])
+        labels.rename(self.groups, dict(options.rename))
 
     @property
     def averaging(self) -> str:

@@ -65,6 +65,7 @@ class Group:
     settings: dict[str, Any]  # by dotted key, with "method" and the hashes of data and code added
     runs: list[Run] = field(default_factory=list)
     varied: dict[str, str] = field(default_factory=dict)  # the settings that the label shows
+    new_names: dict[str, str] = field(default_factory=dict)  # from --rename, by the old name
 
     @property
     def label(self) -> str:

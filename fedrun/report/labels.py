@@ -48,6 +48,18 @@ def check_keys(groups: list[Group], keys: Sequence[str], option: str) -> None:
             raise UsageError(f"{option} {key}: no group of runs has this setting.{advice}")
 
 
+def rename(groups: list[Group], new_names: dict[str, str]) -> None:
+    """Give methods and parts other printed names."""
+    known = {_part_name(group, key, False) for group in groups for key in values.PART_GROUPS}
+    known |= {text for group in groups for text in group.varied.values()}
+    if unknown := new_names.keys() - known:
+        name = min(unknown)
+        advice = did_you_mean(name, known) or " Give the name that the terminal's table shows."
+        raise UsageError(f"--rename: nothing is called {name}.{advice}")
+    for group in groups:
+        group.new_names = new_names
+
+
 def setting_keys(groups: list[Group]) -> set[str]:
     return {key.removesuffix(".name") for group in groups for key in group.settings}
 
@@ -103,6 +115,8 @@ def value_of(group: Group, key: str, is_printed: bool) -> str:
 
 
 def _printed(group: Group, key: str, text: str) -> str:
+    if text in group.new_names:
+        return group.new_names[text]
     settings = group.example.job.settings
     part = "algo" if key == "method" and not settings.label else key
     if part not in values.PART_GROUPS:

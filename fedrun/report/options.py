@@ -19,6 +19,7 @@ class Options:
     wide: bool = False
     columns: Sequence[str] = ()
     by: str | None = None
+    rename: Sequence[tuple[str, str]] = ()  # pairs of an old and a new name
     percent: bool = False
     digits: int | None = None
     form: str = "table"

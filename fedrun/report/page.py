@@ -77,6 +77,11 @@ def _clients(contents: Contents) -> Section:
     if not all(map(by_client.has_client_scores, contents.groups)):
         which = "Some runs have no" if section.pictures else "No run has"
         section.text = f"{which} scores by client. They need a test split and eval.clients=true."
+    elif section.pictures:
+        section.text = (
+            "A plot of a few clients shows their means and deviations over seeds. "
+            "With many, it sorts all their scores."
+        )
     return section
 
 

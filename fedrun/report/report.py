@@ -46,6 +46,7 @@ def _report_by_client(options: Options) -> None:
     runs = read_runs(options.folders, names=())
     metrics = list(map(metric_of, options.metric_names)) or by_client.USUAL_METRICS
     groups = group_runs(runs)
+    labels.rename(groups, dict(options.rename))
     if options.form == "latex":
         groups = list(map(labels.with_printed_names, groups))
     clients = by_client.ClientTable(groups, metrics, options)

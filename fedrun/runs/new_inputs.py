@@ -66,6 +66,12 @@ def batches(rows: np.ndarray, preparation: Preparation) -> list[np.ndarray]:
     return np.array_split(rows, math.ceil(len(rows) / size))
 
 
+def misfit_advice(preparation: Preparation) -> str:
+    if not (form := preparation.file_format.item_inputs):
+        return ""
+    return f"Save the inputs as your Dataset gives them, after its transforms. One row is {form}."
+
+
 def to_inputs(trained: StoredRun, x: Any, rows: np.ndarray, model: nn.Module) -> Tree:
     """Return the model's inputs for some of the prepared rows."""
     preparation, dtype = trained.preparation, next(model.parameters()).dtype

@@ -40,7 +40,8 @@ def predict_by_owner(
         def predict_with(function: Callable[[Arguments], Tensor]) -> Predictions:
             return predictor(lambda inputs: function(call.arguments(inputs)), inputs, preparation)
 
-        with explain_misfit(inputs, "The model does not fit the file"), torch.no_grad():
+        advice = new_inputs.misfit_advice(preparation)
+        with explain_misfit(inputs, "The model does not fit the file", advice), torch.no_grad():
             if posterior:
                 columns = posterior.predict(predict_with)
             else:

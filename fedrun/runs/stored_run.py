@@ -50,8 +50,8 @@ class StoredRun:
     def __init__(self, folder: Path) -> None:
         record = run_folder.read_record(folder)
         if record is None:
-            is_sweep = (folder / run_folder.MANIFEST).exists()
-            hint = " It is a sweep's; name one of its jobs." if is_sweep else ""
+            job = min(folder.glob(f"*/{run_folder.RECORD}"), default=None)
+            hint = f" It is a sweep's; name one of its jobs, such as {job.parent}." if job else ""
             raise UsageError(f"{format_path(folder)} is not a run's folder.{hint}")
         self.folder = folder.resolve()
         self.record = record

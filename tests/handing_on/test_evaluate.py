@@ -240,6 +240,18 @@ def test_a_model_that_was_an_object_is_scored_from_python():
     for name in ("loss", "auroc"):
         assert found[name].value == pytest.approx(result.metrics[-1][f"test/{name}"])
     assert found["loss"].high - found["loss"].low > 0.01
+    assert fedrun.evaluate(result, data["test"], resamples=100) == found
+
+
+@pytest.mark.parametrize("key", ["label", "grade"])
+def test_a_dataset_of_dicts_is_scored_by_its_groups(key):
+    items = [{"image": torch.randn(3), key: n % 2, "patient": f"p{n // 4}"} for n in range(40)]
+    data = {"data": {"train": items[:20], "test": items[20:]}, "data.group": "patient"}
+    data |= {"data.label": key} if key == "grade" else {}
+    result = fedrun.run(data | {"rounds": 1, "partition.clients": 2})
+    found = fedrun.evaluate(result, items[20:], resamples=100)["loss"]
+    assert found.value == pytest.approx(result.metrics[-1]["test/loss"])
+    assert fedrun.evaluate(result, items[20:] * 3, resamples=100)["loss"] == pytest.approx(found)
 
 
 def test_bad_files_get_a_message_and_text_stays_text(capsys):

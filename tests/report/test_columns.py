@@ -134,6 +134,9 @@ def test_the_users_data_is_headed_by_its_file_or_function(capsys):
     write_seeds("data=table data.path=north.csv", [0.5], source="a")
     write_seeds("data=custom data._target_=mine.south", [0.5], source="b")
     assert sorted(markdown(capsys, "--columns data")[0]) == ["north.csv", "south"]
+    renamed = report(capsys, "--columns data --format latex --rename south=A&B")
+    assert r"A\&B" in renamed and "south" not in renamed
+    assert "Did you mean south?" in refused("report runs --rename suoth=A", capsys)
 
 
 def test_a_cell_with_a_diverged_seed_says_so_and_cannot_win(capsys):
