@@ -120,6 +120,7 @@ def evaluate(request: Request) -> Evaluation:
 
 
 def _label(columns: Columns, takes_any_targets: bool) -> _Labelled:
+    """Prepare the file's inputs, and pair them with their targets."""
     preparation, examples = columns.preparation, columns.rows.examples
     if preparation.task != "next_token":
         rows, y = labels.read_labels(columns, takes_any_targets)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fedrun.report import labels, tables
+from fedrun.report import labels, tables, titles
 from fedrun.report.best import SIGNIFICANCE_LEVEL, can_be_tested, significant_winner
 from fedrun.report.footnotes import Footnotes
 from fedrun.report.groups import Group
@@ -13,7 +13,7 @@ from fedrun.report.table import Cell, Table
 from fedrun.support.tags import format_label, is_personal
 
 _PERSONAL_MARK = "†"
-_Row = dict[labels.Place, Group]
+_Row = dict[titles.Place, Group]
 
 
 class Comparison:
@@ -31,7 +31,7 @@ class Comparison:
         self._keys, self._metrics, self._numbers = keys, metrics, numbers
         self._summarise, self._form = summarise, form
         self._is_printed = form in ("latex", "html")
-        self._by_place: dict[labels.Place, list[Group]] = {(): groups}
+        self._by_place: dict[titles.Place, list[Group]] = {(): groups}
         if keys:
             self._by_place = labels.split_by(groups, keys, self._is_printed)
         self._groups = [group for column in self._by_place.values() for group in column]
@@ -61,9 +61,8 @@ class Comparison:
             remarks.append(
                 f"The cells also differ in {keys}. A report without --columns shows how."
             )
-        conventions = {group.settings.get("partition.convention") for group in self._groups} - {
-            None
-        }
+        conventions = {group.settings.get("partition.convention") for group in self._groups}
+        conventions.discard(None)
         if "partition.alpha" in self._keys and len(conventions) == 1:  # Papers differ in this.
             remarks.append(
                 f"α is the Dirichlet parameter, with partition.convention={conventions.pop()}."
@@ -78,17 +77,17 @@ class Comparison:
         else:
             columns, footer = self._columns_by_metric()
             remarks = [averaging, *remarks]
-        titles = [*map(self._title, self._label_keys), *(title for title, _ in columns)]
+        header = [*map(self._title, self._label_keys), *(title for title, _ in columns)]
         rows = zip(self._labels(), zip(*(cells for _, cells in columns), strict=True), strict=True)
         cells = [[*label, *scores] for label, scores in rows]
         footer += [*self.cautions, *cautions]
-        return Table(titles, cells, footer, remarks, label_columns=len(self._label_keys))
+        return Table(header, cells, footer, remarks, label_columns=len(self._label_keys))
 
     def csv(self) -> list[list[object]]:
         """Under each place, a tag has a column for its mean, its deviation and whether it wins."""
         columns: dict[str, list[object]] = {}
         for place in self._by_place:
-            prefix = " ".join(filter(None, [*self._headings(place), ""]))
+            prefix = " ".join(filter(None, self._headings(place)))
             groups = [row.get(place) for row in self._rows]
             for name, scores in self._csv_scores(groups):
                 for part in ("mean", "std", "wins"):
@@ -127,7 +126,7 @@ class Comparison:
     def _labels(self) -> list[list[str]]:
         groups = [next(iter(row.values())) for row in self._rows]
         if self._is_printed:
-            groups = list(map(labels.with_printed_names, groups))
+            groups = list(map(titles.with_printed_names, groups))
         return [[group.varied.get(key, "") for key in self._label_keys] for group in groups]
 
     def _title(self, key_or_tag: str) -> str:
@@ -136,8 +135,8 @@ class Comparison:
     def _metric_title(self, metric: Metric) -> str:
         return self._numbers.with_unit(self._title(metric.name), metric.name)
 
-    def _headings(self, place: labels.Place) -> list[str]:
-        return labels.headings(self._keys, place, self._is_printed)
+    def _headings(self, place: titles.Place) -> list[str]:
+        return titles.headings(self._keys, place, self._is_printed)
 
     def _cell(self, group: Group, metric: Metric, marks: Sequence[str] = ()) -> Cell:
         score = self._scores[group, metric]
@@ -220,7 +219,7 @@ class Comparison:
     def _find_hidden_keys(self, groups: list[Group]) -> tuple[list[str], list[str]]:
         """Return the conditions and the other settings that vary, and that no title shows."""
         hidden = [key for key in tables.varied_keys(groups) if key not in self._label_keys]
-        hidden = [key for key in hidden if key not in (*self._keys, *labels.METHOD_KEYS)]
+        hidden = [key for key in hidden if key not in (*self._keys, *titles.METHOD_KEYS)]
         conditions = labels.varied_conditions(groups)
         return (
             [key for key in hidden if key in conditions and not labels.is_part_of(key, self._keys)],
@@ -228,7 +227,7 @@ class Comparison:
         )
 
 
-def _arrange_in_rows(by_place: dict[labels.Place, list[Group]]) -> list[_Row]:
+def _arrange_in_rows(by_place: dict[titles.Place, list[Group]]) -> list[_Row]:
     """Put groups with equal labels into one row, unless they are in the same column."""
     by_label: dict[tuple, list[_Row]] = {}
     for place, groups in by_place.items():

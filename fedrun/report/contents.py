@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fedrun.errors import UsageError
-from fedrun.report import labels
+from fedrun.report import labels, titles
 from fedrun.report.best import best_by_validation, describe_best, edge_warnings
 from fedrun.report.comparison import Comparison
 from fedrun.report.groups import Group, Run, group_runs, read_runs
@@ -52,7 +52,7 @@ class Contents:
             shown = [self.summarise(group, first.tag_of(group)) for group in self.groups]
             kept = _best_groups(self.groups, best_by_validation(shown))
             self.groups = group_runs([run for group in kept for run in group.runs])
-        labels.rename(self.groups, dict(options.rename))
+        titles.rename(self.groups, dict(options.rename))
 
     @property
     def averaging(self) -> str:
@@ -89,7 +89,7 @@ class Contents:
         all_keys = [*keys, self.x_setting] if self.x_setting else keys
         by_title: dict[str, list[Group]] = {}
         for place, groups in labels.split_by(self.groups, all_keys, is_printed=True).items():
-            by_title.setdefault(labels.title(keys, place[: len(keys)]), []).extend(groups)
+            by_title.setdefault(titles.title(keys, place[: len(keys)]), []).extend(groups)
         return [Panel(name, metrics, by_title[name]) for metrics in by_metrics for name in by_title]
 
     def _find_x(self) -> tuple[str | None, str | None]:

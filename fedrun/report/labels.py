@@ -1,19 +1,12 @@
 """Split groups into columns or panels by some settings, and label them by what else differs."""
 
-import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from fedrun.config import values
-from fedrun.config.setting import format_value
 from fedrun.errors import UsageError, did_you_mean
 from fedrun.report.groups import Group
-from fedrun.support.tags import format_label
-
-Place = tuple[str, ...]  # a column or a panel: the value of each key, or "" where it is unused
-METHOD_KEYS = ("algo", "method")
-_WHOLE_FLOAT = re.compile(r"(?<=\d)\.0$")
+from fedrun.report.titles import METHOD_KEYS, Place, heading, value_of
 
 
 def split_by(
@@ -48,49 +41,14 @@ def check_keys(groups: list[Group], keys: Sequence[str], option: str) -> None:
             raise UsageError(f"{option} {key}: no group of runs has this setting.{advice}")
 
 
-def rename(groups: list[Group], new_names: dict[str, str]) -> None:
-    """Give methods and parts other printed names."""
-    known = {_part_name(group, key, False) for group in groups for key in values.PART_GROUPS}
-    known |= {text for group in groups for text in group.varied.values()}
-    if unknown := new_names.keys() - known:
-        name = min(unknown)
-        advice = did_you_mean(name, known) or " Give the name that the terminal's table shows."
-        raise UsageError(f"--rename: nothing is called {name}.{advice}")
-    for group in groups:
-        group.new_names = new_names
-
-
 def setting_keys(groups: list[Group]) -> set[str]:
     return {key.removesuffix(".name") for group in groups for key in group.settings}
 
 
 def varied_conditions(groups: list[Group]) -> list[str]:
     """Return the keys in the groups' labels that define the problem, and not the method."""
-    keys = (key for group in groups for key in group.varied if is_condition(group, key))
+    keys = (key for group in groups for key in group.varied if _is_condition(group, key))
     return list(dict.fromkeys(keys))
-
-
-def with_printed_names(group: Group) -> Group:
-    return replace(group, varied={k: _printed(group, k, v) for k, v in group.varied.items()})
-
-
-def heading(key: str, value: str, is_printed: bool) -> str:
-    """Return a setting with its value, as the title of a column or a panel."""
-    if not value or key in ("data", "model", "partition", *METHOD_KEYS):
-        return value  # These parts' names speak for themselves, unlike "none" or "median".
-    if not is_printed:
-        return f"{key}={value}"
-    return f"{format_label(key)} = {_WHOLE_FLOAT.sub('', value)}"
-
-
-def headings(keys: Sequence[str], place: Place, is_printed: bool) -> list[str]:
-    if keys and not any(place):
-        return [*[""] * (len(keys) - 1), f"no {format_label(keys[-1]) if is_printed else keys[-1]}"]
-    return [heading(key, value, is_printed) for key, value in zip(keys, place, strict=True)]
-
-
-def title(keys: Sequence[str], place: Place) -> str:
-    return ", ".join(filter(None, headings(keys, place, is_printed=True)))
 
 
 def is_part_of(key: str, keys: Sequence[str]) -> bool:
@@ -98,33 +56,7 @@ def is_part_of(key: str, keys: Sequence[str]) -> bool:
     return key in keys or key.partition(".")[0] in keys
 
 
-def legend(group: Group) -> str:
-    """Return the group's label for a plot. A part's name stands alone, before its settings."""
-    varied, texts = with_printed_names(group).varied, []
-    for key, value in varied.items():
-        part, _, name = key.partition(".")
-        if key in values.PART_GROUPS and value != "none":
-            texts.append(value)
-        else:
-            texts.append(heading(name if name and part in varied else key, value, is_printed=True))
-    return ", ".join(texts)
-
-
-def value_of(group: Group, key: str, is_printed: bool) -> str:
-    return _part_name(group, key, is_printed) if key in values.PART_GROUPS else _value(group, key)
-
-
-def _printed(group: Group, key: str, text: str) -> str:
-    if text in group.new_names:
-        return group.new_names[text]
-    settings = group.example.job.settings
-    part = "algo" if key == "method" and not settings.label else key
-    if part not in values.PART_GROUPS:
-        return text
-    return getattr(settings, part).traits.printed_name or text
-
-
-def is_condition(group: Group, key: str) -> bool:
+def _is_condition(group: Group, key: str) -> bool:
     return bool({key, f"{key}.name"} & group.condition_keys)
 
 
@@ -133,13 +65,13 @@ def _values(
 ) -> dict[Group, str]:
     """Return each group's value of a setting. A part's value includes its conditions that vary."""
     if key not in values.PART_GROUPS:
-        return {group: _value(group, key) for group in groups}
-    names = {group: _part_name(group, key, is_printed) for group in groups}
+        return {group: value_of(group, key, is_printed) for group in groups}
+    names = {group: value_of(group, key, is_printed) for group in groups}
     others = [other for other in all_keys if other not in values.PART_GROUPS]
     details = [name for name in varied_conditions(groups) if name.startswith(f"{key}.")]
 
     def place(group: Group) -> Hashable:
-        return names[group], *(_value(group, other) for other in others)
+        return names[group], *(value_of(group, other, is_printed) for other in others)
 
     texts = {}
     for name in dict.fromkeys(names.values()):
@@ -147,30 +79,13 @@ def _values(
         needed = _distinguishing_keys(alike, details, place)
         for group in alike:
             shown = [
-                heading(detail, _value(group, detail), is_printed).removeprefix(f"{key}.")
+                heading(detail, value_of(group, detail, is_printed), is_printed).removeprefix(
+                    f"{key}."
+                )
                 for detail in needed
             ]
             texts[group] = ", ".join(filter(None, [name, *shown]))
     return {group: texts[group] for group in groups}
-
-
-def _value(group: Group, key: str) -> str:
-    if key in group.varied:
-        return group.varied[key]
-    if key == "data.path":  # The group's settings hold a hash in its place.
-        return Path(group.example.job.settings.data.path or "").name
-    return format_value(group.settings[key]) if key in group.settings else ""
-
-
-def _part_name(group: Group, key: str, is_printed: bool) -> str:
-    """Return the part's name. The user's own data or model goes by its function or its file."""
-    choice = getattr(group.example.job.settings, key)
-    name = group.settings.get(f"{key}.name", "")
-    if name == "custom":
-        name = choice.target.rpartition(".")[2]
-    elif key == "data" and choice.is_built_in and choice.path and not choice.traits.printed_name:
-        name = Path(choice.path).name
-    return _printed(group, key, name) if is_printed else name
 
 
 def _keys_of_labels(

@@ -1,7 +1,7 @@
 """Put together the page of `fedrun report --format html`."""
 
 from fedrun import __version__
-from fedrun.report import by_client, labels, plot, repeat, tables
+from fedrun.report import by_client, labels, plot, repeat, tables, titles
 from fedrun.report.contents import Contents
 from fedrun.report.groups import Group
 from fedrun.report.html import Picture, Section, page
@@ -62,7 +62,7 @@ def _clients(contents: Contents) -> Section:
         if not (groups := list(filter(by_client.has_client_scores, of_place))):
             continue
         clients = by_client.ClientTable(groups, metrics, options)
-        names, title = list(map(labels.legend, groups)), labels.title(keys, place)
+        names, title = list(map(titles.legend, groups)), titles.title(keys, place)
         table = clients.table([name or "score" for name in names], footer=[])
         if len(by_place) == 1 and len(clients.rows) <= _MAX_OPEN_ROWS:
             section.tables.append(table)
@@ -94,7 +94,7 @@ def _partitions(groups: list[Group]) -> Section:
     for place, of_place in list(by_place.items())[:_MAX_PARTITIONS]:
         run = of_place[0].example
         if picture := read_picture(run.job.folder, "partition"):
-            caption = [labels.title(keys, place), f"seed {run.job.settings.data_seed}"]
+            caption = [titles.title(keys, place), f"seed {run.job.settings.data_seed}"]
             section.pictures.append(Picture.of_png(", ".join(filter(None, caption)), picture))
     if not section.pictures:
         section.text = "No run has stored a picture of its partition."

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fedrun.report import labels
+from fedrun.report import labels, titles
 from fedrun.report.contents import Contents, Panel
 from fedrun.report.drawing import DASHES, STYLE, add_legend, line_style, show_covered_lines
 from fedrun.report.groups import Group, Run
@@ -26,8 +26,9 @@ def draw_panels(contents: Contents, panels: list[Panel], has_paths: bool) -> Fig
     """Return a figure of the panels, and perhaps of the paths of the first one's groups."""
     count = len(panels) + has_paths
     columns = math.ceil(count / math.ceil(count / 3))
-    if 1 < (titles := len({panel.title for panel in panels})) <= 4 and titles < len(panels):
-        columns = titles  # Each metric then has a row.
+    per_metric = len({panel.title for panel in panels})
+    if 1 < per_metric <= 4 and per_metric < len(panels):
+        columns = per_metric  # Each metric then has a row.
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(1.2 + 3.6 * columns, 3.2 * rows), layout="constrained")
     painter = _Painter(contents)
@@ -46,7 +47,7 @@ def draw_panels(contents: Contents, panels: list[Panel], has_paths: bool) -> Fig
 def method_names(contents: Contents) -> list[str]:
     """Return the groups' labels. A label's position gives its colour, in every figure."""
     groups = (group for panel in contents.panels() for group in panel.groups)
-    return list(dict.fromkeys(map(labels.legend, groups)))
+    return list(dict.fromkeys(map(titles.legend, groups)))
 
 
 class _Painter:
@@ -107,10 +108,10 @@ class _Painter:
     def _style(self, group: Group, metric: int = 0) -> dict[str, Any]:
         if len(self._names) == 1:  # The colours are then free to tell the metrics apart.
             return line_style(metric, metric)
-        return line_style(self._names.index(labels.legend(group)), metric)
+        return line_style(self._names.index(titles.legend(group)), metric)
 
     def _add_entry(self, group: Group, remarks: list[str]) -> None:
-        self._remarks.setdefault(labels.legend(group), {}).update(dict.fromkeys(remarks))
+        self._remarks.setdefault(titles.legend(group), {}).update(dict.fromkeys(remarks))
 
     def _draw_curves(self, axes: Axes, panel: Panel, x: str) -> None:
         for group in panel.groups:
@@ -148,7 +149,7 @@ class _Painter:
         scores *= self._contents.numbers.factor(y)
         mean, style = scores.mean(0), self._style(group, position)
         # Each label's markers stand in other rounds, so that they do not pile up.
-        offset = (self._names.index(labels.legend(group)) + 0.5) / len(self._names)
+        offset = (self._names.index(titles.legend(group)) + 0.5) / len(self._names)
         marked = (np.arange(_MARKERS_PER_CURVE) + offset) / _MARKERS_PER_CURVE * len(xs)
         axes.plot(xs, mean, markevery=sorted(set(marked.astype(int).tolist())), **style)
         if len(runs) > 1:
@@ -165,12 +166,12 @@ class _Painter:
         }
         having = {g: value for g, value in values.items() if key in labels.setting_keys([g])}
         are_numbers = all(type(value) in (int, float) for value in having.values())
-        texts = {g: labels.value_of(g, key, is_printed=True) for g in having}
+        texts = {g: titles.value_of(g, key, is_printed=True) for g in having}
         ticks = list(dict.fromkeys(texts.values()))
         xs = having if are_numbers else {g: ticks.index(text) for g, text in texts.items()}
         by_name: dict[str, list[Group]] = {}
         for group in sorted(panel.groups, key=lambda group: xs.get(group, 0)):
-            by_name.setdefault(labels.legend(group), []).append(group)
+            by_name.setdefault(titles.legend(group), []).append(group)
 
         for groups in by_name.values():
             for position, metric in enumerate(panel.metrics):

@@ -1,6 +1,6 @@
 """Run `fedrun report`: print a table or a page, and draw a plot if one is asked for."""
 
-from fedrun.report import by_client, formats, labels, tables
+from fedrun.report import by_client, formats, labels, tables, titles
 from fedrun.report.contents import Contents, notes_on_mixed_inputs
 from fedrun.report.groups import group_runs, read_runs
 from fedrun.report.options import Options
@@ -46,9 +46,9 @@ def _report_by_client(options: Options) -> None:
     runs = read_runs(options.folders, names=())
     metrics = list(map(metric_of, options.metric_names)) or by_client.USUAL_METRICS
     groups = group_runs(runs)
-    labels.rename(groups, dict(options.rename))
+    titles.rename(groups, dict(options.rename))
     if options.form == "latex":
-        groups = list(map(labels.with_printed_names, groups))
+        groups = list(map(titles.with_printed_names, groups))
     clients = by_client.ClientTable(groups, metrics, options)
     clients.notes += notes_on_mixed_inputs(runs)
     if options.form == "csv":
@@ -59,5 +59,5 @@ def _report_by_client(options: Options) -> None:
         from fedrun.report import drawing, plot_clients
 
         [groups] = labels.split_by(clients.groups, [], is_printed=True).values()
-        names = list(map(labels.legend, groups))
+        names = list(map(titles.legend, groups))
         drawing.write(plot_clients.draw_clients(clients, names, names), options.plot)
