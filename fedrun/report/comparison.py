@@ -1,6 +1,7 @@
 """Build the tables that papers print, with a row for each method and the best score marked."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from fedrun.report import labels, tables, titles
 from fedrun.report.best import SIGNIFICANCE_LEVEL, can_be_tested, significant_winner
@@ -50,9 +51,14 @@ class Comparison:
 
     @property
     def cautions(self) -> list[str]:
-        """The sentences that a reader needs in order to compare the columns."""
-        keys = ", ".join(self._hidden_conditions)
-        return [f"The columns also differ in {keys}."] if keys else []
+        """The sentences that a reader needs in order to compare the scores."""
+        cautions = []
+        if keys := ", ".join(self._hidden_conditions):
+            cautions.append(f"The columns also differ in {keys}.")
+        by_column = map(labels.unshown_conditions, self._by_place.values())
+        if keys := ", ".join(dict.fromkeys(chain.from_iterable(by_column))):
+            cautions.append(f"The methods differ in {keys}, so they did not solve one problem.")
+        return cautions
 
     @property
     def remarks(self) -> list[str]:

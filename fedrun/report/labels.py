@@ -56,6 +56,23 @@ def is_part_of(key: str, keys: Sequence[str]) -> bool:
     return key in keys or key.partition(".")[0] in keys
 
 
+def unshown_conditions(groups: list[Group]) -> list[str]:
+    """Return the conditions that differ between groups whose labels show equal conditions.
+
+    A method can change one by itself, as FedDF does when it takes some rows for the server.
+    """
+    shown = varied_conditions(groups)
+    by_shown: dict[tuple, list[Group]] = {}
+    for group in groups:
+        by_shown.setdefault(tuple(map(group.varied.get, shown)), []).append(group)
+    differing = set()
+    for alike in by_shown.values():
+        for key in set.intersection(*(group.condition_keys for group in alike)):
+            if len({repr(group.settings.get(key)) for group in alike}) > 1:
+                differing.add(key.removesuffix(".name"))
+    return sorted(differing)
+
+
 def _is_condition(group: Group, key: str) -> bool:
     return bool({key, f"{key}.name"} & group.condition_keys)
 

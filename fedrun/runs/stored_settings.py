@@ -11,12 +11,13 @@ from fedrun.errors import UsageError
 from fedrun.runs.folder import Job, Record, format_path, mismatch_error, read_record, typed_values
 from fedrun.runs.migrations import REVISION, former_values
 
-# These settings decide how the data is read, and what the model's inputs and outputs mean.
-# A run resolves their `auto` once.
+# These settings decide how the data is read and split, and what the model's inputs and outputs
+# mean. A run resolves their `auto` once.
 PREPARING = (
     "data.scale",
     "data.scale_targets",
     "data.protect",
+    "data.split_by",
     "data.tokenizer",
     "data.read_whole",
     "model.ends_in",

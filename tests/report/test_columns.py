@@ -105,6 +105,16 @@ def test_no_group_hides_another_of_the_same_name(options, capsys):
     assert sorted(re.findall(r"0\.\d{4}", latex)) == ["0.1000", "0.2000", "0.3000"]
 
 
+def test_a_condition_that_a_method_brings_along_is_named(capsys):
+    write_seeds("algo=fedavg", [0.2])
+    write_seeds("algo=fedprox", [0.2])
+    assert "differ" not in report(capsys, "--columns data")
+    write_seeds("algo=feddf", [0.9])
+    assert "\nThe methods differ in data.server\\_fraction" in report(
+        capsys, "--wide --format latex"
+    )
+
+
 def test_no_method_wins_while_a_rival_is_running(capsys):
     write_seeds("algo=fedavg", [0.2, 0.21, 0.23])
     write_seeds("algo=fedprox", [0.9, 0.92, 0.91])

@@ -175,3 +175,10 @@ def test_code_resumes_once_its_imports_follow_the_names_that_have_moved(capsys):
     assert "other code of yours" in refused("resume outputs/run rounds=2", capsys)
     Path("moved.py").write_text(today + body)
     assert cli("resume outputs/run rounds=2") == 0
+
+
+def test_a_private_run_with_personal_models_goes_on_by_its_first_command():
+    line = f"{uneven()} algo=ditto privacy=gaussian privacy.noise=0.1"
+    assert cli(f"{line} rounds=1 name=r") == cli(f"{line} rounds=2 name=r") == 0
+    assert cli(f"{line} rounds=2 name=unbroken") == 0
+    assert_same_run("outputs/r", "outputs/unbroken")

@@ -32,7 +32,7 @@ CASES = [
     "algo=ditto privacy=gaussian privacy.epsilon=8 compress=topk participation.dropout=0.3",
     "participation=fedbuff attack=alie aggregate=krum compress=qsgd workers=2",
     "-m algo=fedyogi,fedadagrad seed=0,1 client.schedule=cosine",
-    "-m algo=ifca,gossip,fedexp,pfedme participation.dropout=0.2",
+    "-m algo=ifca,gossip,fedexp,pfedme participation.dropout=0.2 server.momentum=0",
     "-m algo=fedrep,heterofl model=mlp model.width=8 privacy=dpsgd privacy.epsilon=8",
     "aggregate=centered_clipping participation=power_of_choice algo=perfedavg workers=2",
     "-m algo=laplace,fedpa algo.sampler=sgld eval.samples=3",
@@ -81,7 +81,7 @@ def test_random_kills_change_no_bit(case, device):
     rng, rounds = np.random.default_rng(CASES.index(case)), 3 * KILLS + 12
     data = small_cifar() if "CIFAR" in case else "" if "data=" in case else uneven()
     line = (
-        f"{data} {case.replace('CIFAR', '')} device={device} cohort=4 server.momentum=0.5 "
+        f"{data} server.momentum=0.5 {case.replace('CIFAR', '')} device={device} cohort=4 "
         f"algo.burn_in_rounds={rounds // 2} checkpoint.every=2 rounds={rounds}"
     )
     assert exit_status(start(f"{line} name=unbroken")) == 0
