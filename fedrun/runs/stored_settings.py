@@ -11,17 +11,18 @@ from fedrun.errors import UsageError
 from fedrun.runs.folder import Job, Record, format_path, mismatch_error, read_record, typed_values
 from fedrun.runs.migrations import REVISION, former_values
 
-# These settings decide how the data is read and split, and what the model's inputs and outputs
-# mean. A run resolves their `auto` once.
+# These settings decide how the data is read, and what the model's inputs and outputs mean.
+# A run resolves their `auto` once.
 PREPARING = (
     "data.scale",
     "data.scale_targets",
     "data.protect",
-    "data.split_by",
     "data.tokenizer",
     "data.read_whole",
     "model.ends_in",
 )
+# A branch need not share data.split_by with its origin, since their splits themselves are compared.
+_RESOLVED = (*PREPARING, "data.split_by")
 
 
 def with_stored_values(job: Job) -> Job:
@@ -70,7 +71,7 @@ def check_settings(folder: Path, record: Record, settings: Settings) -> None:
 
 def _adapted_values(settings: Settings, stored: dict[str, Any]) -> dict[str, Any]:
     asked = values.used(settings)
-    keys = [*(settings.adaptable or ()), *(key for key in PREPARING if asked.get(key) == "auto")]
+    keys = [*(settings.adaptable or ()), *(key for key in _RESOLVED if asked.get(key) == "auto")]
     return {key: stored[key] for key in keys if key in stored and key in asked}
 
 
