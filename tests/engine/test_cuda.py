@@ -105,7 +105,7 @@ def with_part(part):
 
 # A logger is given plain numbers, and never a tensor.
 ON_DEVICE = [part for part in FOUND if "logger" not in part]
-PARTS = [*every_third(ON_DEVICE), *map(slow, MORE)]
+PARTS = [*every_third(ON_DEVICE[::2]), *map(slow, [*ON_DEVICE[1::2], *MORE])]
 
 
 @pytest.mark.parametrize("part", PARTS, ids=typed)
@@ -313,10 +313,10 @@ def last_round_on(gpu, line):
     "line",
     [
         slow(f"model={RESNET8} algo=fedbn"),
-        f"{typed(toy('model', 'normed'))} algo=fedbn",
+        slow(f"{typed(toy('model', 'normed'))} algo=fedbn"),
         f"{MLP} algo=scaffold",
-        f"{MLP} algo=moon client.optimizer=adamw",
-        f"{MLP} algo=fedsam client.clip_norm=1",
+        slow(f"{MLP} algo=moon client.optimizer=adamw"),
+        slow(f"{MLP} algo=fedsam client.clip_norm=1"),
         f"model=lr {FEDPA} algo.burn_in_epochs=0",
     ],
 )

@@ -17,7 +17,6 @@ from support import (
     engine_of,
     every_third,
     simulate,
-    slow,
     typed,
 )
 
@@ -131,7 +130,8 @@ def test_no_subspace_is_used_where_none_is_declared(part):
 UNPAIRED = [part for part in FOUND if typed(part).split()[0] not in chain(*PAIRED)]
 
 
-@pytest.mark.parametrize("parts", [UNPAIRED, slow(PARTS)], ids=["unpaired", "all"])
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", [UNPAIRED, PARTS], ids=["unpaired", "all"])
 def test_two_ranks_and_a_resumed_run_equal_one_unbroken_rank(parts):
     lines = [f"{COMMON} rounds=4 model=mlp model.width=8 {typed(part)}" for part in parts]
     assert_same_on_every_path(lines)
