@@ -25,7 +25,10 @@ class Estimate(NamedTuple):
 
 
 def deal_into_blocks(units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return each row's block. Units that are dealt at random give independent blocks too."""
+    """Deal the units, such as patients, at random into blocks, and return each row's block.
+
+    A unit's rows stay together, so the blocks are independent and can be resampled as units are.
+    """
     distinct, numbers = np.unique(units, return_inverse=True)
     return rng.permutation(len(distinct))[numbers] % _MAX_BLOCKS
 
@@ -44,7 +47,8 @@ def estimate(
         metrics = {name: float(value) for name, value in task.metrics(counts).items()}
         further = two_classes.metrics(counts)
         # Where two have one name, a mean wins over the task's metric, and that over a further one.
-        return {name: (further | metrics | means)[name] for name in means | metrics | further}
+        winners = further | metrics | means
+        return {name: winners[name] for name in means | metrics | further}
 
     values = {k: value for k, value in scores(means, counts).items() if not math.isnan(value)}
     if count == 1:

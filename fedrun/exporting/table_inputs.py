@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 class TableInputs(Preparing):
-    """Takes each column, and last the clients' column if each row is scaled as its client's."""
+    """Takes one input for each column. With scaling by client, the last input names the client."""
 
     def __init__(
         self, scaling: TableScaling, preparation: Preparation, config: Data, site: str | None
@@ -107,7 +107,10 @@ class TableInputs(Preparing):
 
 
 def _text_input(name: str, known: list[Any], shape: tuple[int, ...], codes: list[str]) -> RawInput:
-    """The graph can only compare texts, so it lists the usual other spellings of each."""
+    """Describe the input for a column of categories, with the number that each text stands for.
+
+    ONNX matches texts exactly, so spellings such as "TRUE" for "True" need entries of their own.
+    """
     numbers = {text: number for number, text in enumerate(known)}
     spellings = _in_all_cases([*known, *(f"{text}.0" for text in known if text.isdecimal())])
     pairs = zip(spellings, respell(spellings, known), strict=True)

@@ -18,7 +18,10 @@ _Row = dict[titles.Place, Group]
 
 
 class Comparison:
-    """Each metric gets a column under each value of the settings in `keys`, if there are any."""
+    """Builds a table with a row for each method and a column for each metric.
+
+    `keys` are the settings of --columns. With "data", the columns are repeated for each data set.
+    """
 
     def __init__(
         self,

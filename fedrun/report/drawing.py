@@ -30,7 +30,10 @@ STYLE: Any = {
 
 
 def line_style(number: int, metric: int = 0) -> dict[str, Any]:
-    """Return the look of a label's lines. Hollow markers show through each other."""
+    """Return the colour, dashes and marker for the legend's entry with this number.
+
+    The markers are hollow, so that one does not hide another at the same point.
+    """
     dash, colour = divmod(number, len(_COLOURS))
     return {
         "color": _COLOURS[colour],

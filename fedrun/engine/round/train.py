@@ -33,9 +33,10 @@ def train_clients(
         start = replace(state, weights=past.weights, buffers=past.buffers, server=past.server)
         clients = [int(cohort.ids[i]) for i in positions if cohort.start_rounds[i] == round]
         for ids in plan.chunks(clients):
-            steps = None if limits is None else limits[cohort.positions(ids)]
+            in_cohort = cohort.positions(ids)
+            steps = None if limits is None else limits[in_cohort]
             work = ChunkWork(cohort.round, ids, sizes[ids], steps)
-            planned = cohort.steps[cohort.positions(ids)]
+            planned = cohort.steps[in_cohort]
             before, done = done, done + int(planned.sum())
             round_progress.begin_training(
                 int(planned.max()), (before / all_steps, done / all_steps)
